@@ -1,0 +1,50 @@
+cmake_minimum_required(VERSION 3.25)
+project(sandpool VERSION 0.1.0 LANGUAGES CXX)
+
+option(SANDPOOL_SANITIZE "Build the host programs with ASan and UBSan" OFF)
+option(SANDPOOL_WERROR "Treat warnings as errors" OFF)
+option(SANDPOOL_TESTS "Build the tests and benchmarks" ON)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
+endif()
+set(CMAKE_CXX_FLAGS_RELEASE "-O2")
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/bin)
+set(SANDPOOL_LIBEXEC ${CMAKE_BINARY_DIR}/libexec/sandpool)
+
+find_program(CCACHE ccache)
+if(CCACHE)
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${CCACHE})
+endif()
+
+find_package(Threads REQUIRED)
+find_package(PkgConfig REQUIRED)
+
+include_directories(${PROJECT_SOURCE_DIR})
+add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -fstack-protector-strong
+                    -ffunction-sections -fdata-sections $<$<BOOL:${SANDPOOL_WERROR}>:-Werror>)
+add_compile_definitions(_GLIBCXX_ASSERTIONS)
+add_link_options(-Wl,--gc-sections -Wl,-z,relro,-z,now)
+
+# The agent is static, which the sanitizers do not support, so it opts out with the property SANDPOOL_GUEST.
+if(SANDPOOL_SANITIZE)
+  set(on_host $<NOT:$<BOOL:$<TARGET_PROPERTY:SANDPOOL_GUEST>>>)
+  add_compile_options("$<${on_host}:-O0;-g1;-fsanitize=address,undefined;-fno-sanitize-recover=all>")
+  add_link_options("$<${on_host}:-fsanitize=address,undefined>")
+endif()
+
+foreach(folder core protocol io vmm pool server guest client)
+  if(EXISTS ${PROJECT_SOURCE_DIR}/${folder}/CMakeLists.txt)
+  add_subdirectory(${folder})
+  endif()
+endforeach()
+
+if(SANDPOOL_TESTS AND EXISTS ${PROJECT_SOURCE_DIR}/tests/CMakeLists.txt)
+  enable_testing()
+  add_subdirectory(tests)
+  add_subdirectory(bench)
+endif()

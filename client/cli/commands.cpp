@@ -1,0 +1,182 @@
+#include "client/cli/commands.h"
+
+#include <unistd.h>
+
+#include "client/cli/output.h"
+#include "core/config.h"
+#include "core/text.h"
+
+namespace sandpool::cli {
+namespace {
+
+using protocol::Map;
+using protocol::Value;
+
+std::optional<Millis> duration(const std::optional<std::string>& text, std::string_view option) {
+  if (!text) return {};
+  const bool bare_number = text->find_first_not_of("0123456789.") == std::string::npos;
+  if (const auto parsed = parse_duration(bare_number ? *text + "s" : *text)) return parsed;
+  throw Failure(Code::bad_request,
+                cat(option, " ", quote(*text), " is not a duration; write it like 500ms, 30s, 5m or 2h"));
+}
+
+protocol::StringMap labels(const Options& options) {
+  protocol::StringMap map;
+  for (const std::string& pair : options.labels) {
+    const size_t equals = pair.find('=');
+    if (equals == std::string::npos)
+      throw Failure(Code::bad_request, cat("--label ", quote(pair), " has no '='; write NAME=VALUE"));
+    map[pair.substr(0, equals)] = pair.substr(equals + 1);
+  }
+  return map;
+}
+
+protocol::StringMap variables(const Options& options) {
+  protocol::StringMap map;
+  for (const std::string& pair : options.env) {
+    const size_t equals = pair.find('=');
+    if (equals == std::string::npos && std::getenv(pair.c_str()) == nullptr) {
+      throw Failure(Code::bad_request, cat("--env ", quote(pair), " is not set here; export it, or write NAME=VALUE"));
+    }
+    map[pair.substr(0, equals)] = equals == std::string::npos ? environment(pair.c_str()) : pair.substr(equals + 1);
+  }
+  return map;
+}
+
+protocol::LeaseTerms lease_terms(const Options& options) {
+  return {.template_name = options.template_name,
+          .wait = duration(options.wait, "--wait"),
+          .ttl = duration(options.ttl, "--ttl"),
+          .labels = labels(options),
+          .idempotency_key = options.idempotency_key};
+}
+
+protocol::Exec command(const Options& options) {
+  if (options.argv.empty())
+    throw Failure(Code::bad_request, "there is no command; give one after --, such as -- echo hello");
+  protocol::Exec exec;
+  exec.argv = options.argv;
+  exec.env = variables(options);
+  exec.cwd = options.cwd;
+  exec.user = options.user;
+  exec.timeout = duration(options.timeout, "--timeout");
+  exec.stream = !options.json;
+  exec.stdin_open = !options.no_stdin;
+  return exec;
+}
+
+void show_output(std::string_view event, std::string_view data) {
+  write_all(event == "stderr" ? STDERR_FILENO : STDOUT_FILENO, data, "the output");
+}
+
+int await_command(Client& client, std::string_view op, Map arguments, const Options& options) {
+  const auto id = client.submit(op, std::move(arguments), show_output);
+  const Value result = client.feed(id, options.no_stdin ? -1 : STDIN_FILENO);
+  if (options.json) {
+    print_json(result);
+  } else if (result["timed_out"].flag()) {
+    warn("the command reached its timeout and was killed");
+  } else if (result["oom_killed"].flag()) {
+    warn("the command ran out of memory and was killed; raise the template's memory");
+  }
+  return static_cast<int>(std::min<uint64_t>(result["exit_code"].number(), 255));
+}
+
+/// A first use may wait minutes, and should not do so in silence.
+void mention_build(Client& client, const Options& options) {
+  if (options.json) return;
+  const Value stats = client.call("stats");
+  for (const Value& pool : stats["pools"].items()) {
+    if (pool["template"].text() != options.template_name.value_or("default") || pool["step"].is_nil()) continue;
+    warn(cat("waiting for template ", pool["template"].text(), " to be built (", pool["step"].text(), ")"));
+  }
+}
+
+std::string age(const Value& milliseconds) { return format_duration(Millis(milliseconds.number())); }
+
+}  // namespace
+
+std::string socket_path(const Options& options) {
+  if (!options.socket.empty()) return options.socket;
+  return environment("SANDPOOL_SOCKET").empty() ? load_config(options.config).socket : default_socket();
+}
+
+int run(const Options& options) {
+  Map arguments = protocol::to_map(protocol::Run{lease_terms(options), command(options)});
+  Client client(socket_path(options));
+  mention_build(client, options);
+  return await_command(client, "run", std::move(arguments), options);
+}
+
+int exec(const Options& options) {
+  Map arguments = in_sandbox(options.sandbox, command(options));
+  Client client(socket_path(options));
+  return await_command(client, "exec", std::move(arguments), options);
+}
+
+int acquire(const Options& options) {
+  protocol::Acquire terms{lease_terms(options), {options.user, options.cwd}, variables(options)};
+  terms.detached = true;
+  Client client(socket_path(options));
+  mention_build(client, options);
+  const Value result = client.call("acquire", protocol::to_map(std::move(terms)));
+  options.json ? print_json(result) : print_line(result["sandbox"].text());
+  return 0;
+}
+
+int release(const Options& options) {
+  Client client(socket_path(options));
+  protocol::Array released;
+  protocol::Array failed;
+  for (const std::string& sandbox : options.sandboxes) {
+    try {
+      client.release(sandbox);
+      released.emplace_back(sandbox);
+    } catch (const Failure& failure) {
+      if (options.sandboxes.size() == 1) throw;
+      print_error(failure.error(), false);
+      failed.emplace_back(sandbox);
+    }
+  }
+  if (options.json) print_json(Map{{"released", released}, {"failed", failed}});
+  return failed.empty() ? 0 : kFailureExit;
+}
+
+int list(const Options& options) {
+  const Value result = Client(socket_path(options)).call("list", protocol::to_map(protocol::List{labels(options)}));
+  std::vector<std::vector<std::string>> rows{{"SANDBOX", "TEMPLATE", "STATE", "AGE", "TTL", "DETACHED", "LABELS"}};
+  for (const Value& one : result["sandboxes"].items()) {
+    std::vector<std::string> pairs;
+    for (const auto& [name, value] : one["labels"].entries()) pairs.push_back(cat(name, "=", value.text()));
+    rows.push_back({one["sandbox"].text(), one["template"].text(), one["state"].text(), age(one["age_ms"]),
+                    age(one["ttl_ms"]), one["detached"].flag() ? "yes" : "no", join(pairs, ",")});
+  }
+  options.json ? print_json(result) : print_table(rows);
+  return 0;
+}
+
+int stats(const Options& options) {
+  const Value result = Client(socket_path(options)).call("stats");
+  if (options.json) {
+    print_json(result);
+    return 0;
+  }
+  print_line(cat("back end ", result["backend"].text(), ", isolation ", result["isolation"].text(), ", up ",
+                 age(result["uptime_ms"]), "\n"));
+  std::vector<std::vector<std::string>> rows{
+      {"TEMPLATE", "STATE", "WARM", "STARTING", "LEASED", "WAITING", "MAX", "HITS", "MISSES", "FAILURES"}};
+  std::vector<std::string> notes;
+  for (const Value& pool : result["pools"].items()) {
+    const std::string& name = pool["template"].text();
+    rows.push_back({name, pool["state"].text(), cat(pool["warm"].number(), "/", pool["warm_target"].number())});
+    for (const char* count : {"starting", "leased", "waiting", "max", "hits", "misses", "failures"})
+      rows.back().push_back(cat(pool[count].number()));
+    if (!pool["step"].is_nil()) notes.push_back(cat(name, " is being built: ", pool["step"].text()));
+    if (!pool["last_failure"].is_nil()) notes.push_back(cat(name, " last failed with: ", pool["last_failure"].text()));
+  }
+  print_table(rows);
+  for (const std::string& note : notes) print_line("\n" + printable(note));
+  return 0;
+}
+
+}  // namespace sandpool::cli

@@ -1,0 +1,148 @@
+// `sandpool doctor`: what this host offers, and how to mend what it lacks.
+#include <sys/statvfs.h>
+#include <sys/utsname.h>
+#include <unistd.h>
+
+#include <cstring>
+
+#include "client/cli/commands.h"
+#include "client/cli/output.h"
+#include "core/config.h"
+#include "core/text.h"
+#include "io/host.h"
+
+namespace sandpool::cli {
+namespace {
+
+constexpr uint64_t kRoomNeeded = 2 * kGiB;
+
+/// `warning` means that sandpool runs, but worse or not yet; `problem` that it cannot.
+struct Finding {
+  std::string status;
+  std::string detail;
+};
+
+Finding ok(std::string detail) { return {"ok", std::move(detail)}; }
+Finding warning(std::string detail) { return {"warning", std::move(detail)}; }
+Finding problem(std::string detail) { return {"problem", std::move(detail)}; }
+
+Finding check_kernel() {
+  utsname host{};
+  uname(&host);
+  if (strverscmp(host.release, "5.15") < 0)
+    return problem(cat("Linux ", host.release, " is too old; use 5.15 or later"));
+  return ok(cat("Linux ", host.release, " on ", host.machine));
+}
+
+Finding check_io_uring() {
+  const std::string cause = io::io_uring_problem();
+  return cause.empty() ? ok("available") : problem(cause);
+}
+
+Finding check_kvm(const Config& config) {
+  const std::string cause =
+      config.qemu.accel == "emulated" ? "qemu.accel is emulated; set it to auto" : io::kvm_problem();
+  if (cause.empty()) return ok("guests run behind a hardware boundary");
+  if (config.qemu.accel == "kvm") return problem(cause);
+  return warning("guests are emulated, which is slower and not a hardware boundary: " + cause);
+}
+
+Finding check_qemu(const Config& config) {
+  const auto binary = find_program(config.qemu.binary);
+  if (!binary)
+    return problem(cat("cannot find ", quote(config.qemu.binary),
+                       "; install the Debian package qemu-system-x86, or set qemu.binary"));
+  return ok(io::qemu_version(*binary));
+}
+
+Finding check_tools() {
+  std::vector<std::string_view> missing;
+  for (const auto& [program, package] : {std::pair("mmdebstrap", "mmdebstrap"),
+                                         {"mkfs.erofs", "erofs-utils"},
+                                         {"mke2fs", "e2fsprogs"},
+                                         {"fakeroot", "fakeroot"},
+                                         {"fakechroot", "fakechroot"},
+                                         {"depmod", "kmod"},
+                                         {"xz", "xz-utils"},
+                                         {"zstd", "zstd"},
+                                         {"lz4", "lz4"}}) {
+    if (!find_program(program)) missing.emplace_back(package);
+  }
+  if (missing.empty()) return ok("all that building a template needs");
+  return problem(cat("templates cannot be built; run: apt-get install ", join(missing, " ")));
+}
+
+Finding check_agent() {
+  for (const char* name : {"sandpool-agent", "build-debian-image"}) {
+    if (!find_program(libexec_path(name))) return problem(cat(libexec_path(name), " is missing; run scripts/build"));
+  }
+  return ok(libexec_path("sandpool-agent"));
+}
+
+Finding check_folder(const std::string& path, std::string_view key) {
+  std::string existing = path;
+  while (access(existing.c_str(), F_OK) != 0 && parent_path(existing) != existing) existing = parent_path(existing);
+  struct statvfs disk {};
+  if (access(existing.c_str(), W_OK | X_OK) != 0 || statvfs(existing.c_str(), &disk) != 0) {
+    return problem(cat("cannot write to ", existing, "; change its owner, or set ", key));
+  }
+  const uint64_t room = disk.f_bavail * disk.f_frsize;
+  const std::string detail = cat(path, " has ", format_size(room), " free");
+  return room >= kRoomNeeded ? ok(detail) : warning(cat(detail, "; free ", format_size(kRoomNeeded), ", or set ", key));
+}
+
+Finding check_daemon(const std::string& socket) {
+  try {
+    Client client(socket);
+    client.set_timeout(std::chrono::seconds(5));
+    const protocol::Value stats = client.call("stats");
+    for (const protocol::Value& pool : stats["pools"].items()) {
+      if (pool["state"].text() == "failed") return problem(pool["last_failure"].text());
+    }
+    return ok(cat("sandpoold ", client.call("ping")["version"].text(), " answers at ", socket, ", with isolation ",
+                  stats["isolation"].text()));
+  } catch (const Failure& failure) {
+    return warning(failure.what());
+  }
+}
+
+}  // namespace
+
+int doctor(const Options& options) {
+  Config config;
+  const std::vector<std::pair<std::string, std::function<Finding()>>> checks{
+      {"config",
+       [&] {
+         config = load_config(options.config);
+         const std::string file = options.config.empty() ? default_config_file() : options.config;
+         return ok(access(file.c_str(), F_OK) == 0 ? file : cat("the defaults, as there is no ", file));
+       }},
+      {"kernel", check_kernel},
+      {"io_uring", check_io_uring},
+      {"kvm", [&] { return check_kvm(config); }},
+      {"qemu", [&] { return check_qemu(config); }},
+      {"tools", check_tools},
+      {"agent", check_agent},
+      {"cache", [&] { return check_folder(config.cache_dir, "cache_dir"); }},
+      {"state", [&] { return check_folder(config.state_dir, "state_dir"); }},
+      {"daemon", [&] { return check_daemon(options.socket.empty() ? config.socket : options.socket); }},
+  };
+  bool healthy = true;
+  protocol::Array findings;
+  std::vector<std::vector<std::string>> rows{{"CHECK", "STATUS", "DETAIL"}};
+  for (const auto& [name, examine] : checks) {
+    Finding finding;
+    try {
+      finding = examine();
+    } catch (const Failure& failure) {
+      finding = problem(failure.what());
+    }
+    healthy = healthy && finding.status != "problem";
+    findings.emplace_back(protocol::Map{{"check", name}, {"status", finding.status}, {"detail", finding.detail}});
+    rows.push_back({name, finding.status, finding.detail});
+  }
+  options.json ? print_json(protocol::Map{{"ok", healthy}, {"checks", findings}}) : print_table(rows);
+  return healthy ? 0 : 1;
+}
+
+}  // namespace sandpool::cli

@@ -1,0 +1,170 @@
+// sandpool: the command line's options and help.
+#include <CLI/CLI.hpp>
+
+#include "client/cli/commands.h"
+#include "client/cli/output.h"
+#include "core/text.h"
+
+namespace sandpool::cli {
+namespace {
+
+constexpr const char* kExitHelp =
+    "The exit code is the command's own: 128 plus the signal if it was killed, 127 if it was not found.\n"
+    "It is 125 if sandpool itself failed.";
+
+class Parser {
+ public:
+  Parser() {
+    app_.set_version_flag("--version", "sandpool " SANDPOOL_VERSION);
+    app_.require_subcommand(0, 1);
+    app_.footer("Example:\n  sandpool run -- python3 -c 'print(6*7)'\n\nEach command has its own --help.");
+    add_common(app_);
+
+    CLI::App& once = add("run", cli::run, "Run a command in a fresh sandbox, then destroy it",
+                         "sandpool run --timeout 10s -- python3 -c 'print(6*7)'");
+    add_lease(once);
+    add_command(once);
+
+    CLI::App& take =
+        add("acquire", acquire, "Take a sandbox and print its id; it lives until released or its time to live ends",
+            "box=$(sandpool acquire --ttl 10m -e MODE=fast)");
+    add_lease(take);
+    add_context(take);
+    take.add_option("--idempotency-key", options_.idempotency_key, "A repeat with this key gives the same sandbox")
+        ->type_name("KEY");
+
+    CLI::App& inside =
+        add("exec", exec, "Run a command in a sandbox", "echo 'print(1)' | sandpool exec $box -- python3 -");
+    inside.add_option("sandbox", options_.sandbox, "An id from acquire or ls")->required();
+    add_command(inside);
+
+    CLI::App& files = add("cp", copy, "Copy a file or folder into or out of a sandbox",
+                          "sandpool cp ./project $box:/work\n  sandpool cp $box:/work/result.csv .");
+    files.add_option("source", options_.source, "PATH, SANDBOX:PATH, or - for stdin")->required();
+    files
+        .add_option("destination", options_.destination, "Likewise; a folder that exists receives the source inside it")
+        ->required();
+    add_user(files);
+
+    add_labels(add("ls", list, "List your sandboxes", "sandpool ls --label job=review"), "Only those with this label");
+    add("release", release, "Destroy sandboxes", "sandpool release $box")
+        .add_option("sandbox", options_.sandboxes, "One or more ids")
+        ->required();
+    add("stats", stats, "Show each template's pool", "sandpool stats --json");
+    add("doctor", doctor, "Check what this host offers, and say how to mend what it lacks; exits with 1 on a problem",
+        "sandpool doctor")
+        .add_option("--config", options_.config, "The daemon's configuration, if it is not in the default place")
+        ->type_name("FILE");
+  }
+
+  int run(std::vector<std::string> words) {
+    try {
+      parse(std::move(words));
+      for (const auto& [command, action] : actions_) {
+        if (command->parsed()) return action(options_);
+      }
+      std::fputs(app_.help().c_str(), stderr);
+    } catch (const CLI::ParseError& error) {
+      if (error.get_exit_code() == 0) return app_.exit(error);
+      print_error({Code::bad_request, cat(error.what(), "; see --help")}, options_.json);
+    } catch (const std::exception& exception) {
+      print_error(to_error(exception), options_.json);
+    }
+    return kFailureExit;
+  }
+
+ private:
+  // The guest's command is cut off before the parser sees it, which would split arguments that look like lists.
+  void parse(std::vector<std::string> words) {
+    auto name = words.begin();
+    while (name != words.end() && name->starts_with('-'))
+      name += *name == "--socket" && name + 1 != words.end() ? 2 : 1;
+    std::vector<std::string_view> names;
+    for (const auto& entry : actions_) names.emplace_back(entry.first->get_name());
+    if (name != words.end() && std::ranges::count(names, *name) == 0) {
+      throw Failure(Code::bad_request, cat("unknown command ", quote(*name), "; ", suggest(*name, names)));
+    }
+    const bool has_command = name != words.end() && (*name == "run" || *name == "exec");
+    const auto dashes = has_command ? std::find(name, words.end(), "--") : words.end();
+    const std::vector<std::string> tail(dashes, words.end());
+    words.erase(dashes, words.end());
+    std::ranges::reverse(words);
+    app_.parse(words);
+    if (!has_command) return;
+    options_.argv = app_.remaining(true);
+    if (!options_.argv.empty() && options_.argv[0].starts_with('-')) {
+      throw Failure(Code::bad_request, cat("unknown option ", quote(options_.argv[0]), "; see --help"));
+    }
+    options_.argv.insert(options_.argv.end(), tail.begin() + (options_.argv.empty() && !tail.empty() ? 1 : 0),
+                         tail.end());
+  }
+
+  CLI::App& add(const char* name, int (*action)(const Options&), const char* purpose, const char* example) {
+    CLI::App& command = *app_.add_subcommand(name, purpose);
+    command.footer(cat("Example:\n  ", example));
+    add_common(command);
+    actions_.emplace_back(&command, action);
+    return command;
+  }
+
+  void add_common(CLI::App& command) {
+    command
+        .add_option("--socket", options_.socket,
+                    "The daemon's socket (default: $SANDPOOL_SOCKET, or where sandpoold listens by default)")
+        ->type_name("PATH");
+    command.add_flag_callback(
+        "--json", [this] { options_.json = true; }, "Print the result, or the error, as one line of JSON");
+  }
+
+  void add_labels(CLI::App& command, const char* help) {
+    command.add_option("-l,--label", options_.labels, help)->type_name("NAME=VALUE")->allow_extra_args(false);
+  }
+
+  void add_user(CLI::App& command) {
+    command.add_option("-u,--user", options_.user, "A name or uid in the sandbox (default: root)")->type_name("USER");
+  }
+
+  void add_lease(CLI::App& command) {
+    command.add_option("-t,--template", options_.template_name, "The template (default: default)")->type_name("NAME");
+    command.add_option("--wait", options_.wait, "How long to wait for a free sandbox (default: 30s)")
+        ->type_name("DURATION");
+    command.add_option("--ttl", options_.ttl, "When the sandbox is destroyed at the latest (default: 1h)")
+        ->type_name("DURATION");
+    add_labels(command, "A label, for ls");
+  }
+
+  void add_context(CLI::App& command) {
+    command.add_option("-e,--env", options_.env, "A variable; NAME alone passes on yours")
+        ->type_name("NAME=VALUE")
+        ->allow_extra_args(false);
+    command.add_option("-w,--cwd", options_.cwd, "The working folder (default: the user's home)")->type_name("DIR");
+    add_user(command);
+  }
+
+  void add_command(CLI::App& command) {
+    add_context(command);
+    command.add_option("--timeout", options_.timeout, "Kill the command and all that it started after this long")
+        ->type_name("DURATION");
+    command.add_flag("-n,--no-stdin", options_.no_stdin, "Give the command no input, and leave yours unread");
+    command.prefix_command();
+    command.footer(cat("The command and its arguments come last, after --. No shell is involved.\n", kExitHelp, "\n\n",
+                       command.get_footer()));
+  }
+
+  Options options_;
+  CLI::App app_{"Runs commands in the microVMs of a sandpoold.", "sandpool"};
+  std::vector<std::pair<CLI::App*, int (*)(const Options&)>> actions_;
+};
+
+}  // namespace
+}  // namespace sandpool::cli
+
+int main(int argc, char** argv) {
+  sandpool::fill_standard_fds();
+  try {
+    return sandpool::cli::Parser().run({argv + 1, argv + argc});
+  } catch (const std::exception& exception) {
+    std::fprintf(stderr, "sandpool: %s\n", exception.what());
+    return sandpool::cli::kFailureExit;
+  }
+}

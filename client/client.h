@@ -1,0 +1,75 @@
+// A blocking client of sandpoold. Use each from one thread at a time. Errors are thrown as sandpool::Failure.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <set>
+
+#include "core/fd.h"
+#include "core/paths.h"
+#include "protocol/frames.h"
+#include "protocol/requests.h"
+
+namespace sandpool {
+
+class Client {
+ public:
+  using RequestId = uint64_t;
+  /// `event` is stdout, stderr or data.
+  using OnOutput = std::function<void(std::string_view event, std::string_view data)>;
+
+  /// Sandboxes that were not acquired as `detached` end with this object.
+  explicit Client(const std::string& socket_path = default_socket());
+
+  /// A call fails with `timeout` if the daemon says nothing for this long. By default it waits for ever.
+  void set_timeout(Millis silence) { timeout_ = silence; }
+
+  protocol::Acquired acquire(protocol::Acquire terms = {});
+  void release(const std::string& sandbox);
+  /// With `on_output`, output is streamed to it. With `stdin_fd`, that descriptor is the command's stdin.
+  protocol::ExecResult exec(const std::string& sandbox, protocol::Exec command, OnOutput on_output = {},
+                            int stdin_fd = -1);
+  protocol::ExecResult run(protocol::Run command, OnOutput on_output = {}, int stdin_fd = -1);
+
+  // Files of any size.
+  void write_file(const std::string& sandbox, const std::string& path, std::string_view data);
+  std::string read_file(const std::string& sandbox, const std::string& path);
+  uint64_t upload(const std::string& sandbox, protocol::Create file, int from_fd);
+  uint64_t download(const std::string& sandbox, protocol::ReadFile file, int to_fd);
+
+  // Any op of docs/protocol.md. Requests that are submitted before the next wait leave together and run concurrently.
+  protocol::Value call(std::string_view op, protocol::Map arguments = {}, OnOutput on_output = {});
+  RequestId submit(std::string_view op, protocol::Map arguments = {}, OnOutput on_output = {});
+  protocol::Value wait(RequestId id);
+  /// Waits, while sending what it reads from `fd` as the request's input.
+  protocol::Value feed(RequestId id, int fd);
+  /// Handles events and replies until `condition` holds.
+  void wait_until(const std::function<bool()>& condition);
+  bool done(RequestId id) const { return finished_.contains(id); }
+
+ private:
+  void send_input(RequestId id, std::string data, bool last);
+  /// Returns whether `also_fd` is readable.
+  bool step(int also_fd = -1);
+  void receive();
+  bool handle_frames();
+
+  std::string path_;
+  Fd socket_;
+  std::optional<Millis> timeout_;
+  RequestId last_id_ = 0;
+  ByteQueue unsent_;
+  std::string buffer_;
+  protocol::FrameReader frames_;
+  std::map<RequestId, OnOutput> open_;
+  std::map<RequestId, Result<protocol::Value>> finished_;
+  std::set<RequestId> open_sends_;
+};
+
+/// The arguments of an op that acts in a sandbox.
+template <protocol::Message Arguments>
+protocol::Map in_sandbox(const std::string& sandbox, Arguments arguments) {
+  return protocol::to_map(protocol::InSandbox<Arguments>{std::move(arguments), sandbox});
+}
+
+}  // namespace sandpool

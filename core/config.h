@@ -1,0 +1,73 @@
+// The daemon's configuration, its defaults, and its TOML form.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/paths.h"
+#include "core/units.h"
+
+namespace sandpool {
+
+inline constexpr uint32_t kMostSandboxes = 4096;  ///< Per template.
+
+struct TemplateConfig {
+  std::string name = "default";
+  uint32_t warm = 2;
+  uint32_t max = 32;
+  uint32_t vcpus = 1;
+  uint64_t memory = 256 * kMiB;
+  uint64_t disk = 2 * kGiB;
+  std::vector<std::string> packages;
+  std::map<std::string, std::string> env;
+  std::string cwd;
+  std::string user = "root";
+  /// Shell commands run once, before the snapshot.
+  std::vector<std::string> warmup{
+      "python3 -c 'import json, os, re, subprocess'; bash -c 'ls -l / | cat'; git --version"};
+  /// Shell commands run in each clone before it counts as warm.
+  std::vector<std::string> prime{"/bin/echo"};
+};
+
+struct Limits {
+  uint32_t parallel_starts = 0;  ///< 0 means one for each core.
+  uint32_t queue = 1024;
+  uint32_t connections = 4096;
+  Millis wait = std::chrono::seconds(30);
+  Millis ttl = std::chrono::hours(1);
+  Millis start_timeout = std::chrono::seconds(60);
+  Millis agent_timeout = std::chrono::seconds(30);
+  Millis drain = std::chrono::seconds(10);
+};
+
+struct QemuConfig {
+  std::string binary = "qemu-system-x86_64";
+  std::string accel = "auto";
+};
+
+struct Config {
+  std::string socket = default_socket();
+  uint32_t socket_mode = 0600;
+  std::string state_dir = default_state_dir();
+  std::string cache_dir = default_cache_dir();
+  std::string backend = "auto";
+  std::vector<uint32_t> proxy_uids;
+  std::string log_level = "info";
+  std::string log_format = "text";
+  Limits limits;
+  QemuConfig qemu;
+  std::vector<TemplateConfig> templates{TemplateConfig{}};
+};
+
+const std::vector<std::string_view>& backend_names();
+
+/// Throws a Failure that names the file, line and key. Relative paths are taken from the folder of `file`.
+Config parse_config(std::string_view text, const std::string& file);
+/// Reads `file`, or if that is empty the default file, which need not exist.
+Config load_config(const std::string& file);
+/// Applies --warm and --max to every template.
+void override_sizes(Config& config, std::optional<uint32_t> warm, std::optional<uint32_t> max);
+
+}  // namespace sandpool

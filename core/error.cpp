@@ -1,0 +1,78 @@
+#include "core/error.h"
+
+#include <array>
+#include <cstring>
+
+#include "core/text.h"
+
+namespace sandpool {
+namespace {
+
+constexpr std::array<std::string_view, static_cast<size_t>(Code::internal) + 1> kNames{
+    "bad_request",     "not_found",     "overloaded",        "timeout",           "sandbox_lost", "unsupported",
+    "cancelled",       "conflict",      "too_large",         "permission_denied", "no_space",     "io_error",
+    "template_failed", "shutting_down", "dependency_failed", "unavailable",       "internal"};
+
+Code code_for(int number) {
+  switch (number) {
+    case ENOENT:
+    case ESRCH:
+      return Code::not_found;
+    case EACCES:
+    case EPERM:
+    case EROFS:
+      return Code::permission_denied;
+    case ENOSPC:
+    case EDQUOT:
+      return Code::no_space;
+    case EEXIST:
+    case ENOTEMPTY:
+    case EBUSY:
+    case EPIPE:
+      return Code::conflict;
+    case EISDIR:
+    case ENOTDIR:
+    case EINVAL:
+    case ENAMETOOLONG:
+    case ELOOP:
+      return Code::bad_request;
+    case E2BIG:
+    case EFBIG:
+      return Code::too_large;
+    case EAGAIN:
+    case ENOMEM:
+    case EMFILE:
+    case ENFILE:
+      return Code::overloaded;
+    default:
+      return Code::io_error;
+  }
+}
+
+}  // namespace
+
+std::string_view code_name(Code code) { return kNames.at(static_cast<size_t>(code)); }
+
+Code code_from_name(std::string_view name) {
+  for (size_t i = 0; i < kNames.size(); ++i) {
+    if (kNames[i] == name) return static_cast<Code>(i);
+  }
+  return Code::internal;
+}
+
+std::string errno_text(int number) {
+  const char* text = strerrordesc_np(number);
+  return text != nullptr ? text : cat("error ", number);
+}
+
+Error errno_error(std::string_view what, int number) {
+  const char* name = strerrorname_np(number);
+  return {code_for(number), cat(what, ": ", errno_text(number)), name != nullptr ? name : ""};
+}
+
+Error to_error(const std::exception& exception) {
+  if (const auto* failure = dynamic_cast<const Failure*>(&exception)) return failure->error();
+  return {Code::internal, exception.what()};
+}
+
+}  // namespace sandpool

@@ -1,0 +1,23 @@
+// Unguessable ids, and who owns the things that they name.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+namespace sandpool {
+
+/// From the kernel's generator.
+std::string random_bytes(size_t count);
+
+/// "sb-" and 96 random bits in hex. It is also a valid host name.
+std::string new_sandbox_id();
+bool is_sandbox_id(std::string_view text);
+
+struct Owner {
+  uint32_t uid = 0;
+  std::string tenant;
+  bool operator==(const Owner&) const = default;
+};
+
+}  // namespace sandpool

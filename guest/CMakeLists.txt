@@ -1,0 +1,25 @@
+pkg_check_modules(UV REQUIRED libuv-static)
+
+set(shared sandpool_protocol)
+if(SANDPOOL_SANITIZE)
+  # The agent needs its own, unsanitized copy of the code that it shares with the host.
+  foreach(library core protocol)
+    get_target_property(sources sandpool_${library} SOURCES)
+    list(TRANSFORM sources PREPEND ${PROJECT_SOURCE_DIR}/${library}/)
+    list(APPEND shared_sources ${sources})
+  endforeach()
+  add_library(sandpool_guest_shared STATIC ${shared_sources})
+  target_compile_definitions(sandpool_guest_shared PRIVATE MSGPACK_NO_BOOST)
+  set_target_properties(sandpool_guest_shared PROPERTIES SANDPOOL_GUEST ON)
+  set(shared sandpool_guest_shared)
+endif()
+
+add_executable(sandpool-agent background.cpp boot.cpp calls.cpp cgroups.cpp events.cpp exec.cpp files.cpp identity.cpp job.cpp
+                              main.cpp port.cpp process.cpp spawn.cpp transfers.cpp users.cpp)
+set_target_properties(sandpool-agent PROPERTIES SANDPOOL_GUEST ON RUNTIME_OUTPUT_DIRECTORY ${SANDPOOL_LIBEXEC})
+target_link_libraries(sandpool-agent PRIVATE ${shared} ${UV_LIBRARIES})
+# libuv refers to these name lookups, which a static C library cannot do and the agent never asks for.
+target_link_options(sandpool-agent PRIVATE -static -s -Wl,--build-id=none
+                    -Wl,--defsym=getpwuid_r=abort,--defsym=getaddrinfo=abort)
+
+configure_file(image/build-debian-image ${SANDPOOL_LIBEXEC}/build-debian-image COPYONLY)

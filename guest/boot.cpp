@@ -1,0 +1,126 @@
+#include "guest/boot.h"
+
+#include <fcntl.h>
+#include <net/if.h>
+#include <sys/ioctl.h>
+#include <sys/mount.h>
+#include <sys/resource.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <thread>
+
+#include "core/error.h"
+#include "core/paths.h"
+#include "core/text.h"
+#include "guest/files.h"
+#include "protocol/guest.h"
+
+namespace sandpool::guest {
+namespace {
+
+constexpr auto kDeviceWait = std::chrono::seconds(20);
+constexpr unsigned long kPlain = MS_NOSUID | MS_NODEV;
+
+void mount_at(const std::string& target, const char* type, unsigned long flags, const std::string& options = "",
+              const std::string& source = "") {
+  make_folders(target, 0755);
+  check(mount(source.empty() ? type : source.c_str(), target.c_str(), type, flags, options.c_str()), "cannot mount",
+        target);
+}
+
+void load_modules() {
+  for (const std::string& name : sorted_names("/modules")) {
+    const std::string path = "/modules/" + name;
+    const long result = syscall(SYS_finit_module, open_file(path, O_RDONLY).get(), "", 0);
+    // ENODEV is a module for a CPU feature that this machine lacks; another one covers for it.
+    if (result < 0 && errno != ENODEV && errno != EEXIST) check(result, "cannot load", path);
+    unlink(path.c_str());  // the initramfs is memory
+  }
+}
+
+/// The /dev path of the device in `folder` whose sysfs `attribute` is `wanted`.
+std::string find_device(const std::string& folder, const char* attribute, std::string_view wanted) {
+  for (const TimePoint deadline = Clock::now() + kDeviceWait; Clock::now() < deadline;) {
+    for (const std::string& name : sorted_names(folder)) {
+      const std::string path = cat(folder, "/", name, "/", attribute);
+      if (access(path.c_str(), R_OK) == 0 && trim(read_text(path)) == wanted) return "/dev/" + name;
+    }
+    std::this_thread::sleep_for(Millis(5));
+  }
+  throw Failure(Code::not_found, cat("no device in ", folder, " has the ", attribute, " ", wanted));
+}
+
+void switch_root() {
+  mount_at("/image", "erofs", MS_RDONLY, "", find_device("/sys/block", "serial", protocol::guest::kRootSerial));
+  // Zeroing inode tables would fill every clone's sparse disk, to no purpose: holes read as zeros.
+  mount_at("/scratch", "ext4", MS_NOATIME, "noinit_itable,no_prefetch_block_bitmaps,discard",
+           find_device("/sys/block", "serial", protocol::guest::kScratchSerial));
+  make_folders("/scratch/upper", 0755);
+  make_folders("/scratch/work", 0755);
+  mount_at("/root", "overlay", MS_NOATIME,
+           "lowerdir=/image,upperdir=/scratch/upper,workdir=/scratch/work,redirect_dir=on");
+  for (const char* folder : {"/dev", "/proc", "/sys"}) {
+    mount_at(cat("/root", folder), "", MS_MOVE, "", folder);
+  }
+  check(chdir("/root"), "cannot enter the new root");
+  check(mount(".", "/", nullptr, MS_MOVE, nullptr), "cannot move the new root");
+  check(chroot("."), "cannot change root");
+}
+
+// Memory file systems are capped, because what they hold outlives the command that wrote it.
+void mount_the_rest() {
+  mount_at("/dev/pts", "devpts", MS_NOSUID | MS_NOEXEC, "mode=620,ptmxmode=666,gid=5");
+  mount_at("/dev/shm", "tmpfs", kPlain, "size=25%,mode=1777");
+  mount_at("/run", "tmpfs", kPlain, "size=10%,mode=755");
+  mount_at("/run/lock", "tmpfs", kPlain, "size=1m,mode=1777");
+  // Without favordynmods, moving each command into its cgroup would wait for an RCU grace period.
+  mount_at("/sys/fs/cgroup", "cgroup2", kPlain | MS_NOEXEC, "favordynmods");
+  check(symlink("/proc/self/fd", "/dev/fd"), "cannot link /dev/fd");
+  int number = 0;
+  for (const char* name : {"/dev/stdin", "/dev/stdout", "/dev/stderr"}) {
+    check(symlink(cat("/proc/self/fd/", number++).c_str(), name), "cannot link", name);
+  }
+}
+
+void raise_loopback() {
+  const Fd handle(check(socket(AF_INET, SOCK_DGRAM | SOCK_CLOEXEC, 0), "cannot make a socket"));
+  ifreq request{};
+  std::string_view("lo").copy(request.ifr_name, 2);
+  request.ifr_flags = IFF_UP | IFF_LOOPBACK | IFF_RUNNING;
+  check(ioctl(handle.get(), SIOCSIFFLAGS, &request), "cannot bring up the loopback interface");
+}
+
+void tune_kernel() {
+  const rlimit descriptors{65536, 1048576};
+  check(setrlimit(RLIMIT_NOFILE, &descriptors), "cannot raise the descriptor limit");
+  // With no swap, a full guest would evict and reread its programs for minutes. This has the kernel kill instead.
+  const std::string thrash_limit = "/sys/kernel/mm/lru_gen/min_ttl_ms";
+  if (access(thrash_limit.c_str(), W_OK) == 0) write_text(thrash_limit, "0");
+  write_text("/proc/sys/vm/stat_interval", "60");  // each wake-up costs an idle sandbox host CPU
+}
+
+}  // namespace
+
+uint64_t memory_figure(std::string_view name) {
+  const std::string figures = read_text("/proc/meminfo");
+  return std::stoull(figures.substr(figures.find(name) + name.size() + 1)) * kKiB;
+}
+
+Fd boot() {
+  umask(022);
+  mount_at("/dev", "devtmpfs", MS_NOSUID);
+  mount_at("/dev", "devtmpfs", MS_NOSUID | MS_REMOUNT, "size=1m");
+  mount_at("/proc", "proc", kPlain | MS_NOEXEC);
+  mount_at("/sys", "sysfs", kPlain | MS_NOEXEC);
+  load_modules();
+  switch_root();
+  mount_the_rest();
+  raise_loopback();
+  tune_kernel();
+  return open_file(find_device("/sys/class/virtio-ports", "name", protocol::guest::kPortName), O_RDWR | O_NONBLOCK);
+}
+
+}  // namespace sandpool::guest

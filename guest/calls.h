@@ -1,0 +1,90 @@
+// The daemon's calls: dispatch, the calls that are still open, and each one's flow control.
+#pragma once
+
+#include <map>
+#include <memory>
+
+#include "guest/port.h"
+#include "protocol/guest.h"
+
+namespace sandpool::guest {
+
+class Calls;
+
+/// A call that outlasts its handler. It is destroyed soon after it ends, and hears nothing in between.
+/// The virtual functions may throw Failure, which ends the call with that error.
+class Call {
+ public:
+  struct Id {
+    Calls& calls;
+    uint64_t number;
+  };
+
+  explicit Call(Id id) : id_(id) {}
+  Call(const Call&) = delete;
+  Call& operator=(const Call&) = delete;
+  virtual ~Call() = default;
+
+  virtual void on_start() {}
+  virtual void on_input(std::string_view /*data*/) {}
+  virtual void on_input_end() {}
+  /// `can_emit` may have become true.
+  virtual void on_room() {}
+  virtual void on_cancel() { fail({Code::cancelled, "the request was cancelled"}); }
+
+  bool ended() const { return ended_; }
+  bool can_emit() const;
+  /// At most `kMaxChunk` bytes, and only if `can_emit`.
+  void emit(std::string_view event, std::string data);
+  void grant_input(size_t bytes);
+  void finish(protocol::Map result);
+  void fail(const Error& error);
+
+ private:
+  friend class Calls;
+  void end(const protocol::Map& last_frame);
+
+  Id id_;
+  int64_t credit_ = protocol::guest::kOutputWindow;
+  bool ended_ = false;
+};
+
+class Calls {
+ public:
+  explicit Calls(Fd device);
+
+  /// An op that `handler(arguments)` answers at once.
+  template <class Arguments, class Handler>
+  void answer(const std::string& op, Handler handler) {
+    handlers_[op] = [this, handler](uint64_t id, protocol::Map fields) {
+      reply(id, protocol::to_map(handler(protocol::from_map<Arguments>(std::move(fields)))));
+    };
+  }
+
+  /// An op that opens a `Kind(id, arguments, context...)`.
+  template <class Arguments, class Kind, class... Context>
+  void open(const std::string& op, Context&... context) {
+    handlers_[op] = [this, &context...](uint64_t id, protocol::Map fields) {
+      keep(id,
+           std::make_unique<Kind>(Call::Id{*this, id}, protocol::from_map<Arguments>(std::move(fields)), context...));
+    };
+  }
+
+ private:
+  friend class Call;
+
+  void dispatch(protocol::Map frame);
+  void reply(uint64_t id, protocol::Map result);
+  void keep(uint64_t id, std::unique_ptr<Call> call);
+  void notify(uint64_t id, const std::function<void(Call&)>& event);
+  void retire(uint64_t id);
+  void offer_room();
+  void forget_all();
+
+  Port port_;
+  std::map<std::string, std::function<void(uint64_t, protocol::Map)>> handlers_;
+  std::map<uint64_t, std::unique_ptr<Call>> open_;
+  uint64_t last_offered_ = 0;
+};
+
+}  // namespace sandpool::guest

@@ -1,0 +1,51 @@
+// `exec`: a command that lives as long as its call.
+#include <csignal>
+
+#include "guest/ops.h"
+#include "guest/process.h"
+
+namespace sandpool::guest {
+namespace {
+
+class ExecCall final : public Call, Process::Observer {
+ public:
+  ExecCall(Id id, const protocol::Launch& launch, Supervisor& supervisor)
+      : Call(id), process_(supervisor, launch, *this) {}
+
+ private:
+  void on_input(std::string_view data) override { process_.write(data); }
+  void on_input_end() override { process_.end_input(); }
+  void on_room() override { process_.resume(); }
+
+  void on_cancel() override {
+    cancelled_ = true;
+    process_.signal(SIGKILL);
+    process_.resume();
+  }
+
+  bool wants_output() const override { return cancelled_ || can_emit(); }
+
+  void on_output(std::string_view stream, std::string_view data) override {
+    if (can_emit()) emit(stream, std::string(data));
+  }
+
+  void on_input_taken(size_t bytes) override {
+    taken_ += bytes;
+    if (taken_ >= protocol::guest::kInputWindow / 2) grant_input(std::exchange(taken_, 0));
+  }
+
+  void on_exit(const protocol::ExitStatus& status) override {
+    if (cancelled_) return Call::on_cancel();
+    finish(protocol::to_map(status));
+  }
+
+  bool cancelled_ = false;
+  size_t taken_ = 0;
+  Process process_;
+};
+
+}  // namespace
+
+void add_exec_op(Calls& calls, Supervisor& supervisor) { calls.open<protocol::Launch, ExecCall>("exec", supervisor); }
+
+}  // namespace sandpool::guest

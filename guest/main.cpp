@@ -1,0 +1,33 @@
+// sandpool-agent: PID 1 of every sandbox.
+#include <unistd.h>
+
+#include <cstdio>
+#include <cstdlib>
+
+#include "guest/boot.h"
+#include "guest/ops.h"
+#include "guest/process.h"
+
+int main() {
+  using namespace sandpool::guest;
+  if (getpid() != 1) {
+    std::fputs("sandpool-agent is the init process of a sandbox, where sandpoold starts it. Do not run it by hand.\n",
+               stderr);
+    return 2;
+  }
+  try {
+    setenv("UV_THREADPOOL_SIZE", "2", 1);
+    Calls calls(boot());
+    Supervisor supervisor;
+    add_identity_ops(calls);
+    add_exec_op(calls, supervisor);
+    add_background_ops(calls, supervisor);
+    add_file_ops(calls);
+    add_transfer_ops(calls);
+    run_loop();
+  } catch (const std::exception& exception) {
+    // This reaches the daemon through the console. The kernel then panics, which ends the VMM.
+    std::fprintf(stderr, "sandpool-agent: %s\n", exception.what());
+  }
+  return 1;
+}

@@ -1,0 +1,16 @@
+// Each group of the agent's ops adds itself to the dispatch table.
+#pragma once
+
+#include "guest/calls.h"
+
+namespace sandpool::guest {
+
+class Supervisor;
+
+void add_identity_ops(Calls& calls);
+void add_exec_op(Calls& calls, Supervisor& supervisor);
+void add_background_ops(Calls& calls, Supervisor& supervisor);
+void add_file_ops(Calls& calls);
+void add_transfer_ops(Calls& calls);
+
+}  // namespace sandpool::guest

@@ -1,0 +1,46 @@
+// The agent's end of the channel. All frames sent in one turn of the loop leave in one write.
+#pragma once
+
+#include "guest/events.h"
+#include "protocol/frames.h"
+#include "protocol/link.h"
+
+namespace sandpool::guest {
+
+class Port {
+ public:
+  struct Events {
+    std::function<void(protocol::Map)> on_frame;
+    /// The machine was restored: no call from before has a caller any more.
+    Task on_new_epoch;
+    /// No longer congested.
+    Task on_relief;
+  };
+
+  Port(Fd device, Events events);
+
+  void send(const protocol::Map& frame);
+  /// Producers of bulk data pause while this holds, which bounds the agent's memory however many there are.
+  bool congested() const;
+
+ private:
+  void read_some();
+  void schedule_flush();
+  void flush();
+  void back_off();
+
+  Events events_;
+  protocol::Link link_{protocol::Link::Role::guest};
+  protocol::FrameReader frames_;
+  std::string input_;
+  std::string encoded_;
+  std::string wire_;
+  size_t written_ = 0;
+  bool flush_due_ = false;
+  bool resting_ = false;
+  bool was_congested_ = false;
+  Poll poll_;
+  Timer retry_;
+};
+
+}  // namespace sandpool::guest

@@ -1,0 +1,215 @@
+#include "guest/process.h"
+
+#include <fcntl.h>
+#include <poll.h>
+#include <sys/ioctl.h>
+#include <sys/signalfd.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "core/text.h"
+#include "guest/spawn.h"
+#include "protocol/guest.h"
+
+namespace sandpool::guest {
+namespace {
+
+/// How long a killed command's reply waits for the processes that it started to be gone.
+constexpr auto kKillPatience = std::chrono::seconds(5);
+
+// SIGPIPE is blocked rather than ignored, because commands would inherit the ignoring.
+Fd child_signals() {
+  sigset_t signals;
+  sigemptyset(&signals);
+  sigaddset(&signals, SIGCHLD);
+  Fd fd(check(signalfd(-1, &signals, SFD_CLOEXEC | SFD_NONBLOCK), "cannot watch for signals"));
+  sigaddset(&signals, SIGPIPE);
+  sigprocmask(SIG_BLOCK, &signals, nullptr);
+  return fd;
+}
+
+/// The owner matters when the command opens /dev/stdout.
+Pipe pipe_for(const User& user) {
+  Pipe pipe = make_pipe();
+  if (user.uid != 0) check(fchown(pipe.read.get(), user.uid, user.gid), "cannot hand over a pipe");
+  return pipe;
+}
+
+}  // namespace
+
+Supervisor::Supervisor()
+    : null_(open_file("/dev/null", O_RDONLY)),
+      signals_(child_signals(), [this] { reap(); }),
+      buffer_(protocol::guest::kMaxChunk, '\0') {
+  signals_.want(true, false);
+}
+
+void Supervisor::reap() {
+  signalfd_siginfo ignored{};
+  std::ignore = read(signals_.fd(), &ignored, sizeof ignored);
+  int status = 0;
+  for (pid_t pid = 0; (pid = waitpid(-1, &status, WNOHANG)) > 0;) {
+    if (const auto node = running_.extract(pid)) node.mapped()->on_reaped(status);
+  }
+}
+
+void Supervisor::discard(Fd pipe) {
+  const auto slot = discarding_.emplace(discarding_.end());
+  slot->emplace(std::move(pipe), [this, slot] {
+    if (read((*slot)->fd(), buffer_.data(), buffer_.size()) == 0) discarding_.erase(slot);
+  });
+  (*slot)->want(true, false);
+}
+
+Process::Process(Supervisor& supervisor, const protocol::Launch& launch, Observer& observer)
+    : supervisor_(supervisor), observer_(observer) {
+  if (supervisor.running_.size() >= Supervisor::kMaxProcesses) {
+    throw Failure(Code::overloaded,
+                  cat("the sandbox already runs ", Supervisor::kMaxProcesses, " commands; wait for one to end"));
+  }
+  const User user = find_user(launch.user);
+  std::array<Fd, 3> theirs;
+  if (launch.stdin_open) {
+    Pipe pipe = pipe_for(user);
+    theirs[0] = std::move(pipe.read);
+    input_.emplace(std::move(pipe.write), [this] { flush_input(); });
+  }
+  for (size_t i = 0; i < outputs_.size(); ++i) {
+    Pipe pipe = pipe_for(user);
+    theirs.at(i + 1) = std::move(pipe.write);
+    outputs_.at(i).pipe.emplace(std::move(pipe.read), [this, i] { read_output(outputs_.at(i)); });
+  }
+
+  cgroup_ = supervisor.cgroups_.take();
+  oom_kills_before_ = cgroup_->oom_kills();
+  try {
+    const int input = theirs[0] ? theirs[0].get() : supervisor.null_.get();
+    pid_ = spawn(launch, user, {input, theirs[1].get(), theirs[2].get()}, cgroup_->entrance());
+  } catch (const Failure&) {
+    supervisor.cgroups_.give_back(std::move(cgroup_));
+    throw;
+  }
+  supervisor.running_[pid_] = this;
+  for (Output& output : outputs_) output.pipe->want(true, false);
+  if (!launch.timeout) return;
+  timer_.after(*launch.timeout, [this] {
+    status_.timed_out = true;
+    signal(SIGKILL);
+  });
+}
+
+Process::~Process() {
+  if (phase_ == Phase::running) {
+    signal(SIGKILL);
+    supervisor_.running_.erase(pid_);
+  }
+  for (Output& output : outputs_) release_pipe(output);
+  if (cgroup_) supervisor_.cgroups_.give_back(std::move(cgroup_));
+}
+
+void Process::signal(int number) {
+  if (phase_ != Phase::running) return;
+  if (number == SIGKILL) {
+    killed_ = true;
+    cgroup_->kill_all();
+  }
+  kill(-pid_, number);
+}
+
+void Process::resume() {
+  if (phase_ == Phase::draining) return finish_if_drained();
+  for (Output& output : outputs_) {
+    if (output.pipe && phase_ == Phase::running) output.pipe->want(observer_.wants_output(), false);
+  }
+}
+
+void Process::read_output(Output& output) {
+  if (phase_ != Phase::running || !observer_.wants_output()) return output.pipe->want(false, false);
+  std::string& buffer = supervisor_.buffer_;
+  const ssize_t got = read(output.pipe->fd(), buffer.data(), buffer.size());
+  if (got > 0) return observer_.on_output(output.name, {buffer.data(), static_cast<size_t>(got)});
+  if (got == 0 || errno != EAGAIN) output.pipe.reset();
+}
+
+void Process::write(std::string_view data) {
+  if (!input_) {
+    input_broken_ = true;
+    return observer_.on_input_taken(data.size());
+  }
+  pending_input_.append(data);
+  flush_input();
+}
+
+void Process::end_input() {
+  input_ending_ = true;
+  if (input_) flush_input();
+}
+
+void Process::flush_input() {
+  ssize_t done =
+      pending_input_.empty() ? 0 : ::write(input_->fd(), pending_input_.view().data(), pending_input_.size());
+  input_broken_ = done < 0 && errno != EAGAIN;
+  done = input_broken_ ? static_cast<ssize_t>(pending_input_.size()) : std::max<ssize_t>(done, 0);
+  pending_input_.consume(done);
+  input_->want(false, !pending_input_.empty());
+  if (input_broken_ || (input_ending_ && pending_input_.empty())) input_.reset();
+  if (done > 0) observer_.on_input_taken(done);
+}
+
+void Process::on_reaped(int wait_status) {
+  timer_.cancel();
+  if (WIFSIGNALED(wait_status)) status_.signal = WTERMSIG(wait_status);
+  status_.exit_code = status_.signal ? 128 + *status_.signal : WEXITSTATUS(wait_status);
+  status_.timed_out = status_.timed_out && status_.signal;  // it may have ended by itself just before the limit
+  status_.oom_killed = status_.exit_code != 0 && !killed_ && cgroup_->oom_kills() > oom_kills_before_;
+  phase_ = Phase::dying;
+  await_empty_cgroup(Clock::now() + kKillPatience);
+}
+
+void Process::await_empty_cgroup(TimePoint deadline) {
+  if (killed_ && cgroup_->use() == Cgroup::Use::populated && Clock::now() < deadline) {
+    return timer_.after(Millis(2), [this, deadline] { await_empty_cgroup(deadline); });
+  }
+  if (killed_)
+    defer([&supervisor = supervisor_] { supervisor.reap(); });  // leave no zombie for the next command to see
+  supervisor_.cgroups_.give_back(std::move(cgroup_));
+  // A command ends when its process does. What that wrote is in the pipes now; later bytes are from its leftovers.
+  for (Output& output : outputs_) {
+    int waiting = 0;
+    if (output.pipe && ioctl(output.pipe->fd(), FIONREAD, &waiting) == 0) output.left = waiting;
+  }
+  phase_ = Phase::draining;
+  finish_if_drained();
+}
+
+void Process::finish_if_drained() {
+  std::string& buffer = supervisor_.buffer_;
+  for (Output& output : outputs_) {
+    while (output.left > 0) {
+      if (!observer_.wants_output()) return;
+      const ssize_t got = read(output.pipe->fd(), buffer.data(), std::min(output.left, buffer.size()));
+      output.left = got > 0 ? output.left - got : 0;
+      if (got > 0) observer_.on_output(output.name, {buffer.data(), static_cast<size_t>(got)});
+    }
+    release_pipe(output);
+  }
+  if (phase_ == Phase::finished) return;  // an observer resumed from within on_output
+  phase_ = Phase::finished;
+  input_.reset();
+  observer_.on_exit(status_);
+}
+
+void Process::release_pipe(Output& output) {
+  if (!output.pipe) return;
+  pollfd state{output.pipe->fd(), POLLIN, 0};
+  const bool has_writers = poll(&state, 1, 0) >= 0 && (state.revents & POLLHUP) == 0;
+  Fd copy(has_writers ? fcntl(state.fd, F_DUPFD_CLOEXEC, 3) : -1);
+  output.pipe.reset();
+  try {
+    if (copy) supervisor_.discard(std::move(copy));
+  } catch (const Failure&) {
+    // Out of memory or descriptors: the leftover process gets SIGPIPE instead.
+  }
+}
+
+}  // namespace sandpool::guest

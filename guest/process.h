@@ -1,0 +1,105 @@
+// A running command: its pipes, its time limit and its end.
+#pragma once
+
+#include <list>
+#include <unordered_map>
+
+#include "core/byte_queue.h"
+#include "core/error.h"
+#include "guest/cgroups.h"
+#include "guest/events.h"
+#include "protocol/sandbox_ops.h"
+
+namespace sandpool::guest {
+
+class Process;
+
+/// What processes share. As PID 1, it also reaps every orphan.
+class Supervisor {
+ public:
+  static constexpr size_t kMaxProcesses = 256;
+
+  Supervisor();
+
+ private:
+  friend class Process;
+
+  void reap();
+  /// Reads a pipe to its end, so that what a command left running is neither blocked nor killed by SIGPIPE.
+  void discard(Fd pipe);
+
+  Cgroups cgroups_;
+  Fd null_;
+  Poll signals_;
+  std::string buffer_;
+  std::unordered_map<pid_t, Process*> running_;
+  std::list<std::optional<Poll>> discarding_;
+};
+
+class Process {
+ public:
+  class Observer {
+   public:
+    virtual ~Observer() = default;
+    /// While this is false, the command blocks on its full pipe. Call `resume` when it may have changed.
+    virtual bool wants_output() const = 0;
+    virtual void on_output(std::string_view stream, std::string_view data) = 0;
+    /// That many bytes of stdin have left the agent, into the pipe or because nothing reads it.
+    virtual void on_input_taken(size_t bytes) = 0;
+    /// Follows the last output.
+    virtual void on_exit(const protocol::ExitStatus& status) = 0;
+  };
+
+  /// Throws Failure if the command did not start.
+  Process(Supervisor& supervisor, const protocol::Launch& launch, Observer& observer);
+  Process(const Process&) = delete;
+  Process& operator=(const Process&) = delete;
+  /// Kills a command that is still running.
+  ~Process();
+
+  pid_t pid() const { return pid_; }
+  void resume();
+
+  /// False once stdin was closed by either side.
+  bool accepts_input() const { return input_ && !input_ending_; }
+  bool input_broken() const { return input_broken_; }
+  size_t pending_input() const { return pending_input_.size(); }
+  void write(std::string_view data);
+  void end_input();
+
+  /// Signals the command's process group. SIGKILL reaches all that the command started, in any group.
+  void signal(int number);
+
+ private:
+  friend class Supervisor;
+
+  struct Output {
+    std::string_view name;
+    std::optional<Poll> pipe;
+    size_t left = 0;  // after the exit: what was in the pipe at that moment
+  };
+
+  void read_output(Output& output);
+  void flush_input();
+  void on_reaped(int wait_status);
+  void await_empty_cgroup(TimePoint deadline);
+  void finish_if_drained();
+  void release_pipe(Output& output);
+
+  Supervisor& supervisor_;
+  Observer& observer_;
+  std::unique_ptr<Cgroup> cgroup_;
+  uint64_t oom_kills_before_ = 0;
+  pid_t pid_ = 0;
+  std::array<Output, 2> outputs_{Output{"stdout"}, Output{"stderr"}};
+  std::optional<Poll> input_;
+  ByteQueue pending_input_;
+  bool input_ending_ = false;
+  bool input_broken_ = false;
+  bool killed_ = false;
+  enum class Phase { running, dying, draining, finished } phase_ = Phase::running;
+  protocol::ExitStatus status_;
+  Timer timer_;
+};
+
+}  // namespace sandpool::guest

@@ -1,0 +1,4 @@
+// Asio's own implementation, compiled once.
+#include <utility>
+
+#include <asio/impl/src.hpp>

@@ -1,0 +1,57 @@
+// The daemon's end of a sandbox's channel: frames over a link over a connection that it reopens when it is cut.
+#pragma once
+
+#include <optional>
+
+#include "core/lifetime.h"
+#include "io/stream.h"
+#include "protocol/frames.h"
+#include "protocol/link.h"
+
+namespace sandpool::io {
+
+class Channel {
+ public:
+  struct Events {
+    /// Opens a new connection to the guest. After a failure the channel tries again, until it is destroyed.
+    std::function<void(std::function<void(Result<Fd>)>)> connect;
+    /// May throw Failure to reject the frame, which ends the channel.
+    std::function<void(protocol::Map)> on_frame;
+    /// The guest broke the protocol. Nothing follows.
+    std::function<void(std::string)> on_violation;
+  };
+
+  struct Counters {
+    uint64_t frames_sent = 0;
+    uint64_t writes = 0;
+    uint64_t connections = 0;
+  };
+
+  /// Starts a new epoch: the agent forgets any calls from before.
+  Channel(Loop& loop, Events events);
+
+  /// Throws `too_large` for a frame that the agent would refuse.
+  void send(const protocol::Map& frame);
+  /// Bytes that the guest has not acknowledged.
+  size_t backlog() const { return link_.held(); }
+  const Counters& counters() const { return counters_; }
+
+ private:
+  void connect();
+  void attach(Fd socket);
+  void reconnect();
+  void receive(std::string_view wire);
+
+  Loop& loop_;
+  Events events_;
+  protocol::Link link_;
+  protocol::FrameReader frames_;
+  std::string encoded_;
+  std::optional<Stream> stream_;
+  Timer retry_;
+  Millis retry_delay_{1};
+  Counters counters_;
+  Lifetime lifetime_;
+};
+
+}  // namespace sandpool::io

@@ -1,0 +1,154 @@
+#include "io/child.h"
+
+#include <fcntl.h>
+#include <poll.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <array>
+#include <cstring>
+
+#include "core/error.h"
+#include "core/paths.h"
+#include "core/text.h"
+
+namespace sandpool::io {
+namespace {
+
+constexpr size_t kKeptOutput = 4 * kKiB;
+
+std::vector<char*> pointers_to(const std::vector<std::string>& strings) {
+  std::vector<char*> pointers;
+  pointers.reserve(strings.size() + 1);
+  for (const std::string& text : strings) pointers.push_back(const_cast<char*>(text.c_str()));
+  pointers.push_back(nullptr);
+  return pointers;
+}
+
+struct Plan {
+  const Launch& launch;
+  std::vector<char*> argv;
+  std::vector<char*> env;
+  std::vector<int> fds;
+  pid_t parent;
+  const char* volatile failed_step = nullptr;
+  volatile int error = 0;
+};
+
+/// Runs in the child on the parent's memory, so it may not allocate. Returns the step that failed.
+const char* become(Plan& plan) {
+  if (prctl(PR_SET_PDEATHSIG, plan.launch.death_signal) < 0 || getppid() != plan.parent) return "tie to the daemon";
+  if (setsid() < 0) return "make a session for";
+  if (chdir(plan.launch.folder.c_str()) < 0) return "enter the folder of";
+  const int count = static_cast<int>(plan.fds.size());
+  for (int& fd : plan.fds) fd = fcntl(fd, F_DUPFD, count);  // first out of the way of the numbers they will take
+  for (int i = 0; i < count; ++i) {
+    if (dup2(plan.fds[i], i) < 0) return "pass descriptors to";
+  }
+  if (close_range(count, ~0U, 0) < 0) return "close descriptors for";
+  struct sigaction standard {};
+  for (int number = 1; number < NSIG; ++number) sigaction(number, &standard, nullptr);
+  sigset_t none;
+  sigemptyset(&none);
+  sigprocmask(SIG_SETMASK, &none, nullptr);
+  execve(plan.argv[0], plan.argv.data(), plan.env.data());
+  return "run";
+}
+
+// posix_spawn cannot set a death signal, and fork would copy the daemon's page tables and stall its other threads.
+// NOLINTBEGIN(clang-analyzer-security.insecureAPI.vfork,clang-analyzer-unix.Vfork)
+[[gnu::noinline]] pid_t spawn(Plan& plan) {
+  const pid_t pid = vfork();
+  if (pid != 0) return pid;
+  plan.failed_step = become(plan);
+  plan.error = errno;
+  _exit(127);
+}
+// NOLINTEND(clang-analyzer-security.insecureAPI.vfork,clang-analyzer-unix.Vfork)
+
+}  // namespace
+
+std::vector<std::string> inherited_environment() {
+  std::vector<std::string> variables;
+  for (char** entry = environ; *entry != nullptr; ++entry) variables.emplace_back(*entry);
+  return variables;
+}
+
+Child::Child(const Launch& launch) : death_signal_(launch.death_signal) {
+  const Fd null = open_file("/dev/null", O_RDWR);
+  Plan plan{launch, pointers_to(launch.argv), pointers_to(launch.env), launch.fds, getpid()};
+  for (int& fd : plan.fds) fd = fd < 0 ? null.get() : fd;
+
+  // A handler must not run in the child while it shares this memory.
+  sigset_t all;
+  sigset_t before;
+  sigfillset(&all);
+  pthread_sigmask(SIG_SETMASK, &all, &before);
+  pid_ = spawn(plan);
+  pthread_sigmask(SIG_SETMASK, &before, nullptr);
+  check(pid_, "cannot start", launch.argv.at(0));
+  if (const char* step = plan.failed_step) {
+    wait();
+    throw Failure(errno_error(cat("cannot ", step, " ", launch.argv.at(0)), plan.error));
+  }
+}
+
+Child::~Child() {
+  signal(death_signal_);
+  wait();
+}
+
+void Child::signal(int number) const {
+  if (!reaped_) kill(pid_, number);
+}
+
+Fd Child::exit_fd() const {
+  return Fd(check(static_cast<int>(syscall(SYS_pidfd_open, pid_, 0)), "cannot open a pidfd"));
+}
+
+int Child::wait() {
+  while (!reaped_) reaped_ = waitpid(pid_, &status_, 0) >= 0 || errno != EINTR;
+  return WIFSIGNALED(status_) ? 128 + WTERMSIG(status_) : WEXITSTATUS(status_);
+}
+
+std::string Child::ending() const {
+  if (!WIFSIGNALED(status_)) return cat("exited with code ", WEXITSTATUS(status_));
+  const char* name = sigabbrev_np(WTERMSIG(status_));
+  return name != nullptr ? cat("was killed by SIG", name) : cat("was killed by signal ", WTERMSIG(status_));
+}
+
+std::string run_tool(Launch launch, const ToolOptions& options) {
+  const std::string name = base_name(launch.argv.at(0));
+  const TimePoint deadline = Clock::now() + options.timeout;
+  Pipe output = make_pipe();
+  launch.fds.at(1) = launch.fds.at(2) = output.write.get();
+  Child child(launch);
+  output.write.reset();
+
+  std::string tail;
+  std::string line;
+  std::array<char, 4096> buffer{};
+  while (true) {
+    if (options.cancelled != nullptr && *options.cancelled) throw Failure(Code::cancelled, name + " was interrupted");
+    if (Clock::now() > deadline) {
+      throw Failure(Code::timeout,
+                    cat(name, " did not finish in ", format_duration(options.timeout), ": ", trim(tail)));
+    }
+    pollfd readable{output.read.get(), POLLIN, 0};
+    if (poll(&readable, 1, 100) <= 0) continue;
+    const ssize_t got = read(output.read.get(), buffer.data(), buffer.size());
+    if (got <= 0) break;
+    tail.append(buffer.data(), got);
+    tail.erase(0, tail.size() - std::min(tail.size(), kKeptOutput));
+    for (const char letter : std::string_view(buffer.data(), got)) {
+      if (letter != '\n' && line.size() < kKeptOutput) line += letter;
+      if (letter == '\n' && options.on_line) options.on_line(std::exchange(line, {}));
+    }
+  }
+  if (child.wait() != 0) throw Failure(Code::io_error, cat(name, " ", child.ending(), ": ", trim(tail)));
+  return tail;
+}
+
+}  // namespace sandpool::io

@@ -1,0 +1,60 @@
+// The one launcher through which every child process starts, and the handle that ends it.
+#pragma once
+
+#include <atomic>
+#include <csignal>
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "core/fd.h"
+#include "core/units.h"
+
+namespace sandpool::io {
+
+struct Launch {
+  std::vector<std::string> argv;  ///< argv[0] is a path; nothing is searched.
+  std::vector<std::string> env;
+  std::string folder = "/";
+  /// The child's descriptors 0, 1, 2 and so on. It gets no others; -1 stands for /dev/null.
+  std::vector<int> fds{-1, -1, -1};
+  /// Sent to the child when the thread that started it ends, and by the handle's destructor.
+  int death_signal = SIGKILL;
+};
+
+std::vector<std::string> inherited_environment();
+
+class Child {
+ public:
+  /// Starts the child in a session of its own. Throws Failure if any step before its exec fails.
+  explicit Child(const Launch& launch);
+  Child(const Child&) = delete;
+  Child& operator=(const Child&) = delete;
+  ~Child();
+
+  pid_t pid() const { return pid_; }
+  void signal(int number) const;
+  /// Becomes readable when the child has ended.
+  Fd exit_fd() const;
+  /// Blocks until it has, and returns its exit code, or 128 plus the signal.
+  int wait();
+  /// After `wait`: "exited with code 1", "was killed by SIGKILL".
+  std::string ending() const;
+
+ private:
+  pid_t pid_ = -1;
+  int death_signal_;
+  int status_ = 0;
+  bool reaped_ = false;
+};
+
+struct ToolOptions {
+  Millis timeout = std::chrono::minutes(1);
+  const std::atomic<bool>* cancelled = nullptr;
+  std::function<void(std::string_view)> on_line;
+};
+
+/// Runs a host program to its end, and returns the last 4 KiB of its stdout and stderr, which a Failure also quotes.
+std::string run_tool(Launch launch, const ToolOptions& options = {});
+
+}  // namespace sandpool::io

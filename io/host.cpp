@@ -1,0 +1,97 @@
+#include "io/host.h"
+
+#include <fcntl.h>
+#include <linux/io_uring.h>
+#include <linux/kvm.h>
+#include <sys/ioctl.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <thread>
+
+#include "core/error.h"
+#include "core/fd.h"
+#include "core/text.h"
+#include "core/units.h"
+#include "io/child.h"
+
+namespace sandpool::io {
+namespace {
+
+struct Reading {
+  TimePoint time;
+  uint64_t ticks = 0;
+};
+
+/// The tightest of several, since any one may be interrupted.
+Reading read_both_clocks() {
+  Reading best;
+  uint64_t narrowest = UINT64_MAX;
+  for (int i = 0; i < 16; ++i) {
+    const uint64_t before = __builtin_ia32_rdtsc();
+    const TimePoint time = Clock::now();
+    const uint64_t width = __builtin_ia32_rdtsc() - before;
+    if (width < narrowest) best = {time, before + width / 2};
+    narrowest = std::min(narrowest, width);
+  }
+  return best;
+}
+
+}  // namespace
+
+std::string kvm_problem() {
+  const Fd kvm(open("/dev/kvm", O_RDWR | O_CLOEXEC));
+  if (!kvm && errno == ENOENT) {
+    return "there is no /dev/kvm; enable virtualisation in the firmware, or use a host with nested virtualisation";
+  }
+  if (!kvm)
+    return cat("cannot open /dev/kvm (", errno_text(errno), "); add this user to the group kvm and log in again");
+  if (!Fd(ioctl(kvm.get(), KVM_CREATE_VM, 0))) {
+    return cat("KVM cannot create a machine (", errno_text(errno), "); stop any other hypervisor on this host");
+  }
+  return {};
+}
+
+std::string io_uring_problem() {
+  io_uring_params parameters{};
+  if (Fd(static_cast<int>(syscall(SYS_io_uring_setup, 1, &parameters)))) return {};
+  return cat("io_uring is not available (", errno_text(errno),
+             "); set the sysctl kernel.io_uring_disabled to 0, or in a container allow the io_uring system calls in "
+             "its seccomp profile");
+}
+
+std::string qemu_version(const std::string& binary) {
+  constexpr std::pair<long, long> kOldest{7, 2};
+  const std::string output = run_tool({.argv = {binary, "--version"}}, {.timeout = std::chrono::seconds(30)});
+  std::string line(trim(split(output, '\n').front()));
+  constexpr std::string_view kPrefix = "QEMU emulator version ";
+  char* rest = nullptr;
+  const long major = line.starts_with(kPrefix) ? std::strtol(line.c_str() + kPrefix.size(), &rest, 10) : 0;
+  const long minor = rest != nullptr && *rest == '.' ? std::strtol(rest + 1, nullptr, 10) : 0;
+  if (std::pair(major, minor) < kOldest) {
+    throw Failure(Code::unsupported,
+                  cat(binary, " is ", quote(line), "; install QEMU ", kOldest.first, ".", kOldest.second, " or later"));
+  }
+  return line;
+}
+
+std::string cpu_identity() {
+  const std::string all = read_text("/proc/cpuinfo");
+  std::string identity;
+  for (const std::string_view line : split(std::string_view(all).substr(0, all.find("\n\n")), '\n')) {
+    for (const char* key : {"vendor_id", "cpu family", "model", "stepping", "flags"}) {
+      if (line.starts_with(key)) identity += cat(line, "\n");
+    }
+  }
+  return identity;
+}
+
+uint64_t measure_tsc_khz() {
+  const Reading first = read_both_clocks();
+  std::this_thread::sleep_for(Millis(20));
+  const Reading last = read_both_clocks();
+  const std::chrono::duration<double, std::milli> passed = last.time - first.time;
+  return static_cast<uint64_t>(static_cast<double>(last.ticks - first.ticks) / passed.count());
+}
+
+}  // namespace sandpool::io

@@ -1,0 +1,20 @@
+// Facts about the host that decide how guests run, and whether a snapshot still fits.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+namespace sandpool::io {
+
+/// Empty if this process can create a KVM machine; otherwise the cause and its remedy.
+std::string kvm_problem();
+/// Likewise for setting up an io_uring.
+std::string io_uring_problem();
+/// The first line of its --version. Throws Failure if it is too old to use.
+std::string qemu_version(const std::string& binary);
+/// The processor's model and features.
+std::string cpu_identity();
+/// Takes 20 ms.
+uint64_t measure_tsc_khz();
+
+}  // namespace sandpool::io

@@ -1,0 +1,68 @@
+// The event loop, timers and descriptor watches. Asio and io_uring stay behind this header.
+//
+// Destroying any object here cancels its callback, and a callback may destroy the object that called it.
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include "core/fd.h"
+#include "core/units.h"
+
+namespace asio {
+class io_context;
+}
+
+namespace sandpool::io {
+
+using Task = std::function<void()>;
+
+class Loop {
+ public:
+  /// Throws Failure if the host does not offer io_uring.
+  Loop();
+  ~Loop();
+
+  void run_until(const std::function<bool()>& finished);
+  /// Runs `task` after the callbacks that are already due. The only call that other threads may make.
+  void post(Task task);
+
+  asio::io_context& context() { return *context_; }
+
+ private:
+  std::unique_ptr<asio::io_context> context_;
+};
+
+class Timer {
+ public:
+  explicit Timer(Loop& loop);
+  Timer(const Timer&) = delete;
+  Timer& operator=(const Timer&) = delete;
+  ~Timer();
+
+  /// Replaces any earlier setting.
+  void at(TimePoint when, Task task);
+  void after(Millis delay, Task task) { at(Clock::now() + delay, std::move(task)); }
+  void cancel();
+
+ private:
+  struct State;
+  std::shared_ptr<State> state_;
+};
+
+/// Calls back for as long as a descriptor is readable. It may do so spuriously, so reads must not block.
+class Watch {
+ public:
+  Watch(Loop& loop, Fd fd, Task on_readable);
+  Watch(const Watch&) = delete;
+  Watch& operator=(const Watch&) = delete;
+  ~Watch();
+
+  int fd() const;
+
+ private:
+  struct State;
+  std::shared_ptr<State> state_;
+};
+
+}  // namespace sandpool::io

@@ -1,0 +1,44 @@
+#include "io/workers.h"
+
+#include <utility>
+
+namespace sandpool::io {
+
+Workers::Workers(Loop& loop, size_t threads) : loop_(loop) {
+  for (size_t i = 0; i < threads; ++i) threads_.emplace_back([this] { serve(); });
+}
+
+Workers::~Workers() {
+  const std::lock_guard lock(mutex_);
+  stopping_ = true;
+  wake_.notify_all();
+}
+
+void Workers::run(Task job, std::function<void(Status)> done) {
+  {
+    const std::lock_guard lock(mutex_);
+    jobs_.push_back({std::move(job), std::move(done)});
+  }
+  wake_.notify_one();
+}
+
+void Workers::serve() {
+  while (true) {
+    std::unique_lock lock(mutex_);
+    wake_.wait(lock, [this] { return stopping_ || !jobs_.empty(); });
+    if (jobs_.empty()) return;
+    Job job = std::move(jobs_.front());
+    jobs_.pop_front();
+    lock.unlock();
+
+    Status status = kOk;
+    try {
+      std::exchange(job.work, nullptr)();
+    } catch (const std::exception& exception) {
+      status = to_error(exception);
+    }
+    loop_.post([done = std::move(job.done), status] { done(status); });
+  }
+}
+
+}  // namespace sandpool::io

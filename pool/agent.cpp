@@ -1,0 +1,182 @@
+#include "pool/agent.h"
+
+#include "core/text.h"
+#include "protocol/replies.h"
+
+namespace sandpool::pool {
+namespace {
+
+namespace wire = protocol::guest;
+using protocol::Map;
+
+constexpr int kBeatsPerTimeout = 3;
+constexpr size_t kLongestMessage = 2 * kKiB;
+
+[[noreturn]] void violation(const std::string& what) { throw Failure(Code::sandbox_lost, what); }
+
+}  // namespace
+
+Agent::Agent(io::Loop& loop, Events events) : on_lost_(std::move(events.on_lost)), heartbeat_(loop) {
+  channel_.emplace(
+      loop,
+      io::Channel::Events{
+          .connect = std::move(events.connect),
+          .on_frame = [this](Map frame) { receive(std::move(frame)); },
+          .on_violation = [this](const std::string& what) { on_lost_("its agent broke the protocol: " + what); }});
+}
+
+Agent::CallId Agent::call(std::string op, Map arguments, Handler handler) {
+  if (closed_) throw Failure(*closed_);
+  if (op != "ping" && (calls_.size() >= kMaxCalls || channel_->backlog() > kMaxBacklog)) {
+    throw Failure(Code::overloaded, cat("the sandbox has ", calls_.size(), " requests open and ",
+                                        format_size(channel_->backlog()), " unread; wait for some to end"));
+  }
+  const CallId id = ++last_id_;
+  Call call{.handler = std::make_shared<Handler>(std::move(handler)),
+            .transfer = op == "read_file" || op == "write_file",
+            .unsent = protocol::request_frame(id, op, std::move(arguments)),
+            .input_credit = op == "exec" || op == "write_file" ? wire::kInputWindow : 0};
+  if (call.transfer && transfers_ == kMaxTransfers) {
+    waiting_transfers_.insert(id);
+  } else {
+    send(id, call);
+  }
+  calls_.emplace(id, std::move(call));
+  return id;
+}
+
+void Agent::send(CallId id, Call& call) {
+  waiting_transfers_.erase(id);
+  channel_->send(call.unsent);
+  call.unsent = Map();
+  transfers_ += call.transfer ? 1 : 0;
+}
+
+Agent::Call* Agent::find_sent(CallId id) {
+  const auto found = calls_.find(id);
+  return !closed_ && found != calls_.end() && found->second.unsent.empty() ? &found->second : nullptr;
+}
+
+size_t Agent::write(CallId id, std::string_view data) {
+  Call* call = find_sent(id);
+  if (call == nullptr) return 0;
+  const size_t size = std::min(data.size(), call->input_credit);
+  call->input_credit -= size;
+  for (size_t at = 0; at < size; at += wire::kMaxChunk) {
+    Map fields;
+    fields.emplace_back("data", protocol::Bytes{std::string(data.substr(at, std::min(size - at, wire::kMaxChunk)))});
+    channel_->send(protocol::request_frame(id, "data", std::move(fields)));
+  }
+  return size;
+}
+
+bool Agent::end_input(CallId id) {
+  if (find_sent(id) == nullptr) return false;
+  channel_->send(protocol::request_frame(id, "eof", {}));
+  return true;
+}
+
+void Agent::consumed(CallId id, size_t bytes) {
+  Call* call = find_sent(id);
+  if (call == nullptr) return;
+  call->owed += bytes + wire::kEventCost;
+  if (call->owed < wire::kOutputWindow / 2) return;  // so a short command costs no credit frame at all
+  call->output_credit += static_cast<int64_t>(call->owed);
+  channel_->send(protocol::request_frame(id, "credit", {{"bytes", std::exchange(call->owed, 0)}}));
+}
+
+void Agent::cancel(CallId id) {
+  if (find_sent(id) != nullptr) return channel_->send(protocol::request_frame(id, "cancel", {}));
+  if (waiting_transfers_.contains(id)) finish(id, Error{Code::cancelled, "the request was cancelled"});
+}
+
+void Agent::abandon(CallId id) {
+  const auto found = calls_.find(id);
+  if (found == calls_.end()) return;
+  found->second.handler = std::make_shared<Handler>();
+  cancel(id);
+}
+
+void Agent::receive(Map frame) {
+  silent_beats_ = 0;
+  protocol::Reply reply = protocol::parse_reply(std::move(frame));
+  const CallId id = reply.id.value_or(0);
+  Call* call = find_sent(id);
+  if (call == nullptr) violation(cat("it answered call ", id, ", which is not open"));
+  const auto handler = call->handler;
+  if (reply.event.empty()) return finish(id, std::move(reply.outcome));
+  if (reply.event == "credit") {
+    call->input_credit =
+        std::min(call->input_credit + std::min(reply.bytes, wire::kMaxInputWindow), wire::kMaxInputWindow);
+    if (channel_->backlog() > 2 * kMaxBacklog) violation("it asks for data that it does not read");
+    if (handler->on_input_room) handler->on_input_room();
+    return;
+  }
+  if (reply.event != "stdout" && reply.event != "stderr" && reply.event != "data")
+    violation("unknown event " + quote(reply.event));
+  const size_t size = reply.data.data.size();
+  if (call->output_credit <= 0 || size > wire::kMaxChunk) violation("it sent more than its credit allows");
+  if (channel_->backlog() > 2 * kMaxBacklog) violation("it does not read what it is sent");
+  call->output_credit -= static_cast<int64_t>(size + wire::kEventCost);
+  if (handler->on_output) handler->on_output(reply.event, std::move(reply.data.data));
+}
+
+void Agent::finish(CallId id, Result<protocol::Value> outcome) {
+  const Call call = std::move(calls_.extract(id).mapped());
+  const bool frees_a_turn = waiting_transfers_.erase(id) == 0 && call.transfer;
+  if (!outcome.ok()) {
+    Error error = outcome.error();
+    error.message = printable(error.message.substr(0, kLongestMessage));
+    error.errno_name = printable(error.errno_name.substr(0, 32));
+    outcome = std::move(error);
+  }
+  const auto alive = lifetime_.watch();
+  if (call.handler->on_done) call.handler->on_done(std::move(outcome));
+  if (alive.expired() || !frees_a_turn) return;
+  --transfers_;
+  start_next_transfer();
+}
+
+void Agent::start_next_transfer() {
+  while (!closed_ && transfers_ < kMaxTransfers && !waiting_transfers_.empty()) {
+    const CallId id = *waiting_transfers_.begin();
+    const auto handler = calls_.at(id).handler;
+    try {
+      send(id, calls_.at(id));
+    } catch (const Failure& failure) {
+      calls_.erase(id);
+      if (handler->on_done) handler->on_done(failure.error());
+      continue;
+    }
+    if (handler->on_input_room) handler->on_input_room();
+  }
+}
+
+void Agent::expect_heartbeat(Millis timeout) {
+  heartbeat_.after(timeout / kBeatsPerTimeout, [this, timeout] { beat(timeout); });
+}
+
+// Counting beats rather than time means that a daemon that was itself stopped does not blame its guests.
+void Agent::beat(Millis timeout) {
+  if (silent_beats_ == kBeatsPerTimeout)
+    return on_lost_(cat("its agent did not answer for ", format_duration(timeout)));
+  if (silent_beats_++ == 0) {
+    if (calls_.size() > 2 * kMaxCalls) return on_lost_("its agent leaves pings unanswered");
+    call("ping", {}, {});
+  }
+  expect_heartbeat(timeout);
+}
+
+void Agent::close(const Error& error) {
+  if (closed_) return;
+  closed_ = error;
+  channel_.reset();
+  heartbeat_.cancel();
+  waiting_transfers_.clear();
+  while (!calls_.empty()) {
+    const auto handler = calls_.extract(calls_.begin()).mapped().handler;
+    if (handler->on_done) handler->on_done(error);
+  }
+}
+
+}  // namespace sandpool::pool

@@ -1,0 +1,86 @@
+// Calls to one sandbox's agent, each with its own flow control. The agent is not trusted to keep any of the rules.
+#pragma once
+
+#include <map>
+#include <set>
+
+#include "io/channel.h"
+#include "protocol/guest.h"
+
+namespace sandpool::pool {
+
+class Agent {
+ public:
+  using CallId = uint64_t;
+  static constexpr size_t kMaxCalls = 8192;
+  /// File transfers beyond this many wait for their turn, because each has a window's worth of data under way.
+  static constexpr size_t kMaxTransfers = 128;
+  static constexpr size_t kMaxBacklog = 64 * kMiB;
+
+  /// Never called from within `call`. A handler may make, cancel or abandon calls, and may close the agent.
+  struct Handler {
+    std::function<void(Result<protocol::Value>)> on_done;
+    /// Each must be answered with `consumed`, now or later, or the stream stops.
+    std::function<void(std::string_view event, std::string data)> on_output;
+    /// `write` may take more.
+    io::Task on_input_room;
+  };
+
+  struct Events {
+    std::function<void(std::function<void(Result<Fd>)>)> connect;
+    /// The agent broke the protocol or fell silent. The owner should close it.
+    std::function<void(std::string)> on_lost;
+  };
+
+  Agent(io::Loop& loop, Events events);
+
+  /// Throws Failure if the call was not sent.
+  CallId call(std::string op, protocol::Map arguments, Handler handler);
+  CallId next_id() const { return last_id_ + 1; }
+  /// Sends as much as the call's credit allows, and returns how much that was.
+  size_t write(CallId id, std::string_view data);
+  /// Returns false if the call is still waiting for its turn.
+  bool end_input(CallId id);
+  void consumed(CallId id, size_t bytes);
+  /// The call still ends through its handler.
+  void cancel(CallId id);
+  /// Cancels the call, and never calls its handler again.
+  void abandon(CallId id);
+
+  /// From now on, an agent that answers nothing for `timeout` is lost.
+  void expect_heartbeat(Millis timeout);
+  /// Fails every call, present and future.
+  void close(const Error& error);
+
+  io::Channel::Counters counters() const { return channel_ ? channel_->counters() : io::Channel::Counters{}; }
+
+ private:
+  struct Call {
+    std::shared_ptr<Handler> handler;
+    bool transfer = false;
+    protocol::Map unsent{};
+    size_t input_credit = 0;
+    int64_t output_credit = protocol::guest::kOutputWindow;
+    size_t owed = 0;
+  };
+
+  Call* find_sent(CallId id);
+  void send(CallId id, Call& call);
+  void receive(protocol::Map frame);
+  void finish(CallId id, Result<protocol::Value> outcome);
+  void start_next_transfer();
+  void beat(Millis timeout);
+
+  std::function<void(std::string)> on_lost_;
+  std::optional<io::Channel> channel_;
+  std::map<CallId, Call> calls_;
+  std::set<CallId> waiting_transfers_;
+  size_t transfers_ = 0;
+  CallId last_id_ = 0;
+  std::optional<Error> closed_;
+  io::Timer heartbeat_;
+  int silent_beats_ = 0;
+  Lifetime lifetime_;
+};
+
+}  // namespace sandpool::pool

@@ -1,0 +1,77 @@
+#include "pool/image.h"
+
+#include <archive.h>
+#include <archive_entry.h>
+#include <sys/stat.h>
+
+#include <filesystem>
+#include <set>
+
+#include "core/text.h"
+#include "io/child.h"
+
+namespace sandpool::pool {
+namespace {
+
+constexpr auto kLongestBuild = std::chrono::hours(1);
+constexpr std::string_view kStepPrefix = "step: ";
+
+class Cpio {
+ public:
+  explicit Cpio(const std::string& path) : path_(path) {
+    require(archive_write_set_format_cpio_newc(archive_.get()) == ARCHIVE_OK &&
+            archive_write_open_filename(archive_.get(), path.c_str()) == ARCHIVE_OK);
+  }
+
+  void add(const std::string& name, mode_t mode, std::string_view data = {}) {
+    const std::unique_ptr<archive_entry, void (*)(archive_entry*)> entry(archive_entry_new(), archive_entry_free);
+    archive_entry_set_pathname(entry.get(), name.c_str());
+    archive_entry_set_mode(entry.get(), mode);
+    archive_entry_set_nlink(entry.get(), 1);
+    archive_entry_set_size(entry.get(), std::ssize(data));
+    require(archive_write_header(archive_.get(), entry.get()) == ARCHIVE_OK &&
+            archive_write_data(archive_.get(), data.data(), data.size()) == std::ssize(data));
+  }
+
+  void finish() { require(archive_write_close(archive_.get()) == ARCHIVE_OK); }
+
+ private:
+  void require(bool succeeded) const {
+    if (!succeeded) throw Failure(errno_error("cannot write " + path_, archive_errno(archive_.get())));
+  }
+
+  std::string path_;
+  std::unique_ptr<archive, int (*)(archive*)> archive_{archive_write_new(), archive_write_free};
+};
+
+}  // namespace
+
+CacheEntry ensure_image(const std::string& cache_dir, const TemplateConfig& settings, const BuildControl& control) {
+  const std::string builder = libexec_path("build-debian-image");
+  const std::set<std::string> packages(settings.packages.begin(), settings.packages.end());
+  return cached(
+      cache_dir + "/images", cat(read_text(builder), join(packages, " ")), control, [&](const std::string& folder) {
+        control.progress("building the guest image from Debian's packages; this takes a minute or two, once");
+        io::Launch launch{.argv = {builder, folder}, .env = io::inherited_environment(), .death_signal = SIGTERM};
+        launch.argv.insert(launch.argv.end(), packages.begin(), packages.end());
+        io::run_tool(launch, {kLongestBuild, &control.cancelled, [&](std::string_view line) {
+                                if (line.starts_with(kStepPrefix)) control.progress(line.substr(kStepPrefix.size()));
+                              }});
+      });
+}
+
+vmm::Blueprint blueprint_for(const CacheEntry& image, const TemplateConfig& settings) {
+  return {settings.vcpus, settings.memory, settings.disk, image.folder + "/root.erofs", image.folder + "/vmlinux"};
+}
+
+void write_initramfs(const std::string& path, const CacheEntry& image, std::string_view agent) {
+  Cpio cpio(path);
+  cpio.add("init", S_IFREG | 0755, agent);
+  cpio.add("modules", S_IFDIR | 0755);
+  for (const auto& module : std::filesystem::directory_iterator(image.folder + "/modules")) {
+    cpio.add("modules/" + module.path().filename().string(), S_IFREG | 0644, read_text(module.path()));
+  }
+  cpio.finish();
+}
+
+}  // namespace sandpool::pool

@@ -1,0 +1,18 @@
+// A guest's files: the root file system and kernel from Debian's packages, and the initramfs that holds the agent.
+#pragma once
+
+#include "core/config.h"
+#include "pool/cache.h"
+#include "vmm/machine.h"
+
+namespace sandpool::pool {
+
+/// Builds the image on first use, which takes a minute or more and needs Debian's mirrors.
+CacheEntry ensure_image(const std::string& cache_dir, const TemplateConfig& settings, const BuildControl& control);
+
+/// The initramfs is left for the caller to fill in.
+vmm::Blueprint blueprint_for(const CacheEntry& image, const TemplateConfig& settings);
+
+void write_initramfs(const std::string& path, const CacheEntry& image, std::string_view agent);
+
+}  // namespace sandpool::pool

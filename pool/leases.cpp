@@ -1,0 +1,204 @@
+#include "pool/leases.h"
+
+#include <algorithm>
+
+#include "core/log.h"
+
+namespace sandpool::pool {
+namespace {
+
+std::string key_of(const Owner& owner, const std::string& idempotency_key) {
+  return cat(owner.uid, ":", owner.tenant.size(), ":", owner.tenant, idempotency_key);
+}
+
+bool same_key(const Lease& lease, const Owner& owner, const std::optional<std::string>& key) {
+  return key && lease.terms.idempotency_key == key && lease.owner == owner;
+}
+
+/// A retry may wait for a different time, but must ask for the same thing.
+void require_same_terms(protocol::Acquire first, protocol::Acquire retry) {
+  first.wait = retry.wait;
+  if (protocol::to_map(std::move(first)) == protocol::to_map(std::move(retry))) return;
+  throw Failure(Code::conflict,
+                "this idempotency_key is in use with other arguments; repeat them exactly, or use a new key");
+}
+
+}  // namespace
+
+void Lease::apply_defaults(protocol::Actor& actor) const {
+  if (!actor.user) actor.user = terms.user.value_or(settings->user);
+  const std::string cwd = resolve_path(resolve_path(settings->cwd, terms.cwd.value_or("")), actor.cwd.value_or(""));
+  actor.cwd = cwd.empty() ? std::nullopt : std::optional(cwd);
+}
+
+void Lease::apply_defaults(protocol::Command& command) const {
+  apply_defaults(static_cast<protocol::Actor&>(command));
+  command.env.insert(terms.env.begin(), terms.env.end());
+  command.env.insert(settings->env.begin(), settings->env.end());
+}
+
+Leases::Leases(io::Loop& loop, Pool& pool, Millis default_ttl) : pool_(pool), default_ttl_(default_ttl), expiry_(loop) {
+  pool_.on_lost([this](const std::string& id, const Error& error) { forget(id, error); });
+}
+
+WaiterId Leases::acquire(const Owner& owner, HolderId holder, protocol::Acquire terms, Done done) {
+  const size_t pool = pool_.find(terms.template_name.value_or("default"));
+  terms.template_name = pool_.settings(pool).name;
+  const WaiterId waiter = pool_.new_waiter();
+  if (terms.idempotency_key) {
+    if (const auto found = by_key_.find(key_of(owner, *terms.idempotency_key)); found != by_key_.end()) {
+      Lease& lease = leases_.at(found->second);
+      require_same_terms(lease.terms, terms);
+      hand_again(lease, holder, done);
+      return waiter;
+    }
+    for (const auto& [id, other] : pending_) {
+      if (same_key(other.lease, owner, terms.idempotency_key)) require_same_terms(other.lease.terms, terms);
+    }
+  }
+  const auto wait = terms.wait;
+  pending_.emplace(
+      waiter, Pending{{.owner = owner, .holder = holder, .settings = &pool_.settings(pool), .terms = std::move(terms)},
+                      std::move(done)});
+  pool_.acquire(pool, waiter, wait,
+                [this, waiter](Result<Pool::Grant> grant) { on_outcome(waiter, std::move(grant)); });
+  return waiter;
+}
+
+void Leases::cancel(WaiterId waiter) {
+  if (pending_.erase(waiter) > 0) pool_.cancel(waiter);
+}
+
+bool Leases::key_in_use(const Owner& owner, const std::string& idempotency_key) const {
+  return by_key_.contains(key_of(owner, idempotency_key)) || std::ranges::any_of(pending_, [&](const auto& entry) {
+           return same_key(entry.second.lease, owner, idempotency_key);
+         });
+}
+
+void Leases::on_outcome(WaiterId waiter, Result<Pool::Grant> grant) {
+  Pending pending = std::move(pending_.extract(waiter).mapped());
+  if (!grant.ok()) return pending.done(grant.error());
+
+  Sandbox& sandbox = *grant.value().sandbox;
+  const std::string id = sandbox.id();
+  Lease& lease = leases_.emplace(id, std::move(pending.lease)).first->second;
+  lease.id = id;
+  lease.warm = grant.value().warm;
+  lease.slot = grant.value().slot;
+  lease.agent = sandbox.agent();
+  lease.pid = sandbox.machine().pid();
+  lease.began = Clock::now();
+  expire_at(lease, lease.began + lease.terms.ttl.value_or(default_ttl_));
+  if (!lease.terms.detached) by_holder_.emplace(lease.holder, id);
+
+  std::vector<WaiterId> retries;
+  if (lease.terms.idempotency_key) {
+    by_key_.emplace(key_of(lease.owner, *lease.terms.idempotency_key), id);
+    for (const auto& [other_waiter, other] : pending_) {
+      if (same_key(other.lease, lease.owner, lease.terms.idempotency_key)) retries.push_back(other_waiter);
+    }
+  }
+  pending.done(&lease);
+  for (const WaiterId retry : retries) {
+    if (!leases_.contains(id) || !pending_.contains(retry)) continue;
+    const Pending again = std::move(pending_.extract(retry).mapped());
+    pool_.cancel(retry);
+    hand_again(leases_.at(id), again.lease.holder, again.done);
+  }
+}
+
+// A client retries because it has given up on its first connection, so the sandbox now ends with the new one.
+void Leases::hand_again(Lease& lease, HolderId holder, const Done& done) {
+  if (by_holder_.erase({lease.holder, lease.id}) > 0) by_holder_.emplace(holder, lease.id);
+  lease.holder = holder;
+  done(&lease);
+}
+
+const Lease& Leases::find(const Owner& owner, const std::string& id) const {
+  if (const auto live = leases_.find(id); live != leases_.end() && live->second.owner == owner) return live->second;
+  if (const auto gone = ended_.find(id); gone != ended_.end() && gone->second.owner == owner)
+    throw Failure(gone->second.error);
+  throw Failure(Code::not_found, cat("there is no sandbox ", quote(id), "; list yours, or acquire one"));
+}
+
+void Leases::set_ttl(const Owner& owner, const std::string& id, Millis ttl) {
+  expire_at(leases_.at(find(owner, id).id), Clock::now() + ttl);
+}
+
+void Leases::release(const Owner& owner, const std::string& id) {
+  const auto gone = ended_.find(id);
+  if (gone != ended_.end() && gone->second.owner == owner && gone->second.error.code == Code::sandbox_lost) return;
+  find(owner, id);
+  end(id, "was released");
+}
+
+void Leases::end(const std::string& id, std::string_view how) {
+  const auto found = leases_.find(id);
+  if (found == leases_.end()) return;
+  const Lease& lease = found->second;
+  log::info("lease ended", {{"sandbox", id},
+                            {"template", lease.settings->name},
+                            {"uid", lease.owner.uid},
+                            {"ms", elapsed(lease.began).count()},
+                            {"how", how}});
+  const SlotId slot = lease.slot;
+  const std::string message = cat("sandbox ", id, " ", how, "; acquire another");
+  forget(id, {Code::not_found, message});
+  pool_.release(slot, {Code::sandbox_lost, message});
+}
+
+void Leases::end_held_by(HolderId holder) {
+  while (true) {
+    const auto next = by_holder_.lower_bound({holder, ""});
+    if (next == by_holder_.end() || next->first != holder) return;
+    end(std::string(next->second), "ended with the connection that acquired it, as it was not detached");
+  }
+}
+
+void Leases::end_all() {
+  while (!leases_.empty()) end(std::string(leases_.begin()->first), "ended because the daemon shut down");
+}
+
+std::vector<const Lease*> Leases::list(const Owner& owner, const protocol::StringMap& labels) const {
+  std::vector<const Lease*> found;
+  for (const auto& [id, lease] : leases_) {
+    if (lease.owner == owner && std::ranges::includes(lease.terms.labels, labels)) found.push_back(&lease);
+  }
+  std::ranges::sort(found, {}, &Lease::began);
+  return found;
+}
+
+void Leases::expire_at(Lease& lease, TimePoint when) {
+  by_expiry_.erase({lease.expires, lease.id});
+  lease.expires = when;
+  by_expiry_.emplace(when, lease.id);
+  arm_expiry();
+}
+
+// The timer is left to fire early rather than moved, which keeps system calls out of a warm acquire.
+void Leases::arm_expiry() {
+  if (by_expiry_.empty() || (expiry_at_ && *expiry_at_ <= by_expiry_.begin()->first)) return;
+  expiry_at_ = by_expiry_.begin()->first;
+  expiry_.at(*expiry_at_, [this] {
+    expiry_at_.reset();
+    while (!by_expiry_.empty() && by_expiry_.begin()->first <= Clock::now()) {
+      end(std::string(by_expiry_.begin()->second), "reached the end of its time to live");
+    }
+    arm_expiry();
+  });
+}
+
+void Leases::forget(const std::string& id, Error later_error) {
+  const auto node = leases_.extract(id);
+  const Lease& lease = node.mapped();
+  by_expiry_.erase({lease.expires, lease.id});
+  by_holder_.erase({lease.holder, lease.id});
+  if (lease.terms.idempotency_key) by_key_.erase(key_of(lease.owner, *lease.terms.idempotency_key));
+  ended_.emplace(lease.id, Ended{lease.owner, std::move(later_error)});
+  ended_order_.push_back(lease.id);
+  if (ended_order_.size() <= kRemembered) return;
+  ended_.erase(ended_order_.front());
+  ended_order_.pop_front();
+}
+
+}  // namespace sandpool::pool

@@ -1,0 +1,91 @@
+// Carries out the pool state machine's actions on real sandboxes, and gets their templates built.
+#pragma once
+
+#include "pool/sandbox.h"
+#include "pool/state.h"
+#include "pool/templates.h"
+
+namespace sandpool::pool {
+
+class Pool {
+ public:
+  /// With no `wait` given, a caller whose template is still being built waits this long.
+  static constexpr Millis kBuildWait = std::chrono::minutes(15);
+
+  struct Grant {
+    SlotId slot;
+    Sandbox* sandbox;  ///< Valid until the slot is released or lost.
+    bool warm;
+  };
+
+  struct Report {
+    PoolCounts counts;
+    std::string_view state;  ///< building, ready or failed
+    std::string step;
+  };
+
+  /// Machines get their folders under `folder`.
+  Pool(io::Loop& loop, const Config& config, const vmm::Backend& backend, std::string folder);
+  ~Pool();
+
+  /// Throws `not_found`.
+  size_t find(const std::string& template_name) const;
+  const TemplateConfig& settings(size_t pool) const { return config_.templates.at(pool); }
+  const vmm::Backend& backend() const { return backend_; }
+  std::vector<Report> reports() const;
+
+  WaiterId new_waiter() { return ++last_waiter_; }
+  /// `done` may run before this returns.
+  void acquire(size_t pool, WaiterId waiter, std::optional<Millis> wait, std::function<void(Result<Grant>)> done);
+  void cancel(WaiterId waiter);
+  /// Destroys the sandbox, and fails its open calls with `why`.
+  void release(SlotId slot, const Error& why);
+  /// A leased sandbox has died. The slot need not be released.
+  void on_lost(std::function<void(const std::string& id, const Error&)> callback) { on_lost_ = std::move(callback); }
+
+  void drain();
+  /// No machine is left and no build is running.
+  bool idle() const;
+
+ private:
+  struct Source {
+    std::optional<Template> built;
+    bool building = false;
+    std::string step;
+    std::optional<Error> failure;
+    Millis retry_delay = std::chrono::seconds(5);
+    std::unique_ptr<io::Timer> retry;
+  };
+  struct Slot {
+    std::unique_ptr<Sandbox> sandbox;
+    bool leased = false;
+    Error ending{Code::sandbox_lost, "the sandbox was stopped"};
+  };
+
+  void build(size_t pool);
+  void on_built(size_t pool, Result<Template> result);
+  void settle();
+  void perform(const Action& action);
+  void start(size_t pool, SlotId slot);
+  void lose(size_t pool, SlotId slot, const std::string& reason);
+
+  io::Loop& loop_;
+  const Config& config_;
+  const vmm::Backend& backend_;
+  std::string folder_;
+  PoolState state_;
+  std::atomic<bool> draining_ = false;
+  bool settling_ = false;
+  WaiterId last_waiter_ = 0;
+  std::function<void(const std::string&, const Error&)> on_lost_;
+  std::unordered_map<WaiterId, std::function<void(Result<Grant>)>> waiters_;
+  io::Timer wakeup_;
+  std::optional<TimePoint> wakeup_at_;
+  std::vector<Source> sources_;
+  Lifetime lifetime_;
+  io::Workers builders_;
+  io::Workers workers_;
+  std::unordered_map<SlotId, Slot> slots_;
+};
+
+}  // namespace sandpool::pool

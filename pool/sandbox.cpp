@@ -1,0 +1,114 @@
+#include "pool/sandbox.h"
+
+#include "core/ids.h"
+#include "core/text.h"
+
+namespace sandpool::pool {
+namespace {
+
+using protocol::Value;
+
+constexpr size_t kEntropyBytes = 64;
+constexpr size_t kQuotedOutput = 1 * kKiB;
+
+uint64_t wall_clock_ns() {
+  return std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count();
+}
+
+}  // namespace
+
+Sandbox::Sandbox(io::Loop& loop, std::string id, const Limits& limits, const MakeMachine& make_machine, Events events)
+    : loop_(loop), id_(std::move(id)), limits_(limits), events_(std::move(events)), deadline_(loop) {
+  machine_ =
+      make_machine({.on_running = [this] { on_running(); }, .on_exit = [this](const std::string& why) { lose(why); }});
+  expect_progress("start");
+}
+
+void Sandbox::on_running() {
+  agent_ =
+      std::make_shared<Agent>(loop_, Agent::Events{.connect = [this](auto done) { machine_->connect(std::move(done)); },
+                                                   .on_lost = [this](const std::string& why) { lose(why); }});
+  const protocol::guest::Init init{id_, {random_bytes(kEntropyBytes)}, wall_clock_ns()};
+  require("init", protocol::to_map(init), [this] {
+    deadline_.cancel();
+    agent_->expect_heartbeat(limits_.agent_timeout);
+    // A guest is slow to read its first message, so that time was stale. Calls run in order: nobody need wait for this.
+    require("set_clock", protocol::to_map(protocol::guest::SetClock{wall_clock_ns()}), [] {});
+    if (const io::Task ready = events_.on_ready) ready();
+  });
+}
+
+void Sandbox::call(const std::string& op, protocol::Map arguments, Agent::Handler handler) {
+  try {
+    agent_->call(op, std::move(arguments), std::move(handler));
+  } catch (const Failure& failure) {
+    deadline_.after(Millis(0), [this, reason = failure.error().message] { lose(reason); });
+  }
+}
+
+void Sandbox::require(const std::string& op, protocol::Map arguments, io::Task done) {
+  call(op, std::move(arguments), {.on_done = [this, done = std::move(done)](const Result<Value>& result) {
+         if (!result.ok()) return lose(result.error().message);
+         done();
+       }});
+}
+
+void Sandbox::run_script(const TemplateConfig& settings, std::vector<std::string> commands, io::Task done) {
+  protocol::Launch launch;
+  launch.env = settings.env;
+  launch.user = settings.user;
+  if (!settings.cwd.empty()) launch.cwd = settings.cwd;
+  expect_progress("finish its set-up commands");
+  run_next(std::move(launch), std::move(commands), std::move(done));
+}
+
+void Sandbox::run_next(protocol::Launch launch, std::vector<std::string> commands, io::Task done) {
+  if (commands.empty()) {
+    return require("set_clock", protocol::to_map(protocol::guest::SetClock{wall_clock_ns()}),
+                   [this, done = std::move(done)] {
+                     deadline_.cancel();
+                     done();
+                   });
+  }
+  launch.argv = {"/bin/sh", "-c", commands.front()};
+  commands.erase(commands.begin());
+  auto output = std::make_shared<std::string>();
+  const Agent::CallId id = agent_->next_id();
+  call("exec", protocol::to_map(launch),
+       {.on_done =
+            [=, this](Result<Value> result) {
+              if (!result.ok())
+                return lose(cat("the command ", quote(launch.argv.back()), " failed: ", result.error().message));
+              const uint64_t code = result.value()["exit_code"].number();
+              if (code == 0) return run_next(launch, commands, done);
+              lose(cat("the command ", quote(launch.argv.back()), " exited with code ", code, ": ",
+                       printable(trim(*output))));
+            },
+        .on_output =
+            [this, id, output](std::string_view /*stream*/, const std::string& data) {
+              *output += data;
+              output->erase(0, output->size() - std::min(output->size(), kQuotedOutput));
+              agent_->consumed(id, data.size());
+            }});
+}
+
+void Sandbox::expect_progress(const char* what) {
+  deadline_.after(limits_.start_timeout, [this, what] {
+    const std::string words = machine_->last_words();
+    lose(cat("the guest did not ", what, " within ", format_duration(limits_.start_timeout),
+             words.empty() ? "" : "; its last words: ", printable(words)));
+  });
+}
+
+void Sandbox::lose(const std::string& reason) {
+  if (const auto on_lost = std::exchange(events_, {}).on_lost) on_lost(reason);
+}
+
+void Sandbox::stop(const Error& why, io::Task done) {
+  events_ = {};
+  deadline_.cancel();
+  if (agent_) agent_->close(why);
+  machine_->stop(std::move(done));
+}
+
+}  // namespace sandpool::pool

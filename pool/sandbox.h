@@ -1,0 +1,53 @@
+// A machine and its agent, from launch until the guest has an identity of its own, and on to its end.
+#pragma once
+
+#include "pool/agent.h"
+#include "vmm/machine.h"
+
+namespace sandpool::pool {
+
+class Sandbox {
+ public:
+  using MakeMachine = std::function<std::unique_ptr<vmm::Machine>(vmm::Machine::Events)>;
+
+  /// Neither is called after `stop`.
+  struct Events {
+    /// The guest has fresh randomness, the right time and its name.
+    io::Task on_ready;
+    /// At most once. The owner should then stop the sandbox.
+    std::function<void(std::string)> on_lost;
+  };
+
+  /// `limits.start_timeout` bounds the start, and each later `run_script`.
+  Sandbox(io::Loop& loop, std::string id, const Limits& limits, const MakeMachine& make_machine, Events events);
+
+  const std::string& id() const { return id_; }
+  /// Null until the sandbox is ready. It may be kept longer than the sandbox; its calls then fail.
+  const std::shared_ptr<Agent>& agent() const { return agent_; }
+  vmm::Machine& machine() { return *machine_; }
+
+  /// Runs shell commands in turn with a template's settings. The sandbox is lost if one fails.
+  void run_script(const TemplateConfig& settings, std::vector<std::string> commands, io::Task done);
+  /// A call that must succeed, or the sandbox is lost.
+  void require(const std::string& op, protocol::Map arguments, io::Task done);
+
+  /// Fails open calls with `why`.
+  void stop(const Error& why, io::Task done);
+
+ private:
+  void on_running();
+  void run_next(protocol::Launch launch, std::vector<std::string> commands, io::Task done);
+  void call(const std::string& op, protocol::Map arguments, Agent::Handler handler);
+  void expect_progress(const char* what);
+  void lose(const std::string& reason);
+
+  io::Loop& loop_;
+  std::string id_;
+  Limits limits_;
+  Events events_;
+  io::Timer deadline_;
+  std::unique_ptr<vmm::Machine> machine_;
+  std::shared_ptr<Agent> agent_;
+};
+
+}  // namespace sandpool::pool

@@ -1,0 +1,199 @@
+#include "pool/state.h"
+
+#include <algorithm>
+
+#include "core/text.h"
+
+namespace sandpool::pool {
+namespace {
+
+using Kind = Action::Kind;
+
+Error shutting_down() { return {Code::shutting_down, "the daemon is shutting down; try again once it is back"}; }
+
+}  // namespace
+
+size_t PoolState::add_pool(std::string name, uint32_t target, uint32_t max) {
+  pools_.push_back({.counts = {std::move(name), target, max}});
+  return pools_.size() - 1;
+}
+
+void PoolState::template_ready(size_t pool) { pools_.at(pool).counts.ready = true; }
+
+void PoolState::template_failed(size_t pool, const Error& error) {
+  Pool& failed = pools_.at(pool);
+  ++failed.counts.failures;
+  failed.counts.last_failure = error.message;
+  while (!failed.queue.empty()) refuse(*failed.queue.begin(), error);
+}
+
+void PoolState::acquire(size_t pool, WaiterId waiter, Millis wait, TimePoint now) {
+  Pool& wanted = pools_.at(pool);
+  if (draining_) return actions_.push_back({Kind::refuse, pool, 0, waiter, false, shutting_down()});
+  if (!wanted.warm.empty()) {  // then nobody is waiting
+    const SlotId slot = wanted.warm.front();
+    move(slot, Phase::leased);
+    ++wanted.counts.hits;
+    return actions_.push_back({Kind::grant, pool, slot, waiter, true});
+  }
+  ++wanted.counts.misses;
+  if (wanted.queue.size() >= queue_limit_) {
+    Error full{Code::overloaded, cat("the queue is full; try again later, or raise limits.queue. ", describe(pool))};
+    return actions_.push_back({Kind::refuse, pool, 0, waiter, false, std::move(full)});
+  }
+  waiters_.emplace(waiter, Waiter{pool, wait, now + wait});
+  deadlines_.emplace(now + wait, waiter);
+  wanted.queue.insert(waiter);
+  ++wanted.counts.waiting;
+}
+
+void PoolState::cancel(WaiterId waiter) {
+  const auto node = waiters_.extract(waiter);
+  if (!node) return;
+  deadlines_.erase({node.mapped().deadline, waiter});
+  Pool& pool = pools_[node.mapped().pool];
+  pool.queue.erase(waiter);
+  --pool.counts.waiting;
+}
+
+void PoolState::release(SlotId slot) { stop(slot); }
+
+void PoolState::restored(SlotId slot) {
+  if (slots_.at(slot).phase != Phase::starting || grant_to_first(slot)) return;
+  const size_t pool = slots_.at(slot).pool;
+  const PoolCounts& counts = pools_[pool].counts;
+  if (counts.in(Phase::warm) + counts.in(Phase::priming) >= counts.target) return stop(slot);  // its caller has left
+  move(slot, Phase::priming);
+  actions_.push_back({Kind::prime, pool, slot});
+}
+
+void PoolState::primed(SlotId slot) {
+  if (slots_.at(slot).phase != Phase::priming || grant_to_first(slot)) return;
+  move(slot, Phase::warm);
+  pools_[slots_.at(slot).pool].back_off = Millis(0);
+}
+
+void PoolState::failed(SlotId slot, const std::string& reason, TimePoint now) {
+  const Slot was = slots_.at(slot);
+  stop(slot);
+  if (was.phase == Phase::leased || was.phase == Phase::stopping) return;  // a tenant can crash its own guest
+  Pool& pool = pools_[was.pool];
+  ++pool.counts.failures;
+  pool.counts.last_failure = reason;
+  if (pool.resting_until) return;  // machines that fail together count once
+  pool.back_off = std::clamp(pool.back_off * 2, kFirstBackOff, kLongestBackOff);
+  pool.resting_until = now + pool.back_off;
+}
+
+void PoolState::stopped(SlotId slot) {
+  --pools_[slots_.at(slot).pool].counts.phases.at(static_cast<size_t>(Phase::stopping));
+  slots_.erase(slot);
+}
+
+void PoolState::drain() {
+  draining_ = true;
+  while (!deadlines_.empty()) refuse(deadlines_.begin()->second, shutting_down());
+  for (const auto& [id, slot] : slots_) {
+    if (slot.phase != Phase::leased) stop(id);
+  }
+}
+
+void PoolState::advance(TimePoint now) {
+  while (!deadlines_.empty() && deadlines_.begin()->first <= now) {
+    const WaiterId id = deadlines_.begin()->second;
+    const Waiter& waiter = waiters_.at(id);
+    refuse(id, {Code::timeout, cat("no sandbox was free within ", format_duration(waiter.wait),
+                                   "; wait longer, release one, or raise max. ", describe(waiter.pool))});
+  }
+  uint32_t busy = 0;
+  for (Pool& pool : pools_) {
+    if (pool.resting_until && *pool.resting_until <= now) pool.resting_until.reset();
+    busy += pool.counts.on_the_way();
+  }
+  for (; busy < parallel_starts_ && !draining_; ++busy) {
+    const auto pool = neediest_pool();
+    if (!pool) break;
+    slots_.emplace(++last_slot_, Slot{*pool, Phase::starting});
+    ++pools_[*pool].counts.phases.at(static_cast<size_t>(Phase::starting));
+    actions_.push_back({Kind::start, *pool, last_slot_});
+  }
+}
+
+/// Callers come before reserves, and the longest waiting first. Among reserves, the emptiest comes first.
+std::optional<size_t> PoolState::neediest_pool() const {
+  std::optional<size_t> best;
+  std::pair<bool, uint64_t> best_rank;
+  for (size_t i = 0; i < pools_.size(); ++i) {
+    const Pool& pool = pools_[i];
+    const PoolCounts& counts = pool.counts;
+    const uint32_t supply = counts.on_the_way() + counts.in(Phase::warm);
+    if (!counts.ready || pool.resting_until || counts.total() >= counts.max || supply >= counts.target + counts.waiting)
+      continue;
+    const bool reserve = supply >= counts.waiting;
+    const std::pair<bool, uint64_t> rank{reserve,
+                                         reserve ? supply - counts.waiting : *std::next(pool.queue.begin(), supply)};
+    if (!best || rank < best_rank) {
+      best = i;
+      best_rank = rank;
+    }
+  }
+  return best;
+}
+
+std::optional<TimePoint> PoolState::next_wakeup() const {
+  std::optional<TimePoint> earliest;
+  if (!deadlines_.empty()) earliest = deadlines_.begin()->first;
+  for (const Pool& pool : pools_) {
+    if (pool.resting_until && (!earliest || pool.resting_until < earliest)) earliest = pool.resting_until;
+  }
+  return earliest;
+}
+
+std::optional<Action> PoolState::next_action() {
+  if (actions_.empty()) return {};
+  Action action = std::move(actions_.front());
+  actions_.pop_front();
+  return action;
+}
+
+void PoolState::move(SlotId slot, Phase phase) {
+  Slot& moved = slots_.at(slot);
+  Pool& pool = pools_[moved.pool];
+  if (moved.phase == Phase::warm) pool.warm.erase(std::ranges::find(pool.warm, slot));
+  if (phase == Phase::warm) pool.warm.push_back(slot);
+  --pool.counts.phases.at(static_cast<size_t>(moved.phase));
+  ++pool.counts.phases.at(static_cast<size_t>(phase));
+  moved.phase = phase;
+}
+
+void PoolState::stop(SlotId slot) {
+  if (slots_.at(slot).phase == Phase::stopping) return;
+  move(slot, Phase::stopping);
+  actions_.push_back({Kind::stop, slots_.at(slot).pool, slot});
+}
+
+bool PoolState::grant_to_first(SlotId slot) {
+  const size_t pool = slots_.at(slot).pool;
+  if (pools_[pool].queue.empty()) return false;
+  const WaiterId waiter = *pools_[pool].queue.begin();
+  cancel(waiter);
+  move(slot, Phase::leased);
+  pools_[pool].back_off = Millis(0);
+  actions_.push_back({Kind::grant, pool, slot, waiter, false});
+  return true;
+}
+
+void PoolState::refuse(WaiterId waiter, Error error) {
+  actions_.push_back({Kind::refuse, waiters_.at(waiter).pool, 0, waiter, false, std::move(error)});
+  cancel(waiter);
+}
+
+std::string PoolState::describe(size_t pool) const {
+  const PoolCounts& counts = pools_[pool].counts;
+  return cat("Template ", counts.name, counts.ready ? "" : " is still being built, and", " has ",
+             counts.in(Phase::warm), " warm, ", counts.on_the_way(), " starting, ", counts.in(Phase::leased),
+             " leased and ", counts.waiting, " waiting, with a max of ", counts.max,
+             counts.last_failure.empty() ? "" : cat(". Its last failure: ", counts.last_failure));
+}
+
+}  // namespace sandpool::pool

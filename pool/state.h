@@ -1,0 +1,124 @@
+// The pool's decisions, with no I/O and no clock of its own: facts go in, actions come out.
+//
+//   starting -> priming -> warm -> leased -> stopping
+//
+// A machine may go from any phase to stopping, and straight from starting to leased when a caller is waiting.
+#pragma once
+
+#include <array>
+#include <deque>
+#include <map>
+#include <optional>
+#include <set>
+#include <unordered_map>
+#include <vector>
+
+#include "core/error.h"
+#include "core/units.h"
+
+namespace sandpool::pool {
+
+using SlotId = uint64_t;
+using WaiterId = uint64_t;
+
+enum class Phase { starting, priming, warm, leased, stopping };
+
+struct Action {
+  enum class Kind { start, prime, grant, refuse, stop };
+  Kind kind;
+  size_t pool = 0;
+  SlotId slot = 0;
+  WaiterId waiter = 0;
+  bool hit = false;
+  Error error{};
+};
+
+struct PoolCounts {
+  std::string name;
+  uint32_t target = 0;
+  uint32_t max = 0;
+  bool ready = false;
+  std::array<uint32_t, 5> phases{};
+  uint32_t waiting = 0;
+  uint64_t hits = 0;
+  uint64_t misses = 0;
+  uint64_t failures = 0;
+  std::string last_failure;
+
+  uint32_t in(Phase phase) const { return phases.at(static_cast<size_t>(phase)); }
+  uint32_t on_the_way() const { return in(Phase::starting) + in(Phase::priming); }
+  uint32_t total() const { return on_the_way() + in(Phase::warm) + in(Phase::leased) + in(Phase::stopping); }
+};
+
+class PoolState {
+ public:
+  static constexpr Millis kFirstBackOff{100};
+  static constexpr Millis kLongestBackOff{10'000};
+
+  /// `parallel_starts` is shared by all pools; `queue_limit` applies to each.
+  PoolState(uint32_t parallel_starts, uint32_t queue_limit)
+      : parallel_starts_(parallel_starts), queue_limit_(queue_limit) {}
+
+  size_t add_pool(std::string name, uint32_t target, uint32_t max);
+  void template_ready(size_t pool);
+  /// Refuses those who wait for it.
+  void template_failed(size_t pool, const Error& error);
+
+  /// Each waiter gets exactly one grant or refusal, unless it is cancelled first. Ids must rise.
+  void acquire(size_t pool, WaiterId waiter, Millis wait, TimePoint now);
+  void cancel(WaiterId waiter);
+  void release(SlotId slot);
+
+  void restored(SlotId slot);
+  void primed(SlotId slot);
+  void failed(SlotId slot, const std::string& reason, TimePoint now);
+  void stopped(SlotId slot);
+
+  /// Refuses all waiters, now and later, and stops each machine that is not leased.
+  void drain();
+
+  /// Call after any of the above and at `next_wakeup`. It ends waits, and decides what to start.
+  void advance(TimePoint now);
+  std::optional<TimePoint> next_wakeup() const;
+  std::optional<Action> next_action();
+
+  const PoolCounts& counts(size_t pool) const { return pools_.at(pool).counts; }
+  size_t machines() const { return slots_.size(); }
+
+ private:
+  struct Pool {
+    PoolCounts counts;
+    std::deque<SlotId> warm;
+    std::set<WaiterId> queue;
+    Millis back_off{0};
+    std::optional<TimePoint> resting_until;
+  };
+  struct Slot {
+    size_t pool;
+    Phase phase;
+  };
+  struct Waiter {
+    size_t pool;
+    Millis wait;
+    TimePoint deadline;
+  };
+
+  void move(SlotId slot, Phase phase);
+  void stop(SlotId slot);
+  bool grant_to_first(SlotId slot);
+  void refuse(WaiterId waiter, Error error);
+  std::optional<size_t> neediest_pool() const;
+  std::string describe(size_t pool) const;
+
+  uint32_t parallel_starts_;
+  uint32_t queue_limit_;
+  bool draining_ = false;
+  SlotId last_slot_ = 0;
+  std::vector<Pool> pools_;
+  std::map<SlotId, Slot> slots_;
+  std::unordered_map<WaiterId, Waiter> waiters_;
+  std::set<std::pair<TimePoint, WaiterId>> deadlines_;
+  std::deque<Action> actions_;
+};
+
+}  // namespace sandpool::pool

@@ -1,0 +1,5 @@
+find_path(MSGPACK_INCLUDE msgpack.hpp REQUIRED)
+add_library(sandpool_protocol STATIC codec.cpp fields.cpp frames.cpp link.cpp replies.cpp value.cpp)
+target_include_directories(sandpool_protocol SYSTEM PRIVATE ${MSGPACK_INCLUDE})
+target_compile_definitions(sandpool_protocol PRIVATE MSGPACK_NO_BOOST)
+target_link_libraries(sandpool_protocol PUBLIC sandpool_core)

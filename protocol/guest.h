@@ -1,0 +1,52 @@
+// What only the daemon and the agent say to each other: set-up, and the flow control of each call's streams.
+#pragma once
+
+#include "protocol/sandbox_ops.h"
+
+namespace sandpool::protocol::guest {
+
+inline constexpr std::string_view kPortName = "sandpool";
+/// Disks are found by serial number, because their order differs between VMMs.
+inline constexpr std::string_view kRootSerial = "root";
+inline constexpr std::string_view kScratchSerial = "scratch";
+
+inline constexpr size_t kMaxFrame = 4 * kMiB;
+inline constexpr size_t kMaxChunk = 64 * kKiB;
+
+/// Each call starts with this much credit for output, and `exec` and `write_file` with some for input.
+inline constexpr size_t kOutputWindow = 256 * kKiB;
+inline constexpr size_t kInputWindow = 64 * kKiB;
+inline constexpr size_t kMaxInputWindow = 512 * kKiB;
+/// An output event costs this much credit beyond its size, so that tiny events are bounded too.
+inline constexpr size_t kEventCost = 64;
+
+/// Makes a clone a machine of its own.
+struct Init {
+  std::string hostname;
+  Bytes entropy;
+  uint64_t time_ns = 0;
+  void fields(auto& v) {
+    v.required("hostname", hostname);
+    v.required("entropy", entropy);
+    v.required("time_ns", time_ns);
+  }
+};
+
+struct SetClock {
+  uint64_t time_ns = 0;
+  void fields(auto& v) { v.required("time_ns", time_ns); }
+};
+
+/// Readies a booted guest for its snapshot.
+struct Prepare : Actor {};
+
+struct Read : ReadFile {
+  /// Fail with `too_large` rather than send more than this.
+  std::optional<uint64_t> limit;
+  void fields(auto& v) {
+    ReadFile::fields(v);
+    v.optional("limit", limit);
+  }
+};
+
+}  // namespace sandpool::protocol::guest

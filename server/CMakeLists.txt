@@ -1,0 +1,8 @@
+find_package(CLI11 REQUIRED)
+add_library(sandpool_server STATIC connection.cpp guest_ops.cpp lease_ops.cpp listener.cpp ops.cpp relay.cpp request.cpp
+                                   server.cpp state_dir.cpp)
+target_link_libraries(sandpool_server PUBLIC sandpool_pool)
+
+add_executable(sandpoold main.cpp)
+target_link_libraries(sandpoold PRIVATE sandpool_server CLI11::CLI11)
+add_dependencies(sandpoold sandpool-agent)

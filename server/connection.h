@@ -1,0 +1,99 @@
+// One client: its frames, its open requests and their order, and the limits on what it may make the daemon hold.
+#pragma once
+
+#include <deque>
+#include <map>
+#include <set>
+
+#include "core/lifetime.h"
+#include "io/stream.h"
+#include "protocol/frames.h"
+#include "server/request.h"
+
+namespace sandpool::server {
+
+struct Services;
+
+class Connection {
+ public:
+  // At any of these three, the daemon stops reading from the client until there is room.
+  static constexpr size_t kMaxOpenRequests = 4096;
+  static constexpr size_t kMaxHeldInput = 64 * kMiB;
+  static constexpr size_t kMaxUnreadReplies = 32 * kMiB;
+  /// With this much unread, output from sandboxes is held up at its source.
+  static constexpr size_t kCongestedAt = 1 * kMiB;
+  static constexpr size_t kMaxCollected = 256 * kMiB;
+  /// With this much unread, the connection is closed.
+  static constexpr size_t kMaxBacklog = 512 * kMiB;
+  static constexpr size_t kRememberedOutcomes = 4096;
+
+  /// `on_closed` is posted once, and should destroy the connection.
+  Connection(Services& services, uint64_t id, Fd socket, io::Task on_closed);
+
+  uint64_t id() const { return id_; }
+  Services& services() const { return services_; }
+  /// No request is open and every reply has left.
+  bool quiet() const { return requests_.empty() && stream_.backlog() == 0; }
+  /// The client has closed both directions.
+  void on_hangup();
+  void close();
+
+  // The rest is for this connection's requests.
+  std::shared_ptr<Request> find(uint64_t request) const;
+  /// Whether a recent request succeeded.
+  std::optional<bool> outcome(uint64_t request) const;
+  /// Throws `too_large`, and sends nothing, if the frame is.
+  void send(const protocol::Map& frame);
+  void on_ended(uint64_t request, bool succeeded);
+  void hold(size_t bytes) { held_ += bytes; }
+  void let_go(size_t bytes);
+
+  /// The client has stopped sending, so no `send` or `credit` will come.
+  bool silent() const { return silent_; }
+  /// If there is none, `request` is told to proceed once there is.
+  bool room_for_output(uint64_t request);
+  /// Accounts for output that is being gathered into replies. Throws `overloaded`.
+  void collect(size_t bytes);
+  void uncollect(size_t bytes) { collected_ -= bytes; }
+
+ private:
+  struct Open {
+    std::shared_ptr<Request> request;
+    std::vector<std::weak_ptr<Request>> dependents;
+  };
+
+  void pump();
+  void schedule_pump();
+  bool full() const;
+  void admit(protocol::Frame frame);
+  void order(const std::shared_ptr<Request>& request, uint64_t after);
+  void on_written();
+  void finish_if_done();
+
+  Services& services_;
+  uint64_t id_;
+  uint32_t uid_;
+  io::Task on_closed_;
+  protocol::FrameReader frames_;
+  std::map<uint64_t, Open> requests_;
+  struct Unblocked {
+    std::weak_ptr<Request> request;
+    uint64_t after;
+    bool may_run;
+  };
+  std::list<Unblocked> unblocked_;
+  std::deque<std::pair<uint64_t, bool>> outcomes_;
+  std::set<uint64_t> awaiting_room_;
+  size_t held_ = 0;
+  size_t collected_ = 0;
+  bool paused_ = false;
+  bool pump_due_ = false;
+  bool read_to_end_ = false;
+  bool silent_ = false;
+  bool hung_up_ = false;
+  bool closed_ = false;
+  io::Stream stream_;
+  Lifetime lifetime_;
+};
+
+}  // namespace sandpool::server

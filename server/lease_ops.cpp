@@ -1,0 +1,194 @@
+// Ops on the pool and on leases, which the daemon answers itself.
+#include "core/text.h"
+#include "server/connection.h"
+#include "server/guest_ops.h"
+#include "server/ops.h"
+
+namespace sandpool::server {
+namespace {
+
+using pool::Lease;
+using pool::Phase;
+using protocol::Map;
+
+constexpr size_t kMostLabels = 32;
+constexpr size_t kLongestLabel = 256;
+constexpr size_t kLongestPath = 4096;
+
+void validate_ttl(Millis ttl) {
+  if (ttl == Millis(0))
+    throw Failure(Code::bad_request, "field 'ttl_ms' is 0; give at least 1, or release the sandbox");
+}
+
+void validate(const protocol::LeaseTerms& terms) {
+  if (terms.checkpoint)
+    throw Failure(Code::unsupported,
+                  cat("sandpool ", SANDPOOL_VERSION, " has no checkpoints; acquire from a template"));
+  if (terms.ttl) validate_ttl(*terms.ttl);
+  if (terms.labels.size() > kMostLabels)
+    throw Failure(Code::bad_request, cat("field 'labels' has at most ", kMostLabels, " entries"));
+  for (const auto& [name, value] : terms.labels) {
+    if (name.size() > kLongestLabel || value.size() > kLongestLabel) {
+      throw Failure(Code::bad_request, cat("label ", quote(name), " is too long; a name or a value has at most ",
+                                           kLongestLabel, " bytes"));
+    }
+  }
+  if (terms.idempotency_key && (terms.idempotency_key->empty() || terms.idempotency_key->size() > kLongestLabel)) {
+    throw Failure(Code::bad_request, cat("field 'idempotency_key' needs 1 to ", kLongestLabel, " bytes"));
+  }
+}
+
+/// Waits for a sandbox.
+class Acquisition : public Operation {
+ public:
+  Acquisition(Request& request, Services& services) : request_(request), services_(services) {}
+
+  void begin(protocol::Acquire terms) {
+    waiter_ = services_.leases.acquire(
+        request_.owner(), request_.connection().id(), std::move(terms),
+        [this](Result<const Lease*> lease) { lease.ok() ? on_granted(*lease.value()) : request_.fail(lease.error()); });
+  }
+
+  void cancel() override { request_.fail({Code::cancelled, "the request was cancelled"}); }
+  void close() override { services_.leases.cancel(waiter_); }
+
+ protected:
+  Request& request() const { return request_; }
+  Services& services() const { return services_; }
+  std::string isolation() const { return std::string(services_.pool.backend().isolation()); }
+
+  virtual void on_granted(const Lease& lease) {
+    request_.reply(protocol::to_map(protocol::Acquired{lease.id, lease.warm, isolation()}));
+  }
+
+ private:
+  Request& request_;
+  Services& services_;
+  pool::WaiterId waiter_ = 0;
+};
+
+/// Then runs one command in it, and releases it however the request ends.
+class Run final : public Acquisition {
+ public:
+  Run(Request& request, Services& services, protocol::Exec exec)
+      : Acquisition(request, services), exec_(std::move(exec)) {}
+
+  void cancel() override { relay_ ? relay_->cancel() : Acquisition::cancel(); }
+
+  void proceed() override {
+    if (relay_) relay_->proceed();
+  }
+
+  void close() override {
+    if (!relay_) return Acquisition::close();
+    relay_->close();
+    services().leases.end(sandbox_, "was released at the end of its run");
+  }
+
+ private:
+  void on_granted(const Lease& lease) override {
+    sandbox_ = lease.id;
+    Relay::Plan plan = exec_plan(lease, std::move(exec_));
+    plan.finish = [this, warm = lease.warm, exec_result = plan.finish](protocol::Value status,
+                                                                       Relay::Collected output) {
+      Map result = exec_result(std::move(status), std::move(output));
+      result.emplace_back("warm", warm);
+      result.emplace_back("isolation", isolation());
+      return result;
+    };
+    try {
+      relay_.emplace(request(), lease.agent, std::move(plan)).begin();
+    } catch (const Failure& failure) {
+      request().fail(failure.error());
+    }
+  }
+
+  protocol::Exec exec_;
+  std::string sandbox_;
+  std::optional<Relay> relay_;
+};
+
+}  // namespace
+
+void acquire(Request& request, Services& services) {
+  auto terms = request.parse<protocol::Acquire>();
+  validate(terms);
+  validate_env(terms.env);
+  if (terms.cwd.value_or("").size() > kLongestPath || terms.user.value_or("").size() > kLongestLabel) {
+    throw Failure(Code::bad_request,
+                  cat("field 'cwd' has at most ", kLongestPath, " bytes, and 'user' ", kLongestLabel));
+  }
+  request.open_input({}, false);
+  request.start<Acquisition>(services).begin(std::move(terms));
+}
+
+void run(Request& request, Services& services) {
+  auto arguments = request.parse<protocol::Run>();
+  const protocol::Acquire terms{static_cast<const protocol::LeaseTerms&>(arguments)};
+  validate(terms);
+  accept_exec(request, arguments);
+  if (terms.idempotency_key && services.leases.key_in_use(request.owner(), *terms.idempotency_key)) {
+    throw Failure(Code::conflict, "a request with this idempotency_key is still under way; wait for its reply");
+  }
+  request.start<Run>(services, std::move(arguments)).begin(terms);
+}
+
+void release(Request& request, Services& services) {
+  services.leases.release(request.owner(), request.parse<protocol::InSandbox<protocol::Empty>>().sandbox);
+  request.reply({});
+}
+
+void set_ttl(Request& request, Services& services) {
+  const auto arguments = request.parse<protocol::InSandbox<protocol::SetTtl>>();
+  validate_ttl(arguments.ttl);
+  services.leases.set_ttl(request.owner(), arguments.sandbox, arguments.ttl);
+  request.reply({});
+}
+
+void list(Request& request, Services& services) {
+  const TimePoint now = Clock::now();
+  protocol::Array sandboxes;
+  for (const Lease* lease : services.leases.list(request.owner(), request.parse<protocol::List>().labels)) {
+    sandboxes.emplace_back(Map{{"sandbox", lease->id},
+                               {"template", lease->settings->name},
+                               {"state", "running"},
+                               {"isolation", services.pool.backend().isolation()},
+                               {"detached", lease->terms.detached},
+                               {"labels", protocol::to_value(lease->terms.labels)},
+                               {"age_ms", protocol::to_value(elapsed(lease->began, now))},
+                               {"ttl_ms", protocol::to_value(elapsed(now, lease->expires))},
+                               {"host_pid", lease->pid}});
+  }
+  request.reply({{"sandboxes", std::move(sandboxes)}});
+}
+
+void stats(Request& request, Services& services) {
+  request.parse<protocol::Empty>();
+  const auto text_or_nil = [](const std::string& text) {
+    return text.empty() ? protocol::Value() : protocol::Value(text);
+  };
+  protocol::Array pools;
+  for (const auto& [counts, state, step] : services.pool.reports()) {
+    pools.emplace_back(Map{{"template", counts.name},
+                           {"state", state},
+                           {"step", text_or_nil(step)},
+                           {"warm", counts.in(Phase::warm)},
+                           {"starting", counts.on_the_way()},
+                           {"leased", counts.in(Phase::leased)},
+                           {"stopping", counts.in(Phase::stopping)},
+                           {"waiting", counts.waiting},
+                           {"hits", counts.hits},
+                           {"misses", counts.misses},
+                           {"warm_target", counts.target},
+                           {"max", counts.max},
+                           {"failures", counts.failures},
+                           {"last_failure", text_or_nil(counts.last_failure)}});
+  }
+  request.reply({{"pools", std::move(pools)},
+                 {"backend", services.pool.backend().name()},
+                 {"isolation", services.pool.backend().isolation()},
+                 {"connections", services.connections},
+                 {"uptime_ms", protocol::to_value(elapsed(services.began))}});
+}
+
+}  // namespace sandpool::server

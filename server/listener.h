@@ -1,0 +1,31 @@
+// The daemon's socket file, from taking its place to removing it.
+#pragma once
+
+#include <optional>
+
+#include "io/loop.h"
+
+namespace sandpool::server {
+
+class Listener {
+ public:
+  /// Replaces a socket that a dead daemon left. Throws Failure for a live one, and for any other kind of file.
+  Listener(io::Loop& loop, std::string path, mode_t mode, std::function<void(Fd)> on_client);
+  Listener(const Listener&) = delete;
+  Listener& operator=(const Listener&) = delete;
+  ~Listener();
+
+ private:
+  void watch();
+  void accept_clients();
+
+  io::Loop& loop_;
+  std::string path_;
+  std::function<void(Fd)> on_client_;
+  Fd socket_;
+  ino_t inode_ = 0;
+  std::optional<io::Watch> watch_;
+  io::Timer rest_;
+};
+
+}  // namespace sandpool::server

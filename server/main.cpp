@@ -1,0 +1,182 @@
+// sandpoold: its options, its signals, and the choice between serving and only preparing templates.
+#include <sys/resource.h>
+#include <sys/signalfd.h>
+#include <unistd.h>
+
+#include <CLI/CLI.hpp>
+#include <csignal>
+#include <cstdio>
+
+#include "core/log.h"
+#include "server/server.h"
+
+namespace sandpool::server {
+namespace {
+
+struct Options {
+  std::string config;
+  std::optional<std::string> socket;
+  std::optional<std::string> state_dir;
+  std::optional<std::string> cache_dir;
+  std::optional<std::string> backend;
+  std::optional<std::string> log_level;
+  std::optional<uint32_t> warm;
+  std::optional<uint32_t> max;
+  bool prepare = false;
+  bool check = false;
+};
+
+void declare(CLI::App& app, Options& options) {
+  const auto not_empty = [](const std::string& path) { return std::string(path.empty() ? "give a path" : ""); };
+  app.set_version_flag("--version", "sandpoold " SANDPOOL_VERSION);
+  app.add_option("--config", options.config,
+                 "TOML configuration (default: ~/.config/sandpool/sandpool.toml, if it exists)")
+      ->type_name("FILE")
+      ->check(not_empty);
+  app.add_option("--socket", options.socket,
+                 "Where to listen (default: $SANDPOOL_SOCKET, or $XDG_RUNTIME_DIR/sandpool/sandpool.sock)")
+      ->type_name("PATH")
+      ->check(not_empty);
+  app.add_option("--state-dir", options.state_dir,
+                 "Sandboxes' disks; one daemon each (default: ~/.local/state/sandpool)")
+      ->type_name("DIR")
+      ->check(not_empty);
+  app.add_option("--cache-dir", options.cache_dir, "Images and snapshots; may be shared (default: ~/.cache/sandpool)")
+      ->type_name("DIR")
+      ->check(not_empty);
+  app.add_option("--backend", options.backend, "What runs the guests (default: auto)")
+      ->check(CLI::IsMember(std::vector<std::string>(backend_names().begin(), backend_names().end())));
+  app.add_option("--warm", options.warm, "Sandboxes to keep ready, for each template (default: 2)")
+      ->check(CLI::Range(0U, kMostSandboxes));
+  app.add_option("--max", options.max, "The most sandboxes at once, for each template (default: 32)")
+      ->check(CLI::Range(1U, kMostSandboxes));
+  app.add_option("--log-level", options.log_level, "What to log (default: info)")
+      ->check(CLI::IsMember({"debug", "info", "warning", "error"}));
+  app.add_flag("--prepare", options.prepare, "Build the templates that are not cached, showing progress, and exit");
+  app.add_flag("--check", options.check, "Check the configuration and exit");
+}
+
+Config configure(const Options& options) {
+  Config config = load_config(options.config);
+  config.socket = options.socket.value_or(config.socket);
+  // Children start in folders of their own, so these two must not be relative.
+  config.state_dir = std::filesystem::absolute(options.state_dir.value_or(config.state_dir));
+  config.cache_dir = std::filesystem::absolute(options.cache_dir.value_or(config.cache_dir));
+  config.backend = options.backend.value_or(config.backend);
+  config.log_level = options.log_level.value_or(config.log_level);
+  override_sizes(config, options.warm, options.max);
+  return config;
+}
+
+/// Must come before any thread starts, so that all of them inherit the mask.
+Fd take_signals() {
+  std::signal(SIGPIPE, SIG_IGN);
+  std::signal(SIGXFSZ, SIG_IGN);
+  std::signal(SIGCHLD, SIG_DFL);  // if it were inherited as ignored, children could not be waited for
+  sigset_t signals;
+  sigemptyset(&signals);
+  for (const int number : {SIGTERM, SIGINT, SIGHUP}) {
+    struct sigaction inherited {};
+    sigaction(number, nullptr, &inherited);
+    if (number != SIGHUP || inherited.sa_handler != SIG_IGN) sigaddset(&signals, number);  // honour nohup
+  }
+  sigprocmask(SIG_BLOCK, &signals, nullptr);
+  return Fd(check(signalfd(-1, &signals, SFD_CLOEXEC | SFD_NONBLOCK), "cannot watch for signals"));
+}
+
+bool read_signal(int fd) {
+  signalfd_siginfo signal{};
+  return read(fd, &signal, sizeof signal) > 0;
+}
+
+void raise_descriptor_limit() {
+  rlimit limit{};
+  getrlimit(RLIMIT_NOFILE, &limit);
+  limit.rlim_cur = std::max(limit.rlim_cur, std::min<rlim_t>(limit.rlim_max, 131072));
+  setrlimit(RLIMIT_NOFILE, &limit);
+}
+
+void prepare(const Config& config, const vmm::Backend& backend, Fd signals) {
+  io::Loop loop;
+  std::atomic<bool> cancelled = false;
+  const io::Watch watch(loop, std::move(signals), [&] { cancelled = read_signal(watch.fd()) || cancelled; });
+  io::Workers builder(loop, 1);
+  for (const TemplateConfig& settings : config.templates) {
+    const auto show = [&](std::string_view step) {
+      std::fputs(cat("template ", settings.name, ": ", printable(step), "\n").c_str(), stderr);
+    };
+    std::optional<Status> status;
+    builder.run(
+        [&] {
+          pool::prepare_template(config.cache_dir, settings, backend, {cancelled, show});
+        },
+        [&](const Status& result) { status = result; });
+    loop.run_until([&] { return status.has_value(); });
+    if (!status->ok())
+      throw Failure(Code::template_failed,
+                    cat("template ", settings.name, " could not be built: ", status->error().message));
+  }
+}
+
+void serve(const Config& config, const vmm::Backend& backend, Fd signals) {
+  raise_descriptor_limit();
+  io::Loop loop;
+  Server server(loop, config, backend);
+  log::info("listening", {{"socket", config.socket},
+                          {"version", SANDPOOL_VERSION},
+                          {"backend", backend.version()},
+                          {"isolation", backend.isolation()}});
+  if (backend.isolation() == "emulated") {
+    log::warning(
+        "guests are emulated, and emulation is not a hardware boundary: run hostile code only on KVM. `sandpool "
+        "doctor` says how to get it");
+  }
+  const io::Watch watch(loop, std::move(signals), [&] {
+    if (read_signal(watch.fd())) server.shut_down();
+  });
+  loop.run_until([&] { return server.finished(); });
+  log::info("stopped");
+}
+
+int run_daemon(int argc, char** argv) {
+  CLI::App app(
+      "Keeps a warm pool of microVMs and hands them out over a Unix socket. Runs in the foreground; SIGTERM drains it.",
+      "sandpoold");
+  Options options;
+  declare(app, options);
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error) == 0 ? 0 : 2;
+  }
+  const Config config = configure(options);
+  if (options.check) {
+    for (const TemplateConfig& one : config.templates) {
+      std::puts(cat("template ", one.name, ": warm ", one.warm, ", max ", one.max, ", vcpus ", one.vcpus, ", memory ",
+                    format_size(one.memory), ", disk ", format_size(one.disk))
+                    .c_str());
+    }
+    return 0;
+  }
+  Fd signals = take_signals();
+  log::start(config.log_level, config.log_format);
+  const auto backend = vmm::make_backend(config);
+  (options.prepare ? prepare : serve)(config, *backend, std::move(signals));
+  return 0;
+}
+
+}  // namespace
+}  // namespace sandpool::server
+
+int main(int argc, char** argv) {
+  sandpool::fill_standard_fds();
+  try {
+    const int code = sandpool::server::run_daemon(argc, argv);
+    sandpool::log::stop();
+    return code;
+  } catch (const std::exception& exception) {
+    sandpool::log::stop();
+    std::fprintf(stderr, "sandpoold: %s\n", exception.what());
+    return 1;
+  }
+}

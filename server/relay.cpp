@@ -1,0 +1,109 @@
+#include "server/relay.h"
+
+#include "core/text.h"
+#include "server/connection.h"
+
+namespace sandpool::server {
+
+Relay::Relay(Request& request, std::shared_ptr<pool::Agent> agent, Plan plan)
+    : request_(request), agent_(std::move(agent)), plan_(std::move(plan)) {}
+
+void Relay::begin() {
+  if (plan_.input == Plan::Input::none) request_.open_input({}, false);
+  call_ = agent_->call(
+      plan_.op, std::move(plan_.arguments),
+      {.on_done =
+           [this](Result<protocol::Value> outcome) {
+             outcome_ = std::move(outcome);
+             proceed();
+           },
+       .on_output = [this](std::string_view event, std::string data) { on_output(event, std::move(data)); },
+       .on_input_room = [this] { feed_input(); }});
+  request_.mark_started();
+  feed_input();
+}
+
+void Relay::cancel() {
+  if (std::exchange(cancelled_, true)) return;
+  // Its output is no longer wanted, and must not hold the answer up.
+  if (outcome_ && !undelivered_.empty()) return request_.fail({Code::cancelled, "the request was cancelled"});
+  agent_->cancel(call_);
+}
+
+void Relay::close() {
+  agent_->abandon(call_);
+  request_.connection().uncollect(std::exchange(charged_, 0));
+  undelivered_.clear();
+}
+
+void Relay::proceed() {
+  feed_input();
+  deliver_output();
+  if (!outcome_ || request_.ended()) return;
+  if (undelivered_.empty()) return answer();
+  if (cancelled_) request_.fail({Code::cancelled, "the request was cancelled"});
+}
+
+void Relay::feed_input() {
+  if (plan_.input == Plan::Input::none || input_closed_ || outcome_ || cancelled_) return;
+  while (!request_.input().empty()) {
+    const size_t taken = agent_->write(call_, request_.input());
+    if (taken == 0) return;
+    request_.take_input(taken);
+  }
+  const bool cut_off = request_.awaits_input() && request_.connection().silent();
+  if (cut_off && plan_.input == Plan::Input::whole) {
+    return request_.fail(
+        {Code::bad_request,
+         "the connection's input ended before the file did, so nothing was written; end the last `send` with `eof`"});
+  }
+  if (cut_off || request_.input_finished()) input_closed_ = agent_->end_input(call_);
+}
+
+void Relay::on_output(std::string_view event, std::string data) {
+  undelivered_.push_back({std::string(event), std::move(data)});
+  deliver_output();
+}
+
+// The guest gets credit only for what has been passed on, so at most its window waits here.
+void Relay::deliver_output() {
+  Connection& connection = request_.connection();
+  std::optional<uint64_t>& window = plan_.delivery.window;
+  if (window) *window += std::min(request_.take_credit(), UINT64_MAX - *window);
+  if (connection.silent()) window.reset();
+  while (!undelivered_.empty() && window != 0 && connection.room_for_output(request_.id())) {
+    Piece& piece = undelivered_.front();
+    const size_t size = piece.data.size();
+    if (plan_.delivery.stream) {
+      const size_t part = std::min<uint64_t>(size - piece.sent, window.value_or(UINT64_MAX));
+      if (window) *window -= part;
+      request_.emit(piece.event, part == size ? std::move(piece.data) : piece.data.substr(piece.sent, part));
+      if ((piece.sent += part) < size) return;
+    } else {
+      std::string& into = piece.event == "stderr" ? collected_.err : collected_.out;
+      const size_t kept = std::min(size, plan_.collect_limit - into.size());
+      try {
+        connection.collect(kept);
+      } catch (const Failure& failure) {
+        return request_.fail(failure.error());
+      }
+      charged_ += kept;
+      into.append(piece.data, 0, kept);
+      collected_.truncated = collected_.truncated || kept < size;
+    }
+    agent_->consumed(call_, size);
+    undelivered_.pop_front();
+  }
+}
+
+void Relay::answer() {
+  if (!outcome_->ok()) return request_.fail(outcome_->error());
+  try {
+    request_.reply(plan_.finish(std::move(outcome_->value()), std::move(collected_)));
+  } catch (const Failure& failure) {
+    request_.fail(
+        {Code::internal, cat("the sandbox's agent gave a malformed result; acquire another: ", failure.what())});
+  }
+}
+
+}  // namespace sandpool::server

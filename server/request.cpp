@@ -1,0 +1,116 @@
+#include "server/request.h"
+
+#include "core/text.h"
+#include "server/connection.h"
+
+namespace sandpool::server {
+namespace {
+
+constexpr uint64_t kMostCredit = uint64_t{1} << 48;
+
+bool runs_a_command(std::string_view op) { return op == "exec" || op == "run" || op == "spawn"; }
+
+}  // namespace
+
+Request::Request(Connection& connection, uint64_t id, std::string op, Owner owner, protocol::Map arguments,
+                 size_t frame_size)
+    : connection_(connection),
+      id_(id),
+      op_(std::move(op)),
+      owner_(std::move(owner)),
+      arguments_(std::move(arguments)),
+      held_(frame_size) {
+  connection_.hold(held_);
+}
+
+void Request::reply(protocol::Map result) {
+  const protocol::Map frame = protocol::result_frame(id_, std::move(result));
+  try {
+    end(true, &frame);
+  } catch (const Failure& too_large) {
+    fail(too_large.error());
+  }
+}
+
+void Request::fail(Error error) {
+  error.may_have_started =
+      runs_a_command(op_) ? std::optional(error.may_have_started.value_or(may_have_started_)) : std::nullopt;
+  const protocol::Map frame = protocol::error_frame(id_, error);
+  end(false, &frame);
+}
+
+void Request::abandon() { end(false, nullptr); }
+
+void Request::end(bool succeeded, const protocol::Map* frame) {
+  if (ended_) return;
+  if (frame != nullptr) connection_.send(*frame);
+  ended_ = true;
+  if (operation_) operation_->close();
+  for (const Chunk& chunk : std::exchange(input_, {})) {
+    if (chunk.sender)
+      chunk.sender->fail({Code::not_found, cat("request ", id_, " ended before it took this data; see its reply")});
+  }
+  release_frame(held_);
+  connection_.on_ended(id_, succeeded);
+}
+
+void Request::emit(std::string_view event, std::string data) {
+  connection_.send(protocol::event_frame(id_, event, std::move(data)));
+}
+
+void Request::cancel() {
+  if (operation_) return operation_->cancel();
+  if (op_ == "send") return;  // taking its data back would leave a gap in the stream
+  fail({Code::cancelled, "the request was cancelled"});
+}
+
+void Request::proceed() {
+  if (operation_ && !ended_) operation_->proceed();
+}
+
+void Request::open_input(std::string first, bool more_follows) {
+  if (!more_follows && (input_ended_ || !input_.empty())) {
+    throw Failure(Code::bad_request, "this request was sent more data; set `stdin_open`, or for a file `stream`");
+  }
+  input_ended_ = input_ended_ || !more_follows;
+  if (!first.empty()) input_.push_front({std::move(first)});
+}
+
+void Request::add_input(std::shared_ptr<Request> sender, std::string data, bool last) {
+  if (input_ended_ || sender.get() == this) {
+    throw Failure(Code::bad_request,
+                  cat("request ", id_,
+                      " takes no more data; it needs `stdin_open`, or for a file `stream`, and no earlier `eof`"));
+  }
+  input_ended_ = last;
+  if (data.empty()) {
+    sender->reply({});
+  } else {
+    input_.push_back({std::move(data), 0, std::move(sender)});
+  }
+  proceed();
+}
+
+std::string_view Request::input() const {
+  return input_.empty() ? std::string_view() : std::string_view(input_.front().data).substr(input_.front().taken);
+}
+
+void Request::take_input(size_t bytes) {
+  input_.front().taken += bytes;
+  if (!input().empty()) return;
+  const Chunk chunk = std::move(input_.front());
+  input_.pop_front();
+  chunk.sender ? chunk.sender->reply({}) : release_frame(std::min(held_, chunk.data.size()));
+}
+
+void Request::add_credit(uint64_t bytes) {
+  credit_ = std::min(credit_ + std::min(bytes, kMostCredit), kMostCredit);
+  proceed();
+}
+
+void Request::release_frame(size_t bytes) {
+  held_ -= bytes;
+  connection_.let_go(bytes);
+}
+
+}  // namespace sandpool::server

@@ -1,0 +1,98 @@
+// One client request, from its frame to its reply.
+#pragma once
+
+#include <list>
+#include <memory>
+
+#include "core/ids.h"
+#include "protocol/replies.h"
+
+namespace sandpool::server {
+
+class Connection;
+
+/// The work of a request that cannot be answered at once.
+class Operation {
+ public:
+  virtual ~Operation() = default;
+  /// The client asks it to end. It must still answer the request.
+  virtual void cancel() = 0;
+  /// There may be new input, or room for output.
+  virtual void proceed() {}
+  /// The request has been answered or its client has gone: let go of everything. It is destroyed later.
+  virtual void close() = 0;
+};
+
+class Request {
+ public:
+  Request(Connection& connection, uint64_t id, std::string op, Owner owner, protocol::Map arguments, size_t frame_size);
+
+  Connection& connection() const { return connection_; }
+  uint64_t id() const { return id_; }
+  const std::string& op() const { return op_; }
+  const Owner& owner() const { return owner_; }
+  bool ended() const { return ended_; }
+
+  /// Once only. Throws `bad_request`.
+  template <class Arguments>
+  Arguments parse() {
+    return protocol::from_map<Arguments>(std::move(arguments_));
+  }
+
+  void reply(protocol::Map result);
+  void fail(Error error);
+  /// Ends it with no answer, as its client has gone.
+  void abandon();
+  void emit(std::string_view event, std::string data);
+  /// From here on, an error says that the command may have started.
+  void mark_started() { may_have_started_ = true; }
+
+  /// Call this before the operation can answer.
+  template <class Kind, class... Parts>
+  Kind& start(Parts&&... parts) {
+    operation_ = std::make_unique<Kind>(*this, std::forward<Parts>(parts)...);
+    return static_cast<Kind&>(*operation_);
+  }
+  bool has_operation() const { return operation_ != nullptr; }
+  void cancel();
+  void proceed();
+
+  // Input is the request's own `stdin` or `data`, then that of each `send`, which is answered as it is taken.
+  void open_input(std::string first, bool more_follows);
+  /// Throws if this request takes no more.
+  void add_input(std::shared_ptr<Request> sender, std::string data, bool last);
+  std::string_view input() const;
+  void take_input(size_t bytes);
+  bool input_finished() const { return input_ended_ && input_.empty(); }
+  /// Whether it depends on a `send` that has not come yet.
+  bool awaits_input() const { return !input_ended_; }
+
+  /// Output credit from `credit` requests. It may arrive before the request has started.
+  void add_credit(uint64_t bytes);
+  uint64_t take_credit() { return std::exchange(credit_, 0); }
+
+ private:
+  struct Chunk {
+    std::string data;
+    size_t taken = 0;
+    std::shared_ptr<Request> sender;
+  };
+
+  void end(bool succeeded, const protocol::Map* frame);
+  void release_frame(size_t bytes);
+
+  Connection& connection_;
+  uint64_t id_;
+  std::string op_;
+  Owner owner_;
+  protocol::Map arguments_;
+  size_t held_;
+  std::unique_ptr<Operation> operation_;
+  std::list<Chunk> input_;
+  uint64_t credit_ = 0;
+  bool input_ended_ = false;
+  bool may_have_started_ = false;
+  bool ended_ = false;
+};
+
+}  // namespace sandpool::server

@@ -1,0 +1,80 @@
+#include "server/server.h"
+
+#include <sys/socket.h>
+
+#include <algorithm>
+
+#include "core/log.h"
+
+namespace sandpool::server {
+namespace {
+
+constexpr Millis kDrainPoll{10};
+/// After the drain, how long clients have to read why their requests ended.
+constexpr Millis kLastReplies{500};
+
+void turn_away(const Fd& socket, const Error& error) {
+  std::string frame;
+  protocol::append_frame(frame, protocol::error_frame({}, error));
+  ::send(socket.get(), frame.data(), frame.size(), MSG_DONTWAIT | MSG_NOSIGNAL);
+}
+
+}  // namespace
+
+Server::Server(io::Loop& loop, const Config& config, const vmm::Backend& backend)
+    : state_dir_(config.state_dir),
+      listener_(std::in_place, loop, config.socket, config.socket_mode,
+                [this](Fd socket) { accept(std::move(socket)); }),
+      pool_(loop, config, backend, state_dir_.sandboxes()),
+      leases_(loop, pool_, config.limits.ttl),
+      services_{loop, config, pool_, leases_},
+      hangups_(loop,
+               [this](uint64_t id) {
+                 if (const auto found = connections_.find(id); found != connections_.end()) found->second->on_hangup();
+               }),
+      drain_timer_(loop) {}
+
+Server::~Server() {
+  for (const auto& entry : connections_) entry.second->close();
+}
+
+void Server::accept(Fd socket) {
+  const uint32_t limit = services_.config.limits.connections;
+  if (connections_.size() >= limit) {
+    return turn_away(socket, {Code::overloaded,
+                              cat("the daemon has ", limit, " connections; share one, or raise limits.connections")});
+  }
+  const uint64_t id = ++last_connection_;
+  const auto forget = lifetime_.guard([this, id] {
+    connections_.erase(id);
+    services_.connections = connections_.size();
+  });
+  try {
+    hangups_.add(socket.get(), id);
+    connections_.emplace(id, std::make_unique<Connection>(services_, id, std::move(socket), forget));
+  } catch (const std::exception& exception) {
+    log::warning("cannot accept a connection", {{"error", exception.what()}});
+  }
+  services_.connections = connections_.size();
+}
+
+void Server::shut_down() {
+  const bool again = std::exchange(services_.draining, true);
+  const Millis patience = again ? Millis(0) : services_.config.limits.drain;
+  log::info("shutting down", {{"drain", format_duration(patience)}});
+  drain_deadline_ = again ? std::min(drain_deadline_, Clock::now()) : Clock::now() + patience;
+  listener_.reset();
+  pool_.drain();
+  continue_draining();
+}
+
+// Idle connections stay until the end, because a request on one connection may use a sandbox that another holds.
+void Server::continue_draining() {
+  const bool quiet = std::ranges::all_of(connections_, [](const auto& entry) { return entry.second->quiet(); });
+  if (quiet || Clock::now() >= drain_deadline_) leases_.end_all();
+  if (!quiet && Clock::now() < drain_deadline_ + kLastReplies)
+    return drain_timer_.after(kDrainPoll, [this] { continue_draining(); });
+  for (const auto& entry : connections_) entry.second->close();
+}
+
+}  // namespace sandpool::server

@@ -1,0 +1,42 @@
+// The daemon as a whole: its connections, and its orderly end.
+#pragma once
+
+#include "io/hangups.h"
+#include "server/connection.h"
+#include "server/listener.h"
+#include "server/ops.h"
+#include "server/state_dir.h"
+
+namespace sandpool::server {
+
+class Server {
+ public:
+  /// Listens at once; templates are built in the background. Throws Failure if the daemon cannot start.
+  Server(io::Loop& loop, const Config& config, const vmm::Backend& backend);
+  Server(const Server&) = delete;
+  Server& operator=(const Server&) = delete;
+  ~Server();
+
+  /// Takes no new work, and gives open requests `limits.drain` to end. A second call ends them now.
+  void shut_down();
+  /// Every connection and machine is gone.
+  bool finished() const { return services_.draining && connections_.empty() && pool_.idle(); }
+
+ private:
+  void accept(Fd socket);
+  void continue_draining();
+
+  StateDir state_dir_;
+  std::optional<Listener> listener_;
+  pool::Pool pool_;
+  pool::Leases leases_;
+  Services services_;
+  io::Hangups hangups_;
+  std::unordered_map<uint64_t, std::unique_ptr<Connection>> connections_;
+  uint64_t last_connection_ = 0;
+  TimePoint drain_deadline_;
+  io::Timer drain_timer_;
+  Lifetime lifetime_;
+};
+
+}  // namespace sandpool::server

@@ -1,0 +1,63 @@
+#include "server/state_dir.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <filesystem>
+#include <thread>
+
+#include "core/error.h"
+#include "core/ids.h"
+#include "core/log.h"
+#include "core/paths.h"
+#include "core/units.h"
+
+namespace sandpool::server {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::string_view kFormat = "sandpool state 1";
+/// A daemon that was just killed holds its lock until the kernel has finished with it.
+constexpr auto kLockPatience = std::chrono::seconds(1);
+
+Fd lock_folder(const std::string& path) {
+  make_folders(path, 0700);
+  Fd lock = open_file(path + "/format", O_RDWR | O_CREAT | O_NOFOLLOW);
+  for (const TimePoint deadline = Clock::now() + kLockPatience; flock(lock.get(), LOCK_EX | LOCK_NB) < 0;) {
+    if (errno != EWOULDBLOCK) check(-1, "cannot lock", path);
+    if (Clock::now() > deadline) {
+      throw Failure(Code::conflict,
+                    cat("another daemon uses the state folder ", path, "; stop it, or choose another --state-dir"));
+    }
+    std::this_thread::sleep_for(Millis(20));
+  }
+  const std::string format = read_text(path + "/format");
+  if (format.empty()) {
+    write_all(lock.get(), cat(kFormat, "\n"), path + "/format");
+  } else if (trim(format) != kFormat) {
+    throw Failure(Code::unsupported, cat(path, " has the format ", quote(trim(format)), " and this version reads '",
+                                         kFormat, "'; upgrade sandpool, or choose another --state-dir"));
+  }
+  return lock;
+}
+
+}  // namespace
+
+StateDir::StateDir(const std::string& path) : lock_(lock_folder(path)), sandboxes_(path + "/sandboxes") {
+  make_folders(sandboxes_, 0700);
+  struct stat status {};
+  check(stat(sandboxes_.c_str(), &status), "cannot use", sandboxes_);
+  if (status.st_uid != geteuid()) {
+    throw Failure(Code::permission_denied, cat(sandboxes_, " belongs to another user; choose another --state-dir"));
+  }
+  size_t removed = 0;
+  for (const auto& entry : fs::directory_iterator(sandboxes_)) {
+    if (is_sandbox_id(entry.path().filename().string()) && fs::remove_all(entry) > 0) ++removed;
+  }
+  if (removed > 0) log::info("removed the files of an earlier daemon's sandboxes", {{"count", removed}});
+}
+
+}  // namespace sandpool::server

@@ -1,0 +1,79 @@
+// What the pool needs of a back end. Nothing here assumes a particular VMM, or that the guest has its own kernel.
+#pragma once
+
+#include "core/config.h"
+#include "io/workers.h"
+
+namespace sandpool::vmm {
+
+struct Runtime {
+  io::Loop& loop;
+  io::Workers& workers;
+};
+
+/// What a template's machines are made from. A back end uses the parts that it needs.
+struct Blueprint {
+  uint32_t vcpus = 1;
+  uint64_t memory = 0;
+  uint64_t disk = 0;
+  std::string root;
+  std::string kernel;
+  std::string initramfs;
+};
+
+class Machine {
+ public:
+  /// Neither is called from within a call on the machine, nor after `stop`.
+  struct Events {
+    io::Task on_running;
+    /// It failed to start, or ended by itself. The text includes its last words.
+    std::function<void(std::string)> on_exit;
+  };
+
+  /// Ends the machine if `stop` has not, which may block.
+  virtual ~Machine() = default;
+
+  /// A new byte stream to the agent. The last one must be closed first.
+  virtual void connect(std::function<void(Result<Fd>)> done) = 0;
+  /// Writes a snapshot of a booted machine into `folder`. The machine is then only fit to be stopped.
+  virtual void save(const std::string& folder, std::function<void(Status)> done) = 0;
+  /// Valid in any state. When `done` runs, the machine's processes and folder are gone.
+  virtual void stop(io::Task done) = 0;
+
+  /// The end of what the VMM and the guest's console printed. Untrusted text.
+  virtual std::string last_words() = 0;
+  /// The host process that holds the guest's memory, or 0.
+  virtual int pid() const = 0;
+};
+
+/// A saved machine, loaded and ready to be cloned any number of times. Clones cannot alter it.
+class Snapshot {
+ public:
+  virtual ~Snapshot() = default;
+  /// The machine makes `folder`, and keeps all its files there.
+  virtual std::unique_ptr<Machine> restore(Runtime runtime, const std::string& folder,
+                                           Machine::Events events) const = 0;
+};
+
+/// May be used from several threads at once.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  virtual std::string_view name() const = 0;
+  /// `kvm`, `gvisor` or `emulated`.
+  virtual std::string_view isolation() const = 0;
+  virtual std::string version() const = 0;
+  /// All that a snapshot depends on besides the guest's files: a snapshot is reused only while this stays the same.
+  virtual std::string fingerprint(const Blueprint& blueprint) const = 0;
+
+  virtual std::unique_ptr<Machine> boot(Runtime runtime, const Blueprint& blueprint, const std::string& folder,
+                                        Machine::Events events) const = 0;
+  /// Loads what `Machine::save` wrote. Blocks.
+  virtual std::shared_ptr<const Snapshot> load(const Blueprint& blueprint, const std::string& folder) const = 0;
+};
+
+/// The back end that the configuration names. Throws a Failure that says what the host lacks.
+std::unique_ptr<Backend> make_backend(const Config& config);
+
+}  // namespace sandpool::vmm

@@ -1,0 +1,88 @@
+#include "vmm/qemu/arguments.h"
+
+#include "core/text.h"
+#include "protocol/guest.h"
+
+namespace sandpool::vmm::qemu {
+namespace {
+
+constexpr uint64_t kLaneSize = 8 * kMiB;
+
+using Arguments = std::vector<std::string>;
+
+void add(Arguments& out, const char* option, std::string value) {
+  out.emplace_back(option);
+  out.push_back(std::move(value));
+}
+
+std::string fd_path(int fd) { return cat("/proc/self/fd/", fd); }
+
+void add_disk(Arguments& out, std::string_view name, const std::string& source) {
+  add(out, "-blockdev", cat("node-name=", name, ",", source));
+  // By default a full host disk would pause the machine; the guest should see an error instead.
+  add(out, "-device", cat("virtio-blk-device,drive=", name, ",serial=", name, ",werror=report,rerror=report"));
+}
+
+void add_devices(Arguments& out) {
+  add(out, "-chardev", cat("socket,id=channel,server=on,wait=off,fd=", kChannelFd));
+  add(out, "-device", "virtio-serial-device,max_ports=2");
+  add(out, "-device", cat("virtserialport,chardev=channel,name=", protocol::guest::kPortName));
+  add_disk(out, protocol::guest::kRootSerial, cat("driver=file,read-only=on,locking=off,filename=", fd_path(kRootFd)));
+  add_disk(out, protocol::guest::kScratchSerial,
+           cat("driver=file,locking=off,cache.no-flush=on,discard=unmap,filename=", kScratchFile));
+  // A snapshot fixes the set of devices but not what is behind them. These three hold places, and lead nowhere.
+  add_disk(out, "lane", cat("driver=null-co,read-zeroes=on,size=", kLaneSize));
+  add_disk(out, "workspace", "driver=null-co,read-zeroes=on,read-only=on,size=4096");
+  add(out, "-netdev", "hubport,id=network,hubid=0");
+  add(out, "-device", "virtio-net-device,netdev=network");
+}
+
+Arguments common_arguments(const Setup& setup, const Blueprint& blueprint, bool share_memory) {
+  Arguments out{setup.binary, "-nodefaults", "-no-user-config", "-no-reboot"};
+  // Debian's kernel finds virtio devices only through ACPI. It stops its tick when idle only with a PIT and ARAT.
+  add(out, "-machine", "microvm,memory-backend=ram,acpi=on,pit=on,pic=on,rtc=on,pcie=off,usb=off");
+  add(out, "-accel", setup.kvm ? "kvm" : "tcg,tb-size=256");
+  add(out, "-cpu", setup.kvm ? "host" : "qemu64,+arat");
+  add(out, "-smp", cat(blueprint.vcpus));
+  add(out, "-m", cat(blueprint.memory / kMiB, "M"));
+  add(out, "-object",
+      cat("memory-backend-file,id=ram,size=", blueprint.memory, ",share=", share_memory ? "on" : "off",
+          ",mem-path=", fd_path(kMemoryFd)));
+  add(out, "-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny");
+  add(out, "-display", "none");
+  add(out, "-serial", "stdio");
+  add(out, "-chardev", cat("socket,id=qmp,fd=", kQmpFd));
+  add(out, "-mon", "chardev=qmp,mode=control");
+  add_devices(out);
+  return out;
+}
+
+std::string kernel_options(const Setup& setup, uint64_t tsc_khz) {
+  std::string options =
+      "console=ttyS0 quiet panic=-1 reboot=t pci=off nowatchdog audit=0 psi=0 lsm=landlock cryptomgr.notests "
+      // Each page that a clone touches becomes private, so the kernel should touch no more than it must.
+      "transparent_hugepage=never init_on_alloc=0";
+  if (setup.kvm) return options;
+  // The emulator caches translated code by address, and timing loops are unreliable in it.
+  return cat(
+      options,
+      " norandmaps randomize_kstack_offset=off mitigations=off no_timer_check tsc=reliable tsc_early_khz=", tsc_khz);
+}
+
+}  // namespace
+
+Arguments boot_arguments(const Setup& setup, const Blueprint& blueprint, uint64_t tsc_khz) {
+  Arguments out = common_arguments(setup, blueprint, true);
+  add(out, "-kernel", fd_path(kKernelFd));
+  add(out, "-initrd", fd_path(kInitramfsFd));
+  add(out, "-append", kernel_options(setup, tsc_khz));
+  return out;
+}
+
+Arguments restore_arguments(const Setup& setup, const Blueprint& blueprint) {
+  Arguments out = common_arguments(setup, blueprint, false);
+  add(out, "-incoming", "defer");
+  return out;
+}
+
+}  // namespace sandpool::vmm::qemu

@@ -1,0 +1,28 @@
+// QEMU's command line. Files reach it as descriptors or fixed names, so no user's text is ever part of an option.
+#pragma once
+
+#include "vmm/machine.h"
+
+namespace sandpool::vmm::qemu {
+
+struct Setup {
+  std::string binary;
+  bool kvm = false;
+};
+
+/// Descriptor numbers in QEMU.
+inline constexpr int kQmpFd = 3;
+inline constexpr int kChannelFd = 4;
+inline constexpr int kMemoryFd = 5;
+inline constexpr int kRootFd = 6;
+inline constexpr int kStateFd = 7;      ///< A clone's.
+inline constexpr int kKernelFd = 7;     ///< A booting machine's.
+inline constexpr int kInitramfsFd = 8;  ///< Likewise.
+
+/// In the machine's folder.
+inline constexpr std::string_view kScratchFile = "scratch";
+
+std::vector<std::string> boot_arguments(const Setup& setup, const Blueprint& blueprint, uint64_t tsc_khz);
+std::vector<std::string> restore_arguments(const Setup& setup, const Blueprint& blueprint);
+
+}  // namespace sandpool::vmm::qemu

@@ -1,0 +1,10 @@
+// The QEMU microvm back end, on KVM or emulated.
+#pragma once
+
+#include "vmm/machine.h"
+
+namespace sandpool::vmm::qemu {
+
+std::unique_ptr<Backend> make_backend(const QemuConfig& config);
+
+}  // namespace sandpool::vmm::qemu

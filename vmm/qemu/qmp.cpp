@@ -1,0 +1,69 @@
+#include "vmm/qemu/qmp.h"
+
+#include <sys/socket.h>
+
+#include <cstring>
+#include <nlohmann/json.hpp>
+
+#include "core/error.h"
+#include "core/text.h"
+
+namespace sandpool::vmm::qemu {
+namespace {
+
+constexpr size_t kLongestLine = 16 * kKiB;
+
+std::string command_text(std::string_view command, std::string_view arguments) {
+  return cat(R"({"execute":")", command, R"(","arguments":)", arguments, "}");
+}
+
+}  // namespace
+
+// The socket's end needs no handling: it means that QEMU has exited, which the machine learns for itself.
+Qmp::Qmp(io::Loop& loop, Fd socket, Events events)
+    : events_(std::move(events)),
+      socket_(socket.get()),
+      stream_(loop, std::move(socket),
+              {.on_data = [this](std::string_view bytes) { receive(bytes); }, .on_end = [] {}, .on_broken = [] {}}) {
+  execute("qmp_capabilities");
+}
+
+void Qmp::execute(std::string_view command, std::string_view arguments) {
+  stream_.output() += command_text(command, arguments);
+}
+
+void Qmp::pass_fd(std::string_view name, int fd) {
+  std::string text = command_text("getfd", cat(R"({"fdname":")", name, R"("})"));
+  iovec part{text.data(), text.size()};
+  alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof fd)> control{};
+  msghdr message{.msg_iov = &part, .msg_iovlen = 1, .msg_control = control.data(), .msg_controllen = control.size()};
+  cmsghdr* header = CMSG_FIRSTHDR(&message);
+  *header = {.cmsg_len = CMSG_LEN(sizeof fd), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS};
+  std::memcpy(CMSG_DATA(header), &fd, sizeof fd);
+  check(sendmsg(socket_, &message, MSG_NOSIGNAL | MSG_DONTWAIT), "cannot pass a descriptor to QEMU");
+}
+
+void Qmp::receive(std::string_view bytes) {
+  for (const char letter : bytes) {
+    if (letter == '\n') {
+      handle(std::exchange(partial_line_, {}));
+    } else if (partial_line_.size() < kLongestLine) {
+      partial_line_ += letter;
+    }
+  }
+}
+
+void Qmp::handle(std::string_view line) {
+  using nlohmann::json;
+  try {
+    const json message = json::parse(line);
+    if (message.contains("error")) events_.on_error(message.at("error").value("desc", ""));
+    if (message.contains("event")) {
+      events_.on_event(message.value("event", ""), message.value(json::json_pointer("/data/status"), ""));
+    }
+  } catch (const json::exception&) {
+    events_.on_error(cat("unreadable control message ", quote(line)));
+  }
+}
+
+}  // namespace sandpool::vmm::qemu

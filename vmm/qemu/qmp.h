@@ -1,0 +1,35 @@
+// A client of QEMU's control protocol, as far as saving and restoring need it.
+#pragma once
+
+#include "io/stream.h"
+
+namespace sandpool::vmm::qemu {
+
+class Qmp {
+ public:
+  struct Events {
+    /// Such as ("RESUME", "") or ("MIGRATION", "completed").
+    std::function<void(std::string_view event, std::string_view status)> on_event;
+    /// QEMU refused a command, or said something unreadable.
+    std::function<void(std::string)> on_error;
+  };
+
+  /// Neither callback may destroy the client.
+  Qmp(io::Loop& loop, Fd socket, Events events);
+
+  /// Commands run in order. `arguments` is a JSON object.
+  void execute(std::string_view command, std::string_view arguments = "{}");
+  /// Hands QEMU a descriptor under `name`. No earlier command may be waiting to be written.
+  void pass_fd(std::string_view name, int fd);
+
+ private:
+  void receive(std::string_view bytes);
+  void handle(std::string_view line);
+
+  Events events_;
+  int socket_;
+  io::Stream stream_;
+  std::string partial_line_;
+};
+
+}  // namespace sandpool::vmm::qemu

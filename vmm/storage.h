@@ -1,0 +1,51 @@
+// The files behind machines: sealed copies of a snapshot, and sparse scratch disks. All of this blocks.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "core/fd.h"
+
+namespace sandpool::vmm {
+
+/// A copy in memory that nobody can write to or resize, even with a descriptor that is open for writing.
+Fd sealed_copy(const std::string& path);
+/// Gives back the space of a file's all-zero pages.
+void punch_zeros(const std::string& path);
+
+/// A raw ext4 image, because that is the one disk format that every VMM reads.
+void format_scratch(const std::string& path, uint64_t size);
+
+/// Makes private copies of a sparse disk, at a cost that depends on its data and not on its size.
+class DiskCloner {
+ public:
+  explicit DiskCloner(const std::string& path);
+  void clone_to(const std::string& path) const;
+
+  struct Extent {
+    off_t start;
+    off_t end;
+  };
+
+ private:
+  Fd source_;
+  off_t size_;
+  std::vector<Extent> extents_;
+};
+
+/// A folder that is made with this object and removed, with its contents, by it.
+class OwnedFolder {
+ public:
+  explicit OwnedFolder(std::string path);
+  OwnedFolder(const OwnedFolder&) = delete;
+  OwnedFolder& operator=(const OwnedFolder&) = delete;
+  ~OwnedFolder();
+
+  const std::string& path() const { return path_; }
+  std::string operator/(std::string_view name) const { return std::string(path_).append("/").append(name); }
+
+ private:
+  std::string path_;
+};
+
+}  // namespace sandpool::vmm
