@@ -38,12 +38,10 @@ if(SANDPOOL_SANITIZE)
 endif()
 
 foreach(folder core protocol io vmm pool server guest client)
-  if(EXISTS ${PROJECT_SOURCE_DIR}/${folder}/CMakeLists.txt)
   add_subdirectory(${folder})
-  endif()
 endforeach()
 
-if(SANDPOOL_TESTS AND EXISTS ${PROJECT_SOURCE_DIR}/tests/CMakeLists.txt)
+if(SANDPOOL_TESTS)
   enable_testing()
   add_subdirectory(tests)
   add_subdirectory(bench)

@@ -3,9 +3,11 @@
 
 #include <cstdint>
 #include <string>
+#include <string_view>
 
 namespace sandpool::io {
 
+bool has_hardware_virtualisation(std::string_view cpuinfo);
 /// Empty if this process can create a KVM machine; otherwise the cause and its remedy.
 std::string kvm_problem();
 /// Likewise for setting up an io_uring.

@@ -21,7 +21,7 @@ Sandbox::Sandbox(io::Loop& loop, std::string id, const Limits& limits, const Mak
     : loop_(loop), id_(std::move(id)), limits_(limits), events_(std::move(events)), deadline_(loop) {
   machine_ =
       make_machine({.on_running = [this] { on_running(); }, .on_exit = [this](const std::string& why) { lose(why); }});
-  expect_progress("start");
+  expect_progress("start", limits_.start_timeout);
 }
 
 void Sandbox::on_running() {
@@ -53,12 +53,12 @@ void Sandbox::require(const std::string& op, protocol::Map arguments, io::Task d
        }});
 }
 
-void Sandbox::run_script(const TemplateConfig& settings, std::vector<std::string> commands, io::Task done) {
+void Sandbox::run_script(const TemplateConfig& settings, std::vector<std::string> commands, Millis limit, io::Task done) {
   protocol::Launch launch;
   launch.env = settings.env;
   launch.user = settings.user;
   if (!settings.cwd.empty()) launch.cwd = settings.cwd;
-  expect_progress("finish its set-up commands");
+  expect_progress("finish its set-up commands", limit);
   run_next(std::move(launch), std::move(commands), std::move(done));
 }
 
@@ -92,10 +92,9 @@ void Sandbox::run_next(protocol::Launch launch, std::vector<std::string> command
             }});
 }
 
-void Sandbox::expect_progress(const char* what) {
-  deadline_.after(limits_.start_timeout, [this, what] {
+void Sandbox::expect_progress(const char* what, Millis limit) { deadline_.after(limit, [this, what, limit] {
     const std::string words = machine_->last_words();
-    lose(cat("the guest did not ", what, " within ", format_duration(limits_.start_timeout),
+    lose(cat("the guest did not ", what, " within ", format_duration(limit),
              words.empty() ? "" : "; its last words: ", printable(words)));
   });
 }

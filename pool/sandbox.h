@@ -18,7 +18,7 @@ class Sandbox {
     std::function<void(std::string)> on_lost;
   };
 
-  /// `limits.start_timeout` bounds the start, and each later `run_script`.
+  /// `limits.start_timeout` bounds the start.
   Sandbox(io::Loop& loop, std::string id, const Limits& limits, const MakeMachine& make_machine, Events events);
 
   const std::string& id() const { return id_; }
@@ -27,7 +27,7 @@ class Sandbox {
   vmm::Machine& machine() { return *machine_; }
 
   /// Runs shell commands in turn with a template's settings. The sandbox is lost if one fails.
-  void run_script(const TemplateConfig& settings, std::vector<std::string> commands, io::Task done);
+  void run_script(const TemplateConfig& settings, std::vector<std::string> commands, Millis limit, io::Task done);
   /// A call that must succeed, or the sandbox is lost.
   void require(const std::string& op, protocol::Map arguments, io::Task done);
 
@@ -38,7 +38,7 @@ class Sandbox {
   void on_running();
   void run_next(protocol::Launch launch, std::vector<std::string> commands, io::Task done);
   void call(const std::string& op, protocol::Map arguments, Agent::Handler handler);
-  void expect_progress(const char* what);
+  void expect_progress(const char* what, Millis limit);
   void lose(const std::string& reason);
 
   io::Loop& loop_;

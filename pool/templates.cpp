@@ -9,6 +9,7 @@
 namespace sandpool::pool {
 namespace {
 
+constexpr auto kLongestBoot = std::chrono::minutes(2);
 constexpr auto kLongestStep = std::chrono::minutes(10);
 
 /// A booted machine that is driven one step at a time.
@@ -17,7 +18,7 @@ class Booted {
   Booted(const vmm::Backend& backend, const vmm::Blueprint& blueprint, const std::string& folder,
          const BuildControl& control)
       : control_(control),
-        sandbox_(loop_, "sandpool", Limits{.start_timeout = kLongestStep, .agent_timeout = kLongestStep},
+        sandbox_(loop_, "sandpool", Limits{.start_timeout = kLongestBoot, .agent_timeout = kLongestStep},
                  [&](vmm::Machine::Events events) {
                    return backend.boot({loop_, workers_}, blueprint, folder, std::move(events));
                  },
@@ -88,7 +89,7 @@ void boot_and_save(const vmm::Backend& backend, const vmm::Blueprint& blueprint,
   if (!settings.cwd.empty()) prepare.cwd = settings.cwd;
   guest.sandbox().require("prepare", protocol::to_map(prepare), guest.step_done());
   guest.wait();
-  guest.sandbox().run_script(settings, settings.warmup, guest.step_done());
+  guest.sandbox().run_script(settings, settings.warmup, kLongestStep, guest.step_done());
   guest.wait();
   guest.sandbox().require("sync", {}, guest.step_done());
   guest.wait();

@@ -69,6 +69,7 @@ void Request::proceed() {
 }
 
 void Request::open_input(std::string first, bool more_follows) {
+  if (std::exchange(input_opened_, true)) return;
   if (!more_follows && (input_ended_ || !input_.empty())) {
     throw Failure(Code::bad_request, "this request was sent more data; set `stdin_open`, or for a file `stream`");
   }

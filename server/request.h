@@ -58,6 +58,7 @@ class Request {
   void proceed();
 
   // Input is the request's own `stdin` or `data`, then that of each `send`, which is answered as it is taken.
+  /// Only the first call counts.
   void open_input(std::string first, bool more_follows);
   /// Throws if this request takes no more.
   void add_input(std::shared_ptr<Request> sender, std::string data, bool last);
@@ -90,6 +91,7 @@ class Request {
   std::unique_ptr<Operation> operation_;
   std::list<Chunk> input_;
   uint64_t credit_ = 0;
+  bool input_opened_ = false;
   bool input_ended_ = false;
   bool may_have_started_ = false;
   bool ended_ = false;

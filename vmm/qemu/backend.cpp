@@ -1,6 +1,7 @@
 #include "vmm/qemu/backend.h"
 
 #include <fcntl.h>
+#include <sys/prctl.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -90,6 +91,8 @@ std::unique_ptr<Backend> make_backend(const QemuConfig& config) {
     throw Failure(Code::unsupported, cat("cannot find the program ", quote(config.binary),
                                          "; install the Debian package qemu-system-x86, or set qemu.binary"));
   }
+  // Children inherit this. Huge pages would round each of QEMU's small heaps and stacks up to 2 MiB.
+  prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0);
   const bool try_kvm = config.accel != "emulated";
   const std::string problem = try_kvm ? io::kvm_problem() : "";
   if (config.accel == "kvm" && !problem.empty()) throw Failure(Code::unsupported, "qemu.accel is kvm, but " + problem);

@@ -21,12 +21,12 @@ constexpr std::string_view kChannelSocket = "channel";
 constexpr std::string_view kCapabilities =
     R"({"capabilities":[{"capability":"x-ignore-shared","state":true},{"capability":"events","state":true}]})";
 
-/// Leaves out the hub's warning, which QEMU always gives, and the register dump and call trace of a kernel panic.
+/// Leaves out the hub's warning, which QEMU always gives, and the registers and call trace that follow a crash.
 std::string essentials(std::string_view console) {
   std::vector<std::string_view> lines;
   for (const std::string_view line : split(console, '\n')) {
     if (!trim(line).empty() && line.find("warning: hub 0") == std::string_view::npos) lines.push_back(trim(line));
-    if (line.find("Kernel panic") != std::string_view::npos) break;
+    if (line.find("Kernel panic") != std::string_view::npos || line.starts_with("KVM internal error")) break;
   }
   const std::string text = join(lines, " | ");
   return text.substr(text.size() - std::min(text.size(), kLastWords));
@@ -105,6 +105,7 @@ void QemuMachine::watch() {
 
 void QemuMachine::on_qmp_event(std::string_view event, std::string_view status) {
   if (event == "RESUME" && events_.on_running) return std::exchange(events_.on_running, nullptr)();
+  if (event == "STOP" && save_folder_.empty()) return fail("QEMU halted the guest");  // as it does on an error in KVM
   if (event != "MIGRATION" || !on_saved_) return;
   if (status == "failed") return fail("QEMU could not save the machine");
   if (status == "completed") finish_saving();

@@ -1,0 +1,2 @@
+add_executable(sandpool-bench main.cpp peers.cpp)
+target_link_libraries(sandpool-bench PRIVATE sandpool_test_support sandpool_pool)

@@ -1,0 +1,3 @@
+add_library(sandpool_test_support STATIC support/daemon.cpp)
+target_link_libraries(sandpool_test_support PUBLIC sandpool_client)
+add_dependencies(sandpool_test_support sandpoold sandpool)

@@ -1,0 +1,123 @@
+#include "tests/support/daemon.h"
+
+#include <fcntl.h>
+#include <poll.h>
+
+#include <filesystem>
+#include <thread>
+
+#include "core/text.h"
+#include "io/unix_socket.h"
+
+namespace sandpool::testing {
+namespace {
+
+namespace fs = std::filesystem;
+
+bool has_exited(const io::Child& child) {
+  const Fd exit = child.exit_fd();
+  pollfd ready{exit.get(), POLLIN, 0};
+  return poll(&ready, 1, 0) > 0;
+}
+
+}  // namespace
+
+// The name holds what breaks careless quoting: in a shell, in QEMU's options, and by its length in a socket address.
+TempFolder::TempFolder() : path_(fs::canonical(fs::temp_directory_path()) / "sandpool, \"tést\" of a long name-XXXXXX") {
+  if (mkdtemp(path_.data()) == nullptr) check(-1, "cannot make", path_);
+}
+
+TempFolder::~TempFolder() {
+  std::error_code ignored;
+  fs::remove_all(path_, ignored);
+}
+
+std::string program(std::string_view name) { return fs::read_symlink("/proc/self/exe").parent_path().parent_path() / "bin" / name; }
+
+bool eventually(const std::function<bool()>& condition, Millis limit) {
+  for (const TimePoint deadline = Clock::now() + limit; !condition(); std::this_thread::sleep_for(Millis(10))) {
+    if (Clock::now() > deadline) return false;
+  }
+  return true;
+}
+
+std::vector<std::string> names_in(const std::string& folder) {
+  std::set<std::string> names;
+  std::error_code missing;
+  for (const auto& entry : fs::directory_iterator(folder, missing)) names.insert(entry.path().filename());
+  return {names.begin(), names.end()};
+}
+
+std::string backend_under_test() {
+  const std::string name = environment("SANDPOOL_TEST_BACKEND");
+  return name.empty() ? "auto" : name;
+}
+
+Daemon::Daemon(const std::string& config, std::vector<std::string> options) : options_(std::move(options)) {
+  write_text(folder_ / "config.toml", config);
+  start();
+}
+
+void Daemon::start() {
+  const Fd log_file = open_file(folder_ / "log", O_WRONLY | O_CREAT | O_APPEND);
+  io::Launch launch{.argv = {program("sandpoold"), "--config", folder_ / "config.toml", "--socket", socket(), "--state-dir", folder_ / "state", "--backend", backend_under_test()},
+                    .env = io::inherited_environment(),
+                    .fds = {-1, log_file.get(), log_file.get()}};
+  launch.argv.insert(launch.argv.end(), options_.begin(), options_.end());
+  const io::Child& child = child_.emplace(launch);
+  const bool listening = eventually([&] {
+    if (has_exited(child)) throw Failure(Code::unavailable, "sandpoold ended: " + log());
+    try {
+      return static_cast<bool>(io::connect_to(socket()));
+    } catch (const Failure&) {
+      return false;
+    }
+  });
+  if (!listening) throw Failure(Code::timeout, "sandpoold does not listen: " + log());
+}
+
+int Daemon::stop(int signal) {
+  child_.value().signal(signal);
+  return wait_for_exit();
+}
+
+int Daemon::wait_for_exit() {
+  if (!eventually([&] { return has_exited(child_.value()); })) throw Failure(Code::timeout, "sandpoold does not end: " + log());
+  const int code = child_.value().wait();
+  child_.reset();
+  return code;
+}
+
+Client Daemon::connect() const {
+  Client client(socket());
+  client.set_timeout(std::chrono::minutes(2));
+  return client;
+}
+
+uint64_t Daemon::count(std::string_view field) const { return connect().call("stats")["pools"].items().at(0)[field].number(); }
+
+bool Daemon::settle() const {
+  Client client = connect();
+  return eventually([&] {
+    const protocol::Value stats = client.call("stats");
+    for (const protocol::Value& pool : stats["pools"].items()) {
+      if (pool["state"].text() != "ready" || pool["warm"] != pool["warm_target"]) return false;
+      for (const char* field : {"starting", "leased", "stopping", "waiting"}) {
+        if (pool[field].number() != 0) return false;
+      }
+    }
+    return true;
+  });
+}
+
+std::vector<pid_t> Daemon::machines() const {
+  std::vector<pid_t> found;
+  for (const std::string& name : names_in("/proc")) {
+    std::error_code gone;
+    const std::string cwd = fs::read_symlink(cat("/proc/", name, "/cwd"), gone);
+    if (cwd.starts_with(folder_ / "") && std::isdigit(name[0]) != 0) found.push_back(std::stoi(name));
+  }
+  return found;
+}
+
+}  // namespace sandpool::testing
