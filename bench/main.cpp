@@ -36,8 +36,12 @@ class Report {
     std::printf("%-52s %10.3f %s\n", what, value, unit);
     std::fflush(stdout);
   }
-  void at_most(const char* what, double value, const char* unit, double limit) { verdict(what, value, unit, "at most", limit, value <= limit); }
-  void at_least(const char* what, double value, const char* unit, double limit) { verdict(what, value, unit, "at least", limit, value >= limit); }
+  void at_most(const char* what, double value, const char* unit, double limit) {
+    verdict(what, value, unit, "at most", limit, value <= limit);
+  }
+  void at_least(const char* what, double value, const char* unit, double limit) {
+    verdict(what, value, unit, "at least", limit, value >= limit);
+  }
   bool all_met() const { return all_met_; }
 
  private:
@@ -62,12 +66,15 @@ double acquire_and_run(Client& client, bool warm, const protocol::Strings& argv,
     output += data;
     taken = milliseconds_since(start);
   });
-  if (output != expected || box.warm != warm) throw Failure(Code::internal, "a sandbox gave the wrong answer " + quote(output));
+  if (output != expected || box.warm != warm)
+    throw Failure(Code::internal, "a sandbox gave the wrong answer " + quote(output));
   client.release(box.sandbox);
   return taken;
 }
 
-double acquire_and_echo(Client& client, bool warm) { return acquire_and_run(client, warm, {"/bin/echo", "hello"}, "hello\n"); }
+double acquire_and_echo(Client& client, bool warm) {
+  return acquire_and_run(client, warm, {"/bin/echo", "hello"}, "hello\n");
+}
 
 void warm_acquire(Report& report) {
   const Daemon daemon("");
@@ -140,7 +147,8 @@ double private_mib(pid_t pid) {
 double cpu_seconds(pid_t pid) {
   clockid_t clock = 0;
   timespec used{};
-  if (clock_getcpuclockid(pid, &clock) != 0 || clock_gettime(clock, &used) != 0) throw Failure(Code::internal, "a machine has gone");
+  if (clock_getcpuclockid(pid, &clock) != 0 || clock_gettime(clock, &used) != 0)
+    throw Failure(Code::internal, "a machine has gone");
   return static_cast<double>(used.tv_sec) + static_cast<double>(used.tv_nsec) / 1e9;
 }
 
@@ -180,7 +188,8 @@ void python(Report& /*no target*/) {
     Report::figure(time, median(samples), "ms");
   };
   measure("", nullptr, "warm acquire to Python's output");
-  measure("templates.default.prime = ['/bin/echo', 'python3 -c \"print(1)\"']", "primed for Python: private memory", "primed for Python: warm acquire to its output");
+  measure("templates.default.prime = ['/bin/echo', 'python3 -c \"print(1)\"']", "primed for Python: private memory",
+          "primed for Python: warm acquire to its output");
 }
 
 }  // namespace
@@ -188,11 +197,14 @@ void python(Report& /*no target*/) {
 
 int main(int argc, char** argv) {
   using namespace sandpool::bench;
-  const std::vector<std::pair<std::string_view, void (*)(Report&)>> all{{"acquire", warm_acquire}, {"echo", warm_echo}, {"miss", empty_pool}, {"idle", idle}, {"python", python}};
+  const std::vector<std::pair<std::string_view, void (*)(Report&)>> all{
+      {"acquire", warm_acquire}, {"echo", warm_echo}, {"miss", empty_pool}, {"idle", idle}, {"python", python}};
   const std::vector<std::string_view> chosen(argv + 1, argv + argc);
   for (const std::string_view name : chosen) {
     if (std::ranges::any_of(all, [&](const auto& known) { return known.first == name; })) continue;
-    std::puts("usage: sandpool-bench [acquire] [echo] [miss] [idle] [python]\nRuns all by default. Exits with 1 if a target is missed or cannot be measured.");
+    std::puts(
+        "usage: sandpool-bench [acquire] [echo] [miss] [idle] [python]\nRuns all by default. Exits with 1 if a target "
+        "is missed or cannot be measured.");
     return name == "--help" ? 0 : 2;
   }
   Report report;

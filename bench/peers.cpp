@@ -25,7 +25,9 @@ std::string require_program(const std::string& name) {
 
 }  // namespace
 
-double milliseconds_since(TimePoint start) { return std::chrono::duration<double, std::milli>(Clock::now() - start).count(); }
+double milliseconds_since(TimePoint start) {
+  return std::chrono::duration<double, std::milli>(Clock::now() - start).count();
+}
 
 Peers::Peers() : config_{.backend = testing::backend_under_test()}, backend_(vmm::make_backend(config_)) {
   const std::atomic<bool> never = false;
@@ -43,17 +45,19 @@ double Peers::cold_boot() {
   std::string failure;
 
   const TimePoint start = Clock::now();
-  pool::Sandbox sandbox(
-      loop, "cold", config_.limits,
-      [&](vmm::Machine::Events events) { return backend_->boot({loop, workers}, blueprint_, folder_ / "machine", std::move(events)); },
-      {[&] { ready = true; }, [&](const std::string& why) { failure = why; }});
+  pool::Sandbox sandbox(loop, "cold", config_.limits,
+                        [&](vmm::Machine::Events events) {
+                          return backend_->boot({loop, workers}, blueprint_, folder_ / "machine", std::move(events));
+                        },
+                        {[&] { ready = true; }, [&](const std::string& why) { failure = why; }});
   loop.run_until([&] { return ready || !failure.empty(); });
   if (ready) {
     sandbox.agent()->call("exec", {{"argv", protocol::Array{"/bin/echo", "hello"}}},
                           {.on_done = [&](const auto& /*status*/) { failure = "/bin/echo did not print its argument"; },
-                           .on_output = [&](std::string_view /*stream*/, const std::string& data) {
-                             if (data == "hello\n") taken = milliseconds_since(start);
-                           }});
+                           .on_output =
+                               [&](std::string_view /*stream*/, const std::string& data) {
+                                 if (data == "hello\n") taken = milliseconds_since(start);
+                               }});
   }
   loop.run_until([&] { return !failure.empty(); });
   bool stopped = false;
@@ -64,15 +68,17 @@ double Peers::cold_boot() {
 }
 
 void Peers::make_bundle() {
-  io::run_tool({.argv = {require_program("fsck.erofs"), "--extract=root", blueprint_.root}, .folder = folder_.path()}, {std::chrono::minutes(5)});
+  io::run_tool({.argv = {require_program("fsck.erofs"), "--extract=root", blueprint_.root}, .folder = folder_.path()},
+               {std::chrono::minutes(5)});
   write_text(folder_ / "config.json", kBundle);
   sync();  // or the write-back would compete with what is measured
 }
 
 double Peers::runsc_run() {
-  io::Launch launch{.argv = {require_program("runsc"), "--root", folder_ / "runsc", "--network=none", "--ignore-cgroups"},
-                    .env = io::inherited_environment(),
-                    .folder = folder_.path()};
+  io::Launch launch{
+      .argv = {require_program("runsc"), "--root", folder_ / "runsc", "--network=none", "--ignore-cgroups"},
+      .env = io::inherited_environment(),
+      .folder = folder_.path()};
   if (containers_ == 0) make_bundle();
   if (geteuid() != 0) launch.argv.emplace_back("--rootless");
   launch.argv.insert(launch.argv.end(), {"run", cat("bench-", ++containers_)});

@@ -110,7 +110,7 @@ std::string suggest(std::string_view wrong, const std::vector<std::string_view>&
   size_t least = std::min<size_t>(wrong.size() / 2, 3) + 1;
   for (const std::string_view name : known) {
     const bool abbreviated = wrong.size() >= 3 && (name.starts_with(wrong) || wrong.starts_with(name));
-    const size_t distance = abbreviated ? 1 : edit_distance(wrong, name);
+    const size_t distance = abbreviated || std::ranges::is_permutation(wrong, name) ? 1 : edit_distance(wrong, name);
     if (distance < least) {
       least = distance;
       best = name;

@@ -60,8 +60,9 @@ void switch_root() {
            find_device("/sys/block", "serial", protocol::guest::kScratchSerial));
   make_folders("/scratch/upper", 0755);
   make_folders("/scratch/work", 0755);
+  // Without xino, files and folders would report different devices, and walks that stay on one would skip files.
   mount_at("/root", "overlay", MS_NOATIME,
-           "lowerdir=/image,upperdir=/scratch/upper,workdir=/scratch/work,redirect_dir=on");
+           "lowerdir=/image,upperdir=/scratch/upper,workdir=/scratch/work,redirect_dir=on,xino=on");
   for (const char* folder : {"/dev", "/proc", "/sys"}) {
     mount_at(cat("/root", folder), "", MS_MOVE, "", folder);
   }
@@ -96,9 +97,6 @@ void raise_loopback() {
 void tune_kernel() {
   const rlimit descriptors{65536, 1048576};
   check(setrlimit(RLIMIT_NOFILE, &descriptors), "cannot raise the descriptor limit");
-  // With no swap, a full guest would evict and reread its programs for minutes. This has the kernel kill instead.
-  const std::string thrash_limit = "/sys/kernel/mm/lru_gen/min_ttl_ms";
-  if (access(thrash_limit.c_str(), W_OK) == 0) write_text(thrash_limit, "0");
   write_text("/proc/sys/vm/stat_interval", "60");  // each wake-up costs an idle sandbox host CPU
 }
 

@@ -76,7 +76,7 @@ int execute(Plan& plan) {
   return error == ENOENT ? 127 : 126;
 }
 
-// NOLINTBEGIN(clang-analyzer-security.insecureAPI.vfork,clang-analyzer-unix.Vfork): fork costs far more when emulated
+// fork costs far more when emulated.
 [[gnu::noinline]] pid_t start(Plan& plan) {
   const pid_t pid = vfork();
   if (pid != 0) return pid;
@@ -84,7 +84,6 @@ int execute(Plan& plan) {
   plan.error = errno;
   _exit(plan.failed_step != nullptr ? 126 : execute(plan));
 }
-// NOLINTEND(clang-analyzer-security.insecureAPI.vfork,clang-analyzer-unix.Vfork)
 
 }  // namespace
 
@@ -102,7 +101,8 @@ pid_t spawn(const protocol::Command& command, const User& user, const std::array
   env.try_emplace("HOME", user.home);
   env.try_emplace("USER", user.name);
   env.try_emplace("LOGNAME", user.name);
-  env.try_emplace("LANG", "C.UTF-8");
+  // This is the one part of a locale that UTF-8 needs. LANG would have every program load eleven more files.
+  if (!env.contains("LANG")) env.try_emplace("LC_CTYPE", "C.UTF-8");
   for (const auto& [key, value] : env) plan.variables.push_back(cat(key, "=", value));
   for (std::string& variable : plan.variables) plan.env.push_back(variable.data());
   plan.env.push_back(nullptr);

@@ -58,7 +58,6 @@ const char* become(Plan& plan) {
 }
 
 // posix_spawn cannot set a death signal, and fork would copy the daemon's page tables and stall its other threads.
-// NOLINTBEGIN(clang-analyzer-security.insecureAPI.vfork,clang-analyzer-unix.Vfork)
 [[gnu::noinline]] pid_t spawn(Plan& plan) {
   const pid_t pid = vfork();
   if (pid != 0) return pid;
@@ -66,7 +65,6 @@ const char* become(Plan& plan) {
   plan.error = errno;
   _exit(127);
 }
-// NOLINTEND(clang-analyzer-security.insecureAPI.vfork,clang-analyzer-unix.Vfork)
 
 }  // namespace
 

@@ -52,10 +52,12 @@ std::string kvm_problem() {
   // Some cloud machines have a /dev/kvm that is done in software. It opens, but it is no hardware boundary, and a
   // stock kernel does not boot on it.
   if (!has_hardware_virtualisation(cpu_identity())) {
-    return "the processor offers neither VT-x nor AMD-V; enable it in the firmware, or use a host with nested virtualisation";
+    return "the processor offers neither VT-x nor AMD-V; enable it in the firmware, or use a host with nested "
+           "virtualisation";
   }
   const Fd kvm(open("/dev/kvm", O_RDWR | O_CLOEXEC));
-  if (!kvm && errno == ENOENT) return "there is no /dev/kvm; load kvm_intel or kvm_amd, or pass the device to this container";
+  if (!kvm && errno == ENOENT)
+    return "there is no /dev/kvm; load kvm_intel or kvm_amd, or pass the device to this container";
   if (!kvm)
     return cat("cannot open /dev/kvm (", errno_text(errno), "); add this user to the group kvm and log in again");
   if (!Fd(ioctl(kvm.get(), KVM_CREATE_VM, 0))) {

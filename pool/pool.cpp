@@ -159,10 +159,11 @@ void Pool::perform(const Action& action) {
     case Action::Kind::start:
       return start(action.pool, slot);
     case Action::Kind::prime:
-      return slots_.at(slot).sandbox->run_script(settings(action.pool), settings(action.pool).prime, config_.limits.start_timeout, [this, slot] {
-        state_.primed(slot);
-        settle();
-      });
+      return slots_.at(slot).sandbox->run_script(settings(action.pool), settings(action.pool).prime,
+                                                 config_.limits.start_timeout, [this, slot] {
+                                                   state_.primed(slot);
+                                                   settle();
+                                                 });
     case Action::Kind::grant:
       if (const auto waiter = waiters_.extract(action.waiter)) {
         slots_.at(slot).leased = true;

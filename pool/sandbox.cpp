@@ -53,7 +53,8 @@ void Sandbox::require(const std::string& op, protocol::Map arguments, io::Task d
        }});
 }
 
-void Sandbox::run_script(const TemplateConfig& settings, std::vector<std::string> commands, Millis limit, io::Task done) {
+void Sandbox::run_script(const TemplateConfig& settings, std::vector<std::string> commands, Millis limit,
+                         io::Task done) {
   protocol::Launch launch;
   launch.env = settings.env;
   launch.user = settings.user;
@@ -92,7 +93,8 @@ void Sandbox::run_next(protocol::Launch launch, std::vector<std::string> command
             }});
 }
 
-void Sandbox::expect_progress(const char* what, Millis limit) { deadline_.after(limit, [this, what, limit] {
+void Sandbox::expect_progress(const char* what, Millis limit) {
+  deadline_.after(limit, [this, what, limit] {
     const std::string words = machine_->last_words();
     lose(cat("the guest did not ", what, " within ", format_duration(limit),
              words.empty() ? "" : "; its last words: ", printable(words)));

@@ -34,6 +34,7 @@ void PoolState::acquire(size_t pool, WaiterId waiter, Millis wait, TimePoint now
     const SlotId slot = wanted.warm.front();
     move(slot, Phase::leased);
     ++wanted.counts.hits;
+    if (!wanted.refill_at && wanted.counts.on_the_way() == 0) wanted.refill_at = now + kRefillDelay;
     return actions_.push_back({Kind::grant, pool, slot, waiter, true});
   }
   ++wanted.counts.misses;
@@ -108,6 +109,7 @@ void PoolState::advance(TimePoint now) {
   uint32_t busy = 0;
   for (Pool& pool : pools_) {
     if (pool.resting_until && *pool.resting_until <= now) pool.resting_until.reset();
+    if (pool.refill_at && (*pool.refill_at <= now || pool.warm.empty())) pool.refill_at.reset();
     busy += pool.counts.on_the_way();
   }
   for (; busy < parallel_starts_ && !draining_; ++busy) {
@@ -127,7 +129,8 @@ std::optional<size_t> PoolState::neediest_pool() const {
     const Pool& pool = pools_[i];
     const PoolCounts& counts = pool.counts;
     const uint32_t supply = counts.on_the_way() + counts.in(Phase::warm);
-    if (!counts.ready || pool.resting_until || counts.total() >= counts.max || supply >= counts.target + counts.waiting)
+    if (!counts.ready || pool.resting_until || pool.refill_at || counts.total() >= counts.max ||
+        supply >= counts.target + counts.waiting)
       continue;
     const bool reserve = supply >= counts.waiting;
     const std::pair<bool, uint64_t> rank{reserve,
@@ -144,7 +147,9 @@ std::optional<TimePoint> PoolState::next_wakeup() const {
   std::optional<TimePoint> earliest;
   if (!deadlines_.empty()) earliest = deadlines_.begin()->first;
   for (const Pool& pool : pools_) {
-    if (pool.resting_until && (!earliest || pool.resting_until < earliest)) earliest = pool.resting_until;
+    for (const auto& time : {pool.resting_until, pool.refill_at}) {
+      if (time && (!earliest || time < earliest)) earliest = time;
+    }
   }
   return earliest;
 }

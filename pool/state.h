@@ -54,6 +54,8 @@ class PoolState {
  public:
   static constexpr Millis kFirstBackOff{100};
   static constexpr Millis kLongestBackOff{10'000};
+  /// After a hit the caller's first command gets the CPU to itself for this long, unless the reserve is used up.
+  static constexpr Millis kRefillDelay{25};
 
   /// `parallel_starts` is shared by all pools; `queue_limit` applies to each.
   PoolState(uint32_t parallel_starts, uint32_t queue_limit)
@@ -92,6 +94,7 @@ class PoolState {
     std::set<WaiterId> queue;
     Millis back_off{0};
     std::optional<TimePoint> resting_until;
+    std::optional<TimePoint> refill_at;
   };
   struct Slot {
     size_t pool;

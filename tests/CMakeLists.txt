@@ -1,3 +1,25 @@
+find_package(Catch2 2 REQUIRED)
+include(Catch)
+
 add_library(sandpool_test_support STATIC support/daemon.cpp)
 target_link_libraries(sandpool_test_support PUBLIC sandpool_client)
 add_dependencies(sandpool_test_support sandpoold sandpool)
+
+function(add_suite name)
+  list(TRANSFORM ARGN PREPEND ${name}/ OUTPUT_VARIABLE sources)
+  add_executable(${name}-tests ${sources})
+  set_target_properties(${name}-tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+  target_compile_options(${name}-tests PRIVATE -O0)  # they wait far more than they compute
+  target_link_libraries(${name}-tests PRIVATE sandpool_test_support sandpool_pool Catch2::Catch2WithMain)
+endfunction()
+
+add_suite(unit agent.cpp cache.cpp config.cpp host.cpp link.cpp pool_state.cpp protocol.cpp)
+catch_discover_tests(unit-tests TEST_PREFIX "unit: " PROPERTIES LABELS unit TIMEOUT 120)
+
+# The conformance suite runs on real sandboxes of the back end that SANDPOOL_TEST_BACKEND names.
+add_suite(conformance background.cpp channel.cpp cli.cpp daemon.cpp exec.cpp files.cpp fixture.cpp leases.cpp
+                      templates.cpp wire.cpp)
+catch_discover_tests(conformance-tests TEST_PREFIX "conformance: "
+                     PROPERTIES LABELS conformance TIMEOUT 600 SKIP_RETURN_CODE 77)
+
+add_test(NAME layering COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/check-layering WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})

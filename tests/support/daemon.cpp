@@ -23,7 +23,8 @@ bool has_exited(const io::Child& child) {
 }  // namespace
 
 // The name holds what breaks careless quoting: in a shell, in QEMU's options, and by its length in a socket address.
-TempFolder::TempFolder() : path_(fs::canonical(fs::temp_directory_path()) / "sandpool, \"tést\" of a long name-XXXXXX") {
+TempFolder::TempFolder()
+    : path_(fs::canonical(fs::temp_directory_path()) / "sandpool, \"tést\" of a long name-XXXXXX") {
   if (mkdtemp(path_.data()) == nullptr) check(-1, "cannot make", path_);
 }
 
@@ -32,7 +33,9 @@ TempFolder::~TempFolder() {
   fs::remove_all(path_, ignored);
 }
 
-std::string program(std::string_view name) { return fs::read_symlink("/proc/self/exe").parent_path().parent_path() / "bin" / name; }
+std::string program(std::string_view name) {
+  return fs::read_symlink("/proc/self/exe").parent_path().parent_path() / "bin" / name;
+}
 
 bool eventually(const std::function<bool()>& condition, Millis limit) {
   for (const TimePoint deadline = Clock::now() + limit; !condition(); std::this_thread::sleep_for(Millis(10))) {
@@ -60,7 +63,8 @@ Daemon::Daemon(const std::string& config, std::vector<std::string> options) : op
 
 void Daemon::start() {
   const Fd log_file = open_file(folder_ / "log", O_WRONLY | O_CREAT | O_APPEND);
-  io::Launch launch{.argv = {program("sandpoold"), "--config", folder_ / "config.toml", "--socket", socket(), "--state-dir", folder_ / "state", "--backend", backend_under_test()},
+  io::Launch launch{.argv = {program("sandpoold"), "--config", folder_ / "config.toml", "--socket", socket(),
+                             "--state-dir", folder_ / "state", "--backend", backend_under_test()},
                     .env = io::inherited_environment(),
                     .fds = {-1, log_file.get(), log_file.get()}};
   launch.argv.insert(launch.argv.end(), options_.begin(), options_.end());
@@ -82,7 +86,8 @@ int Daemon::stop(int signal) {
 }
 
 int Daemon::wait_for_exit() {
-  if (!eventually([&] { return has_exited(child_.value()); })) throw Failure(Code::timeout, "sandpoold does not end: " + log());
+  if (!eventually([&] { return has_exited(child_.value()); }))
+    throw Failure(Code::timeout, "sandpoold does not end: " + log());
   const int code = child_.value().wait();
   child_.reset();
   return code;
@@ -94,7 +99,9 @@ Client Daemon::connect() const {
   return client;
 }
 
-uint64_t Daemon::count(std::string_view field) const { return connect().call("stats")["pools"].items().at(0)[field].number(); }
+uint64_t Daemon::count(std::string_view field) const {
+  return connect().call("stats")["pools"].items().at(0)[field].number();
+}
 
 bool Daemon::settle() const {
   Client client = connect();

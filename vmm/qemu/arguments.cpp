@@ -64,9 +64,10 @@ std::string kernel_options(const Setup& setup, uint64_t tsc_khz) {
       "transparent_hugepage=never init_on_alloc=0";
   if (setup.kvm) return options;
   // The emulator caches translated code by address, and timing loops are unreliable in it.
-  return cat(
-      options,
-      " norandmaps randomize_kstack_offset=off mitigations=off no_timer_check tsc=reliable tsc_early_khz=", tsc_khz);
+  return cat(options,
+             " norandmaps randomize_kstack_offset=off mitigations=off hardened_usercopy=off no_timer_check "
+             "tsc=reliable tsc_early_khz=",
+             tsc_khz);
 }
 
 }  // namespace

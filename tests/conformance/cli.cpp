@@ -1,0 +1,76 @@
+// The sandpool command, as a shell script would use it.
+#include "tests/conformance/fixture.h"
+
+namespace sandpool::testing {
+namespace {
+
+struct Terminal : Rig {
+  /// What a bash script prints on both streams.
+  std::string bash(const std::string& script) {
+    io::Launch launch{
+        {"/bin/bash", "-c", cat("PATH=\"$0:$PATH\" SANDPOOL_SOCKET=$1; export SANDPOOL_SOCKET; ", script, "\ntrue"),
+         parent_path(program("sandpool")), daemon().socket()},
+        io::inherited_environment(),
+        work.path()};
+    return io::run_tool(launch, {std::chrono::minutes(3)});
+  }
+
+  TempFolder work;
+};
+
+TEST_CASE_METHOD(Terminal, "the CLI passes on streams and arguments and the exit code") {
+  CHECK(bash("echo in | sandpool run -e A=1,2 -- sh -c 'cat; echo $A; echo err >&2; exit 7' 2>err; echo $?; cat err") ==
+        "in\n1,2\n7\nerr\n");
+  CHECK(bash("sandpool run -- printf '%s|' '[a,b]' '' --json --help --") == "[a,b]||--json|--help|--|");
+  CHECK(bash("sandpool run ls -d -- /tmp") == "/tmp\n");
+  CHECK(bash("sandpool run nope; echo $?") == "nope: command not found\n127\n");
+  CHECK_THAT(bash("sandpool run --timeout 0.2 -- sleep 500; echo $?"), Contains("timeout") && Contains("137"));
+  CHECK(bash("sandpool run yes | head -1; yes | sandpool run head -1") == "y\ny\n");
+  CHECK(bash(R"(sandpool --json run -- printf 'a\377' | grep -o '"stdout[^,]*')") ==
+        "\"stdout\":\"a\\ufffd\"\n\"stdout_hex\":\"61ff\"\n");
+}
+
+TEST_CASE_METHOD(Terminal, "the CLI manages a sandbox across commands") {
+  const std::string seen = bash(R"(
+    box=$(sandpool acquire -e MODE=fast -l job=$'7\e[2J' --ttl 10m)
+    sandpool exec $box -- sh -c 'echo $MODE'
+    sandpool ls | grep $box
+    sandpool stats
+    sandpool release $box
+    sandpool ls --json
+    sandpool exec $box --json -- true; echo $?)");
+  CHECK_THAT(seen, Contains("fast\n") && Contains("job=7\\x1b[2J") && Contains("HITS") &&
+                       Contains(R"({"sandboxes":[]})") && Contains(R"({"error":{"code":"not_found")") &&
+                       Contains("125\n"));
+}
+
+TEST_CASE_METHOD(Terminal, "cp copies folders both ways and follows no link out") {
+  CHECK(bash(cat("box=", box(), R"(
+    mkdir -p 'src/a b/empty' outside; head -c 1000000 /dev/urandom > 'src/a b/data'; echo 'echo hi' > src/run; chmod 755 src/run
+    ln -s ../outside src/link
+    sandpool cp src $box:/work && sandpool exec $box -- /work/run
+    sandpool cp $box:/work back && diff -r --no-dereference src back && stat -c %a back/run
+    echo piped | sandpool cp - $box:note && sandpool cp $box:note - && sandpool cp $box:note back && cat back/note
+    sandpool exec $box -- sh -c 'rm /work/link; mkdir /work/link; touch /work/link/planted'
+    sandpool cp $box:/work/. back 2>/dev/null; echo $?; ls outside
+    sandpool cp $box:/nope back/note 2>/dev/null; cat back/note)")) == "hi\n755\npiped\npiped\n125\npiped\n");
+}
+
+TEST_CASE_METHOD(Terminal, "the CLI explains itself and its own failures") {
+  for (const char* command : {"run", "acquire", "exec", "cp", "ls", "release", "stats", "doctor"}) {
+    CHECK_THAT(bash(cat("sandpool ", command, " --help")), Contains("Example:") && Contains("--json"));
+  }
+  CHECK_THAT(bash("sandpool rnu; echo $?"), Contains("did you mean 'run'?") && Contains("125"));
+  CHECK_THAT(bash("sandpool run --tiemout 1 -- true"), Contains("unknown option '--tiemout'"));
+  CHECK_THAT(bash("sandpool run --timeout soon -- true"), Contains("not a duration"));
+  CHECK_THAT(bash("sandpool run"), Contains("no command"));
+  CHECK_THAT(bash("sandpool ls --socket nowhere"), Contains("start sandpoold"));
+  CHECK_THAT(bash("sandpool doctor --json"), Contains(R"({"check":"daemon","status":"ok")"));
+  CHECK_THAT(bash("echo 'qemu.binary = \"/nowhere\"' > c.toml; sandpool doctor --config c.toml; echo $?"),
+             Contains("install the Debian package") && Contains("\n1\n"));
+  CHECK_THAT(bash("echo 'sockte = 1' > c.toml; sandpoold --config c.toml; echo $?"),
+             Contains("c.toml:1: sockte: unknown key") && Contains("\n1\n"));
+}
+
+}  // namespace
+}  // namespace sandpool::testing

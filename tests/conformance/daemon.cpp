@@ -1,0 +1,102 @@
+// The daemon's own life: its socket, its machines' deaths, and its own.
+#include <sys/stat.h>
+
+#include "tests/conformance/fixture.h"
+
+namespace sandpool::testing {
+namespace {
+
+std::string start_another(const std::string& socket, const std::string& state) {
+  return refusal([&] {
+    io::run_tool({{program("sandpoold"), "--socket", socket, "--state-dir", state}, io::inherited_environment()});
+  });
+}
+
+TEST_CASE_METHOD(Rig, "the socket is private and belongs to one daemon") {
+  struct stat status {};
+  REQUIRE(stat(daemon().socket().c_str(), &status) == 0);
+  CHECK((status.st_mode & ACCESSPERMS) == 0600);
+  const TempFolder other;
+  write_text(other / "precious", "data");
+  CHECK_THAT(start_another(daemon().socket(), other / "state"), Contains("already listens"));
+  CHECK_THAT(start_another(other / "socket", daemon().folder() / "state"), Contains("another daemon uses"));
+  CHECK_THAT(start_another(other / "precious", other / "state"), Contains("not a socket"));
+  CHECK(read_text(other / "precious") == "data");
+  write_text(other / "state/format", "sandpool state 2\n");
+  CHECK_THAT(start_another(other / "socket", other / "state"), Contains("upgrade sandpool"));
+  CHECK(output("echo undisturbed") == "undisturbed\n");
+}
+
+TEST_CASE("the log is structured and warns of emulation") {
+  Rig rig("log.format = 'json'\ntemplates.default.warm = 0");
+  const bool emulated = rig.client().call("stats")["isolation"].text() == "emulated";
+  REQUIRE(rig.daemon().stop(SIGINT) == 0);
+  const std::string log = rig.daemon().log();
+  CHECK_THAT(log, Contains(R"("level":"info","msg":"template ready","template":"default"})"));
+  CHECK((log.find("not a hardware boundary") != std::string::npos) == emulated);
+}
+
+TEST_CASE_METHOD(Rig, "a dead warm machine is replaced") {
+  const pid_t first = daemon().machines().at(0);
+  kill(first, SIGKILL);
+  CHECK(eventually([&] { return daemon().count("failures") == 1; }));
+  REQUIRE(daemon().settle());
+  CHECK(daemon().machines().at(0) != first);
+  CHECK_THAT(client().call("stats")["pools"].items().at(0)["last_failure"].text(), Contains("SIGKILL"));
+  CHECK(client().acquire().warm);
+}
+
+TEST_CASE("a frozen machine is given up") {
+  Rig rig("limits.agent_timeout = '3s'\ntemplates.default.warm = 0");
+  rig.box();
+  kill(static_cast<pid_t>(rig.client().call("list")["sandboxes"].items().at(0)["host_pid"].number()), SIGSTOP);
+  CHECK_THAT(refusal([&] { rig.sh("true"); }), Contains("sandbox_lost") && Contains("did not answer"));
+}
+
+TEST_CASE("nothing is orphaned when the daemon is killed") {
+  Rig rig("templates.default.warm = 1");
+  for (int i = 0; i < 3; ++i) rig.client().call("acquire", {{"detached", true}});
+  write_text(rig.daemon().folder() / "state/sandboxes/notes", "");
+  CHECK(rig.daemon().stop(SIGKILL) == 137);
+  CHECK(eventually([&] { return rig.daemon().machines().empty(); }));
+  CHECK(rig.daemon().machine_folders().size() >= 4);
+
+  rig.daemon().start();
+  CHECK(rig.daemon().connect().call("list")["sandboxes"].items().empty());
+  CHECK(std::remove((rig.daemon().folder() / "state/sandboxes/notes").c_str()) ==
+        0);  // it removes only what is its own
+}
+
+TEST_CASE("SIGTERM lets open requests finish and refuses new ones") {
+  Rig rig("limits.drain = '5m'\ntemplates.default = {warm = 1, max = 1}");
+  const auto command = rig.start("echo up; cat > /dev/null; exit 5", {{"stdin_open", true}});
+  const auto queued = rig.client().submit("acquire");
+  rig.client().call("ping");
+  kill(rig.daemon().pid(), SIGTERM);
+  CHECK(error_of([&] { rig.client().wait(queued); }).code == Code::shutting_down);
+  CHECK(error_of([&] { rig.sh("true"); }).code == Code::shutting_down);
+  CHECK(error_of([&] { rig.daemon().connect(); }).code == Code::unavailable);
+  rig.client().call("send", {{"request", command}, {"eof", true}});
+  CHECK(rig.client().wait(command)["exit_code"].number() == 5);
+  CHECK(rig.daemon().wait_for_exit() == 0);
+}
+
+TEST_CASE("a drain ends at its deadline or at a second signal") {
+  const bool second_signal = GENERATE(false, true);
+  Rig rig(cat("limits.drain = '", second_signal ? "1h" : "200ms", "'\ntemplates.default.warm = 1"));
+  const auto command = rig.start("echo up; sleep 500");
+  kill(rig.daemon().pid(), SIGTERM);
+  if (second_signal) kill(rig.daemon().pid(), SIGINT);
+  CHECK_THAT(refusal([&] { rig.client().wait(command); }), Contains("sandbox_lost") && Contains("shut down"));
+  CHECK(rig.daemon().wait_for_exit() == 0);
+}
+
+TEST_CASE("connections beyond the limit are told so") {
+  Rig rig("limits.connections = 4\ntemplates.default.warm = 0");
+  const std::array<RawClient, 3> others{RawClient(rig.daemon()), RawClient(rig.daemon()), RawClient(rig.daemon())};
+  CHECK(error_of([&] { rig.daemon().connect().call("ping"); }).code == Code::overloaded);
+  rig.client().call("ping");
+}
+
+}  // namespace
+}  // namespace sandpool::testing

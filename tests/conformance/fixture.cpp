@@ -1,0 +1,149 @@
+#include "tests/conformance/fixture.h"
+
+#include <poll.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include "io/host.h"
+#include "io/unix_socket.h"
+#include "vmm/machine.h"
+
+namespace sandpool::testing {
+
+void skip(const std::string& reason) {
+  std::puts(("skipped: " + reason).c_str());
+  std::fflush(stdout);
+  std::_Exit(77);
+}
+
+void require_backend() {
+  if (const std::string problem = io::io_uring_problem(); !problem.empty()) skip(problem);
+  try {
+    vmm::make_backend({.backend = backend_under_test()});
+  } catch (const Failure& failure) {
+    skip(failure.what());
+  }
+}
+
+Map shell(const std::string& script, Map more) {
+  more.emplace_back("argv", Array{"sh", "-c", script});
+  return more;
+}
+
+Rig::Rig(const std::string& config, std::vector<std::string> options) {
+  require_backend();
+  daemon_.emplace(config, std::move(options));
+  const bool filled = daemon().settle();
+  INFO(daemon().log());
+  REQUIRE(filled);
+  first_pid_ = daemon().pid();
+  first_descriptors_ = descriptors();
+  client_ = daemon().connect();
+}
+
+Rig::~Rig() {
+  try {
+    check_for_leaks();
+  } catch (const std::exception& exception) {
+    FAIL_CHECK("the leak check failed: " << exception.what());
+  }
+}
+
+/// Counted from the far side of a connection of its own, once every other has gone.
+size_t Rig::descriptors() {
+  Client probe = daemon().connect();
+  CHECK(eventually([&] { return probe.call("stats")["connections"].number() == 1; }));
+  return names_in(cat("/proc/", daemon().pid(), "/fd")).size();
+}
+
+void Rig::check_for_leaks() {
+  client_.reset();
+  if (daemon().running()) {
+    CHECK(daemon().settle());
+    size_t warm = 0;
+    const Value stats = daemon().connect().call("stats");
+    for (const Value& pool : stats["pools"].items()) warm += pool["warm"].number();
+    CHECK(daemon().machines().size() == warm);
+    CHECK(daemon().machine_folders().size() == warm);
+    if (daemon().pid() == first_pid_)
+      CHECK(eventually([&] { return descriptors() <= first_descriptors_; }, std::chrono::seconds(10)));
+    const int exit_code = daemon().stop(SIGTERM);  // the sanitizers report leaked memory here
+    INFO(daemon().log());
+    CHECK(exit_code == 0);
+  }
+  CHECK(daemon().machines().empty());
+  CHECK(daemon().machine_folders().empty());
+  CHECK(access(daemon().socket().c_str(), F_OK) != 0);
+}
+
+const std::string& Rig::box() {
+  if (box_.empty()) box_ = client().acquire().sandbox;
+  return box_;
+}
+
+Client::RequestId Rig::submit(std::string_view op, Map arguments, Client::OnOutput on_output) {
+  arguments.emplace_back("sandbox", box());
+  return client().submit(op, std::move(arguments), std::move(on_output));
+}
+
+ExecResult Rig::sh(const std::string& script, Map more) {
+  return protocol::from_result<ExecResult>(call("exec", shell(script, std::move(more))));
+}
+
+std::string Rig::output(const std::string& script, Map more) {
+  const ExecResult result = sh(script, std::move(more));
+  INFO(script << ": " << result.err.data);
+  REQUIRE(result.exit_code == 0);
+  return result.out.data;
+}
+
+Client::RequestId Rig::start(const std::string& script, Map more) {
+  more.emplace_back("stream", true);
+  const auto printed = std::make_shared<bool>(false);
+  const auto id =
+      submit("exec", shell(script, std::move(more)), [printed](auto /*event*/, auto /*data*/) { *printed = true; });
+  client().wait_until([&] { return *printed || client().done(id); });
+  return id;
+}
+
+uint64_t Rig::peak_memory() {
+  const std::string status = read_text(cat("/proc/", daemon().pid(), "/status"));
+  return std::stoull(status.substr(status.find("VmHWM:") + 6)) * kKiB;
+}
+
+RawClient::RawClient(const Daemon& daemon) : socket_(io::connect_to(daemon.socket(), std::chrono::seconds(10))) {}
+
+void RawClient::write(std::string_view bytes) {
+  while (!bytes.empty())
+    bytes.remove_prefix(check(::send(socket_.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL), "cannot send"));
+}
+
+void RawClient::send(const Map& frame) {
+  std::string bytes;
+  protocol::append_frame(bytes, frame);
+  write(bytes);
+}
+
+void RawClient::half_close() { shutdown(socket_.get(), SHUT_WR); }
+
+Value RawClient::receive() {
+  std::string buffer(64 * kKiB, '\0');
+  while (true) {
+    if (auto frame = frames_.next()) return std::move(frame->message.value());
+    pollfd readable{socket_.get(), POLLIN, 0};
+    if (poll(&readable, 1, 120'000) != 1) FAIL("the daemon does not answer");
+    const ssize_t got = read(socket_.get(), buffer.data(), buffer.size());
+    if (got <= 0) return {};
+    frames_.feed({buffer.data(), static_cast<size_t>(got)});
+  }
+}
+
+Value RawClient::reply_to(uint64_t id) {
+  while (!replies_.contains(id)) {
+    const Value frame = receive();
+    if (frame["event"].is_nil()) replies_[frame["id"].number()] = frame;
+  }
+  return replies_.extract(id).mapped();
+}
+
+}  // namespace sandpool::testing

@@ -1,0 +1,77 @@
+// A daemon with real sandboxes for one test, and the check that the test leaked nothing.
+#pragma once
+
+#include "tests/support/checks.h"
+#include "tests/support/daemon.h"
+
+namespace sandpool::testing {
+
+using protocol::Array;
+using protocol::Bytes;
+using protocol::ExecResult;
+using protocol::Map;
+using protocol::Value;
+
+/// Ends the test program with the code that CTest reports as a skip.
+[[noreturn]] void skip(const std::string& reason);
+/// Skips if the back end under test cannot run here.
+void require_backend();
+
+Map shell(const std::string& script, Map more = {});
+
+class Rig {
+ public:
+  explicit Rig(const std::string& config = "templates.default.warm = 1", std::vector<std::string> options = {});
+  Rig(const Rig&) = delete;
+  Rig& operator=(const Rig&) = delete;
+  ~Rig();
+
+  Daemon& daemon() { return daemon_.value(); }
+  Client& client() { return client_.value(); }
+  /// A sandbox of `client()`, acquired on first use.
+  const std::string& box();
+
+  /// An op in `box()`.
+  Client::RequestId submit(std::string_view op, Map arguments = {}, Client::OnOutput on_output = {});
+  Value call(std::string_view op, Map arguments = {}) { return client().wait(submit(op, std::move(arguments))); }
+  ExecResult sh(const std::string& script, Map more = {});
+  /// The stdout of a script that must succeed.
+  std::string output(const std::string& script, Map more = {});
+  /// Returns once a command that runs `script` has printed something.
+  Client::RequestId start(const std::string& script, Map more = {});
+  bool runs(const std::string& process_name) { return sh("pgrep -x " + process_name).exit_code == 0; }
+
+  /// The daemon's own memory at its highest, in bytes.
+  uint64_t peak_memory();
+
+ private:
+  size_t descriptors();
+  void check_for_leaks();
+
+  std::optional<Daemon> daemon_;
+  std::optional<Client> client_;
+  std::string box_;
+  pid_t first_pid_ = 0;
+  size_t first_descriptors_ = 0;
+};
+
+/// A connection that sends whatever bytes a test likes.
+class RawClient {
+ public:
+  explicit RawClient(const Daemon& daemon);
+
+  void write(std::string_view bytes);
+  void send(const Map& frame);
+  void half_close();
+  /// Nil at the end of the connection.
+  Value receive();
+  /// Skips events, and keeps other replies for later.
+  Value reply_to(uint64_t id);
+
+ private:
+  Fd socket_;
+  protocol::FrameReader frames_;
+  std::map<uint64_t, Value> replies_;
+};
+
+}  // namespace sandpool::testing

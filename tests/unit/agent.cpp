@@ -1,0 +1,110 @@
+// The daemon's side of the channel, against a scripted guest that does not always keep the rules.
+#include "pool/agent.h"
+
+#include "io/unix_socket.h"
+#include "protocol/replies.h"
+#include "tests/support/checks.h"
+
+namespace sandpool::testing {
+namespace {
+
+using protocol::Map;
+namespace wire = protocol::guest;
+
+struct ScriptedGuest {
+  ScriptedGuest() {
+    auto ends = io::socket_pair();
+    stream.emplace(loop, std::move(ends.second),
+                   io::Stream::Events{.on_data = [this](std::string_view bytes) { receive(bytes); },
+                                      .on_end = [] {},
+                                      .on_broken = [] {},
+                                      .gather = [this](std::string& out) { link.take_wire(out); }});
+    agent.emplace(loop, pool::Agent::Events{[&](const auto& done) { done(std::move(ends.first)); },
+                                            [this](const std::string& why) { lost = why; }});
+  }
+
+  void receive(std::string_view bytes) {
+    frames.feed(link.receive(bytes).bytes);
+    while (auto frame = frames.next()) heard.emplace_back(frame->message.value());
+    stream.value().output();
+  }
+
+  void say(const Map& frame) {
+    std::string bytes;
+    protocol::append_frame(bytes, frame);
+    link.send(bytes);
+    stream.value().output();
+  }
+
+  void hear(size_t count) {
+    loop.run_until([&] { return heard.size() >= count; });
+  }
+  std::string why_lost() {
+    loop.run_until([&] { return !lost.empty(); });
+    return lost;
+  }
+  pool::Agent& host() { return agent.value(); }
+
+  io::Loop loop;
+  protocol::Link link{protocol::Link::Role::guest};
+  protocol::FrameReader frames;
+  std::vector<protocol::Value> heard;
+  std::string lost;
+  std::optional<io::Stream> stream;
+  std::optional<pool::Agent> agent;
+};
+
+TEST_CASE_METHOD(ScriptedGuest, "calls made in one turn leave in one write") {
+  for (int i = 0; i < 100; ++i) host().call("ping", {}, {});
+  hear(100);
+  CHECK(host().counters().frames_sent == 100);
+  CHECK(host().counters().writes == 1);
+}
+
+TEST_CASE_METHOD(ScriptedGuest, "input stops at the credit that the guest gave") {
+  bool room = false;
+  const auto id = host().call("exec", {}, {.on_input_room = [&] { room = true; }});
+  const std::string plenty(4 * kMiB, 'x');
+  CHECK(host().write(id, plenty) == wire::kInputWindow);
+  CHECK(host().write(id, plenty) == 0);
+  hear(1);
+  say({{"id", id}, {"event", "credit"}, {"bytes", UINT64_MAX}});
+  loop.run_until([&] { return room; });
+  CHECK(host().write(id, plenty) == wire::kMaxInputWindow);
+}
+
+TEST_CASE_METHOD(ScriptedGuest, "a guest that floods past its credit is lost") {
+  size_t received = 0;
+  const auto id = host().call(
+      "exec", {}, {.on_output = [&](std::string_view /*event*/, const std::string& data) { received += data.size(); }});
+  hear(1);
+  for (int i = 0; i < 10; ++i) say(protocol::event_frame(id, "stdout", std::string(wire::kMaxChunk, 'x')));
+  CHECK_THAT(why_lost(), Contains("more than its credit"));
+  CHECK(received <= wire::kOutputWindow);
+}
+
+TEST_CASE_METHOD(ScriptedGuest, "a guest that talks nonsense is lost") {
+  host().call("ping", {}, {});
+  hear(1);
+  say(GENERATE(Map{{"id", 99}, {"result", Map{}}}, Map{{"id", 1}}, Map{{"id", "x"}},
+               Map{{"id", 1}, {"event", "other"}}));
+  CHECK_THAT(why_lost(), Contains("broke the protocol"));
+}
+
+TEST_CASE_METHOD(ScriptedGuest, "a silent guest is lost") {
+  host().expect_heartbeat(Millis(30));
+  CHECK_THAT(why_lost(), Contains("did not answer"));
+}
+
+TEST_CASE_METHOD(ScriptedGuest, "transfers beyond the limit wait their turn") {
+  for (size_t i = 0; i <= pool::Agent::kMaxTransfers; ++i) host().call("read_file", {}, {});
+  host().call("ping", {}, {});
+  hear(pool::Agent::kMaxTransfers + 1);
+  CHECK(heard.back()["op"].text() == "ping");
+  say(protocol::result_frame(1, Map{}));
+  hear(pool::Agent::kMaxTransfers + 2);
+  CHECK(heard.back()["id"].number() == pool::Agent::kMaxTransfers + 1);
+}
+
+}  // namespace
+}  // namespace sandpool::testing

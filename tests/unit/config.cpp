@@ -1,0 +1,79 @@
+// Configuration files, and the text and units that they are made of.
+#include "core/config.h"
+
+#include "tests/support/checks.h"
+
+namespace sandpool::testing {
+namespace {
+
+Config parse(std::string_view text) { return parse_config(text, "/etc/my pool/sandpool.toml"); }
+
+TEST_CASE("an empty configuration serves the default template") {
+  const Config config = parse("");
+  REQUIRE(config.templates.size() == 1);
+  CHECK(config.templates[0].name == "default");
+  CHECK(config.socket_mode == 0600);
+}
+
+TEST_CASE("a configuration reads the same with a byte-order mark and CRLF") {
+  const std::string start = GENERATE("", "\xef\xbb\xbf");
+  const std::string end = GENERATE("\n", "\r\n");
+  const Config config =
+      parse(cat(start, "state_dir = 'é, x'", end, "[limits]", end, "ttl = '1.5m'", end, "[templates.big]", end,
+                "memory = '512M'", end, "warm = 40", end, "env.A = 'b'", end));
+  CHECK(config.state_dir == "/etc/my pool/é, x");
+  CHECK(config.limits.ttl == Millis(90'000));
+  REQUIRE(config.templates.size() == 1);
+  CHECK(config.templates[0].memory == 512 * kMiB);
+  CHECK(config.templates[0].max == 40);
+  CHECK(config.templates[0].env.at("A") == "b");
+}
+
+TEST_CASE("a configuration error names the file and line and key") {
+  const auto [text, expected] = GENERATE(table<const char*, const char*>({
+      {"\n[templates.a]\nmemroy = '1G'", "sandpool.toml:3: templates.a.memroy: unknown key; did you mean 'memory'?"},
+      {"[templates.a]\nwarm = 'two'", ":2: templates.a.warm: must be a whole number"},
+      {"[templates.a]\nwarm = -1", ":2: templates.a.warm: must be a whole number"},
+      {"[templates.a]\nwarm = 5\nmax = 2", ":2: templates.a.warm: is more than max"},
+      {"[templates.a]\nmemory = 512", ":2: templates.a.memory: must be a size"},
+      {"[templates.a]\nmemory = '1M'", "from 128 MiB"},
+      {"[templates.a]\npackages = ['--hook=x']", ":2: templates.a.packages: '--hook=x' is not the name"},
+      {"[templates.'../x']", ":1: templates.../x: a template's name"},
+      {"[limits]\nttl = '5 parsecs'", ":2: limits.ttl: must be a duration"},
+      {"backend = 'qmeu'", ":1: backend: unknown value 'qmeu'; did you mean 'qemu'?"},
+      {"version = 2", ":1: version: this sandpool reads version 1"},
+      {"limits = 3", ":1: limits: must be a table"},
+      {"\nsocket = /run/x", ":2: 'socket = /run/x'"},
+      {"\xff\xfe", "UTF-16"},
+  }));
+  CHECK_THAT(refusal([text = text] { parse(text); }), Contains(expected));
+}
+
+TEST_CASE("options override the sizes of every template") {
+  Config config = parse("");
+  override_sizes(config, {}, 1);
+  CHECK(config.templates[0].warm == 1);
+  override_sizes(config, 50, {});
+  CHECK(config.templates[0].max == 50);
+  CHECK_THAT(refusal([&] { override_sizes(config, 3, 2); }), Contains("--warm 3 is more than --max 2"));
+}
+
+TEST_CASE("sizes and durations parse as people write them") {
+  for (const char* text : {"512M", "512MiB", "512 mb", "0.5G", "524288K"}) CHECK(parse_size(text) == 512 * kMiB);
+  for (const char* text : {"", "512", "-1M", "M", "1e9M", "nanM", "99999999999T", "1,5G"})
+    CHECK_FALSE(parse_size(text));
+  CHECK(parse_duration("250ms") == Millis(250));
+  CHECK(parse_duration("2h") == Millis(7'200'000));
+  CHECK_FALSE(parse_duration("366d"));
+  CHECK(format_duration(Millis(1500)) == "1.5s");
+}
+
+TEST_CASE("untrusted text cannot drive a terminal") {
+  CHECK(printable("é\x1b[2J\n\xff\xc2\x9b") == "é\\x1b[2J\\n\\xff\\xc2\\x9b");
+  for (const char* text : {"\xc0\x80", "\xed\xa0\x80", "\xf4\x90\x80\x80", "\xe2\x82"}) CHECK_FALSE(is_utf8(text));
+  CHECK(is_utf8("a€\xf0\x9f\x98\x80"));
+  CHECK(quote(std::string(100'000, 'x')).size() < 300);
+}
+
+}  // namespace
+}  // namespace sandpool::testing

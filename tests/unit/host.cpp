@@ -1,0 +1,64 @@
+// The launcher, and the host files behind machines.
+#include "io/host.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "tests/support/checks.h"
+#include "tests/support/daemon.h"
+#include "vmm/storage.h"
+
+namespace sandpool::testing {
+namespace {
+
+TEST_CASE("a child gets the descriptors that it is passed and no others") {
+  const Fd stray(open("/dev/zero", O_RDONLY));
+  const Fd passed = open_file("/dev/full", O_RDONLY);
+  CHECK(io::run_tool({.argv = {"/bin/sh", "-c", "ls /proc/$$/fd; readlink /proc/$$/fd/3; pwd"},
+                      .folder = "/usr",
+                      .fds = {-1, -1, -1, passed.get()}}) == "0\n1\n2\n3\n/dev/full\n/usr\n");
+}
+
+TEST_CASE("a tool that fails says why") {
+  CHECK_THAT(refusal([] { io::run_tool({{"/nowhere"}}); }), Contains("cannot run /nowhere: No such file"));
+  CHECK_THAT(refusal([] {
+               io::run_tool({{"/bin/sh", "-c", "echo oh no >&2; exit 3"}});
+             }),
+             Contains("exited with code 3: oh no"));
+  CHECK(error_of([] { io::run_tool({{"/bin/sleep", "100"}}, {Millis(1)}); }).code == Code::timeout);
+}
+
+TEST_CASE("KVM counts only with hardware virtualisation") {
+  CHECK(io::has_hardware_virtualisation("flags\t\t: fpu svm lm\n"));
+  CHECK(io::has_hardware_virtualisation("model\t: 1\nflags\t\t: fpu vmx\n"));
+  CHECK_FALSE(io::has_hardware_virtualisation("model name\t: svm\nflags\t\t: fpu svm_lock hypervisor\n"));
+}
+
+TEST_CASE("a sealed copy cannot be changed through a writable descriptor") {
+  const TempFolder folder;
+  write_text(folder / "memory", "template");
+  const Fd sealed = vmm::sealed_copy(folder / "memory");
+  const std::string path = cat("/proc/self/fd/", sealed.get());
+  const Fd writable = open_file(path, O_RDWR);
+  CHECK(pwrite(writable.get(), "x", 1, 0) == -1);
+  CHECK(ftruncate(writable.get(), 0) == -1);
+  CHECK(mmap(nullptr, 8, PROT_WRITE, MAP_SHARED, writable.get(), 0) == MAP_FAILED);
+  CHECK(read_text(path) == "template");
+}
+
+TEST_CASE("a cloned disk has the same bytes and stays sparse") {
+  const TempFolder folder;
+  const std::string contents = cat("head", std::string(8 * kMiB, '\0'), "tail", std::string(kMiB, '\0'));
+  write_text(folder / "disk", contents);
+  vmm::punch_zeros(folder / "disk");
+  vmm::DiskCloner(folder / "disk").clone_to(folder / "clone");
+  CHECK((read_text(folder / "clone") == contents));
+  struct stat status {};
+  REQUIRE(stat((folder / "clone").c_str(), &status) == 0);
+  CHECK(status.st_blocks < 1024);
+}
+
+}  // namespace
+}  // namespace sandpool::testing

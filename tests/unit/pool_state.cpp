@@ -1,0 +1,244 @@
+// The pool's state machine, on a fake clock with fake machines.
+#include "pool/state.h"
+#include "tests/support/checks.h"
+
+namespace sandpool::testing {
+namespace {
+
+using namespace pool;
+using Kind = Action::Kind;
+
+/// Carries out actions on a model of its own, and checks each against the rules.
+struct World {
+  struct Machine {
+    size_t pool;
+    Phase phase;
+  };
+  struct Caller {
+    size_t pool;
+    TimePoint deadline;
+  };
+
+  World(uint32_t parallel_starts, uint32_t queue)
+      : state(parallel_starts, queue), parallel(parallel_starts), queue_limit(queue) {}
+
+  void add_pool(uint32_t target, uint32_t max) { state.template_ready(state.add_pool(cat("t", pools++), target, max)); }
+
+  static void expect(bool rule, const char* name) {
+    if (!rule) FAIL(name);
+  }
+
+  void apply(const Action& action) {
+    if (action.kind == Kind::start) {
+      expect(machines.emplace(action.slot, Machine{action.pool, Phase::starting}).second, "a slot is used once");
+    } else if (action.kind == Kind::prime) {
+      expect(std::exchange(machines.at(action.slot).phase, Phase::priming) == Phase::starting,
+             "only a new machine is primed");
+    } else if (action.kind == Kind::stop) {
+      expect(std::exchange(machines.at(action.slot).phase, Phase::stopping) != Phase::stopping,
+             "a machine is stopped once");
+      expect(!held.contains(action.slot), "a held sandbox is not stopped");
+    } else {
+      answer(action);
+    }
+  }
+
+  void answer(const Action& action) {
+    const auto caller = callers.extract(action.waiter);
+    expect(!caller.empty(), "a caller is answered once");
+    if (action.kind == Kind::refuse) {
+      expect(action.error.code != Code::timeout || now >= caller.mapped().deadline, "no early timeout");
+      return refusals.push_back(action.error);
+    }
+    Machine& machine = machines.at(action.slot);
+    expect(ever_granted.insert(action.slot).second, "never one sandbox for two callers");
+    expect(machine.pool == caller.mapped().pool && machine.phase != Phase::stopping,
+           "a live sandbox of the right template");
+    expect(!action.hit || machine.phase == Phase::warm, "a hit is primed");
+    for (const auto& [id, other] : callers)
+      expect(other.pool != machine.pool || id > action.waiter, "first come, first served");
+    machine.phase = Phase::leased;
+    held.insert(action.slot);
+  }
+
+  void settle() {
+    state.advance(now);
+    while (const auto action = state.next_action()) apply(*action);
+    uint32_t busy = 0;
+    for (size_t pool = 0; pool < pools; ++pool) {
+      std::array<uint32_t, 5> phases{};
+      for (const auto& entry : machines)
+        phases.at(static_cast<size_t>(entry.second.phase)) += entry.second.pool == pool ? 1 : 0;
+      const PoolCounts& counts = state.counts(pool);
+      expect(counts.phases == phases, "no machine is lost or invented");
+      expect(counts.total() <= counts.max && counts.waiting <= queue_limit, "the limits hold");
+      expect(counts.waiting == 0 || counts.in(Phase::warm) == 0, "nobody waits beside a warm sandbox");
+      busy += counts.on_the_way();
+    }
+    expect(busy <= parallel, "starts are bounded");
+    for (const auto& entry : callers)
+      expect(state.next_wakeup() <= entry.second.deadline && entry.second.deadline > now, "no deadline is missed");
+  }
+
+  WaiterId acquire(size_t pool, Millis wait) {
+    callers[++last_caller] = {pool, now + wait};
+    state.acquire(pool, last_caller, wait, now);
+    settle();
+    return last_caller;
+  }
+
+  /// Takes a machine one step along its life.
+  void step(SlotId slot) {
+    switch (machines.at(slot).phase) {
+      case Phase::starting:
+        state.restored(slot);
+        break;
+      case Phase::priming:
+        machines.at(slot).phase = Phase::warm;
+        state.primed(slot);
+        break;
+      case Phase::leased:
+        held.erase(slot);
+        state.release(slot);
+        break;
+      case Phase::stopping:
+        machines.erase(slot);
+        state.stopped(slot);
+        break;
+      case Phase::warm:
+        break;
+    }
+    settle();
+  }
+
+  void kill(SlotId slot) {
+    held.erase(slot);
+    state.failed(slot, "it crashed", now);
+    settle();
+  }
+
+  void run_to_rest() {
+    for (int round = 0; round < 200; ++round) {
+      now = state.next_wakeup().value_or(now);
+      settle();
+      for (const auto& entry : std::map(machines)) step(entry.first);
+    }
+  }
+
+  PoolState state;
+  uint32_t parallel;
+  uint32_t queue_limit;
+  size_t pools = 0;
+  TimePoint now;
+  WaiterId last_caller = 0;
+  std::map<SlotId, Machine> machines;
+  std::map<WaiterId, Caller> callers;
+  std::set<SlotId> held;
+  std::set<SlotId> ever_granted;
+  std::vector<Error> refusals;
+};
+
+void random_event(World& world, Dice& dice) {
+  const auto any = [&](const auto& map) {
+    return std::next(map.begin(), static_cast<long>(dice.below(map.size())))->first;
+  };
+  const size_t choice = dice.below(20);
+  if (choice < 4) {
+    world.acquire(dice.below(world.pools), Millis(dice.below(3) * dice.below(500)));
+  } else if (choice < 5 && !world.callers.empty()) {
+    world.state.cancel(world.callers.extract(any(world.callers)).key());
+  } else if (choice < 6 && !world.machines.empty()) {
+    world.kill(any(world.machines));
+  } else if (choice < 17 && !world.machines.empty()) {
+    world.step(any(world.machines));
+  } else {
+    world.now += Millis(dice.below(100));
+  }
+  world.settle();
+}
+
+TEST_CASE("the pool keeps its promises under seeded random schedules") {
+  const int seed = GENERATE(range(0, 150));
+  CAPTURE(seed);
+  Dice dice(seed);
+  World world(1 + dice.below(4), dice.below(8));
+  for (size_t left = 1 + dice.below(3); left > 0; --left) {
+    const uint32_t max = 1 + dice.below(6);
+    world.add_pool(dice.below(max + 1), max);
+  }
+  const bool drain = seed % 3 == 0;
+  for (int i = 0; i < 600; ++i) {
+    if (drain && i == 550) {
+      world.state.drain();
+      world.settle();
+    }
+    random_event(world, dice);
+  }
+  world.run_to_rest();
+  CHECK(world.callers.empty());
+  for (size_t pool = 0; pool < world.pools; ++pool) {
+    const PoolCounts& counts = world.state.counts(pool);
+    CHECK(counts.in(Phase::warm) == (drain ? 0 : counts.target));
+    CHECK(counts.total() == counts.in(Phase::warm));
+  }
+}
+
+TEST_CASE("failed starts back off and a success resets the delay") {
+  World world(1, 1);
+  world.add_pool(1, 1);
+  world.settle();
+  const auto fail_once = [&] {
+    const SlotId slot = world.machines.begin()->first;
+    world.kill(slot);
+    world.step(slot);
+    CHECK(world.machines.empty());
+    const Millis delay = elapsed(world.now, world.state.next_wakeup().value());
+    world.now += delay;
+    world.settle();
+    return delay.count();
+  };
+  for (const int expected : {100, 200, 400, 800, 1600, 3200, 6400, 10'000, 10'000}) CHECK(fail_once() == expected);
+  world.run_to_rest();
+  CHECK(fail_once() == 100);
+}
+
+TEST_CASE("a refusal states the counts and the last failure") {
+  World world(1, 1);
+  world.add_pool(0, 1);
+  world.acquire(0, Millis(50));
+  world.kill(1);
+  world.acquire(0, Millis(50));
+  world.now += Millis(50);
+  world.settle();
+  REQUIRE(world.refusals.size() == 2);
+  CHECK(world.refusals[0].code == Code::overloaded);
+  CHECK(world.refusals[1].code == Code::timeout);
+  CHECK_THAT(world.refusals[1].message, Contains("0 leased and 1 waiting, with a max of 1") && Contains("it crashed"));
+}
+
+TEST_CASE("a waiting caller comes before the reserve of another template") {
+  World world(1, 4);
+  world.add_pool(4, 4);
+  world.add_pool(0, 4);
+  world.settle();
+  world.acquire(1, Millis(1000));
+  world.step(1);
+  world.step(1);
+  CHECK(world.machines.at(2).pool == 1);
+  world.step(2);
+  CHECK(world.held.contains(2));  // with no priming
+}
+
+TEST_CASE("refill waits briefly after a hit unless the reserve is used up") {
+  World world(4, 4);
+  world.add_pool(2, 8);
+  world.run_to_rest();
+  world.acquire(0, Millis(0));
+  CHECK(world.state.counts(0).on_the_way() == 0);
+  CHECK(world.state.next_wakeup() == world.now + PoolState::kRefillDelay);
+  world.acquire(0, Millis(0));
+  CHECK(world.state.counts(0).on_the_way() == 2);
+}
+
+}  // namespace
+}  // namespace sandpool::testing
