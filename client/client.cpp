@@ -125,6 +125,7 @@ Value Client::feed(RequestId id, int fd) {
     // Its callback may refer to what the exception is about to destroy, and nobody will collect its reply.
     open_.erase(id);
     open_.erase(submit("cancel", {{"request", id}}));
+    flush();
     throw;
   }
   return std::move(finished_.extract(id).mapped().value());
@@ -143,12 +144,15 @@ void Client::send_input(RequestId id, std::string data, bool last) {
   open_sends_.insert(send);
 }
 
+void Client::flush() {
+  if (unsent_.empty()) return;
+  const ssize_t sent = send(socket_.get(), unsent_.view().data(), unsent_.size(), MSG_DONTWAIT | MSG_NOSIGNAL);
+  if (sent > 0) unsent_.consume(sent);
+  if (sent < 0 && errno != EAGAIN && errno != EINTR) unsent_.clear();  // what the daemon said last tells why
+}
+
 bool Client::step(int also_fd) {
-  if (!unsent_.empty()) {
-    const ssize_t sent = send(socket_.get(), unsent_.view().data(), unsent_.size(), MSG_DONTWAIT | MSG_NOSIGNAL);
-    if (sent > 0) unsent_.consume(sent);
-    if (sent < 0 && errno != EAGAIN && errno != EINTR) unsent_.clear();  // what the daemon said last tells why
-  }
+  flush();
   if (frames_.buffered() > 0 && handle_frames()) return false;  // left over when a callback threw
   const auto events = static_cast<short>(unsent_.empty() ? POLLIN : POLLIN | POLLOUT);
   std::array<pollfd, 2> watched{pollfd{socket_.get(), events, 0}, pollfd{also_fd, POLLIN, 0}};
@@ -172,7 +176,7 @@ bool Client::handle_frames() {
   bool any = false;
   while (auto frame = frames_.next()) {
     any = true;
-    protocol::Reply reply = protocol::parse_reply(std::move(frame->message.value()));
+    protocol::Reply reply = protocol::parse_reply(std::move(frame->value()));
     if (!reply.id)
       throw Failure(reply.outcome.ok() ? Error{Code::internal, "the daemon sent a reply with no id"}
                                        : reply.outcome.error());

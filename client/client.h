@@ -49,6 +49,8 @@ class Client {
 
  private:
   void send_input(RequestId id, std::string data, bool last);
+  /// Sends what the socket takes without waiting.
+  void flush();
   /// Returns whether `also_fd` is readable.
   bool step(int also_fd = -1);
   void receive();

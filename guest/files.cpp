@@ -2,7 +2,6 @@
 #include "guest/files.h"
 
 #include <dirent.h>
-#include <ftw.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -15,6 +14,7 @@
 #include "core/paths.h"
 #include "core/text.h"
 #include "guest/ops.h"
+#include "guest/remove.h"
 #include "guest/users.h"
 
 namespace sandpool::guest {
@@ -95,13 +95,12 @@ protocol::Map remove_path(const protocol::Remove& request) {
   if (const std::string name = base_name(path); name.empty() || name == "." || name == "..") {
     throw Failure(Code::bad_request, cat("refusing to remove ", quote(path), "; name the folder itself, and not /"));
   }
-  const auto remove_one = [](const char* name, const struct stat* /*status*/, int /*kind*/, FTW* /*where*/) {
-    return std::remove(name);
-  };
-  const int result = request.recursive ? nftw(path.c_str(), remove_one, 64, FTW_DEPTH | FTW_PHYS | FTW_MOUNT)
-                                       : std::remove(path.c_str());
-  if (result < 0 && errno == ENOTEMPTY && !request.recursive) {
-    throw Failure({Code::conflict, cat("the folder ", quote(path), " is not empty; set `recursive`"), "ENOTEMPTY"});
+  const int result = std::remove(path.c_str());
+  if (result < 0 && errno == ENOTEMPTY) {
+    if (!request.recursive)
+      throw Failure({Code::conflict, cat("the folder ", quote(path), " is not empty; set `recursive`"), "ENOTEMPTY"});
+    remove_tree(path);
+    return {};
   }
   check(result, "cannot remove", quote(path));
   return {};

@@ -48,7 +48,7 @@ void Port::read_some() {
   }
   frames_.feed(received.bytes);
   while (auto frame = frames_.next()) {
-    if (frame->message.ok()) events_.on_frame(std::move(frame->message.value()));
+    if (frame->ok()) events_.on_frame(std::move(frame->value()));
   }
 }
 

@@ -73,7 +73,7 @@ void Channel::receive(std::string_view wire) {
     stream_->output();  // an acknowledgement may be due, or may have made room
     frames_.feed(received.bytes);
     while (auto frame = frames_.next()) {
-      events_.on_frame(std::move(frame->message.value()));
+      events_.on_frame(std::move(frame->value()));
       if (alive.expired()) return;
     }
   } catch (const Failure& failure) {

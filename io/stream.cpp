@@ -30,13 +30,14 @@ class Stream::State : public std::enable_shared_from_this<State> {
   }
 
   std::string& output() {
+    if (broken_) next_.clear();
     if (!std::exchange(flush_due_, true) && !writing_) {
       asio::post(socket_.get_executor(), [self = shared_from_this()] { self->write(); });
     }
     return next_;
   }
 
-  size_t backlog() const { return current_.size() - written_ + next_.size(); }
+  size_t backlog() const { return broken_ ? 0 : current_.size() - written_ + next_.size(); }
 
   void pause(bool paused) {
     paused_ = paused;
@@ -52,11 +53,10 @@ class Stream::State : public std::enable_shared_from_this<State> {
  private:
   void on_read(std::error_code error, size_t size) {
     if (closed_) return;
-    if (error == asio::error::eof) {
+    if (error) {
       ended_ = true;
       return events_.on_end();
     }
-    if (error) return fail();
     events_.on_data({input_.data(), size});
     if (size == input_.size() && size < kLargestRead) input_.resize(size * 4);
     reading_ = false;
@@ -64,7 +64,7 @@ class Stream::State : public std::enable_shared_from_this<State> {
   }
 
   void write() {
-    if (closed_ || writing_) return;
+    if (closed_ || broken_ || writing_) return;
     if (written_ == current_.size()) {
       if (events_.gather) events_.gather(next_);
       flush_due_ = false;
@@ -90,7 +90,7 @@ class Stream::State : public std::enable_shared_from_this<State> {
   }
 
   void fail() {
-    close();
+    broken_ = true;
     events_.on_broken();
   }
 
@@ -105,6 +105,7 @@ class Stream::State : public std::enable_shared_from_this<State> {
   bool flush_due_ = false;
   bool paused_ = false;
   bool ended_ = false;
+  bool broken_ = false;
   bool closed_ = false;
 };
 

@@ -11,7 +11,7 @@ class Stream {
     std::function<void(std::string_view)> on_data;
     /// The peer will send no more. It may still be reading.
     Task on_end;
-    /// A read or a write failed. Nothing follows.
+    /// A write failed, so output is dropped from now on. What the peer had sent is still delivered.
     Task on_broken;
     /// Some output has left. Optional.
     Task on_written;

@@ -25,7 +25,7 @@ Agent::Agent(io::Loop& loop, Events events) : on_lost_(std::move(events.on_lost)
           .on_violation = [this](const std::string& what) { on_lost_("its agent broke the protocol: " + what); }});
 }
 
-Agent::CallId Agent::call(std::string op, Map arguments, Handler handler) {
+Agent::CallId Agent::call(std::string_view op, Map arguments, Handler handler) {
   if (closed_) throw Failure(*closed_);
   if (op != "ping" && (calls_.size() >= kMaxCalls || channel_->backlog() > kMaxBacklog)) {
     throw Failure(Code::overloaded, cat("the sandbox has ", calls_.size(), " requests open and ",
@@ -36,7 +36,7 @@ Agent::CallId Agent::call(std::string op, Map arguments, Handler handler) {
             .transfer = op == "read_file" || op == "write_file",
             .unsent = protocol::request_frame(id, op, std::move(arguments)),
             .input_credit = op == "exec" || op == "write_file" ? wire::kInputWindow : 0};
-  if (call.transfer && transfers_ == kMaxTransfers) {
+  if (call.transfer && turns_.size() == kMaxTransfers) {
     waiting_transfers_.insert(id);
   } else {
     send(id, call);
@@ -49,7 +49,7 @@ void Agent::send(CallId id, Call& call) {
   waiting_transfers_.erase(id);
   channel_->send(call.unsent);
   call.unsent = Map();
-  transfers_ += call.transfer ? 1 : 0;
+  if (call.transfer) turns_.insert(id);
 }
 
 Agent::Call* Agent::find_sent(CallId id) {
@@ -92,7 +92,7 @@ void Agent::cancel(CallId id) {
 
 void Agent::abandon(CallId id) {
   const auto found = calls_.find(id);
-  if (found == calls_.end()) return;
+  if (found == calls_.end()) return end_turn(id);
   found->second.handler = std::make_shared<Handler>();
   cancel(id);
 }
@@ -123,22 +123,19 @@ void Agent::receive(Map frame) {
 
 void Agent::finish(CallId id, Result<protocol::Value> outcome) {
   const Call call = std::move(calls_.extract(id).mapped());
-  const bool frees_a_turn = waiting_transfers_.erase(id) == 0 && call.transfer;
+  waiting_transfers_.erase(id);
   if (!outcome.ok()) {
     Error error = outcome.error();
     error.message = printable(error.message.substr(0, kLongestMessage));
     error.errno_name = printable(error.errno_name.substr(0, 32));
     outcome = std::move(error);
   }
-  const auto alive = lifetime_.watch();
-  if (call.handler->on_done) call.handler->on_done(std::move(outcome));
-  if (alive.expired() || !frees_a_turn) return;
-  --transfers_;
-  start_next_transfer();
+  call.handler->on_done ? call.handler->on_done(std::move(outcome)) : end_turn(id);
 }
 
-void Agent::start_next_transfer() {
-  while (!closed_ && transfers_ < kMaxTransfers && !waiting_transfers_.empty()) {
+void Agent::end_turn(CallId ended) {
+  if (turns_.erase(ended) == 0) return;
+  while (!closed_ && turns_.size() < kMaxTransfers && !waiting_transfers_.empty()) {
     const CallId id = *waiting_transfers_.begin();
     const auto handler = calls_.at(id).handler;
     try {

@@ -35,7 +35,7 @@ class Agent {
   Agent(io::Loop& loop, Events events);
 
   /// Throws Failure if the call was not sent.
-  CallId call(std::string op, protocol::Map arguments, Handler handler);
+  CallId call(std::string_view op, protocol::Map arguments, Handler handler);
   CallId next_id() const { return last_id_ + 1; }
   /// Sends as much as the call's credit allows, and returns how much that was.
   size_t write(CallId id, std::string_view data);
@@ -44,7 +44,8 @@ class Agent {
   void consumed(CallId id, size_t bytes);
   /// The call still ends through its handler.
   void cancel(CallId id);
-  /// Cancels the call, and never calls its handler again.
+  /// Cancels the call if it is open, and never calls its handler again. A transfer with a handler keeps its turn until
+  /// this is called, as its data may still be waiting for a slow client.
   void abandon(CallId id);
 
   /// From now on, an agent that answers nothing for `timeout` is lost.
@@ -68,19 +69,18 @@ class Agent {
   void send(CallId id, Call& call);
   void receive(protocol::Map frame);
   void finish(CallId id, Result<protocol::Value> outcome);
-  void start_next_transfer();
+  void end_turn(CallId ended);
   void beat(Millis timeout);
 
   std::function<void(std::string)> on_lost_;
   std::optional<io::Channel> channel_;
   std::map<CallId, Call> calls_;
   std::set<CallId> waiting_transfers_;
-  size_t transfers_ = 0;
+  std::set<CallId> turns_;
   CallId last_id_ = 0;
   std::optional<Error> closed_;
   io::Timer heartbeat_;
   int silent_beats_ = 0;
-  Lifetime lifetime_;
 };
 
 }  // namespace sandpool::pool

@@ -16,7 +16,13 @@ bool same_key(const Lease& lease, const Owner& owner, const std::optional<std::s
 }
 
 /// A retry may wait for a different time, but must ask for the same thing.
-void require_same_terms(protocol::Acquire first, protocol::Acquire retry) {
+void require_same_terms(const Lease& lease, protocol::Acquire retry, bool one_shot) {
+  if (lease.one_shot || one_shot) {
+    throw Failure(
+        Code::conflict,
+        "this idempotency_key is in use, and a `run` shares its sandbox with no other request; wait, or use a new key");
+  }
+  protocol::Acquire first = lease.terms;
   first.wait = retry.wait;
   if (protocol::to_map(std::move(first)) == protocol::to_map(std::move(retry))) return;
   throw Failure(Code::conflict,
@@ -41,25 +47,28 @@ Leases::Leases(io::Loop& loop, Pool& pool, Millis default_ttl) : pool_(pool), de
   pool_.on_lost([this](const std::string& id, const Error& error) { forget(id, error); });
 }
 
-WaiterId Leases::acquire(const Owner& owner, HolderId holder, protocol::Acquire terms, Done done) {
+WaiterId Leases::acquire(const Owner& owner, HolderId holder, protocol::Acquire terms, bool one_shot, Done done) {
   const size_t pool = pool_.find(terms.template_name.value_or("default"));
   terms.template_name = pool_.settings(pool).name;
   const WaiterId waiter = pool_.new_waiter();
   if (terms.idempotency_key) {
     if (const auto found = by_key_.find(key_of(owner, *terms.idempotency_key)); found != by_key_.end()) {
       Lease& lease = leases_.at(found->second);
-      require_same_terms(lease.terms, terms);
+      require_same_terms(lease, terms, one_shot);
       hand_again(lease, holder, done);
       return waiter;
     }
     for (const auto& [id, other] : pending_) {
-      if (same_key(other.lease, owner, terms.idempotency_key)) require_same_terms(other.lease.terms, terms);
+      if (same_key(other.lease, owner, terms.idempotency_key)) require_same_terms(other.lease, terms, one_shot);
     }
   }
   const auto wait = terms.wait;
-  pending_.emplace(
-      waiter, Pending{{.owner = owner, .holder = holder, .settings = &pool_.settings(pool), .terms = std::move(terms)},
-                      std::move(done)});
+  pending_.emplace(waiter, Pending{{.owner = owner,
+                                    .holder = holder,
+                                    .settings = &pool_.settings(pool),
+                                    .terms = std::move(terms),
+                                    .one_shot = one_shot},
+                                   std::move(done)});
   pool_.acquire(pool, waiter, wait,
                 [this, waiter](Result<Pool::Grant> grant) { on_outcome(waiter, std::move(grant)); });
   return waiter;
@@ -67,12 +76,6 @@ WaiterId Leases::acquire(const Owner& owner, HolderId holder, protocol::Acquire 
 
 void Leases::cancel(WaiterId waiter) {
   if (pending_.erase(waiter) > 0) pool_.cancel(waiter);
-}
-
-bool Leases::key_in_use(const Owner& owner, const std::string& idempotency_key) const {
-  return by_key_.contains(key_of(owner, idempotency_key)) || std::ranges::any_of(pending_, [&](const auto& entry) {
-           return same_key(entry.second.lease, owner, idempotency_key);
-         });
 }
 
 void Leases::on_outcome(WaiterId waiter, Result<Pool::Grant> grant) {

@@ -16,6 +16,7 @@ struct Lease {
   HolderId holder = 0;
   const TemplateConfig* settings = nullptr;
   protocol::Acquire terms;
+  bool one_shot = false;  ///< It belongs to one `run`, and is never handed to another request.
   bool warm = false;
   TimePoint began;
   TimePoint expires;
@@ -38,9 +39,8 @@ class Leases {
   Leases(io::Loop& loop, Pool& pool, Millis default_ttl);
 
   /// `done` may run before this returns. Throws Failure for terms that cannot be met.
-  WaiterId acquire(const Owner& owner, HolderId holder, protocol::Acquire terms, Done done);
+  WaiterId acquire(const Owner& owner, HolderId holder, protocol::Acquire terms, bool one_shot, Done done);
   void cancel(WaiterId waiter);
-  bool key_in_use(const Owner& owner, const std::string& idempotency_key) const;
 
   // Another owner's sandbox is `not_found`, like one that never was.
   const Lease& find(const Owner& owner, const std::string& id) const;

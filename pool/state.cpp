@@ -106,14 +106,16 @@ void PoolState::advance(TimePoint now) {
     refuse(id, {Code::timeout, cat("no sandbox was free within ", format_duration(waiter.wait),
                                    "; wait longer, release one, or raise max. ", describe(waiter.pool))});
   }
-  uint32_t busy = 0;
+  uint32_t starting = 0;
+  uint32_t priming = 0;
   for (Pool& pool : pools_) {
     if (pool.resting_until && *pool.resting_until <= now) pool.resting_until.reset();
     if (pool.refill_at && (*pool.refill_at <= now || pool.warm.empty())) pool.refill_at.reset();
-    busy += pool.counts.on_the_way();
+    starting += pool.counts.in(Phase::starting);
+    priming += pool.counts.in(Phase::priming);
   }
-  for (; busy < parallel_starts_ && !draining_; ++busy) {
-    const auto pool = neediest_pool();
+  for (; starting < parallel_starts_ && !draining_; ++starting) {
+    const auto pool = neediest_pool(starting + priming < parallel_starts_);
     if (!pool) break;
     slots_.emplace(++last_slot_, Slot{*pool, Phase::starting});
     ++pools_[*pool].counts.phases.at(static_cast<size_t>(Phase::starting));
@@ -122,19 +124,20 @@ void PoolState::advance(TimePoint now) {
 }
 
 /// Callers come before reserves, and the longest waiting first. Among reserves, the emptiest comes first.
-std::optional<size_t> PoolState::neediest_pool() const {
+/// Priming can take far longer than a start, so a caller counts on no machine that is being primed.
+std::optional<size_t> PoolState::neediest_pool(bool reserves_too) const {
   std::optional<size_t> best;
   std::pair<bool, uint64_t> best_rank;
   for (size_t i = 0; i < pools_.size(); ++i) {
     const Pool& pool = pools_[i];
     const PoolCounts& counts = pool.counts;
     const uint32_t supply = counts.on_the_way() + counts.in(Phase::warm);
-    if (!counts.ready || pool.resting_until || pool.refill_at || counts.total() >= counts.max ||
-        supply >= counts.target + counts.waiting)
-      continue;
-    const bool reserve = supply >= counts.waiting;
+    const uint32_t starting = counts.in(Phase::starting);
+    const bool reserve = starting >= counts.waiting;
+    if (!counts.ready || pool.resting_until || pool.refill_at || counts.total() >= counts.max) continue;
+    if (reserve && (!reserves_too || supply >= counts.target + counts.waiting)) continue;
     const std::pair<bool, uint64_t> rank{reserve,
-                                         reserve ? supply - counts.waiting : *std::next(pool.queue.begin(), supply)};
+                                         reserve ? supply - counts.waiting : *std::next(pool.queue.begin(), starting)};
     if (!best || rank < best_rank) {
       best = i;
       best_rank = rank;

@@ -110,7 +110,7 @@ class PoolState {
   void stop(SlotId slot);
   bool grant_to_first(SlotId slot);
   void refuse(WaiterId waiter, Error error);
-  std::optional<size_t> neediest_pool() const;
+  std::optional<size_t> neediest_pool(bool reserves_too) const;
   std::string describe(size_t pool) const;
 
   uint32_t parallel_starts_;

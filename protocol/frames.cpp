@@ -31,7 +31,7 @@ void FrameReader::feed(std::string_view bytes) {
   bytes_.append(bytes.substr(skipped));
 }
 
-std::optional<Frame> FrameReader::next() {
+std::optional<Result<Map>> FrameReader::next() {
   if (bytes_.size() < kPrefix) return {};
   uint32_t prefix = 0;
   std::memcpy(&prefix, bytes_.view().data(), kPrefix);
@@ -40,17 +40,15 @@ std::optional<Frame> FrameReader::next() {
     const size_t here = std::min(kPrefix + size, bytes_.size());
     bytes_.consume(here);
     to_skip_ = kPrefix + size - here;
-    return Frame{
-        Error{Code::bad_request, cat("the frame claims ", size, " bytes and the limit is ", format_size(max_frame_),
-                                     "; write the length big-endian, and stream large data with `send`")},
-        0};
+    return Error{Code::bad_request, cat("the frame claims ", size, " bytes and the limit is ", format_size(max_frame_),
+                                        "; write the length big-endian, and stream large data with `send`")};
   }
   if (bytes_.size() < kPrefix + size) return {};
-  std::optional<Frame> frame;
+  std::optional<Result<Map>> frame;
   try {
-    frame.emplace(Frame{decode(bytes_.view().substr(kPrefix, size), max_elements_), size});
+    frame.emplace(decode(bytes_.view().substr(kPrefix, size), max_elements_));
   } catch (const Failure& failure) {
-    frame.emplace(Frame{failure.error(), size});
+    frame.emplace(failure.error());
   }
   bytes_.consume(kPrefix + size);
   return frame;

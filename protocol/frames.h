@@ -15,11 +15,6 @@ inline constexpr size_t kMaxFrame = 16 * kMiB;
 /// Throws `too_large`, leaving `out` as it was, if the frame would pass `limit`.
 void append_frame(std::string& out, const Map& message, size_t limit = kMaxFrame);
 
-struct Frame {
-  Result<Map> message;
-  size_t size;
-};
-
 /// Cuts a byte stream into frames. A bad frame yields an error and is skipped, so the stream stays usable.
 class FrameReader {
  public:
@@ -27,7 +22,7 @@ class FrameReader {
       : max_frame_(max_frame), max_elements_(max_elements) {}
 
   void feed(std::string_view bytes);
-  std::optional<Frame> next();
+  std::optional<Result<Map>> next();
   /// Bytes fed that no frame has used.
   size_t buffered() const { return bytes_.size(); }
   void reset();

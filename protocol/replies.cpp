@@ -1,7 +1,12 @@
 #include "protocol/replies.h"
 
+#include "core/units.h"
+
 namespace sandpool::protocol {
 namespace {
+
+/// Whatever a message quotes, its frame must always fit.
+constexpr size_t kLongestMessage = 16 * kKiB;
 
 struct WireError {
   std::string code;
@@ -33,7 +38,8 @@ Map result_frame(uint64_t id, Value result) {
 }
 
 Value error_value(const Error& error) {
-  WireError wire{std::string(code_name(error.code)), error.message, {}, error.may_have_started};
+  WireError wire{
+      std::string(code_name(error.code)), error.message.substr(0, kLongestMessage), {}, error.may_have_started};
   if (!error.errno_name.empty()) wire.errno_name = error.errno_name;
   return to_map(std::move(wire));
 }

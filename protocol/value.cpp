@@ -69,6 +69,22 @@ const Value& Value::operator[](std::string_view key) const {
 
 bool Value::operator==(const Value& other) const { return storage_ == other.storage_; }
 
+size_t footprint(const Value& value) {
+  size_t bytes = sizeof value;
+  if (value.get_if<std::string>() != nullptr || value.get_if<Bytes>() != nullptr) bytes += value.text().size();
+  if (const auto* map = value.get_if<Map>()) bytes += footprint(*map);
+  if (const auto* items = value.get_if<Array>()) {
+    for (const Value& item : *items) bytes += footprint(item);
+  }
+  return bytes;
+}
+
+size_t footprint(const Map& map) {
+  size_t bytes = 0;
+  for (const auto& [key, value] : map) bytes += sizeof key + key.size() + footprint(value);
+  return bytes;
+}
+
 Value take(Map& map, std::string_view key) {
   for (auto entry = map.begin(); entry != map.end(); ++entry) {
     if (entry->first != key) continue;

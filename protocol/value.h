@@ -79,6 +79,10 @@ class Value {
   Storage storage_;
 };
 
+/// Roughly the memory that it takes, which for small elements is far more than their size on the wire.
+size_t footprint(const Value& value);
+size_t footprint(const Map& map);
+
 /// Removes an entry and returns it; nil if there is none.
 Value take(Map& map, std::string_view key);
 

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "core/log.h"
+#include "core/text.h"
 #include "io/unix_socket.h"
 #include "server/ops.h"
 
@@ -11,8 +11,6 @@ namespace {
 
 /// After this many frames a client yields the loop to the others.
 constexpr int kFramesPerTurn = 256;
-/// A decoded element takes this much memory, however small it was on the wire.
-constexpr size_t kElementCost = 64;
 constexpr size_t kLongestTenant = 256;
 
 template <class T>
@@ -21,23 +19,6 @@ std::optional<T> take_field(protocol::Map& frame, std::string_view name) {
   std::optional<T> field;
   if (!value.is_nil()) protocol::read_field(value, name, field);
   return field;
-}
-
-size_t count_elements(const protocol::Map& map);
-
-size_t count_elements(const protocol::Value& value) {
-  size_t count = 1;
-  if (const auto* map = value.get_if<protocol::Map>()) count += count_elements(*map);
-  if (const auto* items = value.get_if<protocol::Array>()) {
-    for (const protocol::Value& item : *items) count += count_elements(item);
-  }
-  return count;
-}
-
-size_t count_elements(const protocol::Map& map) {
-  size_t count = 0;
-  for (const auto& entry : map) count += count_elements(entry.second);
-  return count;
 }
 
 }  // namespace
@@ -58,11 +39,24 @@ Connection::Connection(Services& services, uint64_t id, Fd socket, io::Task on_c
                      read_to_end_ = true;
                      pump();
                    },
-               .on_broken = [this] { close(); },
+               .on_broken = [this] { on_hangup(); },
                .on_written = [this] { on_written(); }}) {}
 
+bool Connection::at_limits(size_t times) const {
+  return requests_.size() >= times * kMaxOpenRequests || held_ >= times * kMaxHeldInput;
+}
+
 bool Connection::full() const {
-  return requests_.size() >= kMaxOpenRequests || held_ >= kMaxHeldInput || stream_.backlog() >= kMaxUnreadReplies;
+  if (hung_up_) return at_limits(2);
+  return at_limits(stalled_ ? 2 : 1) || stream_.backlog() >= kMaxUnreadReplies;
+}
+
+void Connection::watch_for_stall() {
+  if (!stall_timer_) stall_timer_.emplace(services_.loop);
+  stall_timer_->after(kStall, [this] {
+    stalled_ = true;
+    pump();
+  });
 }
 
 void Connection::schedule_pump() {
@@ -81,6 +75,7 @@ void Connection::pump() {
       schedule_pump();
       break;
     }
+    stalled_ = stalled_ && at_limits(1);
     if (!unblocked_.empty()) {
       const Unblocked next = std::move(unblocked_.front());
       unblocked_.pop_front();
@@ -91,6 +86,7 @@ void Connection::pump() {
           : request->fail({Code::dependency_failed, cat("request ", next.after, " failed, so this one did not run")});
     } else if (full()) {
       if (hung_up_) close();
+      if (!stalled_ && at_limits(1) && std::exchange(admitted_, false)) watch_for_stall();
       break;
     } else if (auto frame = frames_.next()) {
       admit(std::move(*frame));
@@ -112,11 +108,19 @@ void Connection::pump() {
   finish_if_done();
 }
 
-void Connection::admit(protocol::Frame frame) {
+void Connection::admit(Result<protocol::Map> frame) {
+  const bool crowded = at_limits(1);
+  admitted_ = true;
   std::optional<uint64_t> id;
   std::shared_ptr<Request> request;
+  std::optional<uint64_t> target;
+  bool may_hold_input = true;
   try {
-    protocol::Map& fields = frame.message.value();
+    protocol::Map& fields = frame.value();
+    for (auto& [name, value] : fields) {
+      if (name == "op" && value.text_if() != nullptr) may_hold_input = value.text() == "send";
+      if (name == "request" && value.get_if<uint64_t>() != nullptr) target = value.number();
+    }
     id = take_field<uint64_t>(fields, "id");
     if (!id) throw Failure(Code::bad_request, "field 'id' is required; give each request an unsigned integer");
     const auto op = take_field<std::string>(fields, "op");
@@ -126,24 +130,47 @@ void Connection::admit(protocol::Frame frame) {
     protocol::Value after = protocol::take(fields, "after");
     const auto tenant = take_field<std::string>(fields, "tenant");
 
-    const size_t cost = frame.size + count_elements(fields) * kElementCost;
+    const size_t cost = protocol::footprint(fields);
     request = std::make_shared<Request>(*this, *id, *op, Owner{uid_, tenant.value_or("")}, std::move(fields), cost);
     requests_.emplace(*id, Open{request});
-    check_op(*op, services_.draining);
+    if (is_new_work(*op) && services_.draining)
+      throw Failure(Code::shutting_down,
+                    "the daemon is shutting down and takes no new work; try again once it is back");
+    if (is_new_work(*op) && crowded) {
+      throw Failure(Code::overloaded,
+                    cat("this connection has ", kMaxOpenRequests, " requests open or ", format_size(kMaxHeldInput),
+                        " of their input, and none is ending; cancel some, or send fewer at once"));
+    }
     if (tenant && std::ranges::count(services_.config.proxy_uids, uid_) == 0) {
       throw Failure(Code::permission_denied, cat("uid ", uid_, " may not name a tenant; add it to proxy_uids"));
     }
     if (tenant && tenant->size() > kLongestTenant)
       throw Failure(Code::bad_request, cat("a tenant has at most ", kLongestTenant, " bytes"));
+    if (may_hold_input) queue_input(*request);
     if (after.is_nil()) return dispatch(*request);
     uint64_t earlier = 0;
     protocol::read_field(after, "after", earlier);
     order(request, earlier);
   } catch (const Failure& failure) {
-    if (request) return request->fail(failure.error());
-    send(protocol::error_frame(id, failure.error()));
-    if (id && !requests_.contains(*id)) on_ended(*id, false);
+    if (request) {
+      request->fail(failure.error());
+    } else {
+      send(protocol::error_frame(id, failure.error()));
+      if (id && !requests_.contains(*id)) on_ended(*id, false);
+    }
+    if (may_hold_input) lose_input(target);
   }
+}
+
+// With no target, the refused frame could have been meant for any request.
+void Connection::lose_input(std::optional<uint64_t> target) {
+  std::vector<std::shared_ptr<Request>> losers;
+  if (!target) {
+    for (const auto& entry : requests_) losers.push_back(entry.second.request);
+  } else if (auto named = find(*target)) {
+    losers.push_back(std::move(named));
+  }
+  for (const auto& request : losers) request->lose_input();
 }
 
 void Connection::order(const std::shared_ptr<Request>& request, uint64_t after) {
@@ -174,21 +201,21 @@ std::shared_ptr<Request> Connection::find(uint64_t request) const {
 }
 
 void Connection::send(const protocol::Map& frame) {
-  if (closed_) return;
+  if (closed_ || hung_up_) return;
+  if (stream_.backlog() > kMaxBacklog && protocol::footprint(frame) > kSmallReply) {
+    throw Failure(Code::overloaded,
+                  cat("the request was carried out, but its result was dropped because ", format_size(kMaxBacklog),
+                      " of replies are unread; read them sooner, or send fewer requests at once"));
+  }
   protocol::append_frame(stream_.output(), frame);
-  if (stream_.backlog() <= kMaxBacklog) return;
-  services_.loop.post(lifetime_.guard([this] {
-    if (!closed_) log::warning("closing a connection that does not read its replies", {{"uid", uid_}});
-    close();
-  }));
 }
 
 void Connection::on_ended(uint64_t request, bool succeeded) {
   outcomes_.emplace_back(request, succeeded);
   if (outcomes_.size() > kRememberedOutcomes) outcomes_.pop_front();
-  awaiting_room_.erase(request);
   const auto node = requests_.extract(request);
   if (!node) return;
+  if (node.mapped().awaits_room) awaiting_room_.remove(request);
   for (const auto& dependent : node.mapped().dependents) unblocked_.push_back({dependent, request, succeeded});
   // Its operation may be on the stack. A request without one is kept alive by whoever is answering it.
   if (node.mapped().request->has_operation()) services_.loop.post([kept = node.mapped().request] {});
@@ -201,24 +228,31 @@ void Connection::let_go(size_t bytes) {
 }
 
 bool Connection::room_for_output(uint64_t request) {
-  if (stream_.backlog() < kCongestedAt) return true;
-  awaiting_room_.insert(request);
+  if (has_turn_ == request) {
+    has_turn_.reset();
+    return true;
+  }
+  if (awaiting_room_.empty() && stream_.backlog() < kCongestedAt) return true;
+  if (!std::exchange(requests_.at(request).awaits_room, true)) awaiting_room_.push_back(request);
   return false;
 }
 
 void Connection::collect(size_t bytes) {
   if (collected_ + bytes > kMaxCollected) {
-    throw Failure(Code::overloaded, cat("this connection's open requests have collected ", format_size(kMaxCollected),
-                                        " of output; set `stream`, or run fewer at once"));
+    throw Failure(Code::overloaded, cat("this connection's open requests hold ", format_size(kMaxCollected),
+                                        " of output; set `stream` and read it, or run fewer at once"));
   }
   collected_ += bytes;
 }
 
 void Connection::on_written() {
-  if (stream_.backlog() < kCongestedAt) {
-    for (const uint64_t id : std::exchange(awaiting_room_, {})) {
-      if (const auto request = find(id)) request->proceed();
-    }
+  while (!awaiting_room_.empty() && stream_.backlog() < kCongestedAt) {
+    Open& next = requests_.at(awaiting_room_.front());
+    awaiting_room_.pop_front();
+    next.awaits_room = false;
+    has_turn_ = next.request->id();
+    std::shared_ptr(next.request)->proceed();
+    has_turn_.reset();
   }
   if (paused_) schedule_pump();
   finish_if_done();

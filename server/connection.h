@@ -3,7 +3,6 @@
 
 #include <deque>
 #include <map>
-#include <set>
 
 #include "core/lifetime.h"
 #include "io/stream.h"
@@ -20,11 +19,15 @@ class Connection {
   static constexpr size_t kMaxOpenRequests = 4096;
   static constexpr size_t kMaxHeldInput = 64 * kMiB;
   static constexpr size_t kMaxUnreadReplies = 32 * kMiB;
+  /// Open requests may be waiting for a frame that is stuck behind those limits. So if none ends for this long, the
+  /// daemon reads on, to twice the first two, and refuses new work.
+  static constexpr Millis kStall{1000};
   /// With this much unread, output from sandboxes is held up at its source.
   static constexpr size_t kCongestedAt = 1 * kMiB;
   static constexpr size_t kMaxCollected = 256 * kMiB;
-  /// With this much unread, the connection is closed.
-  static constexpr size_t kMaxBacklog = 512 * kMiB;
+  /// With this much unread, only small replies are added.
+  static constexpr size_t kMaxBacklog = 256 * kMiB;
+  static constexpr size_t kSmallReply = 32 * kKiB;
   static constexpr size_t kRememberedOutcomes = 4096;
 
   /// `on_closed` is posted once, and should destroy the connection.
@@ -42,7 +45,7 @@ class Connection {
   std::shared_ptr<Request> find(uint64_t request) const;
   /// Whether a recent request succeeded.
   std::optional<bool> outcome(uint64_t request) const;
-  /// Throws `too_large`, and sends nothing, if the frame is.
+  /// Throws `too_large` or `overloaded`, and sends nothing, if the frame does not fit. An error always does.
   void send(const protocol::Map& frame);
   void on_ended(uint64_t request, bool succeeded);
   void hold(size_t bytes) { held_ += bytes; }
@@ -50,9 +53,9 @@ class Connection {
 
   /// The client has stopped sending, so no `send` or `credit` will come.
   bool silent() const { return silent_; }
-  /// If there is none, `request` is told to proceed once there is.
+  /// For one piece. If there is none, `request` queues, and is told to proceed when its turn comes.
   bool room_for_output(uint64_t request);
-  /// Accounts for output that is being gathered into replies. Throws `overloaded`.
+  /// Accounts for output that is being gathered into a reply or is waiting for room. Throws `overloaded`.
   void collect(size_t bytes);
   void uncollect(size_t bytes) { collected_ -= bytes; }
 
@@ -60,12 +63,16 @@ class Connection {
   struct Open {
     std::shared_ptr<Request> request;
     std::vector<std::weak_ptr<Request>> dependents;
+    bool awaits_room = false;
   };
 
   void pump();
   void schedule_pump();
+  bool at_limits(size_t times) const;
   bool full() const;
-  void admit(protocol::Frame frame);
+  void watch_for_stall();
+  void admit(Result<protocol::Map> frame);
+  void lose_input(std::optional<uint64_t> target);
   void order(const std::shared_ptr<Request>& request, uint64_t after);
   void on_written();
   void finish_if_done();
@@ -83,7 +90,11 @@ class Connection {
   };
   std::list<Unblocked> unblocked_;
   std::deque<std::pair<uint64_t, bool>> outcomes_;
-  std::set<uint64_t> awaiting_room_;
+  std::list<uint64_t> awaiting_room_;
+  std::optional<uint64_t> has_turn_;
+  std::optional<io::Timer> stall_timer_;
+  bool admitted_ = false;  ///< since that timer was last set
+  bool stalled_ = false;
   size_t held_ = 0;
   size_t collected_ = 0;
   bool paused_ = false;

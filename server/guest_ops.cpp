@@ -115,6 +115,7 @@ void accept_exec(Request& request, protocol::Exec& exec) {
 
 Relay::Plan exec_plan(const pool::Lease& lease, protocol::Exec exec) {
   lease.apply_defaults(exec);
+  validate(static_cast<const protocol::Command&>(exec));  // again, with the env of its lease and template
   const Input input = exec.stdin_open ? Input::stream : Input::none;
   return {"exec", part_of<protocol::Launch>(exec), with_output, {exec.stream, exec.window}, exec.max_output, input};
 }
@@ -128,8 +129,8 @@ void exec(Request& request, Services& services) {
 
 void spawn(Request& request, Services& services) {
   Parsed<protocol::Command> parsed(request, services);
-  validate(parsed.arguments);
   parsed.lease.apply_defaults(parsed.arguments);
+  validate(parsed.arguments);
   relay(
       request, parsed.lease,
       {"spawn", protocol::to_map(protocol::Launch{std::move(parsed.arguments), true}), rebuilt<protocol::ProcessInfo>});

@@ -43,9 +43,9 @@ class Acquisition : public Operation {
  public:
   Acquisition(Request& request, Services& services) : request_(request), services_(services) {}
 
-  void begin(protocol::Acquire terms) {
+  void begin(protocol::Acquire terms, bool one_shot) {
     waiter_ = services_.leases.acquire(
-        request_.owner(), request_.connection().id(), std::move(terms),
+        request_.owner(), request_.connection().id(), std::move(terms), one_shot,
         [this](Result<const Lease*> lease) { lease.ok() ? on_granted(*lease.value()) : request_.fail(lease.error()); });
   }
 
@@ -80,23 +80,23 @@ class Run final : public Acquisition {
   }
 
   void close() override {
-    if (!relay_) return Acquisition::close();
-    relay_->close();
+    Acquisition::close();
+    if (relay_) relay_->close();
     services().leases.end(sandbox_, "was released at the end of its run");
   }
 
  private:
   void on_granted(const Lease& lease) override {
     sandbox_ = lease.id;
-    Relay::Plan plan = exec_plan(lease, std::move(exec_));
-    plan.finish = [this, warm = lease.warm, exec_result = plan.finish](protocol::Value status,
-                                                                       Relay::Collected output) {
-      Map result = exec_result(std::move(status), std::move(output));
-      result.emplace_back("warm", warm);
-      result.emplace_back("isolation", isolation());
-      return result;
-    };
     try {
+      Relay::Plan plan = exec_plan(lease, std::move(exec_));
+      plan.finish = [this, warm = lease.warm, exec_result = plan.finish](protocol::Value status,
+                                                                         Relay::Collected output) {
+        Map result = exec_result(std::move(status), std::move(output));
+        result.emplace_back("warm", warm);
+        result.emplace_back("isolation", isolation());
+        return result;
+      };
       relay_.emplace(request(), lease.agent, std::move(plan)).begin();
     } catch (const Failure& failure) {
       request().fail(failure.error());
@@ -119,7 +119,7 @@ void acquire(Request& request, Services& services) {
                   cat("field 'cwd' has at most ", kLongestPath, " bytes, and 'user' ", kLongestLabel));
   }
   request.open_input({}, false);
-  request.start<Acquisition>(services).begin(std::move(terms));
+  request.start<Acquisition>(services).begin(std::move(terms), false);
 }
 
 void run(Request& request, Services& services) {
@@ -127,10 +127,7 @@ void run(Request& request, Services& services) {
   const protocol::Acquire terms{static_cast<const protocol::LeaseTerms&>(arguments)};
   validate(terms);
   accept_exec(request, arguments);
-  if (terms.idempotency_key && services.leases.key_in_use(request.owner(), *terms.idempotency_key)) {
-    throw Failure(Code::conflict, "a request with this idempotency_key is still under way; wait for its reply");
-  }
-  request.start<Run>(services, std::move(arguments)).begin(terms);
+  request.start<Run>(services, std::move(arguments)).begin(terms, true);
 }
 
 void release(Request& request, Services& services) {

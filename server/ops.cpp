@@ -39,14 +39,7 @@ void credit(Request& request, Services& /*services*/) {
   request.reply({});
 }
 
-void send(Request& request, Services& /*services*/) {
-  auto arguments = request.parse<protocol::Send>();
-  const auto target = other_request(request, arguments.request);
-  if (!target)
-    throw Failure(Code::not_found,
-                  cat("request ", arguments.request, " is not open on this connection; see its reply"));
-  target->add_input(request.connection().find(request.id()), std::move(arguments.data.data), arguments.eof);
-}
+void send(Request& request, Services& /*services*/) { request.give_input(); }
 
 void reserved(Request& request, Services& /*services*/) {
   throw Failure(Code::unsupported, cat("sandpool ", SANDPOOL_VERSION, " does not have the op ", request.op()));
@@ -55,7 +48,7 @@ void reserved(Request& request, Services& /*services*/) {
 struct Op {
   std::string_view name;
   void (*handler)(Request&, Services&);
-  bool while_draining = false;
+  bool winds_down = false;
 };
 
 constexpr auto kOps = std::to_array<Op>({
@@ -103,10 +96,15 @@ const Op& find_op(const std::string& name) {
 
 }  // namespace
 
-void check_op(const std::string& op, bool draining) {
-  if (!find_op(op).while_draining && draining) {
-    throw Failure(Code::shutting_down, "the daemon is shutting down and takes no new work; try again once it is back");
-  }
+bool is_new_work(const std::string& op) { return !find_op(op).winds_down; }
+
+void queue_input(Request& request) {
+  auto arguments = request.parse<protocol::Send>();
+  const auto target = other_request(request, arguments.request);
+  if (!target)
+    throw Failure(Code::not_found,
+                  cat("request ", arguments.request, " is not open on this connection; see its reply"));
+  target->add_input(request, std::move(arguments.data.data), arguments.eof);
 }
 
 void dispatch(Request& request) {

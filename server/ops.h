@@ -16,8 +16,10 @@ struct Services {
   bool draining = false;
 };
 
-/// Throws if there is no such op, or if it is new work and the daemon is draining.
-void check_op(const std::string& op, bool draining);
+/// False for the ops that look on or let open work end. Throws if there is no such op.
+bool is_new_work(const std::string& op);
+/// A `send` takes its place in its target's input as it arrives, even if `after` holds it back. Throws Failure.
+void queue_input(Request& request);
 /// Runs the request's handler, and answers with any error that it throws.
 void dispatch(Request& request);
 

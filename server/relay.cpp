@@ -4,19 +4,25 @@
 #include "server/connection.h"
 
 namespace sandpool::server {
+namespace {
+/// Paths and the names of users and processes. Linux takes nothing longer.
+constexpr size_t kLongestName = 4096;
+}  // namespace
 
 Relay::Relay(Request& request, std::shared_ptr<pool::Agent> agent, Plan plan)
     : request_(request), agent_(std::move(agent)), plan_(std::move(plan)) {}
 
 void Relay::begin() {
+  for (auto& [field, value] : plan_.arguments) {
+    if (const std::string* text = value.text_if(); text != nullptr && text->size() > kLongestName) {
+      throw Failure(Code::too_large, cat("field '", field, "' has ", text->size(), " bytes and the limit is ",
+                                         kLongestName, "; use a shorter one"));
+    }
+  }
   if (plan_.input == Plan::Input::none) request_.open_input({}, false);
   call_ = agent_->call(
       plan_.op, std::move(plan_.arguments),
-      {.on_done =
-           [this](Result<protocol::Value> outcome) {
-             outcome_ = std::move(outcome);
-             proceed();
-           },
+      {.on_done = [this](Result<protocol::Value> outcome) { on_done(std::move(outcome)); },
        .on_output = [this](std::string_view event, std::string data) { on_output(event, std::move(data)); },
        .on_input_room = [this] { feed_input(); }});
   request_.mark_started();
@@ -31,9 +37,9 @@ void Relay::cancel() {
 }
 
 void Relay::close() {
-  agent_->abandon(call_);
   request_.connection().uncollect(std::exchange(charged_, 0));
   undelivered_.clear();
+  agent_->abandon(call_);
 }
 
 void Relay::proceed() {
@@ -60,7 +66,25 @@ void Relay::feed_input() {
   if (cut_off || request_.input_finished()) input_closed_ = agent_->end_input(call_);
 }
 
+bool Relay::charge(size_t bytes) {
+  try {
+    request_.connection().collect(bytes);
+  } catch (const Failure& failure) {
+    request_.fail(failure.error());
+    return false;
+  }
+  charged_ += bytes;
+  return true;
+}
+
+void Relay::on_done(Result<protocol::Value> outcome) {
+  if (!undelivered_.empty() && outcome.ok() && !charge(protocol::footprint(outcome.value()))) return;
+  outcome_ = std::move(outcome);
+  proceed();
+}
+
 void Relay::on_output(std::string_view event, std::string data) {
+  if (!charge(data.size() + sizeof(Piece))) return;
   undelivered_.push_back({std::string(event), std::move(data)});
   deliver_output();
 }
@@ -74,6 +98,7 @@ void Relay::deliver_output() {
   while (!undelivered_.empty() && window != 0 && connection.room_for_output(request_.id())) {
     Piece& piece = undelivered_.front();
     const size_t size = piece.data.size();
+    size_t kept = 0;
     if (plan_.delivery.stream) {
       const size_t part = std::min<uint64_t>(size - piece.sent, window.value_or(UINT64_MAX));
       if (window) *window -= part;
@@ -81,16 +106,12 @@ void Relay::deliver_output() {
       if ((piece.sent += part) < size) return;
     } else {
       std::string& into = piece.event == "stderr" ? collected_.err : collected_.out;
-      const size_t kept = std::min(size, plan_.collect_limit - into.size());
-      try {
-        connection.collect(kept);
-      } catch (const Failure& failure) {
-        return request_.fail(failure.error());
-      }
-      charged_ += kept;
+      kept = std::min(size, plan_.collect_limit - into.size());
       into.append(piece.data, 0, kept);
       collected_.truncated = collected_.truncated || kept < size;
     }
+    charged_ -= size - kept + sizeof piece;
+    connection.uncollect(size - kept + sizeof piece);
     agent_->consumed(call_, size);
     undelivered_.pop_front();
   }

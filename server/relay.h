@@ -38,6 +38,9 @@ class Relay final : public Operation {
   void close() override;
 
  private:
+  void on_done(Result<protocol::Value> outcome);
+  /// Fails the request if its connection holds too much.
+  bool charge(size_t bytes);
   void on_output(std::string_view event, std::string data);
   void feed_input();
   void deliver_output();

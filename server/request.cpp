@@ -1,5 +1,7 @@
 #include "server/request.h"
 
+#include <algorithm>
+
 #include "core/text.h"
 #include "server/connection.h"
 
@@ -8,18 +10,24 @@ namespace {
 
 constexpr uint64_t kMostCredit = uint64_t{1} << 48;
 
+Error gap_in_input() {
+  return {Code::dependency_failed,
+          "a `send` or an unreadable frame was refused, which left a gap in this request's input; see that error, and "
+          "start again"};
+}
+
 bool runs_a_command(std::string_view op) { return op == "exec" || op == "run" || op == "spawn"; }
 
 }  // namespace
 
 Request::Request(Connection& connection, uint64_t id, std::string op, Owner owner, protocol::Map arguments,
-                 size_t frame_size)
+                 size_t footprint)
     : connection_(connection),
       id_(id),
       op_(std::move(op)),
       owner_(std::move(owner)),
       arguments_(std::move(arguments)),
-      held_(frame_size) {
+      held_(footprint) {
   connection_.hold(held_);
 }
 
@@ -27,8 +35,8 @@ void Request::reply(protocol::Map result) {
   const protocol::Map frame = protocol::result_frame(id_, std::move(result));
   try {
     end(true, &frame);
-  } catch (const Failure& too_large) {
-    fail(too_large.error());
+  } catch (const Failure& unsent) {
+    fail(unsent.error());
   }
 }
 
@@ -52,6 +60,7 @@ void Request::end(bool succeeded, const protocol::Map* frame) {
   }
   release_frame(held_);
   connection_.on_ended(id_, succeeded);
+  if (const auto target = target_.lock(); target && !succeeded) target->fail(gap_in_input());
 }
 
 void Request::emit(std::string_view event, std::string data) {
@@ -70,6 +79,7 @@ void Request::proceed() {
 
 void Request::open_input(std::string first, bool more_follows) {
   if (std::exchange(input_opened_, true)) return;
+  if (more_follows && input_lost_) throw Failure(gap_in_input());
   if (!more_follows && (input_ended_ || !input_.empty())) {
     throw Failure(Code::bad_request, "this request was sent more data; set `stdin_open`, or for a file `stream`");
   }
@@ -77,23 +87,38 @@ void Request::open_input(std::string first, bool more_follows) {
   if (!first.empty()) input_.push_front({std::move(first)});
 }
 
-void Request::add_input(std::shared_ptr<Request> sender, std::string data, bool last) {
-  if (input_ended_ || sender.get() == this) {
+void Request::add_input(Request& sender, std::string data, bool last) {
+  if (input_ended_) {
     throw Failure(Code::bad_request,
                   cat("request ", id_,
                       " takes no more data; it needs `stdin_open`, or for a file `stream`, and no earlier `eof`"));
   }
   input_ended_ = last;
-  if (data.empty()) {
-    sender->reply({});
-  } else {
-    input_.push_back({std::move(data), 0, std::move(sender)});
+  sender.target_ = weak_from_this();
+  input_.push_back({std::move(data), 0, sender.shared_from_this()});
+}
+
+void Request::give_input() {
+  const auto target = target_.lock();
+  given_ = true;
+  const auto chunk = std::find_if(target->input_.rbegin(), target->input_.rend(),
+                                  [&](const Chunk& one) { return one.sender.get() == this; });
+  if (chunk->data.empty()) {
+    target->input_.erase(std::next(chunk).base());
+    reply({});
   }
-  proceed();
+  target->proceed();
+}
+
+void Request::lose_input() {
+  if (input_ended_) return;
+  input_lost_ = true;
+  if (input_opened_) fail(gap_in_input());
 }
 
 std::string_view Request::input() const {
-  return input_.empty() ? std::string_view() : std::string_view(input_.front().data).substr(input_.front().taken);
+  if (input_.empty() || (input_.front().sender && !input_.front().sender->given_)) return {};
+  return std::string_view(input_.front().data).substr(input_.front().taken);
 }
 
 void Request::take_input(size_t bytes) {

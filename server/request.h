@@ -23,9 +23,9 @@ class Operation {
   virtual void close() = 0;
 };
 
-class Request {
+class Request : public std::enable_shared_from_this<Request> {
  public:
-  Request(Connection& connection, uint64_t id, std::string op, Owner owner, protocol::Map arguments, size_t frame_size);
+  Request(Connection& connection, uint64_t id, std::string op, Owner owner, protocol::Map arguments, size_t footprint);
 
   Connection& connection() const { return connection_; }
   uint64_t id() const { return id_; }
@@ -60,13 +60,17 @@ class Request {
   // Input is the request's own `stdin` or `data`, then that of each `send`, which is answered as it is taken.
   /// Only the first call counts.
   void open_input(std::string first, bool more_follows);
-  /// Throws if this request takes no more.
-  void add_input(std::shared_ptr<Request> sender, std::string data, bool last);
+  /// Throws if this request takes no more. The data is held back until `sender` gives it.
+  void add_input(Request& sender, std::string data, bool last);
+  /// For a `send`, once it may run.
+  void give_input();
+  /// A `send` was refused. Rather than go on with a gap in its input, the request fails.
+  void lose_input();
   std::string_view input() const;
   void take_input(size_t bytes);
   bool input_finished() const { return input_ended_ && input_.empty(); }
   /// Whether it depends on a `send` that has not come yet.
-  bool awaits_input() const { return !input_ended_; }
+  bool awaits_input() const { return !input_ended_ && input_.empty(); }
 
   /// Output credit from `credit` requests. It may arrive before the request has started.
   void add_credit(uint64_t bytes);
@@ -90,6 +94,9 @@ class Request {
   size_t held_;
   std::unique_ptr<Operation> operation_;
   std::list<Chunk> input_;
+  std::weak_ptr<Request> target_;  ///< of a `send`
+  bool given_ = false;
+  bool input_lost_ = false;
   uint64_t credit_ = 0;
   bool input_opened_ = false;
   bool input_ended_ = false;

@@ -17,8 +17,8 @@ add_suite(unit agent.cpp cache.cpp config.cpp host.cpp link.cpp pool_state.cpp p
 catch_discover_tests(unit-tests TEST_PREFIX "unit: " PROPERTIES LABELS unit TIMEOUT 120)
 
 # The conformance suite runs on real sandboxes of the back end that SANDPOOL_TEST_BACKEND names.
-add_suite(conformance background.cpp channel.cpp cli.cpp daemon.cpp exec.cpp files.cpp fixture.cpp leases.cpp
-                      templates.cpp wire.cpp)
+add_suite(conformance background.cpp channel.cpp cli.cpp daemon.cpp exec.cpp files.cpp fixture.cpp flow.cpp
+                      leases.cpp templates.cpp wire.cpp)
 catch_discover_tests(conformance-tests TEST_PREFIX "conformance: "
                      PROPERTIES LABELS conformance TIMEOUT 600 SKIP_RETURN_CODE 77)
 

@@ -133,5 +133,23 @@ TEST_CASE_METHOD(Rig, "a thousand pipelined file ops all succeed") {
   CHECK(right == reads.size());
 }
 
+TEST_CASE_METHOD(Rig, "a tree of any depth is removed without following links or mounts") {
+  output(R"(mkdir -p tree/a/b tree/c kept; touch tree/a/b/f tree/c/f kept/f; ln -s /root/kept tree/a/link; cd tree
+            python3 -c 'import os
+for _ in range(2500): os.mkdir("d"); os.chdir("d")')");
+  call("remove", {{"path", "tree"}, {"recursive", true}});
+  output("mkdir -p outer/mounted; mount --bind kept outer/mounted");
+  CHECK(error_of([&] { call("remove", {{"path", "outer"}, {"recursive", true}}); }).errno_name == "EBUSY");
+  CHECK(output("ls; ls kept") == "kept\nouter\nf\n");
+}
+
+TEST_CASE_METHOD(Rig, "an overlong name is refused and the sandbox lives") {
+  const std::string name(3 * kMiB, '\x01');
+  CHECK(error_of([&] { call("mkdir", {{"path", name}}); }).code == Code::too_large);
+  CHECK(error_of([&] { call("stat", {{"path", "."}, {"user", name}}); }).code == Code::too_large);
+  CHECK(error_of([&] { sh("true", {{"cwd", name}}); }).may_have_started == false);
+  CHECK(output("echo here") == "here\n");
+}
+
 }  // namespace
 }  // namespace sandpool::testing

@@ -30,6 +30,8 @@ Map shell(const std::string& script, Map more) {
   return more;
 }
 
+std::string code_of(const Value& reply) { return reply["error"].is_nil() ? "ok" : reply["error"]["code"].text(); }
+
 Rig::Rig(const std::string& config, std::vector<std::string> options) {
   require_backend();
   daemon_.emplace(config, std::move(options));
@@ -106,9 +108,15 @@ Client::RequestId Rig::start(const std::string& script, Map more) {
   return id;
 }
 
-uint64_t Rig::peak_memory() {
+// Freed memory is held back by the address sanitizer, so a bound on it says nothing there.
+void Rig::check_memory_below(uint64_t limit) {
   const std::string status = read_text(cat("/proc/", daemon().pid(), "/status"));
-  return std::stoull(status.substr(status.find("VmHWM:") + 6)) * kKiB;
+  const uint64_t peak = std::stoull(status.substr(status.find("VmHWM:") + 6)) * kKiB;
+#ifdef __SANITIZE_ADDRESS__
+  WARN("memory is not measured under the sanitizers: " << peak << " against " << limit);
+#else
+  CHECK(peak < limit);
+#endif
 }
 
 RawClient::RawClient(const Daemon& daemon) : socket_(io::connect_to(daemon.socket(), std::chrono::seconds(10))) {}
@@ -129,7 +137,7 @@ void RawClient::half_close() { shutdown(socket_.get(), SHUT_WR); }
 Value RawClient::receive() {
   std::string buffer(64 * kKiB, '\0');
   while (true) {
-    if (auto frame = frames_.next()) return std::move(frame->message.value());
+    if (auto frame = frames_.next()) return std::move(frame->value());
     pollfd readable{socket_.get(), POLLIN, 0};
     if (poll(&readable, 1, 120'000) != 1) FAIL("the daemon does not answer");
     const ssize_t got = read(socket_.get(), buffer.data(), buffer.size());

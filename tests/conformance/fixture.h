@@ -19,6 +19,9 @@ void require_backend();
 
 Map shell(const std::string& script, Map more = {});
 
+/// A reply's error code, or "ok".
+std::string code_of(const Value& reply);
+
 class Rig {
  public:
   explicit Rig(const std::string& config = "templates.default.warm = 1", std::vector<std::string> options = {});
@@ -42,7 +45,7 @@ class Rig {
   bool runs(const std::string& process_name) { return sh("pgrep -x " + process_name).exit_code == 0; }
 
   /// The daemon's own memory at its highest, in bytes.
-  uint64_t peak_memory();
+  void check_memory_below(uint64_t limit);
 
  private:
   size_t descriptors();

@@ -159,5 +159,35 @@ TEST_CASE("a client that disconnects at any moment leaks nothing") {
       eventually([&] { return listed(rig.client()) == 1 && rig.daemon().count("waiting") == 0 && !rig.runs("cat"); }));
 }
 
+TEST_CASE_METHOD(Rig, "the sandbox of a run is never handed to another request") {
+  const auto run = client().submit("run", shell("cat", {{"idempotency_key", "k"}, {"stdin_open", true}}));
+  CHECK(error_of([&] { client().call("acquire", {{"idempotency_key", "k"}}); }).code == Code::conflict);
+  client().call("send", {{"request", run}, {"eof", true}});
+  CHECK(client().wait(run)["exit_code"].number() == 0);
+}
+
+TEST_CASE_METHOD(Rig, "the env of a lease counts towards the size of a command") {
+  const auto large_env = [](const char* prefix) {
+    Map env;
+    for (int i = 0; i < 6; ++i) env.emplace_back(cat(prefix, i), std::string(100 * kKiB, 'x'));
+    return env;
+  };
+  const Value box = client().call("acquire", {{"env", large_env("A")}})["sandbox"];
+  for (const char* op : {"exec", "spawn"}) {
+    CHECK(error_of([&] {
+            client().call(op, shell("true", {{"sandbox", box}, {"env", large_env("B")}}));
+          }).code == Code::too_large);
+  }
+}
+
+TEST_CASE_METHOD(Rig, "a last release is carried out though the replies before it are never read") {
+  const Value box = client().call("acquire", {{"detached", true}})["sandbox"];
+  std::string frames;
+  for (int id = 0; id < 5000; ++id) protocol::append_frame(frames, {{"id", id}, {"op", "ping"}});
+  protocol::append_frame(frames, {{"id", 0}, {"op", "release"}, {"sandbox", box}});
+  RawClient(daemon()).write(frames);
+  CHECK(eventually([&] { return listed(client()) == 0; }));
+}
+
 }  // namespace
 }  // namespace sandpool::testing

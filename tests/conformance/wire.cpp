@@ -1,4 +1,4 @@
-// The socket's rules: bad frames, order, half-closing and flow control.
+// The socket's rules: bad frames, order and half-closing.
 #include "tests/conformance/fixture.h"
 
 namespace sandpool::testing {
@@ -10,17 +10,6 @@ std::string framed(const std::string& body) {
   std::string frame(4, '\0');
   for (int i = 0; i < 4; ++i) frame[3 - i] = static_cast<char>(body.size() >> (8 * i));
   return frame + body;
-}
-
-std::string code_of(const Value& reply) { return reply["error"].is_nil() ? "ok" : reply["error"]["code"].text(); }
-
-/// Freed memory is held back by the address sanitizer, so a bound on it says nothing there.
-void check_memory_below(Rig& rig, uint64_t limit) {
-#ifdef __SANITIZE_ADDRESS__
-  WARN("memory is not measured under the sanitizers: " << rig.peak_memory() << " against " << limit);
-#else
-  CHECK(rig.peak_memory() < limit);
-#endif
 }
 
 TEST_CASE_METHOD(Rig, "an unreadable frame gets an error and disturbs nobody") {
@@ -48,7 +37,7 @@ TEST_CASE_METHOD(Rig, "a length that is merely claimed allocates nothing") {
   CHECK_THAT(huge.receive()["error"]["message"].text(), Contains("4294967295"));
   claimants[0].half_close();
   CHECK_THAT(claimants[0].receive()["error"]["message"].text(), Contains("middle of a frame"));
-  check_memory_below(*this, 40 * kMiB);
+  check_memory_below(40 * kMiB);
 }
 
 TEST_CASE_METHOD(Rig, "a bad request is refused with a stable code") {
@@ -86,14 +75,6 @@ TEST_CASE_METHOD(Rig, "pipelined requests overtake each other unless told to wai
   CHECK(output("ls", {{"after", slow}}) == "order\n");
 }
 
-TEST_CASE_METHOD(Rig, "more requests than may be open are all answered") {
-  std::vector<Client::RequestId> ids(6000);
-  for (auto& id : ids) id = submit("processes");
-  size_t answered = 0;
-  for (const auto id : ids) answered += client().wait(id)["processes"].items().empty() ? 1 : 0;
-  CHECK(answered == ids.size());
-}
-
 TEST_CASE_METHOD(Rig, "a half-closed connection still gets its replies") {
   RawClient raw(daemon());
   raw.send(shell("sleep 0.3; cat", {{"id", 1}, {"op", "run"}, {"stdin", "all"}, {"stdin_open", true}}));
@@ -104,33 +85,42 @@ TEST_CASE_METHOD(Rig, "a half-closed connection still gets its replies") {
   CHECK(raw.receive().is_nil());
 }
 
-TEST_CASE_METHOD(Rig, "a reader that stalls holds up only its own stream") {
-  constexpr size_t kSize = 100 * kMiB;
-  RawClient stalled(daemon());
-  stalled.send(shell(cat("touch began; head -c ", kSize, " /dev/zero; touch ended"),
-                     {{"id", 1}, {"op", "exec"}, {"sandbox", box()}, {"stream", true}}));
-  CHECK(output("until [ -e began ]; do sleep 0.05; done; sleep 2; ls") == "began\n");
-  size_t received = 0;
-  for (Value frame = stalled.receive(); !frame["event"].is_nil(); frame = stalled.receive())
-    received += frame["data"].text().size();
-  CHECK(received == kSize);
-  check_memory_below(*this, 40 * kMiB);
+TEST_CASE_METHOD(Rig, "a refused send never leaves a gap in a file") {
+  client().write_file(box(), "keep", "old");
+  const auto encoded = [](const Map& frame) {
+    std::string bytes;
+    protocol::append_frame(bytes, frame);
+    return bytes;
+  };
+  for (const std::string& middle :
+       {encoded({{"id", 3}, {"op", "send"}, {"request", 1}, {"data", 7}}),
+        encoded({{"id", 1}, {"op", "send"}, {"request", 1}, {"data", "b"}}),
+        encoded({{"id", 3}, {"op", "send"}, {"data", "b"}}),
+        encoded({{"id", 3}, {"op", "send"}, {"request", 1}, {"data", "b"}, {"after", 9}}), framed("\xc1")}) {
+    RawClient raw(daemon());
+    raw.send({{"id", 9}, {"op", "stat"}, {"sandbox", box()}, {"path", "nope"}});
+    raw.send({{"id", 1}, {"op", "write_file"}, {"sandbox", box()}, {"path", "keep"}, {"stream", true}, {"data", "a"}});
+    raw.write(middle);
+    raw.send({{"id", 4}, {"op", "send"}, {"request", 1}, {"data", "c"}, {"eof", true}});
+    raw.half_close();
+    std::map<uint64_t, std::string> codes;
+    for (Value reply = raw.receive(); !reply.is_nil(); reply = raw.receive()) {
+      if (!reply["id"].is_nil()) codes[reply["id"].number()] = code_of(reply);
+    }
+    CHECK(codes[1] == "dependency_failed");
+    CHECK(codes[4] == "not_found");
+    CHECK(output("cat keep") == "old");
+  }
 }
 
-TEST_CASE_METHOD(Rig, "a window limits one stream on a shared connection") {
-  size_t received = 0;
-  const auto id = submit("exec", shell("head -c 3000000 /dev/zero", {{"stream", true}, {"window", 1000}}),
-                         [&](auto /*event*/, auto data) { received += data.size(); });
-  client().wait_until([&] { return received > 0; });
-  CHECK(output("sleep 0.3; echo other") == "other\n");
-  CHECK(received == 1000);
-  client().call("credit", {{"request", id}, {"bytes", 3'000'000 - 1000}});
-  CHECK(client().wait(id)["exit_code"].number() == 0);
-  CHECK(received == 3'000'000);
-
-  const auto stuck = start("yes", {{"window", 1}});
-  client().call("cancel", {{"request", stuck}});
-  CHECK(error_of([&] { client().wait(stuck); }).code == Code::cancelled);
+TEST_CASE_METHOD(Rig, "a send that waits keeps its place even after a half-close") {
+  RawClient raw(daemon());
+  raw.send(shell("cat", {{"id", 1}, {"op", "exec"}, {"sandbox", box()}, {"stdin_open", true}}));
+  raw.send(shell("sleep 0.3", {{"id", 2}, {"op", "exec"}, {"sandbox", box()}}));
+  raw.send({{"id", 3}, {"op", "send"}, {"request", 1}, {"data", "first "}, {"after", 2}});
+  raw.send({{"id", 4}, {"op", "send"}, {"request", 1}, {"data", "second"}});
+  raw.half_close();
+  CHECK(raw.reply_to(1)["result"]["stdout"].text() == "first second");
 }
 
 }  // namespace

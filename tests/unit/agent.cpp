@@ -25,7 +25,7 @@ struct ScriptedGuest {
 
   void receive(std::string_view bytes) {
     frames.feed(link.receive(bytes).bytes);
-    while (auto frame = frames.next()) heard.emplace_back(frame->message.value());
+    while (auto frame = frames.next()) heard.emplace_back(frame->value());
     stream.value().output();
   }
 
@@ -97,11 +97,16 @@ TEST_CASE_METHOD(ScriptedGuest, "a silent guest is lost") {
 }
 
 TEST_CASE_METHOD(ScriptedGuest, "transfers beyond the limit wait their turn") {
-  for (size_t i = 0; i <= pool::Agent::kMaxTransfers; ++i) host().call("read_file", {}, {});
+  bool ended = false;
+  for (size_t i = 0; i <= pool::Agent::kMaxTransfers; ++i)
+    host().call("read_file", {}, {.on_done = [&](const auto& /*outcome*/) { ended = true; }});
+  hear(pool::Agent::kMaxTransfers);
+  say(protocol::result_frame(1, Map{}));
+  loop.run_until([&] { return ended; });
   host().call("ping", {}, {});
   hear(pool::Agent::kMaxTransfers + 1);
   CHECK(heard.back()["op"].text() == "ping");
-  say(protocol::result_frame(1, Map{}));
+  host().abandon(1);
   hear(pool::Agent::kMaxTransfers + 2);
   CHECK(heard.back()["id"].number() == pool::Agent::kMaxTransfers + 1);
 }

@@ -73,7 +73,7 @@ struct World {
       expect(counts.phases == phases, "no machine is lost or invented");
       expect(counts.total() <= counts.max && counts.waiting <= queue_limit, "the limits hold");
       expect(counts.waiting == 0 || counts.in(Phase::warm) == 0, "nobody waits beside a warm sandbox");
-      busy += counts.on_the_way();
+      busy += counts.in(Phase::starting);
     }
     expect(busy <= parallel, "starts are bounded");
     for (const auto& entry : callers)
@@ -223,10 +223,21 @@ TEST_CASE("a waiting caller comes before the reserve of another template") {
   world.settle();
   world.acquire(1, Millis(1000));
   world.step(1);
-  world.step(1);
   CHECK(world.machines.at(2).pool == 1);
   world.step(2);
   CHECK(world.held.contains(2));  // with no priming
+}
+
+TEST_CASE("a caller does not wait for a machine that is being primed") {
+  World world(1, 4);
+  world.add_pool(2, 4);
+  world.settle();
+  world.step(1);
+  CHECK(world.machines.size() == 1);  // the reserve does wait
+  world.acquire(0, Millis(1000));
+  world.step(2);
+  CHECK(world.held.contains(2));
+  CHECK(world.machines.at(1).phase == Phase::priming);
 }
 
 TEST_CASE("refill waits briefly after a hit unless the reserve is used up") {

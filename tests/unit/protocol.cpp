@@ -48,7 +48,7 @@ TEST_CASE("frames survive any division into reads") {
   for (size_t at = 0, size = 0; at < wire.size(); at += size) {
     size = 1 + dice.below(300);
     reader.feed(std::string_view(wire).substr(at, size));
-    while (auto frame = reader.next()) received.push_back(frame->message.value());
+    while (auto frame = reader.next()) received.push_back(frame->value());
   }
   CHECK((received == sent));
 }
@@ -89,13 +89,13 @@ TEST_CASE("what a frame merely claims is refused without being allocated") {
 TEST_CASE("an oversized frame is skipped without being stored") {
   FrameReader reader(100);
   reader.feed("\0\0\x10\0"s);
-  CHECK_FALSE(reader.next().value().message.ok());
+  CHECK_FALSE(reader.next().value().ok());
   reader.feed(std::string(4000, 'x'));
   CHECK(reader.buffered() == 0);
   std::string rest(96, 'x');
   append_frame(rest, {{"a", 1}});
   reader.feed(rest);
-  CHECK((reader.next().value().message.value() == Map{{"a", 1}}));
+  CHECK((reader.next().value().value() == Map{{"a", 1}}));
 }
 
 TEST_CASE("a bad field is refused by name") {
