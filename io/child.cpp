@@ -106,6 +106,11 @@ Fd Child::exit_fd() const {
   return Fd(check(static_cast<int>(syscall(SYS_pidfd_open, pid_, 0)), "cannot open a pidfd"));
 }
 
+bool Child::ended() {
+  reaped_ = reaped_ || waitpid(pid_, &status_, WNOHANG) != 0;
+  return reaped_;
+}
+
 int Child::wait() {
   while (!reaped_) reaped_ = waitpid(pid_, &status_, 0) >= 0 || errno != EINTR;
   return WIFSIGNALED(status_) ? 128 + WTERMSIG(status_) : WEXITSTATUS(status_);

@@ -36,6 +36,7 @@ class Child {
   void signal(int number) const;
   /// Becomes readable when the child has ended.
   Fd exit_fd() const;
+  bool ended();
   /// Blocks until it has, and returns its exit code, or 128 plus the signal.
   int wait();
   /// After `wait`: "exited with code 1", "was killed by SIGKILL".

@@ -1,7 +1,6 @@
 #include "tests/support/daemon.h"
 
 #include <fcntl.h>
-#include <poll.h>
 
 #include <filesystem>
 #include <thread>
@@ -13,12 +12,6 @@ namespace sandpool::testing {
 namespace {
 
 namespace fs = std::filesystem;
-
-bool has_exited(const io::Child& child) {
-  const Fd exit = child.exit_fd();
-  pollfd ready{exit.get(), POLLIN, 0};
-  return poll(&ready, 1, 0) > 0;
-}
 
 }  // namespace
 
@@ -68,9 +61,9 @@ void Daemon::start() {
                     .env = io::inherited_environment(),
                     .fds = {-1, log_file.get(), log_file.get()}};
   launch.argv.insert(launch.argv.end(), options_.begin(), options_.end());
-  const io::Child& child = child_.emplace(launch);
+  io::Child& child = child_.emplace(launch);
   const bool listening = eventually([&] {
-    if (has_exited(child)) throw Failure(Code::unavailable, "sandpoold ended: " + log());
+    if (child.ended()) throw Failure(Code::unavailable, "sandpoold ended: " + log());
     try {
       return static_cast<bool>(io::connect_to(socket()));
     } catch (const Failure&) {
@@ -86,7 +79,7 @@ int Daemon::stop(int signal) {
 }
 
 int Daemon::wait_for_exit() {
-  if (!eventually([&] { return has_exited(child_.value()); }))
+  if (!eventually([&] { return child_.value().ended(); }))
     throw Failure(Code::timeout, "sandpoold does not end: " + log());
   const int code = child_.value().wait();
   child_.reset();

@@ -85,6 +85,7 @@ void QemuMachine::on_launched(const Status& status) {
 void QemuMachine::watch() {
   console_.emplace(runtime_.loop, std::move(process_->console), [this] { read_console(); });
   exit_.emplace(runtime_.loop, process_->child->exit_fd(), [this] {
+    if (!process_->child->ended()) return;
     exit_.reset();
     const bool clean = process_->child->wait() == 0;
     fail(clean ? "the guest shut down or crashed" : "QEMU " + process_->child->ending());
