@@ -27,8 +27,8 @@ struct TemplateConfig {
   /// Shell commands run once, before the snapshot.
   std::vector<std::string> warmup{
       "python3 -c 'import json, os, re, subprocess'; bash -c 'ls -l / | cat'; git --version"};
-  /// Shell commands run in each clone before it counts as warm.
-  std::vector<std::string> prime{"/bin/echo"};
+  /// Shell commands run in each clone before it counts as warm. A first run takes other paths than later ones.
+  std::vector<std::string> prime{"/bin/echo", "/bin/echo"};
 };
 
 struct Limits {

@@ -101,8 +101,6 @@ pid_t spawn(const protocol::Command& command, const User& user, const std::array
   env.try_emplace("HOME", user.home);
   env.try_emplace("USER", user.name);
   env.try_emplace("LOGNAME", user.name);
-  // This is the one part of a locale that UTF-8 needs. LANG would have every program load eleven more files.
-  if (!env.contains("LANG")) env.try_emplace("LC_CTYPE", "C.UTF-8");
   for (const auto& [key, value] : env) plan.variables.push_back(cat(key, "=", value));
   for (std::string& variable : plan.variables) plan.env.push_back(variable.data());
   plan.env.push_back(nullptr);

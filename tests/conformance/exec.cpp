@@ -7,10 +7,8 @@ namespace {
 using namespace std::string_literals;
 
 TEST_CASE_METHOD(Rig, "the default template has Python and the usual tools") {
-  CHECK(
-      output(
-          "python3 -c 'print(6*7)'; bash -c 'echo $((6*7))'; git init -q r && git -C r status -s; printf é | wc -m") ==
-      "42\n42\n1\n");
+  CHECK(output("python3 -c 'print(6*7)'; bash -c 'echo $((6*7))'; git init -q r && git -C r status -s") == "42\n42\n");
+  CHECK(output("python3 -c 'print(len(\"é\"), \"é\")'; printf é | LANG=C.UTF-8 wc -m") == "1 é\n1\n");
   CHECK(output("python3 -c 'import socket; s = socket.create_server((socket.gethostname(), 0)); "
                "socket.create_connection(s.getsockname()); print(1)'") == "1\n");
   CHECK(output("ip route").empty());
