@@ -50,6 +50,7 @@ double Peers::cold_boot() {
                           return backend_->boot({loop, workers}, blueprint_, folder_ / "machine", std::move(events));
                         },
                         {[&] { ready = true; }, [&](const std::string& why) { failure = why; }});
+  sandbox.start();
   loop.run_until([&] { return ready || !failure.empty(); });
   if (ready) {
     sandbox.agent()->call("exec", {{"argv", protocol::Array{"/bin/echo", "hello"}}},

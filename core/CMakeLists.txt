@@ -1,5 +1,5 @@
 # Needs only the standard library, so the static agent can use it.
-add_library(sandpool_core STATIC error.cpp fd.cpp ids.cpp paths.cpp text.cpp units.cpp)
+add_library(sandpool_core STATIC error.cpp fd.cpp ids.cpp latencies.cpp paths.cpp text.cpp units.cpp)
 target_compile_definitions(sandpool_core PUBLIC SANDPOOL_VERSION="${PROJECT_VERSION}")
 
 find_package(spdlog REQUIRED)

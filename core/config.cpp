@@ -48,6 +48,12 @@ class Section {
     }
   }
 
+  void flag(std::string_view key, bool& out) {
+    const toml::node* node = find(key);
+    if (node != nullptr && !node->is_boolean()) fail(key, "must be true or false, without quotes");
+    if (node != nullptr) out = node->as_boolean()->get();
+  }
+
   void path(std::string_view key, std::string& out) {
     if (!text(key, out)) return;
     if (out.empty()) fail(key, "is empty; give a path, or remove the key");
@@ -147,9 +153,16 @@ bool is_name(std::string_view name, std::string_view punctuation) {
 void read_template(Section& in, TemplateConfig& out) {
   in.number("warm", out.warm, 0, kMostSandboxes);
   in.number("max", out.max, 1, kMostSandboxes);
-  if (!in.has("max")) out.max = std::max(out.max, out.warm);
-  if (!in.has("warm")) out.warm = std::min(out.max, out.warm);
+  if (in.has("warm")) out.warm_max = out.warm;  // a size that is given alone is kept to
+  in.number("warm_max", out.warm_max, 0, kMostSandboxes);
+  in.number("spare", out.spare, 0, 64);
+  out.max_was_given = in.has("max");
+  if (!in.has("max")) out.max = std::max({out.max, out.warm, out.warm_max});
+  if (!in.has("warm")) out.warm = std::min({out.max, out.warm, out.warm_max});
   if (out.warm > out.max) in.fail("warm", cat("is more than max (", out.max, "); lower it or raise max"));
+  if (!in.has("warm_max")) out.warm_max = std::min(out.warm_max, out.max);
+  if (out.warm_max < out.warm || out.warm_max > out.max)
+    in.fail("warm_max", cat("must be from warm (", out.warm, ") to max (", out.max, ")"));
   in.number("vcpus", out.vcpus, 1, 32);
   in.size("memory", out.memory, 128 * kMiB, 64 * kGiB);
   in.size("disk", out.disk, 16 * kMiB, 1024 * kGiB);
@@ -185,6 +198,8 @@ void read_limits(Section& in, Limits& out) {
   in.number("parallel_starts", out.parallel_starts, 0, 256);
   in.number("queue", out.queue, 0, 65536);
   in.number("connections", out.connections, 1, 65536);
+  in.size("memory", out.memory, 16 * kMiB, 65536 * kGiB);
+  in.duration("shrink_after", out.shrink_after, std::chrono::seconds(1));
   in.duration("wait", out.wait, Millis(0));
   in.duration("ttl", out.ttl, Millis(1));
   in.duration("start_timeout", out.start_timeout, std::chrono::seconds(1));
@@ -203,6 +218,7 @@ void read_root(Section& in, Config& out) {
   in.path("state_dir", out.state_dir);
   in.path("cache_dir", out.cache_dir);
   in.choice("backend", out.backend, backend_names());
+  in.flag("batching", out.batching);
   in.numbers("proxy_uids", out.proxy_uids);
   in.section("log", [&](Section& log) {
     log.choice("level", out.log_level, {"debug", "info", "warning", "error"});
@@ -253,13 +269,25 @@ Config load_config(const std::string& file) {
   return config;
 }
 
-void override_sizes(Config& config, std::optional<uint32_t> warm, std::optional<uint32_t> max) {
-  if (warm && max && *warm > *max) {
-    throw Failure(Code::bad_request, cat("--warm ", *warm, " is more than --max ", *max, "; lower it or raise --max"));
-  }
+void override_sizes(Config& config, std::optional<uint32_t> warm, std::optional<uint32_t> max,
+                    std::optional<uint32_t> warm_max) {
+  const auto require_order = [](const char* lower, std::optional<uint32_t> low, const char* upper,
+                                std::optional<uint32_t> high) {
+    if (!low || !high || *low <= *high) return;
+    throw Failure(Code::bad_request,
+                  cat(lower, " ", *low, " is more than ", upper, " ", *high, "; lower it or raise ", upper));
+  };
+  require_order("--warm", warm, "--max", max);
+  require_order("--warm", warm, "--warm-max", warm_max);
+  require_order("--warm-max", warm_max, "--max", max);
   for (TemplateConfig& one : config.templates) {
-    one.max = max.value_or(std::max(one.max, warm.value_or(0)));
-    one.warm = warm.value_or(std::min(one.warm, one.max));
+    if (one.max_was_given && !max && std::max(warm, warm_max) > one.max) {
+      throw Failure(Code::bad_request, cat("template ", one.name, " has a max of ", one.max,
+                                           ", which is less than the reserve asked for; give --max too"));
+    }
+    one.max = max.value_or(std::max({one.max, warm.value_or(0), warm_max.value_or(0)}));
+    one.warm_max = warm_max.value_or(warm.value_or(std::min(one.warm_max, one.max)));
+    one.warm = warm.value_or(std::min(one.warm, one.warm_max));
   }
 }
 

@@ -15,8 +15,13 @@ inline constexpr uint32_t kMostSandboxes = 4096;  ///< Per template.
 
 struct TemplateConfig {
   std::string name = "default";
+  /// The reserve follows demand, from `warm` to `warm_max`.
   uint32_t warm = 2;
+  uint32_t warm_max = 8;
+  /// VMMs that are started ahead, with no guest in them.
+  uint32_t spare = 1;
   uint32_t max = 32;
+  bool max_was_given = false;
   uint32_t vcpus = 1;
   uint64_t memory = 256 * kMiB;
   uint64_t disk = 2 * kGiB;
@@ -35,6 +40,8 @@ struct Limits {
   uint32_t parallel_starts = 0;  ///< 0 means one for each core.
   uint32_t queue = 1024;
   uint32_t connections = 4096;
+  uint64_t memory = 0;  ///< 0 means half of the host's.
+  Millis shrink_after = std::chrono::minutes(1);
   Millis wait = std::chrono::seconds(30);
   Millis ttl = std::chrono::hours(1);
   Millis start_timeout = std::chrono::seconds(60);
@@ -53,6 +60,7 @@ struct Config {
   std::string state_dir = default_state_dir();
   std::string cache_dir = default_cache_dir();
   std::string backend = "auto";
+  bool batching = true;
   std::vector<uint32_t> proxy_uids;
   std::string log_level = "info";
   std::string log_format = "text";
@@ -67,7 +75,8 @@ const std::vector<std::string_view>& backend_names();
 Config parse_config(std::string_view text, const std::string& file);
 /// Reads `file`, or if that is empty the default file, which need not exist.
 Config load_config(const std::string& file);
-/// Applies --warm and --max to every template.
-void override_sizes(Config& config, std::optional<uint32_t> warm, std::optional<uint32_t> max);
+/// Applies --warm, --max and --warm-max to every template.
+void override_sizes(Config& config, std::optional<uint32_t> warm, std::optional<uint32_t> max,
+                    std::optional<uint32_t> warm_max = {});
 
 }  // namespace sandpool

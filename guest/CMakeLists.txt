@@ -15,7 +15,7 @@ if(SANDPOOL_SANITIZE)
 endif()
 
 add_executable(sandpool-agent background.cpp boot.cpp calls.cpp cgroups.cpp events.cpp exec.cpp files.cpp identity.cpp job.cpp
-                              main.cpp port.cpp process.cpp remove.cpp spawn.cpp transfers.cpp users.cpp)
+                              lane.cpp main.cpp port.cpp process.cpp remove.cpp spawn.cpp transfers.cpp users.cpp)
 set_target_properties(sandpool-agent PROPERTIES SANDPOOL_GUEST ON RUNTIME_OUTPUT_DIRECTORY ${SANDPOOL_LIBEXEC})
 target_link_libraries(sandpool-agent PRIVATE ${shared} ${UV_LIBRARIES})
 # libuv refers to these name lookups, which a static C library cannot do and the agent never asks for.

@@ -80,7 +80,7 @@ class OutputCall : public JobCall {
     while (*position_ < job().end() && can_emit()) {
       const Job::Piece piece = job().piece_at(*position_);
       *position_ += piece.data.size();
-      emit(piece.stream, std::string(piece.data));
+      emit(piece.stream, piece.data);
     }
     if (*position_ < job().end() || !job().status()) return;
     protocol::ExitStatus status = *job().status();

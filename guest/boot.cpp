@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <net/if.h>
+#include <sys/io.h>
 #include <sys/ioctl.h>
 #include <sys/mount.h>
 #include <sys/resource.h>
@@ -22,6 +23,9 @@ namespace sandpool::guest {
 namespace {
 
 constexpr auto kDeviceWait = std::chrono::seconds(20);
+/// Programs are read here and there, and each page that is read in vain is private memory. Data is read in order.
+constexpr size_t kRootReadAhead = 128 * kKiB;
+constexpr size_t kScratchReadAhead = 2 * kMiB;
 constexpr unsigned long kPlain = MS_NOSUID | MS_NODEV;
 
 void mount_at(const std::string& target, const char* type, unsigned long flags, const std::string& options = "",
@@ -53,11 +57,21 @@ std::string find_device(const std::string& folder, const char* attribute, std::s
   throw Failure(Code::not_found, cat("no device in ", folder, " has the ", attribute, " ", wanted));
 }
 
+/// Each request costs the same exits whatever its size, so requests may be as large as a slot of the lane.
+std::string find_disk(std::string_view serial, size_t read_ahead) {
+  std::string device = find_device("/sys/block", "serial", serial);
+  const std::string queue = cat("/sys/block/", base_name(device), "/queue/");
+  write_text(queue + "max_sectors_kb", cat(protocol::guest::kLaneSlot / kKiB));
+  write_text(queue + "read_ahead_kb", cat(read_ahead / kKiB));
+  write_text(queue + "scheduler", "none");  // the host schedules; neighbouring requests still merge
+  return device;
+}
+
 void switch_root() {
-  mount_at("/image", "erofs", MS_RDONLY, "", find_device("/sys/block", "serial", protocol::guest::kRootSerial));
+  mount_at("/image", "erofs", MS_RDONLY, "", find_disk(protocol::guest::kRootSerial, kRootReadAhead));
   // Zeroing inode tables would fill every clone's sparse disk, to no purpose: holes read as zeros.
   mount_at("/scratch", "ext4", MS_NOATIME, "noinit_itable,no_prefetch_block_bitmaps,discard",
-           find_device("/sys/block", "serial", protocol::guest::kScratchSerial));
+           find_disk(protocol::guest::kScratchSerial, kScratchReadAhead));
   make_folders("/scratch/upper", 0755);
   make_folders("/scratch/work", 0755);
   // Without xino, files and folders would report different devices, and walks that stay on one would skip files.
@@ -94,6 +108,18 @@ void raise_loopback() {
   check(ioctl(handle.get(), SIOCSIFFLAGS, &request), "cannot bring up the loopback interface");
 }
 
+/// The kernel does not use the PIT, and leaves it ticking as it was at reset. That wakes the VMM 36 times a second.
+void stop_interval_timer() {
+  constexpr unsigned short kCounter = 0x40;
+  constexpr unsigned short kControl = 0x43;
+  constexpr unsigned char kCountOnce = 0x30;
+  if (read_text("/proc/interrupts").find(" timer\n") != std::string::npos || ioperm(kCounter, 4, 1) < 0) return;
+  outb(kCountOnce, kControl);
+  outb(0, kCounter);
+  outb(0, kCounter);
+  ioperm(kCounter, 4, 0);
+}
+
 void tune_kernel() {
   const rlimit descriptors{65536, 1048576};
   check(setrlimit(RLIMIT_NOFILE, &descriptors), "cannot raise the descriptor limit");
@@ -107,7 +133,7 @@ uint64_t memory_figure(std::string_view name) {
   return std::stoull(figures.substr(figures.find(name) + name.size() + 1)) * kKiB;
 }
 
-Fd boot() {
+Devices boot() {
   umask(022);
   mount_at("/dev", "devtmpfs", MS_NOSUID);
   mount_at("/dev", "devtmpfs", MS_NOSUID | MS_REMOUNT, "size=1m");
@@ -118,7 +144,9 @@ Fd boot() {
   mount_the_rest();
   raise_loopback();
   tune_kernel();
-  return open_file(find_device("/sys/class/virtio-ports", "name", protocol::guest::kPortName), O_RDWR | O_NONBLOCK);
+  stop_interval_timer();
+  return {open_file(find_device("/sys/class/virtio-ports", "name", protocol::guest::kPortName), O_RDWR | O_NONBLOCK),
+          open_file(find_disk(protocol::guest::kLaneSerial, 0), O_RDWR | O_DIRECT)};
 }
 
 }  // namespace sandpool::guest

@@ -5,8 +5,13 @@
 
 namespace sandpool::guest {
 
+struct Devices {
+  Fd port;
+  Fd lane;
+};
+
 /// Returns the channel's port. Throws Failure.
-Fd boot();
+Devices boot();
 
 /// In bytes, from a line of /proc/meminfo such as "MemTotal".
 uint64_t memory_figure(std::string_view name);

@@ -9,9 +9,40 @@ using protocol::Map;
 
 bool Call::can_emit() const { return !ended_ && credit_ > 0 && !id_.calls.port_.congested(); }
 
-void Call::emit(std::string_view event, std::string data) {
-  credit_ -= static_cast<int64_t>(data.size() + protocol::guest::kEventCost);
-  id_.calls.port_.send(protocol::event_frame(id_.number, event, std::move(data)));
+bool Call::has_lane() const { return id_.calls.lane_.enabled(); }
+
+// A call that has a piece in the lane waits for its slot. Any other goes without, so a slow reader holds up nobody.
+std::span<char> Call::room(size_t waiting) {
+  const Lane& lane = id_.calls.lane_;
+  std::span<char> space = id_.calls.chunk_;
+  if (!can_emit()) return {};
+  if (waiting > space.size() && lane.enabled()) {
+    if (lane.has_free_slot()) {
+      space = lane.outgoing();
+    } else if (lane.used_by(id_.number)) {
+      return {};
+    }
+  }
+  return space.first(std::min(waiting, space.size()));
+}
+
+void Call::emit(std::string_view event, std::string_view data) {
+  Port& port = id_.calls.port_;
+  if (data.size() <= protocol::guest::kMaxChunk) {
+    credit_ -= static_cast<int64_t>(data.size() + protocol::guest::kEventCost);
+    return port.send(protocol::event_frame(id_.number, event, std::string(data)));
+  }
+  try {
+    const uint64_t slot = id_.calls.lane_.store(id_.number, data.size());
+    port.send({{"id", id_.number}, {"event", event}, {"slot", slot}, {"bytes", data.size()}});
+    port.write_now();  // the daemon empties this slot while the next is filled
+  } catch (const Failure& failure) {
+    fail(failure.error());
+  }
+}
+
+void Call::resume_bulk_input() {
+  if (!id_.calls.arrivals_.empty()) defer([&calls = id_.calls] { calls.take_arrivals(); });
 }
 
 void Call::grant_input(size_t bytes) {
@@ -25,12 +56,22 @@ void Call::end(const Map& last_frame) {
   if (ended_) return;
   id_.calls.port_.send(last_frame);
   id_.calls.retire(id_.number);
+  resume_bulk_input();
 }
 
-Calls::Calls(Fd device)
-    : port_(std::move(device), {.on_frame = [this](Map frame) { dispatch(std::move(frame)); },
-                                .on_new_epoch = [this] { forget_all(); },
-                                .on_relief = [this] { offer_room(); }}) {
+Calls::Calls(Devices devices)
+    : port_(std::move(devices.port), {.on_frame = [this](Map frame) { dispatch(std::move(frame)); },
+                                      .on_new_epoch = [this] { forget_all(); },
+                                      .on_relief = [this] { offer_room(); }}),
+      lane_(std::move(devices.lane)) {
+  handlers_["lane"] = [this](uint64_t id, Map fields) {
+    arrivals_.push_back({id, protocol::from_map<protocol::guest::LanePiece>(std::move(fields))});
+    take_arrivals();
+  };
+  handlers_["lane_free"] = [this](uint64_t /*id*/, Map fields) {
+    lane_.free(protocol::take(fields, "slot").number());
+    offer_room();
+  };
   handlers_["data"] = [this](uint64_t id, Map fields) {
     notify(id, [&](Call& call) { call.on_input(protocol::take(fields, "data").text()); });
   };
@@ -42,6 +83,11 @@ Calls::Calls(Fd device)
       call.on_room();
     });
   };
+}
+
+void Calls::configure(const protocol::guest::Init& init) {
+  port_.set_batching(init.batching);
+  lane_.enable(init.lane);
 }
 
 void Calls::dispatch(Map frame) {
@@ -85,6 +131,20 @@ void Calls::retire(uint64_t id) {
   defer([call] {});  // it may be on the stack
 }
 
+void Calls::take_arrivals() {
+  while (!arrivals_.empty()) {
+    Arrival& next = arrivals_.front();
+    notify(next.call, [&](Call& call) {
+      std::string_view& rest = next.untaken ? *next.untaken : next.untaken.emplace(lane_.load(next.piece));
+      for (size_t taken = 1; taken > 0 && !rest.empty(); rest.remove_prefix(taken)) taken = call.on_bulk_input(rest);
+    });
+    if (open_.contains(next.call) && next.untaken != "") return;
+    arrivals_.pop_front();
+    port_.send({{"event", "lane_free"}});
+    port_.write_now();
+  }
+}
+
 // Each round starts after the call that filled the port last time, so that none starves.
 void Calls::offer_room() {
   for (size_t left = open_.size(); left > 0 && !open_.empty() && !port_.congested(); --left) {
@@ -95,6 +155,8 @@ void Calls::offer_room() {
 }
 
 void Calls::forget_all() {
+  arrivals_.clear();
+  lane_.reset();
   while (!open_.empty()) retire(open_.begin()->first);
 }
 

@@ -1,9 +1,12 @@
 // The daemon's calls: dispatch, the calls that are still open, and each one's flow control.
 #pragma once
 
+#include <deque>
 #include <map>
 #include <memory>
 
+#include "guest/boot.h"
+#include "guest/lane.h"
 #include "guest/port.h"
 #include "protocol/guest.h"
 
@@ -27,6 +30,8 @@ class Call {
 
   virtual void on_start() {}
   virtual void on_input(std::string_view /*data*/) {}
+  /// Input from the lane, which needs no credit. Returns how much it took; after 0, call `resume_bulk_input`.
+  virtual size_t on_bulk_input(std::string_view data) { return data.size(); }
   virtual void on_input_end() {}
   /// `can_emit` may have become true.
   virtual void on_room() {}
@@ -34,8 +39,12 @@ class Call {
 
   bool ended() const { return ended_; }
   bool can_emit() const;
-  /// At most `kMaxChunk` bytes, and only if `can_emit`.
-  void emit(std::string_view event, std::string data);
+  /// Where to put some of `waiting` bytes of output: more than `kMaxChunk` if the lane is free. Empty if it must wait.
+  std::span<char> room(size_t waiting);
+  /// At most `kMaxChunk` bytes if `can_emit`, or else the start of what `room` gave.
+  void emit(std::string_view event, std::string_view data);
+  bool has_lane() const;
+  void resume_bulk_input();
   void grant_input(size_t bytes);
   void finish(protocol::Map result);
   void fail(const Error& error);
@@ -51,7 +60,10 @@ class Call {
 
 class Calls {
  public:
-  explicit Calls(Fd device);
+  explicit Calls(Devices devices);
+
+  void configure(const protocol::guest::Init& init);
+  bool batching() const { return port_.batching(); }
 
   /// An op that `handler(arguments)` answers at once.
   template <class Arguments, class Handler>
@@ -78,10 +90,19 @@ class Calls {
   void keep(uint64_t id, std::unique_ptr<Call> call);
   void notify(uint64_t id, const std::function<void(Call&)>& event);
   void retire(uint64_t id);
+  void take_arrivals();
   void offer_room();
   void forget_all();
 
   Port port_;
+  Lane lane_;
+  struct Arrival {
+    uint64_t call;
+    protocol::guest::LanePiece piece;
+    std::optional<std::string_view> untaken{};  ///< Once it is loaded.
+  };
+  std::deque<Arrival> arrivals_;
+  std::string chunk_ = std::string(protocol::guest::kMaxChunk, '\0');
   std::map<std::string, std::function<void(uint64_t, protocol::Map)>> handlers_;
   std::map<uint64_t, std::unique_ptr<Call>> open_;
   uint64_t last_offered_ = 0;

@@ -14,6 +14,7 @@ class ExecCall final : public Call, Process::Observer {
 
  private:
   void on_input(std::string_view data) override { process_.write(data); }
+  size_t on_bulk_input(std::string_view data) override { return process_.offer(data); }
   void on_input_end() override { process_.end_input(); }
   void on_room() override { process_.resume(); }
 
@@ -25,8 +26,14 @@ class ExecCall final : public Call, Process::Observer {
 
   bool wants_output() const override { return cancelled_ || can_emit(); }
 
+  bool takes_bulk() const override { return has_lane(); }
+  std::span<char> room_for(size_t waiting, std::span<char> usual) override {
+    return cancelled_ || ended() ? usual : room(waiting);
+  }
+  void on_input_room() override { resume_bulk_input(); }
+
   void on_output(std::string_view stream, std::string_view data) override {
-    if (can_emit()) emit(stream, std::string(data));
+    if (can_emit()) emit(stream, data);
   }
 
   void on_input_taken(size_t bytes) override {

@@ -69,7 +69,8 @@ void set_clock(uint64_t nanoseconds) {
 void add_identity_ops(Calls& calls) {
   link_identity();
   calls.answer<protocol::Empty>("ping", [](protocol::Empty none) { return none; });
-  calls.answer<wire::Init>("init", [](const wire::Init& init) {
+  calls.answer<wire::Init>("init", [&calls](const wire::Init& init) {
+    calls.configure(init);
     set_clock(init.time_ns);
     reseed(init.entropy.data);
     write_identity(init.hostname, random_bytes(32));

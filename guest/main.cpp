@@ -18,7 +18,7 @@ int main() {
   try {
     setenv("UV_THREADPOOL_SIZE", "2", 1);
     Calls calls(boot());
-    Supervisor supervisor;
+    Supervisor supervisor([&] { return calls.batching(); });
     add_identity_ops(calls);
     add_exec_op(calls, supervisor);
     add_background_ops(calls, supervisor);

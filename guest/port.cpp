@@ -28,6 +28,7 @@ void Port::send(const protocol::Map& frame) {
   encoded_.clear();
   protocol::append_frame(encoded_, frame, protocol::guest::kMaxFrame);
   link_.send(encoded_);
+  if (!batching_) write_now();
   was_congested_ = was_congested_ || congested();
   schedule_flush();
 }
@@ -56,8 +57,7 @@ void Port::schedule_flush() {
   if (!std::exchange(flush_due_, true)) defer([this] { flush(); });
 }
 
-void Port::flush() {
-  flush_due_ = false;
+void Port::write_now() {
   if (resting_) return;
   while (true) {
     if (written_ == wire_.size()) {
@@ -72,6 +72,11 @@ void Port::flush() {
     written_ += done;
   }
   poll_.want(true, written_ < wire_.size());
+}
+
+void Port::flush() {
+  flush_due_ = false;
+  write_now();
   if (was_congested_ && !congested()) {
     was_congested_ = false;
     events_.on_relief();

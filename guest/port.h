@@ -20,6 +20,11 @@ class Port {
   Port(Fd device, Events events);
 
   void send(const protocol::Map& frame);
+  /// Does not wait for the end of this turn.
+  void write_now();
+  /// Without it, each frame is a write of its own.
+  void set_batching(bool batching) { batching_ = batching; }
+  bool batching() const { return batching_; }
   /// Producers of bulk data pause while this holds, which bounds the agent's memory however many there are.
   bool congested() const;
 
@@ -36,6 +41,7 @@ class Port {
   std::string encoded_;
   std::string wire_;
   size_t written_ = 0;
+  bool batching_ = true;
   bool flush_due_ = false;
   bool resting_ = false;
   bool was_congested_ = false;

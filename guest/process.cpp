@@ -17,6 +17,10 @@ namespace {
 /// How long a killed command's reply waits for the processes that it started to be gone.
 constexpr auto kKillPatience = std::chrono::seconds(5);
 
+constexpr size_t kUsualPipe = 64 * kKiB;
+/// Input that is smaller than this is taken for a question, whose answer is awaited.
+constexpr size_t kQuestion = 4 * kKiB;
+
 // SIGPIPE is blocked rather than ignored, because commands would inherit the ignoring.
 Fd child_signals() {
   sigset_t signals;
@@ -37,8 +41,9 @@ Pipe pipe_for(const User& user) {
 
 }  // namespace
 
-Supervisor::Supervisor()
-    : null_(open_file("/dev/null", O_RDONLY)),
+Supervisor::Supervisor(std::function<bool()> batching)
+    : batching_(std::move(batching)),
+      null_(open_file("/dev/null", O_RDONLY)),
       signals_(child_signals(), [this] { reap(); }),
       buffer_(protocol::guest::kMaxChunk, '\0') {
   signals_.want(true, false);
@@ -119,19 +124,50 @@ void Process::signal(int number) {
 void Process::resume() {
   if (phase_ == Phase::draining) return finish_if_drained();
   for (Output& output : outputs_) {
-    if (output.pipe && phase_ == Phase::running) output.pipe->want(observer_.wants_output(), false);
+    if (output.pipe && !output.held && phase_ == Phase::running) output.pipe->want(observer_.wants_output(), false);
   }
 }
 
 void Process::read_output(Output& output) {
   if (phase_ != Phase::running || !observer_.wants_output()) return output.pipe->want(false, false);
-  std::string& buffer = supervisor_.buffer_;
+  int waiting = 0;
+  if (output.wide) ioctl(output.pipe->fd(), FIONREAD, &waiting);
+  const auto buffer = observer_.room_for(std::max<size_t>(waiting, kUsualPipe), supervisor_.buffer_);
+  if (buffer.empty()) return output.pipe->want(false, false);
   const ssize_t got = read(output.pipe->fd(), buffer.data(), buffer.size());
-  if (got > 0) return observer_.on_output(output.name, {buffer.data(), static_cast<size_t>(got)});
-  if (got == 0 || errno != EAGAIN) output.pipe.reset();
+  if (got == 0 || (got < 0 && errno != EAGAIN)) return output.pipe.reset();
+  if (got > 0) observer_.on_output(output.name, {buffer.data(), static_cast<size_t>(got)});
+  if (got > 0 && got >= waiting && supervisor_.batching_()) pace(output, got);
+  output.pipe->want(!output.held, false);
+}
+
+void Process::pace(Output& output, size_t got) {
+  if (!output.wide && output.pacer.chatty() && got > kUsualPipe / 4 * 3 && observer_.takes_bulk() &&
+      supervisor_.wide_pipes_ < Supervisor::kMaxWidePipes) {
+    output.wide = fcntl(output.pipe->fd(), F_SETPIPE_SZ, protocol::guest::kLaneSlot) > 0;
+    supervisor_.wide_pipes_ += output.wide ? 1 : 0;
+  }
+  const Millis hold = output.pacer.hold(got, output.wide ? protocol::guest::kLaneSlot : kUsualPipe, Clock::now());
+  output.held = hold > Millis(0);
+  if (!output.held) return;
+  output.hold.after(hold, [this, &output] {
+    output.held = false;
+    if (output.pipe) read_output(output);
+  });
+}
+
+size_t Process::offer(std::string_view data) {
+  if (!input_) return data.size();
+  const ssize_t done = pending_input_.empty() ? ::write(input_->fd(), data.data(), data.size()) : 0;
+  if (done < 0 && errno != EAGAIN) return data.size();  // nothing reads it
+  if (done <= 0) input_->want(false, true);
+  return std::max<ssize_t>(done, 0);
 }
 
 void Process::write(std::string_view data) {
+  for (Output& output : outputs_) {
+    if (data.size() < kQuestion) output.pacer.reset();
+  }
   if (!input_) {
     input_broken_ = true;
     return observer_.on_input_taken(data.size());
@@ -154,6 +190,7 @@ void Process::flush_input() {
   input_->want(false, !pending_input_.empty());
   if (input_broken_ || (input_ending_ && pending_input_.empty())) input_.reset();
   if (done > 0) observer_.on_input_taken(done);
+  if (pending_input_.empty()) observer_.on_input_room();
 }
 
 void Process::on_reaped(int wait_status) {
@@ -183,10 +220,10 @@ void Process::await_empty_cgroup(TimePoint deadline) {
 }
 
 void Process::finish_if_drained() {
-  std::string& buffer = supervisor_.buffer_;
   for (Output& output : outputs_) {
     while (output.left > 0) {
-      if (!observer_.wants_output()) return;
+      const auto buffer = observer_.room_for(output.left, supervisor_.buffer_);
+      if (!observer_.wants_output() || buffer.empty()) return;
       const ssize_t got = read(output.pipe->fd(), buffer.data(), std::min(output.left, buffer.size()));
       output.left = got > 0 ? output.left - got : 0;
       if (got > 0) observer_.on_output(output.name, {buffer.data(), static_cast<size_t>(got)});
@@ -200,6 +237,7 @@ void Process::finish_if_drained() {
 }
 
 void Process::release_pipe(Output& output) {
+  supervisor_.wide_pipes_ -= std::exchange(output.wide, false) ? 1 : 0;
   if (!output.pipe) return;
   pollfd state{output.pipe->fd(), POLLIN, 0};
   const bool has_writers = poll(&state, 1, 0) >= 0 && (state.revents & POLLHUP) == 0;

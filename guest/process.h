@@ -2,12 +2,14 @@
 #pragma once
 
 #include <list>
+#include <span>
 #include <unordered_map>
 
 #include "core/byte_queue.h"
 #include "core/error.h"
 #include "guest/cgroups.h"
 #include "guest/events.h"
+#include "guest/pacer.h"
 #include "protocol/sandbox_ops.h"
 
 namespace sandpool::guest {
@@ -19,7 +21,10 @@ class Supervisor {
  public:
   static constexpr size_t kMaxProcesses = 256;
 
-  Supervisor();
+  /// A wide pipe holds a slot of the lane, in memory that counts against its command.
+  static constexpr size_t kMaxWidePipes = 2;
+
+  explicit Supervisor(std::function<bool()> batching);
 
  private:
   friend class Process;
@@ -28,6 +33,8 @@ class Supervisor {
   /// Reads a pipe to its end, so that what a command left running is neither blocked nor killed by SIGPIPE.
   void discard(Fd pipe);
 
+  std::function<bool()> batching_;
+  size_t wide_pipes_ = 0;
   Cgroups cgroups_;
   Fd null_;
   Poll signals_;
@@ -43,9 +50,15 @@ class Process {
     virtual ~Observer() = default;
     /// While this is false, the command blocks on its full pipe. Call `resume` when it may have changed.
     virtual bool wants_output() const = 0;
+    /// Whether it is worth letting megabytes gather in a pipe.
+    virtual bool takes_bulk() const { return false; }
+    /// Where to read some of `waiting` bytes to. Empty counts as not wanting output.
+    virtual std::span<char> room_for(size_t /*waiting*/, std::span<char> usual) { return usual; }
     virtual void on_output(std::string_view stream, std::string_view data) = 0;
     /// That many bytes of stdin have left the agent, into the pipe or because nothing reads it.
     virtual void on_input_taken(size_t bytes) = 0;
+    /// `offer` may take more.
+    virtual void on_input_room() {}
     /// Follows the last output.
     virtual void on_exit(const protocol::ExitStatus& status) = 0;
   };
@@ -65,6 +78,8 @@ class Process {
   bool input_broken() const { return input_broken_; }
   size_t pending_input() const { return pending_input_.size(); }
   void write(std::string_view data);
+  /// Like `write`, but keeps nothing: returns how much the pipe took.
+  size_t offer(std::string_view data);
   void end_input();
 
   /// Signals the command's process group. SIGKILL reaches all that the command started, in any group.
@@ -77,9 +92,14 @@ class Process {
     std::string_view name;
     std::optional<Poll> pipe;
     size_t left = 0;  // after the exit: what was in the pipe at that moment
+    bool wide = false;
+    bool held = false;
+    Pacer pacer{};
+    Timer hold{};
   };
 
   void read_output(Output& output);
+  void pace(Output& output, size_t got);
   void flush_input();
   void on_reaped(int wait_status);
   void await_empty_cgroup(TimePoint deadline);

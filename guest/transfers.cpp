@@ -17,6 +17,9 @@ namespace {
 
 namespace wire = protocol::guest;
 
+/// From this size on, a piece of a file goes between the lane and the disk without a copy in the page cache.
+constexpr size_t kDirectFrom = 1 * kMiB;
+
 /// A pipe or a device could block the agent, or never end.
 void require_regular(const struct stat& status, const std::string& path) {
   if (S_ISDIR(status.st_mode))
@@ -57,7 +60,13 @@ class WriteCall final : public Call {
       return open(temporary.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, mode_ ? 0600 : 0644);
     };
     int fd = create();
-    if (fd < 0 && errno == ENOENT && request_.parents && make_folders(parent_path(path_), 0755)) fd = create();
+    if (fd < 0 && errno == ENOENT && request_.parents) {
+      make_folders(parent_path(path_), 0755);
+      fd = create();
+      if (fd < 0 && errno == ENOENT)
+        throw Failure(Code::unsupported, cat("files cannot be made or replaced in ", quote(parent_path(path_)),
+                                             "; use a command to write there"));
+    }
     file_ = Fd(check(fd, "cannot write", quote(path_)));
     temporary_ = temporary;
   }
@@ -65,7 +74,7 @@ class WriteCall final : public Call {
   ~WriteCall() override { remove_temporary(); }
 
  private:
-  void on_input(std::string_view data) override {
+  void append(std::string_view data) {
     try {
       write_all(file_.get(), data, quote(path_));
     } catch (const Failure&) {
@@ -73,6 +82,19 @@ class WriteCall final : public Call {
       throw;
     }
     size_ += data.size();
+  }
+
+  size_t on_bulk_input(std::string_view data) override {
+    const bool direct = data.size() >= kDirectFrom && size_ % kBlock == 0 && bypass_cache(file_.get(), true);
+    if (direct) data.remove_suffix(data.size() % kBlock);
+    append(data);
+    if (direct) bypass_cache(file_.get(), false);
+    granted_ += data.size();
+    return data.size();
+  }
+
+  void on_input(std::string_view data) override {
+    append(data);
     const size_t outstanding = granted_ - size_;
     if (size_ < wire::kInputWindow / 2 || outstanding > wire::kMaxInputWindow / 2) return;
     granted_ += wire::kMaxInputWindow - outstanding;
@@ -129,18 +151,27 @@ class ReadCall final : public Call {
   // Files in /proc claim a size of 0, so the size only guides how much to ask for.
   void on_room() override {
     while (can_emit()) {
-      const uint64_t likely = expected_ > size_ ? expected_ - size_ : 4 * kKiB;
-      std::string chunk(std::min({left_, likely, wire::kMaxChunk}), '\0');
-      const ssize_t got =
-          chunk.empty() ? 0 : pread(file_.get(), chunk.data(), chunk.size(), static_cast<off_t>(offset_ + size_));
-      if (got < 0) check(got, "cannot read", quote(path_));
+      const uint64_t likely = std::min(left_, expected_ > size_ ? expected_ - size_ : 4 * kKiB);
+      const std::span<char> buffer = room(likely);
+      if (buffer.empty() && likely > 0) return;
+      const size_t got = buffer.empty() ? 0 : read_into(buffer);
       if (got == 0) return finish(protocol::to_map(protocol::Transferred{size_}));
-      chunk.resize(got);
       size_ += got;
       left_ -= got;
       if (size_ > limit_) too_large();
-      emit("data", std::move(chunk));
+      emit("data", {buffer.data(), got});
     }
+  }
+
+  size_t read_into(std::span<char> buffer) {
+    const auto at = static_cast<off_t>(offset_ + size_);
+    ssize_t got = -1;
+    if (buffer.size() == wire::kLaneSlot && at % kBlock == 0 && bypass_cache(file_.get(), true)) {
+      got = pread(file_.get(), buffer.data(), buffer.size(), at);
+      bypass_cache(file_.get(), false);
+    }
+    if (got < 0) got = pread(file_.get(), buffer.data(), buffer.size(), at);
+    return got >= 0 ? got : check(got, "cannot read", quote(path_));
   }
 
   [[noreturn]] void too_large() const {

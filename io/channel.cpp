@@ -20,11 +20,12 @@ uint64_t random_number() {
 
 }  // namespace
 
-Channel::Channel(Loop& loop, Events events)
+Channel::Channel(Loop& loop, Events events, bool batching)
     : loop_(loop),
       events_(std::move(events)),
       link_(protocol::Link::Role::host, random_number()),
       frames_(protocol::guest::kMaxFrame, kMaxGuestElements),
+      batching_(batching),
       retry_(loop) {
   connect();
 }
@@ -32,7 +33,11 @@ Channel::Channel(Loop& loop, Events events)
 void Channel::send(const protocol::Map& frame) {
   encoded_.clear();
   protocol::append_frame(encoded_, frame, protocol::guest::kMaxFrame);
-  link_.send(encoded_);
+  if (batching_) {
+    link_.send(encoded_);
+  } else {
+    queued_bytes_ += queued_.emplace_back(encoded_).size();
+  }
   ++counters_.frames_sent;
   if (stream_) stream_->output();
 }
@@ -51,12 +56,23 @@ void Channel::attach(Fd socket) {
                   Stream::Events{.on_data = [this](std::string_view wire) { receive(wire); },
                                  .on_end = [this] { reconnect(); },
                                  .on_broken = [this] { reconnect(); },
-                                 .gather =
-                                     [this](std::string& wire) {
-                                       link_.take_wire(wire);
-                                       counters_.writes += wire.empty() ? 0 : 1;
-                                     }});
+                                 .gather = [this](std::string& wire) { gather(wire); }});
   stream_->output();
+}
+
+void Channel::gather(std::string& wire) {
+  if (!queued_.empty() && link_.unsent() == 0) {
+    link_.send(queued_.front());
+    queued_bytes_ -= queued_.front().size();
+    queued_.pop_front();
+  }
+  link_.take_wire(wire);
+  counters_.writes += wire.empty() ? 0 : 1;
+}
+
+void Channel::resume() {
+  paused_ = false;
+  receive({});
 }
 
 void Channel::reconnect() {
@@ -70,12 +86,13 @@ void Channel::receive(std::string_view wire) {
   try {
     const auto received = link_.receive(wire);
     if (received.greeted) retry_delay_ = Millis(1);
-    stream_->output();  // an acknowledgement may be due, or may have made room
+    if (stream_) stream_->output();  // an acknowledgement may be due, or may have made room
     frames_.feed(received.bytes);
-    while (auto frame = frames_.next()) {
+    while (auto frame = paused_ ? std::nullopt : frames_.next()) {
       events_.on_frame(std::move(frame->value()));
       if (alive.expired()) return;
     }
+    if (stream_) stream_->pause_reading(paused_);
   } catch (const Failure& failure) {
     if (alive.expired()) return;
     stream_.reset();

@@ -1,6 +1,7 @@
 // The daemon's end of a sandbox's channel: frames over a link over a connection that it reopens when it is cut.
 #pragma once
 
+#include <list>
 #include <optional>
 
 #include "core/lifetime.h"
@@ -25,21 +26,26 @@ class Channel {
     uint64_t frames_sent = 0;
     uint64_t writes = 0;
     uint64_t connections = 0;
+    uint64_t lane_bytes = 0;  ///< Left to the channel's owner.
   };
 
-  /// Starts a new epoch: the agent forgets any calls from before.
-  Channel(Loop& loop, Events events);
+  /// Starts a new epoch: the agent forgets any calls from before. Without `batching`, each frame is a write.
+  Channel(Loop& loop, Events events, bool batching);
 
   /// Throws `too_large` for a frame that the agent would refuse.
   void send(const protocol::Map& frame);
   /// Bytes that the guest has not acknowledged.
-  size_t backlog() const { return link_.held(); }
+  size_t backlog() const { return link_.held() + queued_bytes_; }
+  /// No frame is delivered until `resume`, which may deliver some at once.
+  void pause() { paused_ = true; }
+  void resume();
   const Counters& counters() const { return counters_; }
 
  private:
   void connect();
   void attach(Fd socket);
   void reconnect();
+  void gather(std::string& wire);
   void receive(std::string_view wire);
 
   Loop& loop_;
@@ -47,6 +53,10 @@ class Channel {
   protocol::Link link_;
   protocol::FrameReader frames_;
   std::string encoded_;
+  bool batching_;
+  std::list<std::string> queued_;  // only without batching
+  size_t queued_bytes_ = 0;
+  bool paused_ = false;
   std::optional<Stream> stream_;
   Timer retry_;
   Millis retry_delay_{1};

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <poll.h>
+#include <sys/ioctl.h>
 #include <sys/prctl.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
@@ -40,7 +41,10 @@ struct Plan {
 /// Runs in the child on the parent's memory, so it may not allocate. Returns the step that failed.
 const char* become(Plan& plan) {
   if (prctl(PR_SET_PDEATHSIG, plan.launch.death_signal) < 0 || getppid() != plan.parent) return "tie to the daemon";
-  if (setsid() < 0) return "make a session for";
+  if ((plan.launch.own_session ? setsid() : setpgid(0, 0)) < 0) return "make a process group for";
+  if (const int terminal = open("/dev/tty", O_RDONLY | O_NONBLOCK | O_CLOEXEC);
+      terminal >= 0 && ioctl(terminal, TIOCNOTTY) < 0)
+    return "take the terminal from";
   if (chdir(plan.launch.folder.c_str()) < 0) return "enter the folder of";
   const int count = static_cast<int>(plan.fds.size());
   for (int& fd : plan.fds) fd = fcntl(fd, F_DUPFD, count);  // first out of the way of the numbers they will take

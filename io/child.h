@@ -20,13 +20,16 @@ struct Launch {
   std::vector<int> fds{-1, -1, -1};
   /// Sent to the child when the thread that started it ends, and by the handle's destructor.
   int death_signal = SIGKILL;
+  /// Either way it has its own process group and no terminal. Linux shares the CPU evenly between sessions, whatever
+  /// the priority of their processes.
+  bool own_session = true;
 };
 
 std::vector<std::string> inherited_environment();
 
 class Child {
  public:
-  /// Starts the child in a session of its own. Throws Failure if any step before its exec fails.
+  /// Throws Failure if any step before its exec fails.
   explicit Child(const Launch& launch);
   Child(const Child&) = delete;
   Child& operator=(const Child&) = delete;

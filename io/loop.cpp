@@ -38,6 +38,11 @@ void Loop::run_until(const std::function<bool()>& finished) {
 
 void Loop::post(Task task) { asio::post(*context_, std::move(task)); }
 
+// A stream prepares its write in one turn, and Asio submits that in the next.
+void Loop::post_after_output(Task task) {
+  post([this, task = std::move(task)]() mutable { post(std::move(task)); });
+}
+
 struct Timer::State {
   AsioTimer timer;
   Task task;

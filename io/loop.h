@@ -27,6 +27,9 @@ class Loop {
   /// Runs `task` after the callbacks that are already due. The only call that other threads may make.
   void post(Task task);
 
+  /// Like `post`, but also after what has just been written to a stream has gone to the kernel.
+  void post_after_output(Task task);
+
   asio::io_context& context() { return *context_; }
 
  private:

@@ -1,5 +1,7 @@
 #include "pool/agent.h"
 
+#include <algorithm>
+
 #include "core/text.h"
 #include "protocol/replies.h"
 
@@ -11,18 +13,41 @@ using protocol::Map;
 
 constexpr int kBeatsPerTimeout = 3;
 constexpr size_t kLongestMessage = 2 * kKiB;
+/// Input takes to the lane once there has been this much, and if it comes in pieces of some size.
+constexpr size_t kBulkFrom = 128 * kKiB;
+constexpr size_t kSmallestBulkPiece = 16 * kKiB;
+/// Nobody sees a file before its end, but a command may be waiting for its input.
+constexpr Millis kFileLinger{20};
+constexpr Millis kStdinLinger{2};
 
 [[noreturn]] void violation(const std::string& what) { throw Failure(Code::sandbox_lost, what); }
 
 }  // namespace
 
-Agent::Agent(io::Loop& loop, Events events) : on_lost_(std::move(events.on_lost)), heartbeat_(loop) {
+Agent::Agent(io::Loop& loop, Events events, bool batching, Fd lane)
+    : on_lost_(std::move(events.on_lost)), heartbeat_(loop) {
   channel_.emplace(
       loop,
       io::Channel::Events{
           .connect = std::move(events.connect),
           .on_frame = [this](Map frame) { receive(std::move(frame)); },
-          .on_violation = [this](const std::string& what) { on_lost_("its agent broke the protocol: " + what); }});
+          .on_violation = [this](const std::string& what) { on_lost_("its agent broke the protocol: " + what); }},
+      batching);
+  if (!lane || !batching) return;
+  upload_.emplace(loop, lane_.emplace(loop, std::move(lane)),
+                  Upload::Events{.announce =
+                                     [this](CallId id, wire::LanePiece piece) {
+                                       lane_bytes_ += piece.bytes;
+                                       channel_->send(protocol::request_frame(id, "lane", protocol::to_map(piece)));
+                                     },
+                                 .on_room = [this](CallId id) { offer_input_room(id); },
+                                 .on_failure = [this](const Error& error) { on_lost_(error.message); }});
+}
+
+io::Channel::Counters Agent::counters() const {
+  io::Channel::Counters counters = channel_ ? channel_->counters() : io::Channel::Counters{};
+  counters.lane_bytes = channel_ ? lane_bytes_ : 0;
+  return counters;
 }
 
 Agent::CallId Agent::call(std::string_view op, Map arguments, Handler handler) {
@@ -35,7 +60,8 @@ Agent::CallId Agent::call(std::string_view op, Map arguments, Handler handler) {
   Call call{.handler = std::make_shared<Handler>(std::move(handler)),
             .transfer = op == "read_file" || op == "write_file",
             .unsent = protocol::request_frame(id, op, std::move(arguments)),
-            .input_credit = op == "exec" || op == "write_file" ? wire::kInputWindow : 0};
+            .takes_bulk = op == "exec" || op == "write_file"};
+  call.input_credit = call.takes_bulk ? wire::kInputWindow : 0;
   if (call.transfer && turns_.size() == kMaxTransfers) {
     waiting_transfers_.insert(id);
   } else {
@@ -60,7 +86,14 @@ Agent::Call* Agent::find_sent(CallId id) {
 size_t Agent::write(CallId id, std::string_view data) {
   Call* call = find_sent(id);
   if (call == nullptr) return 0;
+  const bool bulk =
+      call->takes_bulk && data.size() >= kSmallestBulkPiece && call->input_sent + data.size() >= kBulkFrom;
+  if (upload_ && (upload_->owner() == id || (upload_->owner() == 0 && bulk))) {
+    call->input_sent = kBulkFrom;
+    return upload_->write(id, data, call->transfer ? kFileLinger : kStdinLinger);
+  }
   const size_t size = std::min(data.size(), call->input_credit);
+  call->input_sent += size;
   call->input_credit -= size;
   for (size_t at = 0; at < size; at += wire::kMaxChunk) {
     Map fields;
@@ -72,11 +105,30 @@ size_t Agent::write(CallId id, std::string_view data) {
 
 bool Agent::end_input(CallId id) {
   if (find_sent(id) == nullptr) return false;
+  if (upload_ && upload_->owner() == id) {
+    upload_->flush();
+    return false;
+  }
   channel_->send(protocol::request_frame(id, "eof", {}));
   return true;
 }
 
+void Agent::offer_input_room(CallId id) {
+  const Call* call = find_sent(id);
+  if (const auto handler = call != nullptr ? call->handler : nullptr; handler && handler->on_input_room)
+    handler->on_input_room();
+}
+
+bool Agent::free_slot(CallId id) {
+  const auto taken = std::ranges::find(taken_slots_, id, &std::pair<CallId, uint64_t>::first);
+  if (closed_ || taken == taken_slots_.end()) return false;
+  channel_->send(protocol::request_frame(0, "lane_free", {{"slot", taken->second}}));
+  taken_slots_.erase(taken);
+  return true;
+}
+
 void Agent::consumed(CallId id, size_t bytes) {
+  if (bytes > wire::kMaxChunk && free_slot(id)) return;
   Call* call = find_sent(id);
   if (call == nullptr) return;
   call->owed += bytes + wire::kEventCost;
@@ -91,6 +143,8 @@ void Agent::cancel(CallId id) {
 }
 
 void Agent::abandon(CallId id) {
+  while (free_slot(id)) {
+  }
   const auto found = calls_.find(id);
   if (found == calls_.end()) return end_turn(id);
   found->second.handler = std::make_shared<Handler>();
@@ -100,6 +154,7 @@ void Agent::abandon(CallId id) {
 void Agent::receive(Map frame) {
   silent_beats_ = 0;
   protocol::Reply reply = protocol::parse_reply(std::move(frame));
+  if (upload_ && reply.event == "lane_free") return upload_->on_freed();
   const CallId id = reply.id.value_or(0);
   Call* call = find_sent(id);
   if (call == nullptr) violation(cat("it answered call ", id, ", which is not open"));
@@ -114,11 +169,31 @@ void Agent::receive(Map frame) {
   }
   if (reply.event != "stdout" && reply.event != "stderr" && reply.event != "data")
     violation("unknown event " + quote(reply.event));
+  if (channel_->backlog() > 2 * kMaxBacklog) violation("it does not read what it is sent");
+  if (reply.slot) return fetch_from_lane(id, std::move(reply.event), *reply.slot, reply.bytes);
   const size_t size = reply.data.data.size();
   if (call->output_credit <= 0 || size > wire::kMaxChunk) violation("it sent more than its credit allows");
-  if (channel_->backlog() > 2 * kMaxBacklog) violation("it does not read what it is sent");
   call->output_credit -= static_cast<int64_t>(size + wire::kEventCost);
   if (handler->on_output) handler->on_output(reply.event, std::move(reply.data.data));
+}
+
+// The channel waits meanwhile, which keeps each call's frames in order.
+void Agent::fetch_from_lane(CallId id, std::string event, uint64_t slot, uint64_t size) {
+  if (!lane_ || slot < wire::kSlotsEachWay || slot >= 2 * wire::kSlotsEachWay || size <= wire::kMaxChunk ||
+      size > wire::kLaneSlot || std::ranges::count(taken_slots_, slot, &std::pair<CallId, uint64_t>::second) > 0) {
+    violation(cat("it named ", size, " bytes in slot ", slot, " of the lane, which it may not use"));
+  }
+  if (!calls_.at(id).handler->on_output)
+    return channel_->send(protocol::request_frame(0, "lane_free", {{"slot", slot}}));
+  taken_slots_.emplace_back(id, slot);
+  lane_bytes_ += size;
+  channel_->pause();
+  lane_->read(slot * wire::kLaneSlot, size, [this, id, event = std::move(event)](Result<std::string> data) {
+    if (!data.ok()) return on_lost_(data.error().message);
+    if (const auto handler = calls_.at(id).handler; handler->on_output)
+      handler->on_output(event, std::move(data.value()));
+    if (channel_) channel_->resume();
+  });
 }
 
 void Agent::finish(CallId id, Result<protocol::Value> outcome) {
@@ -168,6 +243,8 @@ void Agent::close(const Error& error) {
   if (closed_) return;
   closed_ = error;
   channel_.reset();
+  upload_.reset();
+  lane_.reset();
   heartbeat_.cancel();
   waiting_transfers_.clear();
   while (!calls_.empty()) {

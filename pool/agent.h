@@ -5,7 +5,7 @@
 #include <set>
 
 #include "io/channel.h"
-#include "protocol/guest.h"
+#include "pool/upload.h"
 
 namespace sandpool::pool {
 
@@ -32,14 +32,17 @@ class Agent {
     std::function<void(std::string)> on_lost;
   };
 
-  Agent(io::Loop& loop, Events events);
+  /// Without a `lane`, bulk bytes go in frames too.
+  Agent(io::Loop& loop, Events events, bool batching = true, Fd lane = {});
+
+  bool has_lane() const { return lane_.has_value(); }
 
   /// Throws Failure if the call was not sent.
   CallId call(std::string_view op, protocol::Map arguments, Handler handler);
   CallId next_id() const { return last_id_ + 1; }
-  /// Sends as much as the call's credit allows, and returns how much that was.
+  /// Sends as much as the call's credit or the lane allows, and returns how much that was.
   size_t write(CallId id, std::string_view data);
-  /// Returns false if the call is still waiting for its turn.
+  /// Returns false if the call is still waiting for its turn, or for the lane to empty. `on_input_room` then follows.
   bool end_input(CallId id);
   void consumed(CallId id, size_t bytes);
   /// The call still ends through its handler.
@@ -53,27 +56,37 @@ class Agent {
   /// Fails every call, present and future.
   void close(const Error& error);
 
-  io::Channel::Counters counters() const { return channel_ ? channel_->counters() : io::Channel::Counters{}; }
+  io::Channel::Counters counters() const;
 
  private:
   struct Call {
     std::shared_ptr<Handler> handler;
     bool transfer = false;
     protocol::Map unsent{};
+    bool takes_bulk = false;
     size_t input_credit = 0;
+    uint64_t input_sent = 0;
     int64_t output_credit = protocol::guest::kOutputWindow;
     size_t owed = 0;
   };
 
   Call* find_sent(CallId id);
   void send(CallId id, Call& call);
+  void offer_input_room(CallId id);
   void receive(protocol::Map frame);
+  void fetch_from_lane(CallId id, std::string event, uint64_t slot, uint64_t size);
+  bool free_slot(CallId id);
   void finish(CallId id, Result<protocol::Value> outcome);
   void end_turn(CallId ended);
   void beat(Millis timeout);
 
   std::function<void(std::string)> on_lost_;
   std::optional<io::Channel> channel_;
+  std::optional<io::Lane> lane_;
+  std::optional<Upload> upload_;
+  /// The slots of the lane whose output has not been consumed, oldest first.
+  std::vector<std::pair<CallId, uint64_t>> taken_slots_;
+  uint64_t lane_bytes_ = 0;
   std::map<CallId, Call> calls_;
   std::set<CallId> waiting_transfers_;
   std::set<CallId> turns_;

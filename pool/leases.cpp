@@ -66,6 +66,7 @@ WaiterId Leases::acquire(const Owner& owner, HolderId holder, protocol::Acquire 
   pending_.emplace(waiter, Pending{{.owner = owner,
                                     .holder = holder,
                                     .settings = &pool_.settings(pool),
+                                    .exec_times = &pool_.timings(pool).exec,
                                     .terms = std::move(terms),
                                     .one_shot = one_shot},
                                    std::move(done)});

@@ -15,6 +15,7 @@ struct Lease {
   Owner owner;
   HolderId holder = 0;
   const TemplateConfig* settings = nullptr;
+  Latencies* exec_times = nullptr;
   protocol::Acquire terms;
   bool one_shot = false;  ///< It belongs to one `run`, and is never handed to another request.
   bool warm = false;

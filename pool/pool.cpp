@@ -21,6 +21,14 @@ uint32_t parallel_starts(const Limits& limits) {
                                                              : std::max(1U, std::thread::hardware_concurrency());
 }
 
+void add_traffic(io::Channel::Counters& total, const Sandbox& sandbox) {
+  if (!sandbox.agent()) return;
+  const io::Channel::Counters more = sandbox.agent()->counters();
+  total.frames_sent += more.frames_sent;
+  total.writes += more.writes;
+  total.lane_bytes += more.lane_bytes;
+}
+
 }  // namespace
 
 Pool::Pool(io::Loop& loop, const Config& config, const vmm::Backend& backend, std::string folder)
@@ -29,11 +37,31 @@ Pool::Pool(io::Loop& loop, const Config& config, const vmm::Backend& backend, st
       backend_(backend),
       folder_(std::move(folder)),
       state_(parallel_starts(config.limits), config.limits.queue),
+      memory_budget_(config.limits.memory > 0 ? config.limits.memory : io::host_memory() / 2),
       wakeup_(loop),
       sources_(config.templates.size()),
       builders_(loop, std::min(config.templates.size(), kMostBuilders)),
-      workers_(loop, kWorkers) {
-  for (const TemplateConfig& one : config.templates) build(state_.add_pool(one.name, one.warm, one.max));
+      workers_(loop, kWorkers),
+      meter_(loop, {.list =
+                        [this] {
+                          std::vector<std::pair<uint64_t, int>> machines;
+                          for (const auto& [id, slot] : slots_) {
+                            if (state_.phase(id) != Phase::warm)
+                              machines.emplace_back(id, slot.sandbox->machine().pid());
+                          }
+                          return machines;
+                        },
+                    .on_reading =
+                        [this](SlotId id, const io::Usage& usage) {
+                          if (const auto found = slots_.find(id); found != slots_.end())
+                            found->second.reading = Meter::next(found->second.reading, usage);
+                        },
+                    .on_round = [this] { on_metered(); }}) {
+  if (const std::string problem = io::yield_problem(); !problem.empty()) log::info(problem);
+  state_.set_memory_for_reserves(memory_budget_);
+  for (const TemplateConfig& one : config.templates) {
+    build(state_.add_pool(one.name, {one.warm, one.warm_max, one.spare, one.max, config.limits.shrink_after}));
+  }
 }
 
 Pool::~Pool() { draining_ = true; }
@@ -55,7 +83,11 @@ std::vector<Pool::Report> Pool::reports() const {
                    source.built      ? "ready"
                    : source.building ? "building"
                                      : "failed",
-                   source.step});
+                   source.step, &source.timings, state_.refill_time(all.size()), source.past_traffic});
+  }
+  for (const auto& [id, slot] : slots_) {
+    all[slot.pool].memory += slot.reading.usage.memory;
+    add_traffic(all[slot.pool].traffic, *slot.sandbox);
   }
   return all;
 }
@@ -106,10 +138,25 @@ void Pool::on_built(size_t pool, Result<Template> result) {
 void Pool::acquire(size_t pool, WaiterId waiter, std::optional<Millis> wait, std::function<void(Result<Grant>)> done) {
   const Source& source = sources_.at(pool);
   if (source.failure) return done(*source.failure);
-  waiters_.emplace(waiter, std::move(done));
+  const TimePoint now = Clock::now();
   const Millis usual = source.built ? config_.limits.wait : std::max(kBuildWait, config_.limits.wait);
-  state_.acquire(pool, waiter, wait.value_or(usual), Clock::now());
-  settle();
+  const bool hit = !settling_ && !draining_ && state_.counts(pool).in(Phase::warm) > 0;
+  waiters_.emplace(waiter, Waiter{std::move(done), now});
+  state_.acquire(pool, waiter, wait.value_or(usual), now);
+  if (!hit) return settle();
+  settling_ = true;
+  while (const auto action = state_.next_action()) perform(*action);
+  settling_ = false;
+  settle_after_replies();
+}
+
+// Refill takes system calls and wakes threads, and a caller who has a sandbox should not wait for that.
+void Pool::settle_after_replies() {
+  if (std::exchange(settle_due_, true)) return;
+  loop_.post_after_output(lifetime_.guard([this] {
+    settle_due_ = false;
+    settle();
+  }));
 }
 
 void Pool::cancel(WaiterId waiter) {
@@ -143,6 +190,9 @@ void Pool::settle() {
     perform(*action);
   }
   settling_ = false;
+  for (size_t pool = 0; pool < sources_.size(); ++pool) {
+    if (state_.counts(pool).waiting > 0) hurry(pool);
+  }
 
   const auto next = state_.next_wakeup();
   if (!next || (wakeup_at_ && *wakeup_at_ <= *next)) return;
@@ -156,45 +206,109 @@ void Pool::settle() {
 void Pool::perform(const Action& action) {
   const SlotId slot = action.slot;
   switch (action.kind) {
+    case Action::Kind::launch:
+      return launch(action.pool, slot);
     case Action::Kind::start:
-      return start(action.pool, slot);
+      slots_.at(slot).started = Clock::now();
+      yield_cpu(slot, true);
+      return slots_.at(slot).sandbox->start(config_.batching);
     case Action::Kind::prime:
+      priming_.insert(slot);
       return slots_.at(slot).sandbox->run_script(settings(action.pool), settings(action.pool).prime,
-                                                 config_.limits.start_timeout, [this, slot] {
-                                                   state_.primed(slot);
-                                                   settle();
-                                                 });
+                                                 config_.limits.start_timeout, [this, slot] { on_primed(slot); });
     case Action::Kind::grant:
       if (const auto waiter = waiters_.extract(action.waiter)) {
-        slots_.at(slot).leased = true;
-        return waiter.mapped()(Grant{slot, slots_.at(slot).sandbox.get(), action.hit});
+        Slot& granted = slots_.at(slot);
+        granted.leased = true;
+        yield_cpu(slot, false);
+        sources_[action.pool].timings.acquire.add(Clock::now() - waiter.mapped().since);
+        return waiter.mapped().done(Grant{slot, granted.sandbox.get(), action.hit});
       }
       return state_.release(slot);  // an earlier action's callback cancelled it
     case Action::Kind::refuse:
-      if (const auto waiter = waiters_.extract(action.waiter)) waiter.mapped()(action.error);
+      if (const auto waiter = waiters_.extract(action.waiter)) waiter.mapped().done(action.error);
       return;
     case Action::Kind::stop:
-      return slots_.at(slot).sandbox->stop(slots_.at(slot).ending, [this, slot] {
-        slots_.erase(slot);
-        state_.stopped(slot);
-        settle();
-      });
+      return stop(slot);
   }
 }
 
-void Pool::start(size_t pool, SlotId slot) {
+void Pool::launch(size_t pool, SlotId slot) {
   const std::string id = new_sandbox_id();
   const auto restore = [&](vmm::Machine::Events events) {
     return sources_[pool].built->snapshot->restore({loop_, workers_}, cat(folder_, "/", id), std::move(events));
   };
-  const auto on_ready = [this, slot, id, began = Clock::now()] {
-    log::debug("sandbox restored", {{"sandbox", id}, {"ms", elapsed(began).count()}});
-    state_.restored(slot);
+  slots_[slot] = {.pool = pool,
+                  .sandbox = std::make_unique<Sandbox>(
+                      loop_, id, config_.limits, restore,
+                      Sandbox::Events{[this, slot] { on_restored(slot); },
+                                      [this, pool, slot](const std::string& why) { lose(pool, slot, why); }}),
+                  .reading = {.taken = Clock::now()}};
+  yield_cpu(slot, true);
+}
+
+void Pool::on_restored(SlotId slot) {
+  Slot& restored = slots_.at(slot);
+  log::debug("sandbox restored", {{"sandbox", restored.sandbox->id()}, {"ms", elapsed(restored.started).count()}});
+  sources_[restored.pool].timings.restore.add(Clock::now() - restored.started);
+  restored.reading = {io::usage_of(restored.sandbox->machine().pid()), 0, Clock::now()};
+  state_.restored(slot);
+  settle();
+}
+
+void Pool::on_primed(SlotId slot) {
+  Slot& primed = slots_.at(slot);
+  primed.reading = {io::usage_of(primed.sandbox->machine().pid()), 0, Clock::now()};
+  if (priming_.erase(slot) > 0) state_.measured(primed.pool, elapsed(primed.started), primed.reading.usage.memory);
+  yield_cpu(slot, false);  // now, so that a warm acquire need not
+  state_.primed(slot);
+  settle();
+}
+
+void Pool::stop(SlotId slot) {
+  Slot& stopping = slots_.at(slot);
+  add_traffic(sources_[stopping.pool].past_traffic, *stopping.sandbox);
+  priming_.erase(slot);
+  yield_cpu(slot, !draining_);
+  stopping.sandbox->stop(stopping.ending, [this, slot] {
+    slots_.erase(slot);
+    yielding_.erase(slot);
+    state_.stopped(slot);
     settle();
-  };
-  slots_[slot].sandbox = std::make_unique<Sandbox>(
-      loop_, id, config_.limits, restore,
-      Sandbox::Events{on_ready, [this, pool, slot](const std::string& why) { lose(pool, slot, why); }});
+  });
+}
+
+void Pool::yield_cpu(SlotId slot, bool yielding) {
+  const Slot& changed = slots_.at(slot);
+  yielding = yielding && state_.counts(changed.pool).waiting == 0;
+  changed.sandbox->machine().yield_cpu(yielding);
+  yielding ? void(yielding_[slot] = Clock::now()) : void(yielding_.erase(slot));
+}
+
+/// Somebody waits for this pool, so its machines stop yielding, and skip the rest of their priming.
+void Pool::hurry(size_t pool) {
+  for (const auto& entry : std::map(yielding_)) {
+    if (slots_.at(entry.first).pool == pool) yield_cpu(entry.first, false);
+  }
+  const PoolCounts& counts = state_.counts(pool);
+  uint32_t unserved = counts.waiting - std::min(counts.waiting, counts.in(Phase::starting));
+  for (auto slot = priming_.begin(); slot != priming_.end() && unserved > 0; ++slot) {
+    if (slots_.at(*slot).pool != pool) continue;
+    slots_.at(*slot).sandbox->cut_script_short();
+    --unserved;
+  }
+}
+
+void Pool::on_metered() {
+  uint64_t left = memory_budget_;
+  for (const auto& [id, slot] : slots_) {
+    if (slot.leased || state_.phase(id) == Phase::spare) left -= std::min(left, slot.reading.usage.memory);
+  }
+  state_.set_memory_for_reserves(left);
+  for (const auto& [slot, since] : std::map(yielding_)) {
+    if (elapsed(since) >= kLongestYield) yield_cpu(slot, false);
+  }
+  settle();
 }
 
 void Pool::lose(size_t pool, SlotId slot, const std::string& reason) {

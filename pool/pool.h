@@ -1,6 +1,8 @@
 // Carries out the pool state machine's actions on real sandboxes, and gets their templates built.
 #pragma once
 
+#include "core/latencies.h"
+#include "pool/meter.h"
 #include "pool/sandbox.h"
 #include "pool/state.h"
 #include "pool/templates.h"
@@ -12,6 +14,15 @@ class Pool {
   /// With no `wait` given, a caller whose template is still being built waits this long.
   static constexpr Millis kBuildWait = std::chrono::minutes(15);
 
+  /// Refill and teardown yield the CPU for this long, and up to a `Meter::kInterval` more, so they cannot starve.
+  static constexpr Millis kLongestYield{1000};
+
+  struct Timings {
+    Latencies acquire;
+    Latencies restore;
+    Latencies exec;
+  };
+
   struct Grant {
     SlotId slot;
     Sandbox* sandbox;  ///< Valid until the slot is released or lost.
@@ -22,6 +33,10 @@ class Pool {
     PoolCounts counts;
     std::string_view state;  ///< building, ready or failed
     std::string step;
+    const Timings* timings;
+    std::optional<Millis> refill;
+    io::Channel::Counters traffic;
+    uint64_t memory = 0;
   };
 
   /// Machines get their folders under `folder`.
@@ -33,6 +48,9 @@ class Pool {
   const TemplateConfig& settings(size_t pool) const { return config_.templates.at(pool); }
   const vmm::Backend& backend() const { return backend_; }
   std::vector<Report> reports() const;
+  Timings& timings(size_t pool) { return sources_.at(pool).timings; }
+  const Meter::Reading& reading(SlotId slot) const { return slots_.at(slot).reading; }
+  uint64_t memory_budget() const { return memory_budget_; }
 
   WaiterId new_waiter() { return ++last_waiter_; }
   /// `done` may run before this returns.
@@ -55,9 +73,18 @@ class Pool {
     std::optional<Error> failure;
     Millis retry_delay = std::chrono::seconds(5);
     std::unique_ptr<io::Timer> retry;
+    Timings timings;
+    io::Channel::Counters past_traffic;
+  };
+  struct Waiter {
+    std::function<void(Result<Grant>)> done;
+    TimePoint since;
   };
   struct Slot {
+    size_t pool = 0;
     std::unique_ptr<Sandbox> sandbox;
+    TimePoint started;
+    Meter::Reading reading;
     bool leased = false;
     Error ending{Code::sandbox_lost, "the sandbox was stopped"};
   };
@@ -65,8 +92,15 @@ class Pool {
   void build(size_t pool);
   void on_built(size_t pool, Result<Template> result);
   void settle();
+  void settle_after_replies();
   void perform(const Action& action);
-  void start(size_t pool, SlotId slot);
+  void launch(size_t pool, SlotId slot);
+  void on_restored(SlotId slot);
+  void on_primed(SlotId slot);
+  void stop(SlotId slot);
+  void yield_cpu(SlotId slot, bool yielding);
+  void hurry(size_t pool);
+  void on_metered();
   void lose(size_t pool, SlotId slot, const std::string& reason);
 
   io::Loop& loop_;
@@ -76,9 +110,14 @@ class Pool {
   PoolState state_;
   std::atomic<bool> draining_ = false;
   bool settling_ = false;
+  bool settle_due_ = false;
   WaiterId last_waiter_ = 0;
   std::function<void(const std::string&, const Error&)> on_lost_;
-  std::unordered_map<WaiterId, std::function<void(Result<Grant>)>> waiters_;
+  std::unordered_map<WaiterId, Waiter> waiters_;
+  uint64_t memory_budget_;
+  /// Machines that nobody waits for, and since when.
+  std::map<SlotId, TimePoint> yielding_;
+  std::set<SlotId> priming_;
   io::Timer wakeup_;
   std::optional<TimePoint> wakeup_at_;
   std::vector<Source> sources_;
@@ -86,6 +125,7 @@ class Pool {
   io::Workers builders_;
   io::Workers workers_;
   std::unordered_map<SlotId, Slot> slots_;
+  Meter meter_;
 };
 
 }  // namespace sandpool::pool

@@ -21,14 +21,20 @@ Sandbox::Sandbox(io::Loop& loop, std::string id, const Limits& limits, const Mak
     : loop_(loop), id_(std::move(id)), limits_(limits), events_(std::move(events)), deadline_(loop) {
   machine_ =
       make_machine({.on_running = [this] { on_running(); }, .on_exit = [this](const std::string& why) { lose(why); }});
+}
+
+void Sandbox::start(bool batching) {
+  batching_ = batching;
+  machine_->start();
   expect_progress("start", limits_.start_timeout);
 }
 
 void Sandbox::on_running() {
-  agent_ =
-      std::make_shared<Agent>(loop_, Agent::Events{.connect = [this](auto done) { machine_->connect(std::move(done)); },
-                                                   .on_lost = [this](const std::string& why) { lose(why); }});
-  const protocol::guest::Init init{id_, {random_bytes(kEntropyBytes)}, wall_clock_ns()};
+  agent_ = std::make_shared<Agent>(loop_,
+                                   Agent::Events{.connect = [this](auto done) { machine_->connect(std::move(done)); },
+                                                 .on_lost = [this](const std::string& why) { lose(why); }},
+                                   batching_, machine_->take_lane());
+  const protocol::guest::Init init{id_, {random_bytes(kEntropyBytes)}, wall_clock_ns(), batching_, agent_->has_lane()};
   require("init", protocol::to_map(init), [this] {
     deadline_.cancel();
     agent_->expect_heartbeat(limits_.agent_timeout);
@@ -60,19 +66,20 @@ void Sandbox::run_script(const TemplateConfig& settings, std::vector<std::string
   launch.user = settings.user;
   if (!settings.cwd.empty()) launch.cwd = settings.cwd;
   expect_progress("finish its set-up commands", limit);
-  run_next(std::move(launch), std::move(commands), std::move(done));
+  script_ = std::move(commands);
+  run_next(std::move(launch), std::move(done));
 }
 
-void Sandbox::run_next(protocol::Launch launch, std::vector<std::string> commands, io::Task done) {
-  if (commands.empty()) {
+void Sandbox::run_next(protocol::Launch launch, io::Task done) {
+  if (script_.empty()) {
     return require("set_clock", protocol::to_map(protocol::guest::SetClock{wall_clock_ns()}),
                    [this, done = std::move(done)] {
                      deadline_.cancel();
                      done();
                    });
   }
-  launch.argv = {"/bin/sh", "-c", commands.front()};
-  commands.erase(commands.begin());
+  launch.argv = {"/bin/sh", "-c", script_.front()};
+  script_.erase(script_.begin());
   auto output = std::make_shared<std::string>();
   const Agent::CallId id = agent_->next_id();
   call("exec", protocol::to_map(launch),
@@ -81,7 +88,7 @@ void Sandbox::run_next(protocol::Launch launch, std::vector<std::string> command
               if (!result.ok())
                 return lose(cat("the command ", quote(launch.argv.back()), " failed: ", result.error().message));
               const uint64_t code = result.value()["exit_code"].number();
-              if (code == 0) return run_next(launch, commands, done);
+              if (code == 0) return run_next(launch, done);
               lose(cat("the command ", quote(launch.argv.back()), " exited with code ", code, ": ",
                        printable(trim(*output))));
             },

@@ -18,8 +18,10 @@ class Sandbox {
     std::function<void(std::string)> on_lost;
   };
 
-  /// `limits.start_timeout` bounds the start.
+  /// Its VMM gets ready, and then waits for `start`.
   Sandbox(io::Loop& loop, std::string id, const Limits& limits, const MakeMachine& make_machine, Events events);
+  /// `limits.start_timeout` bounds it.
+  void start(bool batching = true);
 
   const std::string& id() const { return id_; }
   /// Null until the sandbox is ready. It may be kept longer than the sandbox; its calls then fail.
@@ -28,6 +30,8 @@ class Sandbox {
 
   /// Runs shell commands in turn with a template's settings. The sandbox is lost if one fails.
   void run_script(const TemplateConfig& settings, std::vector<std::string> commands, Millis limit, io::Task done);
+  /// The script ends after the command that it is running.
+  void cut_script_short() { script_.clear(); }
   /// A call that must succeed, or the sandbox is lost.
   void require(const std::string& op, protocol::Map arguments, io::Task done);
 
@@ -36,7 +40,7 @@ class Sandbox {
 
  private:
   void on_running();
-  void run_next(protocol::Launch launch, std::vector<std::string> commands, io::Task done);
+  void run_next(protocol::Launch launch, io::Task done);
   void call(const std::string& op, protocol::Map arguments, Agent::Handler handler);
   void expect_progress(const char* what, Millis limit);
   void lose(const std::string& reason);
@@ -45,6 +49,8 @@ class Sandbox {
   std::string id_;
   Limits limits_;
   Events events_;
+  bool batching_ = true;
+  std::vector<std::string> script_;
   io::Timer deadline_;
   std::unique_ptr<vmm::Machine> machine_;
   std::shared_ptr<Agent> agent_;

@@ -13,8 +13,8 @@ Error shutting_down() { return {Code::shutting_down, "the daemon is shutting dow
 
 }  // namespace
 
-size_t PoolState::add_pool(std::string name, uint32_t target, uint32_t max) {
-  pools_.push_back({.counts = {std::move(name), target, max}});
+size_t PoolState::add_pool(std::string name, Sizes sizes) {
+  pools_.push_back({{std::move(name), sizes, sizes.warm}, Demand(sizes.warm_max, sizes.shrink_after)});
   return pools_.size() - 1;
 }
 
@@ -30,6 +30,7 @@ void PoolState::template_failed(size_t pool, const Error& error) {
 void PoolState::acquire(size_t pool, WaiterId waiter, Millis wait, TimePoint now) {
   Pool& wanted = pools_.at(pool);
   if (draining_) return actions_.push_back({Kind::refuse, pool, 0, waiter, false, shutting_down()});
+  wanted.demand.on_caller(now);
   if (!wanted.warm.empty()) {  // then nobody is waiting
     const SlotId slot = wanted.warm.front();
     move(slot, Phase::leased);
@@ -91,6 +92,12 @@ void PoolState::stopped(SlotId slot) {
   slots_.erase(slot);
 }
 
+void PoolState::measured(size_t pool, Millis refill, uint64_t memory) {
+  Pool& known = pools_.at(pool);
+  known.demand.on_refill(refill);
+  known.memory_each = known.memory_each == 0 ? memory : (3 * known.memory_each + memory) / 4;
+}
+
 void PoolState::drain() {
   draining_ = true;
   while (!deadlines_.empty()) refuse(deadlines_.begin()->second, shutting_down());
@@ -102,10 +109,13 @@ void PoolState::drain() {
 void PoolState::advance(TimePoint now) {
   while (!deadlines_.empty() && deadlines_.begin()->first <= now) {
     const WaiterId id = deadlines_.begin()->second;
-    const Waiter& waiter = waiters_.at(id);
-    refuse(id, {Code::timeout, cat("no sandbox was free within ", format_duration(waiter.wait),
-                                   "; wait longer, release one, or raise max. ", describe(waiter.pool))});
+    const Waiter waiter = waiters_.at(id);
+    cancel(id);
+    Error late{Code::timeout, cat("no sandbox was free within ", format_duration(waiter.wait),
+                                  "; wait longer, release one, or raise max. ", describe(waiter.pool))};
+    actions_.push_back({Kind::refuse, waiter.pool, 0, id, false, std::move(late)});
   }
+  size_reserves(now);
   uint32_t starting = 0;
   uint32_t priming = 0;
   for (Pool& pool : pools_) {
@@ -117,9 +127,43 @@ void PoolState::advance(TimePoint now) {
   for (; starting < parallel_starts_ && !draining_; ++starting) {
     const auto pool = neediest_pool(starting + priming < parallel_starts_);
     if (!pool) break;
-    slots_.emplace(++last_slot_, Slot{*pool, Phase::starting});
-    ++pools_[*pool].counts.phases.at(static_cast<size_t>(Phase::starting));
-    actions_.push_back({Kind::start, *pool, last_slot_});
+    const SlotId slot = pools_[*pool].spares.empty() ? launch(*pool) : pools_[*pool].spares.front();
+    move(slot, Phase::starting);
+    actions_.push_back({Kind::start, *pool, slot});
+  }
+  // Spares come last of all.
+  for (size_t i = 0; i < pools_.size() && starting + priming == 0 && !draining_; ++i) {
+    const Pool& pool = pools_[i];
+    const PoolCounts& counts = pool.counts;
+    if (!counts.ready || pool.resting_until || pool.refill_at) continue;
+    while (pool.spares.size() < counts.sizes.spare && counts.total() < counts.sizes.max) launch(i);
+  }
+}
+
+SlotId PoolState::launch(size_t pool) {
+  slots_.emplace(++last_slot_, Slot{pool, Phase::spare});
+  pools_[pool].spares.push_back(last_slot_);
+  ++pools_[pool].counts.phases.at(static_cast<size_t>(Phase::spare));
+  actions_.push_back({Kind::launch, pool, last_slot_});
+  return last_slot_;
+}
+
+// If memory is short, every minimum comes before any growth, and pools come in their order.
+void PoolState::size_reserves(TimePoint now) {
+  uint64_t left = memory_for_reserves_;
+  const auto grow = [&](Pool& pool, uint32_t wanted) {
+    const uint64_t more =
+        std::min<uint64_t>(wanted - pool.counts.target, left / std::max<uint64_t>(pool.memory_each, 1));
+    pool.counts.target += more;
+    left -= more * pool.memory_each;
+  };
+  for (Pool& pool : pools_) {
+    pool.counts.target = 0;
+    grow(pool, pool.counts.sizes.warm);
+  }
+  for (Pool& pool : pools_) {
+    grow(pool, std::max(pool.counts.sizes.warm, pool.demand.need(now)));
+    while (pool.warm.size() > pool.counts.target) stop(pool.warm.front());
   }
 }
 
@@ -134,7 +178,9 @@ std::optional<size_t> PoolState::neediest_pool(bool reserves_too) const {
     const uint32_t supply = counts.on_the_way() + counts.in(Phase::warm);
     const uint32_t starting = counts.in(Phase::starting);
     const bool reserve = starting >= counts.waiting;
-    if (!counts.ready || pool.resting_until || pool.refill_at || counts.total() >= counts.max) continue;
+    if (!counts.ready || pool.resting_until || pool.refill_at ||
+        (counts.total() >= counts.sizes.max && pool.spares.empty()))
+      continue;
     if (reserve && (!reserves_too || supply >= counts.target + counts.waiting)) continue;
     const std::pair<bool, uint64_t> rank{reserve,
                                          reserve ? supply - counts.waiting : *std::next(pool.queue.begin(), starting)};
@@ -150,7 +196,7 @@ std::optional<TimePoint> PoolState::next_wakeup() const {
   std::optional<TimePoint> earliest;
   if (!deadlines_.empty()) earliest = deadlines_.begin()->first;
   for (const Pool& pool : pools_) {
-    for (const auto& time : {pool.resting_until, pool.refill_at}) {
+    for (const auto& time : {pool.resting_until, pool.refill_at, pool.demand.next_fall()}) {
       if (time && (!earliest || time < earliest)) earliest = time;
     }
   }
@@ -168,6 +214,7 @@ void PoolState::move(SlotId slot, Phase phase) {
   Slot& moved = slots_.at(slot);
   Pool& pool = pools_[moved.pool];
   if (moved.phase == Phase::warm) pool.warm.erase(std::ranges::find(pool.warm, slot));
+  if (moved.phase == Phase::spare) std::erase(pool.spares, slot);
   if (phase == Phase::warm) pool.warm.push_back(slot);
   --pool.counts.phases.at(static_cast<size_t>(moved.phase));
   ++pool.counts.phases.at(static_cast<size_t>(phase));
@@ -200,7 +247,7 @@ std::string PoolState::describe(size_t pool) const {
   const PoolCounts& counts = pools_[pool].counts;
   return cat("Template ", counts.name, counts.ready ? "" : " is still being built, and", " has ",
              counts.in(Phase::warm), " warm, ", counts.on_the_way(), " starting, ", counts.in(Phase::leased),
-             " leased and ", counts.waiting, " waiting, with a max of ", counts.max,
+             " leased and ", counts.waiting, " waiting, with a max of ", counts.sizes.max,
              counts.last_failure.empty() ? "" : cat(". Its last failure: ", counts.last_failure));
 }
 

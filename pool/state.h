@@ -1,6 +1,6 @@
 // The pool's decisions, with no I/O and no clock of its own: facts go in, actions come out.
 //
-//   starting -> priming -> warm -> leased -> stopping
+//   (spare ->) starting -> priming -> warm -> leased -> stopping
 //
 // A machine may go from any phase to stopping, and straight from starting to leased when a caller is waiting.
 #pragma once
@@ -14,17 +14,18 @@
 #include <vector>
 
 #include "core/error.h"
-#include "core/units.h"
+#include "pool/demand.h"
 
 namespace sandpool::pool {
 
 using SlotId = uint64_t;
 using WaiterId = uint64_t;
 
-enum class Phase { starting, priming, warm, leased, stopping };
+enum class Phase { starting, priming, warm, leased, stopping, spare };
 
 struct Action {
-  enum class Kind { start, prime, grant, refuse, stop };
+  /// `launch` makes a machine, and `start` loads a guest into one.
+  enum class Kind { launch, start, prime, grant, refuse, stop };
   Kind kind;
   size_t pool = 0;
   SlotId slot = 0;
@@ -33,12 +34,20 @@ struct Action {
   Error error{};
 };
 
+struct Sizes {
+  uint32_t warm = 0;
+  uint32_t warm_max = 0;
+  uint32_t spare = 0;
+  uint32_t max = 0;
+  Millis shrink_after = std::chrono::minutes(1);
+};
+
 struct PoolCounts {
   std::string name;
+  Sizes sizes;
   uint32_t target = 0;
-  uint32_t max = 0;
   bool ready = false;
-  std::array<uint32_t, 5> phases{};
+  std::array<uint32_t, 6> phases{};
   uint32_t waiting = 0;
   uint64_t hits = 0;
   uint64_t misses = 0;
@@ -47,7 +56,9 @@ struct PoolCounts {
 
   uint32_t in(Phase phase) const { return phases.at(static_cast<size_t>(phase)); }
   uint32_t on_the_way() const { return in(Phase::starting) + in(Phase::priming); }
-  uint32_t total() const { return on_the_way() + in(Phase::warm) + in(Phase::leased) + in(Phase::stopping); }
+  uint32_t total() const {
+    return on_the_way() + in(Phase::warm) + in(Phase::leased) + in(Phase::stopping) + in(Phase::spare);
+  }
 };
 
 class PoolState {
@@ -61,7 +72,7 @@ class PoolState {
   PoolState(uint32_t parallel_starts, uint32_t queue_limit)
       : parallel_starts_(parallel_starts), queue_limit_(queue_limit) {}
 
-  size_t add_pool(std::string name, uint32_t target, uint32_t max);
+  size_t add_pool(std::string name, Sizes sizes);
   void template_ready(size_t pool);
   /// Refuses those who wait for it.
   void template_failed(size_t pool, const Error& error);
@@ -76,6 +87,11 @@ class PoolState {
   void failed(SlotId slot, const std::string& reason, TimePoint now);
   void stopped(SlotId slot);
 
+  /// A machine became warm this long after its start, and takes this much memory.
+  void measured(size_t pool, Millis refill, uint64_t memory);
+  /// What all reserves together may take.
+  void set_memory_for_reserves(uint64_t bytes) { memory_for_reserves_ = bytes; }
+
   /// Refuses all waiters, now and later, and stops each machine that is not leased.
   void drain();
 
@@ -85,11 +101,16 @@ class PoolState {
   std::optional<Action> next_action();
 
   const PoolCounts& counts(size_t pool) const { return pools_.at(pool).counts; }
+  std::optional<Millis> refill_time(size_t pool) const { return pools_.at(pool).demand.refill_time(); }
+  Phase phase(SlotId slot) const { return slots_.at(slot).phase; }
   size_t machines() const { return slots_.size(); }
 
  private:
   struct Pool {
     PoolCounts counts;
+    Demand demand;
+    uint64_t memory_each = 0;
+    std::deque<SlotId> spares;
     std::deque<SlotId> warm;
     std::set<WaiterId> queue;
     Millis back_off{0};
@@ -106,6 +127,8 @@ class PoolState {
     TimePoint deadline;
   };
 
+  void size_reserves(TimePoint now);
+  SlotId launch(size_t pool);
   void move(SlotId slot, Phase phase);
   void stop(SlotId slot);
   bool grant_to_first(SlotId slot);
@@ -115,6 +138,7 @@ class PoolState {
 
   uint32_t parallel_starts_;
   uint32_t queue_limit_;
+  uint64_t memory_for_reserves_ = UINT64_MAX;
   bool draining_ = false;
   SlotId last_slot_ = 0;
   std::vector<Pool> pools_;

@@ -25,6 +25,7 @@ class Booted {
                  {.on_ready = step_done(), .on_lost = [this](const std::string& why) {
                     failure_ = {Code::template_failed, why};
                   }}) {
+    sandbox_.start();
     watch_for_cancellation();
   }
 

@@ -9,6 +9,7 @@ inline constexpr std::string_view kPortName = "sandpool";
 /// Disks are found by serial number, because their order differs between VMMs.
 inline constexpr std::string_view kRootSerial = "root";
 inline constexpr std::string_view kScratchSerial = "scratch";
+inline constexpr std::string_view kLaneSerial = "lane";
 
 inline constexpr size_t kMaxFrame = 4 * kMiB;
 inline constexpr size_t kMaxChunk = 64 * kKiB;
@@ -20,15 +21,34 @@ inline constexpr size_t kMaxInputWindow = 512 * kKiB;
 /// An output event costs this much credit beyond its size, so that tiny events are bounded too.
 inline constexpr size_t kEventCost = 64;
 
+/// The lane is a disk of equal slots: first those towards the guest, then those towards the host. A piece of output is
+/// larger than `kMaxChunk` exactly if it came by the lane, and then it takes a slot instead of credit.
+inline constexpr size_t kLaneSlot = 4 * kMiB;
+inline constexpr size_t kSlotsEachWay = 2;
+inline constexpr size_t kLaneSize = 2 * kSlotsEachWay * kLaneSlot;
+
+struct LanePiece {
+  uint64_t slot = 0;
+  uint64_t bytes = 0;
+  void fields(auto& v) {
+    v.required("slot", slot);
+    v.required("bytes", bytes);
+  }
+};
+
 /// Makes a clone a machine of its own.
 struct Init {
   std::string hostname;
   Bytes entropy;
   uint64_t time_ns = 0;
+  bool batching = true;
+  bool lane = false;
   void fields(auto& v) {
     v.required("hostname", hostname);
     v.required("entropy", entropy);
     v.required("time_ns", time_ns);
+    v.optional("batching", batching);
+    v.optional("lane", lane);
   }
 };
 

@@ -66,6 +66,7 @@ Reply parse_reply(Map frame) {
   reader.optional("event", reply.event);
   reader.optional("data", reply.data);
   reader.optional("bytes", reply.bytes);
+  reader.optional("slot", reply.slot);
   reader.optional("result", result);
   reader.optional("error", error);
   if (error) {

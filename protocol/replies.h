@@ -19,6 +19,7 @@ struct Reply {
   std::string event;
   Bytes data;
   uint64_t bytes = 0;
+  std::optional<uint64_t> slot;  ///< From a guest: the data is in this slot of its lane.
   Result<Value> outcome = Value();
 };
 

@@ -123,10 +123,12 @@ void Connection::admit(Result<protocol::Map> frame) {
     }
     id = take_field<uint64_t>(fields, "id");
     if (!id) throw Failure(Code::bad_request, "field 'id' is required; give each request an unsigned integer");
+    if (requests_.contains(*id)) {
+      const uint64_t taken = *std::exchange(id, {});  // an answer under that id would pass for the other request's
+      throw Failure(Code::bad_request, cat("id ", taken, " belongs to a request that is still open; use another"));
+    }
     const auto op = take_field<std::string>(fields, "op");
     if (!op) throw Failure(Code::bad_request, "field 'op' is required; try \"ping\"");
-    if (requests_.contains(*id))
-      throw Failure(Code::bad_request, cat("id ", *id, " belongs to a request that is still open; use another"));
     protocol::Value after = protocol::take(fields, "after");
     const auto tenant = take_field<std::string>(fields, "tenant");
 
@@ -156,7 +158,7 @@ void Connection::admit(Result<protocol::Map> frame) {
       request->fail(failure.error());
     } else {
       send(protocol::error_frame(id, failure.error()));
-      if (id && !requests_.contains(*id)) on_ended(*id, false);
+      if (id) on_ended(*id, false);
     }
     if (may_hold_input) lose_input(target);
   }

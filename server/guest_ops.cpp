@@ -117,7 +117,11 @@ Relay::Plan exec_plan(const pool::Lease& lease, protocol::Exec exec) {
   lease.apply_defaults(exec);
   validate(static_cast<const protocol::Command&>(exec));  // again, with the env of its lease and template
   const Input input = exec.stdin_open ? Input::stream : Input::none;
-  return {"exec", part_of<protocol::Launch>(exec), with_output, {exec.stream, exec.window}, exec.max_output, input};
+  const auto finish = [times = lease.exec_times, began = Clock::now()](Value status, Relay::Collected output) {
+    times->add(Clock::now() - began);
+    return with_output(std::move(status), std::move(output));
+  };
+  return {"exec", part_of<protocol::Launch>(exec), finish, {exec.stream, exec.window}, exec.max_output, input};
 }
 
 void exec(Request& request, Services& services) {

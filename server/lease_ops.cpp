@@ -8,7 +8,7 @@ namespace sandpool::server {
 namespace {
 
 using pool::Lease;
-using pool::Phase;
+
 using protocol::Map;
 
 constexpr size_t kMostLabels = 32;
@@ -140,52 +140,6 @@ void set_ttl(Request& request, Services& services) {
   validate_ttl(arguments.ttl);
   services.leases.set_ttl(request.owner(), arguments.sandbox, arguments.ttl);
   request.reply({});
-}
-
-void list(Request& request, Services& services) {
-  const TimePoint now = Clock::now();
-  protocol::Array sandboxes;
-  for (const Lease* lease : services.leases.list(request.owner(), request.parse<protocol::List>().labels)) {
-    sandboxes.emplace_back(Map{{"sandbox", lease->id},
-                               {"template", lease->settings->name},
-                               {"state", "running"},
-                               {"isolation", services.pool.backend().isolation()},
-                               {"detached", lease->terms.detached},
-                               {"labels", protocol::to_value(lease->terms.labels)},
-                               {"age_ms", protocol::to_value(elapsed(lease->began, now))},
-                               {"ttl_ms", protocol::to_value(elapsed(now, lease->expires))},
-                               {"host_pid", lease->pid}});
-  }
-  request.reply({{"sandboxes", std::move(sandboxes)}});
-}
-
-void stats(Request& request, Services& services) {
-  request.parse<protocol::Empty>();
-  const auto text_or_nil = [](const std::string& text) {
-    return text.empty() ? protocol::Value() : protocol::Value(text);
-  };
-  protocol::Array pools;
-  for (const auto& [counts, state, step] : services.pool.reports()) {
-    pools.emplace_back(Map{{"template", counts.name},
-                           {"state", state},
-                           {"step", text_or_nil(step)},
-                           {"warm", counts.in(Phase::warm)},
-                           {"starting", counts.on_the_way()},
-                           {"leased", counts.in(Phase::leased)},
-                           {"stopping", counts.in(Phase::stopping)},
-                           {"waiting", counts.waiting},
-                           {"hits", counts.hits},
-                           {"misses", counts.misses},
-                           {"warm_target", counts.target},
-                           {"max", counts.max},
-                           {"failures", counts.failures},
-                           {"last_failure", text_or_nil(counts.last_failure)}});
-  }
-  request.reply({{"pools", std::move(pools)},
-                 {"backend", services.pool.backend().name()},
-                 {"isolation", services.pool.backend().isolation()},
-                 {"connections", services.connections},
-                 {"uptime_ms", protocol::to_value(elapsed(services.began))}});
 }
 
 }  // namespace sandpool::server

@@ -1,4 +1,5 @@
 // sandpoold: its options, its signals, and the choice between serving and only preparing templates.
+#include <malloc.h>
 #include <sys/resource.h>
 #include <sys/signalfd.h>
 #include <unistd.h>
@@ -21,6 +22,7 @@ struct Options {
   std::optional<std::string> backend;
   std::optional<std::string> log_level;
   std::optional<uint32_t> warm;
+  std::optional<uint32_t> warm_max;
   std::optional<uint32_t> max;
   bool prepare = false;
   bool check = false;
@@ -46,7 +48,9 @@ void declare(CLI::App& app, Options& options) {
       ->check(not_empty);
   app.add_option("--backend", options.backend, "What runs the guests (default: auto)")
       ->check(CLI::IsMember(std::vector<std::string>(backend_names().begin(), backend_names().end())));
-  app.add_option("--warm", options.warm, "Sandboxes to keep ready, for each template (default: 2)")
+  app.add_option("--warm", options.warm, "Sandboxes to keep ready, for each template (default: 2 to 8, by demand)")
+      ->check(CLI::Range(0U, kMostSandboxes));
+  app.add_option("--warm-max", options.warm_max, "Let that number grow to this with demand")
       ->check(CLI::Range(0U, kMostSandboxes));
   app.add_option("--max", options.max, "The most sandboxes at once, for each template (default: 32)")
       ->check(CLI::Range(1U, kMostSandboxes));
@@ -64,7 +68,7 @@ Config configure(const Options& options) {
   config.cache_dir = std::filesystem::absolute(options.cache_dir.value_or(config.cache_dir));
   config.backend = options.backend.value_or(config.backend);
   config.log_level = options.log_level.value_or(config.log_level);
-  override_sizes(config, options.warm, options.max);
+  override_sizes(config, options.warm, options.max, options.warm_max);
   return config;
 }
 
@@ -96,6 +100,12 @@ void raise_descriptor_limit() {
   setrlimit(RLIMIT_NOFILE, &limit);
 }
 
+/// By default each piece of a bulk transfer would be mapped afresh, and its page faults cost more than its copy.
+void keep_freed_buffers() {
+  mallopt(M_MMAP_THRESHOLD, 8 * kMiB);
+  mallopt(M_TRIM_THRESHOLD, 24 * kMiB);
+}
+
 void prepare(const Config& config, const vmm::Backend& backend, Fd signals) {
   io::Loop loop;
   std::atomic<bool> cancelled = false;
@@ -120,6 +130,7 @@ void prepare(const Config& config, const vmm::Backend& backend, Fd signals) {
 
 void serve(const Config& config, const vmm::Backend& backend, Fd signals) {
   raise_descriptor_limit();
+  keep_freed_buffers();
   io::Loop loop;
   Server server(loop, config, backend);
   log::info("listening", {{"socket", config.socket},
@@ -151,9 +162,11 @@ int run_daemon(int argc, char** argv) {
   }
   const Config config = configure(options);
   if (options.check) {
+    vmm::make_backend(config);
     for (const TemplateConfig& one : config.templates) {
-      std::puts(cat("template ", one.name, ": warm ", one.warm, ", max ", one.max, ", vcpus ", one.vcpus, ", memory ",
-                    format_size(one.memory), ", disk ", format_size(one.disk))
+      std::puts(cat("template ", one.name, ": warm ", one.warm,
+                    one.warm_max > one.warm ? cat(" to ", one.warm_max) : "", ", max ", one.max, ", vcpus ", one.vcpus,
+                    ", memory ", format_size(one.memory), ", disk ", format_size(one.disk))
                     .c_str());
     }
     return 0;

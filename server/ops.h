@@ -28,6 +28,8 @@ void acquire(Request& request, Services& services);
 void run(Request& request, Services& services);
 void release(Request& request, Services& services);
 void set_ttl(Request& request, Services& services);
+
+// report_ops.cpp
 void list(Request& request, Services& services);
 void stats(Request& request, Services& services);
 

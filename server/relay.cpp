@@ -7,6 +7,8 @@ namespace sandpool::server {
 namespace {
 /// Paths and the names of users and processes. Linux takes nothing longer.
 constexpr size_t kLongestName = 4096;
+/// So that streams on one connection take short turns.
+constexpr size_t kLargestEvent = 256 * kKiB;
 }  // namespace
 
 Relay::Relay(Request& request, std::shared_ptr<pool::Agent> agent, Plan plan)
@@ -100,10 +102,10 @@ void Relay::deliver_output() {
     const size_t size = piece.data.size();
     size_t kept = 0;
     if (plan_.delivery.stream) {
-      const size_t part = std::min<uint64_t>(size - piece.sent, window.value_or(UINT64_MAX));
+      const size_t part = std::min({size - piece.sent, kLargestEvent, window.value_or(UINT64_MAX)});
       if (window) *window -= part;
       request_.emit(piece.event, part == size ? std::move(piece.data) : piece.data.substr(piece.sent, part));
-      if ((piece.sent += part) < size) return;
+      if ((piece.sent += part) < size) continue;
     } else {
       std::string& into = piece.event == "stderr" ? collected_.err : collected_.out;
       kept = std::min(size, plan_.collect_limit - into.size());

@@ -33,6 +33,12 @@ class Machine {
   /// Ends the machine if `stop` has not, which may block.
   virtual ~Machine() = default;
 
+  /// Until this call the VMM only gets ready, and holds no guest state. `on_running` follows it.
+  virtual void start() = 0;
+  /// While it yields, the machine gets only the CPU time that nothing else wants. Valid in any state.
+  virtual void yield_cpu(bool yielding) = 0;
+  /// The file behind the guest's lane, or none. Once only, when it is running.
+  virtual Fd take_lane() = 0;
   /// A new byte stream to the agent. The last one must be closed first.
   virtual void connect(std::function<void(Result<Fd>)> done) = 0;
   /// Writes a snapshot of a booted machine into `folder`. The machine is then only fit to be stopped.

@@ -55,6 +55,13 @@ Fd sealed_copy(const std::string& path) {
   return copy;
 }
 
+Fd fixed_size_memory(const char* name, uint64_t size) {
+  Fd file(check(memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING), "cannot make", name));
+  check(ftruncate(file.get(), static_cast<off_t>(size)), "cannot make", name);
+  check(fcntl(file.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL), "cannot seal", name);
+  return file;
+}
+
 void punch_zeros(const std::string& path) {
   static constexpr std::array<char, kPage> kZeros{};
   const Fd file = open_file(path, O_RDWR);

@@ -10,6 +10,8 @@ namespace sandpool::vmm {
 
 /// A copy in memory that nobody can write to or resize, even with a descriptor that is open for writing.
 Fd sealed_copy(const std::string& path);
+/// An empty file in memory, which takes up only what is written and which nobody can resize.
+Fd fixed_size_memory(const char* name, uint64_t size);
 /// Gives back the space of a file's all-zero pages.
 void punch_zeros(const std::string& path);
 

@@ -2,23 +2,18 @@
 
 #include <unistd.h>
 
+#include <csignal>
+
 #include "client/cli/output.h"
 #include "core/config.h"
 #include "core/text.h"
+#include "protocol/replies.h"
 
 namespace sandpool::cli {
 namespace {
 
 using protocol::Map;
 using protocol::Value;
-
-std::optional<Millis> duration(const std::optional<std::string>& text, std::string_view option) {
-  if (!text) return {};
-  const bool bare_number = text->find_first_not_of("0123456789.") == std::string::npos;
-  if (const auto parsed = parse_duration(bare_number ? *text + "s" : *text)) return parsed;
-  throw Failure(Code::bad_request,
-                cat(option, " ", quote(*text), " is not a duration; write it like 500ms, 30s, 5m or 2h"));
-}
 
 protocol::StringMap labels(const Options& options) {
   protocol::StringMap map;
@@ -96,6 +91,14 @@ std::string age(const Value& milliseconds) { return format_duration(Millis(milli
 
 }  // namespace
 
+std::optional<Millis> duration(const std::optional<std::string>& text, std::string_view option) {
+  if (!text) return {};
+  const bool bare_number = text->find_first_not_of("0123456789.") == std::string::npos;
+  if (const auto parsed = parse_duration(bare_number ? *text + "s" : *text)) return parsed;
+  throw Failure(Code::bad_request,
+                cat(option, " ", quote(*text), " is not a duration of up to 365d; write it like 500ms, 30s, 5m or 2h"));
+}
+
 std::string socket_path(const Options& options) {
   if (!options.socket.empty()) return options.socket;
   return environment("SANDPOOL_SOCKET").empty() ? load_config(options.config).socket : default_socket();
@@ -120,7 +123,13 @@ int acquire(const Options& options) {
   Client client(socket_path(options));
   mention_build(client, options);
   const Value result = client.call("acquire", protocol::to_map(std::move(terms)));
-  options.json ? print_json(result) : print_line(result["sandbox"].text());
+  try {
+    std::signal(SIGPIPE, SIG_IGN);
+    options.json ? print_json(result) : print_line(result["sandbox"].text());
+  } catch (const Failure&) {
+    if (!options.idempotency_key) client.release(result["sandbox"].text());  // nobody has learnt its id
+    throw;
+  }
   return 0;
 }
 
@@ -133,9 +142,8 @@ int release(const Options& options) {
       client.release(sandbox);
       released.emplace_back(sandbox);
     } catch (const Failure& failure) {
-      if (options.sandboxes.size() == 1) throw;
-      print_error(failure.error(), false);
-      failed.emplace_back(sandbox);
+      if (!options.json) print_error(failure.error(), false);
+      failed.emplace_back(Map{{"sandbox", sandbox}, {"error", protocol::error_value(failure.error())}});
     }
   }
   if (options.json) print_json(Map{{"released", released}, {"failed", failed}});
@@ -144,38 +152,17 @@ int release(const Options& options) {
 
 int list(const Options& options) {
   const Value result = Client(socket_path(options)).call("list", protocol::to_map(protocol::List{labels(options)}));
-  std::vector<std::vector<std::string>> rows{{"SANDBOX", "TEMPLATE", "STATE", "AGE", "TTL", "DETACHED", "LABELS"}};
+  std::vector<std::vector<std::string>> rows{
+      {"SANDBOX", "TEMPLATE", "STATE", "AGE", "TTL", "CPU", "CPU TIME", "MEMORY", "DETACHED", "LABELS"}};
   for (const Value& one : result["sandboxes"].items()) {
     std::vector<std::string> pairs;
     for (const auto& [name, value] : one["labels"].entries()) pairs.push_back(cat(name, "=", value.text()));
     rows.push_back({one["sandbox"].text(), one["template"].text(), one["state"].text(), age(one["age_ms"]),
-                    age(one["ttl_ms"]), one["detached"].flag() ? "yes" : "no", join(pairs, ",")});
+                    age(one["ttl_ms"]), cat(one["cpu_percent"].number(), "%"), age(one["cpu_ms"]),
+                    format_size(one["memory_bytes"].number()), one["detached"].flag() ? "yes" : "no",
+                    join(pairs, ",")});
   }
   options.json ? print_json(result) : print_table(rows);
-  return 0;
-}
-
-int stats(const Options& options) {
-  const Value result = Client(socket_path(options)).call("stats");
-  if (options.json) {
-    print_json(result);
-    return 0;
-  }
-  print_line(cat("back end ", result["backend"].text(), ", isolation ", result["isolation"].text(), ", up ",
-                 age(result["uptime_ms"]), "\n"));
-  std::vector<std::vector<std::string>> rows{
-      {"TEMPLATE", "STATE", "WARM", "STARTING", "LEASED", "WAITING", "MAX", "HITS", "MISSES", "FAILURES"}};
-  std::vector<std::string> notes;
-  for (const Value& pool : result["pools"].items()) {
-    const std::string& name = pool["template"].text();
-    rows.push_back({name, pool["state"].text(), cat(pool["warm"].number(), "/", pool["warm_target"].number())});
-    for (const char* count : {"starting", "leased", "waiting", "max", "hits", "misses", "failures"})
-      rows.back().push_back(cat(pool[count].number()));
-    if (!pool["step"].is_nil()) notes.push_back(cat(name, " is being built: ", pool["step"].text()));
-    if (!pool["last_failure"].is_nil()) notes.push_back(cat(name, " last failed with: ", pool["last_failure"].text()));
-  }
-  print_table(rows);
-  for (const std::string& note : notes) print_line("\n" + printable(note));
   return 0;
 }
 

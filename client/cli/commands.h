@@ -30,7 +30,15 @@ struct Options {
   std::string source;
   std::string destination;
   std::string config;
+
+  bool watch = false;
+  bool prometheus = false;
+  std::optional<std::string> interval;
+  std::optional<uint32_t> count;
 };
+
+/// The value of `option`, if it was given. A bare number is seconds.
+std::optional<Millis> duration(const std::optional<std::string>& text, std::string_view option);
 
 /// --socket, SANDPOOL_SOCKET, the default configuration file's `socket`, or the default path.
 std::string socket_path(const Options& options);

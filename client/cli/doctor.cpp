@@ -10,6 +10,7 @@
 #include "core/config.h"
 #include "core/text.h"
 #include "io/host.h"
+#include "io/process.h"
 
 namespace sandpool::cli {
 namespace {
@@ -53,6 +54,11 @@ Finding check_qemu(const Config& config) {
     return problem(cat("cannot find ", quote(config.qemu.binary),
                        "; install the Debian package qemu-system-x86, or set qemu.binary"));
   return ok(io::qemu_version(*binary));
+}
+
+Finding check_priority() {
+  const std::string cause = io::yield_problem();
+  return cause.empty() ? ok("refill and teardown yield the CPU to leased sandboxes") : warning(cause);
 }
 
 Finding check_tools() {
@@ -121,6 +127,7 @@ int doctor(const Options& options) {
       {"io_uring", check_io_uring},
       {"kvm", [&] { return check_kvm(config); }},
       {"qemu", [&] { return check_qemu(config); }},
+      {"priority", check_priority},
       {"tools", check_tools},
       {"agent", check_agent},
       {"cache", [&] { return check_folder(config.cache_dir, "cache_dir"); }},

@@ -50,7 +50,18 @@ class Parser {
     add("release", release, "Destroy sandboxes", "sandpool release $box")
         .add_option("sandbox", options_.sandboxes, "One or more ids")
         ->required();
-    add("stats", stats, "Show each template's pool", "sandpool stats --json");
+    CLI::App& figures =
+        add("stats", stats, "Show each template's pool, latencies and memory", "sandpool stats --watch");
+    auto* watch =
+        figures.add_flag("--watch", options_.watch, "Show them live, with their recent history, until interrupted");
+    figures.add_option("--interval", options_.interval, "Between updates (default: 1s)")
+        ->type_name("DURATION")
+        ->needs(watch);
+    figures.add_option("--count", options_.count, "Stop after this many updates")
+        ->type_name("N")
+        ->check(CLI::PositiveNumber)
+        ->needs(watch);
+    figures.add_flag("--prometheus", options_.prometheus, "Print them in Prometheus's text format")->excludes(watch);
     add("doctor", doctor, "Check what this host offers, and say how to mend what it lacks; exits with 1 on a problem",
         "sandpool doctor")
         .add_option("--config", options_.config, "The daemon's configuration, if it is not in the default place")
@@ -82,6 +93,7 @@ class Parser {
     std::vector<std::string_view> names;
     for (const auto& entry : actions_) names.emplace_back(entry.first->get_name());
     if (name != words.end() && std::ranges::count(names, *name) == 0) {
+      options_.json = std::ranges::count(words, "--json") > 0;
       throw Failure(Code::bad_request, cat("unknown command ", quote(*name), "; ", suggest(*name, names)));
     }
     const bool has_command = name != words.end() && (*name == "run" || *name == "exec");

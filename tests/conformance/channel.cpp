@@ -37,23 +37,28 @@ void relay(Fd host, Fd guest, size_t budget) {
 
 class CuttingMachine final : public vmm::Machine {
  public:
-  explicit CuttingMachine(std::unique_ptr<vmm::Machine> real) : real_(std::move(real)) {}
+  CuttingMachine(std::unique_ptr<vmm::Machine> real, bool lane) : lane_(lane), real_(std::move(real)) {}
 
   void connect(std::function<void(Result<Fd>)> done) override {
     real_->connect([this, done](Result<Fd> guest) {
       if (!guest.ok()) return done(guest.error());
       auto ends = io::socket_pair();
-      relays_.emplace_back(relay, std::move(ends.second), std::move(guest.value()), dice_.below(1'500'000));
+      relays_.emplace_back(relay, std::move(ends.second), std::move(guest.value()),
+                           lane_ ? 33'000 + dice_.below(size_t{64} << dice_.below(14)) : dice_.below(1'500'000));
       done(std::move(ends.first));
     });
   }
 
+  void start() override { real_->start(); }
+  void yield_cpu(bool yielding) override { real_->yield_cpu(yielding); }
+  Fd take_lane() override { return lane_ ? real_->take_lane() : Fd(); }
   void save(const std::string& folder, std::function<void(Status)> done) override { real_->save(folder, done); }
   void stop(io::Task done) override { real_->stop(done); }
   std::string last_words() override { return real_->last_words(); }
   int pid() const override { return real_->pid(); }
 
  private:
+  bool lane_;
   Dice dice_{5};
   std::vector<std::jthread> relays_;
   std::unique_ptr<vmm::Machine> real_;
@@ -61,6 +66,7 @@ class CuttingMachine final : public vmm::Machine {
 
 TEST_CASE("a stream resumes without loss after cuts in the middle of frames") {
   require_backend();
+  const bool lane = GENERATE(false, true);
   const Config config{.backend = backend_under_test()};
   const std::atomic<bool> never = false;
   const auto backend = vmm::make_backend(config);
@@ -75,9 +81,10 @@ TEST_CASE("a stream resumes without loss after cuts in the middle of frames") {
   pool::Sandbox sandbox(loop, "cut", config.limits,
                         [&](vmm::Machine::Events events) {
                           return std::make_unique<CuttingMachine>(
-                              source.snapshot->restore({loop, workers}, folder / "machine", std::move(events)));
+                              source.snapshot->restore({loop, workers}, folder / "machine", std::move(events)), lane);
                         },
                         {[&] { ready = true; }, [&](const std::string& why) { lost = why; }});
+  sandbox.start();
   loop.run_until([&] { return ready || !lost.empty(); });
   REQUIRE(lost.empty());
 
@@ -85,12 +92,12 @@ TEST_CASE("a stream resumes without loss after cuts in the middle of frames") {
   const std::string data = Dice(6).bytes(16 * kMiB);
   std::string_view unsent = data;
   std::string echoed;
+  bool closed = false;
   bool ended = false;
   const auto id = agent.next_id();
   const auto feed = [&] {
-    if (unsent.empty()) return;
-    unsent.remove_prefix(agent.write(id, unsent));
-    if (unsent.empty()) agent.end_input(id);
+    for (size_t taken = 1; taken > 0 && !unsent.empty(); unsent.remove_prefix(taken)) taken = agent.write(id, unsent);
+    closed = closed || (unsent.empty() && agent.end_input(id));
   };
   agent.call("exec", shell("cat", {{"stdin_open", true}}),
              {[&](const Result<Value>& /*status*/) { ended = true; },
@@ -103,7 +110,8 @@ TEST_CASE("a stream resumes without loss after cuts in the middle of frames") {
   loop.run_until([&] { return ended || !lost.empty(); });
   CHECK_THAT(lost, Catch::Equals(""));
   CHECK((echoed == data));
-  CHECK(agent.counters().connections > 20);
+  CHECK(agent.counters().connections > (lane ? 5 : 20));
+  CHECK((agent.counters().lane_bytes >= data.size()) == lane);
 
   bool stopped = false;
   sandbox.stop({}, [&] { stopped = true; });

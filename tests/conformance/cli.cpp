@@ -64,12 +64,31 @@ TEST_CASE_METHOD(Terminal, "the CLI explains itself and its own failures") {
   CHECK_THAT(bash("sandpool run --tiemout 1 -- true"), Contains("unknown option '--tiemout'"));
   CHECK_THAT(bash("sandpool run --timeout soon -- true"), Contains("not a duration"));
   CHECK_THAT(bash("sandpool run"), Contains("no command"));
+  CHECK_THAT(bash("sandpool --json rnu"), Contains(R"({"error":)"));
+  CHECK_THAT(bash("sandpool release --json sb-0"),
+             Contains(R"("failed":[{"sandbox":"sb-0","error":{"code":"not_found")"));
+  CHECK_THAT(bash("sandpool acquire >/dev/full; sandpool ls --json"), Contains(R"({"sandboxes":[]})"));
+  CHECK_THAT(bash("sandpoold --config /dev/null --check --backend gvisor; echo $?"),
+             Contains("no gvisor") && Contains("\n1\n"));
   CHECK_THAT(bash("sandpool ls --socket nowhere"), Contains("start sandpoold"));
   CHECK_THAT(bash("sandpool doctor --json"), Contains(R"({"check":"daemon","status":"ok")"));
   CHECK_THAT(bash("echo 'qemu.binary = \"/nowhere\"' > c.toml; sandpool doctor --config c.toml; echo $?"),
              Contains("install the Debian package") && Contains("\n1\n"));
   CHECK_THAT(bash("echo 'sockte = 1' > c.toml; sandpoold --config c.toml; echo $?"),
              Contains("c.toml:1: sockte: unknown key") && Contains("\n1\n"));
+}
+
+TEST_CASE_METHOD(Terminal, "stats are shown as tables and live and for Prometheus") {
+  output("true");
+  CHECK_THAT(bash("sandpool stats"),
+             Contains("100.0%") && Contains("FRAMES/WRITE") && Contains("default   exec     1 "));
+  CHECK_THAT(bash("sandpool ls"), Contains("CPU TIME") && Contains(" MiB"));
+  CHECK_THAT(bash("sandpool stats --watch --interval 50ms --count 3 | grep leased | tail -1"), Contains("██\n"));
+  CHECK(bash("sandpool stats --watch --json --interval 50ms --count 2 | wc -l") == "2\n");
+  CHECK(bash("sandpool stats --prometheus | grep -E '^sandpool_(hits|exec_seconds_count|machines.*leased)'") ==
+        "sandpool_machines{template=\"default\",phase=\"leased\"} 1\nsandpool_hits_total{template=\"default\"} 1\n"
+        "sandpool_exec_seconds_count{template=\"default\"} 1\n");
+  CHECK_THAT(bash("sandpool stats --watch --interval 0"), Contains("at least 50ms"));
 }
 
 }  // namespace

@@ -36,12 +36,12 @@ TEST_CASE("the log is structured and warns of emulation") {
   CHECK((log.find("not a hardware boundary") != std::string::npos) == emulated);
 }
 
-TEST_CASE_METHOD(Rig, "a dead warm machine is replaced") {
-  const pid_t first = daemon().machines().at(0);
-  kill(first, SIGKILL);
-  CHECK(eventually([&] { return daemon().count("failures") == 1; }));
+TEST_CASE_METHOD(Rig, "a dead warm or spare machine is replaced") {
+  const std::vector<pid_t> first = daemon().machines();
+  for (const pid_t pid : first) kill(pid, SIGKILL);
+  CHECK(eventually([&] { return daemon().count("failures") == 2; }));
   REQUIRE(daemon().settle());
-  CHECK(daemon().machines().at(0) != first);
+  for (const pid_t pid : daemon().machines()) CHECK(std::ranges::count(first, pid) == 0);
   CHECK_THAT(client().call("stats")["pools"].items().at(0)["last_failure"].text(), Contains("SIGKILL"));
   CHECK(client().acquire().warm);
 }

@@ -115,6 +115,7 @@ TEST_CASE_METHOD(Rig, "a file error names its cause and cannot hang the agent") 
     CHECK_THAT(read(path), Contains("not a regular file"));
     CHECK_THAT(write(path), Contains("not a regular file"));
   }
+  CHECK_THAT(write("/proc/sys/vm/swappiness"), Contains("use a command"));
   CHECK_THAT(write("loop"), Contains("Too many levels"));
   CHECK_THAT(write("no/folder", {{"parents", false}}), Contains("not_found"));
   CHECK_THAT(write("/etc/passwd", {{"user", "user"}}), Contains("permission_denied"));

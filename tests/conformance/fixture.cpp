@@ -4,6 +4,8 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include <filesystem>
+
 #include "io/host.h"
 #include "io/unix_socket.h"
 #include "vmm/machine.h"
@@ -39,6 +41,7 @@ Rig::Rig(const std::string& config, std::vector<std::string> options) {
   INFO(daemon().log());
   REQUIRE(filled);
   first_pid_ = daemon().pid();
+  await_machines();
   first_descriptors_ = descriptors();
   client_ = daemon().connect();
 }
@@ -58,15 +61,32 @@ size_t Rig::descriptors() {
   return names_in(cat("/proc/", daemon().pid(), "/fd")).size();
 }
 
+/// Waits until the processes are exactly the warm and the spare ones, and the daemon has taken each over from its
+/// launcher.
+size_t Rig::await_machines() {
+  size_t expected = 0;
+  const Value stats = daemon().connect().call("stats");
+  for (const Value& pool : stats["pools"].items()) expected += pool["warm"].number() + pool["spare"].number();
+  CHECK(eventually([&] {
+    size_t watched = 0;
+    for (const std::string& fd : names_in(cat("/proc/", daemon().pid(), "/fd"))) {
+      std::error_code closed;
+      watched +=
+          std::filesystem::read_symlink(cat("/proc/", daemon().pid(), "/fd/", fd), closed).string().find("pidfd") !=
+                  std::string::npos
+              ? 1
+              : 0;
+    }
+    return watched == expected && daemon().machines().size() == expected;
+  }));
+  return expected;
+}
+
 void Rig::check_for_leaks() {
   client_.reset();
   if (daemon().running()) {
     CHECK(daemon().settle());
-    size_t warm = 0;
-    const Value stats = daemon().connect().call("stats");
-    for (const Value& pool : stats["pools"].items()) warm += pool["warm"].number();
-    CHECK(daemon().machines().size() == warm);
-    CHECK(daemon().machine_folders().size() == warm);
+    CHECK(daemon().machine_folders().size() == await_machines());
     if (daemon().pid() == first_pid_)
       CHECK(eventually([&] { return descriptors() <= first_descriptors_; }, std::chrono::seconds(10)));
     const int exit_code = daemon().stop(SIGTERM);  // the sanitizers report leaked memory here

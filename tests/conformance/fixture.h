@@ -49,6 +49,7 @@ class Rig {
 
  private:
   size_t descriptors();
+  size_t await_machines();
   void check_for_leaks();
 
   std::optional<Daemon> daemon_;

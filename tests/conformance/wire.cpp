@@ -80,7 +80,9 @@ TEST_CASE_METHOD(Rig, "a half-closed connection still gets its replies") {
   raw.send(shell("sleep 0.3; cat", {{"id", 1}, {"op", "run"}, {"stdin", "all"}, {"stdin_open", true}}));
   raw.send({{"id", 1}, {"op", "ping"}});
   raw.half_close();
-  CHECK_THAT(raw.receive()["error"]["message"].text(), Contains("still open"));
+  const Value twin = raw.receive();
+  CHECK(twin["id"].is_nil());
+  CHECK_THAT(twin["error"]["message"].text(), Contains("still open"));
   CHECK(raw.receive()["result"]["stdout"].text() == "all");
   CHECK(raw.receive().is_nil());
 }

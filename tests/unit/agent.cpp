@@ -1,15 +1,20 @@
 // The daemon's side of the channel, against a scripted guest that does not always keep the rules.
 #include "pool/agent.h"
 
+#include <unistd.h>
+
 #include "io/unix_socket.h"
 #include "protocol/replies.h"
 #include "tests/support/checks.h"
+#include "vmm/storage.h"
 
 namespace sandpool::testing {
 namespace {
 
 using protocol::Map;
 namespace wire = protocol::guest;
+
+Map in_lane(uint64_t slot, uint64_t bytes) { return {{"id", 1}, {"event", "data"}, {"slot", slot}, {"bytes", bytes}}; }
 
 struct ScriptedGuest {
   ScriptedGuest() {
@@ -19,8 +24,10 @@ struct ScriptedGuest {
                                       .on_end = [] {},
                                       .on_broken = [] {},
                                       .gather = [this](std::string& out) { link.take_wire(out); }});
-    agent.emplace(loop, pool::Agent::Events{[&](const auto& done) { done(std::move(ends.first)); },
-                                            [this](const std::string& why) { lost = why; }});
+    agent.emplace(loop,
+                  pool::Agent::Events{[&](const auto& done) { done(std::move(ends.first)); },
+                                      [this](const std::string& why) { lost = why; }},
+                  true, Fd(dup(lane.get())));
   }
 
   void receive(std::string_view bytes) {
@@ -46,6 +53,7 @@ struct ScriptedGuest {
   pool::Agent& host() { return agent.value(); }
 
   io::Loop loop;
+  Fd lane = vmm::fixed_size_memory("lane", wire::kLaneSize);
   protocol::Link link{protocol::Link::Role::guest};
   protocol::FrameReader frames;
   std::vector<protocol::Value> heard;
@@ -62,6 +70,7 @@ TEST_CASE_METHOD(ScriptedGuest, "calls made in one turn leave in one write") {
 }
 
 TEST_CASE_METHOD(ScriptedGuest, "input stops at the credit that the guest gave") {
+  host().write(host().call("exec", {}, {}), std::string(kMiB, 'x'));  // takes the lane
   bool room = false;
   const auto id = host().call("exec", {}, {.on_input_room = [&] { room = true; }});
   const std::string plenty(4 * kMiB, 'x');
@@ -86,8 +95,9 @@ TEST_CASE_METHOD(ScriptedGuest, "a guest that floods past its credit is lost") {
 TEST_CASE_METHOD(ScriptedGuest, "a guest that talks nonsense is lost") {
   host().call("ping", {}, {});
   hear(1);
-  say(GENERATE(Map{{"id", 99}, {"result", Map{}}}, Map{{"id", 1}}, Map{{"id", "x"}},
-               Map{{"id", 1}, {"event", "other"}}));
+  say(GENERATE(Map{{"id", 99}, {"result", Map{}}}, Map{{"id", 1}}, Map{{"id", "x"}}, Map{{"id", 1}, {"event", "other"}},
+               Map{{"event", "lane_free"}}, in_lane(0, kMiB), in_lane(4, kMiB), in_lane(2, 0),
+               in_lane(2, wire::kLaneSlot + 1), in_lane(UINT64_MAX, UINT64_MAX)));
   CHECK_THAT(why_lost(), Contains("broke the protocol"));
 }
 
@@ -109,6 +119,24 @@ TEST_CASE_METHOD(ScriptedGuest, "transfers beyond the limit wait their turn") {
   host().abandon(1);
   hear(pool::Agent::kMaxTransfers + 2);
   CHECK(heard.back()["id"].number() == pool::Agent::kMaxTransfers + 1);
+}
+
+TEST_CASE_METHOD(ScriptedGuest, "output from the lane is copied once and keeps its place and its slot") {
+  std::vector<std::string> pieces;
+  host().call("read_file", {},
+              {.on_output = [&](auto /*event*/, std::string data) { pieces.push_back(std::move(data)); }});
+  hear(1);
+  const auto fill = [&](char letter) {
+    REQUIRE(pwrite(lane.get(), std::string(kMiB, letter).data(), kMiB, 2 * wire::kLaneSlot) == kMiB);
+  };
+  fill('a');
+  say(in_lane(2, kMiB));
+  say(protocol::event_frame(1, "data", "next"));
+  loop.run_until([&] { return pieces.size() == 2; });
+  fill('b');
+  CHECK((pieces == std::vector<std::string>{std::string(kMiB, 'a'), "next"}));
+  say(in_lane(2, kMiB));  // it has not been consumed
+  CHECK_THAT(why_lost(), Contains("slot 2"));
 }
 
 }  // namespace

@@ -35,6 +35,8 @@ TEST_CASE("a configuration error names the file and line and key") {
       {"[templates.a]\nwarm = 'two'", ":2: templates.a.warm: must be a whole number"},
       {"[templates.a]\nwarm = -1", ":2: templates.a.warm: must be a whole number"},
       {"[templates.a]\nwarm = 5\nmax = 2", ":2: templates.a.warm: is more than max"},
+      {"[templates.a]\nwarm = 5\nwarm_max = 2", ":3: templates.a.warm_max: must be from warm (5) to max (32)"},
+      {"batching = 'no'", ":1: batching: must be true or false"},
       {"[templates.a]\nmemory = 512", ":2: templates.a.memory: must be a size"},
       {"[templates.a]\nmemory = '1M'", "from 128 MiB"},
       {"[templates.a]\npackages = ['--hook=x']", ":2: templates.a.packages: '--hook=x' is not the name"},
@@ -56,6 +58,22 @@ TEST_CASE("options override the sizes of every template") {
   override_sizes(config, 50, {});
   CHECK(config.templates[0].max == 50);
   CHECK_THAT(refusal([&] { override_sizes(config, 3, 2); }), Contains("--warm 3 is more than --max 2"));
+  config = parse("templates.a.max = 4");
+  CHECK_THAT(refusal([&] { override_sizes(config, 5, {}); }), Contains("give --max too"));
+}
+
+TEST_CASE("a reserve that is given one size keeps to it") {
+  const auto range = [](const char* text, std::optional<uint32_t> warm = {}, std::optional<uint32_t> most = {}) {
+    Config config = parse(text);
+    override_sizes(config, warm, {}, most);
+    return cat(config.templates[0].warm, "-", config.templates[0].warm_max);
+  };
+  CHECK(range("") == "2-8");
+  CHECK(range("templates.a.max = 4") == "2-4");
+  CHECK(range("templates.a.warm = 3") == "3-3");
+  CHECK(range("templates.a.warm_max = 1") == "1-1");
+  CHECK(range("", 0) == "0-0");
+  CHECK(range("", 1, 50) == "1-50");
 }
 
 TEST_CASE("sizes and durations parse as people write them") {

@@ -22,15 +22,18 @@ struct World {
   World(uint32_t parallel_starts, uint32_t queue)
       : state(parallel_starts, queue), parallel(parallel_starts), queue_limit(queue) {}
 
-  void add_pool(uint32_t target, uint32_t max) { state.template_ready(state.add_pool(cat("t", pools++), target, max)); }
+  void add_pool(Sizes sizes) { state.template_ready(state.add_pool(cat("t", pools++), sizes)); }
+  void add_pool(uint32_t target, uint32_t max) { add_pool({target, target, 0, max}); }
 
   static void expect(bool rule, const char* name) {
     if (!rule) FAIL(name);
   }
 
   void apply(const Action& action) {
-    if (action.kind == Kind::start) {
-      expect(machines.emplace(action.slot, Machine{action.pool, Phase::starting}).second, "a slot is used once");
+    if (action.kind == Kind::launch) {
+      expect(machines.emplace(action.slot, Machine{action.pool, Phase::spare}).second, "a slot is used once");
+    } else if (action.kind == Kind::start) {
+      expect(std::exchange(machines.at(action.slot).phase, Phase::starting) == Phase::spare, "only a spare is started");
     } else if (action.kind == Kind::prime) {
       expect(std::exchange(machines.at(action.slot).phase, Phase::priming) == Phase::starting,
              "only a new machine is primed");
@@ -66,12 +69,14 @@ struct World {
     while (const auto action = state.next_action()) apply(*action);
     uint32_t busy = 0;
     for (size_t pool = 0; pool < pools; ++pool) {
-      std::array<uint32_t, 5> phases{};
+      std::array<uint32_t, 6> phases{};
       for (const auto& entry : machines)
         phases.at(static_cast<size_t>(entry.second.phase)) += entry.second.pool == pool ? 1 : 0;
       const PoolCounts& counts = state.counts(pool);
       expect(counts.phases == phases, "no machine is lost or invented");
-      expect(counts.total() <= counts.max && counts.waiting <= queue_limit, "the limits hold");
+      expect(
+          counts.total() <= counts.sizes.max && counts.target <= counts.sizes.warm_max && counts.waiting <= queue_limit,
+          "the limits hold");
       expect(counts.waiting == 0 || counts.in(Phase::warm) == 0, "nobody waits beside a warm sandbox");
       busy += counts.in(Phase::starting);
     }
@@ -106,6 +111,7 @@ struct World {
         state.stopped(slot);
         break;
       case Phase::warm:
+      case Phase::spare:
         break;
     }
     settle();
@@ -151,6 +157,9 @@ void random_event(World& world, Dice& dice) {
     world.kill(any(world.machines));
   } else if (choice < 17 && !world.machines.empty()) {
     world.step(any(world.machines));
+  } else if (choice < 18) {
+    world.state.measured(dice.below(world.pools), Millis(dice.below(1000)), 1 + dice.below(30));
+    world.state.set_memory_for_reserves(dice.below(200));
   } else {
     world.now += Millis(dice.below(100));
   }
@@ -164,7 +173,9 @@ TEST_CASE("the pool keeps its promises under seeded random schedules") {
   World world(1 + dice.below(4), dice.below(8));
   for (size_t left = 1 + dice.below(3); left > 0; --left) {
     const uint32_t max = 1 + dice.below(6);
-    world.add_pool(dice.below(max + 1), max);
+    const uint32_t warm = dice.below(max + 1);
+    world.add_pool({warm, static_cast<uint32_t>(warm + dice.below(max - warm + 1)),
+                    static_cast<uint32_t>(dice.below(3)), max, Millis(2000)});
   }
   const bool drain = seed % 3 == 0;
   for (int i = 0; i < 600; ++i) {
@@ -174,12 +185,13 @@ TEST_CASE("the pool keeps its promises under seeded random schedules") {
     }
     random_event(world, dice);
   }
+  world.state.set_memory_for_reserves(UINT64_MAX);
   world.run_to_rest();
   CHECK(world.callers.empty());
   for (size_t pool = 0; pool < world.pools; ++pool) {
     const PoolCounts& counts = world.state.counts(pool);
-    CHECK(counts.in(Phase::warm) == (drain ? 0 : counts.target));
-    CHECK(counts.total() == counts.in(Phase::warm));
+    CHECK(counts.in(Phase::warm) == (drain ? 0 : counts.sizes.warm));
+    CHECK(counts.total() == (drain ? 0 : std::min(counts.sizes.warm + counts.sizes.spare, counts.sizes.max)));
   }
 }
 
@@ -213,7 +225,7 @@ TEST_CASE("a refusal states the counts and the last failure") {
   REQUIRE(world.refusals.size() == 2);
   CHECK(world.refusals[0].code == Code::overloaded);
   CHECK(world.refusals[1].code == Code::timeout);
-  CHECK_THAT(world.refusals[1].message, Contains("0 leased and 1 waiting, with a max of 1") && Contains("it crashed"));
+  CHECK_THAT(world.refusals[1].message, Contains("0 leased and 0 waiting, with a max of 1") && Contains("it crashed"));
 }
 
 TEST_CASE("a waiting caller comes before the reserve of another template") {
@@ -249,6 +261,57 @@ TEST_CASE("refill waits briefly after a hit unless the reserve is used up") {
   CHECK(world.state.next_wakeup() == world.now + PoolState::kRefillDelay);
   world.acquire(0, Millis(0));
   CHECK(world.state.counts(0).on_the_way() == 2);
+}
+
+TEST_CASE("the reserve grows to what came within one refill time and shrinks when it is quiet") {
+  World world(2, 16);
+  world.add_pool({1, 6, 0, 32, Millis(60'000)});
+  world.state.measured(0, Millis(1000), 0);
+  const auto arrive = [&](int callers, Millis gap) {
+    for (int i = 0; i < callers; ++i) {
+      world.now += gap;
+      world.acquire(0, Millis(0));
+    }
+    return world.state.counts(0).target;
+  };
+  CHECK(arrive(10, Millis(2000)) == 1);
+  CHECK(arrive(10, Millis(400)) == 3);
+  CHECK(arrive(20, Millis(0)) == 6);
+  for (int round = 0; round < 20; ++round) {
+    for (const auto& entry : std::map(world.machines)) world.step(entry.first);
+  }
+  CHECK(world.state.counts(0).in(Phase::warm) == 6);
+  CHECK(arrive(1, Millis(59'000)) == 6);
+  world.run_to_rest();
+  CHECK(world.machines.size() == 1);
+}
+
+TEST_CASE("reserves stay within the memory budget and callers are still served") {
+  World world(4, 16);
+  world.add_pool({2, 8, 0, 32});
+  world.add_pool({2, 8, 0, 32});
+  for (const size_t pool : {0, 1}) world.state.measured(pool, Millis(1000), 30);
+  world.state.set_memory_for_reserves(160);
+  for (int i = 0; i < 8; ++i) world.acquire(0, Millis(0));
+  CHECK(world.state.counts(0).target == 3);
+  CHECK(world.state.counts(1).target == 2);
+  world.state.set_memory_for_reserves(0);
+  world.run_to_rest();
+  CHECK(world.machines.empty());
+  world.acquire(1, Millis(1000));
+  world.step(world.machines.begin()->first);
+  CHECK(world.held.size() == 1);
+}
+
+TEST_CASE("a caller gets the spare and the next is launched once it is served") {
+  World world(2, 4);
+  world.add_pool({0, 0, 1, 2});
+  world.settle();
+  world.acquire(0, Millis(1000));
+  CHECK(world.machines.size() == 1);
+  world.step(1);
+  CHECK(world.held.contains(1));
+  CHECK(world.machines.at(2).phase == Phase::spare);
 }
 
 }  // namespace

@@ -6,8 +6,6 @@
 namespace sandpool::vmm::qemu {
 namespace {
 
-constexpr uint64_t kLaneSize = 8 * kMiB;
-
 using Arguments = std::vector<std::string>;
 
 void add(Arguments& out, const char* option, std::string value) {
@@ -17,21 +15,27 @@ void add(Arguments& out, const char* option, std::string value) {
 
 std::string fd_path(int fd) { return cat("/proc/self/fd/", fd); }
 
-void add_disk(Arguments& out, std::string_view name, const std::string& source) {
+void add_disk(Arguments& out, std::string_view name, const std::string& source, std::string_view more = "") {
   add(out, "-blockdev", cat("node-name=", name, ",", source));
   // By default a full host disk would pause the machine; the guest should see an error instead.
-  add(out, "-device", cat("virtio-blk-device,drive=", name, ",serial=", name, ",werror=report,rerror=report"));
+  add(out, "-device",
+      cat("virtio-blk-device,drive=", name, ",serial=", name,
+          ",werror=report,rerror=report,event_idx=on,request-merging=on", more));
 }
 
 void add_devices(Arguments& out) {
+  // A request has at most as many pages as its queue has entries.
+  constexpr std::string_view kLargeRequests = ",queue-size=1024";
   add(out, "-chardev", cat("socket,id=channel,server=on,wait=off,fd=", kChannelFd));
   add(out, "-device", "virtio-serial-device,max_ports=2");
   add(out, "-device", cat("virtserialport,chardev=channel,name=", protocol::guest::kPortName));
   add_disk(out, protocol::guest::kRootSerial, cat("driver=file,read-only=on,locking=off,filename=", fd_path(kRootFd)));
   add_disk(out, protocol::guest::kScratchSerial,
-           cat("driver=file,locking=off,cache.no-flush=on,discard=unmap,filename=", kScratchFile));
-  // A snapshot fixes the set of devices but not what is behind them. These three hold places, and lead nowhere.
-  add_disk(out, "lane", cat("driver=null-co,read-zeroes=on,size=", kLaneSize));
+           cat("driver=file,locking=off,cache.no-flush=on,discard=unmap,filename=", kScratchFile), kLargeRequests);
+  add_disk(out, protocol::guest::kLaneSerial,
+           cat("driver=file,locking=off,cache.no-flush=on,filename=", fd_path(kLaneFd)), kLargeRequests);
+  // A snapshot fixes the set of devices but not what is behind them. These two hold places, and lead nowhere.
+
   add_disk(out, "workspace", "driver=null-co,read-zeroes=on,read-only=on,size=4096");
   add(out, "-netdev", "hubport,id=network,hubid=0");
   add(out, "-device", "virtio-net-device,netdev=network");

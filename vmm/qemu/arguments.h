@@ -13,11 +13,12 @@ struct Setup {
 /// Descriptor numbers in QEMU.
 inline constexpr int kQmpFd = 3;
 inline constexpr int kChannelFd = 4;
-inline constexpr int kMemoryFd = 5;
-inline constexpr int kRootFd = 6;
-inline constexpr int kStateFd = 7;      ///< A clone's.
-inline constexpr int kKernelFd = 7;     ///< A booting machine's.
-inline constexpr int kInitramfsFd = 8;  ///< Likewise.
+inline constexpr int kLaneFd = 5;
+inline constexpr int kMemoryFd = 6;
+inline constexpr int kRootFd = 7;
+inline constexpr int kStateFd = 8;      ///< A clone's.
+inline constexpr int kKernelFd = 8;     ///< A booting machine's.
+inline constexpr int kInitramfsFd = 9;  ///< Likewise.
 
 /// In the machine's folder.
 inline constexpr std::string_view kScratchFile = "scratch";

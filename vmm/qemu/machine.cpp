@@ -7,7 +7,9 @@
 #include <cstdio>
 
 #include "core/text.h"
+#include "io/process.h"
 #include "io/unix_socket.h"
+#include "protocol/guest.h"
 #include "vmm/qemu/arguments.h"
 
 namespace sandpool::vmm::qemu {
@@ -40,6 +42,7 @@ struct QemuMachine::Process {
   Fd qmp;
   Fd channel;
   Fd console;
+  Fd lane;
 
   void launch(const std::string& path, const Prepare& prepare) {
     folder.emplace(path);
@@ -53,10 +56,13 @@ struct QemuMachine::Process {
     console = std::move(output.read);
     set_nonblocking(console.get());
 
+    lane = fixed_size_memory("sandpool-lane", protocol::guest::kLaneSize);
+
     io::Launch spec{.argv = recipe.argv,
                     .folder = path,
-                    .fds = {-1, output.write.get(), output.write.get(), theirs.get(), listener.get()}};
-    static_assert(kQmpFd == 3 && kChannelFd == 4 && kMemoryFd == 5);
+                    .fds = {-1, output.write.get(), output.write.get(), theirs.get(), listener.get(), lane.get()},
+                    .own_session = false};
+    static_assert(kQmpFd == 3 && kChannelFd == 4 && kLaneFd == 5 && kMemoryFd == 6);
     for (const Fd& file : recipe.files) spec.fds.push_back(file.get());
     child.emplace(spec);
   }
@@ -72,14 +78,31 @@ void QemuMachine::on_launched(const Status& status) {
   launched_ = true;
   if (on_stopped_) return tear_down();
   if (!status.ok()) return fail(status.error().message);
+  pid_ = process_->child->pid();
+  if (yielding_) io::yield_cpu(pid_, true);
   try {
     watch();
   } catch (const std::exception& exception) {
     return fail(exception.what());
   }
   qmp_->execute("migrate-set-capabilities", kCapabilities);
+  if (started_) run();
+}
+
+void QemuMachine::start() {
+  started_ = true;
+  if (qmp_) run();
+}
+
+void QemuMachine::yield_cpu(bool yielding) {
+  if (std::exchange(yielding_, yielding) != yielding && pid_ != 0) io::yield_cpu(pid_, yielding);
+}
+
+Fd QemuMachine::take_lane() { return std::move(process_->lane); }
+
+void QemuMachine::run() {
   if (origin_ == Origin::snapshot) return qmp_->execute("migrate-incoming", cat(R"({"uri":"fd:)", kStateFd, R"("})"));
-  std::exchange(events_.on_running, nullptr)();
+  runtime_.loop.post(lifetime_.guard([this] { on_qmp_event("RESUME", ""); }));
 }
 
 void QemuMachine::watch() {
@@ -87,6 +110,7 @@ void QemuMachine::watch() {
   exit_.emplace(runtime_.loop, process_->child->exit_fd(), [this] {
     if (!process_->child->ended()) return;
     exit_.reset();
+    pid_ = 0;
     const bool clean = process_->child->wait() == 0;
     fail(clean ? "the guest shut down or crashed" : "QEMU " + process_->child->ending());
   });
@@ -167,7 +191,7 @@ void QemuMachine::fail(const std::string& what) {
   std::exchange(events_, {}).on_exit(words.empty() ? what : cat(what, "; its last words: ", printable(words)));
 }
 
-int QemuMachine::pid() const { return qmp_ ? process_->child->pid() : 0; }
+int QemuMachine::pid() const { return pid_; }
 
 void QemuMachine::stop(io::Task done) {
   events_ = {};

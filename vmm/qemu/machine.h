@@ -25,6 +25,9 @@ class QemuMachine final : public Machine {
 
   QemuMachine(Runtime runtime, const std::string& folder, Origin origin, Prepare prepare, Events events);
 
+  void start() override;
+  void yield_cpu(bool yielding) override;
+  Fd take_lane() override;
   void connect(std::function<void(Result<Fd>)> done) override;
   void save(const std::string& folder, std::function<void(Status)> done) override;
   void stop(io::Task done) override;
@@ -36,6 +39,7 @@ class QemuMachine final : public Machine {
 
   void on_launched(const Status& status);
   void watch();
+  void run();
   void on_qmp_event(std::string_view event, std::string_view status);
   void finish_saving();
   void read_console();
@@ -47,6 +51,9 @@ class QemuMachine final : public Machine {
   Events events_;
   std::shared_ptr<Process> process_;  // a worker's alone until `launched_`, and again during the teardown
   bool launched_ = false;
+  bool started_ = false;
+  bool yielding_ = false;
+  int pid_ = 0;
   std::optional<Qmp> qmp_;
   std::optional<io::Watch> console_;
   std::optional<io::Watch> exit_;

@@ -1,0 +1,161 @@
+// `sandpool stats`: as tables, live, or for a program.
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <deque>
+#include <thread>
+
+#include "client/cli/commands.h"
+#include "client/cli/output.h"
+#include "client/cli/prometheus.h"
+#include "core/text.h"
+
+namespace sandpool::cli {
+namespace {
+
+using protocol::Value;
+using Rows = std::vector<std::vector<std::string>>;
+
+constexpr Millis kShortestInterval{50};
+constexpr Millis kPatience{10'000};
+constexpr size_t kHistory = 48;
+
+std::string tenths(double number) {
+  const auto scaled = static_cast<uint64_t>(number * 10 + 0.5);  // NOLINT(bugprone-incorrect-roundings): never negative
+  return cat(scaled / 10, ".", scaled % 10);
+}
+
+std::string microseconds(uint64_t time) {
+  if (time < 1000) return cat(time, "us");
+  return time < 1'000'000 ? tenths(time / 1e3) + "ms" : tenths(time / 1e6) + "s";
+}
+
+std::string ratio(uint64_t part, uint64_t whole, double scale, const char* unit) {
+  return whole == 0 ? "-" : tenths(scale * part / whole) + unit;
+}
+
+void print_stats(const Value& stats) {
+  print_line(cat("back end ", stats["backend"].text(), ", isolation ", stats["isolation"].text(), ", up ",
+                 format_duration(Millis(stats["uptime_ms"].number())), ", ", stats["connections"].number(),
+                 " connected, daemon ", format_size(stats["daemon_memory_bytes"].number()),
+                 stats["batching"].flag() ? "\n" : ", batching off\n"));
+  Rows counts{{"TEMPLATE", "STATE", "WARM", "STARTING", "LEASED", "WAITING", "MAX", "HITS", "MISSES", "FAILURES",
+               "HIT RATE", "MEMORY", "FRAMES/WRITE"}};
+  Rows times{{"TEMPLATE", "LATENCY", "COUNT", "P50", "P90", "P99", "MAX"}};
+  std::vector<std::string> notes;
+  for (const Value& pool : stats["pools"].items()) {
+    const std::string& name = pool["template"].text();
+    const auto number = [&](const char* field) { return pool[field].number(); };
+    counts.push_back({name, pool["state"].text(), cat(number("warm"), "/", number("warm_target"))});
+    for (const char* count : {"starting", "leased", "waiting", "max", "hits", "misses", "failures"})
+      counts.back().push_back(cat(number(count)));
+    counts.back().insert(counts.back().end(),
+                         {ratio(number("hits"), number("hits") + number("misses"), 100, "%"),
+                          format_size(number("memory_bytes")), ratio(number("frames"), number("writes"), 1, "")});
+    for (const char* what : {"acquire", "restore", "exec"}) {
+      const Value& latency = pool[cat(what, "_us")];
+      times.push_back({name, what, cat(latency["count"].number())});
+      for (const char* rank : {"p50", "p90", "p99", "max"})
+        times.back().push_back(latency[rank].is_nil() ? "-" : microseconds(latency[rank].number()));
+    }
+    if (!pool["step"].is_nil()) notes.push_back(cat(name, " is being built: ", pool["step"].text()));
+    if (!pool["last_failure"].is_nil()) notes.push_back(cat(name, " last failed with: ", pool["last_failure"].text()));
+  }
+  print_table(counts);
+  print_line("");
+  print_table(times);
+  for (const std::string& note : notes) print_line("\n" + printable(note));
+}
+
+class History {
+ public:
+  void add(const Value& stats) {
+    const double seconds = last_.is_nil() ? 0 : (stats["uptime_ms"].number() - last_["uptime_ms"].number()) / 1e3;
+    rows_ = {{"TEMPLATE", "HISTORY", "NOW", "PEAK", ""}};
+    for (size_t i = 0; seconds > 0 && i < stats["pools"].items().size(); ++i) {
+      add_pool(stats["pools"].items()[i], last_["pools"].items().at(i), seconds);
+    }
+    last_ = stats;
+  }
+
+  const Rows& rows() const { return rows_; }
+
+ private:
+  using Format = std::string (*)(double);
+
+  void add_pool(const Value& now, const Value& before, double seconds) {
+    const std::string& name = now["template"].text();
+    const auto growth = [](const Value& to, const Value& from, const char* field) {
+      return static_cast<double>(to[field].number() - from[field].number());
+    };
+    const Format whole = [](double value) { return cat(static_cast<uint64_t>(value)); };
+    for (const char* count : {"warm", "leased", "waiting"}) add_row(name, count, now[count].number(), whole);
+    add_row(name, "hits/s", growth(now, before, "hits") / seconds, tenths);
+    add_row(name, "misses/s", growth(now, before, "misses") / seconds, tenths);
+    for (const char* what : {"acquire", "exec"}) {
+      const std::string field = cat(what, "_us");
+      add_row(name, cat("mean ", what),
+              growth(now[field], before[field], "sum") / std::max(growth(now[field], before[field], "count"), 1.0),
+              [](double time) { return time == 0 ? std::string("-") : microseconds(time); });
+    }
+    add_row(name, "memory", now["memory_bytes"].number(), [](double bytes) { return format_size(bytes); });
+  }
+
+  void add_row(const std::string& name, const std::string& what, double value, Format format) {
+    static constexpr std::array kBars{"▁", "▂", "▃", "▄", "▅", "▆", "▇", "█"};
+    std::deque<double>& series = series_[{name, what}];
+    series.push_back(value);
+    if (series.size() > kHistory) series.pop_front();
+    const double peak = *std::ranges::max_element(series);
+    std::string line;
+    for (const double point : series)
+      line += kBars.at(point > 0 ? 1 + static_cast<size_t>(point / peak * (kBars.size() - 2)) : 0);
+    rows_.push_back({name, what, format(value), format(peak), line});
+  }
+
+  Value last_;
+  std::map<std::pair<std::string, std::string>, std::deque<double>> series_;
+  Rows rows_;
+};
+
+void watch(Client& client, const Options& options, Millis interval) {
+  const bool terminal = isatty(STDOUT_FILENO) != 0;
+  History history;
+  for (uint64_t shown = 0; shown != options.count; ++shown) {
+    if (shown > 0) std::this_thread::sleep_for(interval);
+    const Value stats = client.call("stats");
+    if (options.json) {
+      print_json(stats);
+      continue;
+    }
+    history.add(stats);
+    write_all(STDOUT_FILENO, terminal ? "\x1b[H\x1b[J" : shown > 0 ? "\n" : "", "the output");
+    print_stats(stats);
+    if (history.rows().size() == 1) continue;
+    print_line("");
+    print_table(history.rows());
+  }
+}
+
+}  // namespace
+
+int stats(const Options& options) {
+  if (options.json && options.prometheus)
+    throw Failure(Code::bad_request, "--json and --prometheus are two formats; give one");
+  const Millis interval = duration(options.interval, "--interval").value_or(Millis(1000));
+  if (interval < kShortestInterval)
+    throw Failure(Code::bad_request, "--interval is at least " + format_duration(kShortestInterval));
+  Client client(socket_path(options));
+  client.set_timeout(kPatience);
+  if (options.watch) {
+    watch(client, options, interval);
+  } else if (options.prometheus) {
+    write_all(STDOUT_FILENO, prometheus_text(client.call("stats")), "the output");
+  } else {
+    options.json ? print_json(client.call("stats")) : print_stats(client.call("stats"));
+  }
+  return 0;
+}
+
+}  // namespace sandpool::cli

@@ -1,0 +1,45 @@
+// The agent's end of the bulk lane: a disk that the daemon also reads and writes, at a few exits for megabytes.
+#pragma once
+
+#include <array>
+#include <span>
+
+#include "core/fd.h"
+#include "protocol/guest.h"
+
+namespace sandpool::guest {
+
+/// What direct I/O needs of addresses, offsets and sizes.
+inline constexpr size_t kBlock = 4096;
+
+/// Makes a file's reads and writes bypass the page cache, or stop doing so. Returns whether they now do.
+bool bypass_cache(int fd, bool bypass);
+
+/// Both buffers are aligned for direct I/O, so the emulated CPU never has to copy a file's bytes.
+class Lane {
+ public:
+  explicit Lane(Fd device);
+
+  /// The daemon says whether there is anything behind the disk.
+  void enable(bool enabled) { enabled_ = enabled; }
+  bool enabled() const { return enabled_; }
+  void reset() { senders_ = {}; }
+
+  /// Valid until the next `load`. Throws Failure.
+  std::string_view load(const protocol::guest::LanePiece& piece);
+
+  bool has_free_slot() const;
+  bool used_by(uint64_t call) const;
+  std::span<char> outgoing() const { return {buffers_ + protocol::guest::kLaneSlot, protocol::guest::kLaneSlot}; }
+  /// Puts the start of `outgoing` in a free slot, and returns that. Throws Failure.
+  uint64_t store(uint64_t call, size_t size);
+  void free(uint64_t slot) { senders_.at(slot - protocol::guest::kSlotsEachWay) = 0; }
+
+ private:
+  Fd device_;
+  char* buffers_;
+  bool enabled_ = false;
+  std::array<uint64_t, protocol::guest::kSlotsEachWay> senders_{};
+};
+
+}  // namespace sandpool::guest

@@ -1,0 +1,41 @@
+#include "io/lane.h"
+
+#include <utility>
+
+#include <asio/basic_random_access_file.hpp>
+#include <asio/io_context.hpp>
+
+namespace sandpool::io {
+namespace {
+
+// A file in memory moves all or nothing, unless memory has run out.
+Error incomplete(std::error_code error) { return errno_error("cannot use its lane", error ? error.value() : ENOMEM); }
+
+}  // namespace
+
+struct Lane::State {
+  asio::basic_random_access_file<asio::io_context::executor_type> file;
+  bool closed = false;
+};
+
+Lane::Lane(Loop& loop, Fd file) : state_(std::make_shared<State>(State{{loop.context(), file.release()}})) {}
+Lane::~Lane() { state_->closed = true; }
+
+void Lane::write(uint64_t offset, std::string data, std::function<void(Status)> done) {
+  const auto bytes = std::make_shared<std::string>(std::move(data));
+  state_->file.async_write_some_at(offset, asio::buffer(*bytes),
+                                   [state = state_, bytes, done = std::move(done)](std::error_code error, size_t size) {
+                                     if (!state->closed) size == bytes->size() ? done(kOk) : done(incomplete(error));
+                                   });
+}
+
+void Lane::read(uint64_t offset, size_t size, std::function<void(Result<std::string>)> done) {
+  const auto bytes = std::make_shared<std::string>(size, '\0');
+  state_->file.async_read_some_at(offset, asio::buffer(*bytes),
+                                  [state = state_, bytes, done = std::move(done)](std::error_code error, size_t got) {
+                                    if (!state->closed)
+                                      got == bytes->size() ? done(std::move(*bytes)) : done(incomplete(error));
+                                  });
+}
+
+}  // namespace sandpool::io

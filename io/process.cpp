@@ -1,0 +1,100 @@
+#include "io/process.h"
+
+#include <dirent.h>
+#include <sched.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include <ctime>
+#include <memory>
+#include <thread>
+
+#include "core/error.h"
+#include "core/fd.h"
+#include "core/paths.h"
+#include "core/text.h"
+
+namespace sandpool::io {
+namespace {
+
+/// For files of /proc and /sys that may be gone.
+std::string text_or_nothing(const std::string& path) {
+  try {
+    return read_text(path);
+  } catch (const Failure&) {
+    return {};
+  }
+}
+
+uint64_t number_in(std::string_view text) { return std::strtoull(std::string(text).c_str(), nullptr, 10); }
+
+bool set_policy(pid_t thread, int policy) {
+  const sched_param none{};
+  return sched_setscheduler(thread, policy, &none) == 0;
+}
+
+bool can_leave_idle_class() {
+  static const bool can = [] {
+    rlimit limit{};
+    getrlimit(RLIMIT_NICE, &limit);
+    limit.rlim_cur = limit.rlim_max;
+    setrlimit(RLIMIT_NICE, &limit);
+    bool returned = false;
+    std::thread([&] { returned = set_policy(0, SCHED_IDLE) && set_policy(0, SCHED_OTHER); }).join();
+    return returned;
+  }();
+  return can;
+}
+
+}  // namespace
+
+Usage usage_of(pid_t pid) {
+  clockid_t clock = 0;
+  timespec used{};
+  if (pid == 0 || clock_getcpuclockid(pid, &clock) != 0 || clock_gettime(clock, &used) != 0) return {};
+  const std::string figures = text_or_nothing(cat("/proc/", pid, "/statm"));
+  const auto pages = split(figures, ' ');  // mapped, resident, shared
+  if (pages.size() < 3) return {};
+  return {std::chrono::seconds(used.tv_sec) + std::chrono::nanoseconds(used.tv_nsec),
+          (number_in(pages[1]) - number_in(pages[2])) * sysconf(_SC_PAGESIZE)};
+}
+
+uint64_t host_memory() {
+  uint64_t memory = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+  const std::string groups = text_or_nothing("/proc/self/cgroup");
+  for (const std::string_view line : split(groups, '\n')) {
+    const bool unified = line.starts_with("0::/");
+    if (!unified && line.find(":memory:/") == std::string_view::npos) continue;
+    for (std::string path(line.substr(line.find('/')));; path = parent_path(path)) {
+      const uint64_t limit =
+          number_in(text_or_nothing(unified ? cat("/sys/fs/cgroup", path, "/memory.max")
+                                            : cat("/sys/fs/cgroup/memory", path, "/memory.limit_in_bytes")));
+      if (limit > 0) memory = std::min(memory, limit);
+      if (parent_path(path) == path) break;
+    }
+  }
+  return memory;
+}
+
+std::string yield_problem() {
+  if (can_leave_idle_class()) return {};
+  return "refill competes with leased sandboxes for the CPU, as this user may not restore a process's priority; give "
+         "it a "
+         "nice limit of 0 (`nice 0` in limits.conf, or LimitNICE=+0 in a systemd unit)";
+}
+
+// A thread that starts meanwhile inherits its maker's old class, so this goes on until a pass changes nothing.
+void yield_cpu(pid_t pid, bool yielding) {
+  const int policy = !yielding ? SCHED_OTHER : can_leave_idle_class() ? SCHED_IDLE : SCHED_BATCH;
+  const std::unique_ptr<DIR, int (*)(DIR*)> threads(opendir(cat("/proc/", pid, "/task").c_str()), closedir);
+  bool changed = threads != nullptr;
+  for (int pass = 0; pass < 4 && std::exchange(changed, false); ++pass) {
+    rewinddir(threads.get());
+    while (const dirent* entry = readdir(threads.get())) {
+      const auto thread = static_cast<pid_t>(number_in(entry->d_name));
+      if (thread != 0 && sched_getscheduler(thread) != policy) changed = set_policy(thread, policy) || changed;
+    }
+  }
+}
+
+}  // namespace sandpool::io

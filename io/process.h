@@ -1,0 +1,29 @@
+// Other processes as the host sees them: what they use, and their claim on the CPU.
+#pragma once
+
+#include <sys/types.h>
+
+#include <chrono>
+#include <cstdint>
+#include <string>
+
+namespace sandpool::io {
+
+struct Usage {
+  std::chrono::nanoseconds cpu{0};
+  /// Anonymous memory, which includes each page that it has changed in a private map.
+  uint64_t memory = 0;
+};
+
+/// Zeros if the process has gone.
+Usage usage_of(pid_t pid);
+/// The machine's memory, or this process's cgroup's limit if that is lower.
+uint64_t host_memory();
+
+/// Linux lets anybody make a process idle-class, but not everybody undo that. Empty if this process can; otherwise the
+/// remedy, and a yielding process then only gives up its right to preempt others.
+std::string yield_problem();
+/// For all threads of a child.
+void yield_cpu(pid_t pid, bool yielding);
+
+}  // namespace sandpool::io
