@@ -1,0 +1,11 @@
+// What sandpool-load prints when a run is over.
+#pragma once
+
+#include "bench/load/load.h"
+
+namespace sandpool::load {
+
+void print_text_report(const Outcome& outcome, const Summary& summary);
+void print_json_report(const Outcome& outcome, const Summary& summary);
+
+}  // namespace sandpool::load

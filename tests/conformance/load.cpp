@@ -1,0 +1,77 @@
+// sandpool-load against a real daemon. The fixture checks that it leaves no sandbox behind.
+#include "tests/conformance/fixture.h"
+
+namespace sandpool::testing {
+namespace {
+
+/// What a bash script prints on both streams. In it, `load` runs the program and then prints its exit code.
+std::string bash(const std::string& socket, const std::string& script) {
+  const TempFolder work;
+  return io::run_tool({{"/bin/bash", "-c",
+                        cat(R"(export SANDPOOL_SOCKET=$1; load() { "$0" "$@"; echo "exit $?"; }; )", script, "\ntrue"),
+                        program("sandpool-load"), socket},
+                       io::inherited_environment(),
+                       work.path()},
+                      {std::chrono::minutes(3)});
+}
+
+struct Loaded : Rig {
+  std::string bash(const std::string& script) { return testing::bash(daemon().socket(), script); }
+};
+
+TEST_CASE_METHOD(Loaded, "sandpool-load runs every scenario") {
+  for (const char* scenario : {"ping", "acquire", "run", "agent", "bulk --size 1300001B"}) {
+    CHECK_THAT(bash(cat("load --count 2 --connections 2 --scenario ", scenario)),
+               Contains("2 sent, 2 ok, 0 failed") && Contains("P99.9") && Contains("exit 0\n"));
+  }
+}
+
+TEST_CASE_METHOD(Loaded, "sandpool-load runs every mode and writes JSON and a plot") {
+  for (const char* mode :
+       {"closed", "poisson --rate 500", "burst --rate 500 --burst 8", "ramp --rate 400 --ramp-to 900"}) {
+    CHECK_THAT(bash(cat("load --scenario ping --count 20 --json --svg plot.svg --mode ", mode, "; tail -1 plot.svg")),
+               Contains(R"("sent":20,"ok":20,"failed":0,"wrong":0,"unsent":0)") && Contains(R"("p99_9":)") &&
+                   Contains("exit 0\n</svg>\n"));
+  }
+  CHECK_THAT(bash("load --scenario ping --duration 50ms"), Contains("ending: duration") && Contains("exit 0\n"));
+  CHECK_THAT(bash("load --scenario ping --mode burst --rate 1 --burst 1000000 --duration 1ms --grace 0 --json"),
+             Contains(R"("unsent":)") && !Contains(R"("unsent":0,)") && Contains("exit 1\n"));
+  CHECK_THAT(bash("load --template defualt"), Contains("did you mean 'default'?") && Contains("exit 125\n"));
+}
+
+TEST_CASE("sandpool-load counts refusals and reports when it is interrupted") {
+  Rig rig("templates.default.warm = 1\ntemplates.default.max = 1");
+  const std::string socket = rig.daemon().socket();
+  rig.box();
+  CHECK_THAT(bash(socket, "load --scenario acquire --wait 0 --count 3 --json"),
+             Contains(R"("ok":0,"failed":3,"wrong":0)") && Contains(R"("latency_us":null)") &&
+                 Contains(R"({"count":3,"example":)") && Contains("exit 1\n"));
+
+  // A third thread means that the run has begun, even under a sanitizer that has one of its own.
+  CHECK_THAT(bash(socket, R"(
+    "$0" --scenario ping --mode poisson --rate 100 --duration 2m &
+    while [[ -e /proc/$! && ! $(ls /proc/$!/task | sed -n 3p) ]]; do sleep 0.02; done
+    kill -INT $!; wait $!; echo "exit $?")"),
+             Contains("ending: interrupted") && Contains("exit 130\n"));
+}
+
+TEST_CASE("sandpool-load explains itself and bad options") {
+  const auto says = [](const std::string& options) { return bash("nowhere", "load " + options); };
+  CHECK_THAT(says("--help"), Contains("Examples:") && Contains("exit 0\n"));
+  for (const auto& [options, reason] : std::initializer_list<std::pair<const char*, const char*>>{
+           {"", "start sandpoold"},
+           {"--scenario agnet", "did you mean 'agent'?"},
+           {"--rate 5", "--rate applies only to --mode poisson"},
+           {"--mode burst --rate 5", "needs --burst"},
+           {"--connections 5000", "give 1 to 4096"},
+           {"--count -1", "not a whole number"},
+           {"--duration soon", "not a duration"},
+           {"--svg missing/plot.svg", "cannot write --svg"},
+           {"--json --bogus", R"({"error":{"code":"bad_request")"}}) {
+    CHECK_THAT(says(options), Contains(reason) && Contains("exit 125\n"));
+  }
+  CHECK_THAT(says("--svg plot.svg; ls"), !Contains("plot.svg"));
+}
+
+}  // namespace
+}  // namespace sandpool::testing
