@@ -1,4 +1,4 @@
-add_executable(sandpool-bench main.cpp peers.cpp)
-target_link_libraries(sandpool-bench PRIVATE sandpool_test_support sandpool_pool)
+add_executable(sandpool-bench batching.cpp containers.cpp latency.cpp machines.cpp main.cpp scale.cpp)
+target_link_libraries(sandpool-bench PRIVATE sandpool_test_support sandpool_pool sandpool_load)
 
 add_subdirectory(load)

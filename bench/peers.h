@@ -1,33 +1,54 @@
-// What the pool is compared with. Each is timed from the decision to run /bin/echo to its output.
+// What the pool is compared with, all on the default template's own root file system. Each is timed in milliseconds,
+// from the decision to run a command to its output, and throws Failure if it cannot run here.
 #pragma once
 
+#include "bench/bench.h"
 #include "pool/cache.h"
-#include "tests/support/daemon.h"
 #include "vmm/machine.h"
 
 namespace sandpool::bench {
 
-double milliseconds_since(TimePoint start);
-
-class Peers {
+/// The same kernel, agent and devices as the pool's machines. Both run /bin/echo.
+class Machines {
  public:
-  /// Both peers use the default template's own root file system.
-  Peers();
+  Machines();
 
-  /// The same kernel, agent and machine as the pool's, booted instead of restored.
   double cold_boot();
-  /// Throws Failure if runsc is missing or cannot run here.
-  double runsc_run();
+  /// From a migration file that holds all of the guest's memory.
+  double plain_restore();
 
  private:
-  void make_bundle();
+  using Make = std::function<std::unique_ptr<vmm::Machine>(vmm::Runtime, vmm::Machine::Events)>;
+
+  double run(const Make& make, const std::string& save_to = "");
+  void save_plainly();
 
   testing::TempFolder folder_;
   Config config_;
   std::unique_ptr<vmm::Backend> backend_;
   pool::CacheEntry image_;
   vmm::Blueprint blueprint_;
+  bool saved_ = false;
+};
+
+class Containers {
+ public:
+  Containers();
+
+  double runsc_run(const Job& job);
+  /// Of a shell that was checkpointed just before it would run /bin/echo.
+  double runsc_restore();
+  /// Namespaces alone, with no isolation from the host's kernel.
+  double bubblewrap(const Job& job);
+
+ private:
+  void write_bundle(const protocol::Strings& argv);
+  io::Launch runsc(const protocol::Strings& arguments);
+  void checkpoint();
+
+  testing::TempFolder folder_;
   int containers_ = 0;
+  bool checkpointed_ = false;
 };
 
 }  // namespace sandpool::bench

@@ -36,7 +36,7 @@ Fd connect_to_daemon(const std::string& path) {
 Client::Client(const std::string& socket_path)
     : path_(socket_path),
       socket_(connect_to_daemon(socket_path)),
-      buffer_(kChunk, '\0'),
+      buffer_(std::make_unique_for_overwrite<char[]>(kChunk)),
       frames_(protocol::kMaxFrame, protocol::kMaxFrame) {}
 
 protocol::Acquired Client::acquire(protocol::Acquire terms) {
@@ -116,9 +116,9 @@ Value Client::feed(RequestId id, int fd) {
   try {
     while (!done(id)) {
       if (!step(open_sends_.size() < kSendsInFlight ? fd : -1)) continue;
-      const ssize_t got = read(fd, buffer_.data(), buffer_.size());
+      const ssize_t got = read(fd, buffer_.get(), kChunk);
       if (got < 0 && (errno == EINTR || errno == EAGAIN)) continue;
-      send_input(id, buffer_.substr(0, check(got, "cannot read the input")), got == 0);
+      send_input(id, std::string(buffer_.get(), check(got, "cannot read the input")), got == 0);
       if (got == 0) fd = -1;
     }
   } catch (...) {
@@ -165,10 +165,10 @@ bool Client::step(int also_fd) {
 }
 
 void Client::receive() {
-  const ssize_t got = recv(socket_.get(), buffer_.data(), buffer_.size(), MSG_DONTWAIT);
+  const ssize_t got = recv(socket_.get(), buffer_.get(), kChunk, MSG_DONTWAIT);
   if (got < 0 && (errno == EAGAIN || errno == EINTR)) return;
   if (got <= 0) throw Failure(Code::unavailable, cat("the daemon at ", path_, " closed the connection; see its log"));
-  frames_.feed({buffer_.data(), static_cast<size_t>(got)});
+  frames_.feed({buffer_.get(), static_cast<size_t>(got)});
   handle_frames();
 }
 

@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <map>
+#include <memory>
 #include <set>
 
 #include "core/fd.h"
@@ -61,7 +62,7 @@ class Client {
   std::optional<Millis> timeout_;
   RequestId last_id_ = 0;
   ByteQueue unsent_;
-  std::string buffer_;
+  std::unique_ptr<char[]> buffer_;  // uninitialised, so that an idle client takes little memory
   protocol::FrameReader frames_;
   std::map<RequestId, OnOutput> open_;
   std::map<RequestId, Result<protocol::Value>> finished_;

@@ -247,8 +247,8 @@ std::string PoolState::describe(size_t pool) const {
   const PoolCounts& counts = pools_[pool].counts;
   return cat("Template ", counts.name, counts.ready ? "" : " is still being built, and", " has ",
              counts.in(Phase::warm), " warm, ", counts.on_the_way(), " starting, ", counts.in(Phase::leased),
-             " leased and ", counts.waiting, " waiting, with a max of ", counts.sizes.max,
-             counts.last_failure.empty() ? "" : cat(". Its last failure: ", counts.last_failure));
+             " leased, ", counts.in(Phase::stopping), " stopping and ", counts.waiting, " waiting, with a max of ",
+             counts.sizes.max, counts.last_failure.empty() ? "" : cat(". Its last failure: ", counts.last_failure));
 }
 
 }  // namespace sandpool::pool

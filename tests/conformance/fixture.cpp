@@ -130,8 +130,7 @@ Client::RequestId Rig::start(const std::string& script, Map more) {
 
 // Freed memory is held back by the address sanitizer, so a bound on it says nothing there.
 void Rig::check_memory_below(uint64_t limit) {
-  const std::string status = read_text(cat("/proc/", daemon().pid(), "/status"));
-  const uint64_t peak = std::stoull(status.substr(status.find("VmHWM:") + 6)) * kKiB;
+  const uint64_t peak = daemon().peak_memory();
 #ifdef __SANITIZE_ADDRESS__
   WARN("memory is not measured under the sanitizers: " << peak << " against " << limit);
 #else

@@ -96,18 +96,24 @@ uint64_t Daemon::count(std::string_view field) const {
   return connect().call("stats")["pools"].items().at(0)[field].number();
 }
 
-bool Daemon::settle() const {
+bool Daemon::settle(uint64_t leased) const {
   Client client = connect();
   return eventually([&] {
     const protocol::Value stats = client.call("stats");
     for (const protocol::Value& pool : stats["pools"].items()) {
       if (pool["state"].text() != "ready" || pool["warm"] != pool["warm_target"]) return false;
-      for (const char* field : {"starting", "leased", "stopping", "waiting"}) {
+      if (pool["leased"].number() != leased) return false;
+      for (const char* field : {"starting", "stopping", "waiting"}) {
         if (pool[field].number() != 0) return false;
       }
     }
     return true;
   });
+}
+
+uint64_t Daemon::peak_memory() const {
+  const std::string status = read_text(cat("/proc/", pid(), "/status"));
+  return std::stoull(status.substr(status.find("VmHWM:") + 6)) * kKiB;
 }
 
 std::vector<pid_t> Daemon::machines() const {

@@ -48,8 +48,11 @@ class Daemon {
 
   /// A field of the first template's stats.
   uint64_t count(std::string_view field) const;
-  /// Waits until every pool holds its warm target and nothing else.
-  bool settle() const;
+  /// Waits until every pool holds its warm target, its spares, `leased` sandboxes and nothing else.
+  bool settle(uint64_t leased = 0) const;
+
+  /// Its resident memory at its highest, in bytes.
+  uint64_t peak_memory() const;
 
   /// Processes that run in a sandbox's folder, whoever their parent is.
   std::vector<pid_t> machines() const;

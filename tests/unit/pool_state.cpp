@@ -225,7 +225,8 @@ TEST_CASE("a refusal states the counts and the last failure") {
   REQUIRE(world.refusals.size() == 2);
   CHECK(world.refusals[0].code == Code::overloaded);
   CHECK(world.refusals[1].code == Code::timeout);
-  CHECK_THAT(world.refusals[1].message, Contains("0 leased and 0 waiting, with a max of 1") && Contains("it crashed"));
+  CHECK_THAT(world.refusals[1].message,
+             Contains("0 leased, 1 stopping and 0 waiting, with a max of 1") && Contains("it crashed"));
 }
 
 TEST_CASE("a waiting caller comes before the reserve of another template") {

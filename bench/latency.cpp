@@ -1,0 +1,176 @@
+// How soon a caller has a sandbox and an answer, beside other ways to run the same command.
+#include <array>
+#include <cstdio>
+
+#include "bench/peers.h"
+
+namespace sandpool::bench {
+namespace {
+
+/// A peer that cannot run here costs only its own line.
+class Rival {
+ public:
+  Rival(std::string name, std::function<double()> measure) : name_(std::move(name)), measure_(std::move(measure)) {}
+
+  void run() {
+    try {
+      if (problem_.empty()) times_.push_back(measure_());
+    } catch (const Failure& failure) {
+      problem_ = failure.what();
+    }
+  }
+
+  void show() const {
+    if (problem_.empty()) return Report::figure(name_, times_.median(), "ms");
+    std::puts(cat(name_, ": not measured: ", printable(problem_)).c_str());
+  }
+
+  double median() const {
+    require(problem_.empty(), "the ratio to " + name_);
+    return times_.median();
+  }
+
+ private:
+  std::string name_;
+  std::function<double()> measure_;
+  Samples times_;
+  std::string problem_;
+};
+
+}  // namespace
+
+void warm_acquire(Report& report) {
+  constexpr int kRounds = 25;
+  constexpr int kPerRound = 8;
+  const Daemon daemon("", {"--warm", cat(kPerRound + 2)});
+  Client client = daemon.connect();
+  std::vector<std::string> held;
+  // The first calls after a rest pay for waking the cores. Neither side is charged for that.
+  const auto measure = [&](Samples& pings, Samples& acquires) {
+    for (int i = 0; i < 20; ++i) client.call("ping");
+    TimePoint start = Clock::now();
+    client.call("ping");
+    pings.push_back(milliseconds_since(start) * 1000);
+    start = Clock::now();
+    const protocol::Acquired box = client.acquire();
+    acquires.push_back(milliseconds_since(start) * 1000);
+    require(box.warm, "a full pool missed");
+    held.push_back(box.sandbox);
+  };
+  Samples idle_pings;
+  Samples idle_acquires;
+  Samples pings;
+  Samples acquires;
+  for (int round = 0; round < kRounds; ++round) {
+    settle(daemon);
+    measure(idle_pings, idle_acquires);
+    for (int i = 0; i < kPerRound; ++i) {
+      rest(Millis(40));
+      require(client.call("stats")["pools"].items().at(0)["starting"].number() > 0, "no refill was running");
+      measure(pings, acquires);
+    }
+    for (const std::string& box : std::exchange(held, {})) client.release(box);
+  }
+  Report::figure("idle: ping", idle_pings.median(), "us");
+  Report::figure("idle: warm acquire", idle_acquires.median(), "us");
+  report.at_most("  over ping", idle_acquires.median() / idle_pings.median(), "times", 3);
+  Report::figure("while refill runs: ping", pings.median(), "us");
+  Report::figure("while refill runs: warm acquire", acquires.median(), "us");
+  report.at_most("  over ping", acquires.median() / pings.median(), "times", 2);
+  Report::figure("while refill runs: warm acquire, p99", acquires.percentile(99), "us");
+  report.at_most("  over the idle ping", acquires.percentile(99) / idle_pings.median(), "times", 20);
+}
+
+void warm_echo(Report& report) {
+  const Daemon daemon("", {"--warm", "3"});
+  Client client = daemon.connect();
+  Containers peers;
+  std::array rivals{Rival("runsc run", [&] { return peers.runsc_run(kEcho); }),
+                    Rival("runsc restore", [&] { return peers.runsc_restore(); }),
+                    Rival("bubblewrap", [&] { return peers.bubblewrap(kEcho); })};
+  const std::string veteran = client.acquire().sandbox;
+  for (int i = 0; i < 100; ++i) time_to_output(client, veteran, kEcho);
+  Samples quiet;
+  Samples refilling;
+  Samples long_used;
+  for (int round = 0; round < 21; ++round) {
+    settle(daemon, 1);
+    for (Rival& rival : rivals) {
+      rival.run();
+      rest(Millis(100));
+    }
+    long_used.push_back(time_to_output(client, veteran, kEcho));
+    rest(Millis(100));
+    quiet.push_back(acquire_and_run(client, true, kEcho));
+    rest(Millis(50));
+    require(daemon.count("starting") > 0, "no refill was running");
+    refilling.push_back(acquire_and_run(client, true, kEcho));
+  }
+  for (const Rival& rival : rivals) rival.show();
+  Report::figure("exec of /bin/echo in a long-used sandbox", long_used.median(), "ms");
+  Report::figure("warm acquire to its output, while refill runs", refilling.median(), "ms");
+  report.at_most("  over that exec", refilling.median() / long_used.median(), "times", 1.5);
+  Report::figure("warm acquire to its output", quiet.median(), "ms");
+  report.at_least("  faster than runsc run by", rivals[0].median() / quiet.median(), "times", 15);
+}
+
+void empty_pool(Report& report) {
+  const Daemon daemon("", {"--warm", "0"});
+  const Daemon bare("templates.default.spare = 0", {"--warm", "0"});
+  Client client = daemon.connect();
+  Client bare_client = bare.connect();
+  Machines peers;
+  Rival cold("cold boot", [&] { return peers.cold_boot(); });
+  Rival plain("plain QEMU restore", [&] { return peers.plain_restore(); });
+  Samples ours;
+  Samples without_spare;
+  for (int round = 0; round < 7; ++round) {
+    for (int i = 0; i < 3; ++i) {
+      settle(bare);
+      ours.push_back(acquire_and_run(client, false, kEcho));
+      settle(daemon);
+      without_spare.push_back(acquire_and_run(bare_client, false, kEcho));
+    }
+    settle(bare);
+    cold.run();
+    plain.run();
+  }
+  cold.show();
+  plain.show();
+  Report::figure("empty pool to the output of /bin/echo, with no spare VMM", without_spare.median(), "ms");
+  Report::figure("empty pool to the output of /bin/echo", ours.median(), "ms");
+  report.at_least("  faster than a cold boot by", cold.median() / ours.median(), "times", 15);
+}
+
+void python(Report& /*no target*/) {
+  const Job start{{"/usr/bin/python3", "-c", "print(1)"}, "1"};
+  const Job compute{{"/usr/bin/python3", "-c", "print(sum(i * i % 7 for i in range(2000000)))"}, "3999997"};
+  const Daemon plain("", {"--warm", "2"});
+  const Daemon primed(R"toml(templates.default.prime = ['/bin/echo', '/usr/bin/python3 -c "print(1)"'])toml",
+                      {"--warm", "2"});
+  Client plain_client = plain.connect();
+  Client primed_client = primed.connect();
+  Containers peers;
+  std::array rivals{
+      Rival("Python's start: warm acquire", [&] { return acquire_and_run(plain_client, true, start); }),
+      Rival("Python's start: warm acquire, primed for it", [&] { return acquire_and_run(primed_client, true, start); }),
+      Rival("Python's start: runsc run", [&] { return peers.runsc_run(start); }),
+      Rival("Python's start: bubblewrap", [&] { return peers.bubblewrap(start); }),
+      Rival("CPU-bound Python: warm acquire, primed", [&] { return acquire_and_run(primed_client, true, compute); }),
+      Rival("CPU-bound Python: runsc run", [&] { return peers.runsc_run(compute); }),
+      Rival("CPU-bound Python: bubblewrap", [&] { return peers.bubblewrap(compute); })};
+  settle(primed);
+  Samples sizes;
+  for (const pid_t pid : primed.machines()) sizes.push_back(private_mib(pid));
+  Report::figure("private memory, primed for Python", sizes.percentile(100), "MiB");
+  for (int round = 0; round < 5; ++round) {
+    for (Rival& rival : rivals) {
+      settle(plain);
+      settle(primed);
+      rival.run();
+    }
+  }
+  for (const Rival& rival : rivals) rival.show();
+}
+
+}  // namespace sandpool::bench

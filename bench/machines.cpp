@@ -1,0 +1,116 @@
+#include <fcntl.h>
+
+#include "bench/peers.h"
+#include "io/host.h"
+#include "pool/image.h"
+#include "pool/sandbox.h"
+#include "vmm/qemu/arguments.h"
+#include "vmm/qemu/machine.h"
+
+namespace sandpool::bench {
+namespace {
+
+namespace qemu = vmm::qemu;
+
+/// With memory of QEMU's own in place of the template's file, a migration carries all of it.
+qemu::QemuMachine::Recipe plain_recipe(std::vector<std::string> argv, uint64_t memory,
+                                       const std::vector<std::string>& files) {
+  for (std::string& argument : argv) {
+    if (argument.starts_with("memory-backend-file")) argument = cat("memory-backend-ram,id=ram,size=", memory);
+  }
+  qemu::QemuMachine::Recipe recipe{std::move(argv)};
+  recipe.files.push_back(open_file("/dev/null", O_RDONLY));
+  for (const std::string& path : files) recipe.files.push_back(open_file(path, O_RDONLY));
+  return recipe;
+}
+
+qemu::Setup setup_of(const Config& config, const vmm::Backend& backend) {
+  require(backend.name() == "qemu", "the back end is not QEMU");
+  return {find_program(config.qemu.binary).value_or(""), backend.isolation() == "kvm"};
+}
+
+}  // namespace
+
+Machines::Machines() : config_{.backend = testing::backend_under_test()}, backend_(vmm::make_backend(config_)) {
+  const std::atomic<bool> never = false;
+  image_ = pool::ensure_image(config_.cache_dir, {}, {never, [](std::string_view /*step*/) {}});
+  blueprint_ = pool::blueprint_for(image_, {});
+  blueprint_.initramfs = folder_ / "initramfs";
+  pool::write_initramfs(blueprint_.initramfs, image_, read_text(libexec_path("sandpool-agent")));
+}
+
+double Machines::run(const Make& make, const std::string& save_to) {
+  io::Loop loop;
+  io::Workers workers(loop, 1);
+  bool done = false;
+  double taken = 0;
+  std::string failure;
+  const auto wait = [&] {
+    loop.run_until([&] { return std::exchange(done, false) || !failure.empty(); });
+    require(failure.empty(), failure);
+  };
+
+  const TimePoint start = Clock::now();
+  pool::Sandbox sandbox(loop, "peer", config_.limits,
+                        [&](vmm::Machine::Events events) {
+                          return make({loop, workers}, std::move(events));
+                        },
+                        {[&] { done = true; }, [&](const std::string& why) { failure = why; }});
+  sandbox.start();
+  wait();
+  sandbox.agent()->call("exec", {{"argv", protocol::to_value(kEcho.argv)}},
+                        {.on_done = [&](const auto& /*status*/) { done = true; },
+                         .on_output =
+                             [&](std::string_view /*stream*/, const std::string& data) {
+                               if (trim(data) == kEcho.line) taken = milliseconds_since(start);
+                             }});
+  wait();
+  if (!save_to.empty()) {
+    sandbox.machine().save(save_to, [&](const Status& status) {
+      status.ok() ? void(done = true) : void(failure = status.error().message);
+    });
+    wait();
+  }
+  sandbox.stop({}, [&] { done = true; });
+  wait();
+  require(taken > 0, "/bin/echo did not print its argument");
+  return taken;
+}
+
+double Machines::cold_boot() {
+  return run([&](vmm::Runtime runtime, vmm::Machine::Events events) {
+    return backend_->boot(runtime, blueprint_, folder_ / "machine", std::move(events));
+  });
+}
+
+void Machines::save_plainly() {
+  const qemu::Setup setup = setup_of(config_, *backend_);
+  const auto prepare = [&](const vmm::OwnedFolder& own) {
+    vmm::format_scratch(own / qemu::kScratchFile, blueprint_.disk);
+    write_text(own / qemu::kMemoryFile, "");
+    return plain_recipe(qemu::boot_arguments(setup, blueprint_, io::measure_tsc_khz()), blueprint_.memory,
+                        {blueprint_.root, blueprint_.kernel, blueprint_.initramfs});
+  };
+  run(
+      [&](vmm::Runtime runtime, vmm::Machine::Events events) {
+        return std::make_unique<qemu::QemuMachine>(runtime, folder_ / "machine", qemu::QemuMachine::Origin::boot,
+                                                   prepare, std::move(events));
+      },
+      folder_.path());
+}
+
+double Machines::plain_restore() {
+  if (!std::exchange(saved_, true)) save_plainly();
+  const qemu::Setup setup = setup_of(config_, *backend_);
+  const auto prepare = [&](const vmm::OwnedFolder& own) {
+    vmm::DiskCloner(folder_ / qemu::kScratchFile).clone_to(own / qemu::kScratchFile);
+    return plain_recipe(qemu::restore_arguments(setup, blueprint_), blueprint_.memory,
+                        {blueprint_.root, folder_ / qemu::kStateFile});
+  };
+  return run([&](vmm::Runtime runtime, vmm::Machine::Events events) {
+    return std::make_unique<qemu::QemuMachine>(runtime, folder_ / "machine", qemu::QemuMachine::Origin::snapshot,
+                                               prepare, std::move(events));
+  });
+}
+
+}  // namespace sandpool::bench
