@@ -31,7 +31,9 @@ struct TemplateConfig {
   std::string user = "root";
   /// Shell commands run once, before the snapshot.
   std::vector<std::string> warmup{
-      "python3 -c 'import json, os, re, subprocess'; bash -c 'ls -l / | cat'; git --version"};
+      "python3 -c 'import json, os, re, subprocess'; bash -c 'ls -l / | cat'; git --version",
+      // What the guest has read is shared by all clones. What each reads for itself is slow, and private.
+      "find /usr/bin -type f -size -160k -exec cat {} + >/dev/null; /bin/echo"};
   /// Shell commands run in each clone before it counts as warm. A first run takes other paths than later ones.
   std::vector<std::string> prime{"/bin/echo", "/bin/echo"};
 };

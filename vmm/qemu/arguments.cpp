@@ -44,7 +44,8 @@ void add_devices(Arguments& out) {
 Arguments common_arguments(const Setup& setup, const Blueprint& blueprint, bool share_memory) {
   Arguments out{setup.binary, "-nodefaults", "-no-user-config", "-no-reboot"};
   // Debian's kernel finds virtio devices only through ACPI. It stops its tick when idle only with a PIT and ARAT.
-  add(out, "-machine", "microvm,memory-backend=ram,acpi=on,pit=on,pic=on,rtc=on,pcie=off,usb=off");
+  // One IOAPIC leaves room for 8 devices; the empty places of a second cost memory and time in every clone.
+  add(out, "-machine", "microvm,memory-backend=ram,acpi=on,pit=on,pic=on,rtc=on,pcie=off,usb=off,ioapic2=off");
   add(out, "-accel", setup.kvm ? "kvm" : "tcg,tb-size=256");
   add(out, "-cpu", setup.kvm ? "host" : "qemu64,+arat");
   add(out, "-smp", cat(blueprint.vcpus));

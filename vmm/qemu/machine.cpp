@@ -23,6 +23,10 @@ constexpr std::string_view kChannelSocket = "channel";
 constexpr std::string_view kCapabilities =
     R"({"capabilities":[{"capability":"x-ignore-shared","state":true},{"capability":"events","state":true}]})";
 
+// With a single heap, what QEMU frees after its start is used again, which saves each clone a MiB.
+const std::vector<std::string> kEnvironment{
+    "G_SLICE=always-malloc", "GLIBC_TUNABLES=glibc.malloc.arena_max=1:glibc.malloc.mmap_threshold=65536"};
+
 /// Leaves out the hub's warning, which QEMU always gives, and the registers and call trace that follow a crash.
 std::string essentials(std::string_view console) {
   std::vector<std::string_view> lines;
@@ -59,6 +63,7 @@ struct QemuMachine::Process {
     lane = fixed_size_memory("sandpool-lane", protocol::guest::kLaneSize);
 
     io::Launch spec{.argv = recipe.argv,
+                    .env = kEnvironment,
                     .folder = path,
                     .fds = {-1, output.write.get(), output.write.get(), theirs.get(), listener.get(), lane.get()},
                     .own_session = false};
