@@ -37,6 +37,26 @@ class Rival {
   std::string problem_;
 };
 
+/// The guest's own time to start /bin/echo and read its output, with no daemon, channel or agent on the way.
+double floor_in_guest(Client& client, const std::string& sandbox) {
+  protocol::Exec command;
+  command.argv = {"python3", "-c", R"(
+import os, time
+times = []
+for _ in range(5):
+    output, end = os.pipe()
+    time.sleep(0.05)
+    start = time.perf_counter()
+    os.posix_spawn("/bin/echo", ["echo", "hello"], {}, file_actions=[(os.POSIX_SPAWN_DUP2, end, 1)])
+    assert os.read(output, 9) == b"hello\n"
+    times.append(time.perf_counter() - start)
+    os.wait()
+print(sorted(times)[2] * 1000))"};
+  const protocol::ExecResult result = client.exec(sandbox, command);
+  require(result.exit_code == 0, result.err.data);
+  return std::stod(result.out.data);
+}
+
 }  // namespace
 
 void warm_acquire(Report& report) {
@@ -93,6 +113,7 @@ void warm_echo(Report& report) {
   Samples quiet;
   Samples refilling;
   Samples long_used;
+  Samples floors;
   for (int round = 0; round < 21; ++round) {
     settle(daemon, 1);
     for (Rival& rival : rivals) {
@@ -100,6 +121,7 @@ void warm_echo(Report& report) {
       rest(Millis(100));
     }
     long_used.push_back(time_to_output(client, veteran, kEcho));
+    floors.push_back(floor_in_guest(client, veteran));
     rest(Millis(100));
     quiet.push_back(acquire_and_run(client, true, kEcho));
     rest(Millis(50));
@@ -107,6 +129,7 @@ void warm_echo(Report& report) {
     refilling.push_back(acquire_and_run(client, true, kEcho));
   }
   for (const Rival& rival : rivals) rival.show();
+  Report::figure("/bin/echo started from inside a guest", floors.median(), "ms");
   Report::figure("exec of /bin/echo in a long-used sandbox", long_used.median(), "ms");
   Report::figure("warm acquire to its output, while refill runs", refilling.median(), "ms");
   report.at_most("  over that exec", refilling.median() / long_used.median(), "times", 1.5);

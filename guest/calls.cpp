@@ -140,6 +140,7 @@ void Calls::take_arrivals() {
     });
     if (open_.contains(next.call) && next.untaken != "") return;
     arrivals_.pop_front();
+    lane_.unload();
     port_.send({{"event", "lane_free"}});
     port_.write_now();
   }

@@ -13,6 +13,8 @@ namespace {
 
 namespace wire = protocol::guest;
 
+constexpr Millis kIdle{1000};
+
 size_t whole_blocks(size_t size) { return (size + kBlock - 1) / kBlock * kBlock; }
 
 void require_whole(ssize_t moved, size_t size) {
@@ -24,7 +26,7 @@ void require_whole(ssize_t moved, size_t size) {
 
 bool bypass_cache(int fd, bool bypass) { return fcntl(fd, F_SETFL, bypass ? O_DIRECT : 0) == 0 && bypass; }
 
-// The buffers take memory only as far as they are used, and last as long as the agent.
+// The buffers take memory only while they are in use.
 Lane::Lane(Fd device)
     : device_(std::move(device)),
       buffers_(static_cast<char*>(
@@ -36,7 +38,19 @@ std::string_view Lane::load(const wire::LanePiece& piece) {
   const size_t size = std::min(piece.bytes, wire::kLaneSlot);
   require_whole(pread(device_.get(), buffers_, whole_blocks(size), static_cast<off_t>(piece.slot * wire::kLaneSlot)),
                 size);
+  loaded_ = true;
   return {buffers_, size};
+}
+
+void Lane::unload() {
+  if (std::exchange(loaded_, false)) release_when_idle();
+}
+
+void Lane::release_when_idle() {
+  idle_.after(kIdle, [this] {
+    if (!loaded_) madvise(buffers_, wire::kLaneSlot, MADV_DONTNEED);
+    madvise(outgoing().data(), wire::kLaneSlot, MADV_DONTNEED);
+  });
 }
 
 bool Lane::has_free_slot() const { return used_by(0); }
@@ -48,6 +62,7 @@ uint64_t Lane::store(uint64_t call, size_t size) {
   require_whole(
       pwrite(device_.get(), outgoing().data(), whole_blocks(size), static_cast<off_t>(slot * wire::kLaneSlot)), size);
   senders_.at(index) = call;
+  release_when_idle();
   return slot;
 }
 

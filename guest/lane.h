@@ -4,7 +4,7 @@
 #include <array>
 #include <span>
 
-#include "core/fd.h"
+#include "guest/events.h"
 #include "protocol/guest.h"
 
 namespace sandpool::guest {
@@ -23,10 +23,14 @@ class Lane {
   /// The daemon says whether there is anything behind the disk.
   void enable(bool enabled) { enabled_ = enabled; }
   bool enabled() const { return enabled_; }
-  void reset() { senders_ = {}; }
+  void reset() {
+    senders_ = {};
+    unload();
+  }
 
-  /// Valid until the next `load`. Throws Failure.
+  /// Valid until `unload`. Throws Failure.
   std::string_view load(const protocol::guest::LanePiece& piece);
+  void unload();
 
   bool has_free_slot() const;
   bool used_by(uint64_t call) const;
@@ -36,9 +40,13 @@ class Lane {
   void free(uint64_t slot) { senders_.at(slot - protocol::guest::kSlotsEachWay) = 0; }
 
  private:
+  void release_when_idle();
+
   Fd device_;
   char* buffers_;
   bool enabled_ = false;
+  bool loaded_ = false;
+  Timer idle_;
   std::array<uint64_t, protocol::guest::kSlotsEachWay> senders_{};
 };
 

@@ -18,8 +18,8 @@ namespace {
 constexpr auto kKillPatience = std::chrono::seconds(5);
 
 constexpr size_t kUsualPipe = 64 * kKiB;
-/// Input that is smaller than this is taken for a question, whose answer is awaited.
-constexpr size_t kQuestion = 4 * kKiB;
+/// Input that comes in a smaller piece than this is taken for a question, whose answer is awaited.
+constexpr size_t kQuestion = 1 * kMiB;
 
 // SIGPIPE is blocked rather than ignored, because commands would inherit the ignoring.
 Fd child_signals() {
@@ -156,18 +156,26 @@ void Process::pace(Output& output, size_t got) {
   });
 }
 
+void Process::stop_pacing() {
+  for (Output& output : outputs_) {
+    output.pacer.reset();
+    output.hold.cancel();
+    if (std::exchange(output.held, false) && output.pipe) output.pipe->want(true, false);
+  }
+}
+
 size_t Process::offer(std::string_view data) {
   if (!input_) return data.size();
-  const ssize_t done = pending_input_.empty() ? ::write(input_->fd(), data.data(), data.size()) : 0;
-  if (done < 0 && errno != EAGAIN) return data.size();  // nothing reads it
-  if (done <= 0) input_->want(false, true);
-  return std::max<ssize_t>(done, 0);
+  if (data.size() < kQuestion && !offer_unfinished_) stop_pacing();
+  ssize_t done = pending_input_.empty() ? ::write(input_->fd(), data.data(), data.size()) : 0;
+  if (done < 0) done = errno == EAGAIN ? 0 : static_cast<ssize_t>(data.size());  // or else nothing reads it
+  if (done == 0) input_->want(false, true);
+  offer_unfinished_ = static_cast<size_t>(done) < data.size();
+  return done;
 }
 
 void Process::write(std::string_view data) {
-  for (Output& output : outputs_) {
-    if (data.size() < kQuestion) output.pacer.reset();
-  }
+  stop_pacing();
   if (!input_) {
     input_broken_ = true;
     return observer_.on_input_taken(data.size());

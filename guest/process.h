@@ -100,6 +100,7 @@ class Process {
 
   void read_output(Output& output);
   void pace(Output& output, size_t got);
+  void stop_pacing();
   void flush_input();
   void on_reaped(int wait_status);
   void await_empty_cgroup(TimePoint deadline);
@@ -116,6 +117,7 @@ class Process {
   ByteQueue pending_input_;
   bool input_ending_ = false;
   bool input_broken_ = false;
+  bool offer_unfinished_ = false;
   bool killed_ = false;
   enum class Phase { running, dying, draining, finished } phase_ = Phase::running;
   protocol::ExitStatus status_;

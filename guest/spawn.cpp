@@ -37,7 +37,7 @@ constexpr const char* kEnterCwd = "cannot enter the working folder";
 /// Returns the step that failed, or null.
 const char* prepare(const Plan& plan) {
   if (write(plan.cgroup_entrance, "0", 1) < 0) return "cannot join the command's cgroup";
-  setpgid(0, 0);  // a session would also make the kernel build a scheduling group for each command
+  setsid();
   for (int fd = 0; fd < 3; ++fd) {
     if (dup2(plan.stdio.at(fd), fd) < 0) return "cannot connect the command's streams";
   }

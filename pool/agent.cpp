@@ -17,7 +17,7 @@ constexpr size_t kLongestMessage = 2 * kKiB;
 constexpr size_t kBulkFrom = 128 * kKiB;
 constexpr size_t kSmallestBulkPiece = 16 * kKiB;
 /// Nobody sees a file before its end, but a command may be waiting for its input.
-constexpr Millis kFileLinger{20};
+constexpr Millis kFileLinger{100};
 constexpr Millis kStdinLinger{2};
 
 [[noreturn]] void violation(const std::string& what) { throw Failure(Code::sandbox_lost, what); }

@@ -8,7 +8,7 @@ Meter::Meter(io::Loop& loop, Events events) : events_(std::move(events)), timer_
 
 Meter::Reading Meter::next(const Reading& last, const io::Usage& usage) {
   const TimePoint now = Clock::now();
-  if (usage.memory == 0) return last;  // it has just ended
+  if (usage.memory == 0 || usage.cpu < last.usage.cpu) return last;  // it has ended, or `last` is the newer
   return {usage, std::chrono::duration<double>(usage.cpu - last.usage.cpu) / (now - last.taken), now};
 }
 

@@ -58,7 +58,7 @@ Pool::Pool(io::Loop& loop, const Config& config, const vmm::Backend& backend, st
                         },
                     .on_round = [this] { on_metered(); }}) {
   if (const std::string problem = io::yield_problem(); !problem.empty()) log::info(problem);
-  state_.set_memory_for_reserves(memory_budget_);
+
   for (const TemplateConfig& one : config.templates) {
     build(state_.add_pool(one.name, {one.warm, one.warm_max, one.spare, one.max, config.limits.shrink_after}));
   }
@@ -184,15 +184,14 @@ bool Pool::idle() const { return state_.machines() == 0 && std::ranges::none_of(
 void Pool::settle() {
   if (std::exchange(settling_, true)) return;
   while (true) {
+    budget_reserves();
     state_.advance(Clock::now());
     const auto action = state_.next_action();
     if (!action) break;
     perform(*action);
   }
   settling_ = false;
-  for (size_t pool = 0; pool < sources_.size(); ++pool) {
-    if (state_.counts(pool).waiting > 0) hurry(pool);
-  }
+  if (anybody_waits()) hurry();
 
   const auto next = state_.next_wakeup();
   if (!next || (wakeup_at_ && *wakeup_at_ <= *next)) return;
@@ -213,7 +212,7 @@ void Pool::perform(const Action& action) {
       yield_cpu(slot, true);
       return slots_.at(slot).sandbox->start(config_.batching);
     case Action::Kind::prime:
-      priming_.insert(slot);
+      priming_[slot] = false;
       return slots_.at(slot).sandbox->run_script(settings(action.pool), settings(action.pool).prime,
                                                  config_.limits.start_timeout, [this, slot] { on_primed(slot); });
     case Action::Kind::grant:
@@ -259,7 +258,8 @@ void Pool::on_restored(SlotId slot) {
 void Pool::on_primed(SlotId slot) {
   Slot& primed = slots_.at(slot);
   primed.reading = {io::usage_of(primed.sandbox->machine().pid()), 0, Clock::now()};
-  if (priming_.erase(slot) > 0) state_.measured(primed.pool, elapsed(primed.started), primed.reading.usage.memory);
+  if (const auto cut_short = priming_.extract(slot); cut_short && !cut_short.mapped())
+    state_.measured(primed.pool, elapsed(primed.started), primed.reading.usage.memory);
   yield_cpu(slot, false);  // now, so that a warm acquire need not
   state_.primed(slot);
   settle();
@@ -279,32 +279,40 @@ void Pool::stop(SlotId slot) {
 }
 
 void Pool::yield_cpu(SlotId slot, bool yielding) {
-  const Slot& changed = slots_.at(slot);
-  yielding = yielding && state_.counts(changed.pool).waiting == 0;
-  changed.sandbox->machine().yield_cpu(yielding);
+  yielding = yielding && !anybody_waits();
+  slots_.at(slot).sandbox->machine().yield_cpu(yielding);
   yielding ? void(yielding_[slot] = Clock::now()) : void(yielding_.erase(slot));
 }
 
-/// Somebody waits for this pool, so its machines stop yielding, and skip the rest of their priming.
-void Pool::hurry(size_t pool) {
-  for (const auto& entry : std::map(yielding_)) {
-    if (slots_.at(entry.first).pool == pool) yield_cpu(entry.first, false);
+bool Pool::anybody_waits() const {
+  for (size_t pool = 0; pool < sources_.size(); ++pool) {
+    if (state_.counts(pool).waiting > 0) return true;
   }
-  const PoolCounts& counts = state_.counts(pool);
-  uint32_t unserved = counts.waiting - std::min(counts.waiting, counts.in(Phase::starting));
-  for (auto slot = priming_.begin(); slot != priming_.end() && unserved > 0; ++slot) {
-    if (slots_.at(*slot).pool != pool) continue;
-    slots_.at(*slot).sandbox->cut_script_short();
-    --unserved;
+  return false;
+}
+
+// Starts and workers are shared by all pools, so a caller may be waiting behind any machine.
+void Pool::hurry() {
+  while (!yielding_.empty()) yield_cpu(SlotId{yielding_.begin()->first}, false);
+  std::vector<uint32_t> promised(sources_.size());
+  for (auto& [id, cut_short] : priming_) {
+    const Slot& slot = slots_.at(id);
+    const PoolCounts& counts = state_.counts(slot.pool);
+    if (counts.in(Phase::starting) + promised[slot.pool]++ >= counts.waiting) continue;
+    slot.sandbox->cut_script_short();
+    cut_short = true;
   }
 }
 
-void Pool::on_metered() {
+void Pool::budget_reserves() {
   uint64_t left = memory_budget_;
   for (const auto& [id, slot] : slots_) {
-    if (slot.leased || state_.phase(id) == Phase::spare) left -= std::min(left, slot.reading.usage.memory);
+    if (slot.leased || slot.started == TimePoint()) left -= std::min(left, slot.reading.usage.memory);
   }
   state_.set_memory_for_reserves(left);
+}
+
+void Pool::on_metered() {
   for (const auto& [slot, since] : std::map(yielding_)) {
     if (elapsed(since) >= kLongestYield) yield_cpu(slot, false);
   }

@@ -83,7 +83,7 @@ class Pool {
   struct Slot {
     size_t pool = 0;
     std::unique_ptr<Sandbox> sandbox;
-    TimePoint started;
+    TimePoint started;  ///< Unset for a spare.
     Meter::Reading reading;
     bool leased = false;
     Error ending{Code::sandbox_lost, "the sandbox was stopped"};
@@ -99,7 +99,9 @@ class Pool {
   void on_primed(SlotId slot);
   void stop(SlotId slot);
   void yield_cpu(SlotId slot, bool yielding);
-  void hurry(size_t pool);
+  bool anybody_waits() const;
+  void hurry();
+  void budget_reserves();
   void on_metered();
   void lose(size_t pool, SlotId slot, const std::string& reason);
 
@@ -117,7 +119,8 @@ class Pool {
   uint64_t memory_budget_;
   /// Machines that nobody waits for, and since when.
   std::map<SlotId, TimePoint> yielding_;
-  std::set<SlotId> priming_;
+  /// Machines that are being primed, and whether that was cut short.
+  std::map<SlotId, bool> priming_;
   io::Timer wakeup_;
   std::optional<TimePoint> wakeup_at_;
   std::vector<Source> sources_;

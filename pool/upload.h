@@ -23,7 +23,7 @@ class Upload {
 
   /// 0 if the lane is free.
   uint64_t owner() const { return pieces_.empty() ? 0 : owner_; }
-  /// Returns how much it took. A slot that is not full waits `linger` for more, and for the guest to be ready for it.
+  /// Returns how much it took. A slot that is not full goes `linger` after its first byte, or once the guest is ready.
   size_t write(uint64_t call, std::string_view data, Millis linger);
   /// No more is coming.
   void flush();
@@ -33,12 +33,13 @@ class Upload {
  private:
   struct Piece {
     protocol::guest::LanePiece range;
-    size_t unwritten = 0;
+    std::string staged{};  ///< Its last bytes, which wait for the write that is under way.
+    size_t written = 0;
     bool closed = false;
     bool announced = false;
   };
 
-  void on_written(size_t size, const Status& status);
+  void write_staged();
   void announce_ready();
 
   io::Lane& lane_;
@@ -47,6 +48,7 @@ class Upload {
   std::deque<Piece> pieces_;
   io::Timer linger_;
   bool lingered_ = false;
+  bool writing_ = false;
 };
 
 }  // namespace sandpool::pool

@@ -81,7 +81,7 @@ size_t footprint(const Value& value) {
 
 size_t footprint(const Map& map) {
   size_t bytes = 0;
-  for (const auto& [key, value] : map) bytes += sizeof key + key.size() + footprint(value);
+  for (const auto& [key, value] : map) bytes += sizeof(Map::value_type) + key.size() + footprint(value);
   return bytes;
 }
 

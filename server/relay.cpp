@@ -9,6 +9,9 @@ namespace {
 constexpr size_t kLongestName = 4096;
 /// So that streams on one connection take short turns.
 constexpr size_t kLargestEvent = 256 * kKiB;
+
+/// What a waiting piece counts against its connection. Those from the lane are bounded by its slots instead.
+size_t cost_of(size_t size) { return size > protocol::guest::kMaxChunk ? 0 : size + protocol::guest::kEventCost; }
 }  // namespace
 
 Relay::Relay(Request& request, std::shared_ptr<pool::Agent> agent, Plan plan)
@@ -86,7 +89,7 @@ void Relay::on_done(Result<protocol::Value> outcome) {
 }
 
 void Relay::on_output(std::string_view event, std::string data) {
-  if (!charge(data.size() + sizeof(Piece))) return;
+  if (!charge(cost_of(data.size()))) return;
   undelivered_.push_back({std::string(event), std::move(data)});
   deliver_output();
 }
@@ -100,7 +103,7 @@ void Relay::deliver_output() {
   while (!undelivered_.empty() && window != 0 && connection.room_for_output(request_.id())) {
     Piece& piece = undelivered_.front();
     const size_t size = piece.data.size();
-    size_t kept = 0;
+
     if (plan_.delivery.stream) {
       const size_t part = std::min({size - piece.sent, kLargestEvent, window.value_or(UINT64_MAX)});
       if (window) *window -= part;
@@ -108,12 +111,13 @@ void Relay::deliver_output() {
       if ((piece.sent += part) < size) continue;
     } else {
       std::string& into = piece.event == "stderr" ? collected_.err : collected_.out;
-      kept = std::min(size, plan_.collect_limit - into.size());
+      const size_t kept = std::min(size, plan_.collect_limit - into.size());
+      if (!charge(kept)) return;
       into.append(piece.data, 0, kept);
       collected_.truncated = collected_.truncated || kept < size;
     }
-    charged_ -= size - kept + sizeof piece;
-    connection.uncollect(size - kept + sizeof piece);
+    charged_ -= cost_of(size);
+    connection.uncollect(cost_of(size));
     agent_->consumed(call_, size);
     undelivered_.pop_front();
   }

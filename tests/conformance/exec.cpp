@@ -103,6 +103,7 @@ TEST_CASE_METHOD(Rig, "a command has its env and cwd and user") {
   CHECK(output("id -u", {{"user", "4242"}}) == "4242\n");
   CHECK(sh("touch /etc/x", {{"user", "user"}}).exit_code == 1);
   CHECK(output("ls /proc/$$/fd") == "0\n1\n2\n");
+  CHECK(output("exec ps -o comm= -s $$") == "ps\n");
 
   const Error no_folder = error_of([&] { sh("true", {{"cwd", "/nowhere"}}); });
   CHECK_THAT(no_folder.message, Contains("'/nowhere'"));

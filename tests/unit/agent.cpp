@@ -139,5 +139,22 @@ TEST_CASE_METHOD(ScriptedGuest, "output from the lane is copied once and keeps i
   CHECK_THAT(why_lost(), Contains("slot 2"));
 }
 
+TEST_CASE_METHOD(ScriptedGuest, "a trickle of input after bulk is announced though it never pauses") {
+  const auto id = host().call("exec", {}, {});
+  size_t sent = host().write(id, std::string(256 * kKiB, 'x'));
+  const auto announced = [&] { return !heard.empty() && heard.back()["op"].text() == "lane"; };
+  while (!announced() && sent < wire::kLaneSlot) {
+    sent += host().write(id, "y");
+    bool turned = false;
+    loop.post([&] { turned = true; });
+    loop.run_until([&] { return turned; });
+  }
+  REQUIRE(announced());
+  std::string slot(heard.back()["bytes"].number(), '\0');
+  REQUIRE(slot.size() < wire::kLaneSlot);
+  REQUIRE(pread(lane.get(), slot.data(), slot.size(), 0) > 0);
+  CHECK((slot == std::string(256 * kKiB, 'x') + std::string(slot.size() - 256 * kKiB, 'y')));
+}
+
 }  // namespace
 }  // namespace sandpool::testing
