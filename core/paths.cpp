@@ -31,6 +31,12 @@ std::string_view without_trailing_slashes(std::string_view path) {
   return path;
 }
 
+std::string installed_in() {
+  std::array<char, PATH_MAX> self{};
+  check(readlink("/proc/self/exe", self.data(), self.size() - 1), "cannot read /proc/self/exe");
+  return parent_path(parent_path(self.data()));
+}
+
 }  // namespace
 
 std::string environment(const char* name) {
@@ -48,11 +54,8 @@ std::string default_state_dir() { return xdg_folder("XDG_STATE_HOME", ".local/st
 std::string default_cache_dir() { return xdg_folder("XDG_CACHE_HOME", ".cache"); }
 std::string default_config_file() { return xdg_folder("XDG_CONFIG_HOME", ".config") + "/sandpool.toml"; }
 
-std::string libexec_path(std::string_view name) {
-  std::array<char, PATH_MAX> self{};
-  check(readlink("/proc/self/exe", self.data(), self.size() - 1), "cannot read /proc/self/exe");
-  return cat(parent_path(parent_path(self.data())), "/libexec/sandpool/", name);
-}
+std::string program_path(std::string_view name) { return cat(installed_in(), "/bin/", name); }
+std::string libexec_path(std::string_view name) { return cat(installed_in(), "/libexec/sandpool/", name); }
 
 std::optional<std::string> find_program(const std::string& name) {
   if (name.find('/') != std::string::npos) return is_program(name) ? std::optional(name) : std::nullopt;
@@ -87,10 +90,10 @@ bool make_folders(const std::string& path, unsigned mode) {
     make_folders(parent_path(path), mode | 0700);
     result = mkdir(path.c_str(), mode);
   }
-  if (result < 0 && errno == EEXIST) {
+  if (const int error = errno; result < 0) {  // not every file system says EEXIST of a folder that is there
     struct stat status {};
     if (stat(path.c_str(), &status) == 0 && S_ISDIR(status.st_mode)) return false;
-    errno = EEXIST;
+    errno = error;
   }
   check(result, "cannot make the folder", path);
   return true;

@@ -16,6 +16,8 @@ std::string default_state_dir();
 std::string default_cache_dir();
 std::string default_config_file();
 
+/// One of sandpool's own programs, from the same build or installation as this one.
+std::string program_path(std::string_view name);
 /// A file that is installed with the programs: the agent, or the image builder.
 std::string libexec_path(std::string_view name);
 /// Searches PATH and the sbin folders. A name with a slash is only checked.

@@ -14,8 +14,9 @@ if(SANDPOOL_SANITIZE)
   set(shared sandpool_guest_shared)
 endif()
 
-add_executable(sandpool-agent background.cpp boot.cpp calls.cpp cgroups.cpp events.cpp exec.cpp files.cpp identity.cpp job.cpp
-                              lane.cpp main.cpp port.cpp process.cpp remove.cpp spawn.cpp transfers.cpp users.cpp)
+add_executable(sandpool-agent background.cpp boot.cpp calls.cpp cgroups.cpp events.cpp exec.cpp files.cpp hosted.cpp
+                              identity.cpp job.cpp lane.cpp main.cpp memory_guard.cpp mounts.cpp port.cpp process.cpp
+                              remove.cpp spawn.cpp transfers.cpp users.cpp)
 set_target_properties(sandpool-agent PROPERTIES SANDPOOL_GUEST ON RUNTIME_OUTPUT_DIRECTORY ${SANDPOOL_LIBEXEC})
 target_link_libraries(sandpool-agent PRIVATE ${shared} ${UV_LIBRARIES})
 # libuv refers to these name lookups, which a static C library cannot do and the agent never asks for.

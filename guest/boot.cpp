@@ -4,12 +4,14 @@
 #include <net/if.h>
 #include <sys/io.h>
 #include <sys/ioctl.h>
-#include <sys/mount.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <unistd.h>
+
+// This needs <sys/socket.h> before it.
+#include <linux/vm_sockets.h>
 
 #include <thread>
 
@@ -17,6 +19,7 @@
 #include "core/paths.h"
 #include "core/text.h"
 #include "guest/files.h"
+#include "guest/mounts.h"
 #include "protocol/guest.h"
 
 namespace sandpool::guest {
@@ -26,14 +29,6 @@ constexpr auto kDeviceWait = std::chrono::seconds(20);
 /// Programs are read here and there, and each page that is read in vain is private memory. Data is read in order.
 constexpr size_t kRootReadAhead = 128 * kKiB;
 constexpr size_t kScratchReadAhead = 2 * kMiB;
-constexpr unsigned long kPlain = MS_NOSUID | MS_NODEV;
-
-void mount_at(const std::string& target, const char* type, unsigned long flags, const std::string& options = "",
-              const std::string& source = "") {
-  make_folders(target, 0755);
-  check(mount(source.empty() ? type : source.c_str(), target.c_str(), type, flags, options.c_str()), "cannot mount",
-        target);
-}
 
 void load_modules() {
   for (const std::string& name : sorted_names("/modules")) {
@@ -59,7 +54,8 @@ std::string find_device(const std::string& folder, const char* attribute, std::s
 
 /// Each request costs the same exits whatever its size, so requests may be as large as a slot of the lane.
 std::string find_disk(std::string_view serial, size_t read_ahead) {
-  std::string device = find_device("/sys/block", "serial", serial);
+  const std::string named = environment(cat(protocol::guest::kDiskVariable, serial).c_str());
+  std::string device = named.empty() ? find_device("/sys/block", "serial", serial) : "/dev/" + named;
   const std::string queue = cat("/sys/block/", base_name(device), "/queue/");
   write_text(queue + "max_sectors_kb", cat(protocol::guest::kLaneSlot / kKiB));
   write_text(queue + "read_ahead_kb", cat(read_ahead / kKiB));
@@ -72,11 +68,8 @@ void switch_root() {
   // Zeroing inode tables would fill every clone's sparse disk, to no purpose: holes read as zeros.
   mount_at("/scratch", "ext4", MS_NOATIME, "noinit_itable,no_prefetch_block_bitmaps,discard",
            find_disk(protocol::guest::kScratchSerial, kScratchReadAhead));
-  make_folders("/scratch/upper", 0755);
-  make_folders("/scratch/work", 0755);
   // Without xino, files and folders would report different devices, and walks that stay on one would skip files.
-  mount_at("/root", "overlay", MS_NOATIME,
-           "lowerdir=/image,upperdir=/scratch/upper,workdir=/scratch/work,redirect_dir=on,xino=on");
+  mount_overlay("/root", "/image", "/scratch", ",redirect_dir=on,xino=on");
   for (const char* folder : {"/dev", "/proc", "/sys"}) {
     mount_at(cat("/root", folder), "", MS_MOVE, "", folder);
   }
@@ -85,14 +78,11 @@ void switch_root() {
   check(chroot("."), "cannot change root");
 }
 
-// Memory file systems are capped, because what they hold outlives the command that wrote it.
 void mount_the_rest() {
   mount_at("/dev/pts", "devpts", MS_NOSUID | MS_NOEXEC, "mode=620,ptmxmode=666,gid=5");
-  mount_at("/dev/shm", "tmpfs", kPlain, "size=25%,mode=1777");
-  mount_at("/run", "tmpfs", kPlain, "size=10%,mode=755");
-  mount_at("/run/lock", "tmpfs", kPlain, "size=1m,mode=1777");
+  mount_memory_folders(memory_figure("MemTotal"));
   // Without favordynmods, moving each command into its cgroup would wait for an RCU grace period.
-  mount_at("/sys/fs/cgroup", "cgroup2", kPlain | MS_NOEXEC, "favordynmods");
+  mount_at("/sys/fs/cgroup", "cgroup2", kPlainMount | MS_NOEXEC, "favordynmods");
   check(symlink("/proc/self/fd", "/dev/fd"), "cannot link /dev/fd");
   int number = 0;
   for (const char* name : {"/dev/stdin", "/dev/stdout", "/dev/stderr"}) {
@@ -120,6 +110,18 @@ void stop_interval_timer() {
   ioperm(kCounter, 4, 0);
 }
 
+Fd listen_on_vsock() {
+  Fd listener(check(socket(AF_VSOCK, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0), "cannot make a vsock socket"));
+  const sockaddr_vm address{.svm_family = AF_VSOCK, .svm_port = protocol::guest::kVsockPort, .svm_cid = VMADDR_CID_ANY};
+  check(bind(listener.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address), "cannot listen on vsock");
+  check(listen(listener.get(), 8), "cannot listen on vsock");
+  return listener;
+}
+
+Fd open_serial_port() {
+  return open_file(find_device("/sys/class/virtio-ports", "name", protocol::guest::kPortName), O_RDWR | O_NONBLOCK);
+}
+
 void tune_kernel() {
   const rlimit descriptors{65536, 1048576};
   check(setrlimit(RLIMIT_NOFILE, &descriptors), "cannot raise the descriptor limit");
@@ -133,19 +135,20 @@ uint64_t memory_figure(std::string_view name) {
   return std::stoull(figures.substr(figures.find(name) + name.size() + 1)) * kKiB;
 }
 
-Devices boot() {
+Devices boot_machine() {
   umask(022);
   mount_at("/dev", "devtmpfs", MS_NOSUID);
   mount_at("/dev", "devtmpfs", MS_NOSUID | MS_REMOUNT, "size=1m");
-  mount_at("/proc", "proc", kPlain | MS_NOEXEC);
-  mount_at("/sys", "sysfs", kPlain | MS_NOEXEC);
+  mount_at("/proc", "proc", kPlainMount | MS_NOEXEC);
+  mount_at("/sys", "sysfs", kPlainMount | MS_NOEXEC);
   load_modules();
   switch_root();
   mount_the_rest();
   raise_loopback();
   tune_kernel();
   stop_interval_timer();
-  return {open_file(find_device("/sys/class/virtio-ports", "name", protocol::guest::kPortName), O_RDWR | O_NONBLOCK),
+  const bool vsock = !environment(protocol::guest::kVsockVariable).empty();
+  return {vsock ? listen_on_vsock() : open_serial_port(), vsock,
           open_file(find_disk(protocol::guest::kLaneSerial, 0), O_RDWR | O_DIRECT)};
 }
 

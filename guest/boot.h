@@ -1,17 +1,33 @@
-// PID 1's first duty: from the initramfs to a mounted, writable root.
+// PID 1's first duty: from what the back end started it with to a mounted, writable root.
 #pragma once
+
+#include <cstdint>
+#include <optional>
 
 #include "core/fd.h"
 
 namespace sandpool::guest {
 
+struct Surroundings {
+  /// Otherwise the clock and the source of randomness are the host's, and no kernel limits memory.
+  bool own_kernel = true;
+  /// For all commands together. Only without a kernel.
+  uint64_t memory = 0;
+};
+
 struct Devices {
   Fd port;
+  /// The port is a listening socket, and the daemon's latest connection to it is the channel.
+  bool port_listens = false;
   Fd lane;
 };
 
-/// Returns the channel's port. Throws Failure.
-Devices boot();
+/// Reads the variables of protocol/guest.h. All of these throw Failure.
+Surroundings find_surroundings();
+/// From an initramfs, in a virtual machine.
+Devices boot_machine();
+/// From a read-only root, on a kernel that the back end provides.
+Devices boot_hosted();
 
 /// In bytes, from a line of /proc/meminfo such as "MemTotal".
 uint64_t memory_figure(std::string_view name);

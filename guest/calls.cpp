@@ -60,9 +60,10 @@ void Call::end(const Map& last_frame) {
 }
 
 Calls::Calls(Devices devices)
-    : port_(std::move(devices.port), {.on_frame = [this](Map frame) { dispatch(std::move(frame)); },
-                                      .on_new_epoch = [this] { forget_all(); },
-                                      .on_relief = [this] { offer_room(); }}),
+    : port_(std::move(devices.port), devices.port_listens,
+            {.on_frame = [this](Map frame) { dispatch(std::move(frame)); },
+             .on_new_epoch = [this] { forget_all(); },
+             .on_relief = [this] { offer_room(); }}),
       lane_(std::move(devices.lane)) {
   handlers_["lane"] = [this](uint64_t id, Map fields) {
     arrivals_.push_back({id, protocol::from_map<protocol::guest::LanePiece>(std::move(fields))});

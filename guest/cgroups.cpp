@@ -3,76 +3,137 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
+#include <csignal>
 #include <cstdlib>
 #include <cstring>
-#include <optional>
+#include <set>
 
+#include "core/error.h"
 #include "core/paths.h"
 #include "core/text.h"
 #include "core/units.h"
-#include "guest/boot.h"
 
 namespace sandpool::guest {
 namespace {
 
-constexpr std::string_view kRoot = "/sys/fs/cgroup";
-constexpr std::string_view kCommands = "/sys/fs/cgroup/commands";
 constexpr uint64_t kAgentReserve = 16 * kMiB;
 constexpr uint64_t kMemoryPerTask = 256 * kKiB;
+constexpr uint64_t kMostTasks = 30000;
+
+}  // namespace
 
 std::optional<uint64_t> counter(const Fd& file, const char* name) {
-  std::array<char, 256> text{};
-  if (pread(file.get(), text.data(), text.size() - 1, 0) <= 0) return {};
+  std::array<char, 4096> text;
+  const ssize_t got = pread(file.get(), text.data(), text.size() - 1, 0);
+  if (got <= 0) return {};
+  text.at(got) = '\0';
   const char* line = std::strstr(text.data(), name);
   if (line == nullptr) return {};
   return std::strtoull(line + std::strlen(name), nullptr, 10);
 }
 
-void set_up_parent() {
-  if (!make_folders(std::string(kCommands), 0755)) return;
-  const uint64_t memory = memory_figure("MemAvailable") - kAgentReserve;
-  // The cpu controller makes all commands together one competitor of the agent.
-  write_text(cat(kRoot, "/cgroup.subtree_control"), "+memory +pids +cpu");
-  write_text(cat(kCommands, "/cgroup.subtree_control"), "+memory");
-  write_text(cat(kCommands, "/memory.max"), cat(memory));
-  write_text(cat(kCommands, "/pids.max"), cat(std::min<uint64_t>(memory / kMemoryPerTask, 30000)));
-}
-
-}  // namespace
-
-Cgroup::Cgroup(std::string path) : path_(std::move(path)) {
+Cgroup::Cgroup(std::string path, bool unified) : path_(std::move(path)), unified_(unified) {
   make_folders(path_, 0755);
   procs_ = open_file(path_ + "/cgroup.procs", O_WRONLY);
-  events_ = open_file(path_ + "/cgroup.events", O_RDONLY);
-  memory_events_ = open_file(path_ + "/memory.events", O_RDONLY);
+  population_ = open_file(path_ + (unified_ ? "/cgroup.events" : "/pids.current"), O_RDONLY);
+  if (unified_) memory_events_ = open_file(path_ + "/memory.events", O_RDONLY);
 }
 
 Cgroup::Use Cgroup::use() const {
-  const auto populated = counter(events_, "populated ");
+  if (!unified_ && access(path_.c_str(), F_OK) != 0) return Use::unknown;
+  const auto populated = counter(population_, unified_ ? "populated " : "");
   if (!populated) return Use::unknown;
   return *populated != 0 ? Use::populated : Use::empty;
 }
 
-uint64_t Cgroup::oom_kills() const { return counter(memory_events_, "oom_kill ").value_or(0); }
-
-void Cgroup::kill_all() const {
-  const Fd file(open((path_ + "/cgroup.kill").c_str(), O_WRONLY | O_CLOEXEC));
-  if (file) std::ignore = write(file.get(), "1", 1);
+std::vector<pid_t> Cgroup::members() const {
+  std::vector<pid_t> pids;
+  try {
+    const std::string text = read_text(path_ + "/cgroup.procs");
+    for (const std::string_view line : split(text, '\n')) {
+      if (const pid_t pid = std::atoi(std::string(line).c_str()); pid > 1) pids.push_back(pid);
+    }
+  } catch (const Failure&) {
+    // A cgroup that a command has removed was empty.
+  }
+  return pids;
 }
 
-Cgroups::Cgroups() { set_up_parent(); }
+uint64_t Cgroup::oom_kills() const {
+  return guard_kills_ + (unified_ ? counter(memory_events_, "oom_kill ").value_or(0) : 0);
+}
 
-std::unique_ptr<Cgroup> Cgroups::take() {
+void Cgroup::kill_for_memory(pid_t member) { guard_kills_ += kill(member, SIGKILL) == 0 ? 1 : 0; }
+
+void Cgroup::write_setting(const char* name, std::string_view value) const {
+  const Fd file(open(cat(path_, "/", name).c_str(), O_WRONLY | O_CLOEXEC));
+  if (file) std::ignore = write(file.get(), value.data(), value.size());
+}
+
+void Cgroup::kill_all() {
+  if (unified_) return write_setting("cgroup.kill", "1");
+  if (!std::exchange(closed_, true)) write_setting("pids.max", "0");
+  // Each call waits its turn behind every busy process, so they go a group at a time. No group spans two commands.
+  std::set<pid_t> groups;
+  for (const pid_t pid : members()) {
+    if (const pid_t group = getpgid(pid); group > 1 && groups.insert(group).second) kill(-group, SIGKILL);
+  }
+}
+
+void Cgroup::reopen() {
+  if (std::exchange(closed_, false)) write_setting("pids.max", cat(kMostTasks));
+}
+
+Cgroups::Cgroups(const Surroundings& surroundings) : own_kernel_(surroundings.own_kernel) { set_up_parent(); }
+
+void Cgroups::set_up_parent() const {
+  const std::string parent(kCommandsCgroup);
+  if (!make_folders(parent, 0755) || !own_kernel_) return;
+  const uint64_t memory = memory_figure("MemAvailable") - kAgentReserve;
+  // The cpu controller makes all commands together one competitor of the agent.
+  write_text(parent_path(parent) + "/cgroup.subtree_control", "+memory +pids +cpu");
+  write_text(parent + "/cgroup.subtree_control", "+memory");
+  write_text(parent + "/memory.max", cat(memory));
+  write_text(parent + "/pids.max", cat(std::min(memory / kMemoryPerTask, kMostTasks)));
+}
+
+bool Cgroups::any_populated() const {
+  return std::ranges::any_of(all_, [](const Cgroup& one) { return one.use() == Cgroup::Use::populated; });
+}
+
+Cgroup* Cgroups::take() {
   for (size_t left = spare_.size(); left > 0; --left) {
-    auto cgroup = std::move(spare_.back());
+    Cgroup* cgroup = spare_.back();
     spare_.pop_back();
     const Cgroup::Use use = cgroup->use();
-    if (use == Cgroup::Use::empty) return cgroup;
-    if (use == Cgroup::Use::populated) spare_.push_front(std::move(cgroup));
+    if (use == Cgroup::Use::empty) {
+      cgroup->reopen();
+      return cgroup;
+    }
+    if (use == Cgroup::Use::populated) {
+      spare_.push_front(cgroup);
+    } else {
+      all_.remove_if([&](const Cgroup& one) { return &one == cgroup; });
+    }
   }
   set_up_parent();
-  return std::make_unique<Cgroup>(cat(kCommands, "/", ++made_));
+  return &all_.emplace_back(cat(kCommandsCgroup, "/", ++made_), own_kernel_);
+}
+
+void Cgroups::kill_largest() {
+  uint64_t most = 0;
+  std::pair<Cgroup*, pid_t> largest{};
+  for (Cgroup& cgroup : all_) {
+    for (const pid_t pid : cgroup.members()) {
+      const uint64_t pages =
+          counter(Fd(open(cat("/proc/", pid, "/statm").c_str(), O_RDONLY | O_CLOEXEC)), " ").value_or(0);
+      if (pages > most) largest = {&cgroup, pid};
+      most = std::max(most, pages);
+    }
+  }
+  if (most > 0) largest.first->kill_for_memory(largest.second);
 }
 
 }  // namespace sandpool::guest

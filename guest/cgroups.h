@@ -1,46 +1,71 @@
 // A cgroup for each command, which tells what it started and whether memory ran out.
 //
-// All of them sit under one limit that keeps memory and process ids back for the agent.
+// All of them sit under one limit that keeps memory and process ids back for the agent. Without a kernel of its own,
+// the guest has only a pids controller that counts each cgroup by itself, and the limits are kept in other ways.
 #pragma once
 
 #include <cstdint>
 #include <deque>
-#include <memory>
+#include <list>
+#include <vector>
 
 #include "core/fd.h"
+#include "guest/boot.h"
 
 namespace sandpool::guest {
 
+inline constexpr std::string_view kCommandsCgroup = "/sys/fs/cgroup/commands";
+
+/// The number after `name` in a file of /proc or /sys, which is read from its start.
+std::optional<uint64_t> counter(const Fd& file, const char* name = "");
+
 class Cgroup {
  public:
-  explicit Cgroup(std::string path);
+  Cgroup(std::string path, bool unified);
 
   /// A process joins by writing "0" to this.
   int entrance() const { return procs_.get(); }
   /// Unknown if a command has removed the cgroup.
   enum class Use { empty, populated, unknown };
   Use use() const;
+  std::vector<pid_t> members() const;
   uint64_t oom_kills() const;
-  void kill_all() const;
+  void kill_for_memory(pid_t member);
+  /// Repeat it until the cgroup is empty.
+  void kill_all();
+  /// Undoes what `kill_all` did to keep new processes out.
+  void reopen();
 
  private:
+  void write_setting(const char* name, std::string_view value) const;
+
   std::string path_;
+  bool unified_;
+  bool closed_ = false;
+  uint64_t guard_kills_ = 0;
   Fd procs_;
-  Fd events_;
+  Fd population_;
   Fd memory_events_;
 };
 
 class Cgroups {
  public:
-  Cgroups();
+  explicit Cgroups(const Surroundings& surroundings);
 
   /// An empty cgroup. They are reused, because making one takes longer than running a short command.
-  std::unique_ptr<Cgroup> take();
+  Cgroup* take();
   /// It may still hold processes that outlived their command.
-  void give_back(std::unique_ptr<Cgroup> cgroup) { spare_.push_back(std::move(cgroup)); }
+  void give_back(Cgroup* cgroup) { spare_.push_back(cgroup); }
+  bool any_populated() const;
+  /// Kills the process that holds the most memory.
+  void kill_largest();
 
  private:
-  std::deque<std::unique_ptr<Cgroup>> spare_;
+  void set_up_parent() const;
+
+  bool own_kernel_;
+  std::list<Cgroup> all_;
+  std::deque<Cgroup*> spare_;
   uint64_t made_ = 0;
 };
 

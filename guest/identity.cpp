@@ -66,18 +66,21 @@ void set_clock(uint64_t nanoseconds) {
 
 }  // namespace
 
-void add_identity_ops(Calls& calls) {
+void add_identity_ops(Calls& calls, const Surroundings& surroundings) {
+  const bool own_kernel = surroundings.own_kernel;
   link_identity();
   calls.answer<protocol::Empty>("ping", [](protocol::Empty none) { return none; });
-  calls.answer<wire::Init>("init", [&calls](const wire::Init& init) {
+  calls.answer<wire::Init>("init", [&calls, own_kernel](const wire::Init& init) {
     calls.configure(init);
-    set_clock(init.time_ns);
-    reseed(init.entropy.data);
+    if (own_kernel) {
+      set_clock(init.time_ns);
+      reseed(init.entropy.data);
+    }
     write_identity(init.hostname, random_bytes(32));
     return protocol::Empty{};
   });
-  calls.answer<wire::SetClock>("set_clock", [](const wire::SetClock& clock) {
-    set_clock(clock.time_ns);
+  calls.answer<wire::SetClock>("set_clock", [own_kernel](const wire::SetClock& clock) {
+    if (own_kernel) set_clock(clock.time_ns);
     return protocol::Empty{};
   });
   calls.answer<wire::Prepare>("prepare", [](const wire::Prepare& prepare) {

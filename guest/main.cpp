@@ -17,9 +17,10 @@ int main() {
   }
   try {
     setenv("UV_THREADPOOL_SIZE", "2", 1);
-    Calls calls(boot());
-    Supervisor supervisor([&] { return calls.batching(); });
-    add_identity_ops(calls);
+    const Surroundings surroundings = find_surroundings();
+    Calls calls(surroundings.own_kernel ? boot_machine() : boot_hosted());
+    Supervisor supervisor(surroundings, [&] { return calls.batching(); });
+    add_identity_ops(calls, surroundings);
     add_exec_op(calls, supervisor);
     add_background_ops(calls, supervisor);
     add_file_ops(calls);

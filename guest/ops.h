@@ -7,7 +7,7 @@ namespace sandpool::guest {
 
 class Supervisor;
 
-void add_identity_ops(Calls& calls);
+void add_identity_ops(Calls& calls, const Surroundings& surroundings);
 void add_exec_op(Calls& calls, Supervisor& supervisor);
 void add_background_ops(Calls& calls, Supervisor& supervisor);
 void add_file_ops(Calls& calls);

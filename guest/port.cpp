@@ -1,6 +1,10 @@
 #include "guest/port.h"
 
+#include <sys/socket.h>
 #include <unistd.h>
+
+// This needs <sys/socket.h> before it.
+#include <linux/vm_sockets.h>
 
 #include "protocol/guest.h"
 
@@ -11,15 +15,30 @@ constexpr size_t kReadSize = 64 * kKiB;
 constexpr Millis kRetry{5};
 }  // namespace
 
-Port::Port(Fd device, Events events)
+Port::Port(Fd device, bool listens, Events events)
     : events_(std::move(events)),
       frames_(protocol::guest::kMaxFrame, 2 * protocol::kMaxElements),
-      input_(kReadSize, '\0'),
-      poll_(std::move(device), [this] {
-        schedule_flush();
-        read_some();
-      }) {
-  poll_.want(true, false);
+      input_(kReadSize, '\0') {
+  if (listens) {
+    listener_.emplace(std::move(device), [this] { accept_connection(); }).want(true, false);
+  } else {
+    attach(std::move(device));
+  }
+}
+
+void Port::accept_connection() {
+  sockaddr_vm peer{};
+  socklen_t size = sizeof peer;
+  Fd connection(accept4(listener_->fd(), reinterpret_cast<sockaddr*>(&peer), &size, SOCK_CLOEXEC | SOCK_NONBLOCK));
+  if (connection && peer.svm_cid == VMADDR_CID_HOST) attach(std::move(connection));
+}
+
+void Port::attach(Fd stream) {
+  poll_.emplace(std::move(stream), [this] {
+    schedule_flush();
+    read_some();
+  });
+  poll_->want(true, false);
 }
 
 bool Port::congested() const { return link_.unsent() > kCongestedAt; }
@@ -36,8 +55,8 @@ void Port::send(const protocol::Map& frame) {
 void Port::read_some() {
   size_t filled = 0;
   while (filled < input_.size()) {  // the driver returns one page at a time
-    const ssize_t got = read(poll_.fd(), input_.data() + filled, input_.size() - filled);
-    if (got == 0 || (got < 0 && errno != EAGAIN)) back_off();
+    const ssize_t got = read(poll_->fd(), input_.data() + filled, input_.size() - filled);
+    if (got == 0 || (got < 0 && errno != EAGAIN)) on_cut();
     if (got <= 0) break;
     filled += got;
   }
@@ -58,7 +77,7 @@ void Port::schedule_flush() {
 }
 
 void Port::write_now() {
-  if (resting_) return;
+  if (resting_ || !poll_) return;
   while (true) {
     if (written_ == wire_.size()) {
       wire_.clear();
@@ -66,12 +85,12 @@ void Port::write_now() {
       link_.take_wire(wire_);
       if (wire_.empty()) break;
     }
-    const ssize_t done = write(poll_.fd(), wire_.data() + written_, wire_.size() - written_);
-    if (done < 0 && errno != EAGAIN) return back_off();
+    const ssize_t done = write(poll_->fd(), wire_.data() + written_, wire_.size() - written_);
+    if (done < 0 && errno != EAGAIN) return on_cut();
     if (done <= 0) break;
     written_ += done;
   }
-  poll_.want(true, written_ < wire_.size());
+  poll_->want(true, written_ < wire_.size());
 }
 
 void Port::flush() {
@@ -83,10 +102,11 @@ void Port::flush() {
   }
 }
 
-// A port with no host behind it is always ready, so it is tried on a timer instead.
-void Port::back_off() {
+void Port::on_cut() {
+  if (listener_) return poll_.reset();
+  // A port with no host behind it is always ready, so it is tried on a timer instead.
   resting_ = true;
-  poll_.want(false, false);
+  poll_->want(false, false);
   retry_.after(kRetry, [this] {
     resting_ = false;
     schedule_flush();

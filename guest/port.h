@@ -17,7 +17,8 @@ class Port {
     Task on_relief;
   };
 
-  Port(Fd device, Events events);
+  /// If it `listens`, each connection that it accepts replaces the last.
+  Port(Fd device, bool listens, Events events);
 
   void send(const protocol::Map& frame);
   /// Does not wait for the end of this turn.
@@ -29,10 +30,12 @@ class Port {
   bool congested() const;
 
  private:
+  void accept_connection();
+  void attach(Fd stream);
   void read_some();
   void schedule_flush();
   void flush();
-  void back_off();
+  void on_cut();
 
   Events events_;
   protocol::Link link_{protocol::Link::Role::guest};
@@ -45,7 +48,8 @@ class Port {
   bool flush_due_ = false;
   bool resting_ = false;
   bool was_congested_ = false;
-  Poll poll_;
+  std::optional<Poll> listener_;
+  std::optional<Poll> poll_;
   Timer retry_;
 };
 

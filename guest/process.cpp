@@ -17,17 +17,20 @@ namespace {
 /// How long a killed command's reply waits for the processes that it started to be gone.
 constexpr auto kKillPatience = std::chrono::seconds(5);
 
+/// A fork bomb makes orphans as fast as they are reaped, and its timeout must still get a turn.
+constexpr Millis kLongestReaping{10};
+
 constexpr size_t kUsualPipe = 64 * kKiB;
 /// Input that comes in a smaller piece than this is taken for a question, whose answer is awaited.
 constexpr size_t kQuestion = 1 * kMiB;
 
-// SIGPIPE is blocked rather than ignored, because commands would inherit the ignoring.
+// Not every kernel shields PID 1 from signals. They are blocked rather than ignored, which commands would inherit.
 Fd child_signals() {
   sigset_t signals;
   sigemptyset(&signals);
   sigaddset(&signals, SIGCHLD);
   Fd fd(check(signalfd(-1, &signals, SFD_CLOEXEC | SFD_NONBLOCK), "cannot watch for signals"));
-  sigaddset(&signals, SIGPIPE);
+  sigfillset(&signals);
   sigprocmask(SIG_BLOCK, &signals, nullptr);
   return fd;
 }
@@ -41,8 +44,10 @@ Pipe pipe_for(const User& user) {
 
 }  // namespace
 
-Supervisor::Supervisor(std::function<bool()> batching)
+Supervisor::Supervisor(const Surroundings& surroundings, std::function<bool()> batching)
     : batching_(std::move(batching)),
+      cgroups_(surroundings),
+      memory_guard_(surroundings, cgroups_),
       null_(open_file("/dev/null", O_RDONLY)),
       signals_(child_signals(), [this] { reap(); }),
       buffer_(protocol::guest::kMaxChunk, '\0') {
@@ -53,9 +58,13 @@ void Supervisor::reap() {
   signalfd_siginfo ignored{};
   std::ignore = read(signals_.fd(), &ignored, sizeof ignored);
   int status = 0;
-  for (pid_t pid = 0; (pid = waitpid(-1, &status, WNOHANG)) > 0;) {
+  const TimePoint deadline = Clock::now() + kLongestReaping;
+  do {
+    const pid_t pid = waitpid(-1, &status, WNOHANG);
+    if (pid <= 0) return;
     if (const auto node = running_.extract(pid)) node.mapped()->on_reaped(status);
-  }
+  } while (Clock::now() < deadline);
+  more_to_reap_.after(Millis(0), [this] { reap(); });
 }
 
 void Supervisor::discard(Fd pipe) {
@@ -91,10 +100,11 @@ Process::Process(Supervisor& supervisor, const protocol::Launch& launch, Observe
     const int input = theirs[0] ? theirs[0].get() : supervisor.null_.get();
     pid_ = spawn(launch, user, {input, theirs[1].get(), theirs[2].get()}, cgroup_->entrance());
   } catch (const Failure&) {
-    supervisor.cgroups_.give_back(std::move(cgroup_));
+    supervisor.cgroups_.give_back(std::exchange(cgroup_, nullptr));
     throw;
   }
   supervisor.running_[pid_] = this;
+  supervisor.memory_guard_.on_command_started();
   for (Output& output : outputs_) output.pipe->want(true, false);
   if (!launch.timeout) return;
   timer_.after(*launch.timeout, [this] {
@@ -109,16 +119,15 @@ Process::~Process() {
     supervisor_.running_.erase(pid_);
   }
   for (Output& output : outputs_) release_pipe(output);
-  if (cgroup_) supervisor_.cgroups_.give_back(std::move(cgroup_));
+  if (cgroup_ != nullptr) supervisor_.cgroups_.give_back(std::exchange(cgroup_, nullptr));
 }
 
 void Process::signal(int number) {
   if (phase_ != Phase::running) return;
-  if (number == SIGKILL) {
-    killed_ = true;
-    cgroup_->kill_all();
-  }
   kill(-pid_, number);
+  if (number != SIGKILL) return;
+  killed_ = true;
+  cgroup_->kill_all();
 }
 
 void Process::resume() {
@@ -213,11 +222,14 @@ void Process::on_reaped(int wait_status) {
 
 void Process::await_empty_cgroup(TimePoint deadline) {
   if (killed_ && cgroup_->use() == Cgroup::Use::populated && Clock::now() < deadline) {
-    return timer_.after(Millis(2), [this, deadline] { await_empty_cgroup(deadline); });
+    return timer_.after(Millis(2), [this, deadline] {
+      cgroup_->kill_all();
+      await_empty_cgroup(deadline);
+    });
   }
   if (killed_)
     defer([&supervisor = supervisor_] { supervisor.reap(); });  // leave no zombie for the next command to see
-  supervisor_.cgroups_.give_back(std::move(cgroup_));
+  supervisor_.cgroups_.give_back(std::exchange(cgroup_, nullptr));
   // A command ends when its process does. What that wrote is in the pipes now; later bytes are from its leftovers.
   for (Output& output : outputs_) {
     int waiting = 0;

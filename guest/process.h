@@ -9,6 +9,7 @@
 #include "core/error.h"
 #include "guest/cgroups.h"
 #include "guest/events.h"
+#include "guest/memory_guard.h"
 #include "guest/pacer.h"
 #include "protocol/sandbox_ops.h"
 
@@ -24,7 +25,7 @@ class Supervisor {
   /// A wide pipe holds a slot of the lane, in memory that counts against its command.
   static constexpr size_t kMaxWidePipes = 2;
 
-  explicit Supervisor(std::function<bool()> batching);
+  Supervisor(const Surroundings& surroundings, std::function<bool()> batching);
 
  private:
   friend class Process;
@@ -36,8 +37,10 @@ class Supervisor {
   std::function<bool()> batching_;
   size_t wide_pipes_ = 0;
   Cgroups cgroups_;
+  MemoryGuard memory_guard_;
   Fd null_;
   Poll signals_;
+  Timer more_to_reap_;
   std::string buffer_;
   std::unordered_map<pid_t, Process*> running_;
   std::list<std::optional<Poll>> discarding_;
@@ -109,7 +112,7 @@ class Process {
 
   Supervisor& supervisor_;
   Observer& observer_;
-  std::unique_ptr<Cgroup> cgroup_;
+  Cgroup* cgroup_ = nullptr;
   uint64_t oom_kills_before_ = 0;
   pid_t pid_ = 0;
   std::array<Output, 2> outputs_{Output{"stdout"}, Output{"stderr"}};

@@ -1,7 +1,6 @@
 #include "guest/users.h"
 
 #include <fcntl.h>
-#include <sys/fsuid.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -45,8 +44,14 @@ std::vector<gid_t> groups_of(const User& user) {
   return groups;
 }
 
-// The C library's setgroups would change every thread.
+// The C library's wrappers of this call and its kin would change every thread.
 void set_thread_groups(const std::vector<gid_t>& groups) { syscall(SYS_setgroups, groups.size(), groups.data()); }
+
+void act_as_root() {
+  syscall(SYS_setresuid, -1, 0, -1);
+  syscall(SYS_setresgid, -1, 0, -1);
+  set_thread_groups({});
+}
 
 }  // namespace
 
@@ -71,15 +76,15 @@ ActingAs::ActingAs(const protocol::Actor& actor)
     : user_(find_user(actor.user)), cwd_(resolve_path(user_.home, actor.cwd.value_or(""))) {
   if (is_root()) return;
   set_thread_groups(user_.groups);
-  setfsgid(user_.gid);
-  setfsuid(user_.uid);
+  // The effective ids, as not every kernel has setfsuid. Signals go by the others, so the user cannot kill the agent.
+  if (syscall(SYS_setresgid, -1, user_.gid, -1) == 0 && syscall(SYS_setresuid, -1, user_.uid, -1) == 0) return;
+  const Error error = errno_error("cannot act as " + quote(user_.name), errno);
+  act_as_root();
+  throw Failure(error);
 }
 
 ActingAs::~ActingAs() {
-  if (is_root()) return;
-  setfsuid(0);
-  setfsgid(0);
-  set_thread_groups({});
+  if (!is_root()) act_as_root();
 }
 
 std::string ActingAs::resolve(const std::string& path) const {

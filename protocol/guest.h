@@ -11,6 +11,14 @@ inline constexpr std::string_view kRootSerial = "root";
 inline constexpr std::string_view kScratchSerial = "scratch";
 inline constexpr std::string_view kLaneSerial = "lane";
 
+/// A back end describes its guest to the agent in these environment variables. With none, the above holds.
+inline constexpr const char* kDiskVariable = "SANDPOOL_DISK_";   ///< Followed by a serial: that disk's name in /dev.
+inline constexpr const char* kVsockVariable = "SANDPOOL_VSOCK";  ///< The channel is a connection to `kVsockPort`.
+inline constexpr const char* kHostedMemory =
+    "SANDPOOL_HOSTED_MEMORY";                                       ///< The guest has no kernel of its own. In bytes.
+inline constexpr const char* kHostedDisk = "SANDPOOL_HOSTED_DISK";  ///< Likewise.
+inline constexpr uint32_t kVsockPort = 1;
+
 inline constexpr size_t kMaxFrame = 4 * kMiB;
 inline constexpr size_t kMaxChunk = 64 * kKiB;
 

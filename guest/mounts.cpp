@@ -1,0 +1,31 @@
+#include "guest/mounts.h"
+
+#include "core/error.h"
+#include "core/paths.h"
+#include "core/text.h"
+
+namespace sandpool::guest {
+
+void mount_at(const std::string& target, const char* type, unsigned long flags, const std::string& options,
+              const std::string& source) {
+  make_folders(target, 0755);
+  check(mount(source.empty() ? type : source.c_str(), target.c_str(), type, flags, options.c_str()), "cannot mount",
+        target);
+}
+
+void mount_overlay(const std::string& target, const std::string& image, const std::string& scratch,
+                   const std::string& options) {
+  make_folders(scratch + "/upper", 0755);
+  make_folders(scratch + "/work", 0755);
+  mount_at(target, "overlay", MS_NOATIME,
+           cat("lowerdir=", image, ",upperdir=", scratch, "/upper,workdir=", scratch, "/work", options));
+}
+
+// They are capped, because what they hold outlives the command that wrote it.
+void mount_memory_folders(uint64_t memory) {
+  mount_at("/dev/shm", "tmpfs", kPlainMount, cat("mode=1777,size=", memory / 4));
+  mount_at("/run", "tmpfs", kPlainMount, cat("mode=755,size=", memory / 10));
+  mount_at("/run/lock", "tmpfs", kPlainMount, "mode=1777,size=1m");
+}
+
+}  // namespace sandpool::guest

@@ -1,0 +1,22 @@
+// The mounts that every guest has, whatever runs it. All of this throws Failure.
+#pragma once
+
+#include <sys/mount.h>
+
+#include <cstdint>
+#include <string>
+
+namespace sandpool::guest {
+
+inline constexpr unsigned long kPlainMount = MS_NOSUID | MS_NODEV;
+
+/// Makes `target` if it is missing.
+void mount_at(const std::string& target, const char* type, unsigned long flags, const std::string& options = "",
+              const std::string& source = "");
+/// At `target`: the folder `image`, with all changes to it going into the folder `scratch`.
+void mount_overlay(const std::string& target, const std::string& image, const std::string& scratch,
+                   const std::string& options = "");
+/// /dev/shm and /run, with a share of `memory` each.
+void mount_memory_folders(uint64_t memory);
+
+}  // namespace sandpool::guest
