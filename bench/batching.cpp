@@ -1,4 +1,4 @@
-// What batching gains: in exits, which QEMU counts, and in time, which is measured with that counting off.
+// What batching gains: in exits, which KVM or the emulator counts, and in time.
 #include <algorithm>
 #include <array>
 #include <fstream>
@@ -11,6 +11,16 @@ namespace sandpool::bench {
 namespace {
 
 using protocol::Map;
+
+double kvm_statistic(pid_t vmm, std::string_view name) {
+  const std::string folder = "/sys/kernel/debug/kvm";
+  for (const std::string& machine : testing::names_in(folder)) {
+    if (machine.starts_with(cat(vmm, "-"))) return std::stod(read_text(cat(folder, "/", machine, "/", name)));
+  }
+  throw Failure(Code::unsupported, cat("KVM's statistics are not in ", folder, "; mount debugfs, and run as root"));
+}
+
+bool has_exits() { return backend_measured()->isolation() != "gvisor"; }
 
 /// One sandbox, with batching on or off.
 class Side {
@@ -25,10 +35,14 @@ class Side {
     return client_.submit(op, std::move(arguments), std::move(on_output));
   }
 
-  /// The guest's accesses so far to the registers of any virtio device, disks included.
-  double exits() const {
+  pid_t pid() { return static_cast<pid_t>(client_.call("list")["sandboxes"].items().at(0)["host_pid"].number()); }
+
+  /// So far. Under KVM, all of them. Under emulation, the accesses to the registers of any virtio device, disks
+  /// included.
+  double exits() {
     rest(Millis(200));
-    std::ifstream trace(cat("/proc/", daemon_.machines().at(0), "/cwd/trace"));
+    if (client_.call("stats")["isolation"].text() == "kvm") return kvm_statistic(pid(), "exits");
+    std::ifstream trace(cat("/proc/", pid(), "/cwd/trace"));
     require(trace.good(), "this QEMU writes no trace");
     return static_cast<double>(std::count(std::istreambuf_iterator<char>(trace), {}, '\n'));
   }
@@ -69,12 +83,13 @@ struct Sides {
   std::array<Side, 2> both;
 };
 
-/// Configuration for a QEMU that logs each access to a virtio register in its machine's folder.
+/// Configuration for an emulator that logs each access to a virtio register in its machine's folder, which is slow.
 std::string traced(const testing::TempFolder& folder) {
+  if (backend_measured()->isolation() != "emulated") return "";
   write_text(folder / "qemu",
              cat("#!/bin/sh\n[ $1 = --version ] || set -- \"$@\" -trace virtio_mmio_read -trace "
                  "virtio_mmio_write_offset -D trace\nexec ",
-                 find_program(QemuConfig().binary).value_or(QemuConfig().binary), " \"$@\"\n"),
+                 qemu_program(), " \"$@\"\n"),
              0755);
   return cat("qemu.binary = '", folder / "qemu", "'");
 }
@@ -111,60 +126,104 @@ void lone_op(Side& side) {
   require(side.client().wait(side.submit("stat", {{"path", "/etc"}}))["type"].text() == "dir", "a stat was wrong");
 }
 
-}  // namespace
+constexpr std::array kSmallWork{std::pair("1,000 file ops", &file_ops), std::pair("100,000 lines", &short_lines)};
 
-void small_frames(Report& report) {
-  const testing::TempFolder folder;
-  const std::array work{std::pair("1,000 file ops", &file_ops), std::pair("100,000 lines", &short_lines)};
-  {
-    Sides counted(traced(folder));
-    for (const auto& [name, task] : work) {
-      const auto exits = counted.exits(task);
-      show(name, exits, "exits");
-      report.at_least("  fewer by", exits[0] / exits[1], "times", 20);
-    }
+class Transfer {
+ public:
+  static constexpr size_t kSize = 256;
+
+  Transfer() {
+    for (size_t i = 0; i < kSize; ++i) data_ += random_bytes(kMiB);
   }
-  Sides timed;
-  for (const auto& [name, task] : work) show(name, timed.times(3, task), "ms");
-  const auto lone = timed.times(501, lone_op);
-  show("a lone op", lone, "ms");
-  report.at_most("  over unbatched", lone[1] / lone[0], "times", 1.1);
-}
 
-void bulk(Report& report) {
-  constexpr size_t kSize = 256;
-  std::string data;
-  for (size_t i = 0; i < kSize; ++i) data += random_bytes(kMiB);
-  const testing::TempFolder folder;
-  write_text(folder / "data", data);
-  const std::string hash = io::run_tool({.argv = {"/usr/bin/md5sum", "data"}, .folder = folder.path()});
-  const auto up = [&](Side& side) { side.client().write_file(side.box(), "data", data); };
-  const auto down = [&](Side& side) {
-    std::string_view expected = data;
+  struct Way {
+    std::string name;
+    Sides::Work work;
+    double gain;
+  };
+  std::array<Way, 2> ways() const {
+    return {{{"up", [this](Side& side) { side.client().write_file(side.box(), "data", data_); }, 3},
+             {"down", [this](Side& side) { download(side); }, 1.5}}};
+  }
+
+  void check_hashes(Sides& sides) const {
+    const testing::TempFolder folder;
+    write_text(folder / "data", data_);
+    const std::string hash = io::run_tool({.argv = {"/usr/bin/md5sum", "data"}, .folder = folder.path()});
+    for (Side& side : sides.both)
+      time_to_output(side.client(), side.box(), {{"md5sum", "data"}, std::string(trim(hash))});
+  }
+
+ private:
+  void download(Side& side) const {
+    std::string_view expected = data_;
     side.client().wait(
         side.submit("read_file", {{"path", "data"}, {"stream", true}}, [&](auto /*event*/, std::string_view bytes) {
           require(expected.starts_with(bytes), "a download was wrong");
           expected.remove_prefix(bytes.size());
         }));
     require(expected.empty(), "a download was short");
-  };
-  const std::array<std::tuple<std::string, Sides::Work, double>, 2> ways{{{"up", up, 3}, {"down", down, 1.5}}};
-  {
+  }
+
+  std::string data_;
+};
+
+}  // namespace
+
+void small_frames(Report& report) {
+  if (has_exits()) {
+    const testing::TempFolder folder;
     Sides counted(traced(folder));
-    for (const auto& [way, task, gain] : ways) {
+    for (const auto& [name, task] : kSmallWork) {
       const auto exits = counted.exits(task);
-      Report::figure(way + ": exits for each MiB, unbatched", exits[0] / kSize, "");
-      report.at_most(way + ": exits for each MiB, batched", exits[1] / kSize, "", 6);
+      show(name, exits, "exits");
+      report.at_least("  fewer by", exits[0] / exits[1], "times", 20);
     }
   }
   Sides timed;
-  for (const auto& [way, task, gain] : ways) {
-    const auto times = timed.times(3, task);
-    show(way, {kSize * 1000 / times[0], kSize * 1000 / times[1]}, "MiB/s");
-    report.at_least("  faster by", times[0] / times[1], "times", gain);
+  for (const auto& [name, task] : kSmallWork) show(name, timed.times(3, task), "ms");
+  const auto lone = timed.times(501, lone_op);
+  show("a lone op", lone, "ms");
+  report.at_most("  over unbatched", lone[1] / lone[0], "times", 1.1);
+}
+
+void bulk(Report& report) {
+  constexpr double kSize = Transfer::kSize;
+  const Transfer transfer;
+  if (has_exits()) {
+    const testing::TempFolder folder;
+    Sides counted(traced(folder));
+    for (const Transfer::Way& way : transfer.ways()) {
+      const auto exits = counted.exits(way.work);
+      Report::figure(way.name + ": exits for each MiB, unbatched", exits[0] / kSize, "");
+      report.at_most(way.name + ": exits for each MiB, batched", exits[1] / kSize, "", 6);
+    }
   }
-  for (Side& side : timed.both)
-    time_to_output(side.client(), side.box(), {{"md5sum", "data"}, std::string(trim(hash))});
+  Sides timed;
+  for (const Transfer::Way& way : transfer.ways()) {
+    const auto times = timed.times(3, way.work);
+    show(way.name, {kSize * 1000 / times[0], kSize * 1000 / times[1]}, "MiB/s");
+    report.at_least("  faster by", times[0] / times[1], "times", way.gain);
+  }
+  transfer.check_hashes(timed);
+}
+
+// No times, so that it means something on an emulated KVM host.
+void counts(Report& /*no target*/) {
+  require(backend_measured()->isolation() == "kvm", "these are KVM's statistics");
+  Sides sides;
+  for (int i = 0; i < 2; ++i) time_to_output(sides.both[1].client(), sides.both[1].box(), kEcho);
+  Report::figure("private memory after two commands", private_mib(sides.both[1].pid()), "MiB");
+  const auto count = [&](const std::string& what, const Sides::Work& work, double per) {
+    const auto registers = [&](size_t i) { return kvm_statistic(sides.both.at(i).pid(), "mmio_exits"); };
+    const std::array before{registers(0), registers(1)};
+    const auto exits = sides.exits(work);
+    show(what + ": exits", {exits[0] / per, exits[1] / per}, "");
+    show(what + ": mmio_exits", {(registers(0) - before[0]) / per, (registers(1) - before[1]) / per}, "");
+  };
+  for (const auto& [name, task] : kSmallWork) count(name, task, 1);
+  const Transfer transfer;
+  for (const Transfer::Way& way : transfer.ways()) count("each MiB " + way.name, way.work, Transfer::kSize);
 }
 
 }  // namespace sandpool::bench

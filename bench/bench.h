@@ -3,6 +3,7 @@
 
 #include "core/text.h"
 #include "tests/support/daemon.h"
+#include "vmm/backends.h"
 
 namespace sandpool::bench {
 
@@ -35,6 +36,9 @@ struct Job {
 
 inline const Job kEcho{{"/bin/echo", "hello"}, "hello"};
 
+std::shared_ptr<const vmm::Backend> backend_measured();
+std::string qemu_program();
+
 double milliseconds_since(TimePoint start);
 void rest(Millis time);
 /// Throws Failure, saying `what`, unless it holds.
@@ -48,6 +52,8 @@ double acquire_and_run(Client& client, bool warm, const Job& job);
 
 /// The pages that no other process maps.
 double private_mib(pid_t pid);
+/// That for each machine. Where a machine is several processes, the daemon's own mean stands in.
+Samples private_mib_each(const Daemon& daemon);
 
 // latency.cpp
 void warm_acquire(Report& report);
@@ -57,6 +63,7 @@ void python(Report& report);
 // batching.cpp
 void small_frames(Report& report);
 void bulk(Report& report);
+void counts(Report& report);
 // scale.cpp
 void many_sandboxes(Report& report);
 void many_connections(Report& report);

@@ -165,9 +165,9 @@ void empty_pool(Report& report) {
   report.at_least("  faster than a cold boot by", cold.median() / ours.median(), "times", 15);
 }
 
-void python(Report& /*no target*/) {
+void python(Report& report) {
   const Job start{{"/usr/bin/python3", "-c", "print(1)"}, "1"};
-  const Job compute{{"/usr/bin/python3", "-c", "print(sum(i * i % 7 for i in range(2000000)))"}, "3999997"};
+  const Job compute{{"/usr/bin/python3", "-c", "print(sum(i * i % 7 for i in range(7000000)))"}, "14000000"};
   const Daemon plain("", {"--warm", "2"});
   const Daemon primed(R"toml(templates.default.prime = ['/bin/echo', '/usr/bin/python3 -c "print(1)"'])toml",
                       {"--warm", "2"});
@@ -183,10 +183,9 @@ void python(Report& /*no target*/) {
       Rival("CPU-bound Python: runsc run", [&] { return peers.runsc_run(compute); }),
       Rival("CPU-bound Python: bubblewrap", [&] { return peers.bubblewrap(compute); })};
   settle(primed);
-  Samples sizes;
-  for (const pid_t pid : primed.machines()) sizes.push_back(private_mib(pid));
-  Report::figure("private memory, primed for Python", sizes.percentile(100), "MiB");
-  for (int round = 0; round < 5; ++round) {
+  Report::figure("private memory, primed for Python", private_mib_each(primed).percentile(100), "MiB");
+  const bool native = backend_measured()->isolation() != "emulated";
+  for (int round = 0; round < (native ? 21 : 5); ++round) {
     for (Rival& rival : rivals) {
       settle(plain);
       settle(primed);
@@ -194,6 +193,9 @@ void python(Report& /*no target*/) {
     }
   }
   for (const Rival& rival : rivals) rival.show();
+  if (!native) return;
+  report.at_least("Python's start: faster than runsc run by", rivals[2].median() / rivals[0].median(), "times", 3);
+  report.at_most("CPU-bound Python: over bubblewrap", rivals[4].median() / rivals[6].median(), "times", 1.15);
 }
 
 }  // namespace sandpool::bench

@@ -19,24 +19,24 @@ qemu::QemuMachine::Recipe plain_recipe(std::vector<std::string> argv, uint64_t m
     if (argument.starts_with("memory-backend-file")) argument = cat("memory-backend-ram,id=ram,size=", memory);
   }
   qemu::QemuMachine::Recipe recipe{std::move(argv)};
-  recipe.files.push_back(open_file("/dev/null", O_RDONLY));
-  for (const std::string& path : files) recipe.files.push_back(open_file(path, O_RDONLY));
+  int number = qemu::kRootFd;
+  for (const std::string& path : files) recipe.files[number++] = open_file(path, O_RDONLY);
   return recipe;
 }
 
-qemu::Setup setup_of(const Config& config, const vmm::Backend& backend) {
+qemu::Setup setup_of(const vmm::Backend& backend) {
   require(backend.name() == "qemu", "the back end is not QEMU");
-  return {find_program(config.qemu.binary).value_or(""), backend.isolation() == "kvm"};
+  return {qemu_program(), backend.isolation() == "kvm"};
 }
 
 }  // namespace
 
-Machines::Machines() : config_{.backend = testing::backend_under_test()}, backend_(vmm::make_backend(config_)) {
+Machines::Machines() : backend_(backend_measured()) {
   const std::atomic<bool> never = false;
   image_ = pool::ensure_image(config_.cache_dir, {}, {never, [](std::string_view /*step*/) {}});
   blueprint_ = pool::blueprint_for(image_, {});
   blueprint_.initramfs = folder_ / "initramfs";
-  pool::write_initramfs(blueprint_.initramfs, image_, read_text(libexec_path("sandpool-agent")));
+  pool::write_initramfs(blueprint_.initramfs, image_, read_text(blueprint_.agent));
 }
 
 double Machines::run(const Make& make, const std::string& save_to) {
@@ -84,10 +84,10 @@ double Machines::cold_boot() {
 }
 
 void Machines::save_plainly() {
-  const qemu::Setup setup = setup_of(config_, *backend_);
+  const qemu::Setup setup = setup_of(*backend_);
   const auto prepare = [&](const vmm::OwnedFolder& own) {
-    vmm::format_scratch(own / qemu::kScratchFile, blueprint_.disk);
-    write_text(own / qemu::kMemoryFile, "");
+    vmm::format_scratch(own / vmm::kScratchFile, blueprint_.disk);
+    write_text(own / vmm::kMemoryFile, "");
     return plain_recipe(qemu::boot_arguments(setup, blueprint_, io::measure_tsc_khz()), blueprint_.memory,
                         {blueprint_.root, blueprint_.kernel, blueprint_.initramfs});
   };
@@ -101,11 +101,11 @@ void Machines::save_plainly() {
 
 double Machines::plain_restore() {
   if (!std::exchange(saved_, true)) save_plainly();
-  const qemu::Setup setup = setup_of(config_, *backend_);
+  const qemu::Setup setup = setup_of(*backend_);
   const auto prepare = [&](const vmm::OwnedFolder& own) {
-    vmm::DiskCloner(folder_ / qemu::kScratchFile).clone_to(own / qemu::kScratchFile);
+    vmm::DiskCloner(folder_ / vmm::kScratchFile).clone_to(own / vmm::kScratchFile);
     return plain_recipe(qemu::restore_arguments(setup, blueprint_), blueprint_.memory,
-                        {blueprint_.root, folder_ / qemu::kStateFile});
+                        {blueprint_.root, folder_ / vmm::kStateFile});
   };
   return run([&](vmm::Runtime runtime, vmm::Machine::Events events) {
     return std::make_unique<qemu::QemuMachine>(runtime, folder_ / "machine", qemu::QemuMachine::Origin::snapshot,

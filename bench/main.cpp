@@ -33,6 +33,11 @@ double Samples::percentile(size_t percent) const {
   return sorted.at((size() * percent + 99) / 100 - 1);
 }
 
+std::shared_ptr<const vmm::Backend> backend_measured() {
+  return vmm::choose_backend({}, testing::backend_under_test()).backend;
+}
+std::string qemu_program() { return find_program("qemu-system-x86_64").value_or(""); }
+
 double milliseconds_since(TimePoint start) {
   return std::chrono::duration<double, std::milli>(Clock::now() - start).count();
 }
@@ -77,21 +82,27 @@ int main(int argc, char** argv) {
   const std::vector<std::pair<std::string_view, void (*)(Report&)>> all{
       {"acquire", warm_acquire}, {"echo", warm_echo}, {"miss", empty_pool},      {"python", python},
       {"small", small_frames},   {"bulk", bulk},      {"scale", many_sandboxes}, {"connections", many_connections},
-      {"overload", overload}};
-  const std::vector<std::string_view> chosen(argv + 1, argv + argc);
+      {"overload", overload},    {"counts", counts}};
+  std::vector<std::string_view> chosen(argv + 1, argv + argc);
+  if (const auto option = std::ranges::find(chosen, "--backend"); chosen.end() - option >= 2) {
+    setenv("SANDPOOL_TEST_BACKEND", option[1].data(), 1);
+    chosen.erase(option, option + 2);
+  }
   for (const std::string_view name : chosen) {
     if (std::ranges::any_of(all, [&](const auto& known) { return known.first == name; })) continue;
-    std::string usage = "usage: sandpool-bench";
+    std::string usage = "usage: sandpool-bench [--backend NAME]";
     for (const auto& known : all) usage += sandpool::cat(" [", known.first, "]");
-    std::puts((usage + "\nRuns all by default. Exits with 1 if a target is missed or cannot be measured.").c_str());
+    std::puts((usage + "\nRuns all but the last by default. Exits with 1 if a target is missed or cannot be measured.")
+                  .c_str());
     return name == "--help" ? 0 : 2;
   }
   Report report;
   bool measured_all = true;
   for (const auto& [name, measure] : all) {
-    if (!chosen.empty() && std::ranges::count(chosen, name) == 0) continue;
-    std::printf("== %s\n", name.data());
+    if (chosen.empty() ? measure == counts : std::ranges::count(chosen, name) == 0) continue;
     try {
+      const auto backend = backend_measured();
+      std::puts(sandpool::cat("== ", name, ", on ", backend->version(), " (", backend->isolation(), ")").c_str());
       measure(report);
     } catch (const std::exception& exception) {
       std::printf("not measured: %s\n", exception.what());

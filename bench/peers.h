@@ -25,7 +25,7 @@ class Machines {
 
   testing::TempFolder folder_;
   Config config_;
-  std::unique_ptr<vmm::Backend> backend_;
+  std::shared_ptr<const vmm::Backend> backend_;
   pool::CacheEntry image_;
   vmm::Blueprint blueprint_;
   bool saved_ = false;

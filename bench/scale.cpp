@@ -14,7 +14,9 @@ constexpr uint64_t kPooled = 8;
 std::vector<double> idle_shares(const std::vector<std::vector<pid_t>>& groups) {
   const auto cpu_each = [](const std::vector<pid_t>& group) {
     std::chrono::duration<double, std::milli> total{0};
-    for (const pid_t pid : group) total += io::usage_of(pid).cpu;
+    for (const pid_t machine : group) {
+      for (const pid_t pid : io::family_of(machine)) total += io::usage_of(pid).cpu;
+    }
     return total.count() / static_cast<double>(group.size());
   };
   std::vector<double> shares;
@@ -38,6 +40,17 @@ double private_mib(pid_t pid) {
     if (line.starts_with("Private_")) kib += std::stod(std::string(line.substr(line.find(':') + 1)));
   }
   return kib / 1024;
+}
+
+Samples private_mib_each(const Daemon& daemon) {
+  const std::vector<pid_t> machines = daemon.machines();
+  Samples sizes;
+  for (const pid_t pid : machines) {
+    sizes.push_back(io::family_of(pid).size() == 1
+                        ? private_mib(pid)
+                        : static_cast<double>(daemon.count("memory_bytes")) / kMiB / machines.size());
+  }
+  return sizes;
 }
 
 void many_sandboxes(Report& report) {
@@ -68,13 +81,17 @@ void many_sandboxes(Report& report) {
   measure(200, 40, acquires[1], execs[1]);
 
   std::vector<pid_t> pooled = daemon.machines();
-  Samples sizes;
-  for (const pid_t pid : pooled) sizes.push_back(private_mib(pid));
+  const Samples sizes = private_mib_each(daemon);
   std::vector<pid_t> leased;
   const protocol::Value listed = client.call("list");
-  for (const protocol::Value& one : listed["sandboxes"].items()) {
-    std::erase(pooled, leased.emplace_back(one["host_pid"].number()));
-  }
+  std::erase_if(pooled, [&](pid_t machine) {
+    const std::vector<pid_t> family = io::family_of(machine);
+    const bool out = std::ranges::any_of(listed["sandboxes"].items(), [&](const protocol::Value& one) {
+      return std::ranges::count(family, static_cast<pid_t>(one["host_pid"].number())) > 0;
+    });
+    if (out) leased.push_back(machine);
+    return out;
+  });
   const std::vector<double> shares = idle_shares({pooled, leased});
   measure(20, 20, acquires[0], execs[0]);
 

@@ -43,9 +43,13 @@ class Section {
   }
 
   void choice(std::string_view key, std::string& out, const std::vector<std::string_view>& choices) {
-    if (text(key, out) && std::ranges::find(choices, out) == choices.end()) {
-      fail(key, cat("unknown value ", quote(out), "; ", suggest(out, choices)));
-    }
+    if (text(key, out)) require_choice(key, out, choices);
+  }
+
+  void choices(std::string_view key, std::vector<std::string>& out, const std::vector<std::string_view>& choices) {
+    texts(key, out);
+    if (has(key) && out.empty()) fail(key, cat("is empty; list some of ", join(choices, ", "), ", or remove the key"));
+    for (const std::string& value : out) require_choice(key, value, choices);
   }
 
   void flag(std::string_view key, bool& out) {
@@ -115,6 +119,12 @@ class Section {
   }
 
  private:
+  void require_choice(std::string_view key, const std::string& value,
+                      const std::vector<std::string_view>& choices) const {
+    if (std::ranges::count(choices, value) == 0)
+      fail(key, cat("unknown value ", quote(value), "; ", suggest(value, choices)));
+  }
+
   const toml::node* find(std::string_view key) {
     known_.emplace_back(key);
     return table_.get(key);
@@ -151,6 +161,7 @@ bool is_name(std::string_view name, std::string_view punctuation) {
 }
 
 void read_template(Section& in, TemplateConfig& out) {
+  in.choice("backend", out.backend, backend_names());
   in.number("warm", out.warm, 0, kMostSandboxes);
   in.number("max", out.max, 1, kMostSandboxes);
   if (in.has("warm")) out.warm_max = out.warm;  // a size that is given alone is kept to
@@ -207,6 +218,13 @@ void read_limits(Section& in, Limits& out) {
   in.duration("drain", out.drain, Millis(0));
 }
 
+void read_binary(Section& in, const std::string& backend, Config& out) {
+  std::string binary;
+  if (!in.text("binary", binary)) return;
+  if (binary.empty() || binary.find('/') != std::string::npos) in.path("binary", binary);
+  out.binaries[backend] = binary;
+}
+
 void read_root(Section& in, Config& out) {
   uint32_t version = kFormatVersion;
   in.number("version", version, 1, UINT32_MAX);
@@ -218,6 +236,7 @@ void read_root(Section& in, Config& out) {
   in.path("state_dir", out.state_dir);
   in.path("cache_dir", out.cache_dir);
   in.choice("backend", out.backend, backend_names());
+  in.choices("require_isolation", out.require_isolation, {"kvm", "gvisor", "emulated"});
   in.flag("batching", out.batching);
   in.numbers("proxy_uids", out.proxy_uids);
   in.section("log", [&](Section& log) {
@@ -226,10 +245,12 @@ void read_root(Section& in, Config& out) {
   });
   in.section("limits", [&](Section& limits) { read_limits(limits, out.limits); });
   in.section("qemu", [&](Section& qemu) {
-    qemu.text("binary", out.qemu.binary);
-    if (out.qemu.binary.find('/') != std::string::npos) qemu.path("binary", out.qemu.binary);
-    qemu.choice("accel", out.qemu.accel, {"auto", "kvm", "emulated"});
+    read_binary(qemu, "qemu", out);
+    qemu.choice("accel", out.qemu_accel, {"auto", "kvm", "emulated"});
   });
+  for (const char* backend : {"firecracker", "cloud-hypervisor", "gvisor"}) {
+    in.section(backend, [&](Section& section) { read_binary(section, backend, out); });
+  }
   in.section("templates", [&](Section& templates) { read_templates(templates, out.templates); });
   in.refuse_unknown();
 }

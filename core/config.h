@@ -15,6 +15,7 @@ inline constexpr uint32_t kMostSandboxes = 4096;  ///< Per template.
 
 struct TemplateConfig {
   std::string name = "default";
+  std::string backend;  ///< Empty means the daemon's.
   /// The reserve follows demand, from `warm` to `warm_max`.
   uint32_t warm = 2;
   uint32_t warm_max = 8;
@@ -51,23 +52,21 @@ struct Limits {
   Millis drain = std::chrono::seconds(10);
 };
 
-struct QemuConfig {
-  std::string binary = "qemu-system-x86_64";
-  std::string accel = "auto";
-};
-
 struct Config {
   std::string socket = default_socket();
   uint32_t socket_mode = 0600;
   std::string state_dir = default_state_dir();
   std::string cache_dir = default_cache_dir();
   std::string backend = "auto";
+  std::vector<std::string> require_isolation;  ///< Empty allows any.
   bool batching = true;
   std::vector<uint32_t> proxy_uids;
   std::string log_level = "info";
   std::string log_format = "text";
   Limits limits;
-  QemuConfig qemu;
+  /// By back end, where the file names one.
+  std::map<std::string, std::string> binaries;
+  std::string qemu_accel = "auto";
   std::vector<TemplateConfig> templates{TemplateConfig{}};
 };
 

@@ -78,6 +78,11 @@ std::vector<std::string> inherited_environment() {
   return variables;
 }
 
+Fd open_process(pid_t pid) { return Fd(static_cast<int>(syscall(SYS_pidfd_open, pid, 0))); }
+void signal_process(const Fd& process, int number) {
+  syscall(SYS_pidfd_send_signal, process.get(), number, nullptr, 0);
+}
+
 Child::Child(const Launch& launch) : death_signal_(launch.death_signal) {
   const Fd null = open_file("/dev/null", O_RDWR);
   Plan plan{launch, pointers_to(launch.argv), pointers_to(launch.env), launch.fds, getpid()};
@@ -106,9 +111,7 @@ void Child::signal(int number) const {
   if (!reaped_) kill(pid_, number);
 }
 
-Fd Child::exit_fd() const {
-  return Fd(check(static_cast<int>(syscall(SYS_pidfd_open, pid_, 0)), "cannot open a pidfd"));
-}
+Fd Child::exit_fd() const { return Fd(check(open_process(pid_).release(), "cannot open a pidfd")); }
 
 bool Child::ended() {
   reaped_ = reaped_ || waitpid(pid_, &status_, WNOHANG) != 0;

@@ -27,6 +27,10 @@ struct Launch {
 
 std::vector<std::string> inherited_environment();
 
+/// A descriptor that stays tied to this process and becomes readable at its end, or none if it has gone.
+Fd open_process(pid_t pid);
+void signal_process(const Fd& process, int number);
+
 class Child {
  public:
   /// Throws Failure if any step before its exec fails.

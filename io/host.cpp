@@ -14,7 +14,6 @@
 #include "core/fd.h"
 #include "core/text.h"
 #include "core/units.h"
-#include "io/child.h"
 
 namespace sandpool::io {
 namespace {
@@ -72,21 +71,6 @@ std::string io_uring_problem() {
   return cat("io_uring is not available (", errno_text(errno),
              "); set the sysctl kernel.io_uring_disabled to 0, or in a container allow the io_uring system calls in "
              "its seccomp profile");
-}
-
-std::string qemu_version(const std::string& binary) {
-  constexpr std::pair<long, long> kOldest{7, 2};
-  const std::string output = run_tool({.argv = {binary, "--version"}}, {.timeout = std::chrono::seconds(30)});
-  std::string line(trim(split(output, '\n').front()));
-  constexpr std::string_view kPrefix = "QEMU emulator version ";
-  char* rest = nullptr;
-  const long major = line.starts_with(kPrefix) ? std::strtol(line.c_str() + kPrefix.size(), &rest, 10) : 0;
-  const long minor = rest != nullptr && *rest == '.' ? std::strtol(rest + 1, nullptr, 10) : 0;
-  if (std::pair(major, minor) < kOldest) {
-    throw Failure(Code::unsupported,
-                  cat(binary, " is ", quote(line), "; install QEMU ", kOldest.first, ".", kOldest.second, " or later"));
-  }
-  return line;
 }
 
 std::string cpu_identity() {

@@ -12,8 +12,6 @@ bool has_hardware_virtualisation(std::string_view cpuinfo);
 std::string kvm_problem();
 /// Likewise for setting up an io_uring.
 std::string io_uring_problem();
-/// The first line of its --version. Throws Failure if it is too old to use.
-std::string qemu_version(const std::string& binary);
 /// The processor's model and features.
 std::string cpu_identity();
 /// Takes 20 ms.

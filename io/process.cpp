@@ -28,6 +28,15 @@ std::string text_or_nothing(const std::string& path) {
 
 uint64_t number_in(std::string_view text) { return std::strtoull(std::string(text).c_str(), nullptr, 10); }
 
+std::vector<pid_t> threads_of(pid_t pid) {
+  std::vector<pid_t> threads;
+  const std::unique_ptr<DIR, int (*)(DIR*)> listing(opendir(cat("/proc/", pid, "/task").c_str()), closedir);
+  while (const dirent* entry = listing ? readdir(listing.get()) : nullptr) {
+    if (const auto thread = static_cast<pid_t>(number_in(entry->d_name)); thread != 0) threads.push_back(thread);
+  }
+  return threads;
+}
+
 bool set_policy(pid_t thread, int policy) {
   const sched_param none{};
   return sched_setscheduler(thread, policy, &none) == 0;
@@ -59,6 +68,19 @@ Usage usage_of(pid_t pid) {
           (number_in(pages[1]) - number_in(pages[2])) * sysconf(_SC_PAGESIZE)};
 }
 
+std::vector<pid_t> family_of(pid_t pid) {
+  std::vector<pid_t> family{pid};
+  for (size_t i = 0; i < family.size(); ++i) {
+    for (const pid_t thread : threads_of(family[i])) {
+      const std::string children = text_or_nothing(cat("/proc/", family[i], "/task/", thread, "/children"));
+      for (const std::string_view child : split(children, ' ')) {
+        if (number_in(child) != 0) family.push_back(static_cast<pid_t>(number_in(child)));
+      }
+    }
+  }
+  return family;
+}
+
 uint64_t host_memory() {
   uint64_t memory = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
   const std::string groups = text_or_nothing("/proc/self/cgroup");
@@ -76,6 +98,12 @@ uint64_t host_memory() {
   return memory;
 }
 
+uint32_t usable_cores() {
+  cpu_set_t allowed;
+  return sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed)
+                                                             : std::max(1U, std::thread::hardware_concurrency());
+}
+
 std::string yield_problem() {
   if (can_leave_idle_class()) return {};
   return "refill competes with leased sandboxes for the CPU, as this user may not restore a process's priority; give "
@@ -86,13 +114,12 @@ std::string yield_problem() {
 // A thread that starts meanwhile inherits its maker's old class, so this goes on until a pass changes nothing.
 void yield_cpu(pid_t pid, bool yielding) {
   const int policy = !yielding ? SCHED_OTHER : can_leave_idle_class() ? SCHED_IDLE : SCHED_BATCH;
-  const std::unique_ptr<DIR, int (*)(DIR*)> threads(opendir(cat("/proc/", pid, "/task").c_str()), closedir);
-  bool changed = threads != nullptr;
+  bool changed = true;
   for (int pass = 0; pass < 4 && std::exchange(changed, false); ++pass) {
-    rewinddir(threads.get());
-    while (const dirent* entry = readdir(threads.get())) {
-      const auto thread = static_cast<pid_t>(number_in(entry->d_name));
-      if (thread != 0 && sched_getscheduler(thread) != policy) changed = set_policy(thread, policy) || changed;
+    for (const pid_t process : family_of(pid)) {
+      for (const pid_t thread : threads_of(process)) {
+        if (sched_getscheduler(thread) != policy) changed = set_policy(thread, policy) || changed;
+      }
     }
   }
 }

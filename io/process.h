@@ -6,6 +6,7 @@
 #include <chrono>
 #include <cstdint>
 #include <string>
+#include <vector>
 
 namespace sandpool::io {
 
@@ -17,13 +18,17 @@ struct Usage {
 
 /// Zeros if the process has gone.
 Usage usage_of(pid_t pid);
+/// The process first, and then all below it, parents before their children.
+std::vector<pid_t> family_of(pid_t pid);
 /// The machine's memory, or this process's cgroup's limit if that is lower.
 uint64_t host_memory();
+/// Those that this process may run on.
+uint32_t usable_cores();
 
 /// Linux lets anybody make a process idle-class, but not everybody undo that. Empty if this process can; otherwise the
 /// remedy, and a yielding process then only gives up its right to preempt others.
 std::string yield_problem();
-/// For all threads of a child.
+/// For all threads of a child, and of its family.
 void yield_cpu(pid_t pid, bool yielding);
 
 }  // namespace sandpool::io

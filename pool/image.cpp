@@ -61,7 +61,13 @@ CacheEntry ensure_image(const std::string& cache_dir, const TemplateConfig& sett
 }
 
 vmm::Blueprint blueprint_for(const CacheEntry& image, const TemplateConfig& settings) {
-  return {settings.vcpus, settings.memory, settings.disk, image.folder + "/root.erofs", image.folder + "/vmlinux"};
+  return {settings.vcpus,
+          settings.memory,
+          settings.disk,
+          image.folder + "/root.erofs",
+          image.folder + "/vmlinux",
+          "",
+          libexec_path("sandpool-agent")};
 }
 
 void write_initramfs(const std::string& path, const CacheEntry& image, std::string_view agent) {

@@ -91,6 +91,7 @@ void Leases::on_outcome(WaiterId waiter, Result<Pool::Grant> grant) {
   lease.slot = grant.value().slot;
   lease.agent = sandbox.agent();
   lease.pid = sandbox.machine().pid();
+  lease.isolation = grant.value().isolation;
   lease.began = Clock::now();
   expire_at(lease, lease.began + lease.terms.ttl.value_or(default_ttl_));
   if (!lease.terms.detached) by_holder_.emplace(lease.holder, id);

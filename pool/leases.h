@@ -24,6 +24,7 @@ struct Lease {
   SlotId slot = 0;
   std::shared_ptr<Agent> agent;
   int pid = 0;
+  std::string_view isolation;
 
   /// Fills in what a request leaves out: first from the lease, then from its template.
   void apply_defaults(protocol::Actor& actor) const;

@@ -17,7 +17,7 @@ void Meter::measure() {
   const auto usages = std::make_shared<std::vector<io::Usage>>();
   worker_.run(
       [machines, usages] {
-        for (const auto& machine : machines) usages->push_back(io::usage_of(machine.second));
+        for (const auto& machine : machines) usages->push_back(machine.second());
       },
       lifetime_.guard([this, machines, usages](const Status& /*what was read counts*/) {
         for (size_t i = 0; i < usages->size(); ++i) events_.on_reading(machines[i].first, usages->at(i));

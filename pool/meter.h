@@ -17,9 +17,11 @@ class Meter {
     TimePoint taken;
   };
 
+  using Gauges = std::vector<std::pair<uint64_t, std::function<io::Usage()>>>;
+
   struct Events {
-    /// The machines to measure, and their processes.
-    std::function<std::vector<std::pair<uint64_t, int>>()> list;
+    /// The machines to measure.
+    std::function<Gauges()> list;
     std::function<void(uint64_t machine, const io::Usage&)> on_reading;
     io::Task on_round;
   };

@@ -1,7 +1,5 @@
 #include "pool/pool.h"
 
-#include <sched.h>
-
 #include <algorithm>
 
 #include "core/ids.h"
@@ -14,13 +12,6 @@ constexpr size_t kMostBuilders = 4;
 constexpr size_t kWorkers = 4;
 constexpr Millis kLongestRebuildDelay = std::chrono::minutes(10);
 
-uint32_t parallel_starts(const Limits& limits) {
-  cpu_set_t allowed;
-  if (limits.parallel_starts > 0) return limits.parallel_starts;
-  return sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed)
-                                                             : std::max(1U, std::thread::hardware_concurrency());
-}
-
 void add_traffic(io::Channel::Counters& total, const Sandbox& sandbox) {
   if (!sandbox.agent()) return;
   const io::Channel::Counters more = sandbox.agent()->counters();
@@ -31,12 +22,13 @@ void add_traffic(io::Channel::Counters& total, const Sandbox& sandbox) {
 
 }  // namespace
 
-Pool::Pool(io::Loop& loop, const Config& config, const vmm::Backend& backend, std::string folder)
+Pool::Pool(io::Loop& loop, const Config& config, const vmm::Choices& backends, std::string folder)
     : loop_(loop),
       config_(config),
-      backend_(backend),
+      backends_(backends),
       folder_(std::move(folder)),
-      state_(parallel_starts(config.limits), config.limits.queue),
+      state_(config.limits.parallel_starts > 0 ? config.limits.parallel_starts : io::usable_cores(),
+             config.limits.queue),
       memory_budget_(config.limits.memory > 0 ? config.limits.memory : io::host_memory() / 2),
       wakeup_(loop),
       sources_(config.templates.size()),
@@ -44,10 +36,10 @@ Pool::Pool(io::Loop& loop, const Config& config, const vmm::Backend& backend, st
       workers_(loop, kWorkers),
       meter_(loop, {.list =
                         [this] {
-                          std::vector<std::pair<uint64_t, int>> machines;
+                          Meter::Gauges machines;
                           for (const auto& [id, slot] : slots_) {
                             if (state_.phase(id) != Phase::warm)
-                              machines.emplace_back(id, slot.sandbox->machine().pid());
+                              machines.emplace_back(id, slot.sandbox->machine().gauge());
                           }
                           return machines;
                         },
@@ -59,8 +51,10 @@ Pool::Pool(io::Loop& loop, const Config& config, const vmm::Backend& backend, st
                     .on_round = [this] { on_metered(); }}) {
   if (const std::string problem = io::yield_problem(); !problem.empty()) log::info(problem);
 
-  for (const TemplateConfig& one : config.templates) {
-    build(state_.add_pool(one.name, {one.warm, one.warm_max, one.spare, one.max, config.limits.shrink_after}));
+  for (size_t pool = 0; pool < sources_.size(); ++pool) {
+    const TemplateConfig& one = settings(pool);
+    build(state_.add_pool(one.name, {one.warm, one.warm_max, backend(pool).starts_ahead() ? one.spare : 0, one.max,
+                                     config.limits.shrink_after}));
   }
 }
 
@@ -83,7 +77,8 @@ std::vector<Pool::Report> Pool::reports() const {
                    source.built      ? "ready"
                    : source.building ? "building"
                                      : "failed",
-                   source.step, &source.timings, state_.refill_time(all.size()), source.past_traffic});
+                   source.step, &source.timings, state_.refill_time(all.size()), source.past_traffic,
+                   &backend(all.size()), source.built ? source.built->snapshot.get() : nullptr});
   }
   for (const auto& [id, slot] : slots_) {
     all[slot.pool].memory += slot.reading.usage.memory;
@@ -105,7 +100,7 @@ void Pool::build(size_t pool) {
         const auto progress = [&](std::string_view step) {
           loop_.post([show = show, step = std::string(step)]() mutable { show(step); });
         };
-        *built = prepare_template(config_.cache_dir, settings(pool), backend_, {draining_, progress});
+        *built = prepare_template(config_.cache_dir, settings(pool), backend(pool), {draining_, progress});
       },
       lifetime_.guard([this, pool, built](const Status& status) {
         status.ok() ? on_built(pool, std::move(*built)) : on_built(pool, status.error());
@@ -221,7 +216,7 @@ void Pool::perform(const Action& action) {
         granted.leased = true;
         yield_cpu(slot, false);
         sources_[action.pool].timings.acquire.add(Clock::now() - waiter.mapped().since);
-        return waiter.mapped().done(Grant{slot, granted.sandbox.get(), action.hit});
+        return waiter.mapped().done(Grant{slot, granted.sandbox.get(), action.hit, backend(action.pool).isolation()});
       }
       return state_.release(slot);  // an earlier action's callback cancelled it
     case Action::Kind::refuse:
@@ -250,14 +245,14 @@ void Pool::on_restored(SlotId slot) {
   Slot& restored = slots_.at(slot);
   log::debug("sandbox restored", {{"sandbox", restored.sandbox->id()}, {"ms", elapsed(restored.started).count()}});
   sources_[restored.pool].timings.restore.add(Clock::now() - restored.started);
-  restored.reading = {io::usage_of(restored.sandbox->machine().pid()), 0, Clock::now()};
+  restored.reading = {restored.sandbox->machine().gauge()(), 0, Clock::now()};
   state_.restored(slot);
   settle();
 }
 
 void Pool::on_primed(SlotId slot) {
   Slot& primed = slots_.at(slot);
-  primed.reading = {io::usage_of(primed.sandbox->machine().pid()), 0, Clock::now()};
+  primed.reading = {primed.sandbox->machine().gauge()(), 0, Clock::now()};
   if (const auto cut_short = priming_.extract(slot); cut_short && !cut_short.mapped())
     state_.measured(primed.pool, elapsed(primed.started), primed.reading.usage.memory);
   yield_cpu(slot, false);  // now, so that a warm acquire need not

@@ -6,6 +6,7 @@
 #include "pool/sandbox.h"
 #include "pool/state.h"
 #include "pool/templates.h"
+#include "vmm/backends.h"
 
 namespace sandpool::pool {
 
@@ -27,6 +28,7 @@ class Pool {
     SlotId slot;
     Sandbox* sandbox;  ///< Valid until the slot is released or lost.
     bool warm;
+    std::string_view isolation;
   };
 
   struct Report {
@@ -36,17 +38,20 @@ class Pool {
     const Timings* timings;
     std::optional<Millis> refill;
     io::Channel::Counters traffic;
+    const vmm::Backend* backend;
+    const vmm::Snapshot* snapshot;  ///< Null until it is built.
     uint64_t memory = 0;
   };
 
   /// Machines get their folders under `folder`.
-  Pool(io::Loop& loop, const Config& config, const vmm::Backend& backend, std::string folder);
+  Pool(io::Loop& loop, const Config& config, const vmm::Choices& backends, std::string folder);
   ~Pool();
 
   /// Throws `not_found`.
   size_t find(const std::string& template_name) const;
   const TemplateConfig& settings(size_t pool) const { return config_.templates.at(pool); }
-  const vmm::Backend& backend() const { return backend_; }
+  const vmm::Backend& backend(size_t pool) const { return *backends_.at(pool).backend; }
+  const vmm::Backend& weakest_backend() const { return vmm::weakest(backends_); }
   std::vector<Report> reports() const;
   Timings& timings(size_t pool) { return sources_.at(pool).timings; }
   const Meter::Reading& reading(SlotId slot) const { return slots_.at(slot).reading; }
@@ -107,7 +112,7 @@ class Pool {
 
   io::Loop& loop_;
   const Config& config_;
-  const vmm::Backend& backend_;
+  const vmm::Choices& backends_;
   std::string folder_;
   PoolState state_;
   std::atomic<bool> draining_ = false;

@@ -114,9 +114,9 @@ std::string snapshot_inputs(const CacheEntry& image, std::string_view agent, std
 
 Template prepare_template(const std::string& cache_dir, const TemplateConfig& settings, const vmm::Backend& backend,
                           const BuildControl& control) {
-  const std::string agent = read_text(libexec_path("sandpool-agent"));
   CacheEntry image = ensure_image(cache_dir, settings, control);
   vmm::Blueprint blueprint = blueprint_for(image, settings);
+  const std::string agent = read_text(blueprint.agent);
   const std::string inputs = snapshot_inputs(image, agent, backend.fingerprint(blueprint), settings);
   CacheEntry saved = cached(cache_dir + "/snapshots", inputs, control, [&](const std::string& folder) {
     blueprint.initramfs = folder + "/initramfs";

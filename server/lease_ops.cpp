@@ -55,10 +55,9 @@ class Acquisition : public Operation {
  protected:
   Request& request() const { return request_; }
   Services& services() const { return services_; }
-  std::string isolation() const { return std::string(services_.pool.backend().isolation()); }
 
   virtual void on_granted(const Lease& lease) {
-    request_.reply(protocol::to_map(protocol::Acquired{lease.id, lease.warm, isolation()}));
+    request_.reply(protocol::to_map(protocol::Acquired{lease.id, lease.warm, std::string(lease.isolation)}));
   }
 
  private:
@@ -90,11 +89,11 @@ class Run final : public Acquisition {
     sandbox_ = lease.id;
     try {
       Relay::Plan plan = exec_plan(lease, std::move(exec_));
-      plan.finish = [this, warm = lease.warm, exec_result = plan.finish](protocol::Value status,
-                                                                         Relay::Collected output) {
+      plan.finish = [warm = lease.warm, isolation = lease.isolation, exec_result = plan.finish](
+                        protocol::Value status, Relay::Collected output) {
         Map result = exec_result(std::move(status), std::move(output));
         result.emplace_back("warm", warm);
-        result.emplace_back("isolation", isolation());
+        result.emplace_back("isolation", isolation);
         return result;
       };
       relay_.emplace(request(), lease.agent, std::move(plan)).begin();

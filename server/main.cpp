@@ -26,6 +26,7 @@ struct Options {
   std::optional<uint32_t> max;
   bool prepare = false;
   bool check = false;
+  bool survey = false;
 };
 
 void declare(CLI::App& app, Options& options) {
@@ -46,7 +47,7 @@ void declare(CLI::App& app, Options& options) {
   app.add_option("--cache-dir", options.cache_dir, "Images and snapshots; may be shared (default: ~/.cache/sandpool)")
       ->type_name("DIR")
       ->check(not_empty);
-  app.add_option("--backend", options.backend, "What runs the guests (default: auto)")
+  app.add_option("--backend", options.backend, "What runs the templates that name no back end (default: auto)")
       ->check(CLI::IsMember(std::vector<std::string>(backend_names().begin(), backend_names().end())));
   app.add_option("--warm", options.warm, "Sandboxes to keep ready, for each template (default: 2 to 8, by demand)")
       ->check(CLI::Range(0U, kMostSandboxes));
@@ -58,6 +59,8 @@ void declare(CLI::App& app, Options& options) {
       ->check(CLI::IsMember({"debug", "info", "warning", "error"}));
   app.add_flag("--prepare", options.prepare, "Build the templates that are not cached, showing progress, and exit");
   app.add_flag("--check", options.check, "Check the configuration and exit");
+  app.add_flag("--survey", options.survey,
+               "List the back ends that this host can run, as `sandpool doctor` does, and exit");
 }
 
 Config configure(const Options& options) {
@@ -106,19 +109,20 @@ void keep_freed_buffers() {
   mallopt(M_TRIM_THRESHOLD, 24 * kMiB);
 }
 
-void prepare(const Config& config, const vmm::Backend& backend, Fd signals) {
+void prepare(const Config& config, const vmm::Choices& backends, Fd signals) {
   io::Loop loop;
   std::atomic<bool> cancelled = false;
   const io::Watch watch(loop, std::move(signals), [&] { cancelled = read_signal(watch.fd()) || cancelled; });
   io::Workers builder(loop, 1);
-  for (const TemplateConfig& settings : config.templates) {
+  for (size_t i = 0; i < backends.size(); ++i) {
+    const TemplateConfig& settings = config.templates[i];
     const auto show = [&](std::string_view step) {
       std::fputs(cat("template ", settings.name, ": ", printable(step), "\n").c_str(), stderr);
     };
     std::optional<Status> status;
     builder.run(
         [&] {
-          pool::prepare_template(config.cache_dir, settings, backend, {cancelled, show});
+          pool::prepare_template(config.cache_dir, settings, *backends[i].backend, {cancelled, show});
         },
         [&](const Status& result) { status = result; });
     loop.run_until([&] { return status.has_value(); });
@@ -128,20 +132,37 @@ void prepare(const Config& config, const vmm::Backend& backend, Fd signals) {
   }
 }
 
-void serve(const Config& config, const vmm::Backend& backend, Fd signals) {
+void log_choices(const Config& config, const vmm::Choices& backends) {
+  for (size_t i = 0; i < backends.size(); ++i) {
+    const auto& [backend, why] = backends[i];
+    log::info("back end chosen", {{"template", config.templates[i].name},
+                                  {"backend", backend->name()},
+                                  {"version", backend->version()},
+                                  {"isolation", backend->isolation()},
+                                  {"why", why.empty() ? "it was asked for" : why}});
+  }
+  if (const vmm::Backend& weakest = vmm::weakest(backends); weakest.isolation() == "emulated")
+    log::warning(weakest.caveat() + ". `sandpool doctor` says how to get either");
+}
+
+void print_templates(const Config& config, const vmm::Choices& backends) {
+  for (size_t i = 0; i < backends.size(); ++i) {
+    const TemplateConfig& one = config.templates[i];
+    std::puts(cat("template ", one.name, ": warm ", one.warm, one.warm_max > one.warm ? cat(" to ", one.warm_max) : "",
+                  ", max ", one.max, ", vcpus ", one.vcpus, ", memory ", format_size(one.memory), ", disk ",
+                  format_size(one.disk), ", back end ", backends[i].backend->name(), " (",
+                  backends[i].backend->isolation(), ")")
+                  .c_str());
+  }
+}
+
+void serve(const Config& config, const vmm::Choices& backends, Fd signals) {
   raise_descriptor_limit();
   keep_freed_buffers();
   io::Loop loop;
-  Server server(loop, config, backend);
-  log::info("listening", {{"socket", config.socket},
-                          {"version", SANDPOOL_VERSION},
-                          {"backend", backend.version()},
-                          {"isolation", backend.isolation()}});
-  if (backend.isolation() == "emulated") {
-    log::warning(
-        "guests are emulated, and emulation is not a hardware boundary: run hostile code only on KVM. `sandpool "
-        "doctor` says how to get it");
-  }
+  Server server(loop, config, backends);
+  log::info("listening", {{"socket", config.socket}, {"version", SANDPOOL_VERSION}});
+  log_choices(config, backends);
   const io::Watch watch(loop, std::move(signals), [&] {
     if (read_signal(watch.fd())) server.shut_down();
   });
@@ -161,20 +182,18 @@ int run_daemon(int argc, char** argv) {
     return app.exit(error) == 0 ? 0 : 2;
   }
   const Config config = configure(options);
+  if (options.survey) {
+    for (const vmm::Finding& finding : vmm::survey(config))
+      std::puts(cat(finding.check, "\t", finding.status, "\t", printable(finding.detail)).c_str());
+    return 0;
+  }
   if (options.check) {
-    vmm::make_backend(config);
-    for (const TemplateConfig& one : config.templates) {
-      std::puts(cat("template ", one.name, ": warm ", one.warm,
-                    one.warm_max > one.warm ? cat(" to ", one.warm_max) : "", ", max ", one.max, ", vcpus ", one.vcpus,
-                    ", memory ", format_size(one.memory), ", disk ", format_size(one.disk))
-                    .c_str());
-    }
+    print_templates(config, vmm::choose_backends(config));
     return 0;
   }
   Fd signals = take_signals();
   log::start(config.log_level, config.log_format);
-  const auto backend = vmm::make_backend(config);
-  (options.prepare ? prepare : serve)(config, *backend, std::move(signals));
+  (options.prepare ? prepare : serve)(config, vmm::choose_backends(config), std::move(signals));
   return 0;
 }
 

@@ -22,6 +22,9 @@ Map describe(const Latencies& latencies) {
 Map describe(const pool::Pool::Report& report) {
   const pool::PoolCounts& counts = report.counts;
   return {{"template", counts.name},
+          {"backend", report.backend->name()},
+          {"isolation", report.backend->isolation()},
+          {"shares_memory", report.snapshot != nullptr ? Value(report.snapshot->shares_memory()) : Value()},
           {"state", report.state},
           {"step", text_or_nil(report.step)},
           {"warm", counts.in(Phase::warm)},
@@ -58,7 +61,7 @@ void list(Request& request, Services& services) {
     sandboxes.emplace_back(Map{{"sandbox", lease->id},
                                {"template", lease->settings->name},
                                {"state", "running"},
-                               {"isolation", services.pool.backend().isolation()},
+                               {"isolation", lease->isolation},
                                {"detached", lease->terms.detached},
                                {"labels", protocol::to_value(lease->terms.labels)},
                                {"age_ms", protocol::to_value(elapsed(lease->began, now))},
@@ -76,8 +79,8 @@ void stats(Request& request, Services& services) {
   protocol::Array pools;
   for (const pool::Pool::Report& report : services.pool.reports()) pools.emplace_back(describe(report));
   request.reply({{"pools", std::move(pools)},
-                 {"backend", services.pool.backend().name()},
-                 {"isolation", services.pool.backend().isolation()},
+                 {"backend", services.pool.weakest_backend().name()},
+                 {"isolation", services.pool.weakest_backend().isolation()},
                  {"batching", services.config.batching},
                  {"connections", services.connections},
                  {"memory_budget_bytes", services.pool.memory_budget()},

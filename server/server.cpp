@@ -21,11 +21,11 @@ void turn_away(const Fd& socket, const Error& error) {
 
 }  // namespace
 
-Server::Server(io::Loop& loop, const Config& config, const vmm::Backend& backend)
+Server::Server(io::Loop& loop, const Config& config, const vmm::Choices& backends)
     : state_dir_(config.state_dir),
       listener_(std::in_place, loop, config.socket, config.socket_mode,
                 [this](Fd socket) { accept(std::move(socket)); }),
-      pool_(loop, config, backend, state_dir_.sandboxes()),
+      pool_(loop, config, backends, state_dir_.sandboxes()),
       leases_(loop, pool_, config.limits.ttl),
       services_{loop, config, pool_, leases_},
       hangups_(loop,

@@ -1,12 +1,130 @@
+#include "vmm/backends.h"
+
+#include <algorithm>
+#include <array>
+
 #include "core/text.h"
-#include "vmm/machine.h"
+#include "io/host.h"
+#include "vmm/cloud_hypervisor/backend.h"
+#include "vmm/firecracker/backend.h"
+#include "vmm/gvisor/backend.h"
 #include "vmm/qemu/backend.h"
 
 namespace sandpool::vmm {
+namespace {
 
-std::unique_ptr<Backend> make_backend(const Config& config) {
-  if (config.backend == "auto" || config.backend == "qemu") return qemu::make_backend(config.qemu);
-  throw Failure(Code::unsupported, cat("this version has no ", config.backend, " back end; use qemu or auto"));
+struct Kind {
+  std::string_view name;
+  std::unique_ptr<Backend> (*make)(const Config&);
+};
+
+/// `auto` takes the first that can run, as far as QEMU. Only one that has passed the conformance suite may come before.
+constexpr std::array kKinds{Kind{"firecracker", firecracker::make_backend},
+                            Kind{"cloud-hypervisor", cloud_hypervisor::make_backend}, Kind{"qemu", qemu::make_backend},
+                            Kind{"gvisor", gvisor::make_backend}};
+constexpr std::array<std::string_view, 3> kWeakestFirst{"emulated", "gvisor", "kvm"};
+
+const Kind& kind_named(std::string_view name) {
+  const auto* const found = std::ranges::find(kKinds, name, &Kind::name);
+  if (found == kKinds.end())
+    throw Failure(Code::bad_request, cat("there is no back end ", quote(name), "; ", suggest(name, backend_names())));
+  return *found;
+}
+
+std::string reason_to_emulate(const Config& config) {
+  return config.qemu_accel == "emulated" ? "qemu.accel is emulated; set it to auto" : io::kvm_problem();
+}
+
+Choice choose_automatically(const Config& config) {
+  const Kind& last = kind_named("qemu");
+  if (std::string reason = reason_to_emulate(config); !reason.empty()) return {last.make(config), "no KVM: " + reason};
+  std::vector<std::string> passed_over;
+  for (const Kind* kind = kKinds.begin(); kind <= &last; ++kind) {
+    try {
+      return {kind->make(config), passed_over.empty() ? "it is the first choice on KVM" : join(passed_over, ". ")};
+    } catch (const Failure& failure) {
+      passed_over.push_back(cat("not ", kind->name, ": ", failure.what()));
+    }
+  }
+  throw Failure(Code::unsupported, "no back end can run: " + join(passed_over, ". "));
+}
+
+const std::string& name_for(const Config& config, const TemplateConfig& settings) {
+  return settings.backend.empty() ? config.backend : settings.backend;
+}
+
+void require_isolation(const Config& config, const TemplateConfig& settings, const Backend& backend) {
+  const std::vector<std::string>& allowed = config.require_isolation;
+  if (allowed.empty() || std::ranges::count(allowed, backend.isolation()) > 0) return;
+  std::vector<std::string> remedies;
+  if (std::ranges::count(allowed, "gvisor") > 0) remedies.emplace_back("set backend = \"gvisor\"");
+  if (std::ranges::count(allowed, "kvm") > 0) {
+    const std::string reason = reason_to_emulate(config);
+    remedies.push_back(reason.empty() ? "set backend = \"auto\"" : cat("get KVM (", reason, ")"));
+  }
+  remedies.emplace_back("allow this isolation");
+  throw Failure(
+      Code::unsupported,
+      cat("template ", settings.name, " would run on ", backend.name(), " with the isolation ", backend.isolation(),
+          ", and require_isolation allows only ", join(allowed, ", "), "; ", join(remedies, ", or ")));
+}
+
+Finding examine(const Config& config, const Kind& kind, bool needed) {
+  try {
+    const auto backend = kind.make(config);
+    const std::string caveat = backend->isolation() == "emulated" ? "" : backend->caveat();
+    return {std::string(kind.name), "ok", cat(backend->version(), caveat.empty() ? "" : "; ", caveat)};
+  } catch (const Failure& failure) {
+    return {std::string(kind.name), needed ? "problem" : "unused", failure.what()};
+  }
+}
+
+}  // namespace
+
+Choice choose_backend(const Config& config, const std::string& name) {
+  return name == "auto" ? choose_automatically(config) : Choice{kind_named(name).make(config), ""};
+}
+
+Choices choose_backends(const Config& config) {
+  std::map<std::string, Choice> by_name;
+  Choices choices;
+  for (const TemplateConfig& settings : config.templates) {
+    const std::string& name = name_for(config, settings);
+    if (!by_name.contains(name)) by_name.emplace(name, choose_backend(config, name));
+    require_isolation(config, settings, *choices.emplace_back(by_name.at(name)).backend);
+  }
+  return choices;
+}
+
+const Backend& weakest(const Choices& choices) {
+  const auto rank = [](const Choice& choice) { return std::ranges::find(kWeakestFirst, choice.backend->isolation()); };
+  return *std::ranges::min_element(choices, {}, rank)->backend;
+}
+
+std::vector<Finding> survey(const Config& config) {
+  Finding choice{"backend", "ok", ""};
+  try {
+    const Choices choices = choose_backends(config);
+    std::vector<std::string> uses;
+    for (const Choice& one : choices) {
+      uses.push_back(cat(config.templates[uses.size()].name, " runs on ", one.backend->name(), " (",
+                         one.backend->isolation(), ")"));
+    }
+    const Backend& least = weakest(choices);
+    choice.detail = join(uses, ", ");
+    if (least.isolation() == "emulated") choice = {"backend", "warning", cat(choice.detail, "; ", least.caveat())};
+  } catch (const Failure& failure) {
+    choice = {"backend", "problem", failure.what()};
+  }
+  const std::string reason = reason_to_emulate(config);
+  std::vector<Finding> findings{reason.empty() ? Finding{"kvm", "ok", "guests can run behind a hardware boundary"}
+                                               : Finding{"kvm", choice.status == "ok" ? "unused" : "warning", reason}};
+  for (const Kind& kind : kKinds) {
+    const auto needs_it = [&](const TemplateConfig& settings) { return name_for(config, settings) == kind.name; };
+    findings.push_back(examine(config, kind, std::ranges::any_of(config.templates, needs_it)));
+  }
+  findings.push_back(std::move(choice));
+  return findings;
 }
 
 }  // namespace sandpool::vmm

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/config.h"
+#include "io/process.h"
 #include "io/workers.h"
 
 namespace sandpool::vmm {
@@ -18,7 +19,8 @@ struct Blueprint {
   uint64_t disk = 0;
   std::string root;
   std::string kernel;
-  std::string initramfs;
+  std::string initramfs;  ///< Holds the agent too.
+  std::string agent;
 };
 
 class Machine {
@@ -50,12 +52,19 @@ class Machine {
   virtual std::string last_words() = 0;
   /// The host process that holds the guest's memory, or 0.
   virtual int pid() const = 0;
+  /// Tells what the machine uses of the host. It may be called on any thread, and after the machine's end.
+  using Gauge = std::function<io::Usage()>;
+  virtual Gauge gauge() const {
+    return [pid = pid()] { return io::usage_of(pid); };
+  }
 };
 
 /// A saved machine, loaded and ready to be cloned any number of times. Clones cannot alter it.
 class Snapshot {
  public:
   virtual ~Snapshot() = default;
+  /// Otherwise each clone has a copy of all of it.
+  virtual bool shares_memory() const { return true; }
   /// The machine makes `folder`, and keeps all its files there.
   virtual std::unique_ptr<Machine> restore(Runtime runtime, const std::string& folder,
                                            Machine::Events events) const = 0;
@@ -70,6 +79,10 @@ class Backend {
   /// `kvm`, `gvisor` or `emulated`.
   virtual std::string_view isolation() const = 0;
   virtual std::string version() const = 0;
+  /// Whether a machine can do any of its work before `start`, so that spares are of use.
+  virtual bool starts_ahead() const { return true; }
+  /// What an operator should know of it, if anything.
+  virtual std::string caveat() const { return {}; }
   /// All that a snapshot depends on besides the guest's files: a snapshot is reused only while this stays the same.
   virtual std::string fingerprint(const Blueprint& blueprint) const = 0;
 
@@ -78,8 +91,5 @@ class Backend {
   /// Loads what `Machine::save` wrote. Blocks.
   virtual std::shared_ptr<const Snapshot> load(const Blueprint& blueprint, const std::string& folder) const = 0;
 };
-
-/// The back end that the configuration names. Throws a Failure that says what the host lacks.
-std::unique_ptr<Backend> make_backend(const Config& config);
 
 }  // namespace sandpool::vmm

@@ -62,6 +62,16 @@ Fd fixed_size_memory(const char* name, uint64_t size) {
   return file;
 }
 
+Fd reopen(const Fd& file) { return open_file(fd_path(file.get()), O_RDONLY); }
+Fd duplicate(const Fd& file) { return Fd(check(fcntl(file.get(), F_DUPFD_CLOEXEC, 3), "cannot copy a descriptor")); }
+std::string fd_path(int fd) { return cat("/proc/self/fd/", fd); }
+
+Fd create_sparse(const std::string& path, uint64_t size) {
+  Fd file = open_file(path, O_RDWR | O_CREAT | O_EXCL);
+  check(ftruncate(file.get(), static_cast<off_t>(size)), "cannot write", path);
+  return file;
+}
+
 void punch_zeros(const std::string& path) {
   static constexpr std::array<char, kPage> kZeros{};
   const Fd file = open_file(path, O_RDWR);
@@ -78,10 +88,16 @@ void punch_zeros(const std::string& path) {
   }
 }
 
+void keep_file(const std::string& from, const std::string& to, std::string_view name) {
+  const std::string path = cat(to, "/", name);
+  check(rename(cat(from, "/", name).c_str(), path.c_str()), "cannot keep", path);
+  punch_zeros(path);
+}
+
 void format_scratch(const std::string& path, uint64_t size) {
   const auto mke2fs = find_program("mke2fs");
   if (!mke2fs) throw Failure(Code::unsupported, "mke2fs is missing; install the Debian package e2fsprogs");
-  check(ftruncate(open_file(path, O_WRONLY | O_CREAT | O_EXCL).get(), static_cast<off_t>(size)), "cannot write", path);
+  create_sparse(path, size);
   // The disk never outlives its machine's memory, so it needs no journal and no spare superblocks.
   io::run_tool({.argv = {*mke2fs, "-q", "-t", "ext4", "-b", "4096", "-I", "256", "-i", "8192", "-m", "0", "-O",
                          "^has_journal,^resize_inode,sparse_super2", "-E",
@@ -98,6 +114,10 @@ void DiskCloner::clone_to(const std::string& path) const {
 
 OwnedFolder::OwnedFolder(std::string path) : path_(std::move(path)) {
   check(mkdir(path_.c_str(), 0700), "cannot make the folder", path_);
+}
+
+void OwnedFolder::link(std::string_view name, const std::string& target) const {
+  check(symlink(target.c_str(), (*this / name).c_str()), "cannot make", *this / name);
 }
 
 OwnedFolder::~OwnedFolder() {

@@ -87,6 +87,9 @@ class Runner {
       const protocol::Value stats = workers_.front().caller.ask("stats", deadline);
       check_template(plan_, stats);
       outcome_.isolation = printable(stats["isolation"].text());
+      for (const protocol::Value& pool : stats["pools"].items()) {
+        if (pool["template"].text() == plan_.template_name) outcome_.isolation = printable(pool["isolation"].text());
+      }
     } catch (const Fault& fault) {
       const std::string which = cat("connection ", workers_.size(), " of ", plan_.connections);
       if (fault.code == "no_answer")

@@ -9,6 +9,7 @@
 #include "client/cli/output.h"
 #include "core/config.h"
 #include "core/text.h"
+#include "io/child.h"
 #include "io/host.h"
 #include "io/process.h"
 
@@ -17,7 +18,7 @@ namespace {
 
 constexpr uint64_t kRoomNeeded = 2 * kGiB;
 
-/// `warning` means that sandpool runs, but worse or not yet; `problem` that it cannot.
+/// `warning` means that sandpool runs, but worse or not yet; `problem` that it cannot; `unused` that it need not.
 struct Finding {
   std::string status;
   std::string detail;
@@ -40,20 +41,19 @@ Finding check_io_uring() {
   return cause.empty() ? ok("available") : problem(cause);
 }
 
-Finding check_kvm(const Config& config) {
-  const std::string cause =
-      config.qemu.accel == "emulated" ? "qemu.accel is emulated; set it to auto" : io::kvm_problem();
-  if (cause.empty()) return ok("guests run behind a hardware boundary");
-  if (config.qemu.accel == "kvm") return problem(cause);
-  return warning("guests are emulated, which is slower and not a hardware boundary: " + cause);
-}
+using Findings = std::vector<std::pair<std::string, Finding>>;
 
-Finding check_qemu(const Config& config) {
-  const auto binary = find_program(config.qemu.binary);
-  if (!binary)
-    return problem(cat("cannot find ", quote(config.qemu.binary),
-                       "; install the Debian package qemu-system-x86, or set qemu.binary"));
-  return ok(io::qemu_version(*binary));
+/// Only the daemon's program knows the back ends.
+Findings check_backends(const std::string& config_file) {
+  io::Launch launch{{program_path("sandpoold"), "--survey"}, io::inherited_environment(), "."};
+  if (!config_file.empty()) launch.argv.insert(launch.argv.end(), {"--config", config_file});
+  Findings findings;
+  io::run_tool(launch, {.timeout = std::chrono::minutes(3), .on_line = [&](std::string_view line) {
+                          const auto parts = split(line, '\t');
+                          if (parts.size() == 3)
+                            findings.emplace_back(parts[0], Finding{std::string(parts[1]), std::string(parts[2])});
+                        }});
+  return findings;
 }
 
 Finding check_priority() {
@@ -102,11 +102,14 @@ Finding check_daemon(const std::string& socket) {
     Client client(socket);
     client.set_timeout(std::chrono::seconds(5));
     const protocol::Value stats = client.call("stats");
+    std::string detail = cat("sandpoold ", client.call("ping")["version"].text(), " answers at ", socket,
+                             ", with isolation ", stats["isolation"].text());
     for (const protocol::Value& pool : stats["pools"].items()) {
       if (pool["state"].text() == "failed") return problem(pool["last_failure"].text());
+      if (pool["shares_memory"] == protocol::Value(false))
+        detail += cat("; the memory of ", pool["template"].text(), " is copied for each sandbox");
     }
-    return ok(cat("sandpoold ", client.call("ping")["version"].text(), " answers at ", socket, ", with isolation ",
-                  stats["isolation"].text()));
+    return ok(detail);
   } catch (const Failure& failure) {
     return warning(failure.what());
   }
@@ -116,34 +119,38 @@ Finding check_daemon(const std::string& socket) {
 
 int doctor(const Options& options) {
   Config config;
-  const std::vector<std::pair<std::string, std::function<Finding()>>> checks{
-      {"config",
-       [&] {
-         config = load_config(options.config);
-         const std::string file = options.config.empty() ? default_config_file() : options.config;
-         return ok(access(file.c_str(), F_OK) == 0 ? file : cat("the defaults, as there is no ", file));
-       }},
-      {"kernel", check_kernel},
-      {"io_uring", check_io_uring},
-      {"kvm", [&] { return check_kvm(config); }},
-      {"qemu", [&] { return check_qemu(config); }},
-      {"priority", check_priority},
-      {"tools", check_tools},
-      {"agent", check_agent},
-      {"cache", [&] { return check_folder(config.cache_dir, "cache_dir"); }},
-      {"state", [&] { return check_folder(config.state_dir, "state_dir"); }},
-      {"daemon", [&] { return check_daemon(options.socket.empty() ? config.socket : options.socket); }},
+  Findings all;
+  const auto examine = [&](const char* name, const std::function<Finding()>& check) {
+    try {
+      all.emplace_back(name, check());
+    } catch (const Failure& failure) {
+      all.emplace_back(name, problem(failure.what()));
+    }
   };
+  examine("config", [&] {
+    config = load_config(options.config);
+    const std::string file = options.config.empty() ? default_config_file() : options.config;
+    return ok(access(file.c_str(), F_OK) == 0 ? file : cat("the defaults, as there is no ", file));
+  });
+  const bool readable = all.back().second.status == "ok";
+  examine("kernel", check_kernel);
+  examine("io_uring", check_io_uring);
+  try {
+    for (auto& finding : check_backends(readable ? options.config : "/dev/null")) all.push_back(std::move(finding));
+  } catch (const Failure& failure) {
+    all.emplace_back("backend", problem(failure.what()));
+  }
+  examine("priority", check_priority);
+  examine("tools", check_tools);
+  examine("agent", check_agent);
+  examine("cache", [&] { return check_folder(config.cache_dir, "cache_dir"); });
+  examine("state", [&] { return check_folder(config.state_dir, "state_dir"); });
+  examine("daemon", [&] { return check_daemon(options.socket.empty() ? config.socket : options.socket); });
+
   bool healthy = true;
   protocol::Array findings;
   std::vector<std::vector<std::string>> rows{{"CHECK", "STATUS", "DETAIL"}};
-  for (const auto& [name, examine] : checks) {
-    Finding finding;
-    try {
-      finding = examine();
-    } catch (const Failure& failure) {
-      finding = problem(failure.what());
-    }
+  for (const auto& [name, finding] : all) {
     healthy = healthy && finding.status != "problem";
     findings.emplace_back(protocol::Map{{"check", name}, {"status", finding.status}, {"detail", finding.detail}});
     rows.push_back({name, finding.status, finding.detail});

@@ -12,6 +12,10 @@ std::string seconds(uint64_t microseconds) {
 }
 
 // No label needs escaping: each is a fixed word, or a template's name, which has only letters, digits, _, - and dots.
+std::string backend_labels(const Value& stats) {
+  return cat("backend=\"", stats["backend"].text(), "\",isolation=\"", stats["isolation"].text(), "\"");
+}
+
 class Exposition {
  public:
   explicit Exposition(const Value& stats) : stats_(stats) {}
@@ -32,6 +36,9 @@ class Exposition {
       for (const char* phase : {"spare", "starting", "warm", "leased", "stopping"})
         sample("machines", cat(label(pool), ",phase=\"", phase, "\""), cat(pool[phase].number()));
     }
+    declare("template_info", "gauge", "Each template's back end.");
+    for (const Value& pool : stats_["pools"].items())
+      sample("template_info", cat(label(pool), ",", backend_labels(pool)), "1");
     declare("template_ready", "gauge", "Whether the template has been built.");
     for (const Value& pool : stats_["pools"].items())
       sample("template_ready", label(pool), pool["state"].text() == "ready" ? "1" : "0");
@@ -72,8 +79,7 @@ class Exposition {
 
 std::string prometheus_text(const Value& stats) {
   Exposition out(stats);
-  out.of_daemon("info", "The daemon's back end.",
-                cat("backend=\"", stats["backend"].text(), "\",isolation=\"", stats["isolation"].text(), "\""), "1");
+  out.of_daemon("info", "The back end with the weakest isolation.", backend_labels(stats), "1");
   out.of_daemon("uptime_seconds", "Time since the daemon started.", "", seconds(stats["uptime_ms"].number() * 1000));
   out.of_daemon("connections", "Open connections.", "", cat(stats["connections"].number()));
   out.of_daemon("daemon_memory_bytes", "The daemon's private memory.", "", cat(stats["daemon_memory_bytes"].number()));

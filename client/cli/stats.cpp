@@ -59,6 +59,10 @@ void print_stats(const Value& stats) {
       for (const char* rank : {"p50", "p90", "p99", "max"})
         times.back().push_back(latency[rank].is_nil() ? "-" : microseconds(latency[rank].number()));
     }
+    if (pool["backend"] != stats["backend"])
+      notes.push_back(cat(name, " runs on ", pool["backend"].text(), ", with isolation ", pool["isolation"].text()));
+    if (pool["shares_memory"] == Value(false))
+      notes.push_back(cat(name, "'s memory is copied for each sandbox, not shared"));
     if (!pool["step"].is_nil()) notes.push_back(cat(name, " is being built: ", pool["step"].text()));
     if (!pool["last_failure"].is_nil()) notes.push_back(cat(name, " last failed with: ", pool["last_failure"].text()));
   }

@@ -69,7 +69,9 @@ TEST_CASE_METHOD(Rig, "bulk input that is not all read ends nothing else") {
   CHECK(output("head -c 300000 | wc -c", input) == "300000\n");
   CHECK(output("exec <&-; sleep 0.2; echo closed", input) == "closed\n");
   CHECK(output("wc -c", input) == cat(10 * kMiB, "\n"));
-  CHECK(eventually([&] { return std::stoull(output("awk '/RssAnon/ {print $2}' /proc/1/status")) < 3 * kKiB; }));
+  const std::string figure =
+      has_own_kernel() ? "/RssAnon/ {print $2}' /proc/1/status" : "/AnonPages/ {print $2}' /proc/meminfo";
+  CHECK(eventually([&] { return std::stoull(output("awk '" + figure)) < (has_own_kernel() ? 3 : 6) * kKiB; }));
 }
 
 TEST_CASE_METHOD(Rig, "a chatty command's lines are all delivered while it still runs") {

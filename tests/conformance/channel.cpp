@@ -65,11 +65,10 @@ class CuttingMachine final : public vmm::Machine {
 };
 
 TEST_CASE("a stream resumes without loss after cuts in the middle of frames") {
-  require_backend();
+  const auto backend = require_backend();
   const bool lane = GENERATE(false, true);
-  const Config config{.backend = backend_under_test()};
+  const Config config;
   const std::atomic<bool> never = false;
-  const auto backend = vmm::make_backend(config);
   const pool::Template source =
       pool::prepare_template(config.cache_dir, {}, *backend, {never, [](std::string_view /*step*/) {}});
 

@@ -9,7 +9,7 @@ struct Terminal : Rig {
   std::string bash(const std::string& script) {
     io::Launch launch{
         {"/bin/bash", "-c", cat("PATH=\"$0:$PATH\" SANDPOOL_SOCKET=$1; export SANDPOOL_SOCKET; ", script, "\ntrue"),
-         parent_path(program("sandpool")), daemon().socket()},
+         parent_path(program_path("sandpool")), daemon().socket()},
         io::inherited_environment(),
         work.path()};
     return io::run_tool(launch, {std::chrono::minutes(3)});
@@ -68,11 +68,12 @@ TEST_CASE_METHOD(Terminal, "the CLI explains itself and its own failures") {
   CHECK_THAT(bash("sandpool release --json sb-0"),
              Contains(R"("failed":[{"sandbox":"sb-0","error":{"code":"not_found")"));
   CHECK_THAT(bash("sandpool acquire >/dev/full; sandpool ls --json"), Contains(R"({"sandboxes":[]})"));
-  CHECK_THAT(bash("sandpoold --config /dev/null --check --backend gvisor; echo $?"),
-             Contains("no gvisor") && Contains("\n1\n"));
+  CHECK_THAT(bash("sandpoold --config /dev/null --check --backend kvm; echo $?"),
+             Contains("firecracker") && Contains("\n2\n"));
   CHECK_THAT(bash("sandpool ls --socket nowhere"), Contains("start sandpoold"));
   CHECK_THAT(bash("sandpool doctor --json"), Contains(R"({"check":"daemon","status":"ok")"));
-  CHECK_THAT(bash("echo 'qemu.binary = \"/nowhere\"' > c.toml; sandpool doctor --config c.toml; echo $?"),
+  CHECK_THAT(bash("printf '%s\\n' 'backend = \"qemu\"' 'qemu.binary = \"/nowhere\"' > c.toml; sandpool doctor --config "
+                  "c.toml; echo $?"),
              Contains("install the Debian package") && Contains("\n1\n"));
   CHECK_THAT(bash("echo 'sockte = 1' > c.toml; sandpoold --config c.toml; echo $?"),
              Contains("c.toml:1: sockte: unknown key") && Contains("\n1\n"));

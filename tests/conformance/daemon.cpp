@@ -8,7 +8,7 @@ namespace {
 
 std::string start_another(const std::string& socket, const std::string& state) {
   return refusal([&] {
-    io::run_tool({{program("sandpoold"), "--socket", socket, "--state-dir", state}, io::inherited_environment()});
+    io::run_tool({{program_path("sandpoold"), "--socket", socket, "--state-dir", state}, io::inherited_environment()});
   });
 }
 
@@ -39,7 +39,7 @@ TEST_CASE("the log is structured and warns of emulation") {
 TEST_CASE_METHOD(Rig, "a dead warm or spare machine is replaced") {
   const std::vector<pid_t> first = daemon().machines();
   for (const pid_t pid : first) kill(pid, SIGKILL);
-  CHECK(eventually([&] { return daemon().count("failures") == 2; }));
+  CHECK(eventually([&] { return daemon().count("failures") == first.size(); }));
   REQUIRE(daemon().settle());
   for (const pid_t pid : daemon().machines()) CHECK(std::ranges::count(first, pid) == 0);
   CHECK_THAT(client().call("stats")["pools"].items().at(0)["last_failure"].text(), Contains("SIGKILL"));

@@ -11,7 +11,7 @@ TEST_CASE_METHOD(Rig, "the default template has Python and the usual tools") {
   CHECK(output("python3 -c 'print(len(\"é\"), \"é\")'; printf é | LANG=C.UTF-8 wc -m") == "1 é\n1\n");
   CHECK(output("python3 -c 'import socket; s = socket.create_server((socket.gethostname(), 0)); "
                "socket.create_connection(s.getsockname()); print(1)'") == "1\n");
-  CHECK(output("ip route").empty());
+  CHECK(output("ip route | grep -v 'dev lo' || true").empty());
 }
 
 TEST_CASE_METHOD(Rig, "output is exactly the bytes that were written") {
@@ -144,11 +144,22 @@ TEST_CASE_METHOD(Rig, "the agent outlives a command that exhausts memory") {
   CHECK(output("echo alive") == "alive\n");
 }
 
+TEST_CASE_METHOD(Rig, "a command that creeps up to the memory limit is ended and its neighbour is not") {
+  const auto neighbour = start("echo up; exec cat", {{"stdin_open", true}});
+  // Each step reads a file, so the kernel always finds something to drop, and sees no need to kill.
+  const ExecResult result = sh(R"(exec python3 -c 'import sys, time
+held = [b"x" * (130 << 20)]
+while True: held.append(b"x" * (1 << 20)); open(sys.executable, "rb").read(1 << 20); time.sleep(0.02)')");
+  CHECK(result.oom_killed);
+  client().call("send", {{"request", neighbour}, {"eof", true}});
+  CHECK(client().wait(neighbour)["exit_code"].number() == 0);
+}
+
 TEST_CASE_METHOD(Rig, "the agent outlives a fork bomb and a wrecked root") {
   CHECK(
       sh("bomb() { while :; do bomb & done; }; (bomb) 2>/dev/null; exec sleep 500", {{"timeout_ms", 3000}}).exit_code !=
       0);
-  sh("kill -KILL -1; kill -KILL 1; kill -TERM 1; rmdir /sys/fs/cgroup/commands/*/");
+  sh(cat("kill -KILL -1; kill -TERM 1; rmdir /sys/fs/cgroup/commands/*/; ", has_own_kernel() ? "kill -KILL 1" : ""));
   CHECK(output("echo alive") == "alive\n");
   sh("rm -rf /etc /dev/null /usr/bin /root");
   CHECK(call("exec", {{"argv", Array{"ls"}}})["exit_code"].number() == 127);
@@ -156,15 +167,17 @@ TEST_CASE_METHOD(Rig, "the agent outlives a fork bomb and a wrecked root") {
   CHECK(client().read_file(box(), "/note") == "still here");
 }
 
-TEST_CASE_METHOD(Rig, "a guest that crashes is reported as lost") {
-  const Error error = error_of([&] { sh("echo c > /proc/sysrq-trigger"); });
+TEST_CASE("a guest that crashes is reported as lost") {
+  if (!has_own_kernel()) skip("the guest has no kernel of its own to crash");
+  Rig rig;
+  const Error error = error_of([&] { rig.sh("echo c > /proc/sysrq-trigger"); });
   CHECK(error.code == Code::sandbox_lost);
   CHECK(error.may_have_started == true);
   CHECK_THAT(error.message, Contains("Kernel panic"));
-  const Error later = error_of([&] { sh("true"); });
+  const Error later = error_of([&] { rig.sh("true"); });
   CHECK(later.code == Code::sandbox_lost);
   CHECK(later.may_have_started == false);
-  client().release(box());
+  rig.client().release(rig.box());
 }
 
 }  // namespace

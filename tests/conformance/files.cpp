@@ -115,7 +115,7 @@ TEST_CASE_METHOD(Rig, "a file error names its cause and cannot hang the agent") 
     CHECK_THAT(read(path), Contains("not a regular file"));
     CHECK_THAT(write(path), Contains("not a regular file"));
   }
-  CHECK_THAT(write("/proc/sys/vm/swappiness"), Contains("use a command"));
+  CHECK_THAT(write("/proc/sys/vm/swappiness"), Contains(has_own_kernel() ? "use a command" : "permission_denied"));
   CHECK_THAT(write("loop"), Contains("Too many levels"));
   CHECK_THAT(write("no/folder", {{"parents", false}}), Contains("not_found"));
   CHECK_THAT(write("/etc/passwd", {{"user", "user"}}), Contains("permission_denied"));
@@ -139,6 +139,8 @@ TEST_CASE_METHOD(Rig, "a tree of any depth is removed without following links or
             python3 -c 'import os
 for _ in range(2500): os.mkdir("d"); os.chdir("d")')");
   call("remove", {{"path", "tree"}, {"recursive", true}});
+  CHECK(output("ls; ls kept") == "kept\nf\n");
+  if (!has_own_kernel()) return;  // nothing can be mounted
   output("mkdir -p outer/mounted; mount --bind kept outer/mounted");
   CHECK(error_of([&] { call("remove", {{"path", "outer"}, {"recursive", true}}); }).errno_name == "EBUSY");
   CHECK(output("ls; ls kept") == "kept\nouter\nf\n");

@@ -4,13 +4,27 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-#include <filesystem>
+#include <fstream>
 
 #include "io/host.h"
 #include "io/unix_socket.h"
-#include "vmm/machine.h"
 
 namespace sandpool::testing {
+namespace {
+
+/// The processes for which it has a pidfd.
+std::set<pid_t> watched_by(pid_t watcher) {
+  std::set<pid_t> watched;
+  for (const std::string& fd : names_in(cat("/proc/", watcher, "/fdinfo"))) {
+    std::ifstream info(cat("/proc/", watcher, "/fdinfo/", fd));
+    for (std::string line; std::getline(info, line);) {
+      if (line.starts_with("Pid:")) watched.insert(std::stoi(line.substr(4)));
+    }
+  }
+  return watched;
+}
+
+}  // namespace
 
 void skip(const std::string& reason) {
   std::puts(("skipped: " + reason).c_str());
@@ -18,14 +32,16 @@ void skip(const std::string& reason) {
   std::_Exit(77);
 }
 
-void require_backend() {
+std::shared_ptr<const vmm::Backend> require_backend(const std::string& name) {
   if (const std::string problem = io::io_uring_problem(); !problem.empty()) skip(problem);
   try {
-    vmm::make_backend({.backend = backend_under_test()});
+    return vmm::choose_backend({}, name).backend;
   } catch (const Failure& failure) {
     skip(failure.what());
   }
 }
+
+bool has_own_kernel() { return require_backend()->isolation() != "gvisor"; }
 
 Map shell(const std::string& script, Map more) {
   more.emplace_back("argv", Array{"sh", "-c", script});
@@ -68,16 +84,9 @@ size_t Rig::await_machines() {
   const Value stats = daemon().connect().call("stats");
   for (const Value& pool : stats["pools"].items()) expected += pool["warm"].number() + pool["spare"].number();
   CHECK(eventually([&] {
-    size_t watched = 0;
-    for (const std::string& fd : names_in(cat("/proc/", daemon().pid(), "/fd"))) {
-      std::error_code closed;
-      watched +=
-          std::filesystem::read_symlink(cat("/proc/", daemon().pid(), "/fd/", fd), closed).string().find("pidfd") !=
-                  std::string::npos
-              ? 1
-              : 0;
-    }
-    return watched == expected && daemon().machines().size() == expected;
+    const std::vector<pid_t> machines = daemon().machines();
+    return machines.size() == expected &&
+           std::ranges::includes(watched_by(daemon().pid()), std::set(machines.begin(), machines.end()));
   }));
   return expected;
 }

@@ -3,6 +3,7 @@
 
 #include "tests/support/checks.h"
 #include "tests/support/daemon.h"
+#include "vmm/backends.h"
 
 namespace sandpool::testing {
 
@@ -14,8 +15,10 @@ using protocol::Value;
 
 /// Ends the test program with the code that CTest reports as a skip.
 [[noreturn]] void skip(const std::string& reason);
-/// Skips if the back end under test cannot run here.
-void require_backend();
+/// Skips if it cannot run here.
+std::shared_ptr<const vmm::Backend> require_backend(const std::string& name = backend_under_test());
+/// Whether the guests under test run Linux.
+bool has_own_kernel();
 
 Map shell(const std::string& script, Map more = {});
 

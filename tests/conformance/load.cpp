@@ -9,7 +9,7 @@ std::string bash(const std::string& socket, const std::string& script) {
   const TempFolder work;
   return io::run_tool({{"/bin/bash", "-c",
                         cat(R"(export SANDPOOL_SOCKET=$1; load() { "$0" "$@"; echo "exit $?"; }; )", script, "\ntrue"),
-                        program("sandpool-load"), socket},
+                        program_path("sandpool-load"), socket},
                        io::inherited_environment(),
                        work.path()},
                       {std::chrono::minutes(3)});

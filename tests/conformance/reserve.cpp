@@ -35,6 +35,7 @@ TEST_CASE("the reserve gives way when leased sandboxes use up the memory budget"
 }
 
 TEST_CASE("an empty pool gives its caller a VMM that was started ahead") {
+  if (!require_backend()->starts_ahead()) skip("this back end starts nothing ahead");
   Rig rig("templates.default.warm = 0");
   REQUIRE(eventually([&] { return rig.daemon().machines().size() == 1; }));
   const pid_t spare = rig.daemon().machines().at(0);

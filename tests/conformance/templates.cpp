@@ -65,7 +65,7 @@ TEST_CASE_METHOD(FreshCache, "a changed agent makes a new snapshot") {
   make_folders(parent_path(agent), 0700);
   make_folders(copy / "bin", 0700);
   std::filesystem::copy(parent_path(libexec_path("sandpool-agent")), parent_path(agent));
-  std::filesystem::copy(program("sandpoold"), copy / "bin");
+  std::filesystem::copy(program_path("sandpoold"), copy / "bin");
   write_text(copy / "config.toml", "templates.default.warmup = []");
   for (const size_t expected : {1, 2}) {
     io::run_tool({{copy / "bin/sandpoold", "--prepare", "--config", copy / "config.toml", "--backend",
@@ -78,10 +78,11 @@ TEST_CASE_METHOD(FreshCache, "a changed agent makes a new snapshot") {
 }
 
 TEST_CASE_METHOD(FreshCache, "an interrupted build leaves nothing that looks finished") {
-  Daemon daemon("templates.default = {warm = 0, warmup = []}", option());
+  Daemon daemon("templates.default = {warm = 0, warmup = ['sleep 500']}", option());
   const auto await_boot = [&] {
     REQUIRE(eventually([&] {
-      return daemon.connect().call("stats")["pools"].items().at(0)["step"] == Value("booting") && !snapshots().empty();
+      const Value step = daemon.connect().call("stats")["pools"].items().at(0)["step"];
+      return (step == Value("booting") || step == Value("warming up")) && !snapshots().empty();
     }));
   };
   await_boot();
@@ -93,6 +94,7 @@ TEST_CASE_METHOD(FreshCache, "an interrupted build leaves nothing that looks fin
   daemon.stop(SIGKILL);
   CHECK_THAT(snapshots().at(0), Contains(".partial"));
 
+  write_text(daemon.folder() / "config.toml", "templates.default = {warm = 0, warmup = []}");
   daemon.start();
   CHECK(daemon.connect().call("run", shell("echo built"))["stdout"].text() == "built\n");
   REQUIRE(snapshots().size() == 1);

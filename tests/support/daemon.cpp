@@ -26,10 +26,6 @@ TempFolder::~TempFolder() {
   fs::remove_all(path_, ignored);
 }
 
-std::string program(std::string_view name) {
-  return fs::read_symlink("/proc/self/exe").parent_path().parent_path() / "bin" / name;
-}
-
 bool eventually(const std::function<bool()>& condition, Millis limit) {
   for (const TimePoint deadline = Clock::now() + limit; !condition(); std::this_thread::sleep_for(Millis(10))) {
     if (Clock::now() > deadline) return false;
@@ -56,7 +52,7 @@ Daemon::Daemon(const std::string& config, std::vector<std::string> options) : op
 
 void Daemon::start() {
   const Fd log_file = open_file(folder_ / "log", O_WRONLY | O_CREAT | O_APPEND);
-  io::Launch launch{.argv = {program("sandpoold"), "--config", folder_ / "config.toml", "--socket", socket(),
+  io::Launch launch{.argv = {program_path("sandpoold"), "--config", folder_ / "config.toml", "--socket", socket(),
                              "--state-dir", folder_ / "state", "--backend", backend_under_test()},
                     .env = io::inherited_environment(),
                     .fds = {-1, log_file.get(), log_file.get()}};

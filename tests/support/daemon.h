@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "client/client.h"
+#include "core/paths.h"
 #include "io/child.h"
 
 namespace sandpool::testing {
@@ -22,8 +23,6 @@ class TempFolder {
   std::string path_;
 };
 
-/// A program that was built beside this one.
-std::string program(std::string_view name);
 /// Polls. The limit only ends a test that has already failed; nothing is timed by it.
 bool eventually(const std::function<bool()>& condition, Millis limit = std::chrono::seconds(90));
 std::vector<std::string> names_in(const std::string& folder);

@@ -2,6 +2,8 @@
 
 #include "core/text.h"
 #include "protocol/guest.h"
+#include "vmm/kernel.h"
+#include "vmm/storage.h"
 
 namespace sandpool::vmm::qemu {
 namespace {
@@ -12,8 +14,6 @@ void add(Arguments& out, const char* option, std::string value) {
   out.emplace_back(option);
   out.push_back(std::move(value));
 }
-
-std::string fd_path(int fd) { return cat("/proc/self/fd/", fd); }
 
 void add_disk(Arguments& out, std::string_view name, const std::string& source, std::string_view more = "") {
   add(out, "-blockdev", cat("node-name=", name, ",", source));
@@ -35,7 +35,6 @@ void add_devices(Arguments& out) {
   add_disk(out, protocol::guest::kLaneSerial,
            cat("driver=file,locking=off,cache.no-flush=on,filename=", fd_path(kLaneFd)), kLargeRequests);
   // A snapshot fixes the set of devices but not what is behind them. These two hold places, and lead nowhere.
-
   add_disk(out, "workspace", "driver=null-co,read-zeroes=on,read-only=on,size=4096");
   add(out, "-netdev", "hubport,id=network,hubid=0");
   add(out, "-device", "virtio-net-device,netdev=network");
@@ -47,7 +46,7 @@ Arguments common_arguments(const Setup& setup, const Blueprint& blueprint, bool 
   // One IOAPIC leaves room for 8 devices; the empty places of a second cost memory and time in every clone.
   add(out, "-machine", "microvm,memory-backend=ram,acpi=on,pit=on,pic=on,rtc=on,pcie=off,usb=off,ioapic2=off");
   add(out, "-accel", setup.kvm ? "kvm" : "tcg,tb-size=256");
-  add(out, "-cpu", setup.kvm ? "host" : "qemu64,+arat");
+  add(out, "-cpu", setup.kvm ? "host,-vmx,-svm" : "qemu64,+arat");
   add(out, "-smp", cat(blueprint.vcpus));
   add(out, "-m", cat(blueprint.memory / kMiB, "M"));
   add(out, "-object",
@@ -63,10 +62,7 @@ Arguments common_arguments(const Setup& setup, const Blueprint& blueprint, bool 
 }
 
 std::string kernel_options(const Setup& setup, uint64_t tsc_khz) {
-  std::string options =
-      "console=ttyS0 quiet panic=-1 reboot=t pci=off nowatchdog audit=0 psi=0 lsm=landlock cryptomgr.notests "
-      // Each page that a clone touches becomes private, so the kernel should touch no more than it must.
-      "transparent_hugepage=never init_on_alloc=0";
+  std::string options = cat(kKernelOptions, " reboot=t pci=off");
   if (setup.kvm) return options;
   // The emulator caches translated code by address, and timing loops are unreliable in it.
   return cat(options,

@@ -20,9 +20,6 @@ inline constexpr int kStateFd = 8;      ///< A clone's.
 inline constexpr int kKernelFd = 8;     ///< A booting machine's.
 inline constexpr int kInitramfsFd = 9;  ///< Likewise.
 
-/// In the machine's folder.
-inline constexpr std::string_view kScratchFile = "scratch";
-
 std::vector<std::string> boot_arguments(const Setup& setup, const Blueprint& blueprint, uint64_t tsc_khz);
 std::vector<std::string> restore_arguments(const Setup& setup, const Blueprint& blueprint);
 

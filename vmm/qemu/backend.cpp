@@ -2,19 +2,18 @@
 
 #include <fcntl.h>
 #include <sys/prctl.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 #include "core/text.h"
 #include "io/host.h"
+#include "vmm/program.h"
 #include "vmm/qemu/arguments.h"
 #include "vmm/qemu/machine.h"
 
 namespace sandpool::vmm::qemu {
 namespace {
 
-/// A descriptor with a file position of its own.
-Fd reopen(const Fd& file) { return open_file(cat("/proc/self/fd/", file.get()), O_RDONLY); }
+constexpr Requirement kQemu{"qemu", "qemu-system-x86_64", "QEMU emulator version ", "7.2",
+                            "install the Debian package qemu-system-x86"};
 
 class QemuSnapshot final : public Snapshot, public std::enable_shared_from_this<QemuSnapshot> {
  public:
@@ -30,7 +29,9 @@ class QemuSnapshot final : public Snapshot, public std::enable_shared_from_this<
     const auto prepare = [self = shared_from_this()](const OwnedFolder& own) {
       self->scratch_.clone_to(own / kScratchFile);
       QemuMachine::Recipe recipe{self->argv_};
-      for (const Fd* file : {&self->memory_, &self->root_, &self->state_}) recipe.files.push_back(reopen(*file));
+      recipe.files[kMemoryFd] = reopen(self->memory_);
+      recipe.files[kRootFd] = reopen(self->root_);
+      recipe.files[kStateFd] = reopen(self->state_);
       return recipe;
     };
     return std::make_unique<QemuMachine>(runtime, folder, QemuMachine::Origin::snapshot, prepare, std::move(events));
@@ -46,17 +47,20 @@ class QemuSnapshot final : public Snapshot, public std::enable_shared_from_this<
 
 class QemuBackend final : public Backend {
  public:
-  QemuBackend(Setup setup, std::string version) : setup_(std::move(setup)), version_(std::move(version)) {}
+  QemuBackend(Program program, bool kvm) : program_(std::move(program)), setup_{program_.path, kvm} {}
 
   std::string_view name() const override { return "qemu"; }
   std::string_view isolation() const override { return setup_.kvm ? "kvm" : "emulated"; }
-  std::string version() const override { return version_; }
+  std::string version() const override { return program_.version; }
+
+  std::string caveat() const override {
+    if (setup_.kvm) return {};
+    return "guests are emulated, which is slow and not a hardware boundary: run hostile code on KVM, or without KVM on "
+           "gVisor (backend = \"gvisor\")";
+  }
 
   std::string fingerprint(const Blueprint& blueprint) const override {
-    struct stat binary {};
-    check(stat(setup_.binary.c_str(), &binary), "cannot find", setup_.binary);
-    return cat(version_, " ", binary.st_size, " ", binary.st_mtime, "\n", io::cpu_identity(),
-               join(boot_arguments(setup_, blueprint, 0), " "), "\ndisk ", blueprint.disk);
+    return cat(program_.fingerprint(), join(boot_arguments(setup_, blueprint, 0), " "), "\ndisk ", blueprint.disk);
   }
 
   std::unique_ptr<Machine> boot(Runtime runtime, const Blueprint& blueprint, const std::string& folder,
@@ -64,11 +68,10 @@ class QemuBackend final : public Backend {
     const auto prepare = [setup = setup_, blueprint](const OwnedFolder& own) {
       format_scratch(own / kScratchFile, blueprint.disk);
       QemuMachine::Recipe recipe{boot_arguments(setup, blueprint, setup.kvm ? 0 : io::measure_tsc_khz())};
-      const Fd& memory = recipe.files.emplace_back(open_file(own / kMemoryFile, O_RDWR | O_CREAT | O_EXCL));
-      check(ftruncate(memory.get(), static_cast<off_t>(blueprint.memory)), "cannot write", own / kMemoryFile);
-      for (const std::string& path : {blueprint.root, blueprint.kernel, blueprint.initramfs}) {
-        recipe.files.push_back(open_file(path, O_RDONLY));
-      }
+      recipe.files[kMemoryFd] = create_sparse(own / kMemoryFile, blueprint.memory);
+      recipe.files[kRootFd] = open_file(blueprint.root, O_RDONLY);
+      recipe.files[kKernelFd] = open_file(blueprint.kernel, O_RDONLY);
+      recipe.files[kInitramfsFd] = open_file(blueprint.initramfs, O_RDONLY);
       return recipe;
     };
     return std::make_unique<QemuMachine>(runtime, folder, QemuMachine::Origin::boot, prepare, std::move(events));
@@ -79,24 +82,21 @@ class QemuBackend final : public Backend {
   }
 
  private:
+  Program program_;
   Setup setup_;
-  std::string version_;
 };
 
 }  // namespace
 
-std::unique_ptr<Backend> make_backend(const QemuConfig& config) {
-  const auto binary = find_program(config.binary);
-  if (!binary) {
-    throw Failure(Code::unsupported, cat("cannot find the program ", quote(config.binary),
-                                         "; install the Debian package qemu-system-x86, or set qemu.binary"));
-  }
+std::unique_ptr<Backend> make_backend(const Config& config) {
+  Program program = find_vmm(config, kQemu);
   // Children inherit this. Huge pages would round each of QEMU's small heaps and stacks up to 2 MiB.
   prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0);
-  const bool try_kvm = config.accel != "emulated";
+  const bool try_kvm = config.qemu_accel != "emulated";
   const std::string problem = try_kvm ? io::kvm_problem() : "";
-  if (config.accel == "kvm" && !problem.empty()) throw Failure(Code::unsupported, "qemu.accel is kvm, but " + problem);
-  return std::make_unique<QemuBackend>(Setup{*binary, try_kvm && problem.empty()}, io::qemu_version(*binary));
+  if (config.qemu_accel == "kvm" && !problem.empty())
+    throw Failure(Code::unsupported, "qemu.accel is kvm, but " + problem);
+  return std::make_unique<QemuBackend>(std::move(program), try_kvm && problem.empty());
 }
 
 }  // namespace sandpool::vmm::qemu

@@ -5,6 +5,6 @@
 
 namespace sandpool::vmm::qemu {
 
-std::unique_ptr<Backend> make_backend(const QemuConfig& config);
+std::unique_ptr<Backend> make_backend(const Config& config);
 
 }  // namespace sandpool::vmm::qemu

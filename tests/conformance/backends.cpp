@@ -1,0 +1,96 @@
+// What differs between back ends, and what the daemon says of it.
+#include <fcntl.h>
+#include <unistd.h>
+
+#include "tests/conformance/fixture.h"
+
+namespace sandpool::testing {
+namespace {
+
+pid_t host_pid(Rig& rig) {
+  rig.box();
+  return static_cast<pid_t>(rig.client().call("list")["sandboxes"].items().at(0)["host_pid"].number());
+}
+
+TEST_CASE_METHOD(Rig, "stats say truly whether a clone shares its template's memory") {
+  const std::string maps = read_text(cat("/proc/", host_pid(*this), "/maps"));
+  bool mapped_privately = false;
+  for (const std::string_view line : split(maps, '\n')) {
+    if (line.find("/memfd:sandpool-memory") == std::string_view::npos) continue;
+    mapped_privately = true;
+    CHECK_THAT(std::string(line), Contains(" rw-p "));
+  }
+  const Value pool = client().call("stats")["pools"].items().at(0);
+  CHECK(pool["backend"].text() == require_backend()->name());
+  CHECK(pool["shares_memory"].flag() == mapped_privately);
+  CHECK(client().call("list")["sandboxes"].items().at(0)["memory_bytes"].number() < 64 * kMiB);
+  for (const char* command : {"stats", "doctor"}) {
+    const std::string said = io::run_tool(
+        {{"/bin/sh", "-c", R"("$0" "$1" --socket "$2" || true)", program_path("sandpool"), command, daemon().socket()},
+         io::inherited_environment()});
+    CHECK((said.find("is copied for each sandbox") == std::string::npos) == mapped_privately);
+  }
+}
+
+TEST_CASE_METHOD(Rig, "the process that holds a guest runs under its own seccomp filter") {
+  const std::string threads = cat("/proc/", host_pid(*this), "/task");
+  output("true");
+  size_t filtered = 0;
+  for (const std::string& thread : names_in(threads)) {
+    const std::string status = read_text(cat(threads, "/", thread, "/status"));
+    const bool confined = status.find("Seccomp:\t2") != std::string::npos;
+    filtered += confined ? 1 : 0;
+    // Cloud Hypervisor's first thread only waits for the others.
+    INFO(status.substr(0, status.find('\n')));
+    CHECK((confined || threads == cat("/proc/", thread, "/task")));
+  }
+  CHECK(filtered > 0);
+}
+
+TEST_CASE_METHOD(Rig, "a machine that is killed under a command is reported as lost") {
+  const auto command = start("echo up; sleep 500");
+  kill(host_pid(*this), SIGKILL);
+  const Error error = error_of([&] { client().wait(command); });
+  CHECK(error.code == Code::sandbox_lost);
+  CHECK(error.may_have_started == true);
+  client().release(box());
+}
+
+TEST_CASE("a VMM that dies while starting is quoted") {
+  const auto real = require_backend();
+  const TempFolder folder;
+  write_text(folder / "version", real->version());
+  write_text(folder / "vmm",
+             "#!/bin/sh\n[ \"$1\" = --version ] && exec cat \"${0%/*}/version\"\necho 'no can do' >&2; exit 7\n", 0755);
+  Daemon daemon(cat(real->name(), ".binary = '", folder / "vmm", "'"));
+  CHECK_THAT(refusal([&] { daemon.connect().acquire(); }),
+             Contains("template_failed") && Contains("exited with code 7; its last words: no can do"));
+  CHECK(daemon.stop(SIGTERM) == 0);
+}
+
+TEST_CASE("each template has its own back end and says which isolation it gives") {
+  const auto usual = require_backend();
+  const auto other = require_backend(usual->isolation() == "gvisor" ? "qemu" : "gvisor");
+  Rig rig(cat("templates.default.warm = 0\ntemplates.other = {warm = 0, backend = '", other->name(), "'}"));
+  for (const auto& [name, backend] : {std::pair("default", usual), std::pair("other", other)}) {
+    const Value result = rig.client().call("run", shell("dmesg | grep -c gVisor || true", {{"template", name}}));
+    CHECK(result["isolation"].text() == backend->isolation());
+    CHECK((result["stdout"].text() != "0\n") == (backend->isolation() == "gvisor"));
+  }
+  const bool emulated = usual->isolation() == "emulated" || other->isolation() == "emulated";
+  CHECK(rig.client().call("stats")["isolation"].text() == (emulated ? "emulated" : "gvisor"));
+}
+
+TEST_CASE("a guest that gets round its memory limit is destroyed") {
+  if (has_own_kernel()) skip("a virtual machine cannot address more than its memory");
+  Rig rig("templates.default = {warm = 0, memory = '128M', disk = '16M'}");
+  CHECK_THAT(refusal([&] {
+               rig.sh(R"(python3 -c 'import fcntl, os, time
+for _ in range(700): pipe = os.pipe()[1]; fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, 1 << 20); os.write(pipe, b"x" * (1 << 20))
+time.sleep(60)')");
+             }),
+             Contains("sandbox_lost") && Contains("its limit is 528 MiB"));
+}
+
+}  // namespace
+}  // namespace sandpool::testing

@@ -1,0 +1,142 @@
+#include "vmm/gvisor/backend.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <nlohmann/json.hpp>
+
+#include "core/text.h"
+#include "protocol/guest.h"
+#include "vmm/gvisor/machine.h"
+#include "vmm/program.h"
+
+namespace sandpool::vmm::gvisor {
+namespace {
+
+using nlohmann::json;
+
+// Older ones read no EROFS, and `ls` from Debian 12 fails on them.
+constexpr Requirement kRunsc{"gvisor", "runsc", "runsc version ", "20240729",
+                             "install the Debian package runsc (on Debian 12, from bookworm-backports)"};
+
+constexpr int kRootFd = 3;
+constexpr int kAgentFd = 4;
+/// For gVisor's kernel itself, and for what the agent's limits leave out.
+constexpr uint64_t kAllowance = 256 * kMiB;
+
+/// The guest's disk is in the host's memory too.
+uint64_t memory_limit(const Blueprint& blueprint) { return 2 * blueprint.memory + blueprint.disk + kAllowance; }
+
+/// The root is the image itself, and nothing else of the host's is mounted, so runsc starts no file server.
+std::string container_spec(const Blueprint& blueprint) {
+  json capabilities = json::array();
+  for (const char* name : {"CHOWN", "DAC_OVERRIDE", "DAC_READ_SEARCH", "FOWNER", "FSETID", "IPC_LOCK", "KILL", "MKNOD",
+                           "NET_ADMIN", "NET_BIND_SERVICE", "SETFCAP", "SETGID", "SETPCAP", "SETUID", "SYS_ADMIN",
+                           "SYS_CHROOT", "SYS_NICE", "SYS_PTRACE", "SYS_RESOURCE"}) {
+    capabilities.push_back(cat("CAP_", name));
+  }
+  const json process{
+      {"user", {{"uid", 0}, {"gid", 0}}},
+      {"args", json::array({"/init"})},
+      {"env", json::array({cat(protocol::guest::kHostedMemory, "=", blueprint.memory),
+                           cat(protocol::guest::kHostedDisk, "=", blueprint.disk)})},
+      {"cwd", "/"},
+      {"rlimits", json::array({{{"type", "RLIMIT_NOFILE"}, {"soft", 65536}, {"hard", 1048576}}})},
+      {"capabilities", {{"bounding", capabilities}, {"effective", capabilities}, {"permitted", capabilities}}}};
+  return json{
+      {"ociVersion", "1.0.0"},
+      {"annotations", {{"dev.gvisor.spec.rootfs.source", fd_path(kRootFd)}, {"dev.gvisor.spec.rootfs.type", "erofs"}}},
+      {"process", process},
+      {"root", {{"path", "root"}, {"readonly", true}}},
+      // The agent mounts /proc itself. Its C library gives up if /proc/self/exe is there and is not a path.
+      {"mounts", json::array({{{"destination", "/proc"}, {"type", "tmpfs"}}})}}
+      .dump();
+}
+
+ProcessMachine::Recipe bundle(const OwnedFolder& own, const std::string& spec, std::vector<std::string> argv, Fd root) {
+  write_text(own / "config.json", spec);
+  make_folders(own / "root", 0700);
+  ProcessMachine::Recipe recipe{std::move(argv)};
+  recipe.files[kRootFd] = std::move(root);
+  return recipe;
+}
+
+class GvisorSnapshot final : public Snapshot, public std::enable_shared_from_this<GvisorSnapshot> {
+ public:
+  GvisorSnapshot(std::string binary, const Blueprint& blueprint, const std::string& folder)
+      : binary_(std::move(binary)),
+        spec_(container_spec(blueprint)),
+        image_(cat(folder, "/", kImage)),
+        memory_limit_(memory_limit(blueprint)),
+        root_(open_file(blueprint.root, O_RDONLY)) {}
+
+  bool shares_memory() const override { return false; }
+
+  // runsc opens the checkpoint for reading, and its kernel gets no more than those descriptors.
+  std::unique_ptr<Machine> restore(Runtime runtime, const std::string& folder, Machine::Events events) const override {
+    const auto prepare = [self = shared_from_this()](const OwnedFolder& own) {
+      own.link(kImage, self->image_);
+      return bundle(own, self->spec_, runsc_command(self->binary_, {"restore", "--image-path", kImage}),
+                    reopen(self->root_));
+    };
+    return std::make_unique<GvisorMachine>(runtime, folder, binary_, memory_limit_, prepare, std::move(events));
+  }
+
+ private:
+  std::string binary_;
+  std::string spec_;
+  std::string image_;
+  uint64_t memory_limit_;
+  Fd root_;
+};
+
+class GvisorBackend final : public Backend {
+ public:
+  explicit GvisorBackend(Program program) : program_(std::move(program)) {}
+
+  std::string_view name() const override { return kRunsc.backend; }
+  std::string_view isolation() const override { return "gvisor"; }
+  std::string version() const override { return program_.version; }
+  bool starts_ahead() const override { return false; }
+
+  std::string caveat() const override {
+    return "each sandbox gets a copy of its template's memory, keeps its disk in memory, and may use every core";
+  }
+
+  std::string fingerprint(const Blueprint& blueprint) const override {
+    return cat(program_.fingerprint(), join(runsc_command("", {}), " "), container_spec(blueprint), " cores ",
+               io::usable_cores());
+  }
+
+  std::unique_ptr<Machine> boot(Runtime runtime, const Blueprint& blueprint, const std::string& folder,
+                                Machine::Events events) const override {
+    const auto prepare = [binary = program_.path, blueprint](const OwnedFolder& own) {
+      auto recipe = bundle(own, container_spec(blueprint), runsc_command(binary, {"run", "--exec-fd", cat(kAgentFd)}),
+                           open_file(blueprint.root, O_RDONLY));
+      recipe.files[kAgentFd] = open_file(blueprint.agent, O_RDONLY);
+      return recipe;
+    };
+    return std::make_unique<GvisorMachine>(runtime, folder, program_.path, memory_limit(blueprint), prepare,
+                                           std::move(events));
+  }
+
+  std::shared_ptr<const Snapshot> load(const Blueprint& blueprint, const std::string& folder) const override {
+    return std::make_shared<GvisorSnapshot>(program_.path, blueprint, folder);
+  }
+
+ private:
+  Program program_;
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> make_backend(const Config& config) {
+  Program program = find_vmm(config, kRunsc);
+  if (access("/proc/thread-self/children", R_OK) != 0) {
+    throw Failure(Code::unsupported,
+                  "gVisor's processes cannot be followed on this kernel; use one with CONFIG_PROC_CHILDREN");
+  }
+  return std::make_unique<GvisorBackend>(std::move(program));
+}
+
+}  // namespace sandpool::vmm::gvisor

@@ -1,0 +1,50 @@
+// One runsc process, and below it gVisor's kernel, which holds the guest.
+#pragma once
+
+#include "vmm/process_machine.h"
+
+namespace sandpool::vmm::gvisor {
+
+/// What every use of runsc starts with. It keeps all its files in its current folder.
+std::vector<std::string> runsc_command(const std::string& binary, std::initializer_list<std::string_view> more);
+/// The only container in that folder.
+inline constexpr std::string_view kContainer = "sandbox";
+/// The folder of a checkpoint, in a snapshot's folder and in a machine's.
+inline constexpr std::string_view kImage = "image";
+
+class GvisorMachine final : public ProcessMachine {
+ public:
+  /// It is destroyed if it takes more of the host's memory than `memory_limit`.
+  GvisorMachine(Runtime runtime, const std::string& folder, std::string binary, uint64_t memory_limit, Prepare prepare,
+                Events events);
+
+  /// runsc cannot get ready without also restoring, so nothing happens before this.
+  void start() override;
+  void save(const std::string& folder, std::function<void(Status)> done) override;
+  int pid() const override;
+  Gauge gauge() const override;
+
+ private:
+  /// gVisor's kernel. Its end is that of every process of the guest.
+  struct Kernel {
+    pid_t pid = 0;
+    Fd process;
+    Fd memory;  ///< The file that holds the guest's memory and all that it has written.
+  };
+
+  void run() override;
+  Fd open_channel() override { return duplicate(recipe().channel); }
+  void disconnect() override { watchdog_.cancel(); }
+  bool end_guest() override;
+  /// Null until it is there.
+  const std::shared_ptr<const Kernel>& kernel() const;
+  void check_memory();
+
+  std::string binary_;
+  uint64_t memory_limit_;
+  Prepare prepare_;
+  mutable std::shared_ptr<const Kernel> kernel_;
+  io::Timer watchdog_;
+};
+
+}  // namespace sandpool::vmm::gvisor

@@ -1,0 +1,191 @@
+#include "vmm/process_machine.h"
+
+#include <poll.h>
+#include <unistd.h>
+
+#include <array>
+
+#include "core/text.h"
+
+namespace sandpool::vmm {
+namespace {
+
+constexpr size_t kConsoleTail = 16 * kKiB;
+constexpr size_t kLastWords = 1 * kKiB;
+constexpr Millis kOwnEndPatience{5000};
+
+/// Leaves out a warning that QEMU always gives, and the registers and call traces that follow a crash.
+std::string essentials(std::string_view console) {
+  std::vector<std::string_view> lines;
+  for (const std::string_view line : split(console, '\n')) {
+    if (!trim(line).empty() && line.find("warning: hub 0") == std::string_view::npos) lines.push_back(trim(line));
+    if (line.find("Kernel panic") != std::string_view::npos || line.starts_with("KVM internal error") ||
+        line.starts_with("panic: "))
+      break;
+  }
+  const std::string text = join(lines, " | ");
+  return text.substr(text.size() - std::min(text.size(), kLastWords));
+}
+
+}  // namespace
+
+struct ProcessMachine::Process {
+  std::optional<OwnedFolder> folder;
+  std::optional<io::Child> child;  // after the folder, so that it ends first
+  Recipe recipe;
+  Fd console;
+
+  void launch(const std::string& path, const Prepare& prepare) {
+    recipe = prepare(folder.emplace(path));
+    Pipe output = make_pipe();
+    console = std::move(output.read);
+    set_nonblocking(console.get());
+    io::Launch spec{.argv = recipe.argv,
+                    .env = recipe.env,
+                    .folder = path,
+                    .fds = {-1, output.write.get(), output.write.get()},
+                    .own_session = false};
+    const std::map<int, Fd> files = std::exchange(recipe.files, {});
+    for (const auto& [number, file] : files) {
+      spec.fds.resize(std::max<size_t>(spec.fds.size(), number + 1), -1);
+      spec.fds[number] = file.get();
+    }
+    child.emplace(spec);
+  }
+
+  void remove(Millis patience) {
+    if (const Fd process = child && !child->ended() ? io::open_process(child->pid()) : Fd()) {
+      pollfd ended{process.get(), POLLIN, 0};
+      poll(&ended, 1, static_cast<int>(patience.count()));
+    }
+    child.reset();
+    folder.reset();
+    recipe = {};
+  }
+};
+
+ProcessMachine::ProcessMachine(Runtime runtime, std::string_view name, std::string folder, Events events)
+    : runtime_(runtime),
+      name_(name),
+      folder_(std::move(folder)),
+      events_(std::move(events)),
+      process_(std::make_shared<Process>()) {}
+
+void ProcessMachine::launch(Prepare prepare) {
+  launching_ = true;
+  runtime_.workers.run(
+      [process = process_, folder = folder_, prepare = std::move(prepare)] { process->launch(folder, prepare); },
+      lifetime_.guard([this](const Status& status) { take_over(status); }));
+}
+
+void ProcessMachine::take_over(const Status& status) {
+  launching_ = false;
+  if (stopping_) return tear_down();
+  if (!status.ok()) return fail(status.error().message);
+  launched_ = true;
+  pid_ = process_->child->pid();
+  if (yielding_) io::yield_cpu(pid_, true);
+  attempt(&ProcessMachine::watch);
+}
+
+void ProcessMachine::attempt(void (ProcessMachine::*step)()) {
+  try {
+    (this->*step)();
+  } catch (const std::exception& exception) {
+    later([this, what = std::string(exception.what())] { fail(what); });
+  }
+}
+
+void ProcessMachine::watch() {
+  console_.emplace(runtime_.loop, std::move(process_->console), [this] { read_console(); });
+  exit_.emplace(runtime_.loop, process_->child->exit_fd(), [this] {
+    if (!process_->child->ended()) return;
+    exit_.reset();
+    pid_ = 0;
+    const bool clean = process_->child->wait() == 0;
+    fail(clean ? "the guest shut down or crashed" : cat(name_, " ", process_->child->ending()));
+  });
+  on_launched();
+  if (started_) run();
+}
+
+void ProcessMachine::start() {
+  started_ = true;
+  if (live()) attempt(&ProcessMachine::run);
+}
+
+void ProcessMachine::yield_cpu(bool yielding) {
+  if (std::exchange(yielding_, yielding) != yielding && pid_ != 0) io::yield_cpu(pid_, yielding);
+}
+
+void ProcessMachine::connect(std::function<void(Result<Fd>)> done) {
+  Result<Fd> socket = Error{Code::sandbox_lost, "the machine is not running"};
+  try {
+    if (live()) socket = open_channel();
+  } catch (const Failure& failure) {
+    socket = failure.error();
+  }
+  done(std::move(socket));
+}
+
+ProcessMachine::Recipe& ProcessMachine::recipe() { return process_->recipe; }
+
+void ProcessMachine::later(io::Task task) {
+  runtime_.loop.post(lifetime_.guard([this, task = std::move(task)] {
+    if (!stopping_) task();
+  }));
+}
+
+void ProcessMachine::report_running() {
+  later([this] {
+    if (events_.on_running) std::exchange(events_.on_running, nullptr)();
+  });
+}
+
+void ProcessMachine::finish_saving(io::Task job, std::function<void(Status)> done) {
+  exit_.reset();
+  runtime_.workers.run(std::move(job), lifetime_.guard([this, done = std::move(done)](const Status& status) {
+    if (!stopping_) done(status);
+  }));
+}
+
+void ProcessMachine::read_console() {
+  std::array<char, kConsoleTail> buffer{};
+  const ssize_t got = read(console_->fd(), buffer.data(), buffer.size());
+  if (got == 0) console_.reset();
+  if (got <= 0) return;
+  console_tail_.append(buffer.data(), got);
+  console_tail_.erase(0, console_tail_.size() - std::min(console_tail_.size(), kConsoleTail));
+}
+
+std::string ProcessMachine::last_words() {
+  for (int i = 0; i < 4 && console_; ++i) read_console();  // a pipe holds four buffers
+  return essentials(console_tail_);
+}
+
+void ProcessMachine::fail(const std::string& what) {
+  if (!events_.on_exit) return;
+  const std::string words = last_words();
+  std::exchange(events_, {}).on_exit(words.empty() ? what : cat(what, "; its last words: ", printable(words)));
+}
+
+void ProcessMachine::stop(io::Task done) {
+  events_ = {};
+  stopping_ = true;
+  on_stopped_ = std::move(done);
+  if (!launching_) tear_down();
+}
+
+void ProcessMachine::tear_down() {
+  disconnect();
+  console_.reset();
+  exit_.reset();
+  // Signalled here, so that a released guest does not run on while the workers are busy.
+  const bool ends_itself = pid_ != 0 && end_guest();
+  if (process_->child && !ends_itself) process_->child->signal(SIGKILL);
+  runtime_.workers.run(
+      [process = std::move(process_), ends_itself] { process->remove(ends_itself ? kOwnEndPatience : Millis(0)); },
+      lifetime_.guard([this](const Status& /*cannot fail*/) { std::exchange(on_stopped_, nullptr)(); }));
+}
+
+}  // namespace sandpool::vmm

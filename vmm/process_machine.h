@@ -1,0 +1,90 @@
+// What all back ends' machines share: a folder and a process, from their launch on a worker to their removal on one.
+#pragma once
+
+#include "core/lifetime.h"
+#include "io/child.h"
+#include "vmm/machine.h"
+#include "vmm/storage.h"
+
+namespace sandpool::vmm {
+
+class ProcessMachine : public Machine {
+ public:
+  struct Recipe {
+    std::vector<std::string> argv;
+    std::vector<std::string> env;
+    /// The process's descriptors, by number. Where stdout and stderr are left out, they are the console.
+    std::map<int, Fd> files;
+    /// The daemon's ends, of those that the back end has.
+    Fd control;
+    Fd channel;
+    Fd lane;
+  };
+  /// Runs on a worker, and puts the machine's files in its folder.
+  using Prepare = std::function<Recipe(const OwnedFolder&)>;
+
+  void start() override;
+  void yield_cpu(bool yielding) override;
+  Fd take_lane() override { return std::move(recipe().lane); }
+  void connect(std::function<void(Result<Fd>)> done) override;
+  void stop(io::Task done) override;
+  std::string last_words() override;
+  int pid() const override { return pid_; }
+
+ protected:
+  /// `name` is the VMM's, for errors.
+  ProcessMachine(Runtime runtime, std::string_view name, std::string folder, Events events);
+
+  /// Once. `on_launched` follows, and then `run` when the machine has been started. Both may throw Failure.
+  void launch(Prepare prepare);
+  virtual void on_launched() {}
+  virtual void run() = 0;
+  /// May throw Failure.
+  virtual Fd open_channel() = 0;
+  /// The machine is stopping: let go of all that is connected to the process.
+  virtual void disconnect() {}
+  /// Signals the guest's end. Returns whether the process now ends by itself, with nothing left below it.
+  virtual bool end_guest() { return false; }
+
+  /// Later, and at most once.
+  void report_running();
+  void fail(const std::string& what);
+  /// Runs `task` on the loop, unless the machine is stopped first.
+  void later(io::Task task);
+  /// Runs `job` on a worker. From now on the process may end.
+  void finish_saving(io::Task job, std::function<void(Status)> done);
+
+  bool live() const { return launched_ && pid_ != 0 && !stopping_; }
+  /// Only while it is live.
+  Recipe& recipe();
+  const std::string& folder() const { return folder_; }
+  io::Loop& loop() const { return runtime_.loop; }
+
+ private:
+  struct Process;
+
+  void take_over(const Status& status);
+  void attempt(void (ProcessMachine::*step)());
+  void watch();
+  void read_console();
+  void tear_down();
+
+  Runtime runtime_;
+  std::string_view name_;
+  std::string folder_;
+  Events events_;
+  std::shared_ptr<Process> process_;  // a worker's alone during the launch and the teardown
+  bool launching_ = false;
+  bool launched_ = false;
+  bool started_ = false;
+  bool stopping_ = false;
+  bool yielding_ = false;
+  int pid_ = 0;
+  std::optional<io::Watch> console_;
+  std::optional<io::Watch> exit_;
+  std::string console_tail_;
+  io::Task on_stopped_;
+  Lifetime lifetime_;
+};
+
+}  // namespace sandpool::vmm
