@@ -59,7 +59,8 @@ std::string kvm_problem() {
     return "there is no /dev/kvm; load kvm_intel or kvm_amd, or pass the device to this container";
   if (!kvm)
     return cat("cannot open /dev/kvm (", errno_text(errno), "); add this user to the group kvm and log in again");
-  if (!Fd(ioctl(kvm.get(), KVM_CREATE_VM, 0))) {
+  // This can be interrupted even with no signal handler, and that must not pass for a host without KVM.
+  if (!Fd(TEMP_FAILURE_RETRY(ioctl(kvm.get(), KVM_CREATE_VM, 0)))) {
     return cat("KVM cannot create a machine (", errno_text(errno), "); stop any other hypervisor on this host");
   }
   return {};
