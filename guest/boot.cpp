@@ -125,7 +125,9 @@ Fd open_serial_port() {
 void tune_kernel() {
   const rlimit descriptors{65536, 1048576};
   check(setrlimit(RLIMIT_NOFILE, &descriptors), "cannot raise the descriptor limit");
-  write_text("/proc/sys/vm/stat_interval", "60");  // each wake-up costs an idle sandbox host CPU
+  // Each wake-up costs an idle sandbox host CPU.
+  write_text("/proc/sys/vm/stat_interval", "60");
+  write_text("/proc/sys/vm/compaction_proactiveness", "0");
 }
 
 }  // namespace
