@@ -4,16 +4,15 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
 #include <csignal>
 #include <cstdlib>
-#include <cstring>
 #include <set>
 
 #include "core/error.h"
 #include "core/paths.h"
 #include "core/text.h"
 #include "core/units.h"
+#include "guest/counters.h"
 
 namespace sandpool::guest {
 namespace {
@@ -23,16 +22,6 @@ constexpr uint64_t kMemoryPerTask = 256 * kKiB;
 constexpr uint64_t kMostTasks = 30000;
 
 }  // namespace
-
-std::optional<uint64_t> counter(const Fd& file, const char* name) {
-  std::array<char, 4096> text;
-  const ssize_t got = pread(file.get(), text.data(), text.size() - 1, 0);
-  if (got <= 0) return {};
-  text.at(got) = '\0';
-  const char* line = std::strstr(text.data(), name);
-  if (line == nullptr) return {};
-  return std::strtoull(line + std::strlen(name), nullptr, 10);
-}
 
 Cgroup::Cgroup(std::string path, bool unified) : path_(std::move(path)), unified_(unified) {
   make_folders(path_, 0755);

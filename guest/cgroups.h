@@ -16,9 +16,6 @@ namespace sandpool::guest {
 
 inline constexpr std::string_view kCommandsCgroup = "/sys/fs/cgroup/commands";
 
-/// The number after `name` in a file of /proc or /sys, which is read from its start.
-std::optional<uint64_t> counter(const Fd& file, const char* name = "");
-
 class Cgroup {
  public:
   Cgroup(std::string path, bool unified);

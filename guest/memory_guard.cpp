@@ -9,6 +9,7 @@
 
 #include "core/error.h"
 #include "core/text.h"
+#include "guest/counters.h"
 
 namespace sandpool::guest {
 namespace {
@@ -56,13 +57,15 @@ void MemoryGuard::check_cache() {
   const auto limit = counter(open_commands("memory.max"));
   const auto used = counter(open_commands("memory.current"));
   if (!figures || limit.value_or(0) == 0 || !used) return;  // root in the guest has lifted the limit
-  const uint64_t cache =
-      counter(figures, "\nactive_file ").value_or(0) + counter(figures, "\ninactive_file ").value_or(0);
+  const auto [active, inactive, slab] = counters(figures, "\nactive_file ", "\ninactive_file ", "\nslab_reclaimable ");
+  const uint64_t cache = active.value_or(0) + inactive.value_or(0) + slab.value_or(0);
   if (*used + kLeastRoom > *limit + cache) cgroups_.kill_largest();
 }
 
 void MemoryGuard::check_total() {
-  const uint64_t used = counter(figures_, "AnonPages:").value_or(0) * kKiB;
+  // The first counts the scratch disk too, as that is in memory.
+  const auto [anonymous, files] = counters(figures_, "AnonPages:", "Shmem:");
+  const uint64_t used = (anonymous.value_or(0) - std::min(anonymous.value_or(0), files.value_or(0))) * kKiB;
   if (used > limit_) cgroups_.kill_largest();
   checking_ = cgroups_.any_populated();
   const Millis until_full((limit_ - std::min(used, limit_)) / kFastestGrowth);

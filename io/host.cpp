@@ -4,10 +4,13 @@
 #include <linux/io_uring.h>
 #include <linux/kvm.h>
 #include <sys/ioctl.h>
+#include <sys/mount.h>
 #include <sys/syscall.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <csignal>
 #include <thread>
 
 #include "core/error.h"
@@ -72,6 +75,17 @@ std::string io_uring_problem() {
   return cat("io_uring is not available (", errno_text(errno),
              "); set the sysctl kernel.io_uring_disabled to 0, or in a container allow the io_uring system calls in "
              "its seccomp profile");
+}
+
+std::string namespace_problem() {
+  const long child = syscall(SYS_clone, CLONE_NEWUSER | CLONE_NEWNS | CLONE_NEWPID | SIGCHLD, 0, 0, 0, 0);
+  if (child == 0) syscall(SYS_exit, mount(nullptr, "/", nullptr, MS_REC | MS_PRIVATE, nullptr) == 0 ? 0 : errno);
+  int error = errno;
+  if (int status = 0; child > 0)
+    error = TEMP_FAILURE_RETRY(waitpid(static_cast<pid_t>(child), &status, 0)) > 0 ? WEXITSTATUS(status) : 0;
+  if (error == 0) return {};
+  return cat("user namespaces are not available (", errno_text(error),
+             "); raise the sysctl user.max_user_namespaces, or allow them in this host's AppArmor or seccomp profile");
 }
 
 std::string cpu_identity() {

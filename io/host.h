@@ -12,6 +12,8 @@ bool has_hardware_virtualisation(std::string_view cpuinfo);
 std::string kvm_problem();
 /// Likewise for setting up an io_uring.
 std::string io_uring_problem();
+/// Likewise for making a user namespace, and using its rights.
+std::string namespace_problem();
 /// The processor's model and features.
 std::string cpu_identity();
 /// Takes 20 ms.

@@ -5,6 +5,7 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <ctime>
 #include <memory>
 #include <thread>
@@ -112,16 +113,28 @@ std::string yield_problem() {
 }
 
 // A thread that starts meanwhile inherits its maker's old class, so this goes on until a pass changes nothing.
-void yield_cpu(pid_t pid, bool yielding) {
+void yield_cpu(pid_t pid, bool yielding, bool family) {
   const int policy = !yielding ? SCHED_OTHER : can_leave_idle_class() ? SCHED_IDLE : SCHED_BATCH;
   bool changed = true;
   for (int pass = 0; pass < 4 && std::exchange(changed, false); ++pass) {
-    for (const pid_t process : family_of(pid)) {
+    for (const pid_t process : family ? family_of(pid) : std::vector{pid}) {
       for (const pid_t thread : threads_of(process)) {
         if (sched_getscheduler(thread) != policy) changed = set_policy(thread, policy) || changed;
       }
     }
   }
+}
+
+bool has_own_filter(pid_t pid) {
+  const auto filters = [](const std::string& thread) {
+    constexpr std::string_view kField = "Seccomp_filters:";
+    const std::string status = text_or_nothing(cat("/proc/", thread, "/status"));
+    const size_t at = status.find(kField);
+    return at == std::string::npos ? 0 : number_in(status.substr(at + kField.size()));
+  };
+  const uint64_t inherited = filters("self");
+  return std::ranges::any_of(threads_of(pid),
+                             [&](pid_t thread) { return filters(cat(pid, "/task/", thread)) > inherited; });
 }
 
 }  // namespace sandpool::io

@@ -28,7 +28,10 @@ uint32_t usable_cores();
 /// Linux lets anybody make a process idle-class, but not everybody undo that. Empty if this process can; otherwise the
 /// remedy, and a yielding process then only gives up its right to preempt others.
 std::string yield_problem();
-/// For all threads of a child, and of its family.
-void yield_cpu(pid_t pid, bool yielding);
+/// For all threads of a child, or of its whole family.
+void yield_cpu(pid_t pid, bool yielding, bool family = false);
+
+/// Whether any of its threads has a seccomp filter beyond those that it inherited from this process.
+bool has_own_filter(pid_t pid);
 
 }  // namespace sandpool::io

@@ -37,6 +37,11 @@ void Sandbox::on_running() {
   const protocol::guest::Init init{id_, {random_bytes(kEntropyBytes)}, wall_clock_ns(), batching_, agent_->has_lane()};
   require("init", protocol::to_map(init), [this] {
     deadline_.cancel();
+    try {
+      machine_->confirm();
+    } catch (const Failure& failure) {
+      return lose(failure.what());
+    }
     agent_->expect_heartbeat(limits_.agent_timeout);
     // A guest is slow to read its first message, so that time was stale. Calls run in order: nobody need wait for this.
     require("set_clock", protocol::to_map(protocol::guest::SetClock{wall_clock_ns()}), [] {});

@@ -103,10 +103,12 @@ const Backend& weakest(const Choices& choices) {
 
 std::vector<Finding> survey(const Config& config) {
   Finding choice{"backend", "ok", ""};
+  bool uses_kvm = false;
   try {
     const Choices choices = choose_backends(config);
     std::vector<std::string> uses;
     for (const Choice& one : choices) {
+      uses_kvm = uses_kvm || one.backend->isolation() == "kvm";
       uses.push_back(cat(config.templates[uses.size()].name, " runs on ", one.backend->name(), " (",
                          one.backend->isolation(), ")"));
     }
@@ -116,7 +118,7 @@ std::vector<Finding> survey(const Config& config) {
   } catch (const Failure& failure) {
     choice = {"backend", "problem", failure.what()};
   }
-  const std::string reason = reason_to_emulate(config);
+  const std::string reason = uses_kvm ? "" : reason_to_emulate(config);
   std::vector<Finding> findings{reason.empty() ? Finding{"kvm", "ok", "guests can run behind a hardware boundary"}
                                                : Finding{"kvm", choice.status == "ok" ? "unused" : "warning", reason}};
   for (const Kind& kind : kKinds) {

@@ -37,6 +37,8 @@ class Machine {
 
   /// Until this call the VMM only gets ready, and holds no guest state. `on_running` follows it.
   virtual void start() = 0;
+  /// The agent has answered for the first time. Throws Failure if the machine is not fit for use.
+  virtual void confirm() {}
   /// While it yields, the machine gets only the CPU time that nothing else wants. Valid in any state.
   virtual void yield_cpu(bool yielding) = 0;
   /// The file behind the guest's lane, or none. Once only, when it is running.

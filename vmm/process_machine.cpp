@@ -84,7 +84,7 @@ void ProcessMachine::take_over(const Status& status) {
   if (!status.ok()) return fail(status.error().message);
   launched_ = true;
   pid_ = process_->child->pid();
-  if (yielding_) io::yield_cpu(pid_, true);
+  if (yielding_) io::yield_cpu(pid_, true, has_family());
   attempt(&ProcessMachine::watch);
 }
 
@@ -115,7 +115,7 @@ void ProcessMachine::start() {
 }
 
 void ProcessMachine::yield_cpu(bool yielding) {
-  if (std::exchange(yielding_, yielding) != yielding && pid_ != 0) io::yield_cpu(pid_, yielding);
+  if (std::exchange(yielding_, yielding) != yielding && pid_ != 0) io::yield_cpu(pid_, yielding, has_family());
 }
 
 void ProcessMachine::connect(std::function<void(Result<Fd>)> done) {

@@ -43,6 +43,8 @@ class ProcessMachine : public Machine {
   virtual Fd open_channel() = 0;
   /// The machine is stopping: let go of all that is connected to the process.
   virtual void disconnect() {}
+  /// Whether the process has others below it.
+  virtual bool has_family() const { return false; }
   /// Signals the guest's end. Returns whether the process now ends by itself, with nothing left below it.
   virtual bool end_guest() { return false; }
 

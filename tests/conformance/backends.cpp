@@ -1,6 +1,5 @@
 // What differs between back ends, and what the daemon says of it.
-#include <fcntl.h>
-#include <unistd.h>
+#include <filesystem>
 
 #include "tests/conformance/fixture.h"
 
@@ -83,13 +82,33 @@ TEST_CASE("each template has its own back end and says which isolation it gives"
 
 TEST_CASE("a guest that gets round its memory limit is destroyed") {
   if (has_own_kernel()) skip("a virtual machine cannot address more than its memory");
+  const std::string place =
+      GENERATE("os.memfd_create('x')", "os.pipe()[1]; fcntl.fcntl(fd, fcntl.F_SETPIPE_SZ, 1 << 20)");
   Rig rig("templates.default = {warm = 0, memory = '128M', disk = '16M'}");
+  const std::string program = cat("import fcntl, os, time\nfor _ in range(700): fd = ", place,
+                                  "; os.write(fd, b'x' * (1 << 20))\ntime.sleep(60)");
   CHECK_THAT(refusal([&] {
-               rig.sh(R"(python3 -c 'import fcntl, os, time
-for _ in range(700): pipe = os.pipe()[1]; fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, 1 << 20); os.write(pipe, b"x" * (1 << 20))
-time.sleep(60)')");
+               rig.sh("python3", {{"stdin", program}});
              }),
              Contains("sandbox_lost") && Contains("its limit is 528 MiB"));
+}
+
+TEST_CASE("a VMM whose seccomp filters are off builds no template") {
+  const std::string name(require_backend()->name());
+  const auto real = find_program(name);
+  if (!real) skip("this back end's filters are always there");
+  const TempFolder folder;
+  std::filesystem::create_symlink(*real, folder / "real");
+  write_text(folder / "vmm", R"(#!/bin/sh
+real=${0%/*}/real
+[ "$1" = --version ] && exec "$real" --version
+"$real" --help | grep -q -e --no-seccomp && exec "$real" "$@" --no-seccomp
+exec "$real" "$@" --seccomp false)",
+             0755);
+  Daemon daemon(cat(name, ".binary = '", folder / "vmm", "'"));
+  CHECK_THAT(refusal([&] { daemon.connect().acquire(); }),
+             Contains("template_failed") && Contains("no seccomp filter"));
+  CHECK(daemon.stop(SIGTERM) == 0);
 }
 
 }  // namespace

@@ -50,6 +50,7 @@ class CuttingMachine final : public vmm::Machine {
   }
 
   void start() override { real_->start(); }
+  void confirm() override { real_->confirm(); }
   void yield_cpu(bool yielding) override { real_->yield_cpu(yielding); }
   Fd take_lane() override { return lane_ ? real_->take_lane() : Fd(); }
   void save(const std::string& folder, std::function<void(Status)> done) override { real_->save(folder, done); }

@@ -43,6 +43,11 @@ TEST_CASE("a write to a full disk says so and keeps the old file") {
   CHECK(rig.output("cat keep") == "new");
 }
 
+TEST_CASE("files do not count as memory") {
+  Rig rig("templates.default = {warm = 0, memory = '128M', warmup = []}");
+  CHECK(rig.output("head -c 160M /dev/zero > big; sleep 0.5; stat -c %s big") == cat(160 * kMiB, "\n"));
+}
+
 TEST_CASE_METHOD(Rig, "an upload that is cut off leaves the old file") {
   client().write_file(box(), "/tmp/keep", "old");
   const bool half_close = GENERATE(false, true);

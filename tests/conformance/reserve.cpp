@@ -24,7 +24,7 @@ TEST_CASE("the reserve follows demand") {
 }
 
 TEST_CASE("the reserve gives way when leased sandboxes use up the memory budget") {
-  Rig rig("limits.memory = '128M'\ntemplates.default = {warm = 1, spare = 0}");
+  Rig rig("limits.memory = '96M'\ntemplates.default = {warm = 1, spare = 0}");
   const auto hog = rig.start("python3 -uc 'x = b\"x\" * (110 << 20); print(1); input()'", {{"stdin_open", true}});
   CHECK(eventually([&] { return rig.daemon().count("warm_target") + rig.daemon().count("warm") == 0; }));
   const Value listed = rig.client().call("list")["sandboxes"].items().at(0);

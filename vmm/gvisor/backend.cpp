@@ -6,6 +6,7 @@
 #include <nlohmann/json.hpp>
 
 #include "core/text.h"
+#include "io/host.h"
 #include "protocol/guest.h"
 #include "vmm/gvisor/machine.h"
 #include "vmm/program.h"
@@ -136,6 +137,8 @@ std::unique_ptr<Backend> make_backend(const Config& config) {
     throw Failure(Code::unsupported,
                   "gVisor's processes cannot be followed on this kernel; use one with CONFIG_PROC_CHILDREN");
   }
+  if (const std::string problem = io::namespace_problem(); !problem.empty())
+    throw Failure(Code::unsupported, "gVisor cannot run, as " + problem);
   return std::make_unique<GvisorBackend>(std::move(program));
 }
 

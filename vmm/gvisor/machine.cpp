@@ -17,21 +17,15 @@ namespace fs = std::filesystem;
 
 constexpr Millis kMemoryCheck{250};
 
-/// gVisor makes its memory file once to start, and again to restore. Only the last one is ever written to.
-Fd open_memory(pid_t kernel) {
+std::vector<Fd> open_memory(pid_t process) {
+  std::vector<Fd> files;
   std::error_code gone;
-  for (fs::directory_iterator entry(cat("/proc/", kernel, "/fd"), gone); entry != fs::directory_iterator();
+  for (fs::directory_iterator entry(cat("/proc/", process, "/fd"), gone); entry != fs::directory_iterator();
        entry.increment(gone)) {
-    if (!fs::read_symlink(*entry, gone).string().starts_with("/memfd:runsc-memory")) continue;
-    Fd file(open(entry->path().c_str(), O_PATH | O_CLOEXEC));
-    if (struct stat status{}; fstat(file.get(), &status) == 0 && status.st_blocks > 0) return file;
+    const std::string name = fs::read_symlink(*entry, gone);
+    if (name.starts_with("/memfd:runsc-memory")) files.push_back(open_file(entry->path(), O_PATH));
   }
-  return {};
-}
-
-uint64_t bytes_held(const Fd& file) {
-  struct stat status {};
-  return fstat(file.get(), &status) == 0 ? status.st_blocks * S_BLKSIZE : 0;
+  return files;
 }
 
 // A checkpoint cannot hold a socket that the guest has opened on the host, but a restore replaces stdin and stdout.
@@ -71,40 +65,50 @@ void GvisorMachine::start() {
   ProcessMachine::start();
 }
 
-// What the daemon sends waits in the socket until the agent is there to read it.
-void GvisorMachine::run() {
-  report_running();
-  watchdog_.after(kMemoryCheck, [this] { check_memory(); });
-}
-
-const std::shared_ptr<const GvisorMachine::Kernel>& GvisorMachine::kernel() const {
-  if (kernel_ || ProcessMachine::pid() == 0) return kernel_;
-  for (const pid_t pid : io::family_of(ProcessMachine::pid())) {
-    Fd process = io::open_process(pid);
-    if (Fd memory = open_memory(pid))
-      return kernel_ = std::make_shared<Kernel>(Kernel{pid, std::move(process), std::move(memory)});
+uint64_t GvisorMachine::Kernel::bytes_held() const {
+  uint64_t bytes = 0;
+  for (const Fd& file : memory) {
+    if (struct stat status{}; fstat(file.get(), &status) == 0) bytes += status.st_blocks * S_BLKSIZE;
   }
-  return kernel_;
+  return bytes;
 }
 
-int GvisorMachine::pid() const { return kernel() ? kernel()->pid : ProcessMachine::pid(); }
+// No sooner, because a restore replaces the memory file that the kernel starts with.
+void GvisorMachine::confirm() {
+  for (const pid_t pid : io::family_of(ProcessMachine::pid())) {
+    auto kernel = std::make_shared<Kernel>(pid, io::open_process(pid), open_memory(pid));
+    if (kernel->memory.empty() || !kernel->process) continue;
+    kernel_ = std::move(kernel);
+    return watchdog_.after(kMemoryCheck, [this] { check_memory(); });
+  }
+  throw Failure(
+      Code::unsupported,
+      "the memory of this runsc's guests cannot be found, and so not limited; use a version that the manual names");
+}
+
+// The guest decides how many processes there are by the time that it is released, so its teardown does not yield.
+void GvisorMachine::yield_cpu(bool yielding) {
+  if (!yielding || !kernel_) ProcessMachine::yield_cpu(yielding);
+}
+
+int GvisorMachine::pid() const { return kernel_ && live() ? kernel_->pid : ProcessMachine::pid(); }
 
 Machine::Gauge GvisorMachine::gauge() const {
-  return [runsc = ProcessMachine::pid(), kernel = kernel()] {
+  return [runsc = ProcessMachine::pid(), kernel = kernel_] {
     io::Usage total;
-    if (runsc == 0) return total;
+    if (runsc == 0 || !kernel) return total;
     for (const pid_t pid : io::family_of(runsc)) {
       const io::Usage usage = io::usage_of(pid);
       total = {total.cpu + usage.cpu, total.memory + usage.memory};
     }
-    total.memory += kernel ? bytes_held(kernel->memory) : 0;
-    return total;
+    kernel->most_cpu = std::max(kernel->most_cpu.load(), total.cpu.count());  // one that ends takes its time with it
+    return io::Usage{std::chrono::nanoseconds(kernel->most_cpu), total.memory + kernel->bytes_held()};
   };
 }
 
 // The agent keeps commands within their memory, but it does not see every kind, and it is not trusted.
 void GvisorMachine::check_memory() {
-  const uint64_t used = kernel() ? bytes_held(kernel()->memory) + io::usage_of(kernel()->pid).memory : 0;
+  const uint64_t used = kernel_->bytes_held() + io::usage_of(kernel_->pid).memory;
   if (used <= memory_limit_) return watchdog_.after(kMemoryCheck, [this] { check_memory(); });
   fail(cat("it took ", format_size(used), " of the host's memory, and its limit is ", format_size(memory_limit_),
            "; raise its template's memory"));
@@ -112,8 +116,8 @@ void GvisorMachine::check_memory() {
 
 // Killing runsc would end the kernel too, but would leave nobody to wait for that.
 bool GvisorMachine::end_guest() {
-  if (!kernel()) return false;
-  io::signal_process(kernel()->process, SIGKILL);
+  if (!kernel_) return false;
+  io::signal_process(kernel_->process, SIGKILL);
   return true;
 }
 

@@ -20,6 +20,8 @@ class GvisorMachine final : public ProcessMachine {
 
   /// runsc cannot get ready without also restoring, so nothing happens before this.
   void start() override;
+  void confirm() override;
+  void yield_cpu(bool yielding) override;
   void save(const std::string& folder, std::function<void(Status)> done) override;
   int pid() const override;
   Gauge gauge() const override;
@@ -29,21 +31,23 @@ class GvisorMachine final : public ProcessMachine {
   struct Kernel {
     pid_t pid = 0;
     Fd process;
-    Fd memory;  ///< The file that holds the guest's memory and all that it has written.
+    std::vector<Fd> memory;  ///< The files that hold the guest's memory and all that it has written.
+    std::atomic<int64_t> most_cpu{0};
+
+    uint64_t bytes_held() const;
   };
 
-  void run() override;
+  void run() override { report_running(); }  // what the daemon sends waits in the socket
+  bool has_family() const override { return true; }
   Fd open_channel() override { return duplicate(recipe().channel); }
   void disconnect() override { watchdog_.cancel(); }
   bool end_guest() override;
-  /// Null until it is there.
-  const std::shared_ptr<const Kernel>& kernel() const;
   void check_memory();
 
   std::string binary_;
   uint64_t memory_limit_;
   Prepare prepare_;
-  mutable std::shared_ptr<const Kernel> kernel_;
+  std::shared_ptr<Kernel> kernel_;  // from `confirm` on
   io::Timer watchdog_;
 };
 

@@ -83,9 +83,16 @@ void HttpMachine::request(const Requests& requests, io::Task done) {
 void HttpMachine::run() {
   request(script_.start, [this] {
     // Cloud Hypervisor would boot a guest that has crashed again, and with no kernel it ends instead.
-    if (script_.keep != nullptr) unlink(cat(folder(), "/", kKernelFile).c_str());
+    if (boots()) unlink(cat(folder(), "/", kKernelFile).c_str());
     report_running();
   });
+}
+
+// Only Firecracker's release builds for musl have filters. A changed program boots its templates again.
+void HttpMachine::confirm() {
+  if (boots() && !io::has_own_filter(pid()))
+    throw Failure(Code::unsupported,
+                  cat("this build of ", script_.name, " has no seccomp filter; use one of its makers' releases"));
 }
 
 // The VMM answers with a line, which the link skips as it does all that precedes a welcome. If nothing listens in the

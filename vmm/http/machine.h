@@ -54,12 +54,14 @@ class HttpMachine final : public ProcessMachine {
 
   HttpMachine(Runtime runtime, const std::string& folder, Script script, Prepare prepare, Events events);
 
+  void confirm() override;
   void save(const std::string& folder, std::function<void(Status)> done) override;
 
  private:
   void run() override;
   Fd open_channel() override;
   void disconnect() override { api_.reset(); }
+  bool boots() const { return script_.keep != nullptr; }
   void request(const Requests& requests, io::Task done);
 
   Script script_;
