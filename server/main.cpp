@@ -153,6 +153,7 @@ void print_templates(const Config& config, const vmm::Choices& backends) {
                   format_size(one.disk), ", back end ", backends[i].backend->name(), " (",
                   backends[i].backend->isolation(), ")")
                   .c_str());
+    if (const std::string caveat = backends[i].backend->caveat(); !caveat.empty()) std::puts(("  " + caveat).c_str());
   }
 }
 

@@ -35,7 +35,11 @@ Server::Server(io::Loop& loop, const Config& config, const vmm::Choices& backend
       drain_timer_(loop) {}
 
 Server::~Server() {
-  for (const auto& entry : connections_) entry.second->close();
+  try {
+    for (const auto& entry : connections_) entry.second->close();
+  } catch (const std::exception& exception) {
+    log::warning("cannot close a connection", {{"error", exception.what()}});
+  }
 }
 
 void Server::accept(Fd socket) {

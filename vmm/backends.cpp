@@ -32,7 +32,7 @@ const Kind& kind_named(std::string_view name) {
 }
 
 std::string reason_to_emulate(const Config& config) {
-  return config.qemu_accel == "emulated" ? "qemu.accel is emulated; set it to auto" : io::kvm_problem();
+  return config.qemu_accel == "emulated" ? "qemu.accel is emulated, so KVM is not tried" : io::kvm_problem();
 }
 
 Choice choose_automatically(const Config& config) {

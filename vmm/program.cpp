@@ -1,6 +1,7 @@
 #include "vmm/program.h"
 
 #include <sys/stat.h>
+#include <unistd.h>
 
 #include <charconv>
 
@@ -42,12 +43,14 @@ Program find_vmm(const Config& config, const Requirement& requirement) {
                    cat(cause, "; ", requirement.remedy, ", or set ", requirement.backend, ".binary"));
   };
   const auto path = find_program(name);
+  if (!path && name.starts_with('/') && access(name.c_str(), F_OK) == 0)
+    throw refuse(quote(name) + " is not a file that this user can run");
   if (!path) throw refuse("cannot find the program " + quote(name));
   std::string output;
   try {
-    output = io::run_tool({.argv = {*path, "--version"}}, {.timeout = std::chrono::seconds(30)});
+    output = io::run_tool({.argv = {*path, "--version"}}, {.timeout = std::chrono::seconds(10)});
   } catch (const Failure& failure) {
-    throw refuse(printable(failure.what()));
+    throw refuse(printable(cat(*path, " does not tell its version: ", failure.what())));
   }
   const std::string line(trim(split(trim(output), '\n').front()));
   if (!line.starts_with(requirement.banner))

@@ -153,12 +153,12 @@ int release(const Options& options) {
 int list(const Options& options) {
   const Value result = Client(socket_path(options)).call("list", protocol::to_map(protocol::List{labels(options)}));
   std::vector<std::vector<std::string>> rows{
-      {"SANDBOX", "TEMPLATE", "STATE", "AGE", "TTL", "CPU", "CPU TIME", "MEMORY", "DETACHED", "LABELS"}};
+      {"SANDBOX", "TEMPLATE", "ISOLATION", "STATE", "AGE", "TTL", "CPU", "CPU TIME", "MEMORY", "DETACHED", "LABELS"}};
   for (const Value& one : result["sandboxes"].items()) {
     std::vector<std::string> pairs;
     for (const auto& [name, value] : one["labels"].entries()) pairs.push_back(cat(name, "=", value.text()));
-    rows.push_back({one["sandbox"].text(), one["template"].text(), one["state"].text(), age(one["age_ms"]),
-                    age(one["ttl_ms"]), cat(one["cpu_percent"].number(), "%"), age(one["cpu_ms"]),
+    rows.push_back({one["sandbox"].text(), one["template"].text(), one["isolation"].text(), one["state"].text(),
+                    age(one["age_ms"]), age(one["ttl_ms"]), cat(one["cpu_percent"].number(), "%"), age(one["cpu_ms"]),
                     format_size(one["memory_bytes"].number()), one["detached"].flag() ? "yes" : "no",
                     join(pairs, ",")});
   }

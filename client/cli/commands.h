@@ -30,6 +30,7 @@ struct Options {
   std::string source;
   std::string destination;
   std::string config;
+  std::string backend;
 
   bool watch = false;
   bool prometheus = false;

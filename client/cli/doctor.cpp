@@ -44,9 +44,10 @@ Finding check_io_uring() {
 using Findings = std::vector<std::pair<std::string, Finding>>;
 
 /// Only the daemon's program knows the back ends.
-Findings check_backends(const std::string& config_file) {
+Findings check_backends(const std::string& config_file, const std::string& backend) {
   io::Launch launch{{program_path("sandpoold"), "--survey"}, io::inherited_environment(), "."};
   if (!config_file.empty()) launch.argv.insert(launch.argv.end(), {"--config", config_file});
+  if (!backend.empty()) launch.argv.push_back("--backend=" + backend);
   Findings findings;
   io::run_tool(launch, {.timeout = std::chrono::minutes(3), .on_line = [&](std::string_view line) {
                           const auto parts = split(line, '\t');
@@ -102,12 +103,11 @@ Finding check_daemon(const std::string& socket) {
     Client client(socket);
     client.set_timeout(std::chrono::seconds(5));
     const protocol::Value stats = client.call("stats");
-    std::string detail = cat("sandpoold ", client.call("ping")["version"].text(), " answers at ", socket,
-                             ", with isolation ", stats["isolation"].text());
+    std::string detail = cat("sandpoold ", client.call("ping")["version"].text(), " answers at ", socket);
     for (const protocol::Value& pool : stats["pools"].items()) {
       if (pool["state"].text() == "failed") return problem(pool["last_failure"].text());
-      if (pool["shares_memory"] == protocol::Value(false))
-        detail += cat("; the memory of ", pool["template"].text(), " is copied for each sandbox");
+      detail += cat("; ", pool["template"].text(), " has isolation ", pool["isolation"].text());
+      if (pool["shares_memory"] == protocol::Value(false)) detail += ", and its memory is copied for each sandbox";
     }
     return ok(detail);
   } catch (const Failure& failure) {
@@ -136,7 +136,8 @@ int doctor(const Options& options) {
   examine("kernel", check_kernel);
   examine("io_uring", check_io_uring);
   try {
-    for (auto& finding : check_backends(readable ? options.config : "/dev/null")) all.push_back(std::move(finding));
+    for (auto& finding : check_backends(readable ? options.config : "/dev/null", options.backend))
+      all.push_back(std::move(finding));
   } catch (const Failure& failure) {
     all.emplace_back("backend", problem(failure.what()));
   }

@@ -62,10 +62,12 @@ class Parser {
         ->check(CLI::PositiveNumber)
         ->needs(watch);
     figures.add_flag("--prometheus", options_.prometheus, "Print them in Prometheus's text format")->excludes(watch);
-    add("doctor", doctor, "Check what this host offers, and say how to mend what it lacks; exits with 1 on a problem",
-        "sandpool doctor")
-        .add_option("--config", options_.config, "The daemon's configuration, if it is not in the default place")
+    CLI::App& checks = add("doctor", doctor,
+                           "Check what this host offers, and say how to mend what it lacks; exits with 1 on a problem",
+                           "sandpool doctor");
+    checks.add_option("--config", options_.config, "The daemon's configuration, if it is not in the default place")
         ->type_name("FILE");
+    checks.add_option("--backend", options_.backend, "The daemon's --backend, if it is given one")->type_name("NAME");
   }
 
   int run(std::vector<std::string> words) {

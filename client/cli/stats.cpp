@@ -36,10 +36,12 @@ std::string ratio(uint64_t part, uint64_t whole, double scale, const char* unit)
 }
 
 void print_stats(const Value& stats) {
-  print_line(cat("back end ", stats["backend"].text(), ", isolation ", stats["isolation"].text(), ", up ",
-                 format_duration(Millis(stats["uptime_ms"].number())), ", ", stats["connections"].number(),
-                 " connected, daemon ", format_size(stats["daemon_memory_bytes"].number()),
-                 stats["batching"].flag() ? "\n" : ", batching off\n"));
+  const bool mixed = std::ranges::any_of(stats["pools"].items(),
+                                         [&](const Value& pool) { return pool["backend"] != stats["backend"]; });
+  print_line(cat(
+      mixed ? "weakest " : "", "back end ", stats["backend"].text(), ", isolation ", stats["isolation"].text(), ", up ",
+      format_duration(Millis(stats["uptime_ms"].number())), ", ", stats["connections"].number(), " connected, daemon ",
+      format_size(stats["daemon_memory_bytes"].number()), stats["batching"].flag() ? "\n" : ", batching off\n"));
   Rows counts{{"TEMPLATE", "STATE", "WARM", "STARTING", "LEASED", "WAITING", "MAX", "HITS", "MISSES", "FAILURES",
                "HIT RATE", "MEMORY", "FRAMES/WRITE"}};
   Rows times{{"TEMPLATE", "LATENCY", "COUNT", "P50", "P90", "P99", "MAX"}};
@@ -59,7 +61,7 @@ void print_stats(const Value& stats) {
       for (const char* rank : {"p50", "p90", "p99", "max"})
         times.back().push_back(latency[rank].is_nil() ? "-" : microseconds(latency[rank].number()));
     }
-    if (pool["backend"] != stats["backend"])
+    if (mixed)
       notes.push_back(cat(name, " runs on ", pool["backend"].text(), ", with isolation ", pool["isolation"].text()));
     if (pool["shares_memory"] == Value(false))
       notes.push_back(cat(name, "'s memory is copied for each sandbox, not shared"));

@@ -76,7 +76,7 @@ uint64_t GvisorMachine::Kernel::bytes_held() const {
 // No sooner, because a restore replaces the memory file that the kernel starts with.
 void GvisorMachine::confirm() {
   for (const pid_t pid : io::family_of(ProcessMachine::pid())) {
-    auto kernel = std::make_shared<Kernel>(pid, io::open_process(pid), open_memory(pid));
+    std::shared_ptr<Kernel> kernel(new Kernel{pid, io::open_process(pid), open_memory(pid)});
     if (kernel->memory.empty() || !kernel->process) continue;
     kernel_ = std::move(kernel);
     return watchdog_.after(kMemoryCheck, [this] { check_memory(); });
