@@ -35,7 +35,7 @@ void PoolState::acquire(size_t pool, WaiterId waiter, Millis wait, TimePoint now
     const SlotId slot = wanted.warm.front();
     move(slot, Phase::leased);
     ++wanted.counts.hits;
-    if (!wanted.refill_at && wanted.counts.on_the_way() == 0) wanted.refill_at = now + kRefillDelay;
+    if (!wanted.refill_at) wanted.refill_at = now + kRefillDelay;
     return actions_.push_back({Kind::grant, pool, slot, waiter, true});
   }
   ++wanted.counts.misses;
