@@ -24,10 +24,7 @@ qemu::QemuMachine::Recipe plain_recipe(std::vector<std::string> argv, uint64_t m
   return recipe;
 }
 
-qemu::Setup setup_of(const vmm::Backend& backend) {
-  require(backend.name() == "qemu", "the back end is not QEMU");
-  return {qemu_program(), backend.isolation() == "kvm"};
-}
+qemu::Setup plain_setup() { return {qemu_program(), io::kvm_problem().empty()}; }
 
 }  // namespace
 
@@ -84,7 +81,7 @@ double Machines::cold_boot() {
 }
 
 void Machines::save_plainly() {
-  const qemu::Setup setup = setup_of(*backend_);
+  const qemu::Setup setup = plain_setup();
   const auto prepare = [&](const vmm::OwnedFolder& own) {
     vmm::format_scratch(own / vmm::kScratchFile, blueprint_.disk);
     write_text(own / vmm::kMemoryFile, "");
@@ -101,7 +98,7 @@ void Machines::save_plainly() {
 
 double Machines::plain_restore() {
   if (!std::exchange(saved_, true)) save_plainly();
-  const qemu::Setup setup = setup_of(*backend_);
+  const qemu::Setup setup = plain_setup();
   const auto prepare = [&](const vmm::OwnedFolder& own) {
     vmm::DiskCloner(folder_ / vmm::kScratchFile).clone_to(own / vmm::kScratchFile);
     return plain_recipe(qemu::restore_arguments(setup, blueprint_), blueprint_.memory,

@@ -14,7 +14,7 @@ class Machines {
   Machines();
 
   double cold_boot();
-  /// From a migration file that holds all of the guest's memory.
+  /// Always QEMU's, from a migration file that holds all of the guest's memory.
   double plain_restore();
 
  private:

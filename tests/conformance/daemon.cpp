@@ -93,6 +93,8 @@ TEST_CASE("a drain ends at its deadline or at a second signal") {
 
 TEST_CASE("connections beyond the limit are told so") {
   Rig rig("limits.connections = 4\ntemplates.default.warm = 0");
+  REQUIRE(
+      eventually([&] { return rig.client().call("stats")["connections"].number() == 1; }));  // the fixture's have gone
   const std::array<RawClient, 3> others{RawClient(rig.daemon()), RawClient(rig.daemon()), RawClient(rig.daemon())};
   CHECK(error_of([&] { rig.daemon().connect().call("ping"); }).code == Code::overloaded);
   rig.client().call("ping");
