@@ -1,4 +1,6 @@
 // What batching gains: in exits, which KVM or the emulator counts, and in time.
+#include <unistd.h>
+
 #include <algorithm>
 #include <array>
 #include <fstream>
@@ -15,7 +17,9 @@ using protocol::Map;
 double kvm_statistic(pid_t vmm, std::string_view name) {
   const std::string folder = "/sys/kernel/debug/kvm";
   for (const std::string& machine : testing::names_in(folder)) {
-    if (machine.starts_with(cat(vmm, "-"))) return std::stod(read_text(cat(folder, "/", machine, "/", name)));
+    // It is named after the thread that made it.
+    if (access(cat("/proc/", vmm, "/task/", machine.substr(0, machine.find('-'))).c_str(), F_OK) == 0)
+      return std::stod(read_text(cat(folder, "/", machine, "/", name)));
   }
   throw Failure(Code::unsupported, cat("KVM's statistics are not in ", folder, "; mount debugfs, and run as root"));
 }

@@ -1,6 +1,8 @@
 // The daemon's own life: its socket, its machines' deaths, and its own.
 #include <sys/stat.h>
 
+#include <list>
+
 #include "tests/conformance/fixture.h"
 
 namespace sandpool::testing {
@@ -92,12 +94,15 @@ TEST_CASE("a drain ends at its deadline or at a second signal") {
 }
 
 TEST_CASE("connections beyond the limit are told so") {
-  Rig rig("limits.connections = 4\ntemplates.default.warm = 0");
-  REQUIRE(
-      eventually([&] { return rig.client().call("stats")["connections"].number() == 1; }));  // the fixture's have gone
-  const std::array<RawClient, 3> others{RawClient(rig.daemon()), RawClient(rig.daemon()), RawClient(rig.daemon())};
+  Rig rig("limits.connections = 16\ntemplates.default.warm = 0");
+  // The daemon learns of a closed connection a moment later.
+  const auto alone = [&] { return rig.client().call("stats")["connections"].number() == 1; };
+  REQUIRE(eventually(alone));
+  std::list<RawClient> others;
+  while (others.size() < 15) others.emplace_back(rig.daemon());
   CHECK(error_of([&] { rig.daemon().connect().call("ping"); }).code == Code::overloaded);
-  rig.client().call("ping");
+  others.clear();
+  CHECK(eventually(alone));
 }
 
 }  // namespace
