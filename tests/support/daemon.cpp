@@ -6,7 +6,6 @@
 #include <thread>
 
 #include "core/text.h"
-#include "io/unix_socket.h"
 
 namespace sandpool::testing {
 namespace {
@@ -61,7 +60,8 @@ void Daemon::start() {
   const bool listening = eventually([&] {
     if (child.ended()) throw Failure(Code::unavailable, "sandpoold ended: " + log());
     try {
-      return static_cast<bool>(io::connect_to(socket()));
+      // The socket of a daemon that was killed takes connections for a moment longer, and answers none.
+      return !connect().call("ping").is_nil();
     } catch (const Failure&) {
       return false;
     }
