@@ -5,7 +5,9 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <thread>
 #include "core/error.h"
+
 #include "core/log.h"
 #include "core/paths.h"
 #include "io/unix_socket.h"
@@ -15,6 +17,8 @@ namespace {
 
 constexpr int kClientsPerTurn = 64;
 constexpr Millis kRest{200};
+/// A killed daemon's ring holds its socket open until the kernel has finished with it.
+constexpr Millis kLingering{1000};
 
 void remove_stale_socket(const std::string& path) {
   struct stat status {};
@@ -22,7 +26,10 @@ void remove_stale_socket(const std::string& path) {
   if (!S_ISSOCK(status.st_mode))
     throw Failure(Code::conflict, cat(path, " exists and is not a socket; choose another --socket"));
   try {
-    io::connect_to(path);
+    for (const TimePoint deadline = Clock::now() + kLingering; Clock::now() < deadline;) {
+      io::connect_to(path);
+      std::this_thread::sleep_for(Millis(50));
+    }
   } catch (const Failure& failure) {
     if (failure.error().errno_name != "ECONNREFUSED") throw;
     check(unlink(path.c_str()), "cannot remove the old socket", path);
