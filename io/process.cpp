@@ -3,6 +3,7 @@
 #include <dirent.h>
 #include <sched.h>
 #include <sys/resource.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -38,19 +39,34 @@ std::vector<pid_t> threads_of(pid_t pid) {
   return threads;
 }
 
-bool set_policy(pid_t thread, int policy) {
-  const sched_param none{};
-  return sched_setscheduler(thread, policy, &none) == 0;
-}
+/// The kernel's `sched_attr`, which the C library does not declare.
+struct Scheduling {
+  uint32_t size = sizeof(Scheduling);
+  uint32_t policy = SCHED_OTHER;
+  uint64_t flags = 0;
+  int32_t nice = 0;
+  uint32_t priority = 0;
+  uint64_t slice_ns = 0;
+  uint64_t deadline = 0;
+  uint64_t period = 0;
 
-bool can_leave_idle_class() {
+  bool apply_to(pid_t thread) const { return syscall(SYS_sched_setattr, thread, this, 0) == 0; }
+};
+
+Scheduling usual_scheduling() { return {.nice = getpriority(PRIO_PROCESS, getpid())}; }
+
+// Not the idle class. Linux wakes a client on a core that runs only such threads, and if the client is in another
+// session or cgroup, then makes it wait there. The short slice ends any other wait soon; before 6.12 it is ignored.
+constexpr Scheduling kYielding{.policy = SCHED_BATCH, .nice = 19, .slice_ns = 100'000};
+
+bool can_regain_priority() {
   static const bool can = [] {
     rlimit limit{};
     getrlimit(RLIMIT_NICE, &limit);
     limit.rlim_cur = limit.rlim_max;
     setrlimit(RLIMIT_NICE, &limit);
     bool returned = false;
-    std::thread([&] { returned = set_policy(0, SCHED_IDLE) && set_policy(0, SCHED_OTHER); }).join();
+    std::thread([&] { returned = kYielding.apply_to(0) && usual_scheduling().apply_to(0); }).join();
     return returned;
   }();
   return can;
@@ -106,20 +122,20 @@ uint32_t usable_cores() {
 }
 
 std::string yield_problem() {
-  if (can_leave_idle_class()) return {};
+  if (can_regain_priority()) return {};
   return "refill competes with leased sandboxes for the CPU, as this user may not restore a process's priority; give "
-         "it a "
-         "nice limit of 0 (`nice 0` in limits.conf, or LimitNICE=+0 in a systemd unit)";
+         "it a nice limit of 0 (`nice 0` in limits.conf, or LimitNICE=+0 in a systemd unit)";
 }
 
 // A thread that starts meanwhile inherits its maker's old class, so this goes on until a pass changes nothing.
 void yield_cpu(pid_t pid, bool yielding, bool family) {
-  const int policy = !yielding ? SCHED_OTHER : can_leave_idle_class() ? SCHED_IDLE : SCHED_BATCH;
+  Scheduling wanted = yielding && can_regain_priority() ? kYielding : usual_scheduling();
+  const int policy = wanted.policy = yielding ? SCHED_BATCH : SCHED_OTHER;
   bool changed = true;
   for (int pass = 0; pass < 4 && std::exchange(changed, false); ++pass) {
     for (const pid_t process : family ? family_of(pid) : std::vector{pid}) {
       for (const pid_t thread : threads_of(process)) {
-        if (sched_getscheduler(thread) != policy) changed = set_policy(thread, policy) || changed;
+        if (sched_getscheduler(thread) != policy) changed = wanted.apply_to(thread) || changed;
       }
     }
   }

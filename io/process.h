@@ -25,7 +25,7 @@ uint64_t host_memory();
 /// Those that this process may run on.
 uint32_t usable_cores();
 
-/// Linux lets anybody make a process idle-class, but not everybody undo that. Empty if this process can; otherwise the
+/// Linux lets anybody lower a process's priority, but not everybody undo that. Empty if this process can; otherwise the
 /// remedy, and a yielding process then only gives up its right to preempt others.
 std::string yield_problem();
 /// For all threads of a child, or of its whole family.
