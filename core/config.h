@@ -36,7 +36,7 @@ struct TemplateConfig {
       // What the guest has read is shared by all clones. What each reads for itself is slow, and private.
       "find /usr/bin -type f -size -160k -exec cat {} + >/dev/null; /bin/echo"};
   /// Shell commands run in each clone before it counts as warm. A first run takes other paths than later ones.
-  std::vector<std::string> prime{"/bin/echo", "/bin/echo"};
+  std::vector<std::string> prime{"/bin/echo", "/bin/echo ready"};
 };
 
 struct Limits {

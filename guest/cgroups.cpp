@@ -50,7 +50,7 @@ std::vector<pid_t> Cgroup::members() const {
   return pids;
 }
 
-uint64_t Cgroup::oom_kills() const {
+uint64_t Cgroup::all_oom_kills() const {
   return guard_kills_ + (unified_ ? counter(memory_events_, "oom_kill ").value_or(0) : 0);
 }
 
@@ -72,6 +72,7 @@ void Cgroup::kill_all() {
 }
 
 void Cgroup::reopen() {
+  earlier_oom_kills_ = all_oom_kills();
   if (std::exchange(closed_, false)) write_setting("pids.max", cat(kMostTasks));
 }
 
@@ -92,7 +93,11 @@ bool Cgroups::any_populated() const {
   return std::ranges::any_of(all_, [](const Cgroup& one) { return one.use() == Cgroup::Use::populated; });
 }
 
-Cgroup* Cgroups::take() {
+void Cgroups::get_ready() {
+  if (ready_ == nullptr && !any_populated()) ready_ = find_empty();
+}
+
+Cgroup* Cgroups::find_empty() {
   for (size_t left = spare_.size(); left > 0; --left) {
     Cgroup* cgroup = spare_.back();
     spare_.pop_back();

@@ -26,20 +26,23 @@ class Cgroup {
   enum class Use { empty, populated, unknown };
   Use use() const;
   std::vector<pid_t> members() const;
-  uint64_t oom_kills() const;
+  /// Since `reopen`.
+  uint64_t oom_kills() const { return all_oom_kills() - earlier_oom_kills_; }
   void kill_for_memory(pid_t member);
   /// Repeat it until the cgroup is empty.
   void kill_all();
-  /// Undoes what `kill_all` did to keep new processes out.
+  /// For a new command. Undoes what `kill_all` did to keep new processes out.
   void reopen();
 
  private:
+  uint64_t all_oom_kills() const;
   void write_setting(const char* name, std::string_view value) const;
 
   std::string path_;
   bool unified_;
   bool closed_ = false;
   uint64_t guard_kills_ = 0;
+  uint64_t earlier_oom_kills_ = 0;
   Fd procs_;
   Fd population_;
   Fd memory_events_;
@@ -50,7 +53,9 @@ class Cgroups {
   explicit Cgroups(const Surroundings& surroundings);
 
   /// An empty cgroup. They are reused, because making one takes longer than running a short command.
-  Cgroup* take();
+  Cgroup* take() { return ready_ != nullptr ? std::exchange(ready_, nullptr) : find_empty(); }
+  /// Does the work of the next `take` now, unless something is running that could remove or enter the cgroup.
+  void get_ready();
   /// It may still hold processes that outlived their command.
   void give_back(Cgroup* cgroup) { spare_.push_back(cgroup); }
   bool any_populated() const;
@@ -59,10 +64,12 @@ class Cgroups {
 
  private:
   void set_up_parent() const;
+  Cgroup* find_empty();
 
   bool own_kernel_;
   std::list<Cgroup> all_;
   std::deque<Cgroup*> spare_;
+  Cgroup* ready_ = nullptr;
   uint64_t made_ = 0;
 };
 

@@ -37,7 +37,13 @@ Poll::Poll(Fd fd, Task on_ready) : fd_(std::move(fd)), handle_(new Handle{std::m
   }
 }
 
-Poll::~Poll() { close_and_delete(handle_); }
+Poll::Poll(Poll&& other, Task on_ready) : fd_(std::move(other.fd_)), handle_(std::exchange(other.handle_, nullptr)) {
+  handle_->on_ready = std::move(on_ready);
+}
+
+Poll::~Poll() {
+  if (handle_ != nullptr) close_and_delete(handle_);
+}
 
 void Poll::want(bool readable, bool writable) {
   const int events = (readable ? UV_READABLE : 0) | (writable ? UV_WRITABLE : 0);

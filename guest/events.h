@@ -14,6 +14,8 @@ using Task = std::function<void()>;
 class Poll {
  public:
   Poll(Fd fd, Task on_ready);
+  /// Takes over from `other`, with no system call.
+  Poll(Poll&& other, Task on_ready);
   Poll(const Poll&) = delete;
   Poll& operator=(const Poll&) = delete;
   ~Poll();

@@ -36,10 +36,8 @@ Fd child_signals() {
 }
 
 /// The owner matters when the command opens /dev/stdout.
-Pipe pipe_for(const User& user) {
-  Pipe pipe = make_pipe();
-  if (user.uid != 0) check(fchown(pipe.read.get(), user.uid, user.gid), "cannot hand over a pipe");
-  return pipe;
+void hand_over(const Fd& pipe, const User& user) {
+  if (user.uid != 0) check(fchown(pipe.get(), user.uid, user.gid), "cannot hand over a pipe");
 }
 
 }  // namespace
@@ -67,6 +65,19 @@ void Supervisor::reap() {
   more_to_reap_.after(Millis(0), [this] { reap(); });
 }
 
+Supervisor::OutputPipe::OutputPipe(Pipe pipe) : ours(std::move(pipe.read), [] {}), theirs(std::move(pipe.write)) {
+  ours.want(true, false);
+}
+
+void Supervisor::get_ready() {
+  try {
+    while (ready_pipes_.size() < 2) ready_pipes_.emplace_back();
+    cgroups_.get_ready();
+  } catch (const Failure&) {
+    // The next command tries again, and reports it.
+  }
+}
+
 void Supervisor::discard(Fd pipe) {
   const auto slot = discarding_.emplace(discarding_.end());
   slot->emplace(std::move(pipe), [this, slot] {
@@ -84,18 +95,22 @@ Process::Process(Supervisor& supervisor, const protocol::Launch& launch, Observe
   const User user = find_user(launch.user);
   std::array<Fd, 3> theirs;
   if (launch.stdin_open) {
-    Pipe pipe = pipe_for(user);
+    Pipe pipe = make_pipe();
+    hand_over(pipe.read, user);
     theirs[0] = std::move(pipe.read);
     input_.emplace(std::move(pipe.write), [this] { flush_input(); });
   }
   for (size_t i = 0; i < outputs_.size(); ++i) {
-    Pipe pipe = pipe_for(user);
-    theirs.at(i + 1) = std::move(pipe.write);
-    outputs_.at(i).pipe.emplace(std::move(pipe.read), [this, i] { read_output(outputs_.at(i)); });
+    auto& ready = supervisor.ready_pipes_;
+    Supervisor::OutputPipe& pipe = ready.empty() ? ready.emplace_back() : ready.back();
+    hand_over(pipe.theirs, user);
+    theirs.at(i + 1) = std::move(pipe.theirs);
+    outputs_.at(i).pipe.emplace(std::move(pipe.ours), [this, i] { read_output(outputs_.at(i)); });
+    ready.pop_back();
   }
 
   cgroup_ = supervisor.cgroups_.take();
-  oom_kills_before_ = cgroup_->oom_kills();
+
   try {
     const int input = theirs[0] ? theirs[0].get() : supervisor.null_.get();
     pid_ = spawn(launch, user, {input, theirs[1].get(), theirs[2].get()}, cgroup_->entrance());
@@ -215,7 +230,7 @@ void Process::on_reaped(int wait_status) {
   if (WIFSIGNALED(wait_status)) status_.signal = WTERMSIG(wait_status);
   status_.exit_code = status_.signal ? 128 + *status_.signal : WEXITSTATUS(wait_status);
   status_.timed_out = status_.timed_out && status_.signal;  // it may have ended by itself just before the limit
-  status_.oom_killed = status_.exit_code != 0 && !killed_ && cgroup_->oom_kills() > oom_kills_before_;
+  status_.oom_killed = status_.exit_code != 0 && !killed_ && cgroup_->oom_kills() > 0;
   phase_ = Phase::dying;
   await_empty_cgroup(Clock::now() + kKillPatience);
 }
@@ -253,6 +268,7 @@ void Process::finish_if_drained() {
   if (phase_ == Phase::finished) return;  // an observer resumed from within on_output
   phase_ = Phase::finished;
   input_.reset();
+  supervisor_.at_rest_.after(Millis(0), [&supervisor = supervisor_] { supervisor.get_ready(); });
   observer_.on_exit(status_);
 }
 

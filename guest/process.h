@@ -30,7 +30,15 @@ class Supervisor {
  private:
   friend class Process;
 
+  struct OutputPipe {
+    explicit OutputPipe(Pipe pipe = make_pipe());
+    Poll ours;
+    Fd theirs;
+  };
+
   void reap();
+  /// Makes the next command's pipes and finds its cgroup while nobody waits for that.
+  void get_ready();
   /// Reads a pipe to its end, so that what a command left running is neither blocked nor killed by SIGPIPE.
   void discard(Fd pipe);
 
@@ -41,6 +49,8 @@ class Supervisor {
   Fd null_;
   Poll signals_;
   Timer more_to_reap_;
+  Timer at_rest_;
+  std::list<OutputPipe> ready_pipes_;
   std::string buffer_;
   std::unordered_map<pid_t, Process*> running_;
   std::list<std::optional<Poll>> discarding_;
@@ -113,7 +123,7 @@ class Process {
   Supervisor& supervisor_;
   Observer& observer_;
   Cgroup* cgroup_ = nullptr;
-  uint64_t oom_kills_before_ = 0;
+
   pid_t pid_ = 0;
   std::array<Output, 2> outputs_{Output{"stdout"}, Output{"stderr"}};
   std::optional<Poll> input_;
