@@ -74,10 +74,10 @@ void warm_acquire(Report& report) {
     client.call("ping");
     pings.push_back(milliseconds_since(start) * 1000);
     start = Clock::now();
-    const protocol::Acquired box = client.acquire();
+    const protocol::Value box = client.call("acquire");
     acquires.push_back(milliseconds_since(start) * 1000);
-    require(box.warm, "a full pool missed");
-    held.push_back(box.sandbox);
+    require(box["warm"].flag(), "a full pool missed");
+    held.push_back(box["sandbox"].text());
   };
   Samples idle_pings;
   Samples idle_acquires;
@@ -116,6 +116,7 @@ void warm_echo(Report& report) {
   Samples refilling;
   Samples long_used;
   Samples floors;
+  Samples trips;
   for (int round = 0; round < 21; ++round) {
     settle(daemon, 1);
     for (Rival& rival : rivals) {
@@ -124,6 +125,10 @@ void warm_echo(Report& report) {
     }
     long_used.push_back(time_to_output(client, veteran, kEcho));
     floors.push_back(floor_in_guest(client, veteran));
+    rest(Millis(300));
+    const TimePoint asked = Clock::now();
+    client.call("processes", {{"sandbox", veteran}});
+    trips.push_back(milliseconds_since(asked));
     rest(Millis(100));
     quiet.push_back(acquire_and_run(client, true, kEcho));
     rest(Millis(50));
@@ -132,11 +137,14 @@ void warm_echo(Report& report) {
   }
   for (const Rival& rival : rivals) rival.show();
   Report::figure("/bin/echo started from inside a guest", floors.median(), "ms");
+  Report::figure("a round trip to its agent, after a rest", trips.median(), "ms");
   Report::figure("exec of /bin/echo in a long-used sandbox", long_used.median(), "ms");
   Report::figure("warm acquire to its output, while refill runs", refilling.median(), "ms");
   report.at_most("  over that exec", refilling.median() / long_used.median(), "times", 1.5);
   Report::figure("warm acquire to its output", quiet.median(), "ms");
   report.at_least("  faster than runsc run by", rivals[0].median() / quiet.median(), "times", 15);
+  Report::figure("  the guest's own time and the round trip alone allow",
+                 rivals[0].median() / (floors.median() + trips.median()), "times");
 }
 
 void empty_pool(Report& report) {

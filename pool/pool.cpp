@@ -142,7 +142,9 @@ void Pool::acquire(size_t pool, WaiterId waiter, std::optional<Millis> wait, std
   settling_ = true;
   while (const auto action = state_.next_action()) perform(*action);
   settling_ = false;
-  settle_after_replies();
+  const bool can_wait =
+      state_.counts(pool).in(Phase::warm) > 0 && wakeup_at_ && *wakeup_at_ <= now + PoolState::kRefillDelay;
+  if (!can_wait) settle_after_replies();
 }
 
 // Refill takes system calls and wakes threads, and a caller who has a sandbox should not wait for that.
@@ -188,7 +190,9 @@ void Pool::settle() {
   settling_ = false;
   if (anybody_waits()) hurry();
 
-  const auto next = state_.next_wakeup();
+  auto next = state_.next_wakeup();
+  // While refill runs, more callers are likely. With the timer set already, a hit costs no system call.
+  if (state_.refilling()) next = std::min(next.value_or(TimePoint::max()), Clock::now() + PoolState::kRefillDelay);
   if (!next || (wakeup_at_ && *wakeup_at_ <= *next)) return;
   wakeup_at_ = next;
   wakeup_.at(*next, [this] {

@@ -203,6 +203,10 @@ std::optional<TimePoint> PoolState::next_wakeup() const {
   return earliest;
 }
 
+bool PoolState::refilling() const {
+  return std::ranges::any_of(pools_, [](const Pool& pool) { return pool.counts.on_the_way() > 0; });
+}
+
 std::optional<Action> PoolState::next_action() {
   if (actions_.empty()) return {};
   Action action = std::move(actions_.front());

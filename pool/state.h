@@ -103,6 +103,7 @@ class PoolState {
   const PoolCounts& counts(size_t pool) const { return pools_.at(pool).counts; }
   std::optional<Millis> refill_time(size_t pool) const { return pools_.at(pool).demand.refill_time(); }
   Phase phase(SlotId slot) const { return slots_.at(slot).phase; }
+  bool refilling() const;
   size_t machines() const { return slots_.size(); }
 
  private:
