@@ -30,6 +30,8 @@ find_package(PkgConfig REQUIRED)
 include_directories(${PROJECT_SOURCE_DIR})
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -fstack-protector-strong
                     -ffunction-sections -fdata-sections $<$<BOOL:${SANDPOOL_WERROR}>:-Werror>)
+# g++ takes a lambda in a coroutine for a linkage fault if the file is part of a batch.
+add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
 add_compile_definitions(_GLIBCXX_ASSERTIONS)
 add_link_options(-Wl,--gc-sections -Wl,-z,relro,-z,now)
 

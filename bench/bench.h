@@ -64,6 +64,10 @@ void python(Report& report);
 void small_frames(Report& report);
 void bulk(Report& report);
 void counts(Report& report);
+// checkpoints.cpp
+void checkpoint_pause(Report& report);
+void restores(Report& report);
+void forks(Report& report);
 // scale.cpp
 void many_sandboxes(Report& report);
 void many_connections(Report& report);

@@ -4,6 +4,7 @@
 #include "io/host.h"
 #include "pool/image.h"
 #include "pool/sandbox.h"
+#include "vmm/clone_files.h"
 #include "vmm/qemu/arguments.h"
 #include "vmm/qemu/machine.h"
 
@@ -36,7 +37,7 @@ Machines::Machines() : backend_(backend_measured()) {
   pool::write_initramfs(blueprint_.initramfs, image_, read_text(blueprint_.agent));
 }
 
-double Machines::run(const Make& make, const std::string& save_to) {
+double Machines::run(const Make& make, const std::string& save_to, const Job& job) {
   io::Loop loop;
   io::Workers workers(loop, 1);
   bool done = false;
@@ -55,22 +56,25 @@ double Machines::run(const Make& make, const std::string& save_to) {
                         {[&] { done = true; }, [&](const std::string& why) { failure = why; }});
   sandbox.start();
   wait();
-  sandbox.agent()->call("exec", {{"argv", protocol::to_value(kEcho.argv)}},
+  sandbox.agent()->call("exec", {{"argv", protocol::to_value(job.argv)}},
                         {.on_done = [&](const auto& /*status*/) { done = true; },
                          .on_output =
                              [&](std::string_view /*stream*/, const std::string& data) {
-                               if (trim(data) == kEcho.line) taken = milliseconds_since(start);
+                               if (trim(data) == job.line) taken = milliseconds_since(start);
                              }});
   wait();
+  require(taken > 0, "a guest gave the wrong answer");
   if (!save_to.empty()) {
+    const TimePoint saving = Clock::now();
     sandbox.machine().save(save_to, [&](const Status& status) {
       status.ok() ? void(done = true) : void(failure = status.error().message);
     });
     wait();
+    taken = milliseconds_since(saving);
   }
   sandbox.stop({}, [&] { done = true; });
   wait();
-  require(taken > 0, "/bin/echo did not print its argument");
+
   return taken;
 }
 
@@ -90,24 +94,31 @@ void Machines::save_plainly() {
   };
   run(
       [&](vmm::Runtime runtime, vmm::Machine::Events events) {
-        return std::make_unique<qemu::QemuMachine>(runtime, folder_ / "machine", qemu::QemuMachine::Origin::boot,
-                                                   prepare, std::move(events));
+        return std::make_unique<qemu::QemuMachine>(runtime, folder_ / "machine", nullptr, prepare, std::move(events));
       },
       folder_.path());
 }
 
-double Machines::plain_restore() {
+Machines::Make Machines::plain_clone(bool limited) {
   if (!std::exchange(saved_, true)) save_plainly();
-  const qemu::Setup setup = plain_setup();
-  const auto prepare = [&](const vmm::OwnedFolder& own) {
-    vmm::DiskCloner(folder_ / vmm::kScratchFile).clone_to(own / vmm::kScratchFile);
-    return plain_recipe(qemu::restore_arguments(setup, blueprint_), blueprint_.memory,
-                        {blueprint_.root, folder_ / vmm::kStateFile});
+  std::vector<std::string> argv = qemu::restore_arguments(plain_setup(), blueprint_);
+  if (!limited) argv.insert(argv.end(), {"-global", "migration.x-max-bandwidth=1T"});
+  const auto prepare = [this, argv](const vmm::OwnedFolder& own) {
+    vmm::add_boot_disk(own, {.scratch = folder_ / vmm::kScratchFile});
+    write_text(own / vmm::kMemoryFile, "");
+    return plain_recipe(argv, blueprint_.memory, {blueprint_.root, folder_ / vmm::kStateFile});
   };
-  return run([&](vmm::Runtime runtime, vmm::Machine::Events events) {
-    return std::make_unique<qemu::QemuMachine>(runtime, folder_ / "machine", qemu::QemuMachine::Origin::snapshot,
-                                               prepare, std::move(events));
-  });
+  return [this, prepare](vmm::Runtime runtime, vmm::Machine::Events events) {
+    return std::make_unique<qemu::QemuMachine>(runtime, folder_ / "machine", std::make_shared<std::string>(), prepare,
+                                               std::move(events));
+  };
+}
+
+double Machines::plain_restore() { return run(plain_clone(true)); }
+
+double Machines::full_migration(const Job& job, bool limited) {
+  const testing::TempFolder destination;
+  return run(plain_clone(limited), destination.path(), job);
 }
 
 }  // namespace sandpool::bench

@@ -16,11 +16,15 @@ class Machines {
   double cold_boot();
   /// Always QEMU's, from a migration file that holds all of the guest's memory.
   double plain_restore();
+  /// Only the time to migrate such a guest to a file once it has run `job`, with or without QEMU's limit on speed.
+  double full_migration(const Job& job, bool limited);
 
  private:
   using Make = std::function<std::unique_ptr<vmm::Machine>(vmm::Runtime, vmm::Machine::Events)>;
 
-  double run(const Make& make, const std::string& save_to = "");
+  /// With `save_to`, the time is that of the saving.
+  double run(const Make& make, const std::string& save_to = "", const Job& job = kEcho);
+  Make plain_clone(bool limited);
   void save_plainly();
 
   testing::TempFolder folder_;

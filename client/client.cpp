@@ -96,6 +96,39 @@ uint64_t Client::download(const std::string& sandbox, protocol::ReadFile file, i
   return call("read_file", in_sandbox(sandbox, protocol::ReadRequest{std::move(file), {true}}), save)["size"].number();
 }
 
+protocol::CheckpointInfo Client::checkpoint(const std::string& sandbox, protocol::TakeCheckpoint naming) {
+  return protocol::from_result<protocol::CheckpointInfo>(call("checkpoint", in_sandbox(sandbox, std::move(naming))));
+}
+
+void Client::restore(const std::string& sandbox, const std::string& checkpoint) {
+  call("restore", {{"sandbox", sandbox}, {"checkpoint", checkpoint}});
+}
+
+std::vector<std::string> Client::fork(const std::string& sandbox, uint64_t count) {
+  return protocol::from_result<protocol::Forked>(call("fork", {{"sandbox", sandbox}, {"count", count}})).sandboxes;
+}
+
+std::vector<protocol::CheckpointInfo> Client::checkpoints(protocol::ListCheckpoints filter) {
+  std::vector<protocol::CheckpointInfo> all;
+  while (true) {
+    const auto page =
+        protocol::from_result<protocol::CheckpointList>(call("list_checkpoints", protocol::to_map(filter)));
+    all.insert(all.end(), page.checkpoints.begin(), page.checkpoints.end());
+    if (!page.more || all.empty()) return all;
+    filter.created_after_ms = all.back().created_ms;
+  }
+}
+
+uint64_t Client::export_checkpoint(const std::string& checkpoint, int to_fd) {
+  const auto save = [&](std::string_view /*event*/, std::string_view data) { write_all(to_fd, data, "the export"); };
+  return call("export_checkpoint", {{"checkpoint", checkpoint}}, save)["size"].number();
+}
+
+protocol::CheckpointInfo Client::import_checkpoint(int from_fd, protocol::TakeCheckpoint naming) {
+  const RequestId id = submit("import_checkpoint", protocol::to_map(protocol::Import{std::move(naming), {}, true}));
+  return protocol::from_result<protocol::CheckpointInfo>(feed(id, from_fd));
+}
+
 Value Client::call(std::string_view op, Map arguments, OnOutput on_output) {
   return wait(submit(op, std::move(arguments), std::move(on_output)));
 }

@@ -8,8 +8,8 @@
 
 #include "core/fd.h"
 #include "core/paths.h"
+#include "protocol/checkpoints.h"
 #include "protocol/frames.h"
-#include "protocol/requests.h"
 
 namespace sandpool {
 
@@ -37,6 +37,15 @@ class Client {
   std::string read_file(const std::string& sandbox, const std::string& path);
   uint64_t upload(const std::string& sandbox, protocol::Create file, int from_fd);
   uint64_t download(const std::string& sandbox, protocol::ReadFile file, int to_fd);
+
+  // A checkpoint is named by its id or its name.
+  protocol::CheckpointInfo checkpoint(const std::string& sandbox, protocol::TakeCheckpoint naming = {});
+  void restore(const std::string& sandbox, const std::string& checkpoint);
+  std::vector<std::string> fork(const std::string& sandbox, uint64_t count = 1);
+  /// All pages, oldest first.
+  std::vector<protocol::CheckpointInfo> checkpoints(protocol::ListCheckpoints filter = {});
+  uint64_t export_checkpoint(const std::string& checkpoint, int to_fd);
+  protocol::CheckpointInfo import_checkpoint(int from_fd, protocol::TakeCheckpoint naming = {});
 
   // Any op of docs/protocol.md. Requests that are submitted before the next wait leave together and run concurrently.
   protocol::Value call(std::string_view op, protocol::Map arguments = {}, OnOutput on_output = {});

@@ -87,6 +87,15 @@ class Section {
     out = *parsed;
   }
 
+  void duration_or_never(std::string_view key, std::optional<Millis>& out) {
+    constexpr std::string_view kExpected = R"("never", or a duration such as "10m", from 1s to 365d)";
+    std::string written;
+    if (!text(key, written, kExpected)) return;
+    out = parse_duration(written);
+    if (written != "never" && out.value_or(Millis(0)) < std::chrono::seconds(1))
+      fail(key, cat("must be ", kExpected, ", not ", quote(written)));
+  }
+
   void texts(std::string_view key, std::vector<std::string>& out) {
     if (const toml::array* items = list(key)) {
       out.clear();
@@ -198,8 +207,7 @@ void read_template(Section& in, TemplateConfig& out) {
 void read_templates(Section& in, std::vector<TemplateConfig>& out) {
   if (!in.keys().empty()) out.clear();
   for (const std::string& name : in.keys()) {
-    if (!is_name(name, "_-."))
-      in.fail(name, "a template's name has up to 64 lower-case letters, digits, '_', '-' or '.'");
+    if (!is_template_name(name)) in.fail(name, kTemplateNameRule);
     out.push_back({.name = name});
     in.section(name, [&](Section& one) { read_template(one, out.back()); });
   }
@@ -244,6 +252,17 @@ void read_root(Section& in, Config& out) {
     log.choice("format", out.log_format, {"text", "json"});
   });
   in.section("limits", [&](Section& limits) { read_limits(limits, out.limits); });
+  in.section("checkpoints", [&](Section& checkpoints) {
+    checkpoints.size("quota", out.checkpoints.quota, 1 * kMiB, 65536 * kGiB);
+    checkpoints.number("max", out.checkpoints.max, 0, 100000);
+    checkpoints.size("cache", out.checkpoints.cache, 0, 65536 * kGiB);
+    checkpoints.number("templates", out.checkpoints.templates, 0, 1024);
+  });
+  in.section("parking", [&](Section& parking) {
+    parking.duration_or_never("paused_after", out.parking.paused_after);
+    parking.duration_or_never("idle_after", out.parking.idle_after);
+    parking.flag("on_stop", out.parking.on_stop);
+  });
   in.section("qemu", [&](Section& qemu) {
     read_binary(qemu, "qemu", out);
     qemu.choice("accel", out.qemu_accel, {"auto", "kvm", "emulated"});
@@ -261,6 +280,8 @@ const std::vector<std::string_view>& backend_names() {
   static const std::vector<std::string_view> names{"auto", "qemu", "firecracker", "cloud-hypervisor", "gvisor"};
   return names;
 }
+
+bool is_template_name(std::string_view name) { return is_name(name, "_-."); }
 
 Config parse_config(std::string_view text, const std::string& file) {
   if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff")) {

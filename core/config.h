@@ -52,6 +52,21 @@ struct Limits {
   Millis drain = std::chrono::seconds(10);
 };
 
+struct CheckpointConfig {
+  uint64_t quota = 20 * kGiB;
+  uint32_t max = 10000;
+  /// For checkpoints that are kept unpacked, ready to be restored.
+  uint64_t cache = 1 * kGiB;
+  uint32_t templates = 16;
+};
+
+/// When a sandbox moves to disk. No time means never.
+struct ParkingConfig {
+  std::optional<Millis> paused_after = std::chrono::minutes(10);
+  std::optional<Millis> idle_after;
+  bool on_stop = true;
+};
+
 struct Config {
   std::string socket = default_socket();
   uint32_t socket_mode = 0600;
@@ -64,6 +79,8 @@ struct Config {
   std::string log_level = "info";
   std::string log_format = "text";
   Limits limits;
+  CheckpointConfig checkpoints;
+  ParkingConfig parking;
   /// By back end, where the file names one.
   std::map<std::string, std::string> binaries;
   std::string qemu_accel = "auto";
@@ -71,6 +88,9 @@ struct Config {
 };
 
 const std::vector<std::string_view>& backend_names();
+bool is_template_name(std::string_view name);
+inline constexpr std::string_view kTemplateNameRule =
+    "a template's name has up to 64 lower-case letters, digits, '_', '-' or '.'";
 
 /// Throws a Failure that names the file, line and key. Relative paths are taken from the folder of `file`.
 Config parse_config(std::string_view text, const std::string& file);

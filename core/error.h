@@ -28,6 +28,9 @@ enum class Code {
   shutting_down,
   dependency_failed,
   unavailable,
+  interrupted,
+  corrupt,
+  incompatible,
   internal,
 };
 

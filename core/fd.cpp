@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <poll.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <array>
@@ -46,6 +47,32 @@ void write_all(int fd, std::string_view data, std::string_view name) {
     }
   }
 }
+
+void write_at(const Fd& file, uint64_t offset, std::string_view data, std::string_view name) {
+  for (size_t done = 0; done < data.size();) {
+    done += check(
+        TEMP_FAILURE_RETRY(pwrite(file.get(), &data[done], data.size() - done, static_cast<off_t>(offset + done))),
+        "cannot write", name);
+  }
+}
+
+std::string_view read_at(const Fd& file, uint64_t offset, std::span<char> into, std::string_view name) {
+  size_t done = 0;
+  for (size_t got = 1; got > 0 && done < into.size(); done += got) {
+    got =
+        check(TEMP_FAILURE_RETRY(pread(file.get(), &into[done], into.size() - done, static_cast<off_t>(offset + done))),
+              "cannot read", name);
+  }
+  return {into.data(), done};
+}
+
+uint64_t size_of(const Fd& file) {
+  struct stat status {};
+  check(fstat(file.get(), &status), "cannot find a file's size");
+  return status.st_size;
+}
+
+void flush_to_disk(const std::string& path) { check(fsync(open_file(path, O_RDONLY).get()), "cannot write", path); }
 
 std::string read_text(const std::string& path) {
   const Fd file = open_file(path, O_RDONLY);

@@ -3,6 +3,8 @@
 
 #include <sys/types.h>
 
+#include <cstdint>
+#include <span>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -42,6 +44,13 @@ Fd open_file(const std::string& path, int flags, mode_t mode = 0600);
 Pipe make_pipe();
 void set_nonblocking(int fd);
 void write_all(int fd, std::string_view data, std::string_view name);
+/// All of `data`, at `offset`.
+void write_at(const Fd& file, uint64_t offset, std::string_view data, std::string_view name);
+/// Fills `into`, unless the file ends first. Returns what was read.
+std::string_view read_at(const Fd& file, uint64_t offset, std::span<char> into, std::string_view name);
+uint64_t size_of(const Fd& file);
+/// Waits until a file, or a folder's list of names, is on the disk.
+void flush_to_disk(const std::string& path);
 /// Refuses a file of more than 16 MiB.
 std::string read_text(const std::string& path);
 void write_text(const std::string& path, std::string_view text, mode_t mode = 0644);

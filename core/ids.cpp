@@ -23,6 +23,8 @@ std::string random_bytes(size_t count) {
 
 std::string new_sandbox_id() { return cat(kPrefix, hex(random_bytes(kRandomBytes))); }
 
+std::string new_checkpoint_id() { return cat("cp-", hex(random_bytes(kRandomBytes))); }
+
 bool is_sandbox_id(std::string_view text) {
   return text.size() == kPrefix.size() + 2 * kRandomBytes && text.starts_with(kPrefix) &&
          text.find_first_not_of("0123456789abcdef", kPrefix.size()) == std::string_view::npos;

@@ -13,6 +13,8 @@ std::string random_bytes(size_t count);
 /// "sb-" and 96 random bits in hex. It is also a valid host name.
 std::string new_sandbox_id();
 bool is_sandbox_id(std::string_view text);
+/// Likewise, after "cp-".
+std::string new_checkpoint_id();
 
 struct Owner {
   uint32_t uid = 0;

@@ -24,6 +24,11 @@ inline Millis elapsed(TimePoint from, TimePoint to = Clock::now()) {
   return std::chrono::duration_cast<Millis>(to - from);
 }
 
+/// Since 1970, for times that outlast the daemon.
+inline Millis wall_clock() {
+  return std::chrono::duration_cast<Millis>(std::chrono::system_clock::now().time_since_epoch());
+}
+
 /// "512M", "512MB", "512 MiB", "1.5g": every unit is a power of 1024.
 std::optional<uint64_t> parse_size(std::string_view text);
 /// "250ms", "30s", "1.5m", "2h", "1d", or "0".

@@ -18,7 +18,7 @@ class Jobs {
   protocol::ProcessInfo spawn(const protocol::Launch& launch) {
     const auto oldest_ended =
         std::ranges::find_if(jobs_, [](const auto& job) { return job.second->status().has_value(); });
-    const bool full = jobs_.size() == kMaxJobs;
+    const bool full = jobs_.size() >= kMaxJobs;
     if (full && oldest_ended == jobs_.end()) {
       throw Failure(Code::overloaded,
                     cat("the sandbox already runs ", kMaxJobs, " background processes; end one first"));
@@ -27,6 +27,14 @@ class Jobs {
     auto job = std::make_shared<Job>(id, supervisor_, launch);
     if (full) jobs_.erase(oldest_ended);
     return jobs_.emplace_back(id, std::move(job)).second->info();
+  }
+
+  /// The supervisor's own limit bounds these.
+  void adopt(std::unique_ptr<Process> process) {
+    const auto ended = std::ranges::find_if(jobs_, [](const auto& job) { return job.second->status().has_value(); });
+    if (jobs_.size() >= kMaxJobs && ended != jobs_.end()) jobs_.erase(ended);
+    const std::string id = cat("p-", ++started_);
+    jobs_.emplace_back(id, std::make_shared<Job>(id, std::move(process)));
   }
 
   protocol::ProcessList list() const {
@@ -192,6 +200,7 @@ class InputCall final : public JobCall {
 
 void add_background_ops(Calls& calls, Supervisor& supervisor) {
   static Jobs jobs(supervisor);
+  supervisor.adopt = [](std::unique_ptr<Process> process) { jobs.adopt(std::move(process)); };
   calls.answer<protocol::Launch>("spawn", [](const protocol::Launch& launch) { return jobs.spawn(launch); });
   calls.answer<protocol::Empty>("processes", [](protocol::Empty /*none*/) { return jobs.list(); });
   calls.open<protocol::Attach, AttachCall>("attach", jobs);

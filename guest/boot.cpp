@@ -8,11 +8,13 @@
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 // This needs <sys/socket.h> before it.
 #include <linux/vm_sockets.h>
 
+#include <array>
 #include <thread>
 
 #include "core/error.h"
@@ -63,11 +65,27 @@ std::string find_disk(std::string_view serial, size_t read_ahead) {
   return device;
 }
 
+/// A disk that was saved while it was mounted has no journal to mend it. An image with no e2fsck does without.
+void mend_if_used(const std::string& disk) {
+  constexpr uint64_t kStateOffset = 1024 + 58;
+  std::array<char, 1> state{};
+  if (read_at(open_file(disk, O_RDONLY), kStateOffset, state, disk) == "\1") return;
+  mount_at("/image/dev", "", MS_BIND, "", "/dev");
+  const pid_t child = check(fork(), "cannot start e2fsck");
+  if (child == 0) {
+    if (chroot("/image") == 0 && chdir("/") == 0) execl("/sbin/e2fsck", "e2fsck", "-y", disk.c_str(), nullptr);
+    _exit(127);
+  }
+  waitpid(child, nullptr, 0);
+  check(umount("/image/dev"), "cannot unmount /image/dev");
+}
+
 void switch_root() {
   mount_at("/image", "erofs", MS_RDONLY, "", find_disk(protocol::guest::kRootSerial, kRootReadAhead));
+  const std::string scratch = find_disk(protocol::guest::kScratchSerial, kScratchReadAhead);
+  mend_if_used(scratch);
   // Zeroing inode tables would fill every clone's sparse disk, to no purpose: holes read as zeros.
-  mount_at("/scratch", "ext4", MS_NOATIME, "noinit_itable,no_prefetch_block_bitmaps,discard",
-           find_disk(protocol::guest::kScratchSerial, kScratchReadAhead));
+  mount_at("/scratch", "ext4", MS_NOATIME, "noinit_itable,no_prefetch_block_bitmaps,discard", scratch);
   // Without xino, files and folders would report different devices, and walks that stay on one would skip files.
   mount_overlay("/root", "/image", "/scratch", ",redirect_dir=on,xino=on");
   for (const char* folder : {"/dev", "/proc", "/sys"}) {

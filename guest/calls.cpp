@@ -159,7 +159,11 @@ void Calls::offer_room() {
 void Calls::forget_all() {
   arrivals_.clear();
   lane_.reset();
-  while (!open_.empty()) retire(open_.begin()->first);
+  while (!open_.empty()) {
+    Call& call = *open_.begin()->second;
+    retire(open_.begin()->first);
+    call.on_orphaned();
+  }
 }
 
 }  // namespace sandpool::guest

@@ -35,6 +35,8 @@ class Call {
   virtual void on_input_end() {}
   /// `can_emit` may have become true.
   virtual void on_room() {}
+  /// The machine has been restored, and the caller is gone. The call ends after this.
+  virtual void on_orphaned() {}
   virtual void on_cancel() { fail({Code::cancelled, "the request was cancelled"}); }
 
   bool ended() const { return ended_; }

@@ -1,4 +1,4 @@
-// `exec`: a command that lives as long as its call.
+// `exec`: a command that lives as long as its call, or in a restored machine goes on in the background.
 #include <csignal>
 
 #include "guest/ops.h"
@@ -10,18 +10,22 @@ namespace {
 class ExecCall final : public Call, Process::Observer {
  public:
   ExecCall(Id id, const protocol::Launch& launch, Supervisor& supervisor)
-      : Call(id), process_(supervisor, launch, *this) {}
+      : Call(id), supervisor_(supervisor), process_(new Process(supervisor, launch, *this)) {}
 
  private:
-  void on_input(std::string_view data) override { process_.write(data); }
-  size_t on_bulk_input(std::string_view data) override { return process_.offer(data); }
-  void on_input_end() override { process_.end_input(); }
-  void on_room() override { process_.resume(); }
+  void on_input(std::string_view data) override { process_->write(data); }
+  size_t on_bulk_input(std::string_view data) override { return process_->offer(data); }
+  void on_input_end() override { process_->end_input(); }
+  void on_room() override { process_->resume(); }
 
   void on_cancel() override {
     cancelled_ = true;
-    process_.signal(SIGKILL);
-    process_.resume();
+    process_->signal(SIGKILL);
+    process_->resume();
+  }
+
+  void on_orphaned() override {
+    if (!cancelled_) supervisor_.adopt(std::move(process_));
   }
 
   bool wants_output() const override { return cancelled_ || can_emit(); }
@@ -46,9 +50,10 @@ class ExecCall final : public Call, Process::Observer {
     finish(protocol::to_map(status));
   }
 
+  Supervisor& supervisor_;
   bool cancelled_ = false;
   size_t taken_ = 0;
-  Process process_;
+  std::unique_ptr<Process> process_;
 };
 
 }  // namespace

@@ -71,12 +71,13 @@ void add_identity_ops(Calls& calls, const Surroundings& surroundings) {
   link_identity();
   calls.answer<protocol::Empty>("ping", [](protocol::Empty none) { return none; });
   calls.answer<wire::Init>("init", [&calls, own_kernel](const wire::Init& init) {
+    static std::string name;  // a sandbox that wakes or is rolled back stays who it was
     calls.configure(init);
     if (own_kernel) {
       set_clock(init.time_ns);
       reseed(init.entropy.data);
     }
-    write_identity(init.hostname, random_bytes(32));
+    if (std::exchange(name, init.hostname) != init.hostname) write_identity(name, random_bytes(32));
     return protocol::Empty{};
   });
   calls.answer<wire::SetClock>("set_clock", [own_kernel](const wire::SetClock& clock) {

@@ -7,20 +7,19 @@ namespace {
 
 constexpr size_t kChunkOverhead = 64;
 constexpr size_t kMergedChunk = 16 * kKiB;
-constexpr size_t kShownArguments = 64;
-constexpr size_t kShownArgumentSize = 256;
 
 }  // namespace
 
 Job::Job(std::string id, Supervisor& supervisor, const protocol::Launch& launch)
-    : id_(std::move(id)), process_(supervisor, launch, *this) {
-  for (const std::string& argument : launch.argv) {
-    if (argv_.size() < kShownArguments) argv_.push_back(argument.substr(0, kShownArgumentSize));
-  }
+    : id_(std::move(id)), process_(new Process(supervisor, launch, *this)) {}
+
+Job::Job(std::string id, std::unique_ptr<Process> process) : id_(std::move(id)), process_(std::move(process)) {
+  process_->set_observer(*this);
+  process_->resume();
 }
 
 protocol::ProcessInfo Job::info() const {
-  return {id_, static_cast<uint64_t>(process_.pid()), argv_, !status_,
+  return {id_, static_cast<uint64_t>(process_->pid()), process_->shown_argv(), !status_,
           status_ ? std::optional(status_->exit_code) : std::nullopt};
 }
 
@@ -39,7 +38,7 @@ void Job::remove(Listener& listener) {
   const bool had_turn = !feeders_.empty() && feeders_.front() == &listener;
   std::erase(feeders_, &listener);
   if (had_turn && !feeders_.empty()) feeders_.front()->on_turn();
-  process_.resume();
+  process_->resume();
 }
 
 uint64_t Job::needed_from() const {

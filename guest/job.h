@@ -2,6 +2,7 @@
 #pragma once
 
 #include <deque>
+#include <memory>
 
 #include "guest/process.h"
 
@@ -29,9 +30,11 @@ class Job final : Process::Observer {
   };
 
   Job(std::string id, Supervisor& supervisor, const protocol::Launch& launch);
+  /// Takes over a command that is running.
+  Job(std::string id, std::unique_ptr<Process> process);
 
   protocol::ProcessInfo info() const;
-  Process& process() { return process_; }
+  Process& process() { return *process_; }
   const std::optional<protocol::ExitStatus>& status() const { return status_; }
 
   /// Positions count the bytes of both streams, from the start of the process.
@@ -59,13 +62,13 @@ class Job final : Process::Observer {
   size_t cost() const;
 
   std::string id_;
-  protocol::Strings argv_;
+
   std::deque<Chunk> chunks_;
   uint64_t end_ = 0;
   std::optional<protocol::ExitStatus> status_;
   std::vector<Listener*> listeners_;
   std::deque<Listener*> feeders_;
-  Process process_;
+  std::unique_ptr<Process> process_;
 };
 
 }  // namespace sandpool::guest

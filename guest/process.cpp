@@ -20,6 +20,8 @@ constexpr auto kKillPatience = std::chrono::seconds(5);
 /// A fork bomb makes orphans as fast as they are reaped, and its timeout must still get a turn.
 constexpr Millis kLongestReaping{10};
 
+constexpr size_t kShownArguments = 64;
+constexpr size_t kShownArgumentSize = 256;
 constexpr size_t kUsualPipe = 64 * kKiB;
 /// Input that comes in a smaller piece than this is taken for a question, whose answer is awaited.
 constexpr size_t kQuestion = 1 * kMiB;
@@ -87,7 +89,7 @@ void Supervisor::discard(Fd pipe) {
 }
 
 Process::Process(Supervisor& supervisor, const protocol::Launch& launch, Observer& observer)
-    : supervisor_(supervisor), observer_(observer) {
+    : supervisor_(supervisor), observer_(&observer) {
   if (supervisor.running_.size() >= Supervisor::kMaxProcesses) {
     throw Failure(Code::overloaded,
                   cat("the sandbox already runs ", Supervisor::kMaxProcesses, " commands; wait for one to end"));
@@ -121,6 +123,9 @@ Process::Process(Supervisor& supervisor, const protocol::Launch& launch, Observe
   supervisor.running_[pid_] = this;
   supervisor.memory_guard_.on_command_started();
   for (Output& output : outputs_) output.pipe->want(true, false);
+  for (const std::string& argument : launch.argv) {
+    if (shown_argv_.size() < kShownArguments) shown_argv_.push_back(argument.substr(0, kShownArgumentSize));
+  }
   if (!launch.timeout) return;
   timer_.after(*launch.timeout, [this] {
     status_.timed_out = true;
@@ -148,25 +153,25 @@ void Process::signal(int number) {
 void Process::resume() {
   if (phase_ == Phase::draining) return finish_if_drained();
   for (Output& output : outputs_) {
-    if (output.pipe && !output.held && phase_ == Phase::running) output.pipe->want(observer_.wants_output(), false);
+    if (output.pipe && !output.held && phase_ == Phase::running) output.pipe->want(observer_->wants_output(), false);
   }
 }
 
 void Process::read_output(Output& output) {
-  if (phase_ != Phase::running || !observer_.wants_output()) return output.pipe->want(false, false);
+  if (phase_ != Phase::running || !observer_->wants_output()) return output.pipe->want(false, false);
   int waiting = 0;
   if (output.wide) ioctl(output.pipe->fd(), FIONREAD, &waiting);
-  const auto buffer = observer_.room_for(std::max<size_t>(waiting, kUsualPipe), supervisor_.buffer_);
+  const auto buffer = observer_->room_for(std::max<size_t>(waiting, kUsualPipe), supervisor_.buffer_);
   if (buffer.empty()) return output.pipe->want(false, false);
   const ssize_t got = read(output.pipe->fd(), buffer.data(), buffer.size());
   if (got == 0 || (got < 0 && errno != EAGAIN)) return output.pipe.reset();
-  if (got > 0) observer_.on_output(output.name, {buffer.data(), static_cast<size_t>(got)});
+  if (got > 0) observer_->on_output(output.name, {buffer.data(), static_cast<size_t>(got)});
   if (got > 0 && got >= waiting && supervisor_.batching_()) pace(output, got);
   output.pipe->want(!output.held, false);
 }
 
 void Process::pace(Output& output, size_t got) {
-  if (!output.wide && output.pacer.chatty() && got > kUsualPipe / 4 * 3 && observer_.takes_bulk() &&
+  if (!output.wide && output.pacer.chatty() && got > kUsualPipe / 4 * 3 && observer_->takes_bulk() &&
       supervisor_.wide_pipes_ < Supervisor::kMaxWidePipes) {
     output.wide = fcntl(output.pipe->fd(), F_SETPIPE_SZ, protocol::guest::kLaneSlot) > 0;
     supervisor_.wide_pipes_ += output.wide ? 1 : 0;
@@ -202,7 +207,7 @@ void Process::write(std::string_view data) {
   stop_pacing();
   if (!input_) {
     input_broken_ = true;
-    return observer_.on_input_taken(data.size());
+    return observer_->on_input_taken(data.size());
   }
   pending_input_.append(data);
   flush_input();
@@ -221,8 +226,8 @@ void Process::flush_input() {
   pending_input_.consume(done);
   input_->want(false, !pending_input_.empty());
   if (input_broken_ || (input_ending_ && pending_input_.empty())) input_.reset();
-  if (done > 0) observer_.on_input_taken(done);
-  if (pending_input_.empty()) observer_.on_input_room();
+  if (done > 0) observer_->on_input_taken(done);
+  if (pending_input_.empty()) observer_->on_input_room();
 }
 
 void Process::on_reaped(int wait_status) {
@@ -257,11 +262,11 @@ void Process::await_empty_cgroup(TimePoint deadline) {
 void Process::finish_if_drained() {
   for (Output& output : outputs_) {
     while (output.left > 0) {
-      const auto buffer = observer_.room_for(output.left, supervisor_.buffer_);
-      if (!observer_.wants_output() || buffer.empty()) return;
+      const auto buffer = observer_->room_for(output.left, supervisor_.buffer_);
+      if (!observer_->wants_output() || buffer.empty()) return;
       const ssize_t got = read(output.pipe->fd(), buffer.data(), std::min(output.left, buffer.size()));
       output.left = got > 0 ? output.left - got : 0;
-      if (got > 0) observer_.on_output(output.name, {buffer.data(), static_cast<size_t>(got)});
+      if (got > 0) observer_->on_output(output.name, {buffer.data(), static_cast<size_t>(got)});
     }
     release_pipe(output);
   }
@@ -269,7 +274,7 @@ void Process::finish_if_drained() {
   phase_ = Phase::finished;
   input_.reset();
   supervisor_.at_rest_.after(Millis(0), [&supervisor = supervisor_] { supervisor.get_ready(); });
-  observer_.on_exit(status_);
+  observer_->on_exit(status_);
 }
 
 void Process::release_pipe(Output& output) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <list>
+#include <memory>
 #include <span>
 #include <unordered_map>
 
@@ -26,6 +27,9 @@ class Supervisor {
   static constexpr size_t kMaxWidePipes = 2;
 
   Supervisor(const Surroundings& surroundings, std::function<bool()> batching);
+
+  /// Keeps a command going that has lost its caller.
+  std::function<void(std::unique_ptr<Process>)> adopt;
 
  private:
   friend class Process;
@@ -84,6 +88,9 @@ class Process {
   ~Process();
 
   pid_t pid() const { return pid_; }
+  /// The start of its command line.
+  const protocol::Strings& shown_argv() const { return shown_argv_; }
+  void set_observer(Observer& observer) { observer_ = &observer; }
   void resume();
 
   /// False once stdin was closed by either side.
@@ -121,7 +128,8 @@ class Process {
   void release_pipe(Output& output);
 
   Supervisor& supervisor_;
-  Observer& observer_;
+  Observer* observer_;
+  protocol::Strings shown_argv_;
   Cgroup* cgroup_ = nullptr;
 
   pid_t pid_ = 0;

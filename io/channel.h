@@ -39,12 +39,13 @@ class Channel {
   /// No frame is delivered until `resume`, which may deliver some at once.
   void pause() { paused_ = true; }
   void resume();
+  /// Drops the connection and opens another. No frame is lost.
+  void reconnect();
   const Counters& counters() const { return counters_; }
 
  private:
   void connect();
   void attach(Fd socket);
-  void reconnect();
   void gather(std::string& wire);
   void receive(std::string_view wire);
 

@@ -79,8 +79,8 @@ std::vector<std::string> inherited_environment() {
 }
 
 Fd open_process(pid_t pid) { return Fd(static_cast<int>(syscall(SYS_pidfd_open, pid, 0))); }
-void signal_process(const Fd& process, int number) {
-  syscall(SYS_pidfd_send_signal, process.get(), number, nullptr, 0);
+bool signal_process(const Fd& process, int number) {
+  return syscall(SYS_pidfd_send_signal, process.get(), number, nullptr, 0) == 0;
 }
 
 Child::Child(const Launch& launch) : death_signal_(launch.death_signal) {

@@ -29,7 +29,8 @@ std::vector<std::string> inherited_environment();
 
 /// A descriptor that stays tied to this process and becomes readable at its end, or none if it has gone.
 Fd open_process(pid_t pid);
-void signal_process(const Fd& process, int number);
+/// Returns false if the process has been waited for, so that its id may be another's.
+bool signal_process(const Fd& process, int number);
 
 class Child {
  public:

@@ -21,6 +21,8 @@ struct Lane::State {
 Lane::Lane(Loop& loop, Fd file) : state_(std::make_shared<State>(State{{loop.context(), file.release()}})) {}
 Lane::~Lane() { state_->closed = true; }
 
+int Lane::fd() const { return state_->file.native_handle(); }
+
 void Lane::write(uint64_t offset, std::string data, std::function<void(Status)> done) {
   const auto bytes = std::make_shared<std::string>(std::move(data));
   state_->file.async_write_some_at(offset, asio::buffer(*bytes),

@@ -15,6 +15,7 @@ class Lane {
   Lane& operator=(const Lane&) = delete;
   ~Lane();
 
+  int fd() const;
   void write(uint64_t offset, std::string data, std::function<void(Status)> done);
   void read(uint64_t offset, size_t size, std::function<void(Result<std::string>)> done);
 

@@ -1,4 +1,15 @@
 pkg_check_modules(ARCHIVE REQUIRED IMPORTED_TARGET libarchive)
+pkg_check_modules(SQLITE REQUIRED IMPORTED_TARGET sqlite3)
 pkg_check_modules(XXHASH REQUIRED IMPORTED_TARGET libxxhash)
-add_library(sandpool_pool STATIC agent.cpp cache.cpp demand.cpp meter.cpp image.cpp leases.cpp pool.cpp sandbox.cpp state.cpp templates.cpp upload.cpp)
-target_link_libraries(sandpool_pool PUBLIC sandpool_vmm PRIVATE PkgConfig::ARCHIVE PkgConfig::XXHASH)
+pkg_check_modules(ZSTD REQUIRED IMPORTED_TARGET libzstd)
+
+add_library(sandpool_store STATIC store/archive.cpp store/blobs.cpp store/catalogue.cpp store/draft.cpp store/hash.cpp
+                                  store/manifest.cpp store/pack.cpp store/store.cpp)
+target_link_libraries(sandpool_store PUBLIC sandpool_vmm
+                      PRIVATE PkgConfig::ARCHIVE PkgConfig::SQLITE PkgConfig::XXHASH PkgConfig::ZSTD)
+
+add_library(sandpool_pool STATIC agent.cpp cache.cpp demand.cpp meter.cpp image.cpp leases.cpp pool.cpp sandbox.cpp
+                                 sources.cpp state.cpp templates.cpp upload.cpp
+                                 checkpoints/branching.cpp checkpoints/capturer.cpp checkpoints/loader.cpp
+                                 checkpoints/parking.cpp checkpoints/promotions.cpp checkpoints/shelf.cpp)
+target_link_libraries(sandpool_pool PUBLIC sandpool_store PRIVATE PkgConfig::ARCHIVE PkgConfig::XXHASH)

@@ -1,5 +1,7 @@
 #include "pool/agent.h"
 
+#include <fcntl.h>
+
 #include <algorithm>
 
 #include "core/text.h"
@@ -226,6 +228,24 @@ void Agent::end_turn(CallId ended) {
 
 void Agent::expect_heartbeat(Millis timeout) {
   heartbeat_.after(timeout / kBeatsPerTimeout, [this, timeout] { beat(timeout); });
+}
+
+void Agent::stop_heartbeat() {
+  heartbeat_.cancel();
+  silent_beats_ = 0;
+}
+
+void Agent::reconnect() {
+  if (channel_) channel_->reconnect();
+}
+
+bool Agent::busy() const {
+  return std::ranges::any_of(calls_, [](const auto& call) { return call.second.handler->on_done != nullptr; });
+}
+
+Fd Agent::lane_in_use() const {
+  if (!lane_ || !upload_ || upload_->owner() == 0) return {};
+  return open_file(cat("/proc/self/fd/", lane_->fd()), O_RDONLY);
 }
 
 // Counting beats rather than time means that a daemon that was itself stopped does not blame its guests.

@@ -53,6 +53,13 @@ class Agent {
 
   /// From now on, an agent that answers nothing for `timeout` is lost.
   void expect_heartbeat(Millis timeout);
+  /// For a guest that is paused.
+  void stop_heartbeat();
+  void reconnect();
+  /// Whether any caller waits for an answer.
+  bool busy() const;
+  /// The lane's file, if it holds input that the guest has not finished with.
+  Fd lane_in_use() const;
   /// Fails every call, present and future.
   void close(const Error& error);
 

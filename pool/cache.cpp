@@ -73,15 +73,13 @@ std::optional<std::string> build_id_if_whole(const std::string& folder) {
   return std::string(lines[1]);
 }
 
-void flush(const std::string& path) { check(fsync(open_file(path, O_RDONLY).get()), "cannot write", path); }
-
 void publish(const std::string& partial, const std::string& folder) {
   write_text(partial + "/manifest", manifest_of(partial, hex(random_bytes(16))));
-  for (const auto& file : fs::recursive_directory_iterator(partial)) flush(file.path());
-  flush(partial);
+  for (const auto& file : fs::recursive_directory_iterator(partial)) flush_to_disk(file.path());
+  flush_to_disk(partial);
   fs::remove_all(folder);
   fs::rename(partial, folder);
-  flush(parent_path(folder));
+  flush_to_disk(parent_path(folder));
 }
 
 /// Removes what interrupted builds left, and all but the most recently used of the entries that nobody holds.

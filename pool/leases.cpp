@@ -43,13 +43,27 @@ void Lease::apply_defaults(protocol::Command& command) const {
   command.env.insert(settings->env.begin(), settings->env.end());
 }
 
-Leases::Leases(io::Loop& loop, Pool& pool, Millis default_ttl) : pool_(pool), default_ttl_(default_ttl), expiry_(loop) {
-  pool_.on_lost([this](const std::string& id, const Error& error) { forget(id, error); });
+Leases::Leases(io::Loop& loop, Pool& pool, Millis default_ttl)
+    : loop_(loop), pool_(pool), default_ttl_(default_ttl), expiry_(loop) {
+  pool_.on_lost([this](const std::string& id, SlotId slot, const Error& error) { on_lost(id, slot, error); });
 }
 
-WaiterId Leases::acquire(const Owner& owner, HolderId holder, protocol::Acquire terms, bool one_shot, Done done) {
-  const size_t pool = pool_.find(terms.template_name.value_or("default"));
-  terms.template_name = pool_.settings(pool).name;
+void Leases::on_lost(const std::string& id, SlotId slot, const Error& error) {
+  const auto found = leases_.find(id);
+  if (found == leases_.end() || found->second.slot != slot) return;
+  found->second.saved ? detach(found->second, error) : forget(id, error);
+}
+
+const Lease* Leases::acquire_now(const Owner& owner, HolderId holder, protocol::Acquire& terms) {
+  if (terms.idempotency_key || terms.checkpoint) return nullptr;
+  auto hit = pool_.take_warm(pool_.sources().find(owner, terms.template_name.value_or("default")));
+  return hit ? &begin({.owner = owner, .holder = holder, .terms = std::move(terms)}, std::move(*hit)) : nullptr;
+}
+
+WaiterId Leases::acquire(const Owner& owner, HolderId holder, protocol::Acquire terms, bool one_shot, Done done,
+                         const Supply& supply) {
+  if (!supply.start) terms.template_name = terms.template_name.value_or("default");
+  const size_t pool = supply.start ? 0 : pool_.sources().find(owner, terms.template_name.value());
   const WaiterId waiter = pool_.new_waiter();
   if (terms.idempotency_key) {
     if (const auto found = by_key_.find(key_of(owner, *terms.idempotency_key)); found != by_key_.end()) {
@@ -63,15 +77,13 @@ WaiterId Leases::acquire(const Owner& owner, HolderId holder, protocol::Acquire 
     }
   }
   const auto wait = terms.wait;
-  pending_.emplace(waiter, Pending{{.owner = owner,
-                                    .holder = holder,
-                                    .settings = &pool_.settings(pool),
-                                    .exec_times = &pool_.timings(pool).exec,
-                                    .terms = std::move(terms),
-                                    .one_shot = one_shot},
-                                   std::move(done)});
-  pool_.acquire(pool, waiter, wait,
-                [this, waiter](Result<Pool::Grant> grant) { on_outcome(waiter, std::move(grant)); });
+  pending_.emplace(
+      waiter,
+      Pending{
+          {.owner = owner, .holder = holder, .terms = std::move(terms), .one_shot = one_shot, .parent = supply.parent},
+          std::move(done)});
+  const auto on_grant = [this, waiter](Result<Pool::Grant> grant) { on_outcome(waiter, std::move(grant)); };
+  supply.start ? supply.start(waiter).then(on_grant) : pool_.acquire(pool, waiter, wait, on_grant);
   return waiter;
 }
 
@@ -79,26 +91,69 @@ void Leases::cancel(WaiterId waiter) {
   if (pending_.erase(waiter) > 0) pool_.cancel(waiter);
 }
 
+Lease& Leases::begin(Lease lease, Pool::Grant grant) {
+  lease.id = pool_.leased(grant.slot()).sandbox->id();
+  lease.warm = grant.warm();
+  attach(lease, std::move(grant));
+  lease.began = lease.last_used;
+  lease.expires = lease.began + lease.terms.ttl.value_or(default_ttl_);
+  return add(std::move(lease));
+}
+
+Lease& Leases::add(Lease lease) {
+  std::string id = lease.id;
+  Lease& added = leases_.try_emplace(std::move(id), std::move(lease)).first->second;
+  by_expiry_.emplace(added.expires, &added);
+  arm_expiry();
+  if (!added.terms.detached) by_holder_.emplace(added.holder, &added);
+  if (added.terms.idempotency_key) by_key_.emplace(key_of(added.owner, *added.terms.idempotency_key), added.id);
+  return added;
+}
+
+void Leases::attach(Lease& lease, Pool::Grant grant, const Error& why) {
+  const Pool::Slot& slot = pool_.leased(grant.slot());
+  lease.settings = slot.settings;
+  lease.isolation = slot.origin->backend->isolation();
+  lease.agent = slot.sandbox->agent();
+  lease.exec_times = &pool_.timings(slot.pool).exec;
+  lease.pid = slot.sandbox->machine().pid();
+  lease.paused = false;
+  lease.last_used = Clock::now();
+  if (const SlotId old = std::exchange(lease.slot, grant.take()); old != 0) pool_.release(old, why);
+}
+
+void Leases::detach(Lease& lease, const Error& why) {
+  lease.agent.reset();
+  lease.pid = 0;
+  pool_.release(std::exchange(lease.slot, 0), why);
+}
+
+io::Future<Leases::Turn> Leases::turn(Owner owner, std::string id, bool hold) {
+  Lease& lease = find(owner, id);
+  if (!lease.turns) lease.turns = std::make_unique<io::Gate>(loop_, 1);
+  if (lease.turns->waiting() >= kMostTurns)
+    throw Failure(Code::overloaded, cat(kMostTurns, " requests are waiting for sandbox ", id, "; send fewer at once"));
+  Turn turn;
+  if (hold) lease.hold = turn.hold = lease.hold.expired() ? std::make_shared<char>() : lease.hold.lock();
+  turn.permit = co_await lease.turns->enter();
+  find(owner, id);
+  co_return turn;
+}
+
 void Leases::on_outcome(WaiterId waiter, Result<Pool::Grant> grant) {
-  Pending pending = std::move(pending_.extract(waiter).mapped());
-  if (!grant.ok()) return pending.done(grant.error());
-
-  Sandbox& sandbox = *grant.value().sandbox;
-  const std::string id = sandbox.id();
-  Lease& lease = leases_.emplace(id, std::move(pending.lease)).first->second;
-  lease.id = id;
-  lease.warm = grant.value().warm;
-  lease.slot = grant.value().slot;
-  lease.agent = sandbox.agent();
-  lease.pid = sandbox.machine().pid();
-  lease.isolation = grant.value().isolation;
-  lease.began = Clock::now();
-  expire_at(lease, lease.began + lease.terms.ttl.value_or(default_ttl_));
-  if (!lease.terms.detached) by_holder_.emplace(lease.holder, id);
-
+  auto node = pending_.extract(waiter);
+  if (!node) return;
+  Pending& pending = node.mapped();
+  const Lease* begun = nullptr;
+  try {
+    begun = &begin(std::move(pending.lease), std::move(grant.value()));
+  } catch (const Failure& failure) {
+    return pending.done(failure.error());
+  }
+  const Lease& lease = *begun;
+  const std::string id = lease.id;
   std::vector<WaiterId> retries;
   if (lease.terms.idempotency_key) {
-    by_key_.emplace(key_of(lease.owner, *lease.terms.idempotency_key), id);
     for (const auto& [other_waiter, other] : pending_) {
       if (same_key(other.lease, lease.owner, lease.terms.idempotency_key)) retries.push_back(other_waiter);
     }
@@ -114,20 +169,25 @@ void Leases::on_outcome(WaiterId waiter, Result<Pool::Grant> grant) {
 
 // A client retries because it has given up on its first connection, so the sandbox now ends with the new one.
 void Leases::hand_again(Lease& lease, HolderId holder, const Done& done) {
-  if (by_holder_.erase({lease.holder, lease.id}) > 0) by_holder_.emplace(holder, lease.id);
+  if (by_holder_.erase({lease.holder, &lease}) > 0) by_holder_.emplace(holder, &lease);
   lease.holder = holder;
   done(&lease);
 }
 
-const Lease& Leases::find(const Owner& owner, const std::string& id) const {
-  if (const auto live = leases_.find(id); live != leases_.end() && live->second.owner == owner) return live->second;
+Lease* Leases::lookup(const Owner& owner, const std::string& id) {
+  const auto live = leases_.find(id);
+  return live != leases_.end() && live->second.owner == owner ? &live->second : nullptr;
+}
+
+Lease& Leases::find(const Owner& owner, const std::string& id) {
+  if (Lease* lease = lookup(owner, id)) return *lease;
   if (const auto gone = ended_.find(id); gone != ended_.end() && gone->second.owner == owner)
     throw Failure(gone->second.error);
   throw Failure(Code::not_found, cat("there is no sandbox ", quote(id), "; list yours, or acquire one"));
 }
 
 void Leases::set_ttl(const Owner& owner, const std::string& id, Millis ttl) {
-  expire_at(leases_.at(find(owner, id).id), Clock::now() + ttl);
+  expire_at(find(owner, id), Clock::now() + ttl);
 }
 
 void Leases::release(const Owner& owner, const std::string& id) {
@@ -147,6 +207,7 @@ void Leases::end(const std::string& id, std::string_view how) {
                             {"ms", elapsed(lease.began).count()},
                             {"how", how}});
   const SlotId slot = lease.slot;
+  if (lease.saved) on_saved_ended_(id);
   const std::string message = cat("sandbox ", id, " ", how, "; acquire another");
   forget(id, {Code::not_found, message});
   pool_.release(slot, {Code::sandbox_lost, message});
@@ -154,14 +215,22 @@ void Leases::end(const std::string& id, std::string_view how) {
 
 void Leases::end_held_by(HolderId holder) {
   while (true) {
-    const auto next = by_holder_.lower_bound({holder, ""});
+    const auto next = by_holder_.lower_bound({holder, nullptr});
     if (next == by_holder_.end() || next->first != holder) return;
-    end(std::string(next->second), "ended with the connection that acquired it, as it was not detached");
+    end(std::string(next->second->id), "ended with the connection that acquired it, as it was not detached");
   }
 }
 
 void Leases::end_all() {
-  while (!leases_.empty()) end(std::string(leases_.begin()->first), "ended because the daemon shut down");
+  while (!leases_.empty()) {
+    Lease& lease = leases_.begin()->second;
+    const bool kept = lease.terms.detached && std::exchange(lease.saved, false);
+    end(std::string(lease.id), kept ? "is on disk until the daemon is back" : "ended because the daemon shut down");
+  }
+}
+
+void Leases::for_each(const std::function<void(Lease&)>& visit) {
+  for (auto& entry : leases_) visit(entry.second);
 }
 
 std::vector<const Lease*> Leases::list(const Owner& owner, const protocol::StringMap& labels) const {
@@ -174,9 +243,9 @@ std::vector<const Lease*> Leases::list(const Owner& owner, const protocol::Strin
 }
 
 void Leases::expire_at(Lease& lease, TimePoint when) {
-  by_expiry_.erase({lease.expires, lease.id});
+  by_expiry_.erase({lease.expires, &lease});
   lease.expires = when;
-  by_expiry_.emplace(when, lease.id);
+  by_expiry_.emplace(when, &lease);
   arm_expiry();
 }
 
@@ -187,7 +256,7 @@ void Leases::arm_expiry() {
   expiry_.at(*expiry_at_, [this] {
     expiry_at_.reset();
     while (!by_expiry_.empty() && by_expiry_.begin()->first <= Clock::now()) {
-      end(std::string(by_expiry_.begin()->second), "reached the end of its time to live");
+      end(std::string(by_expiry_.begin()->second->id), "reached the end of its time to live");
     }
     arm_expiry();
   });
@@ -196,8 +265,8 @@ void Leases::arm_expiry() {
 void Leases::forget(const std::string& id, Error later_error) {
   const auto node = leases_.extract(id);
   const Lease& lease = node.mapped();
-  by_expiry_.erase({lease.expires, lease.id});
-  by_holder_.erase({lease.holder, lease.id});
+  by_expiry_.erase({lease.expires, &lease});
+  by_holder_.erase({lease.holder, &lease});
   if (lease.terms.idempotency_key) by_key_.erase(key_of(lease.owner, *lease.terms.idempotency_key));
   ended_.emplace(lease.id, Ended{lease.owner, std::move(later_error)});
   ended_order_.push_back(lease.id);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/ids.h"
+#include "io/gate.h"
 #include "pool/pool.h"
 #include "protocol/requests.h"
 
@@ -14,17 +15,29 @@ struct Lease {
   std::string id;
   Owner owner;
   HolderId holder = 0;
-  const TemplateConfig* settings = nullptr;
-  Latencies* exec_times = nullptr;
+  std::shared_ptr<const TemplateConfig> settings;
   protocol::Acquire terms;
   bool one_shot = false;  ///< It belongs to one `run`, and is never handed to another request.
   bool warm = false;
   TimePoint began;
   TimePoint expires;
+  std::string isolation;
+  std::string parent;  ///< The checkpoint that it last took or came from.
+
+  // Its machine. It has none while it is on disk.
   SlotId slot = 0;
   std::shared_ptr<Agent> agent;
+  Latencies* exec_times = nullptr;
   int pid = 0;
-  std::string_view isolation;
+
+  bool paused = false;
+  bool saved = false;  ///< It is paused, and the store has its present state.
+  TimePoint last_used;
+  std::unique_ptr<io::Gate> turns;
+  std::weak_ptr<void> hold;
+
+  /// Otherwise a request must wait for its turn, and wake it.
+  bool takes_calls() const { return !paused && hold.expired(); }
 
   /// Fills in what a request leaves out: first from the lease, then from its template.
   void apply_defaults(protocol::Actor& actor) const;
@@ -35,17 +48,42 @@ class Leases {
  public:
   /// This many ended sandboxes are remembered, so that an error can say what became of one.
   static constexpr size_t kRemembered = 4096;
+  static constexpr size_t kMostTurns = 8192;
 
   using Done = std::function<void(Result<const Lease*>)>;
+  /// Gets a sandbox by other means than from a template's pool.
+  struct Supply {
+    std::string parent;
+    std::function<io::Future<Pool::Grant>(WaiterId)> start;
+  };
+  /// The right to change a sandbox's machine. It lasts as long as this does.
+  struct Turn {
+    io::Gate::Permit permit;
+    std::shared_ptr<void> hold;
+  };
 
   Leases(io::Loop& loop, Pool& pool, Millis default_ttl);
 
+  /// A warm sandbox, or null with `terms` left as they are.
+  const Lease* acquire_now(const Owner& owner, HolderId holder, protocol::Acquire& terms);
   /// `done` may run before this returns. Throws Failure for terms that cannot be met.
-  WaiterId acquire(const Owner& owner, HolderId holder, protocol::Acquire terms, bool one_shot, Done done);
+  WaiterId acquire(const Owner& owner, HolderId holder, protocol::Acquire terms, bool one_shot, Done done,
+                   const Supply& supply = {});
+  bool is_waiting(WaiterId waiter) const { return pending_.contains(waiter); }
   void cancel(WaiterId waiter);
+  /// For a lease whose id and times are set.
+  Lease& add(Lease lease);
+
+  /// Gives the lease this machine, and destroys any that it had with `why`. Throws Failure if the new one has ended.
+  void attach(Lease& lease, Pool::Grant grant, const Error& why = {});
+  /// Destroys its machine, and leaves it on disk.
+  void detach(Lease& lease, const Error& why);
+  /// Turns come in the order of asking. With `hold`, requests to the guest wait from now until the turn's end.
+  io::Future<Turn> turn(Owner owner, std::string id, bool hold);
 
   // Another owner's sandbox is `not_found`, like one that never was.
-  const Lease& find(const Owner& owner, const std::string& id) const;
+  Lease& find(const Owner& owner, const std::string& id);
+  Lease* lookup(const Owner& owner, const std::string& id);
   void set_ttl(const Owner& owner, const std::string& id, Millis ttl);
   /// Succeeds for a sandbox that is known to be lost.
   void release(const Owner& owner, const std::string& id);
@@ -53,7 +91,12 @@ class Leases {
   /// Does nothing if the lease has already ended. `how` completes "sandbox X ...".
   void end(const std::string& id, std::string_view how);
   void end_held_by(HolderId holder);
+  /// A saved one that is detached is only forgotten, and stays in the store.
   void end_all();
+  /// A lease that was saved has ended.
+  void on_saved_ended(std::function<void(const std::string& id)> callback) { on_saved_ended_ = std::move(callback); }
+  /// `visit` may not add or end any.
+  void for_each(const std::function<void(Lease&)>& visit);
 
   /// Oldest first.
   std::vector<const Lease*> list(const Owner& owner, const protocol::StringMap& labels) const;
@@ -69,18 +112,22 @@ class Leases {
   };
 
   void on_outcome(WaiterId waiter, Result<Pool::Grant> grant);
+  Lease& begin(Lease lease, Pool::Grant grant);
+  void on_lost(const std::string& id, SlotId slot, const Error& error);
   void hand_again(Lease& lease, HolderId holder, const Done& done);
   void expire_at(Lease& lease, TimePoint when);
   void arm_expiry();
   void forget(const std::string& id, Error later_error);
 
+  io::Loop& loop_;
   Pool& pool_;
   Millis default_ttl_;
   std::map<WaiterId, Pending> pending_;
   std::unordered_map<std::string, Lease> leases_;
   std::unordered_map<std::string, std::string> by_key_;
-  std::set<std::pair<HolderId, std::string>> by_holder_;
-  std::set<std::pair<TimePoint, std::string>> by_expiry_;
+  std::set<std::pair<HolderId, const Lease*>> by_holder_;
+  std::set<std::pair<TimePoint, const Lease*>> by_expiry_;
+  std::function<void(const std::string&)> on_saved_ended_;
   io::Timer expiry_;
   std::optional<TimePoint> expiry_at_;
   std::unordered_map<std::string, Ended> ended_;

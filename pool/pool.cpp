@@ -8,9 +8,7 @@
 namespace sandpool::pool {
 namespace {
 
-constexpr size_t kMostBuilders = 4;
 constexpr size_t kWorkers = 4;
-constexpr Millis kLongestRebuildDelay = std::chrono::minutes(10);
 
 void add_traffic(io::Channel::Counters& total, const Sandbox& sandbox) {
   if (!sandbox.agent()) return;
@@ -31,8 +29,7 @@ Pool::Pool(io::Loop& loop, const Config& config, const vmm::Choices& backends, s
              config.limits.queue),
       memory_budget_(config.limits.memory > 0 ? config.limits.memory : io::host_memory() / 2),
       wakeup_(loop),
-      sources_(config.templates.size()),
-      builders_(loop, std::min(config.templates.size(), kMostBuilders)),
+      sources_(loop, config, [this](size_t pool) { on_template_outcome(pool); }),
       workers_(loop, kWorkers),
       meter_(loop, {.list =
                         [this] {
@@ -51,100 +48,85 @@ Pool::Pool(io::Loop& loop, const Config& config, const vmm::Choices& backends, s
                     .on_round = [this] { on_metered(); }}) {
   if (const std::string problem = io::yield_problem(); !problem.empty()) log::info(problem);
 
-  for (size_t pool = 0; pool < sources_.size(); ++pool) {
-    const TemplateConfig& one = settings(pool);
-    build(state_.add_pool(one.name, {one.warm, one.warm_max, backend(pool).starts_ahead() ? one.spare : 0, one.max,
-                                     config.limits.shrink_after}));
+  for (size_t i = 0; i < backends.size(); ++i)
+    add_template(sources_.from_config(config.templates[i], backends[i].backend));
+}
+
+Pool::Grant::~Grant() {
+  try {
+    if (slot_ != 0) pool_.release(slot_, {Code::sandbox_lost, "nobody took the sandbox"});
+  } catch (const std::exception& exception) {
+    log::warning("cannot release a sandbox", {{"error", exception.what()}});
   }
 }
 
-Pool::~Pool() { draining_ = true; }
-
-size_t Pool::find(const std::string& template_name) const {
-  std::vector<std::string_view> names;
-  for (const TemplateConfig& one : config_.templates) {
-    if (one.name == template_name) return names.size();
-    names.push_back(one.name);
-  }
-  throw Failure(Code::not_found,
-                cat("there is no template ", quote(template_name), "; ", suggest(template_name, names)));
+void Pool::add_template(Source source) {
+  const TemplateConfig& one = *source.settings;
+  const size_t pool =
+      state_.add_pool(one.name, {one.warm, one.warm_max, one.spare, one.max, config_.limits.shrink_after});
+  sources_.add(pool, std::move(source));
 }
 
-std::vector<Pool::Report> Pool::reports() const {
+void Pool::retire_template(size_t pool) {
+  sources_.retire(pool);
+  state_.retire(pool, {Code::not_found, cat("template ", sources_[pool].settings->name, " was deleted")});
+  settle();
+}
+
+std::vector<Pool::Report> Pool::reports(const Owner& owner) const {
   std::vector<Report> all;
-  for (const Source& source : sources_) {
-    all.push_back({state_.counts(all.size()),
-                   source.built      ? "ready"
-                   : source.building ? "building"
-                                     : "failed",
-                   source.step, &source.timings, state_.refill_time(all.size()), source.past_traffic,
-                   &backend(all.size()), source.built ? source.built->snapshot.get() : nullptr});
-  }
+  for (size_t pool = 0; pool < sources_.size(); ++pool)
+    all.push_back({state_.counts(pool), &sources_[pool], state_.refill_time(pool), sources_[pool].past_traffic});
   for (const auto& [id, slot] : slots_) {
     all[slot.pool].memory += slot.reading.usage.memory;
     add_traffic(all[slot.pool].traffic, *slot.sandbox);
   }
+  std::erase_if(all, [&](const Report& report) { return !report.source->visible_to(owner); });
   return all;
 }
 
-void Pool::build(size_t pool) {
-  sources_[pool].building = true;
-  sources_[pool].failure.reset();
-  const auto show = lifetime_.guard([this, pool](const std::string& step) {
-    log::info("building template", {{"template", settings(pool).name}, {"step", step}});
-    sources_[pool].step = step;
-  });
-  auto built = std::make_shared<Template>();
-  builders_.run(
-      [this, pool, built, show] {
-        const auto progress = [&](std::string_view step) {
-          loop_.post([show = show, step = std::string(step)]() mutable { show(step); });
-        };
-        *built = prepare_template(config_.cache_dir, settings(pool), backend(pool), {draining_, progress});
-      },
-      lifetime_.guard([this, pool, built](const Status& status) {
-        status.ok() ? on_built(pool, std::move(*built)) : on_built(pool, status.error());
-      }));
-}
-
-void Pool::on_built(size_t pool, Result<Template> result) {
-  Source& source = sources_[pool];
-  const std::string& name = settings(pool).name;
-  source.building = false;
-  source.step.clear();
-  if (draining_) return;
-  if (result.ok()) {
-    log::info("template ready", {{"template", name}});
-    source.built = std::move(result.value());
-    state_.template_ready(pool);
-  } else {
-    log::error(
-        "template failed",
-        {{"template", name}, {"error", result.error().message}, {"retry_in", format_duration(source.retry_delay)}});
-    source.failure = {Code::template_failed, cat("template ", name, " could not be built: ", result.error().message)};
-    source.retry = std::make_unique<io::Timer>(loop_);
-    source.retry->after(source.retry_delay, [this, pool] { build(pool); });
-    source.retry_delay = std::min(source.retry_delay * 2, kLongestRebuildDelay);
-    state_.template_failed(pool, *source.failure);
-  }
+void Pool::on_template_outcome(size_t pool) {
+  const std::optional<Error>& failure = sources_[pool].failure;
+  failure ? state_.template_failed(pool, *failure) : state_.template_ready(pool);
   settle();
 }
 
-void Pool::acquire(size_t pool, WaiterId waiter, std::optional<Millis> wait, std::function<void(Result<Grant>)> done) {
-  const Source& source = sources_.at(pool);
-  if (source.failure) return done(*source.failure);
+const Pool::Slot& Pool::leased(SlotId slot) const {
+  const auto found = slots_.find(slot);
+  if (found == slots_.end()) throw Failure(Code::sandbox_lost, "the sandbox has ended");
+  if (!found->second.leased) throw Failure(found->second.ending);
+  return found->second;
+}
+
+std::optional<Pool::Grant> Pool::take_warm(size_t pool) {
   const TimePoint now = Clock::now();
-  const Millis usual = source.built ? config_.limits.wait : std::max(kBuildWait, config_.limits.wait);
-  const bool hit = !settling_ && !draining_ && state_.counts(pool).in(Phase::warm) > 0;
-  waiters_.emplace(waiter, Waiter{std::move(done), now});
-  state_.acquire(pool, waiter, wait.value_or(usual), now);
-  if (!hit) return settle();
-  settling_ = true;
-  while (const auto action = state_.next_action()) perform(*action);
-  settling_ = false;
+  const auto slot = state_.take_warm(pool, now);
+  if (!slot) return {};
+  slots_.at(*slot).leased = true;
+  sources_[pool].timings.acquire.add(Clock::now() - now);
   const bool can_wait =
       state_.counts(pool).in(Phase::warm) > 0 && wakeup_at_ && *wakeup_at_ <= now + PoolState::kRefillDelay;
   if (!can_wait) settle_after_replies();
+  return Grant(*this, *slot, true);
+}
+
+void Pool::acquire(size_t pool, WaiterId waiter, std::optional<Millis> wait, OnGrant done) {
+  const Source& source = sources_[pool];
+  if (source.failure) return done(*source.failure);
+  if (auto hit = take_warm(pool)) return done(std::move(*hit));
+  const TimePoint now = Clock::now();
+  const Millis usual = source.built ? config_.limits.wait : std::max(kBuildWait, config_.limits.wait);
+  waiters_.emplace(waiter, Waiter{std::move(done), now});
+  state_.acquire(pool, waiter, wait.value_or(usual), now);
+  settle();
+}
+
+void Pool::place(WaiterId waiter, Placement placement, OnGrant done) {
+  const TimePoint now = Clock::now();
+  state_.place(home_of(placement.owner, placement.settings->name), waiter, placement.wait.value_or(config_.limits.wait),
+               placement.replaces, now);
+  waiters_.emplace(waiter, Waiter{std::move(done), now, std::move(placement)});
+  settle();
 }
 
 // Refill takes system calls and wakes threads, and a caller who has a sandbox should not wait for that.
@@ -162,20 +144,21 @@ void Pool::cancel(WaiterId waiter) {
 }
 
 void Pool::release(SlotId slot, const Error& why) {
-  slots_.at(slot).leased = false;
-  slots_.at(slot).ending = why;
+  const auto found = slots_.find(slot);
+  if (found == slots_.end() || !std::exchange(found->second.leased, false)) return;
+  found->second.ending = why;
   state_.release(slot);
   settle();
 }
 
 void Pool::drain() {
   draining_ = true;
-  for (Source& source : sources_) source.retry.reset();
+  sources_.stop();
   state_.drain();
   settle();
 }
 
-bool Pool::idle() const { return state_.machines() == 0 && std::ranges::none_of(sources_, &Source::building); }
+bool Pool::idle() const { return state_.machines() == 0 && !sources_.building(); }
 
 // Callbacks may come back into the pool. They only add actions, which the outermost call then performs.
 void Pool::settle() {
@@ -205,24 +188,24 @@ void Pool::perform(const Action& action) {
   const SlotId slot = action.slot;
   switch (action.kind) {
     case Action::Kind::launch:
-      return launch(action.pool, slot);
+      return launch(action.pool, slot, new_sandbox_id(), sources_[action.pool].built.value());
     case Action::Kind::start:
-      slots_.at(slot).started = Clock::now();
       yield_cpu(slot, true);
-      return slots_.at(slot).sandbox->start(config_.batching);
-    case Action::Kind::prime:
+      return start(slot);
+    case Action::Kind::place:
+      return start_placed(action);
+    case Action::Kind::prime: {
       priming_[slot] = false;
-      return slots_.at(slot).sandbox->run_script(settings(action.pool), settings(action.pool).prime,
-                                                 config_.limits.start_timeout, [this, slot] { on_primed(slot); });
+      // A tenant may have removed anything from the checkpoint behind a template of its own.
+      const Source& source = sources_[action.pool];
+      return slots_.at(slot).sandbox->run_script(
+          *source.settings, source.settings->prime, config_.limits.start_timeout, [this, slot] { on_primed(slot); },
+          source.owner.has_value());
+    }
     case Action::Kind::grant:
-      if (const auto waiter = waiters_.extract(action.waiter)) {
-        Slot& granted = slots_.at(slot);
-        granted.leased = true;
-        yield_cpu(slot, false);
-        sources_[action.pool].timings.acquire.add(Clock::now() - waiter.mapped().since);
-        return waiter.mapped().done(Grant{slot, granted.sandbox.get(), action.hit, backend(action.pool).isolation()});
-      }
-      return state_.release(slot);  // an earlier action's callback cancelled it
+      if (waiters_.contains(action.waiter))
+        sources_[action.pool].timings.acquire.add(Clock::now() - waiters_.at(action.waiter).since);
+      return grant(slot, action.waiter, action.hit);
     case Action::Kind::refuse:
       if (const auto waiter = waiters_.extract(action.waiter)) waiter.mapped().done(action.error);
       return;
@@ -231,18 +214,47 @@ void Pool::perform(const Action& action) {
   }
 }
 
-void Pool::launch(size_t pool, SlotId slot) {
-  const std::string id = new_sandbox_id();
+void Pool::launch(size_t pool, SlotId slot, const std::string& id, const Template& from) {
+  // A sandbox that is rolled back has two machines for a moment.
+  const std::string folder = cat(folder_, "/", state_.phase(slot) == Phase::restoring ? new_sandbox_id() : id);
   const auto restore = [&](vmm::Machine::Events events) {
-    return sources_[pool].built->snapshot->restore({loop_, workers_}, cat(folder_, "/", id), std::move(events));
+    return from.snapshot->restore({loop_, workers_}, folder, std::move(events));
   };
   slots_[slot] = {.pool = pool,
                   .sandbox = std::make_unique<Sandbox>(
                       loop_, id, config_.limits, restore,
                       Sandbox::Events{[this, slot] { on_restored(slot); },
                                       [this, pool, slot](const std::string& why) { lose(pool, slot, why); }}),
+                  .settings = sources_[pool].settings,
+                  .origin = from.origin,
                   .reading = {.taken = Clock::now()}};
-  yield_cpu(slot, true);
+  yield_cpu(slot, state_.phase(slot) != Phase::restoring);
+}
+
+void Pool::start(SlotId slot) {
+  slots_.at(slot).started = Clock::now();
+  slots_.at(slot).sandbox->start(config_.batching);
+}
+
+void Pool::start_placed(const Action& action) {
+  const auto waiter = waiters_.find(action.waiter);
+  if (waiter == waiters_.end()) {  // an earlier action's callback cancelled it
+    state_.release(action.slot);
+    return;
+  }
+  const Placement placement = std::exchange(waiter->second.placement, std::nullopt).value();
+  launch(action.pool, action.slot, placement.id, placement.from);
+  slots_.at(action.slot).settings = placement.settings;
+  slots_.at(action.slot).placed_for = action.waiter;
+  start(action.slot);
+}
+
+void Pool::grant(SlotId slot, WaiterId waiter, bool hit) {
+  const auto node = waiters_.extract(waiter);
+  if (!node) return state_.release(slot);  // it has been cancelled
+  slots_.at(slot).leased = true;
+  yield_cpu(slot, false);
+  node.mapped().done(Grant(*this, slot, hit));
 }
 
 void Pool::on_restored(SlotId slot) {
@@ -251,6 +263,7 @@ void Pool::on_restored(SlotId slot) {
   sources_[restored.pool].timings.restore.add(Clock::now() - restored.started);
   restored.reading = {restored.sandbox->machine().gauge()(), 0, Clock::now()};
   state_.restored(slot);
+  if (restored.placed_for != 0) grant(slot, restored.placed_for, false);
   settle();
 }
 
@@ -265,7 +278,9 @@ void Pool::on_primed(SlotId slot) {
 }
 
 void Pool::stop(SlotId slot) {
+  if (!slots_.contains(slot)) return state_.stopped(slot);  // it was never launched
   Slot& stopping = slots_.at(slot);
+  if (const auto waiter = waiters_.extract(stopping.placed_for)) waiter.mapped().done(stopping.ending);
   add_traffic(sources_[stopping.pool].past_traffic, *stopping.sandbox);
   priming_.erase(slot);
   yield_cpu(slot, !draining_);
@@ -304,7 +319,7 @@ void Pool::hurry() {
 }
 
 void Pool::budget_reserves() {
-  uint64_t left = memory_budget_;
+  uint64_t left = memory_budget_ - std::min(memory_budget_, shared_memory_);
   for (const auto& [id, slot] : slots_) {
     if (slot.leased || slot.started == TimePoint()) left -= std::min(left, slot.reading.usage.memory);
   }
@@ -321,9 +336,11 @@ void Pool::on_metered() {
 void Pool::lose(size_t pool, SlotId slot, const std::string& reason) {
   Slot& lost = slots_.at(slot);
   const std::string& id = lost.sandbox->id();
-  log::warning("sandbox lost", {{"sandbox", id}, {"template", settings(pool).name}, {"reason", reason}});
-  lost.ending = {Code::sandbox_lost, cat("sandbox ", id, " is lost; acquire another. The cause: ", reason)};
-  if (std::exchange(lost.leased, false) && on_lost_) on_lost_(id, lost.ending);
+  log::warning("sandbox lost", {{"sandbox", id}, {"template", sources_[pool].settings->name}, {"reason", reason}});
+  lost.ending = {Code::sandbox_lost, state_.phase(slot) == Phase::restoring
+                                         ? reason
+                                         : cat("sandbox ", id, " is lost; acquire another. The cause: ", reason)};
+  if (std::exchange(lost.leased, false) && on_lost_) on_lost_(id, slot, lost.ending);
   state_.failed(slot, reason, Clock::now());
   settle();
 }

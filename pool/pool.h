@@ -1,11 +1,10 @@
-// Carries out the pool state machine's actions on real sandboxes, and gets their templates built.
+// Carries out the pool state machine's actions on real sandboxes.
 #pragma once
 
-#include "core/latencies.h"
 #include "pool/meter.h"
 #include "pool/sandbox.h"
+#include "pool/sources.h"
 #include "pool/state.h"
-#include "pool/templates.h"
 #include "vmm/backends.h"
 
 namespace sandpool::pool {
@@ -18,88 +17,106 @@ class Pool {
   /// Refill and teardown yield the CPU for this long, and up to a `Meter::kInterval` more, so they cannot starve.
   static constexpr Millis kLongestYield{1000};
 
-  struct Timings {
-    Latencies acquire;
-    Latencies restore;
-    Latencies exec;
+  /// A leased sandbox that nobody holds yet. It is released unless it is taken.
+  class Grant {
+   public:
+    Grant(Pool& pool, SlotId slot, bool warm) : pool_(pool), slot_(slot), warm_(warm) {}
+    Grant(Grant&& other) noexcept : pool_(other.pool_), slot_(other.take()), warm_(other.warm_) {}
+    ~Grant();
+
+    SlotId slot() const { return slot_; }
+    bool warm() const { return warm_; }
+    SlotId take() { return std::exchange(slot_, 0); }
+
+   private:
+    Pool& pool_;
+    SlotId slot_;
+    bool warm_;
+  };
+  using OnGrant = std::function<void(Result<Grant>)>;
+
+  /// A sandbox from a snapshot of its own. It counts in its template's pool, or in the first if that has gone.
+  struct Placement {
+    std::string id;
+    Owner owner;
+    std::shared_ptr<const TemplateConfig> settings;
+    Template from;
+    std::optional<Millis> wait;
+    bool replaces = false;
   };
 
-  struct Grant {
-    SlotId slot;
-    Sandbox* sandbox;  ///< Valid until the slot is released or lost.
-    bool warm;
-    std::string_view isolation;
+  struct Slot {
+    size_t pool = 0;
+    std::unique_ptr<Sandbox> sandbox;
+    std::shared_ptr<const TemplateConfig> settings;
+    std::shared_ptr<const Origin> origin;
+    TimePoint started;  ///< Unset for a spare.
+    Meter::Reading reading;
+    bool leased = false;
+    WaiterId placed_for = 0;
+    Error ending{Code::shutting_down, "the sandbox was stopped, as the daemon is shutting down"};
   };
 
   struct Report {
     PoolCounts counts;
-    std::string_view state;  ///< building, ready or failed
-    std::string step;
-    const Timings* timings;
+    const Source* source;
     std::optional<Millis> refill;
     io::Channel::Counters traffic;
-    const vmm::Backend* backend;
-    const vmm::Snapshot* snapshot;  ///< Null until it is built.
     uint64_t memory = 0;
   };
 
   /// Machines get their folders under `folder`.
   Pool(io::Loop& loop, const Config& config, const vmm::Choices& backends, std::string folder);
-  ~Pool();
 
-  /// Throws `not_found`.
-  size_t find(const std::string& template_name) const;
-  const TemplateConfig& settings(size_t pool) const { return config_.templates.at(pool); }
-  const vmm::Backend& backend(size_t pool) const { return *backends_.at(pool).backend; }
+  const Sources& sources() const { return sources_; }
+  void add_template(Source source);
+  /// Its sandboxes that are leased go on.
+  void retire_template(size_t pool);
+  size_t home_of(const Owner& owner, const std::string& template_name) const {
+    return sources_.lookup(owner, template_name).value_or(0);
+  }
+
   const vmm::Backend& weakest_backend() const { return vmm::weakest(backends_); }
-  std::vector<Report> reports() const;
-  Timings& timings(size_t pool) { return sources_.at(pool).timings; }
-  const Meter::Reading& reading(SlotId slot) const { return slots_.at(slot).reading; }
+  std::vector<Report> reports(const Owner& owner) const;
+  Timings& timings(size_t pool) { return sources_[pool].timings; }
   uint64_t memory_budget() const { return memory_budget_; }
+  /// Memory that no machine's own figure includes, and that the reserves must leave room for.
+  void set_shared_memory(uint64_t bytes) { shared_memory_ = bytes; }
 
+  /// Throws `sandbox_lost` if it has been released or lost.
+  const Slot& leased(SlotId slot) const;
+  /// A hit, if there is one to be had at once.
+  std::optional<Grant> take_warm(size_t pool);
   WaiterId new_waiter() { return ++last_waiter_; }
-  /// `done` may run before this returns.
-  void acquire(size_t pool, WaiterId waiter, std::optional<Millis> wait, std::function<void(Result<Grant>)> done);
+  // `done` may run before these return.
+  void acquire(size_t pool, WaiterId waiter, std::optional<Millis> wait, OnGrant done);
+  void place(WaiterId waiter, Placement placement, OnGrant done);
   void cancel(WaiterId waiter);
-  /// Destroys the sandbox, and fails its open calls with `why`.
+  /// Destroys the sandbox if it is still leased, and fails its open calls with `why`.
   void release(SlotId slot, const Error& why);
   /// A leased sandbox has died. The slot need not be released.
-  void on_lost(std::function<void(const std::string& id, const Error&)> callback) { on_lost_ = std::move(callback); }
+  using OnLost = std::function<void(const std::string& id, SlotId slot, const Error&)>;
+  void on_lost(OnLost callback) { on_lost_ = std::move(callback); }
 
   void drain();
   /// No machine is left and no build is running.
   bool idle() const;
 
  private:
-  struct Source {
-    std::optional<Template> built;
-    bool building = false;
-    std::string step;
-    std::optional<Error> failure;
-    Millis retry_delay = std::chrono::seconds(5);
-    std::unique_ptr<io::Timer> retry;
-    Timings timings;
-    io::Channel::Counters past_traffic;
-  };
   struct Waiter {
-    std::function<void(Result<Grant>)> done;
+    OnGrant done;
     TimePoint since;
-  };
-  struct Slot {
-    size_t pool = 0;
-    std::unique_ptr<Sandbox> sandbox;
-    TimePoint started;  ///< Unset for a spare.
-    Meter::Reading reading;
-    bool leased = false;
-    Error ending{Code::sandbox_lost, "the sandbox was stopped"};
+    std::optional<Placement> placement;
   };
 
-  void build(size_t pool);
-  void on_built(size_t pool, Result<Template> result);
+  void on_template_outcome(size_t pool);
   void settle();
   void settle_after_replies();
   void perform(const Action& action);
-  void launch(size_t pool, SlotId slot);
+  void launch(size_t pool, SlotId slot, const std::string& id, const Template& from);
+  void start(SlotId slot);
+  void start_placed(const Action& action);
+  void grant(SlotId slot, WaiterId waiter, bool hit);
   void on_restored(SlotId slot);
   void on_primed(SlotId slot);
   void stop(SlotId slot);
@@ -115,22 +132,22 @@ class Pool {
   const vmm::Choices& backends_;
   std::string folder_;
   PoolState state_;
-  std::atomic<bool> draining_ = false;
+  bool draining_ = false;
   bool settling_ = false;
   bool settle_due_ = false;
   WaiterId last_waiter_ = 0;
-  std::function<void(const std::string&, const Error&)> on_lost_;
+  OnLost on_lost_;
   std::unordered_map<WaiterId, Waiter> waiters_;
   uint64_t memory_budget_;
+  uint64_t shared_memory_ = 0;
   /// Machines that nobody waits for, and since when.
   std::map<SlotId, TimePoint> yielding_;
   /// Machines that are being primed, and whether that was cut short.
   std::map<SlotId, bool> priming_;
   io::Timer wakeup_;
   std::optional<TimePoint> wakeup_at_;
-  std::vector<Source> sources_;
+  Sources sources_;
   Lifetime lifetime_;
-  io::Workers builders_;
   io::Workers workers_;
   std::unordered_map<SlotId, Slot> slots_;
   Meter meter_;

@@ -64,8 +64,9 @@ void Sandbox::require(const std::string& op, protocol::Map arguments, io::Task d
        }});
 }
 
-void Sandbox::run_script(const TemplateConfig& settings, std::vector<std::string> commands, Millis limit,
-                         io::Task done) {
+void Sandbox::run_script(const TemplateConfig& settings, std::vector<std::string> commands, Millis limit, io::Task done,
+                         bool lenient) {
+  lenient_ = lenient;
   protocol::Launch launch;
   launch.env = settings.env;
   launch.user = settings.user;
@@ -90,6 +91,7 @@ void Sandbox::run_next(protocol::Launch launch, io::Task done) {
   call("exec", protocol::to_map(launch),
        {.on_done =
             [=, this](Result<Value> result) {
+              if (lenient_ && events_.on_lost) return run_next(launch, done);
               if (!result.ok())
                 return lose(cat("the command ", quote(launch.argv.back()), " failed: ", result.error().message));
               const uint64_t code = result.value()["exit_code"].number();
@@ -103,6 +105,59 @@ void Sandbox::run_next(protocol::Launch launch, io::Task done) {
               output->erase(0, output->size() - std::min(output->size(), kQuotedOutput));
               agent_->consumed(id, data.size());
             }});
+}
+
+void Sandbox::try_call(const std::string& op, protocol::Map arguments, Agent::Handler handler) {
+  try {
+    agent_->call(op, std::move(arguments), std::move(handler));
+  } catch (const Failure&) {
+    // Its tenant has filled the agent with calls.
+  }
+}
+
+io::Future<> Sandbox::sync() {
+  const io::Promise<> synced(loop_);
+  const auto done = synced.callback();
+  io::Timer patience(loop_);
+  patience.after(kLongestSync, [done] { done(kOk); });
+  try_call("sync", {}, {.on_done = [done](const Result<Value>& /*it is only a courtesy*/) { done(kOk); }});
+  co_await synced.future();
+  co_return kOk;
+}
+
+io::Future<> Sandbox::pause() {
+  const io::Promise<> paused(loop_);
+  agent_->stop_heartbeat();
+  expect_progress("pause", limits_.start_timeout);
+  machine_->pause([this, done = paused.callback()] {
+    deadline_.cancel();
+    done(kOk);
+  });
+  return paused.future();
+}
+
+io::Future<> Sandbox::resume() {
+  const io::Promise<> resumed(loop_);
+  expect_progress("resume", limits_.start_timeout);
+  machine_->resume([this, done = resumed.callback()] {
+    deadline_.cancel();
+    if (machine_->cuts_channel()) agent_->reconnect();
+    agent_->expect_heartbeat(limits_.agent_timeout);
+    try_call("set_clock", protocol::to_map(protocol::guest::SetClock{wall_clock_ns()}));
+    done(kOk);
+  });
+  return resumed.future();
+}
+
+io::Future<vmm::Reader> Sandbox::freeze() {
+  const io::Promise<vmm::Reader> frozen(loop_);
+  agent_->stop_heartbeat();
+  expect_progress("get saved", kLongestFreeze);
+  machine_->freeze([this, done = frozen.callback()](Result<vmm::Reader> reader) {
+    deadline_.cancel();
+    done(std::move(reader));
+  });
+  return frozen.future();
 }
 
 void Sandbox::expect_progress(const char* what, Millis limit) {

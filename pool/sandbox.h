@@ -1,6 +1,7 @@
 // A machine and its agent, from launch until the guest has an identity of its own, and on to its end.
 #pragma once
 
+#include "io/future.h"
 #include "pool/agent.h"
 #include "vmm/machine.h"
 
@@ -8,6 +9,9 @@ namespace sandpool::pool {
 
 class Sandbox {
  public:
+  static constexpr Millis kLongestSync{5000};
+  static constexpr Millis kLongestFreeze = std::chrono::minutes(10);
+
   using MakeMachine = std::function<std::unique_ptr<vmm::Machine>(vmm::Machine::Events)>;
 
   /// Neither is called after `stop`.
@@ -28,12 +32,22 @@ class Sandbox {
   const std::shared_ptr<Agent>& agent() const { return agent_; }
   vmm::Machine& machine() { return *machine_; }
 
-  /// Runs shell commands in turn with a template's settings. The sandbox is lost if one fails.
-  void run_script(const TemplateConfig& settings, std::vector<std::string> commands, Millis limit, io::Task done);
+  /// Runs shell commands in turn with a template's settings. The sandbox is lost if one fails, unless it is `lenient`.
+  void run_script(const TemplateConfig& settings, std::vector<std::string> commands, Millis limit, io::Task done,
+                  bool lenient = false);
   /// The script ends after the command that it is running.
   void cut_script_short() { script_.clear(); }
   /// A call that must succeed, or the sandbox is lost.
   void require(const std::string& op, protocol::Map arguments, io::Task done);
+
+  // For a clone that is ready, one at a time. Each fails if the sandbox is stopped first.
+  /// Asks the guest to write its files to its disk, and waits for that up to `kLongestSync`.
+  io::Future<> sync();
+  io::Future<> pause();
+  /// The guest gets the right time before any later call.
+  io::Future<> resume();
+  /// See `Machine::freeze`.
+  io::Future<vmm::Reader> freeze();
 
   /// Fails open calls with `why`.
   void stop(const Error& why, io::Task done);
@@ -43,6 +57,8 @@ class Sandbox {
   void run_next(protocol::Launch launch, io::Task done);
   void call(const std::string& op, protocol::Map arguments, Agent::Handler handler);
   void expect_progress(const char* what, Millis limit);
+  /// A call that the sandbox can do without.
+  void try_call(const std::string& op, protocol::Map arguments, Agent::Handler handler = {});
   void lose(const std::string& reason);
 
   io::Loop& loop_;
@@ -50,6 +66,7 @@ class Sandbox {
   Limits limits_;
   Events events_;
   bool batching_ = true;
+  bool lenient_ = false;
   std::vector<std::string> script_;
   io::Timer deadline_;
   std::unique_ptr<vmm::Machine> machine_;

@@ -14,8 +14,22 @@ Error shutting_down() { return {Code::shutting_down, "the daemon is shutting dow
 }  // namespace
 
 size_t PoolState::add_pool(std::string name, Sizes sizes) {
-  pools_.push_back({{std::move(name), sizes, sizes.warm}, Demand(sizes.warm_max, sizes.shrink_after)});
-  return pools_.size() - 1;
+  Pool added{{std::move(name), sizes, sizes.warm}, Demand(sizes.warm_max, sizes.shrink_after)};
+  const auto unused = std::ranges::find_if(
+      pools_, [](const Pool& pool) { return pool.retired && pool.counts.total() + pool.counts.placing == 0; });
+  const size_t index = unused - pools_.begin();
+  (unused != pools_.end() ? void(*unused = std::move(added)) : pools_.push_back(std::move(added)));
+  return index;
+}
+
+void PoolState::retire(size_t pool, const Error& error) {
+  Pool& retired = pools_.at(pool);
+  retired.retired = true;
+  retired.counts.ready = false;
+  retired.counts.sizes.warm = 0;
+  retired.demand = Demand(0, Millis(0));
+  while (!retired.queue.empty()) refuse(*retired.queue.begin(), error);
+  while (!retired.spares.empty()) stop(retired.spares.front());
 }
 
 void PoolState::template_ready(size_t pool) { pools_.at(pool).counts.ready = true; }
@@ -27,26 +41,54 @@ void PoolState::template_failed(size_t pool, const Error& error) {
   while (!failed.queue.empty()) refuse(*failed.queue.begin(), error);
 }
 
-void PoolState::acquire(size_t pool, WaiterId waiter, Millis wait, TimePoint now) {
+std::optional<SlotId> PoolState::take_warm(size_t pool, TimePoint now) {
   Pool& wanted = pools_.at(pool);
-  if (draining_) return actions_.push_back({Kind::refuse, pool, 0, waiter, false, shutting_down()});
+  if (wanted.warm.empty()) return {};  // otherwise nobody is waiting
   wanted.demand.on_caller(now);
-  if (!wanted.warm.empty()) {  // then nobody is waiting
-    const SlotId slot = wanted.warm.front();
-    move(slot, Phase::leased);
-    ++wanted.counts.hits;
-    if (!wanted.refill_at) wanted.refill_at = now + kRefillDelay;
-    return actions_.push_back({Kind::grant, pool, slot, waiter, true});
+  const SlotId slot = wanted.warm.front();
+  move(slot, Phase::leased);
+  ++wanted.counts.hits;
+  if (!wanted.refill_at) wanted.refill_at = now + kRefillDelay;
+  return slot;
+}
+
+bool PoolState::may_queue(size_t pool, WaiterId waiter) {
+  const PoolCounts& counts = pools_[pool].counts;
+  if (!draining_ && counts.waiting + counts.placing < queue_limit_) return true;
+  Error error = draining_ ? shutting_down()
+                          : Error{Code::overloaded,
+                                  cat("the queue is full; try again later, or raise limits.queue. ", describe(pool))};
+  actions_.push_back({Kind::refuse, pool, 0, waiter, false, std::move(error)});
+  return false;
+}
+
+void PoolState::acquire(size_t pool, WaiterId waiter, Millis wait, TimePoint now) {
+  if (const auto slot = take_warm(pool, now)) return actions_.push_back({Kind::grant, pool, *slot, waiter, true});
+  Pool& wanted = pools_.at(pool);
+  if (!draining_) {
+    wanted.demand.on_caller(now);
+    ++wanted.counts.misses;
   }
-  ++wanted.counts.misses;
-  if (wanted.queue.size() >= queue_limit_) {
-    Error full{Code::overloaded, cat("the queue is full; try again later, or raise limits.queue. ", describe(pool))};
-    return actions_.push_back({Kind::refuse, pool, 0, waiter, false, std::move(full)});
-  }
+  if (!may_queue(pool, waiter)) return;
   waiters_.emplace(waiter, Waiter{pool, wait, now + wait});
   deadlines_.emplace(now + wait, waiter);
   wanted.queue.insert(waiter);
   ++wanted.counts.waiting;
+}
+
+// A caller for whom there is room waits only for a turn to start, which neither its patience nor the queue limits.
+void PoolState::place(size_t pool, WaiterId waiter, Millis wait, bool replaces, TimePoint now) {
+  Pool& wanted = pools_.at(pool);
+  const PoolCounts& counts = wanted.counts;
+  const bool has_room =
+      replaces ||
+      counts.in(Phase::leased) + counts.in(Phase::restoring) + counts.waiting + counts.placing < counts.sizes.max;
+  if ((draining_ || !has_room) && !may_queue(pool, waiter)) return;
+  const TimePoint deadline = now + (has_room ? kLongestDuration : wait);
+  waiters_.emplace(waiter, Waiter{pool, wait, deadline, replaces});
+  deadlines_.emplace(deadline, waiter);
+  wanted.placements.insert(waiter);
+  ++wanted.counts.placing;
 }
 
 void PoolState::cancel(WaiterId waiter) {
@@ -54,13 +96,14 @@ void PoolState::cancel(WaiterId waiter) {
   if (!node) return;
   deadlines_.erase({node.mapped().deadline, waiter});
   Pool& pool = pools_[node.mapped().pool];
-  pool.queue.erase(waiter);
-  --pool.counts.waiting;
+  pool.counts.waiting -= pool.queue.erase(waiter);
+  pool.counts.placing -= pool.placements.erase(waiter);
 }
 
 void PoolState::release(SlotId slot) { stop(slot); }
 
 void PoolState::restored(SlotId slot) {
+  if (slots_.at(slot).phase == Phase::restoring) return move(slot, Phase::leased);
   if (slots_.at(slot).phase != Phase::starting || grant_to_first(slot)) return;
   const size_t pool = slots_.at(slot).pool;
   const PoolCounts& counts = pools_[pool].counts;
@@ -78,7 +121,8 @@ void PoolState::primed(SlotId slot) {
 void PoolState::failed(SlotId slot, const std::string& reason, TimePoint now) {
   const Slot was = slots_.at(slot);
   stop(slot);
-  if (was.phase == Phase::leased || was.phase == Phase::stopping) return;  // a tenant can crash its own guest
+  // A tenant can crash its own guest.
+  if (was.phase == Phase::leased || was.phase == Phase::restoring || was.phase == Phase::stopping) return;
   Pool& pool = pools_[was.pool];
   ++pool.counts.failures;
   pool.counts.last_failure = reason;
@@ -118,6 +162,9 @@ void PoolState::advance(TimePoint now) {
   size_reserves(now);
   uint32_t starting = 0;
   uint32_t priming = 0;
+  uint32_t restoring = 0;
+  for (const Pool& pool : pools_) restoring += pool.counts.in(Phase::restoring);
+  for (size_t i = 0; i < pools_.size(); ++i) serve_placements(i, restoring);
   for (Pool& pool : pools_) {
     if (pool.resting_until && *pool.resting_until <= now) pool.resting_until.reset();
     if (pool.refill_at && (*pool.refill_at <= now || pool.warm.empty())) pool.refill_at.reset();
@@ -125,19 +172,50 @@ void PoolState::advance(TimePoint now) {
     priming += pool.counts.in(Phase::priming);
   }
   for (; starting < parallel_starts_ && !draining_; ++starting) {
-    const auto pool = neediest_pool(starting + priming < parallel_starts_);
+    const auto pool = neediest_pool(starting + priming + restoring < parallel_starts_);
     if (!pool) break;
     const SlotId slot = pools_[*pool].spares.empty() ? launch(*pool) : pools_[*pool].spares.front();
     move(slot, Phase::starting);
     actions_.push_back({Kind::start, *pool, slot});
   }
   // Spares come last of all.
-  for (size_t i = 0; i < pools_.size() && starting + priming == 0 && !draining_; ++i) {
+  for (size_t i = 0; i < pools_.size() && starting + priming + restoring == 0 && !draining_; ++i) {
     const Pool& pool = pools_[i];
     const PoolCounts& counts = pool.counts;
-    if (!counts.ready || pool.resting_until || pool.refill_at) continue;
+    if (!counts.ready || pool.resting_until || pool.refill_at || counts.placing > 0) continue;
     while (pool.spares.size() < counts.sizes.spare && counts.total() < counts.sizes.max) launch(i);
   }
+}
+
+void PoolState::serve_placements(size_t index, uint32_t& restoring) {
+  Pool& pool = pools_[index];
+  PoolCounts& counts = pool.counts;
+  for (auto next = pool.placements.begin(); next != pool.placements.end() && restoring < parallel_starts_;) {
+    const WaiterId waiter = *next++;
+    // Room is kept for those who came earlier for a sandbox of the template, and have none on its way.
+    const auto earlier = static_cast<uint32_t>(std::distance(pool.queue.begin(), pool.queue.lower_bound(waiter)));
+    const uint32_t owed = earlier - std::min(earlier, counts.on_the_way());
+    if (!waiters_.at(waiter).replaces && counts.total() + owed >= counts.sizes.max) {
+      if (owed == 0) make_room(index);
+      continue;
+    }
+    cancel(waiter);
+    slots_.emplace(++last_slot_, Slot{index, Phase::restoring});
+    ++counts.phases.at(static_cast<size_t>(Phase::restoring));
+    ++restoring;
+    actions_.push_back({Kind::place, index, last_slot_, waiter});
+  }
+}
+
+void PoolState::make_room(size_t index) {
+  const Pool& pool = pools_[index];
+  if (pool.counts.in(Phase::stopping) > 0) return;
+  if (!pool.spares.empty()) return stop(pool.spares.front());
+  if (!pool.warm.empty()) return stop(pool.warm.front());
+  if (pool.counts.in(Phase::priming) <= pool.counts.waiting) return;
+  stop(std::ranges::find_if(slots_, [&](const auto& slot) {
+         return slot.second.pool == index && slot.second.phase == Phase::priming;
+       })->first);
 }
 
 SlotId PoolState::launch(size_t pool) {
@@ -180,6 +258,8 @@ std::optional<size_t> PoolState::neediest_pool(bool reserves_too) const {
     const bool reserve = starting >= counts.waiting;
     if (!counts.ready || pool.resting_until || pool.refill_at ||
         (counts.total() >= counts.sizes.max && pool.spares.empty()))
+      continue;
+    if (!pool.placements.empty() && (reserve || *std::next(pool.queue.begin(), starting) > *pool.placements.begin()))
       continue;
     if (reserve && (!reserves_too || supply >= counts.target + counts.waiting)) continue;
     const std::pair<bool, uint64_t> rank{reserve,
@@ -250,9 +330,10 @@ void PoolState::refuse(WaiterId waiter, Error error) {
 std::string PoolState::describe(size_t pool) const {
   const PoolCounts& counts = pools_[pool].counts;
   return cat("Template ", counts.name, counts.ready ? "" : " is still being built, and", " has ",
-             counts.in(Phase::warm), " warm, ", counts.on_the_way(), " starting, ", counts.in(Phase::leased),
-             " leased, ", counts.in(Phase::stopping), " stopping and ", counts.waiting, " waiting, with a max of ",
-             counts.sizes.max, counts.last_failure.empty() ? "" : cat(". Its last failure: ", counts.last_failure));
+             counts.in(Phase::warm), " warm, ", counts.on_the_way() + counts.in(Phase::restoring), " starting, ",
+             counts.in(Phase::leased), " leased, ", counts.in(Phase::stopping), " stopping and ",
+             counts.waiting + counts.placing, " waiting, with a max of ", counts.sizes.max,
+             counts.last_failure.empty() ? "" : cat(". Its last failure: ", counts.last_failure));
 }
 
 }  // namespace sandpool::pool

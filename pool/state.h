@@ -3,6 +3,7 @@
 //   (spare ->) starting -> priming -> warm -> leased -> stopping
 //
 // A machine may go from any phase to stopping, and straight from starting to leased when a caller is waiting.
+// One that is placed for a single caller, from a checkpoint, goes from restoring to leased.
 #pragma once
 
 #include <array>
@@ -21,11 +22,11 @@ namespace sandpool::pool {
 using SlotId = uint64_t;
 using WaiterId = uint64_t;
 
-enum class Phase { starting, priming, warm, leased, stopping, spare };
+enum class Phase { starting, priming, warm, leased, stopping, spare, restoring };
 
 struct Action {
-  /// `launch` makes a machine, and `start` loads a guest into one.
-  enum class Kind { launch, start, prime, grant, refuse, stop };
+  /// `launch` makes a machine, and `start` loads a guest into one. `place` does both, for a waiter of its own.
+  enum class Kind { launch, start, place, prime, grant, refuse, stop };
   Kind kind;
   size_t pool = 0;
   SlotId slot = 0;
@@ -47,8 +48,9 @@ struct PoolCounts {
   Sizes sizes;
   uint32_t target = 0;
   bool ready = false;
-  std::array<uint32_t, 6> phases{};
+  std::array<uint32_t, 7> phases{};
   uint32_t waiting = 0;
+  uint32_t placing = 0;  ///< Callers who wait for room, and not for a sandbox of the template.
   uint64_t hits = 0;
   uint64_t misses = 0;
   uint64_t failures = 0;
@@ -57,7 +59,8 @@ struct PoolCounts {
   uint32_t in(Phase phase) const { return phases.at(static_cast<size_t>(phase)); }
   uint32_t on_the_way() const { return in(Phase::starting) + in(Phase::priming); }
   uint32_t total() const {
-    return on_the_way() + in(Phase::warm) + in(Phase::leased) + in(Phase::stopping) + in(Phase::spare);
+    return on_the_way() + in(Phase::warm) + in(Phase::leased) + in(Phase::stopping) + in(Phase::spare) +
+           in(Phase::restoring);
   }
 };
 
@@ -72,13 +75,21 @@ class PoolState {
   PoolState(uint32_t parallel_starts, uint32_t queue_limit)
       : parallel_starts_(parallel_starts), queue_limit_(queue_limit) {}
 
+  /// It may take the place of a retired one that has emptied.
   size_t add_pool(std::string name, Sizes sizes);
+  /// It starts no more machines, and refuses those who wait for one. Leased ones go on.
+  void retire(size_t pool, const Error& error);
   void template_ready(size_t pool);
   /// Refuses those who wait for it.
   void template_failed(size_t pool, const Error& error);
 
   /// Each waiter gets exactly one grant or refusal, unless it is cancelled first. Ids must rise.
   void acquire(size_t pool, WaiterId waiter, Millis wait, TimePoint now);
+  /// An `acquire` that needs no waiter and no action. Nothing happens unless it is a hit.
+  std::optional<SlotId> take_warm(size_t pool, TimePoint now);
+  /// Waits for room, which the reserve gives up. A machine that `replaces` another needs none. The waiter gets a
+  /// `place` or a refusal.
+  void place(size_t pool, WaiterId waiter, Millis wait, bool replaces, TimePoint now);
   void cancel(WaiterId waiter);
   void release(SlotId slot);
 
@@ -114,6 +125,8 @@ class PoolState {
     std::deque<SlotId> spares;
     std::deque<SlotId> warm;
     std::set<WaiterId> queue;
+    std::set<WaiterId> placements;
+    bool retired = false;
     Millis back_off{0};
     std::optional<TimePoint> resting_until;
     std::optional<TimePoint> refill_at;
@@ -126,9 +139,13 @@ class PoolState {
     size_t pool;
     Millis wait;
     TimePoint deadline;
+    bool replaces = false;
   };
 
   void size_reserves(TimePoint now);
+  bool may_queue(size_t pool, WaiterId waiter);
+  void serve_placements(size_t pool, uint32_t& restoring);
+  void make_room(size_t pool);
   SlotId launch(size_t pool);
   void move(SlotId slot, Phase phase);
   void stop(SlotId slot);

@@ -1,14 +1,14 @@
 #include "pool/templates.h"
 
-#include <unistd.h>
-
 #include "core/text.h"
 #include "pool/image.h"
 #include "pool/sandbox.h"
+#include "vmm/clone_files.h"
 
 namespace sandpool::pool {
 namespace {
 
+constexpr const char* kPartsIn = "/parts";
 constexpr auto kLongestBoot = std::chrono::minutes(2);
 constexpr auto kLongestStep = std::chrono::minutes(10);
 
@@ -96,7 +96,8 @@ void boot_and_save(const vmm::Backend& backend, const vmm::Blueprint& blueprint,
   guest.wait();
 
   control.progress("saving the snapshot");
-  guest.save(folder);
+  make_folders(folder + kPartsIn, 0700);
+  guest.save(folder + kPartsIn);
 }
 
 /// Encoded, so that no two different sets of inputs read the same.
@@ -112,20 +113,37 @@ std::string snapshot_inputs(const CacheEntry& image, std::string_view agent, std
 
 }  // namespace
 
-Template prepare_template(const std::string& cache_dir, const TemplateConfig& settings, const vmm::Backend& backend,
-                          const BuildControl& control) {
+Template prepare_template(const std::string& cache_dir, const TemplateConfig& settings,
+                          const std::shared_ptr<const vmm::Backend>& backend, const BuildControl& control) {
   CacheEntry image = ensure_image(cache_dir, settings, control);
   vmm::Blueprint blueprint = blueprint_for(image, settings);
   const std::string agent = read_text(blueprint.agent);
-  const std::string inputs = snapshot_inputs(image, agent, backend.fingerprint(blueprint), settings);
+  const std::string inputs = snapshot_inputs(image, agent, backend->fingerprint(blueprint), settings);
   CacheEntry saved = cached(cache_dir + "/snapshots", inputs, control, [&](const std::string& folder) {
     blueprint.initramfs = folder + "/initramfs";
     write_initramfs(blueprint.initramfs, image, agent);
-    boot_and_save(backend, blueprint, settings, folder, control);
-    unlink(blueprint.initramfs.c_str());
+    boot_and_save(*backend, blueprint, settings, folder, control);
   });
-  auto snapshot = backend.load(blueprint, saved.folder);
-  return {std::move(image), std::move(saved), std::move(snapshot)};
+  store::Seed seed{saved.build_id,
+                   {backend->traits(), blueprint.vcpus, blueprint.memory, blueprint.disk},
+                   saved.folder + kPartsIn,
+                   {{store::kRootRole, blueprint.root}}};
+  if (backend->has_own_kernel()) {
+    seed.files[store::kKernelRole] = blueprint.kernel;
+    seed.files[store::kInitramfsRole] = saved.folder + "/initramfs";
+  }
+  return {backend->load(blueprint, vmm::open_parts(*backend, seed.parts_folder)),
+          std::make_shared<Origin>(Origin{backend, nullptr, seed}),
+          std::make_shared<std::pair<CacheEntry, CacheEntry>>(std::move(image), std::move(saved))};
+}
+
+void boot_disk(const vmm::Backend& backend, const vmm::Blueprint& blueprint, const std::string& machine_folder,
+               const std::string& folder, const BuildControl& control) {
+  Booted guest(backend, blueprint, machine_folder, control);
+  guest.wait();
+  guest.sandbox().require("sync", {}, guest.step_done());
+  guest.wait();
+  guest.save(folder);
 }
 
 }  // namespace sandpool::pool

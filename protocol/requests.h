@@ -15,6 +15,7 @@ inline constexpr size_t kLargestInlineFile = 15 * kMiB;
 struct LeaseTerms {
   std::optional<std::string> template_name;
   std::optional<std::string> checkpoint;
+  std::optional<bool> from_disk;
   std::optional<Millis> wait;
   std::optional<Millis> ttl;
   bool detached = false;
@@ -23,6 +24,7 @@ struct LeaseTerms {
   void fields(auto& v) {
     v.optional("template", template_name);
     v.optional("checkpoint", checkpoint);
+    v.optional("from_disk", from_disk);
     v.optional("wait_ms", wait);
     v.optional("ttl_ms", ttl);
     v.optional("detached", detached);

@@ -21,22 +21,18 @@ void validate_ttl(Millis ttl) {
 }
 
 void validate(const protocol::LeaseTerms& terms) {
-  if (terms.checkpoint)
-    throw Failure(Code::unsupported,
-                  cat("sandpool ", SANDPOOL_VERSION, " has no checkpoints; acquire from a template"));
+  if (terms.checkpoint && terms.template_name)
+    throw Failure(Code::bad_request, "fields 'template' and 'checkpoint' exclude each other; give one");
+  if (terms.from_disk.value_or(false) && !terms.checkpoint)
+    throw Failure(Code::bad_request, "field 'from_disk' needs a 'checkpoint'");
   if (terms.ttl) validate_ttl(*terms.ttl);
-  if (terms.labels.size() > kMostLabels)
-    throw Failure(Code::bad_request, cat("field 'labels' has at most ", kMostLabels, " entries"));
-  for (const auto& [name, value] : terms.labels) {
-    if (name.size() > kLongestLabel || value.size() > kLongestLabel) {
-      throw Failure(Code::bad_request, cat("label ", quote(name), " is too long; a name or a value has at most ",
-                                           kLongestLabel, " bytes"));
-    }
-  }
+  validate_labels(terms.labels);
   if (terms.idempotency_key && (terms.idempotency_key->empty() || terms.idempotency_key->size() > kLongestLabel)) {
     throw Failure(Code::bad_request, cat("field 'idempotency_key' needs 1 to ", kLongestLabel, " bytes"));
   }
 }
+
+Map describe(const Lease& lease) { return protocol::to_map(protocol::Acquired{lease.id, lease.warm, lease.isolation}); }
 
 /// Waits for a sandbox.
 class Acquisition : public Operation {
@@ -44,9 +40,11 @@ class Acquisition : public Operation {
   Acquisition(Request& request, Services& services) : request_(request), services_(services) {}
 
   void begin(protocol::Acquire terms, bool one_shot) {
+    const auto supply = terms.checkpoint ? services_.branching.supply(request_.owner(), terms) : pool::Leases::Supply();
     waiter_ = services_.leases.acquire(
         request_.owner(), request_.connection().id(), std::move(terms), one_shot,
-        [this](Result<const Lease*> lease) { lease.ok() ? on_granted(*lease.value()) : request_.fail(lease.error()); });
+        [this](Result<const Lease*> lease) { lease.ok() ? on_granted(*lease.value()) : request_.fail(lease.error()); },
+        supply);
   }
 
   void cancel() override { request_.fail({Code::cancelled, "the request was cancelled"}); }
@@ -56,9 +54,7 @@ class Acquisition : public Operation {
   Request& request() const { return request_; }
   Services& services() const { return services_; }
 
-  virtual void on_granted(const Lease& lease) {
-    request_.reply(protocol::to_map(protocol::Acquired{lease.id, lease.warm, std::string(lease.isolation)}));
-  }
+  virtual void on_granted(const Lease& lease) { request_.reply(describe(lease)); }
 
  private:
   Request& request_;
@@ -109,6 +105,17 @@ class Run final : public Acquisition {
 
 }  // namespace
 
+void validate_labels(const protocol::StringMap& labels) {
+  if (labels.size() > kMostLabels)
+    throw Failure(Code::bad_request, cat("field 'labels' has at most ", kMostLabels, " entries"));
+  for (const auto& [name, value] : labels) {
+    if (name.size() > kLongestLabel || value.size() > kLongestLabel) {
+      throw Failure(Code::bad_request, cat("label ", quote(name), " is too long; a name or a value has at most ",
+                                           kLongestLabel, " bytes"));
+    }
+  }
+}
+
 void acquire(Request& request, Services& services) {
   auto terms = request.parse<protocol::Acquire>();
   validate(terms);
@@ -118,6 +125,8 @@ void acquire(Request& request, Services& services) {
                   cat("field 'cwd' has at most ", kLongestPath, " bytes, and 'user' ", kLongestLabel));
   }
   request.open_input({}, false);
+  if (const Lease* lease = services.leases.acquire_now(request.owner(), request.connection().id(), terms))
+    return request.reply(describe(*lease));
   request.start<Acquisition>(services).begin(std::move(terms), false);
 }
 
@@ -130,15 +139,14 @@ void run(Request& request, Services& services) {
 }
 
 void release(Request& request, Services& services) {
-  services.leases.release(request.owner(), request.parse<protocol::InSandbox<protocol::Empty>>().sandbox);
-  request.reply({});
+  answer_with(request,
+              services.parking.release(request.owner(), request.parse<protocol::InSandbox<protocol::Empty>>().sandbox));
 }
 
 void set_ttl(Request& request, Services& services) {
   const auto arguments = request.parse<protocol::InSandbox<protocol::SetTtl>>();
   validate_ttl(arguments.ttl);
-  services.leases.set_ttl(request.owner(), arguments.sandbox, arguments.ttl);
-  request.reply({});
+  answer_with(request, services.parking.set_ttl(request.owner(), arguments.sandbox, arguments.ttl));
 }
 
 }  // namespace sandpool::server

@@ -6,8 +6,8 @@
 #include <unistd.h>
 
 #include <thread>
-#include "core/error.h"
 
+#include "core/error.h"
 #include "core/log.h"
 #include "core/paths.h"
 #include "io/unix_socket.h"

@@ -41,7 +41,7 @@ void declare(CLI::App& app, Options& options) {
       ->type_name("PATH")
       ->check(not_empty);
   app.add_option("--state-dir", options.state_dir,
-                 "Sandboxes' disks; one daemon each (default: ~/.local/state/sandpool)")
+                 "Sandboxes' disks and checkpoints; one daemon each (default: ~/.local/state/sandpool)")
       ->type_name("DIR")
       ->check(not_empty);
   app.add_option("--cache-dir", options.cache_dir, "Images and snapshots; may be shared (default: ~/.cache/sandpool)")
@@ -122,7 +122,7 @@ void prepare(const Config& config, const vmm::Choices& backends, Fd signals) {
     std::optional<Status> status;
     builder.run(
         [&] {
-          pool::prepare_template(config.cache_dir, settings, *backends[i].backend, {cancelled, show});
+          pool::prepare_template(config.cache_dir, settings, backends[i].backend, {cancelled, show});
         },
         [&](const Status& result) { status = result; });
     loop.run_until([&] { return status.has_value(); });

@@ -46,42 +46,50 @@ void reserved(Request& request, Services& /*services*/) {
 }
 
 struct Op {
+  enum Trait { winds_down = 1, in_guest = 2 };
+
   std::string_view name;
   void (*handler)(Request&, Services&);
-  bool winds_down = false;
+  int traits = 0;
 };
 
 constexpr auto kOps = std::to_array<Op>({
-    {"ping", ping, true},
+    {"ping", ping, Op::winds_down},
     {"acquire", acquire},
-    {"exec", exec},
+    {"exec", exec, Op::in_guest},
     {"run", run},
-    {"release", release, true},
-    {"send", send, true},
-    {"credit", credit, true},
-    {"cancel", cancel, true},
-    {"set_ttl", set_ttl, true},
-    {"list", list, true},
-    {"stats", stats, true},
-    {"write_file", write_file},
-    {"read_file", read_file},
-    {"stat", stat_path},
-    {"list_dir", list_dir},
-    {"mkdir", make_dir},
-    {"move", move_path},
-    {"remove", remove_path},
-    {"symlink", make_symlink},
-    {"spawn", spawn},
-    {"processes", processes},
-    {"attach", attach},
-    {"wait", wait_for_process},
-    {"input", input, true},
-    {"signal", signal_process, true},
-    {"checkpoint", reserved},
-    {"restore", reserved},
-    {"fork", reserved},
-    {"pause", reserved},
-    {"resume", reserved},
+    {"release", release, Op::winds_down},
+    {"send", send, Op::winds_down},
+    {"credit", credit, Op::winds_down},
+    {"cancel", cancel, Op::winds_down},
+    {"set_ttl", set_ttl, Op::winds_down},
+    {"list", list, Op::winds_down},
+    {"stats", stats, Op::winds_down},
+    {"write_file", write_file, Op::in_guest},
+    {"read_file", read_file, Op::in_guest},
+    {"stat", stat_path, Op::in_guest},
+    {"list_dir", list_dir, Op::in_guest},
+    {"mkdir", make_dir, Op::in_guest},
+    {"move", move_path, Op::in_guest},
+    {"remove", remove_path, Op::in_guest},
+    {"symlink", make_symlink, Op::in_guest},
+    {"spawn", spawn, Op::in_guest},
+    {"processes", processes, Op::in_guest},
+    {"attach", attach, Op::in_guest},
+    {"wait", wait_for_process, Op::in_guest},
+    {"input", input, Op::in_guest | Op::winds_down},
+    {"signal", signal_process, Op::in_guest | Op::winds_down},
+    {"checkpoint", checkpoint},
+    {"restore", restore},
+    {"fork", fork_sandbox},
+    {"pause", pause_sandbox},
+    {"resume", resume_sandbox},
+    {"list_checkpoints", list_checkpoints, Op::winds_down},
+    {"delete_checkpoint", delete_checkpoint},
+    {"export_checkpoint", export_checkpoint},
+    {"import_checkpoint", import_checkpoint},
+    {"promote", promote},
+    {"delete_template", delete_template},
     {"run_code", reserved},
 });
 
@@ -94,9 +102,24 @@ const Op& find_op(const std::string& name) {
   throw Failure(Code::bad_request, cat("unknown op ", quote(name), "; ", suggest(name, names)));
 }
 
+void handle(Request& request, const Op& op) {
+  try {
+    op.handler(request, request.connection().services());
+  } catch (const std::exception& exception) {
+    request.fail(to_error(exception));
+  }
+}
+
+class Unstoppable final : public Operation {
+ public:
+  explicit Unstoppable(Request& /*request*/) {}
+  void cancel() override {}
+  void close() override {}
+};
+
 }  // namespace
 
-bool is_new_work(const std::string& op) { return !find_op(op).winds_down; }
+bool is_new_work(const std::string& op) { return (find_op(op).traits & Op::winds_down) == 0; }
 
 void queue_input(Request& request) {
   auto arguments = request.parse<protocol::Send>();
@@ -108,11 +131,33 @@ void queue_input(Request& request) {
 }
 
 void dispatch(Request& request) {
-  try {
-    find_op(request.op()).handler(request, request.connection().services());
-  } catch (const std::exception& exception) {
-    request.fail(to_error(exception));
-  }
+  const Op& op = find_op(request.op());
+  Services& services = request.connection().services();
+  pool::Lease* lease = services.leases.lookup(request.owner(), request.sandbox());
+  if (lease == nullptr || (op.traits & Op::in_guest) == 0) return handle(request, op);
+  lease->last_used = Clock::now();
+  if (lease->takes_calls()) return handle(request, op);
+  services.parking.wake(request.owner(), lease->id).then([&op, weak = request.weak_from_this()](const Status& woken) {
+    const auto request = weak.lock();
+    if (request && !request->ended()) woken.ok() ? handle(*request, op) : request->fail(woken.error());
+  });
+}
+
+std::function<void(Result<protocol::Map>)> answer_later(Request& request) {
+  request.start<Unstoppable>();
+  Services& services = request.connection().services();
+  const bool had_lease = services.leases.lookup(request.owner(), request.sandbox()) != nullptr;
+  return [&services, had_lease, weak = request.weak_from_this()](Result<protocol::Map> result) {
+    const auto request = weak.lock();
+    if (!request || request->ended()) return;
+    try {
+      // If its sandbox has ended, that is the cause, and the error only a result of it.
+      if (!result.ok() && had_lease) services.leases.find(request->owner(), request->sandbox());
+      request->reply(std::move(result.value()));
+    } catch (const Failure& failure) {
+      request->fail(failure.error());
+    }
+  };
 }
 
 }  // namespace sandpool::server

@@ -1,7 +1,9 @@
 // The table of ops. A new op is a message type, a handler and a line in ops.cpp.
 #pragma once
 
-#include "pool/leases.h"
+#include "pool/checkpoints/branching.h"
+#include "pool/checkpoints/parking.h"
+#include "pool/checkpoints/promotions.h"
 #include "server/request.h"
 
 namespace sandpool::server {
@@ -11,6 +13,15 @@ struct Services {
   const Config& config;
   pool::Pool& pool;
   pool::Leases& leases;
+  pool::Shelf& shelf;
+  pool::Loader& loader;
+  pool::Branching& branching;
+  pool::Parking& parking;
+  pool::Promotions& promotions;
+  /// A thread for each export or import.
+  static constexpr size_t kMostArchives = 4;
+  io::Workers& archivers;
+  size_t archives = 0;
   TimePoint began = Clock::now();
   size_t connections = 0;
   bool draining = false;
@@ -23,11 +34,45 @@ void queue_input(Request& request);
 /// Runs the request's handler, and answers with any error that it throws.
 void dispatch(Request& request);
 
+/// Keeps the request open, whatever a `cancel` says, until the result is called with its answer.
+std::function<void(Result<protocol::Map>)> answer_later(Request& request);
+
+/// Answers with `describe` of what `work` gives.
+template <class T, class Describe>
+void answer_with(Request& request, io::Future<T> work, Describe describe) {
+  work.then([answer = answer_later(request), describe](Result<T> result) {
+    result.ok() ? answer(describe(result.value())) : answer(result.error());
+  });
+}
+
+inline void answer_with(Request& request, io::Future<> work) {
+  answer_with(request, std::move(work), [](std::monostate /*done*/) { return protocol::Map(); });
+}
+
+void validate_labels(const protocol::StringMap& labels);
+void validate(const protocol::TakeCheckpoint& naming);
+protocol::CheckpointInfo describe(const pool::store::Record& record);
+
 // lease_ops.cpp
 void acquire(Request& request, Services& services);
 void run(Request& request, Services& services);
 void release(Request& request, Services& services);
 void set_ttl(Request& request, Services& services);
+
+// checkpoint_ops.cpp
+void checkpoint(Request& request, Services& services);
+void restore(Request& request, Services& services);
+void fork_sandbox(Request& request, Services& services);
+void pause_sandbox(Request& request, Services& services);
+void resume_sandbox(Request& request, Services& services);
+void list_checkpoints(Request& request, Services& services);
+void delete_checkpoint(Request& request, Services& services);
+void promote(Request& request, Services& services);
+void delete_template(Request& request, Services& services);
+
+// archive_ops.cpp
+void export_checkpoint(Request& request, Services& services);
+void import_checkpoint(Request& request, Services& services);
 
 // report_ops.cpp
 void list(Request& request, Services& services);

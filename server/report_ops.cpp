@@ -12,27 +12,31 @@ using protocol::Value;
 
 Value text_or_nil(const std::string& text) { return text.empty() ? Value() : Value(text); }
 
-Map describe(const Latencies& latencies) {
+Map summarise(const Latencies& latencies) {
   const Latencies::Summary& times = latencies.summary();
   const auto known = [&](uint64_t time) { return times.count > 0 ? Value(time) : Value(); };
   return {{"count", times.count},    {"sum", times.sum},        {"p50", known(times.p50)},
           {"p90", known(times.p90)}, {"p99", known(times.p99)}, {"max", known(times.max)}};
 }
 
-Map describe(const pool::Pool::Report& report) {
+Map summarise(const pool::Pool::Report& report) {
+  const pool::Source& source = *report.source;
   const pool::PoolCounts& counts = report.counts;
   return {{"template", counts.name},
-          {"backend", report.backend->name()},
-          {"isolation", report.backend->isolation()},
-          {"shares_memory", report.snapshot != nullptr ? Value(report.snapshot->shares_memory()) : Value()},
-          {"state", report.state},
-          {"step", text_or_nil(report.step)},
+          {"backend", source.settings->backend},
+          {"isolation", source.isolation},
+          {"shares_memory", source.built ? Value(source.built->snapshot->shares_memory()) : Value()},
+          {"promoted", source.owner.has_value()},
+          {"state", source.built      ? "ready"
+                    : source.building ? "building"
+                                      : "failed"},
+          {"step", text_or_nil(source.step)},
           {"warm", counts.in(Phase::warm)},
-          {"starting", counts.on_the_way()},
+          {"starting", counts.on_the_way() + counts.in(Phase::restoring)},
           {"leased", counts.in(Phase::leased)},
           {"stopping", counts.in(Phase::stopping)},
           {"spare", counts.in(Phase::spare)},
-          {"waiting", counts.waiting},
+          {"waiting", counts.waiting + counts.placing},
           {"hits", counts.hits},
           {"misses", counts.misses},
           {"warm_target", counts.target},
@@ -40,9 +44,9 @@ Map describe(const pool::Pool::Report& report) {
           {"warm_max", counts.sizes.warm_max},
           {"max", counts.sizes.max},
           {"refill_ms", report.refill ? protocol::to_value(*report.refill) : Value()},
-          {"acquire_us", describe(report.timings->acquire)},
-          {"restore_us", describe(report.timings->restore)},
-          {"exec_us", describe(report.timings->exec)},
+          {"acquire_us", summarise(source.timings.acquire)},
+          {"restore_us", summarise(source.timings.restore)},
+          {"exec_us", summarise(source.timings.exec)},
           {"memory_bytes", report.memory},
           {"frames", report.traffic.frames_sent},
           {"writes", report.traffic.writes},
@@ -57,10 +61,12 @@ void list(Request& request, Services& services) {
   const TimePoint now = Clock::now();
   protocol::Array sandboxes;
   for (const pool::Lease* lease : services.leases.list(request.owner(), request.parse<protocol::List>().labels)) {
-    const pool::Meter::Reading& reading = services.pool.reading(lease->slot);
+    const auto reading = lease->slot != 0 ? services.pool.leased(lease->slot).reading : pool::Meter::Reading();
     sandboxes.emplace_back(Map{{"sandbox", lease->id},
                                {"template", lease->settings->name},
-                               {"state", "running"},
+                               {"state", lease->paused ? "paused" : "running"},
+                               {"on_disk", lease->slot == 0},
+                               {"checkpoint", text_or_nil(lease->parent)},
                                {"isolation", lease->isolation},
                                {"detached", lease->terms.detached},
                                {"labels", protocol::to_value(lease->terms.labels)},
@@ -69,7 +75,7 @@ void list(Request& request, Services& services) {
                                {"cpu_ms", protocol::to_value(std::chrono::duration_cast<Millis>(reading.usage.cpu))},
                                {"cpu_percent", static_cast<uint64_t>(reading.cores * 100)},
                                {"memory_bytes", reading.usage.memory},
-                               {"host_pid", lease->pid}});
+                               {"host_pid", lease->slot != 0 ? Value(lease->pid) : Value()}});
   }
   request.reply({{"sandboxes", std::move(sandboxes)}});
 }
@@ -77,8 +83,16 @@ void list(Request& request, Services& services) {
 void stats(Request& request, Services& services) {
   request.parse<protocol::Empty>();
   protocol::Array pools;
-  for (const pool::Pool::Report& report : services.pool.reports()) pools.emplace_back(describe(report));
+  for (const pool::Pool::Report& report : services.pool.reports(request.owner())) pools.emplace_back(summarise(report));
+  const auto usage = services.shelf.store().usage();
+  const Map store{{"checkpoints", services.shelf.count(pool::store::kCheckpoint)},
+                  {"sandboxes", services.shelf.count(pool::store::kSandbox)},
+                  {"bytes", usage.bytes},
+                  {"base_bytes", usage.base_bytes},
+                  {"quota_bytes", services.config.checkpoints.quota},
+                  {"memory_bytes", services.loader.shared_bytes()}};
   request.reply({{"pools", std::move(pools)},
+                 {"store", store},
                  {"backend", services.pool.weakest_backend().name()},
                  {"isolation", services.pool.weakest_backend().isolation()},
                  {"batching", services.config.batching},

@@ -31,6 +31,13 @@ Request::Request(Connection& connection, uint64_t id, std::string op, Owner owne
   connection_.hold(held_);
 }
 
+const std::string& Request::sandbox() {
+  for (auto& [name, value] : arguments_) {
+    if (name == "sandbox" && value.text_if() != nullptr) sandbox_ = value.text();
+  }
+  return sandbox_;
+}
+
 void Request::reply(protocol::Map result) {
   const protocol::Map frame = protocol::result_frame(id_, std::move(result));
   try {

@@ -33,6 +33,8 @@ class Request : public std::enable_shared_from_this<Request> {
   const Owner& owner() const { return owner_; }
   bool ended() const { return ended_; }
 
+  /// The sandbox that it names, if it does so properly. Empty after `parse`, unless this was called before.
+  const std::string& sandbox();
   /// Once only. Throws `bad_request`.
   template <class Arguments>
   Arguments parse() {
@@ -91,6 +93,7 @@ class Request : public std::enable_shared_from_this<Request> {
   std::string op_;
   Owner owner_;
   protocol::Map arguments_;
+  std::string sandbox_;
   size_t held_;
   std::unique_ptr<Operation> operation_;
   std::list<Chunk> input_;

@@ -23,11 +23,19 @@ void turn_away(const Fd& socket, const Error& error) {
 
 Server::Server(io::Loop& loop, const Config& config, const vmm::Choices& backends)
     : state_dir_(config.state_dir),
+      shelf_(loop, config.checkpoints, config.state_dir + "/checkpoints"),
       listener_(std::in_place, loop, config.socket, config.socket_mode,
                 [this](Fd socket) { accept(std::move(socket)); }),
+      loader_(loop, config, backends, shelf_, state_dir_.sandboxes()),
       pool_(loop, config, backends, state_dir_.sandboxes()),
       leases_(loop, pool_, config.limits.ttl),
-      services_{loop, config, pool_, leases_},
+      capturer_(loop, pool_, shelf_),
+      means_{loop, config, pool_, leases_, shelf_, loader_, capturer_},
+      branching_(means_),
+      parking_(means_),
+      promotions_(means_),
+      archivers_(loop, Services::kMostArchives),
+      services_{loop, config, pool_, leases_, shelf_, loader_, branching_, parking_, promotions_, archivers_},
       hangups_(loop,
                [this](uint64_t id) {
                  if (const auto found = connections_.find(id); found != connections_.end()) found->second->on_hangup();
@@ -66,8 +74,11 @@ void Server::shut_down() {
   const bool again = std::exchange(services_.draining, true);
   const Millis patience = again ? Millis(0) : services_.config.limits.drain;
   log::info("shutting down", {{"drain", format_duration(patience)}});
-  drain_deadline_ = again ? std::min(drain_deadline_, Clock::now()) : Clock::now() + patience;
+  drain_deadline_ = Clock::now() + patience;
+  if (again) return;
+  stage_ = Stage::draining;
   listener_.reset();
+  loader_.stop();
   pool_.drain();
   continue_draining();
 }
@@ -75,10 +86,18 @@ void Server::shut_down() {
 // Idle connections stay until the end, because a request on one connection may use a sandbox that another holds.
 void Server::continue_draining() {
   const bool quiet = std::ranges::all_of(connections_, [](const auto& entry) { return entry.second->quiet(); });
-  if (quiet || Clock::now() >= drain_deadline_) leases_.end_all();
-  if (!quiet && Clock::now() < drain_deadline_ + kLastReplies)
-    return drain_timer_.after(kDrainPoll, [this] { continue_draining(); });
-  for (const auto& entry : connections_) entry.second->close();
+  if (!quiet && Clock::now() < drain_deadline_) return drain_timer_.after(kDrainPoll, [this] { continue_draining(); });
+  if (stage_ == Stage::ending) {
+    for (const auto& entry : connections_) entry.second->close();
+    return;
+  }
+  stage_ = Stage::saving;
+  parking_.put_away().then([this](const Status& /*each failure is logged*/) {
+    leases_.end_all();
+    stage_ = Stage::ending;
+    drain_deadline_ = Clock::now() + kLastReplies;
+    continue_draining();
+  });
 }
 
 }  // namespace sandpool::server

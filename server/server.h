@@ -17,23 +17,32 @@ class Server {
   Server& operator=(const Server&) = delete;
   ~Server();
 
-  /// Takes no new work, and gives open requests `limits.drain` to end. A second call ends them now.
+  /// Takes no new work, and gives open requests `limits.drain` to end. A second call ends that wait.
   void shut_down();
   /// Every connection and machine is gone.
-  bool finished() const { return services_.draining && connections_.empty() && pool_.idle(); }
+  bool finished() const { return stage_ == Stage::ending && connections_.empty() && pool_.idle() && shelf_.idle(); }
 
  private:
   void accept(Fd socket);
   void continue_draining();
 
   StateDir state_dir_;
+  pool::Shelf shelf_;
   std::optional<Listener> listener_;
+  pool::Loader loader_;
   pool::Pool pool_;
   pool::Leases leases_;
+  pool::Capturer capturer_;
+  pool::Means means_;
+  pool::Branching branching_;
+  pool::Parking parking_;
+  pool::Promotions promotions_;
+  io::Workers archivers_;
   Services services_;
   io::Hangups hangups_;
   std::unordered_map<uint64_t, std::unique_ptr<Connection>> connections_;
   uint64_t last_connection_ = 0;
+  enum class Stage { serving, draining, saving, ending } stage_ = Stage::serving;
   TimePoint drain_deadline_;
   io::Timer drain_timer_;
   Lifetime lifetime_;

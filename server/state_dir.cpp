@@ -37,6 +37,8 @@ Fd lock_folder(const std::string& path) {
   const std::string format = read_text(path + "/format");
   if (format.empty()) {
     write_all(lock.get(), cat(kFormat, "\n"), path + "/format");
+    for (const std::string& written : {path + "/format", path, parent_path(path)})
+      fsync(Fd(open(written.c_str(), O_RDONLY | O_CLOEXEC)).get());
   } else if (trim(format) != kFormat) {
     throw Failure(Code::unsupported, cat(path, " has the format ", quote(trim(format)), " and this version reads '",
                                          kFormat, "'; upgrade sandpool, or choose another --state-dir"));

@@ -4,6 +4,9 @@
 #include "core/config.h"
 #include "io/process.h"
 #include "io/workers.h"
+#include "vmm/parts.h"
+#include "vmm/program.h"
+#include "vmm/traits.h"
 
 namespace sandpool::vmm {
 
@@ -21,6 +24,7 @@ struct Blueprint {
   std::string kernel;
   std::string initramfs;  ///< Holds the agent too.
   std::string agent;
+  std::string scratch;  ///< A disk to boot with a copy of, instead of an empty one.
 };
 
 class Machine {
@@ -47,6 +51,18 @@ class Machine {
   virtual void connect(std::function<void(Result<Fd>)> done) = 0;
   /// Writes a snapshot of a booted machine into `folder`. The machine is then only fit to be stopped.
   virtual void save(const std::string& folder, std::function<void(Status)> done) = 0;
+  // A machine that has been restored and is running takes these, one at a time. `done` is dropped if it ends first.
+  /// Each does nothing if the guest is in that state already. A machine that refuses is lost.
+  virtual void pause(io::Task done) = 0;
+  virtual void resume(io::Task done) = 0;
+  /// Whether a pause cuts the channel without closing it.
+  virtual bool cuts_channel() const { return false; }
+  /// Reads what can be read while the guest runs. It must come before each `freeze`, into the same sink.
+  virtual Reader read_ahead() = 0;
+  /// Fixes the guest's state, and gives a reader for all that the sink still lacks. Whether or not that succeeds, the
+  /// guest may be left paused, and must not be resumed before the reader has run.
+  virtual void freeze(std::function<void(Result<Reader>)> done) = 0;
+
   /// Valid in any state. When `done` runs, the machine's processes and folder are gone.
   virtual void stop(io::Task done) = 0;
 
@@ -75,12 +91,17 @@ class Snapshot {
 /// May be used from several threads at once.
 class Backend {
  public:
+  explicit Backend(Program program) : program_(std::move(program)) {}
   virtual ~Backend() = default;
 
   virtual std::string_view name() const = 0;
   /// `kvm`, `gvisor` or `emulated`.
   virtual std::string_view isolation() const = 0;
-  virtual std::string version() const = 0;
+  const std::string& version() const { return program_.version; }
+  /// The first call takes 20 ms.
+  Traits traits() const;
+  /// Otherwise it boots no kernel, and its disk is part of its memory.
+  virtual bool has_own_kernel() const { return true; }
   /// Whether a machine can do any of its work before `start`, so that spares are of use.
   virtual bool starts_ahead() const { return true; }
   /// What an operator should know of it, if anything.
@@ -90,8 +111,16 @@ class Backend {
 
   virtual std::unique_ptr<Machine> boot(Runtime runtime, const Blueprint& blueprint, const std::string& folder,
                                         Machine::Events events) const = 0;
-  /// Loads what `Machine::save` wrote. Blocks.
-  virtual std::shared_ptr<const Snapshot> load(const Blueprint& blueprint, const std::string& folder) const = 0;
+  /// Such a part is loaded into a sealed file in memory. The others stay on the disk.
+  virtual bool keeps_in_memory(std::string_view part) const { return part != kScratchFile; }
+  /// Loads what a machine saved or its readers gave. Blocks.
+  virtual std::shared_ptr<const Snapshot> load(const Blueprint& blueprint, Parts parts) const = 0;
+
+ protected:
+  const Program& program() const { return program_; }
+
+ private:
+  Program program_;
 };
 
 }  // namespace sandpool::vmm

@@ -1,11 +1,14 @@
 #include "vmm/process_machine.h"
 
+#include <fcntl.h>
 #include <poll.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <array>
 
 #include "core/text.h"
+#include "protocol/guest.h"
 
 namespace sandpool::vmm {
 namespace {
@@ -28,6 +31,12 @@ std::string essentials(std::string_view console) {
 }
 
 }  // namespace
+
+Fd ProcessMachine::Recipe::make_lane() {
+  const Fd contents = std::exchange(lane, fixed_size_memory("lane", protocol::guest::kLaneSize));
+  if (contents) copy_sparse(contents, lane, "a lane");
+  return duplicate(lane);
+}
 
 struct ProcessMachine::Process {
   std::optional<OwnedFolder> folder;
@@ -54,7 +63,7 @@ struct ProcessMachine::Process {
   }
 
   void remove(Millis patience) {
-    if (const Fd process = child && !child->ended() ? io::open_process(child->pid()) : Fd()) {
+    if (const Fd process = patience > Millis(0) && child && !child->ended() ? io::open_process(child->pid()) : Fd()) {
       pollfd ended{process.get(), POLLIN, 0};
       poll(&ended, 1, static_cast<int>(patience.count()));
     }
@@ -82,7 +91,7 @@ void ProcessMachine::take_over(const Status& status) {
   launching_ = false;
   if (stopping_) return tear_down();
   if (!status.ok()) return fail(status.error().message);
-  launched_ = true;
+
   pid_ = process_->child->pid();
   if (yielding_) io::yield_cpu(pid_, true, has_family());
   attempt(&ProcessMachine::watch);
@@ -128,6 +137,44 @@ void ProcessMachine::connect(std::function<void(Result<Fd>)> done) {
   done(std::move(socket));
 }
 
+void ProcessMachine::change_to(bool paused, io::Task done) {
+  if (!live()) return;
+  if (std::exchange(paused_, paused) == paused) return done();
+  set_paused(paused, [this, done = std::move(done)](const Status& status) {
+    status.ok() ? done()
+                : fail(cat(name_, " could not ", paused_ ? "pause" : "resume", " it: ", status.error().message));
+  });
+}
+
+// No VMM tells which blocks it has written. But any write sets the file's time, so a time of 0 shows that there was
+// none.
+Reader ProcessMachine::read_ahead() {
+  return [path = cat(folder_, "/", kScratchFile)](PartSink& sink) {
+    const Fd disk = open_untrusted(path);
+    const std::array<timespec, 2> never{};
+    futimens(disk.get(), never.data());
+    read_file(sink, kScratchFile, disk);
+  };
+}
+
+void ProcessMachine::freeze(std::function<void(Result<Reader>)> done) {
+  pause([this, done = std::move(done)] {
+    dump([done, process = std::make_shared<Fd>(io::open_process(pid_)), pid = pid_, memory = recipe().memory,
+          path = cat(folder_, "/", kScratchFile)](Result<Reader> devices) {
+      if (!devices.ok()) return done(devices);
+      done(Reader([=, read_devices = devices.value()](PartSink& sink) {
+        read_devices(sink);
+        const Fd disk = open_untrusted(path);
+        if (struct stat status{}; fstat(disk.get(), &status) != 0 || status.st_mtime != 0)
+          read_file(sink, kScratchFile, disk);
+        read_changed_memory(sink, *process, pid, memory);
+      }));
+    });
+  });
+}
+
+std::string ProcessMachine::path_of(int fd) const { return cat("/proc/", pid_, "/fd/", fd); }
+
 ProcessMachine::Recipe& ProcessMachine::recipe() { return process_->recipe; }
 
 void ProcessMachine::later(io::Task task) {
@@ -144,6 +191,10 @@ void ProcessMachine::report_running() {
 
 void ProcessMachine::finish_saving(io::Task job, std::function<void(Status)> done) {
   exit_.reset();
+  on_worker(std::move(job), std::move(done));
+}
+
+void ProcessMachine::on_worker(io::Task job, std::function<void(Status)> done) {
   runtime_.workers.run(std::move(job), lifetime_.guard([this, done = std::move(done)](const Status& status) {
     if (!stopping_) done(status);
   }));

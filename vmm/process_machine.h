@@ -18,7 +18,12 @@ class ProcessMachine : public Machine {
     /// The daemon's ends, of those that the back end has.
     Fd control;
     Fd channel;
+    /// From `Prepare`: what the lane starts with, if anything. After `make_lane`: the lane.
     Fd lane;
+    MappedFile memory;
+
+    /// Returns the process's descriptor for it.
+    Fd make_lane();
   };
   /// Runs on a worker, and puts the machine's files in its folder.
   using Prepare = std::function<Recipe(const OwnedFolder&)>;
@@ -27,6 +32,10 @@ class ProcessMachine : public Machine {
   void yield_cpu(bool yielding) override;
   Fd take_lane() override { return std::move(recipe().lane); }
   void connect(std::function<void(Result<Fd>)> done) override;
+  void pause(io::Task done) override { change_to(true, std::move(done)); }
+  void resume(io::Task done) override { change_to(false, std::move(done)); }
+  Reader read_ahead() override;
+  void freeze(std::function<void(Result<Reader>)> done) override;
   void stop(io::Task done) override;
   std::string last_words() override;
   int pid() const override { return pid_; }
@@ -41,6 +50,9 @@ class ProcessMachine : public Machine {
   virtual void run() = 0;
   /// May throw Failure.
   virtual Fd open_channel() = 0;
+  virtual void set_paused(bool paused, std::function<void(Status)> done) = 0;
+  /// While it is paused: has the VMM write down all but the guest's memory and disk, and gives a reader for that.
+  virtual void dump(std::function<void(Result<Reader>)> done) = 0;
   /// The machine is stopping: let go of all that is connected to the process.
   virtual void disconnect() {}
   /// Whether the process has others below it.
@@ -56,7 +68,13 @@ class ProcessMachine : public Machine {
   /// Runs `job` on a worker. From now on the process may end.
   void finish_saving(io::Task job, std::function<void(Status)> done);
 
-  bool live() const { return launched_ && pid_ != 0 && !stopping_; }
+  /// Likewise, but the process must go on.
+  void on_worker(io::Task job, std::function<void(Status)> done);
+
+  bool live() const { return pid_ != 0 && !stopping_; }
+  bool paused() const { return paused_; }
+  /// How the daemon names one of the process's descriptors.
+  std::string path_of(int fd) const;
   /// Only while it is live.
   Recipe& recipe();
   const std::string& folder() const { return folder_; }
@@ -65,6 +83,7 @@ class ProcessMachine : public Machine {
  private:
   struct Process;
 
+  void change_to(bool paused, io::Task done);
   void take_over(const Status& status);
   void attempt(void (ProcessMachine::*step)());
   void watch();
@@ -77,7 +96,7 @@ class ProcessMachine : public Machine {
   Events events_;
   std::shared_ptr<Process> process_;  // a worker's alone during the launch and the teardown
   bool launching_ = false;
-  bool launched_ = false;
+  bool paused_ = false;
   bool started_ = false;
   bool stopping_ = false;
   bool yielding_ = false;

@@ -57,7 +57,9 @@ Program find_vmm(const Config& config, const Requirement& requirement) {
     throw refuse(cat(printable(*path), " is not ", requirement.program, ", as it calls itself ", quote(line)));
   if (is_older(std::string_view(line).substr(requirement.banner.size()), requirement.oldest))
     throw refuse(cat(printable(*path), " is ", quote(line), ", and ", requirement.oldest, " or later is needed"));
-  return {*path, printable(line)};
+  std::vector<uint64_t> numbers = numbers_in(std::string_view(line).substr(requirement.banner.size()));
+  numbers.resize(2);
+  return {*path, printable(line), cat(numbers[0], ".", numbers[1])};
 }
 
 void require_kvm(std::string_view backend) {

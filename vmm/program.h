@@ -16,6 +16,7 @@ struct Requirement {
 struct Program {
   std::string path;
   std::string version;  ///< The first line of its --version.
+  std::string release;  ///< The first two numbers there.
 
   /// Changes with the program and with the host's processor.
   std::string fingerprint() const;

@@ -4,18 +4,26 @@
 #include <cstdint>
 #include <vector>
 
-#include "core/fd.h"
+#include "vmm/parts.h"
 
 namespace sandpool::vmm {
 
-/// In a snapshot's folder and in a machine's.
-inline constexpr std::string_view kScratchFile = "scratch";
-inline constexpr std::string_view kMemoryFile = "memory";
-inline constexpr std::string_view kStateFile = "devices";
+struct Extent {
+  uint64_t start;
+  uint64_t end;
+};
 
-/// A copy in memory that nobody can write to or resize, even with a descriptor that is open for writing.
-Fd sealed_copy(const std::string& path);
-/// An empty file in memory, which takes up only what is written and which nobody can resize.
+std::vector<Extent> data_extents(const Fd& file);
+/// Makes `to` a copy, with the same holes. `name` is for errors.
+void copy_sparse(const Fd& from, const Fd& to, const std::string& name);
+
+/// An empty file in memory, which takes up only what is written.
+Fd memory_file(std::string_view name);
+/// From now on nobody can write to such a file or resize it, even with a descriptor that is open for writing.
+void seal(const Fd& file);
+/// A file in `folder` that has no name, and so ends with its descriptors.
+Fd nameless_file(const std::string& folder);
+/// A file in memory that nobody can resize.
 Fd fixed_size_memory(const char* name, uint64_t size);
 /// A descriptor for reading the same file, with a position of its own.
 Fd reopen(const Fd& file);
@@ -31,23 +39,6 @@ void keep_file(const std::string& from, const std::string& to, std::string_view 
 
 /// A raw ext4 image, because that is the one disk format that every VMM reads.
 void format_scratch(const std::string& path, uint64_t size);
-
-/// Makes private copies of a sparse disk, at a cost that depends on its data and not on its size.
-class DiskCloner {
- public:
-  explicit DiskCloner(const std::string& path);
-  void clone_to(const std::string& path) const;
-
-  struct Extent {
-    off_t start;
-    off_t end;
-  };
-
- private:
-  Fd source_;
-  off_t size_;
-  std::vector<Extent> extents_;
-};
 
 /// A folder that is made with this object and removed, with its contents, by it.
 class OwnedFolder {

@@ -15,17 +15,6 @@ namespace {
 using protocol::Map;
 using protocol::Value;
 
-protocol::StringMap labels(const Options& options) {
-  protocol::StringMap map;
-  for (const std::string& pair : options.labels) {
-    const size_t equals = pair.find('=');
-    if (equals == std::string::npos)
-      throw Failure(Code::bad_request, cat("--label ", quote(pair), " has no '='; write NAME=VALUE"));
-    map[pair.substr(0, equals)] = pair.substr(equals + 1);
-  }
-  return map;
-}
-
 protocol::StringMap variables(const Options& options) {
   protocol::StringMap map;
   for (const std::string& pair : options.env) {
@@ -40,6 +29,8 @@ protocol::StringMap variables(const Options& options) {
 
 protocol::LeaseTerms lease_terms(const Options& options) {
   return {.template_name = options.template_name,
+          .checkpoint = options.checkpoint,
+          .from_disk = options.from_disk ? std::optional(true) : std::nullopt,
           .wait = duration(options.wait, "--wait"),
           .ttl = duration(options.ttl, "--ttl"),
           .labels = labels(options),
@@ -79,7 +70,7 @@ int await_command(Client& client, std::string_view op, Map arguments, const Opti
 
 /// A first use may wait minutes, and should not do so in silence.
 void mention_build(Client& client, const Options& options) {
-  if (options.json) return;
+  if (options.json || options.checkpoint) return;
   const Value stats = client.call("stats");
   for (const Value& pool : stats["pools"].items()) {
     if (pool["template"].text() != options.template_name.value_or("default") || pool["step"].is_nil()) continue;
@@ -97,6 +88,23 @@ std::optional<Millis> duration(const std::optional<std::string>& text, std::stri
   if (const auto parsed = parse_duration(bare_number ? *text + "s" : *text)) return parsed;
   throw Failure(Code::bad_request,
                 cat(option, " ", quote(*text), " is not a duration of up to 365d; write it like 500ms, 30s, 5m or 2h"));
+}
+
+protocol::StringMap labels(const Options& options) {
+  protocol::StringMap map;
+  for (const std::string& pair : options.labels) {
+    const size_t equals = pair.find('=');
+    if (equals == std::string::npos)
+      throw Failure(Code::bad_request, cat("--label ", quote(pair), " has no '='; write NAME=VALUE"));
+    map[pair.substr(0, equals)] = pair.substr(equals + 1);
+  }
+  return map;
+}
+
+std::string show_labels(const protocol::StringMap& labels) {
+  std::vector<std::string> pairs;
+  for (const auto& [name, value] : labels) pairs.push_back(cat(name, "=", value));
+  return join(pairs, ",");
 }
 
 std::string socket_path(const Options& options) {
@@ -133,34 +141,37 @@ int acquire(const Options& options) {
   return 0;
 }
 
-int release(const Options& options) {
+int for_each_target(const Options& options, std::string_view op, const std::string& field, const std::string& done) {
   Client client(socket_path(options));
-  protocol::Array released;
+  protocol::Array succeeded;
   protocol::Array failed;
-  for (const std::string& sandbox : options.sandboxes) {
+  for (const std::string& target : options.targets) {
     try {
-      client.release(sandbox);
-      released.emplace_back(sandbox);
+      client.call(op, {{field, target}});
+      succeeded.emplace_back(target);
     } catch (const Failure& failure) {
       if (!options.json) print_error(failure.error(), false);
-      failed.emplace_back(Map{{"sandbox", sandbox}, {"error", protocol::error_value(failure.error())}});
+      failed.emplace_back(Map{{field, target}, {"error", protocol::error_value(failure.error())}});
     }
   }
-  if (options.json) print_json(Map{{"released", released}, {"failed", failed}});
+  if (options.json) print_json(Map{{done, succeeded}, {"failed", failed}});
   return failed.empty() ? 0 : kFailureExit;
 }
+
+int release(const Options& options) { return for_each_target(options, "release", "sandbox", "released"); }
 
 int list(const Options& options) {
   const Value result = Client(socket_path(options)).call("list", protocol::to_map(protocol::List{labels(options)}));
   std::vector<std::vector<std::string>> rows{
       {"SANDBOX", "TEMPLATE", "ISOLATION", "STATE", "AGE", "TTL", "CPU", "CPU TIME", "MEMORY", "DETACHED", "LABELS"}};
   for (const Value& one : result["sandboxes"].items()) {
-    std::vector<std::string> pairs;
-    for (const auto& [name, value] : one["labels"].entries()) pairs.push_back(cat(name, "=", value.text()));
-    rows.push_back({one["sandbox"].text(), one["template"].text(), one["isolation"].text(), one["state"].text(),
-                    age(one["age_ms"]), age(one["ttl_ms"]), cat(one["cpu_percent"].number(), "%"), age(one["cpu_ms"]),
+    protocol::StringMap tags;
+    for (const auto& [name, value] : one["labels"].entries()) tags[name] = value.text();
+    rows.push_back({one["sandbox"].text(), one["template"].text(), one["isolation"].text(),
+                    one["on_disk"].flag() ? "on disk" : one["state"].text(), age(one["age_ms"]), age(one["ttl_ms"]),
+                    cat(one["cpu_percent"].number(), "%"), age(one["cpu_ms"]),
                     format_size(one["memory_bytes"].number()), one["detached"].flag() ? "yes" : "no",
-                    join(pairs, ",")});
+                    show_labels(tags)});
   }
   options.json ? print_json(result) : print_table(rows);
   return 0;

@@ -13,6 +13,11 @@ struct Options {
   bool json = false;
 
   std::optional<std::string> template_name;
+  std::optional<std::string> checkpoint;
+  bool from_disk = false;
+  std::optional<std::string> name;
+  std::optional<uint64_t> warm;
+  std::optional<uint64_t> max;
   std::optional<std::string> wait;
   std::optional<std::string> ttl;
   std::optional<std::string> idempotency_key;
@@ -26,7 +31,7 @@ struct Options {
   std::vector<std::string> argv;
 
   std::string sandbox;
-  std::vector<std::string> sandboxes;
+  std::vector<std::string> targets;
   std::string source;
   std::string destination;
   std::string config;
@@ -44,6 +49,11 @@ std::optional<Millis> duration(const std::optional<std::string>& text, std::stri
 /// --socket, SANDPOOL_SOCKET, the default configuration file's `socket`, or the default path.
 std::string socket_path(const Options& options);
 
+protocol::StringMap labels(const Options& options);
+std::string show_labels(const protocol::StringMap& labels);
+/// Calls `op` with each target as `field`, and goes on after a failure. With --json, those that worked are `done`.
+int for_each_target(const Options& options, std::string_view op, const std::string& field, const std::string& done);
+
 int run(const Options& options);
 int acquire(const Options& options);
 int exec(const Options& options);
@@ -52,5 +62,17 @@ int list(const Options& options);
 int release(const Options& options);
 int stats(const Options& options);
 int doctor(const Options& options);
+
+int checkpoint(const Options& options);
+int list_checkpoints(const Options& options);
+int remove_checkpoints(const Options& options);
+int restore(const Options& options);
+int fork_sandbox(const Options& options);
+int pause_sandbox(const Options& options);
+int resume_sandbox(const Options& options);
+int export_checkpoint(const Options& options);
+int import_checkpoint(const Options& options);
+int promote(const Options& options);
+int remove_templates(const Options& options);
 
 }  // namespace sandpool::cli

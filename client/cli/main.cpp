@@ -48,8 +48,9 @@ class Parser {
 
     add_labels(add("ls", list, "List your sandboxes", "sandpool ls --label job=review"), "Only those with this label");
     add("release", release, "Destroy sandboxes", "sandpool release $box")
-        .add_option("sandbox", options_.sandboxes, "One or more ids")
+        .add_option("sandbox", options_.targets, "One or more ids")
         ->required();
+    add_checkpoint_commands();
     CLI::App& figures =
         add("stats", stats, "Show each template's pool, latencies and memory", "sandpool stats --watch");
     auto* watch =
@@ -93,7 +94,7 @@ class Parser {
     while (name != words.end() && name->starts_with('-'))
       name += *name == "--socket" && name + 1 != words.end() ? 2 : 1;
     std::vector<std::string_view> names;
-    for (const auto& entry : actions_) names.emplace_back(entry.first->get_name());
+    for (const CLI::App* command : app_.get_subcommands(nullptr)) names.emplace_back(command->get_name());
     if (name != words.end() && std::ranges::count(names, *name) == 0) {
       options_.json = std::ranges::count(words, "--json") > 0;
       throw Failure(Code::bad_request, cat("unknown command ", quote(*name), "; ", suggest(*name, names)));
@@ -113,12 +114,85 @@ class Parser {
                          tail.end());
   }
 
-  CLI::App& add(const char* name, int (*action)(const Options&), const char* purpose, const char* example) {
-    CLI::App& command = *app_.add_subcommand(name, purpose);
+  CLI::App& add(const char* name, int (*action)(const Options&), const char* purpose, const char* example,
+                CLI::App* group = nullptr) {
+    CLI::App& command = *(group != nullptr ? *group : app_).add_subcommand(name, purpose);
     command.footer(cat("Example:\n  ", example));
     add_common(command);
     actions_.emplace_back(&command, action);
     return command;
+  }
+
+  void add_checkpoint_commands() {
+    const auto on_sandbox = [&](const char* name, int (*action)(const Options&), const char* purpose,
+                                const char* example) -> CLI::App& {
+      CLI::App& command = add(name, action, purpose, example);
+      command.add_option("sandbox", options_.sandbox, "An id from acquire or ls")->required();
+      return command;
+    };
+    const auto add_checkpoint = [&](CLI::App& command) {
+      command.add_option("checkpoint", options_.checkpoint, "Its id or name")->required();
+    };
+    const auto add_naming = [&](CLI::App& command) {
+      command.add_option("--name", options_.name, "A name to use instead of its id")->type_name("NAME");
+      add_labels(command, "A label, for checkpoints");
+    };
+
+    add_naming(on_sandbox("checkpoint", checkpoint, "Save a sandbox's memory, processes and disk, and print the id",
+                          "sandpool checkpoint $box --name before-tests"));
+    CLI::App& tree = add("checkpoints", list_checkpoints,
+                         "List your checkpoints as a tree; an arrow marks the only child of the line above",
+                         "sandpool checkpoints --sandbox $box");
+    tree.add_option("--sandbox", options_.sandbox, "Only those taken of this sandbox")->type_name("ID");
+    add_labels(tree, "Only those with this label");
+    CLI::App& back =
+        on_sandbox("restore", restore, "Roll a sandbox back to a checkpoint", "sandpool restore $box before-tests");
+    add_checkpoint(back);
+    add_start(back);
+    CLI::App& copies = on_sandbox("fork", fork_sandbox, "Make running copies of a sandbox, and print their ids",
+                                  "sandpool fork $box --count 8");
+    copies.add_option("-n,--count", options_.count, "How many (default: 1)")->type_name("N");
+    add_wait(copies);
+    on_sandbox("pause", pause_sandbox, "Stop a sandbox's processes until it is resumed or used", "sandpool pause $box");
+    add_start(on_sandbox("resume", resume_sandbox, "Let a paused sandbox go on", "sandpool resume $box"));
+    add("rm", remove_checkpoints, "Delete checkpoints; those that came from them stay whole",
+        "sandpool rm before-tests")
+        .add_option("checkpoint", options_.targets, "One or more ids or names")
+        ->required();
+
+    CLI::App& out = add("export", export_checkpoint, "Write a checkpoint and all that it needs to one file",
+                        "sandpool export before-tests state.tar.zst");
+    add_checkpoint(out);
+    out.add_option("file", options_.destination, "A path, or - for stdout")->required();
+    CLI::App& in = add("import", import_checkpoint, "Add an exported checkpoint that you trust, and print its new id",
+                       "sandpool import state.tar.zst");
+    in.add_option("file", options_.source, "A path, or - for stdin")->required();
+    add_naming(in);
+
+    CLI::App& up = add("promote", promote, "Make a checkpoint a template with a warm pool",
+                       "sandpool promote deps-installed my-project --warm 4");
+    add_checkpoint(up);
+    up.add_option("template", options_.template_name, "The new template's name")->required();
+    up.add_option("--warm", options_.warm, "Sandboxes to keep ready (default: 2)")->type_name("N");
+    up.add_option("--max", options_.max, "The most at once (default: as for the checkpoint's template)")
+        ->type_name("N");
+    CLI::App* templates =
+        app_.add_subcommand("template", "Manage the templates that you have made")->require_subcommand(1);
+    add("rm", remove_templates, "Delete promoted templates; their leased sandboxes go on",
+        "sandpool template rm my-project", templates)
+        .add_option("template", options_.targets, "One or more names")
+        ->required();
+  }
+
+  void add_wait(CLI::App& command) {
+    command.add_option("--wait", options_.wait, "How long to wait for a free sandbox (default: 30s)")
+        ->type_name("DURATION");
+  }
+
+  void add_start(CLI::App& command) {
+    command.add_flag("--from-disk", options_.from_disk,
+                     "Boot from the saved disk, and leave the saved memory and processes");
+    add_wait(command);
   }
 
   void add_common(CLI::App& command) {
@@ -140,8 +214,9 @@ class Parser {
 
   void add_lease(CLI::App& command) {
     command.add_option("-t,--template", options_.template_name, "The template (default: default)")->type_name("NAME");
-    command.add_option("--wait", options_.wait, "How long to wait for a free sandbox (default: 30s)")
-        ->type_name("DURATION");
+    command.add_option("-c,--checkpoint", options_.checkpoint, "Start from this checkpoint instead")
+        ->type_name("ID|NAME");
+    add_start(command);
     command.add_option("--ttl", options_.ttl, "When the sandbox is destroyed at the latest (default: 1h)")
         ->type_name("DURATION");
     add_labels(command, "A label, for ls");

@@ -59,7 +59,7 @@ void print_table(const std::vector<std::vector<std::string>>& rows) {
       const std::string cell = printable(row[i]);
       line.append(cell).append(widths[i] - characters(cell) + 2, ' ');
     }
-    print_line(trim(line));
+    print_line(line.substr(0, line.find_last_not_of(' ') + 1));
   }
 }
 

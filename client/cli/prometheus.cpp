@@ -85,6 +85,14 @@ std::string prometheus_text(const Value& stats) {
   out.of_daemon("daemon_memory_bytes", "The daemon's private memory.", "", cat(stats["daemon_memory_bytes"].number()));
   out.of_daemon("memory_budget_bytes", "Reserves shrink to keep machines within this.", "",
                 cat(stats["memory_budget_bytes"].number()));
+  for (const auto& [field, help] : {std::pair("checkpoints", "Checkpoints in the store."),
+                                    {"sandboxes", "Sandboxes that are saved in the store."},
+                                    {"bytes", "The space that counts against the store's quota."},
+                                    {"base_bytes", "The space of the templates that checkpoints build on."},
+                                    {"quota_bytes", "The store's quota."},
+                                    {"memory_bytes", "Memory that holds unpacked checkpoints."}}) {
+    out.of_daemon(cat("store_", field), help, "", cat(stats["store"][field].number()));
+  }
   out.machines();
   out.of_pools("warm_target", "The size that the reserve should have now.", "warm_target");
   out.of_pools("machines_max", "The most machines at once.", "max");

@@ -46,6 +46,13 @@ void print_stats(const Value& stats) {
                "HIT RATE", "MEMORY", "FRAMES/WRITE"}};
   Rows times{{"TEMPLATE", "LATENCY", "COUNT", "P50", "P90", "P99", "MAX"}};
   std::vector<std::string> notes;
+  if (const Value& store = stats["store"];
+      store["checkpoints"].number() + store["sandboxes"].number() + store["base_bytes"].number() > 0) {
+    const auto size = [&](const char* field) { return format_size(store[field].number()); };
+    notes.push_back(cat("store: ", store["checkpoints"].number(), " checkpoints and ", store["sandboxes"].number(),
+                        " saved sandboxes in ", size("bytes"), " of ", size("quota_bytes"), ", their templates in ",
+                        size("base_bytes"), "; ", size("memory_bytes"), " of memory"));
+  }
   for (const Value& pool : stats["pools"].items()) {
     const std::string& name = pool["template"].text();
     const auto number = [&](const char* field) { return pool[field].number(); };

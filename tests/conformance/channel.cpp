@@ -54,6 +54,10 @@ class CuttingMachine final : public vmm::Machine {
   void yield_cpu(bool yielding) override { real_->yield_cpu(yielding); }
   Fd take_lane() override { return lane_ ? real_->take_lane() : Fd(); }
   void save(const std::string& folder, std::function<void(Status)> done) override { real_->save(folder, done); }
+  void pause(io::Task done) override { real_->pause(done); }
+  void resume(io::Task done) override { real_->resume(done); }
+  vmm::Reader read_ahead() override { return real_->read_ahead(); }
+  void freeze(std::function<void(Result<vmm::Reader>)> done) override { real_->freeze(done); }
   void stop(io::Task done) override { real_->stop(done); }
   std::string last_words() override { return real_->last_words(); }
   int pid() const override { return real_->pid(); }
@@ -71,7 +75,7 @@ TEST_CASE("a stream resumes without loss after cuts in the middle of frames") {
   const Config config;
   const std::atomic<bool> never = false;
   const pool::Template source =
-      pool::prepare_template(config.cache_dir, {}, *backend, {never, [](std::string_view /*step*/) {}});
+      pool::prepare_template(config.cache_dir, {}, backend, {never, [](std::string_view /*step*/) {}});
 
   const TempFolder folder;
   io::Loop loop;

@@ -30,6 +30,30 @@ TEST_CASE_METHOD(Terminal, "the CLI passes on streams and arguments and the exit
         "\"stdout\":\"a\\ufffd\"\n\"stdout_hex\":\"61ff\"\n");
 }
 
+TEST_CASE_METHOD(Terminal, "the CLI saves and forks and shows checkpoints as a tree") {
+  CHECK(bash(R"(
+    box=$(sandpool acquire)
+    step() { sandpool exec -n $box -- sh -c "echo $1 >>/steps" && sandpool checkpoint $box --name $1 >/dev/null; }
+    step a; step b; step c
+    sandpool restore $box b
+    step d
+    sandpool checkpoints | sed -E '1d; s/cp-[0-9a-f]+ +([a-z]).*/\1/'
+    sandpool pause $box
+    sandpool ls | grep -c paused
+    sandpool resume $box
+    for copy in $(sandpool fork $box -n 2); do sandpool exec -n $copy -- tail -1 /steps; sandpool release $copy; done
+    sandpool promote c mine --warm 0
+    sandpool rm a b c
+    sandpool run -n -t mine -- tail -1 /steps
+    sandpool template rm mine
+    sandpool run -n -c d -- wc -l /steps
+    echo old >file
+    sandpool export c file 2>&1 | grep -c not_found
+    sandpool import file 2>&1 | grep -c "'file'.*corrupt"
+    cat file; ls -A
+    sandpool release $box)") == "a\n↳ b\n  ├─ c\n  └─ d\n1\nd\nd\nc\n3 /steps\n1\n1\nold\nfile\n");
+}
+
 TEST_CASE_METHOD(Terminal, "the CLI manages a sandbox across commands") {
   const std::string seen = bash(R"(
     box=$(sandpool acquire -e MODE=fast -l job=$'7\e[2J' --ttl 10m)

@@ -94,6 +94,8 @@ size_t Rig::await_machines() {
 void Rig::check_for_leaks() {
   client_.reset();
   if (daemon().running()) {
+    for (Client owner = daemon().connect(); const auto& one : owner.checkpoints())
+      owner.call("delete_checkpoint", {{"checkpoint", one.checkpoint}});
     CHECK(daemon().settle());
     CHECK(daemon().machine_folders().size() == await_machines());
     if (daemon().pid() == first_pid_)
@@ -126,6 +128,33 @@ std::string Rig::output(const std::string& script, Map more) {
   INFO(script << ": " << result.err.data);
   REQUIRE(result.exit_code == 0);
   return result.out.data;
+}
+
+std::string Rig::output_in(const std::string& sandbox, const std::string& script) {
+  const auto result = protocol::from_result<ExecResult>(client().call("exec", shell(script, {{"sandbox", sandbox}})));
+  INFO(script << ": " << result.err.data);
+  REQUIRE(result.exit_code == 0);
+  return result.out.data;
+}
+
+Value Rig::listing(const std::string& sandbox) {
+  const Value all = client().call("list");
+  for (const Value& one : all["sandboxes"].items()) {
+    if (one["sandbox"].text() == sandbox) return one;
+  }
+  return {};
+}
+
+void Rig::restart(int signal, const std::function<void()>& meanwhile) {
+  if (daemon().running()) {
+    const int exit_code = daemon().stop(signal);
+    INFO(daemon().log());
+    CHECK(exit_code == (signal == SIGKILL ? 128 + SIGKILL : 0));
+  }
+  meanwhile();
+  daemon().start();
+  client_ = daemon().connect();
+  box_.clear();
 }
 
 Client::RequestId Rig::start(const std::string& script, Map more) {

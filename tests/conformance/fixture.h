@@ -43,6 +43,15 @@ class Rig {
   ExecResult sh(const std::string& script, Map more = {});
   /// The stdout of a script that must succeed.
   std::string output(const std::string& script, Map more = {});
+  /// Likewise in any sandbox.
+  std::string output_in(const std::string& sandbox, const std::string& script);
+  /// Its entry in `list`, or nil.
+  Value listing(const std::string& sandbox);
+  /// A field of `store` in the stats.
+  uint64_t stored(std::string_view field) { return client().call("stats")["store"][field].number(); }
+  /// Ends the daemon with `signal`, runs `meanwhile`, and starts it again with a new `client()` and no `box()`.
+  void restart(
+      int signal, const std::function<void()>& meanwhile = [] {});
   /// Returns once a command that runs `script` has printed something.
   Client::RequestId start(const std::string& script, Map more = {});
   bool runs(const std::string& process_name) { return sh("pgrep -x " + process_name).exit_code == 0; }

@@ -97,5 +97,14 @@ TEST_CASE("untrusted text cannot drive a terminal") {
   CHECK(quote(std::string(100'000, 'x')).size() < 300);
 }
 
+TEST_CASE("a time for parking is a duration or never") {
+  const Config config = parse_config("parking = {paused_after = 'never', idle_after = '5m'}", "f");
+  CHECK_FALSE(config.parking.paused_after);
+  CHECK(config.parking.idle_after == std::chrono::minutes(5));
+  for (const char* bad : {"'0'", "'soon'", "5", "false"})
+    CHECK_THAT(refusal([&] { parse_config(cat("parking.idle_after = ", bad), "f"); }),
+               Contains("parking.idle_after") && Contains("never"));
+}
+
 }  // namespace
 }  // namespace sandpool::testing

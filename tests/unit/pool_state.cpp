@@ -17,6 +17,7 @@ struct World {
   struct Caller {
     size_t pool;
     TimePoint deadline;
+    bool places = false;
   };
 
   World(uint32_t parallel_starts, uint32_t queue)
@@ -34,6 +35,11 @@ struct World {
       expect(machines.emplace(action.slot, Machine{action.pool, Phase::spare}).second, "a slot is used once");
     } else if (action.kind == Kind::start) {
       expect(std::exchange(machines.at(action.slot).phase, Phase::starting) == Phase::spare, "only a spare is started");
+    } else if (action.kind == Kind::place) {
+      const auto caller = callers.extract(action.waiter);
+      expect(caller && caller.mapped().places && caller.mapped().pool == action.pool,
+             "only who asks is placed, and once");
+      expect(machines.emplace(action.slot, Machine{action.pool, Phase::restoring}).second, "a slot is used once");
     } else if (action.kind == Kind::prime) {
       expect(std::exchange(machines.at(action.slot).phase, Phase::priming) == Phase::starting,
              "only a new machine is primed");
@@ -59,7 +65,7 @@ struct World {
            "a live sandbox of the right template");
     expect(!action.hit || machine.phase == Phase::warm, "a hit is primed");
     for (const auto& [id, other] : callers)
-      expect(other.pool != machine.pool || id > action.waiter, "first come, first served");
+      expect(other.pool != machine.pool || other.places || id > action.waiter, "first come, first served");
     machine.phase = Phase::leased;
     held.insert(action.slot);
   }
@@ -69,20 +75,21 @@ struct World {
     while (const auto action = state.next_action()) apply(*action);
     uint32_t busy = 0;
     for (size_t pool = 0; pool < pools; ++pool) {
-      std::array<uint32_t, 6> phases{};
+      std::array<uint32_t, 7> phases{};
       for (const auto& entry : machines)
         phases.at(static_cast<size_t>(entry.second.phase)) += entry.second.pool == pool ? 1 : 0;
       const PoolCounts& counts = state.counts(pool);
       expect(counts.phases == phases, "no machine is lost or invented");
-      expect(
-          counts.total() <= counts.sizes.max && counts.target <= counts.sizes.warm_max && counts.waiting <= queue_limit,
-          "the limits hold");
+      expect(counts.total() <= counts.sizes.max && counts.in(Phase::restoring) <= parallel &&
+                 counts.target <= counts.sizes.warm_max && counts.waiting <= queue_limit,
+             "the limits hold");
       expect(counts.waiting == 0 || counts.in(Phase::warm) == 0, "nobody waits beside a warm sandbox");
       busy += counts.in(Phase::starting);
     }
     expect(busy <= parallel, "starts are bounded");
     for (const auto& entry : callers)
-      expect(state.next_wakeup() <= entry.second.deadline && entry.second.deadline > now, "no deadline is missed");
+      expect(entry.second.places || (state.next_wakeup() <= entry.second.deadline && entry.second.deadline > now),
+             "no deadline is missed");
   }
 
   WaiterId acquire(size_t pool, Millis wait) {
@@ -92,10 +99,22 @@ struct World {
     return last_caller;
   }
 
+  WaiterId place(size_t pool, Millis wait) {
+    callers[++last_caller] = {pool, now + wait, true};
+    state.place(pool, last_caller, wait, false, now);
+    settle();
+    return last_caller;
+  }
+
   /// Takes a machine one step along its life.
   void step(SlotId slot) {
     switch (machines.at(slot).phase) {
       case Phase::starting:
+        state.restored(slot);
+        break;
+      case Phase::restoring:
+        machines.at(slot).phase = Phase::leased;
+        held.insert(slot);
         state.restored(slot);
         break;
       case Phase::priming:
@@ -125,7 +144,7 @@ struct World {
 
   void run_to_rest() {
     for (int round = 0; round < 200; ++round) {
-      now = state.next_wakeup().value_or(now);
+      now = std::min(state.next_wakeup().value_or(now), now + std::chrono::hours(1));
       settle();
       for (const auto& entry : std::map(machines)) step(entry.first);
     }
@@ -149,7 +168,9 @@ void random_event(World& world, Dice& dice) {
     return std::next(map.begin(), static_cast<long>(dice.below(map.size())))->first;
   };
   const size_t choice = dice.below(20);
-  if (choice < 4) {
+  if (choice < 1) {
+    world.place(dice.below(world.pools), Millis(dice.below(500)));
+  } else if (choice < 4) {
     world.acquire(dice.below(world.pools), Millis(dice.below(3) * dice.below(500)));
   } else if (choice < 5 && !world.callers.empty()) {
     world.state.cancel(world.callers.extract(any(world.callers)).key());
@@ -193,6 +214,33 @@ TEST_CASE("the pool keeps its promises under seeded random schedules") {
     CHECK(counts.in(Phase::warm) == (drain ? 0 : counts.sizes.warm));
     CHECK(counts.total() == (drain ? 0 : std::min(counts.sizes.warm + counts.sizes.spare, counts.sizes.max)));
   }
+}
+
+TEST_CASE("a placement takes its room from the reserve and waits for none that it has") {
+  World world(1, 4);
+  world.add_pool(2, 2);
+  world.run_to_rest();
+  world.place(0, Millis(0));
+  REQUIRE(world.machines.at(1).phase == Phase::stopping);
+  world.step(1);
+  CHECK(world.machines.at(3).phase == Phase::restoring);
+  CHECK(world.machines.at(2).phase == Phase::warm);
+  world.acquire(0, Millis(0));
+  world.place(0, Millis(0));
+  CHECK(world.refusals.at(0).code == Code::timeout);
+}
+
+TEST_CASE("a retired pool empties and gives up its place") {
+  World world(2, 4);
+  world.add_pool({2, 2, 1, 4});
+  world.run_to_rest();
+  world.acquire(0, Millis(0));
+  world.state.retire(0, {});
+  world.settle();
+  CHECK(world.held.size() == 1);
+  world.run_to_rest();
+  CHECK(world.machines.empty());
+  CHECK(world.state.add_pool("next", {}) == 0);
 }
 
 TEST_CASE("failed starts back off and a success resets the delay") {

@@ -8,8 +8,8 @@
 #include "core/text.h"
 #include "io/host.h"
 #include "protocol/guest.h"
+#include "vmm/clone_files.h"
 #include "vmm/gvisor/machine.h"
-#include "vmm/program.h"
 
 namespace sandpool::vmm::gvisor {
 namespace {
@@ -64,21 +64,27 @@ ProcessMachine::Recipe bundle(const OwnedFolder& own, const std::string& spec, s
 
 class GvisorSnapshot final : public Snapshot, public std::enable_shared_from_this<GvisorSnapshot> {
  public:
-  GvisorSnapshot(std::string binary, const Blueprint& blueprint, const std::string& folder)
+  GvisorSnapshot(std::string binary, const Blueprint& blueprint, Parts parts)
       : binary_(std::move(binary)),
         spec_(container_spec(blueprint)),
-        image_(cat(folder, "/", kImage)),
         memory_limit_(memory_limit(blueprint)),
-        root_(open_file(blueprint.root, O_RDONLY)) {}
+        files_(blueprint, std::move(parts)) {}
 
   bool shares_memory() const override { return false; }
 
   // runsc opens the checkpoint for reading, and its kernel gets no more than those descriptors.
   std::unique_ptr<Machine> restore(Runtime runtime, const std::string& folder, Machine::Events events) const override {
     const auto prepare = [self = shared_from_this()](const OwnedFolder& own) {
-      own.link(kImage, self->image_);
-      return bundle(own, self->spec_, runsc_command(self->binary_, {"restore", "--image-path", kImage}),
-                    reopen(self->root_));
+      auto recipe = bundle(own, self->spec_, runsc_command(self->binary_, {"restore", "--image-path", kImage}),
+                           self->files_.root());
+      self->files_.add_to(recipe, own);
+      make_folders(own / kImage, 0700);
+      int number = kRootFd;
+      for (const auto& [name, file] : self->files_.parts()) {
+        recipe.files[++number] = reopen(file);
+        own.link(cat(kImage, "/", name), fd_path(number));
+      }
+      return recipe;
     };
     return std::make_unique<GvisorMachine>(runtime, folder, binary_, memory_limit_, prepare, std::move(events));
   }
@@ -86,18 +92,18 @@ class GvisorSnapshot final : public Snapshot, public std::enable_shared_from_thi
  private:
   std::string binary_;
   std::string spec_;
-  std::string image_;
   uint64_t memory_limit_;
-  Fd root_;
+  CloneFiles files_;
 };
 
 class GvisorBackend final : public Backend {
  public:
-  explicit GvisorBackend(Program program) : program_(std::move(program)) {}
+  using Backend::Backend;
 
   std::string_view name() const override { return kRunsc.backend; }
   std::string_view isolation() const override { return "gvisor"; }
-  std::string version() const override { return program_.version; }
+  bool keeps_in_memory(std::string_view /*part*/) const override { return false; }
+  bool has_own_kernel() const override { return false; }
   bool starts_ahead() const override { return false; }
 
   std::string caveat() const override {
@@ -105,28 +111,25 @@ class GvisorBackend final : public Backend {
   }
 
   std::string fingerprint(const Blueprint& blueprint) const override {
-    return cat(program_.fingerprint(), join(runsc_command("", {}), " "), container_spec(blueprint), " cores ",
+    return cat(program().fingerprint(), join(runsc_command("", {}), " "), container_spec(blueprint), " cores ",
                io::usable_cores());
   }
 
   std::unique_ptr<Machine> boot(Runtime runtime, const Blueprint& blueprint, const std::string& folder,
                                 Machine::Events events) const override {
-    const auto prepare = [binary = program_.path, blueprint](const OwnedFolder& own) {
+    const auto prepare = [binary = program().path, blueprint](const OwnedFolder& own) {
       auto recipe = bundle(own, container_spec(blueprint), runsc_command(binary, {"run", "--exec-fd", cat(kAgentFd)}),
                            open_file(blueprint.root, O_RDONLY));
       recipe.files[kAgentFd] = open_file(blueprint.agent, O_RDONLY);
       return recipe;
     };
-    return std::make_unique<GvisorMachine>(runtime, folder, program_.path, memory_limit(blueprint), prepare,
+    return std::make_unique<GvisorMachine>(runtime, folder, program().path, memory_limit(blueprint), prepare,
                                            std::move(events));
   }
 
-  std::shared_ptr<const Snapshot> load(const Blueprint& blueprint, const std::string& folder) const override {
-    return std::make_shared<GvisorSnapshot>(program_.path, blueprint, folder);
+  std::shared_ptr<const Snapshot> load(const Blueprint& blueprint, Parts parts) const override {
+    return std::make_shared<GvisorSnapshot>(program().path, blueprint, std::move(parts));
   }
-
- private:
-  Program program_;
 };
 
 }  // namespace

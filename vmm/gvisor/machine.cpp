@@ -8,7 +8,6 @@
 
 #include "core/text.h"
 #include "io/unix_socket.h"
-#include "protocol/guest.h"
 
 namespace sandpool::vmm::gvisor {
 namespace {
@@ -16,6 +15,7 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr Millis kMemoryCheck{250};
+constexpr Millis kLongestSave = std::chrono::minutes(10);
 
 std::vector<Fd> open_memory(pid_t process) {
   std::vector<Fd> files;
@@ -31,8 +31,7 @@ std::vector<Fd> open_memory(pid_t process) {
 // A checkpoint cannot hold a socket that the guest has opened on the host, but a restore replaces stdin and stdout.
 ProcessMachine::Recipe with_streams(ProcessMachine::Recipe recipe) {
   std::tie(recipe.channel, recipe.files[STDIN_FILENO]) = io::socket_pair();
-  recipe.lane = fixed_size_memory("sandpool-lane", protocol::guest::kLaneSize);
-  recipe.files[STDOUT_FILENO] = duplicate(recipe.lane);
+  recipe.files[STDOUT_FILENO] = recipe.make_lane();
   return recipe;
 }
 
@@ -123,14 +122,37 @@ bool GvisorMachine::end_guest() {
 
 void GvisorMachine::save(const std::string& folder, std::function<void(Status)> done) {
   finish_saving(
-      [binary = binary_, from = this->folder(), to = folder] {
-        make_folders(cat(from, "/", kImage), 0700);
-        io::run_tool({.argv = runsc_command(binary, {"checkpoint", "--compression=none", "--image-path", kImage}),
-                      .folder = from},
-                     {.timeout = std::chrono::minutes(10)});
-        fs::rename(cat(from, "/", kImage), cat(to, "/", kImage));
+      [argv = runsc_command(binary_, {"checkpoint", "--compression=none", "--image-path", kDump}),
+       from = this->folder(), to = folder] {
+        io::run_tool({.argv = argv, .folder = from}, {kLongestSave});
+        for (const auto& part : fs::directory_iterator(cat(from, "/", kDump)))
+          fs::rename(part, to / part.path().filename());
       },
       std::move(done));
+}
+
+void GvisorMachine::set_paused(bool paused, std::function<void(Status)> done) {
+  on_worker([argv = runsc_command(binary_, {paused ? "pause" : "resume"}),
+             from = folder()] { io::run_tool({.argv = argv, .folder = from}); },
+            std::move(done));
+}
+
+void GvisorMachine::dump(std::function<void(Result<Reader>)> done) {
+  const auto files = std::make_shared<Parts>();
+  on_worker(
+      [argv = runsc_command(binary_, {"checkpoint", "--leave-running", "--compression=none", "--image-path", kDump}),
+       from = folder(), files] {
+        const OwnedFolder place(cat(from, "/", kDump));
+        io::run_tool({.argv = argv, .folder = from}, {kLongestSave});
+        for (const auto& part : fs::directory_iterator(place.path()))
+          (*files)[part.path().filename()] = open_untrusted(part.path());
+      },
+      [files, done = std::move(done)](const Status& status) {
+        if (!status.ok()) return done(status.error());
+        done(Reader([files](PartSink& sink) {
+          for (const auto& [name, file] : std::exchange(*files, {})) read_file(sink, name, file);
+        }));
+      });
 }
 
 }  // namespace sandpool::vmm::gvisor

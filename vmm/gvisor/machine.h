@@ -9,8 +9,9 @@ namespace sandpool::vmm::gvisor {
 std::vector<std::string> runsc_command(const std::string& binary, std::initializer_list<std::string_view> more);
 /// The only container in that folder.
 inline constexpr std::string_view kContainer = "sandbox";
-/// The folder of a checkpoint, in a snapshot's folder and in a machine's.
+/// The folders in a machine's for the parts that it is restored from, and for those that it saves.
 inline constexpr std::string_view kImage = "image";
+inline constexpr std::string_view kDump = "dump";
 
 class GvisorMachine final : public ProcessMachine {
  public:
@@ -23,6 +24,11 @@ class GvisorMachine final : public ProcessMachine {
   void confirm() override;
   void yield_cpu(bool yielding) override;
   void save(const std::string& folder, std::function<void(Status)> done) override;
+  /// The disk is part of the memory, and runsc stops the guest for itself while it saves that.
+  Reader read_ahead() override {
+    return [](PartSink& /*sink*/) {};
+  }
+  void freeze(std::function<void(Result<Reader>)> done) override { dump(std::move(done)); }
   int pid() const override;
   Gauge gauge() const override;
 
@@ -41,6 +47,8 @@ class GvisorMachine final : public ProcessMachine {
   bool has_family() const override { return true; }
   Fd open_channel() override { return duplicate(recipe().channel); }
   void disconnect() override { watchdog_.cancel(); }
+  void set_paused(bool paused, std::function<void(Status)> done) override;
+  void dump(std::function<void(Result<Reader>)> done) override;
   bool end_guest() override;
   void check_memory();
 

@@ -2,7 +2,10 @@
 
 #include <fcntl.h>
 #include <sys/socket.h>
+#include <sys/stat.h>
 #include <unistd.h>
+
+#include <filesystem>
 
 #include "core/text.h"
 #include "io/unix_socket.h"
@@ -17,8 +20,9 @@ namespace guest = protocol::guest;
 constexpr std::string_view kWorkspace = "workspace";
 
 ProcessMachine::Recipe with_own_disks(ProcessMachine::Recipe recipe, const OwnedFolder& own) {
-  recipe.lane = fixed_size_memory("sandpool-lane", guest::kLaneSize);
-  pass_file(recipe, own, guest::kLaneSerial, duplicate(recipe.lane));
+  recipe.files[kDumpFd] = memory_file("dump");
+  recipe.files[kDiscardFd] = memory_file("discard");
+  pass_file(recipe, own, guest::kLaneSerial, recipe.make_lane());
   create_sparse(own / kWorkspace, 4 * kKiB);
   return recipe;
 }
@@ -44,44 +48,61 @@ std::string kernel_options(std::string_view more) {
 }
 
 void pass_file(ProcessMachine::Recipe& recipe, const OwnedFolder& own, std::string_view name, Fd file) {
-  const int number = STDERR_FILENO + 1 + static_cast<int>(recipe.files.size());
+  const int number = std::max(kDiscardFd, recipe.files.empty() ? 0 : recipe.files.rbegin()->first) + 1;
   recipe.files[number] = std::move(file);
   own.link(name, fd_path(number));
 }
 
-void add_boot_files(ProcessMachine::Recipe& recipe, const OwnedFolder& own, const Blueprint& blueprint) {
-  format_scratch(own / kScratchFile, blueprint.disk);
-  pass_file(recipe, own, guest::kRootSerial, open_file(blueprint.root, O_RDONLY));
-  pass_file(recipe, own, kKernelFile, open_file(blueprint.kernel, O_RDONLY));
-  pass_file(recipe, own, kInitramfsFile, open_file(blueprint.initramfs, O_RDONLY));
-}
-
-CloneFiles::CloneFiles(const Blueprint& blueprint, const std::string& folder)
-    : memory_(sealed_copy(cat(folder, "/", kMemoryFile))),
-      root_(open_file(blueprint.root, O_RDONLY)),
-      scratch_(cat(folder, "/", kScratchFile)) {}
-
-void CloneFiles::add_to(ProcessMachine::Recipe& recipe, const OwnedFolder& own) const {
-  scratch_.clone_to(own / kScratchFile);
-  pass_file(recipe, own, guest::kRootSerial, reopen(root_));
-  pass_file(recipe, own, kMemoryFile, reopen(memory_));
-}
-
-HttpMachine::HttpMachine(Runtime runtime, const std::string& folder, Script script, Prepare prepare, Events events)
+HttpMachine::HttpMachine(Runtime runtime, const std::string& folder, const Script& script, Requests boot,
+                         Prepare prepare, Events events)
     : ProcessMachine(runtime, script.name, folder, std::move(events)),
-      script_(std::move(script)),
+      script_(script),
+      boot_(std::move(boot)),
       api_(std::in_place, runtime.loop, cat(folder, "/", kApiSocket)) {
   launch([prepare = std::move(prepare)](const OwnedFolder& own) { return with_own_disks(prepare(own), own); });
 }
 
+void HttpMachine::ask(const Requests& requests, std::function<void(Status)> done) {
+  api_->send(requests,
+             [this, done = std::move(done)](const Status& status) { later([done, status] { done(status); }); });
+}
+
 void HttpMachine::request(const Requests& requests, io::Task done) {
-  api_->send(requests, [this, done = std::move(done)](const Status& status) {
-    later([this, done, status] { status.ok() ? done() : fail(cat(script_.name, " ", status.error().message)); });
+  ask(requests, [this, done = std::move(done)](const Status& status) {
+    status.ok() ? done() : fail(cat(script_.name, " ", status.error().message));
   });
 }
 
+void HttpMachine::set_paused(bool paused, std::function<void(Status)> done) {
+  ask(paused ? script_.pause : script_.resume, [this, paused, done = std::move(done)](const Status& status) {
+    if (paused && live()) {
+      const auto discarded = std::make_shared<Fd>(open(path_of(kDiscardFd).c_str(), O_PATH | O_CLOEXEC));
+      on_worker([discarded] { std::ignore = truncate(fd_path(discarded->get()).c_str(), 0); },
+                [](const Status& /*none*/) {});
+    }
+    done(status);
+  });
+}
+
+void HttpMachine::dump(std::function<void(Result<Reader>)> done) {
+  const std::string place = cat(folder(), "/", kDumpFolder);
+  const auto give_reader = [read = script_.read_dump, place, file = path_of(kDumpFd), done](const Status& status) {
+    done(Reader([=](PartSink& sink) { read(sink, place, file, status.ok() ? "" : status.error().message); }));
+  };
+  if (script_.dump.empty()) return give_reader(kOk);
+  on_worker(
+      [place] {
+        std::filesystem::remove_all(place);
+        check(mkdir(place.c_str(), 0700), "cannot make the folder", place);
+        create_sparse(cat(place, "/", kCopiedMemory), 0);
+      },
+      [this, give_reader, done](const Status& status) {
+        status.ok() ? ask(script_.dump, give_reader) : done(status.error());
+      });
+}
+
 void HttpMachine::run() {
-  request(script_.start, [this] {
+  request(boots() ? boot_ : script_.restore, [this] {
     // Cloud Hypervisor would boot a guest that has crashed again, and with no kernel it ends instead.
     if (boots()) unlink(cat(folder(), "/", kKernelFile).c_str());
     report_running();

@@ -15,6 +15,14 @@ inline constexpr uint32_t kGuestCid = 3;
 inline constexpr std::string_view kKernelFile = "kernel";
 inline constexpr std::string_view kInitramfsFile = "initramfs";
 
+/// Two files in memory that a VMM can write to. What it puts in the second is thrown away.
+inline constexpr int kDumpFd = 3;
+inline constexpr int kDiscardFd = 4;
+/// It is made anew for each dump, and holds nothing but an empty file that is named `kCopiedMemory`.
+inline constexpr std::string_view kDumpFolder = "dump";
+/// Where Cloud Hypervisor puts memory that it does not leave in a file of ours.
+inline constexpr std::string_view kCopiedMemory = "memory-ranges";
+
 struct Disk {
   std::string_view name;  ///< Its file, and its serial number.
   bool read_only;
@@ -27,44 +35,44 @@ std::string kernel_options(std::string_view more);
 
 /// Passes `file` to the VMM, which finds it under `name` in its folder.
 void pass_file(ProcessMachine::Recipe& recipe, const OwnedFolder& own, std::string_view name, Fd file);
-/// The files of a machine that is to boot.
-void add_boot_files(ProcessMachine::Recipe& recipe, const OwnedFolder& own, const Blueprint& blueprint);
-
-/// The memory and disks of a snapshot. Blocks.
-class CloneFiles {
- public:
-  CloneFiles(const Blueprint& blueprint, const std::string& folder);
-  void add_to(ProcessMachine::Recipe& recipe, const OwnedFolder& own) const;
-
- private:
-  Fd memory_;
-  Fd root_;
-  DiskCloner scratch_;
-};
 
 class HttpMachine final : public ProcessMachine {
  public:
+  /// What differs between the VMMs.
   struct Script {
     std::string_view name;
-    Requests start;
+    Requests restore;
     Requests save;
     /// Runs on a worker after `save`, and moves the results from the machine's folder to the snapshot's.
-    void (*keep)(const std::string& from, const std::string& to) = nullptr;
+    void (*keep)(const std::string& from, const std::string& to);
+    Requests pause;
+    Requests resume;
+    /// These follow `pause` in a checkpoint, and write to the folder `kDumpFolder`. They may be refused.
+    Requests dump;
+    /// Gives what was written there or to `kDumpFd`, whose paths these are. `refusal` may be empty.
+    void (*read_dump)(PartSink& sink, const std::string& folder, const std::string& file, const std::string& refusal);
   };
 
-  HttpMachine(Runtime runtime, const std::string& folder, Script script, Prepare prepare, Events events);
+  /// With no `boot` requests, the machine is restored.
+  HttpMachine(Runtime runtime, const std::string& folder, const Script& script, Requests boot, Prepare prepare,
+              Events events);
 
   void confirm() override;
+  bool cuts_channel() const override { return true; }
   void save(const std::string& folder, std::function<void(Status)> done) override;
 
  private:
   void run() override;
   Fd open_channel() override;
   void disconnect() override { api_.reset(); }
-  bool boots() const { return script_.keep != nullptr; }
+  void set_paused(bool paused, std::function<void(Status)> done) override;
+  void dump(std::function<void(Result<Reader>)> done) override;
+  bool boots() const { return !boot_.empty(); }
+  void ask(const Requests& requests, std::function<void(Status)> done);
   void request(const Requests& requests, io::Task done);
 
-  Script script_;
+  const Script& script_;
+  Requests boot_;
   std::optional<Client> api_;
 };
 

@@ -17,10 +17,12 @@ inline constexpr int kLaneFd = 5;
 inline constexpr int kMemoryFd = 6;
 inline constexpr int kRootFd = 7;
 inline constexpr int kStateFd = 8;      ///< A clone's.
+inline constexpr int kDumpFd = 9;       ///< Likewise.
 inline constexpr int kKernelFd = 8;     ///< A booting machine's.
 inline constexpr int kInitramfsFd = 9;  ///< Likewise.
 
 std::vector<std::string> boot_arguments(const Setup& setup, const Blueprint& blueprint, uint64_t tsc_khz);
+/// Stored checkpoints are restored with these too. A change that the guest can see needs a new `Traits::layout`.
 std::vector<std::string> restore_arguments(const Setup& setup, const Blueprint& blueprint);
 
 }  // namespace sandpool::vmm::qemu

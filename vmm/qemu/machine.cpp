@@ -4,8 +4,8 @@
 
 #include "core/text.h"
 #include "io/unix_socket.h"
-#include "protocol/guest.h"
 #include "vmm/qemu/arguments.h"
+#include "vmm/qemu/stream.h"
 
 namespace sandpool::vmm::qemu {
 namespace {
@@ -23,15 +23,14 @@ ProcessMachine::Recipe with_connections(ProcessMachine::Recipe recipe, const Own
   recipe.files[kChannelFd] = io::listen_at(own / kChannelSocket, 0600);
   // Connected from the start, as it was in the snapshot, so the guest has no reconnection to handle.
   recipe.channel = io::connect_to(own / kChannelSocket);
-  recipe.lane = fixed_size_memory("sandpool-lane", protocol::guest::kLaneSize);
-  recipe.files[kLaneFd] = duplicate(recipe.lane);
+  recipe.files[kLaneFd] = recipe.make_lane();
   return recipe;
 }
 
 }  // namespace
 
 QemuMachine::QemuMachine(Runtime runtime, const std::string& folder, Origin origin, Prepare prepare, Events events)
-    : ProcessMachine(runtime, "QEMU", folder, std::move(events)), origin_(origin) {
+    : ProcessMachine(runtime, "QEMU", folder, std::move(events)), origin_(std::move(origin)) {
   launch([prepare = std::move(prepare)](const OwnedFolder& own) { return with_connections(prepare(own), own); });
 }
 
@@ -45,13 +44,14 @@ void QemuMachine::on_launched() {
 }
 
 void QemuMachine::run() {
-  if (origin_ == Origin::boot) return report_running();
+  if (!origin_) return report_running();
   if (qmp_) qmp_->execute("migrate-incoming", cat(R"({"uri":"fd:)", kStateFd, R"("})"));
 }
 
 void QemuMachine::on_qmp_event(std::string_view event, std::string_view status) {
   if (event == "RESUME") return report_running();
-  if (event == "STOP" && save_folder_.empty()) return fail("QEMU halted the guest");  // as it does on an error in KVM
+  if (event == "STOP" && save_folder_.empty() && !paused())
+    return fail("QEMU halted the guest");  // as it does on an error in KVM
   if (event != "MIGRATION" || !on_saved_) return;
   if (status == "failed") return fail("QEMU could not save the machine");
   if (status != "completed") return;
@@ -60,6 +60,22 @@ void QemuMachine::on_qmp_event(std::string_view event, std::string_view status) 
         for (const std::string_view name : {kMemoryFile, kScratchFile}) keep_file(from, to, name);
       },
       std::exchange(on_saved_, nullptr));
+}
+
+void QemuMachine::set_paused(bool paused, std::function<void(Status)> done) {
+  qmp_->execute(paused ? "stop" : "cont", "{}",
+                [this, done = std::move(done)](const Status& status) { later([done, status] { done(status); }); });
+}
+
+// Despite its name, this command needs no Xen.
+void QemuMachine::dump(std::function<void(Result<Reader>)> done) {
+  const Reader reader = [origin = origin_, path = path_of(kDumpFd)](PartSink& sink) {
+    read_bytes(sink, kStateFile, with_devices(*origin, read_text(fd_path(open_untrusted(path).get()))));
+  };
+  qmp_->execute("xen-save-devices-state", cat(R"({"live":false,"filename":")", fd_path(kDumpFd), R"("})"),
+                [this, reader, done = std::move(done)](const Status& status) {
+                  later([=] { status.ok() ? done(reader) : done(status.error()); });
+                });
 }
 
 Fd QemuMachine::open_channel() {

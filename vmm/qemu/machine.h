@@ -8,7 +8,8 @@ namespace sandpool::vmm::qemu {
 
 class QemuMachine final : public ProcessMachine {
  public:
-  enum class Origin { boot, snapshot };
+  /// The migration stream that a machine is restored from, or null for a boot.
+  using Origin = std::shared_ptr<const std::string>;
 
   /// `prepare` gives the command line and the files from `kMemoryFd` on.
   QemuMachine(Runtime runtime, const std::string& folder, Origin origin, Prepare prepare, Events events);
@@ -19,6 +20,8 @@ class QemuMachine final : public ProcessMachine {
   void on_launched() override;
   void run() override;
   Fd open_channel() override;
+  void set_paused(bool paused, std::function<void(Status)> done) override;
+  void dump(std::function<void(Result<Reader>)> done) override;
   void disconnect() override { qmp_.reset(); }
   void on_qmp_event(std::string_view event, std::string_view status);
 

@@ -28,7 +28,8 @@ Qmp::Qmp(io::Loop& loop, Fd socket, Events events)
   execute("qmp_capabilities");
 }
 
-void Qmp::execute(std::string_view command, std::string_view arguments) {
+void Qmp::execute(std::string_view command, std::string_view arguments, std::function<void(Status)> done) {
+  unanswered_.push_back(std::move(done));
   stream_.output() += command_text(command, arguments);
 }
 
@@ -41,6 +42,7 @@ void Qmp::pass_fd(std::string_view name, int fd) {
   *header = {.cmsg_len = CMSG_LEN(sizeof fd), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS};
   std::memcpy(CMSG_DATA(header), &fd, sizeof fd);
   check(sendmsg(socket_, &message, MSG_NOSIGNAL | MSG_DONTWAIT), "cannot pass a descriptor to QEMU");
+  unanswered_.emplace_back();
 }
 
 void Qmp::receive(std::string_view bytes) {
@@ -57,7 +59,17 @@ void Qmp::handle(std::string_view line) {
   using nlohmann::json;
   try {
     const json message = json::parse(line);
-    if (message.contains("error")) events_.on_error(message.at("error").value("desc", ""));
+    std::function<void(Status)> done;
+    if ((message.contains("error") || message.contains("return")) && !unanswered_.empty()) {
+      done = std::move(unanswered_.front());
+      unanswered_.pop_front();
+    }
+    if (message.contains("error")) {
+      const std::string text = printable(message.at("error").value("desc", ""));
+      done ? done(Error{Code::io_error, text}) : events_.on_error(text);
+    } else if (done) {
+      done(kOk);
+    }
     if (message.contains("event")) {
       events_.on_event(message.value("event", ""), message.value(json::json_pointer("/data/status"), ""));
     }

@@ -1,6 +1,9 @@
 // A client of QEMU's control protocol, as far as saving and restoring need it.
 #pragma once
 
+#include <deque>
+
+#include "core/error.h"
 #include "io/stream.h"
 
 namespace sandpool::vmm::qemu {
@@ -17,8 +20,9 @@ class Qmp {
   /// Neither callback may destroy the client.
   Qmp(io::Loop& loop, Fd socket, Events events);
 
-  /// Commands run in order. `arguments` is a JSON object.
-  void execute(std::string_view command, std::string_view arguments = "{}");
+  /// Commands run in order. `arguments` is a JSON object. With `done`, which may not destroy the client, a refusal goes
+  /// there and not to `on_error`.
+  void execute(std::string_view command, std::string_view arguments = "{}", std::function<void(Status)> done = nullptr);
   /// Hands QEMU a descriptor under `name`. No earlier command may be waiting to be written.
   void pass_fd(std::string_view name, int fd);
 
@@ -30,6 +34,7 @@ class Qmp {
   int socket_;
   io::Stream stream_;
   std::string partial_line_;
+  std::deque<std::function<void(Status)>> unanswered_;
 };
 
 }  // namespace sandpool::vmm::qemu

@@ -1,0 +1,95 @@
+#include "pool/checkpoints/capturer.h"
+
+namespace sandpool::pool {
+
+// The lease may end at any wait, so only what is copied from it here is used.
+io::Future<Capturer::Captured> Capturer::capture(const Lease& lease, store::Draft::Purpose purpose) {
+  const auto busy = shelf_.keep_open();
+  const SlotId slot = lease.slot;
+  const bool paused = lease.paused;
+  const std::string parent_id = shelf_.if_kept(lease.parent);
+  const std::shared_ptr<const Origin> origin = pool_.leased(slot).origin;
+  const io::Gate::Permit permit = co_await gate_.enter();
+
+  store::Store& store = shelf_.store();
+  std::unique_ptr<store::Draft> draft;
+  store::Hardware hardware;
+  co_await io::on_worker(workers_, [&] {
+    const store::Pin base = origin->manifest ? origin->manifest : store.base(origin->seed);
+    hardware = base->hardware;
+    store::Pin parent;
+    try {
+      if (!parent_id.empty()) parent = store.open(parent_id).manifest;
+    } catch (const Failure&) {
+      // It would only have saved space.
+    }
+    draft = std::make_unique<store::Draft>(store, purpose, base, parent);
+  });
+
+  Captured captured;
+  Status read = kOk;
+  try {
+    captured.pause = co_await read_into(*draft, slot, paused);
+  } catch (const Failure& failure) {
+    read = failure.error();
+  }
+  co_await io::on_worker(workers_, [&] {
+    const std::unique_ptr<store::Draft> ends_here = std::move(draft);
+    read.value();
+    captured.manifest = ends_here->finish(hardware);
+  });
+  co_return captured;
+}
+
+io::Future<std::chrono::microseconds> Capturer::read_into(store::Draft& draft, SlotId slot, bool paused) {
+  if (!paused) co_await sandbox(slot).sync();
+  const vmm::Reader ahead = sandbox(slot).machine().read_ahead();
+  co_await io::on_worker(workers_, [&] { ahead(draft); });
+
+  const TimePoint start = Clock::now();
+  Status read = kOk;
+  try {
+    const vmm::Reader rest = co_await sandbox(slot).freeze();
+    // A copy's guest may read on from the lane before it learns that it is a copy.
+    const Fd lane = sandbox(slot).agent()->lane_in_use();
+    co_await io::on_worker(workers_, [&] {
+      rest(draft);
+      lane ? vmm::read_file(draft, vmm::kLaneFile, lane) : draft.drop(vmm::kLaneFile);
+    });
+  } catch (const Failure& failure) {
+    read = failure.error();
+  }
+  if (!paused) co_await sandbox(slot).resume();
+  read.value();
+  co_return std::chrono::duration_cast<std::chrono::microseconds>(Clock::now() - start);
+}
+
+store::Record record_of(const Lease& lease, std::string_view kind, std::string id) {
+  const TemplateConfig& settings = *lease.settings;
+  store::Record record{.id = std::move(id),
+                       .kind = std::string(kind),
+                       .owner = lease.owner,
+                       .parent = lease.parent,
+                       .sandbox = lease.id,
+                       .template_name = settings.name,
+                       .context = {settings.env, settings.cwd, settings.user, settings.prime, lease.terms}};
+  if (kind != store::kSandbox) static_cast<protocol::LeaseTerms&>(record.context.terms) = {};
+  return record;
+}
+
+std::shared_ptr<TemplateConfig> settings_of(const store::Record& record, bool and_terms) {
+  const store::Context& context = record.context;
+  auto settings = std::make_shared<TemplateConfig>(TemplateConfig{.name = record.template_name,
+                                                                  .backend = record.backend,
+                                                                  .env = context.env,
+                                                                  .cwd = context.cwd,
+                                                                  .user = context.user,
+                                                                  .prime = context.prime});
+  if (!and_terms) return settings;
+  for (const auto& [name, value] : context.terms.env) settings->env[name] = value;
+  settings->cwd = resolve_path(context.cwd, context.terms.cwd.value_or(""));
+  settings->user = context.terms.user.value_or(context.user);
+  return settings;
+}
+
+}  // namespace sandpool::pool

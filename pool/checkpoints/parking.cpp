@@ -1,0 +1,200 @@
+#include "pool/checkpoints/parking.h"
+
+#include "core/log.h"
+
+namespace sandpool::pool {
+namespace {
+
+using Purpose = store::Draft::Purpose;
+
+constexpr Millis kTick{500};
+constexpr size_t kMostMoving = 2;
+
+uint64_t to_wall_clock(TimePoint time) { return (wall_clock() + elapsed(Clock::now(), time)).count(); }
+TimePoint from_wall_clock(uint64_t time_ms) { return Clock::now() + (Millis(time_ms) - wall_clock()); }
+
+store::Record sandbox_record(const Lease& lease) {
+  store::Record record = record_of(lease, store::kSandbox, lease.id);
+  record.created_ms = to_wall_clock(lease.began);
+  record.expires_ms = to_wall_clock(lease.expires);
+  record.isolation = lease.isolation;
+  return record;
+}
+
+}  // namespace
+
+Parking::Parking(const Means& means) : means_(means), ticker_(means.loop) {
+  means_.leases.on_saved_ended([this](const std::string& id) { means_.shelf.erase(id); });
+  for (const store::Record* record : means_.shelf.list(store::kSandbox)) {
+    if (!record->context.terms.detached) {
+      means_.shelf.erase(record->id);
+      continue;
+    }
+    means_.leases.add({.id = record->id,
+                       .owner = record->owner,
+                       .settings = settings_of(*record, false),
+                       .terms = record->context.terms,
+                       .began = from_wall_clock(record->created_ms),
+                       .expires = from_wall_clock(record->expires_ms),
+                       .isolation = record->isolation,
+                       .parent = record->parent,
+                       .paused = true,
+                       .saved = true});
+  }
+  tick();
+}
+
+io::Future<> Parking::halt(Owner owner, std::string id) {
+  const Lease& lease = means_.leases.find(owner, id);
+  if (lease.paused) co_return kOk;
+  const SlotId slot = lease.slot;
+  co_await means_.pool.leased(slot).sandbox->sync();
+  co_await means_.pool.leased(slot).sandbox->pause();
+  means_.leases.find(owner, id).paused = true;
+  co_return kOk;
+}
+
+io::Future<> Parking::save(Owner owner, std::string id, Purpose purpose) {
+  Leases& leases = means_.leases;
+  if (leases.find(owner, id).saved) co_return kOk;
+  const Capturer::Captured captured = co_await means_.capturer.capture(leases.find(owner, id), purpose);
+  const store::Record record = sandbox_record(leases.find(owner, id));
+  leases.find(owner, id).saved = true;  // already, so that its end or a new time to live follows this into the store
+  try {
+    co_await means_.shelf.put(record, captured.manifest);
+  } catch (const Failure&) {
+    Lease& lease = leases.find(owner, id);
+    lease.saved = false;
+    if (lease.slot == 0) leases.end(id, "was lost while it was being saved");
+    throw;
+  }
+  co_return kOk;
+}
+
+// What is in the store goes before anybody hears that the sandbox runs, so that a crash cannot bring back its past.
+io::Future<> Parking::go_on(Owner owner, std::string id, protocol::Resume how) {
+  Leases& leases = means_.leases;
+  if (!leases.find(owner, id).paused) co_return kOk;
+  if (const SlotId slot = leases.find(owner, id).slot; slot != 0) {
+    if (leases.find(owner, id).saved) co_await means_.shelf.erase(id);
+    leases.find(owner, id).saved = false;
+    if (leases.find(owner, id).slot == 0) leases.end(id, "was lost while it was being resumed");
+    co_await means_.pool.leased(slot).sandbox->resume();
+    leases.find(owner, id).paused = false;
+    co_return kOk;
+  }
+  const store::Record record = sandbox_record(leases.find(owner, id));
+  Pool::Placement placement{id, owner, leases.find(owner, id).settings, {}, how.wait};
+  const store::Entry entry = co_await means_.shelf.open(record);
+  placement.from = co_await means_.loader.load(entry, how.from_disk, false);
+  Pool::Grant grant = co_await means_.place(means_.pool.new_waiter(), placement, record.title());
+  co_await means_.shelf.erase(id);
+  leases.find(owner, id).saved = false;
+  leases.attach(leases.find(owner, id), std::move(grant));
+  log::info("sandbox woken", {{"sandbox", id}});
+  co_return kOk;
+}
+
+io::Future<bool> Parking::pause(Owner owner, std::string id) {
+  const auto busy = means_.shelf.keep_open();
+  const Leases::Turn turn = co_await means_.leases.turn(owner, id, true);
+  if (Lease& lease = means_.leases.find(owner, id); !lease.paused) lease.last_used = Clock::now();
+  co_await halt(owner, id);
+  try {
+    if (means_.leases.find(owner, id).terms.detached) co_await save(owner, id, Purpose::checkpoint);
+  } catch (const Failure& failure) {
+    log::warning("a paused sandbox is not saved", {{"sandbox", id}, {"error", failure.what()}});
+  }
+  co_return means_.leases.find(owner, id).saved;
+}
+
+io::Future<> Parking::wake(Owner owner, std::string id, protocol::Resume how) {
+  const auto busy = means_.shelf.keep_open();
+  const Leases::Turn turn = co_await means_.leases.turn(owner, id, true);
+  if (stopping_) throw Failure(Code::shutting_down, "the daemon is shutting down; try again once it is back");
+  co_await go_on(owner, id, how);
+  means_.leases.find(owner, id).last_used = Clock::now();
+  co_return kOk;
+}
+
+io::Future<> Parking::release(Owner owner, std::string id) {
+  Lease* lease = means_.leases.lookup(owner, id);
+  const bool saved = lease != nullptr && std::exchange(lease->saved, false);
+  means_.leases.release(owner, id);
+  if (saved) co_await means_.shelf.erase(id);
+  co_return kOk;
+}
+
+io::Future<> Parking::set_ttl(Owner owner, std::string id, Millis ttl) {
+  means_.leases.set_ttl(owner, id, ttl);
+  if (!means_.leases.find(owner, id).saved) co_return kOk;
+  const store::Record record = sandbox_record(means_.leases.find(owner, id));
+  co_return co_await means_.shelf.update(record);
+}
+
+// A request that is open lives in the daemon too, so its sandbox stays in memory.
+bool Parking::is_due(const Lease& lease) const {
+  const auto after = lease.paused ? means_.config.parking.paused_after : means_.config.parking.idle_after;
+  return after && lease.slot != 0 && elapsed(lease.last_used) >= *after && !lease.agent->busy();
+}
+
+void Parking::tick() {
+  means_.pool.set_shared_memory(means_.loader.tidy());
+  std::vector<std::pair<Owner, std::string>> due;
+  means_.leases.for_each([&](Lease& lease) {
+    if (!lease.paused && (lease.agent->busy() || means_.pool.leased(lease.slot).reading.cores > kBusyCores))
+      lease.last_used = std::max(lease.last_used, Clock::now());
+    if (!stopping_ && moving_ + due.size() < kMostMoving && lease.hold.expired() && is_due(lease))
+      due.emplace_back(lease.owner, lease.id);
+  });
+  for (const auto& [owner, id] : due) {
+    ++moving_;
+    park(owner, id, false).then([this](const Status& /*it is logged*/) { --moving_; });
+  }
+  ticker_.after(kTick, [this] { tick(); });
+}
+
+io::Future<> Parking::park(Owner owner, std::string id, bool stopping) {
+  const auto busy = means_.shelf.keep_open();
+  Leases& leases = means_.leases;
+  const Leases::Turn turn = co_await leases.turn(owner, id, true);
+  if (!stopping && !is_due(leases.find(owner, id))) co_return kOk;
+  const bool was_paused = leases.find(owner, id).paused;
+  try {
+    co_await halt(owner, id);
+    co_await save(owner, id, stopping ? Purpose::rescue : Purpose::checkpoint);
+    leases.detach(leases.find(owner, id),
+                  {Code::shutting_down,
+                   cat("the daemon is shutting down, and sandbox ", id,
+                       " has moved to disk; once it is back, `processes` lists the commands that were running")});
+    log::info("sandbox moved to disk", {{"sandbox", id}});
+    co_return kOk;
+  } catch (const Failure& failure) {
+    leases.find(owner, id).last_used = Clock::now() + kRetryAfter;
+    log::error("cannot move a sandbox to disk", {{"sandbox", id}, {"error", failure.what()}});
+  }
+  const protocol::Resume as_it_was;
+  if (!was_paused && !stopping) co_await go_on(owner, id, as_it_was);
+  co_return kOk;
+}
+
+io::Future<> Parking::put_away() {
+  stopping_ = true;
+  std::vector<std::pair<Owner, std::string>> detached;
+  means_.leases.for_each([&](const Lease& lease) {
+    if (lease.terms.detached && means_.config.parking.on_stop) detached.emplace_back(lease.owner, lease.id);
+  });
+  std::vector<io::Future<>> moves;
+  moves.reserve(detached.size());
+  for (const auto& [owner, id] : detached) moves.push_back(park(owner, id, true));
+  for (io::Future<>& move : moves) {
+    try {
+      co_await move;
+    } catch (const Failure&) {
+      // It has ended meanwhile.
+    }
+  }
+  co_return kOk;
+}
+
+}  // namespace sandpool::pool

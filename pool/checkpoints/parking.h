@@ -1,0 +1,44 @@
+// Pausing sandboxes, moving them to disk, and waking them, in this daemon or in the next.
+#pragma once
+
+#include "pool/checkpoints/means.h"
+
+namespace sandpool::pool {
+
+class Parking {
+ public:
+  /// One that uses more of a core than this is not idle.
+  static constexpr double kBusyCores = 0.05;
+  /// One that could not be moved is left alone for this long.
+  static constexpr Millis kRetryAfter = std::chrono::minutes(1);
+
+  /// Takes over the sandboxes that an earlier daemon left on disk.
+  explicit Parking(const Means& means);
+
+  /// A detached sandbox is saved too. Gives whether it is.
+  io::Future<bool> pause(Owner owner, std::string id);
+  /// Does nothing but wait for its turn if the sandbox is running.
+  io::Future<> wake(Owner owner, std::string id, protocol::Resume how = {});
+  // These take effect at once, and are done when the store knows.
+  io::Future<> release(Owner owner, std::string id);
+  io::Future<> set_ttl(Owner owner, std::string id, Millis ttl);
+
+  /// Saves every detached sandbox, as the daemon is stopping.
+  io::Future<> put_away();
+
+ private:
+  void tick();
+  bool is_due(const Lease& lease) const;
+  io::Future<> park(Owner owner, std::string id, bool stopping);
+  // The caller has its turn.
+  io::Future<> halt(Owner owner, std::string id);
+  io::Future<> save(Owner owner, std::string id, store::Draft::Purpose purpose);
+  io::Future<> go_on(Owner owner, std::string id, protocol::Resume how);
+
+  const Means& means_;
+  size_t moving_ = 0;
+  bool stopping_ = false;
+  io::Timer ticker_;
+};
+
+}  // namespace sandpool::pool

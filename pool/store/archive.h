@@ -1,0 +1,15 @@
+// A checkpoint as one file that needs nothing else. docs/store.md has the format. Both directions block.
+#pragma once
+
+#include "core/fd.h"
+#include "pool/store/store.h"
+
+namespace sandpool::pool::store {
+
+void write_archive(Store& store, const Entry& entry, const Fd& to);
+
+/// Reads to the end of `from`. The result is not in the catalogue, and has no id, kind or owner.
+/// Throws `corrupt` for a file that is damaged, cut short or something else, and `incompatible` for a newer format.
+Entry read_archive(Store& store, const Fd& from);
+
+}  // namespace sandpool::pool::store

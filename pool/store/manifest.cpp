@@ -1,0 +1,103 @@
+#include "pool/store/manifest.h"
+
+#include <zstd.h>
+
+#include <cstring>
+
+#include "core/error.h"
+#include "core/text.h"
+#include "pool/store/hash.h"
+#include "protocol/codec.h"
+
+namespace sandpool::pool::store {
+namespace {
+
+static_assert(sizeof(Run) == 24, "runs are stored as they lie in memory");
+
+struct StoredPart {
+  std::string name;
+  uint64_t size = 0;
+  protocol::Bytes runs;
+
+  void fields(auto& v) {
+    v.required("name", name);
+    v.required("size", size);
+    v.required("runs", runs);
+  }
+};
+
+struct StoredManifest : Manifest {
+  std::vector<StoredPart> stored_parts;
+
+  void fields(auto& v) {
+    v.required("id", id);
+    v.required("hardware", hardware);
+    v.required("parts", stored_parts);
+    v.required("packs", packs);
+    v.required("files", files);
+    v.required("added_bytes", added_bytes);
+  }
+};
+
+std::string wrap(const protocol::Map& map) {
+  std::string plain;
+  protocol::encode(map, plain);
+  std::string packed(ZSTD_compressBound(plain.size()), '\0');
+  const size_t size = ZSTD_compress(packed.data(), packed.size(), plain.data(), plain.size(), 1);
+  if (ZSTD_isError(size) != 0) throw std::bad_alloc();
+  packed.resize(size);
+  return cat(hash_of(packed).bytes(), packed);
+}
+
+template <class Message>
+Message unwrap(std::string_view bytes) {
+  const std::string_view packed = bytes.substr(std::min(bytes.size(), sizeof(Hash)));
+  const uint64_t size = ZSTD_getFrameContentSize(packed.data(), packed.size());
+  if (bytes.starts_with(hash_of(packed).bytes()) && size < 4 * kGiB) {
+    std::string plain(size, '\0');
+    if (ZSTD_decompress(plain.data(), size, packed.data(), packed.size()) == size)
+      return protocol::from_map<Message>(protocol::decode(plain, size), protocol::Unknown::ignore);
+  }
+  throw Failure(Code::corrupt, "its entry in the catalogue fails its checksum");
+}
+
+}  // namespace
+
+void Part::append(const Run& run) {
+  Run* last = runs.empty() ? nullptr : &runs.back();
+  if (last != nullptr && last->end() == run.page && last->pack == run.pack && last->slot + last->count == run.slot) {
+    last->count += run.count;
+  } else if (run.count > 0) {
+    runs.push_back(run);
+  }
+}
+
+std::string Record::title() const {
+  if (kind == kTemplate) return cat(kind, " ", name);
+  return cat(kind, " ", id, name.empty() ? "" : cat(" (", quote(name), ")"));
+}
+
+std::string encode(const Manifest& manifest) {
+  StoredManifest stored{manifest};
+  for (const Part& part : manifest.parts) {
+    const auto* runs = reinterpret_cast<const char*>(part.runs.data());
+    stored.stored_parts.push_back({part.name, part.size, {{runs, runs + part.runs.size() * sizeof(Run)}}});
+  }
+  return wrap(protocol::to_map(std::move(stored)));
+}
+
+std::string encode(const Record& record) { return wrap(protocol::to_map(record)); }
+
+Manifest decode_manifest(std::string_view bytes) {
+  auto stored = unwrap<StoredManifest>(bytes);
+  for (const StoredPart& part : stored.stored_parts) {
+    std::vector<Run> runs(part.runs.data.size() / sizeof(Run));
+    if (!runs.empty()) std::memcpy(runs.data(), part.runs.data.data(), runs.size() * sizeof(Run));
+    stored.parts.push_back({part.name, part.size, std::move(runs)});
+  }
+  return std::move(static_cast<Manifest&>(stored));
+}
+
+Record decode_record(std::string_view bytes) { return unwrap<Record>(bytes); }
+
+}  // namespace sandpool::pool::store

@@ -1,0 +1,182 @@
+#include "pool/store/store.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+
+#include <algorithm>
+#include <filesystem>
+
+#include "core/error.h"
+#include "core/paths.h"
+#include "core/text.h"
+#include "pool/store/draft.h"
+#include "pool/store/pack.h"
+
+namespace sandpool::pool::store {
+namespace {
+
+Uses uses_in(const Manifest& manifest) {
+  Uses uses;
+  for (const Blob& file : manifest.files) uses[file.name];
+  for (const Part& part : manifest.parts) {
+    for (const Run& run : part.runs) {
+      std::string& frames = uses[manifest.packs.at(run.pack).name];
+      const uint64_t last = (run.slot + run.count - 1) / kFramePages;
+      frames.resize(std::max(frames.size(), last / 8 + 1));
+      for (uint64_t frame = run.slot / kFramePages; frame <= last; ++frame)
+        frames[frame / 8] |= static_cast<char>(1 << frame % 8);
+    }
+  }
+  return uses;
+}
+
+/// With a new catalogue in place of a lost one, every blob would be taken for garbage.
+const std::string& with_catalogue(const std::string& folder, const Blobs& blobs) {
+  struct stat status {};
+  if (blobs.names().empty() || (stat((folder + "/catalogue.db").c_str(), &status) == 0 && status.st_size > 0))
+    return folder;
+  throw Failure(Code::corrupt, cat(folder,
+                                   " holds checkpoints but has lost catalogue.db; put back a copy of the folder, "
+                                   "or move it away to start without checkpoints"));
+}
+
+}  // namespace
+
+Store::Store(const std::string& folder, uint64_t quota)
+    : quota_(quota), blobs_(folder + "/blobs"), catalogue_(with_catalogue(folder, blobs_)) {
+  for (const std::string& place : {folder, parent_path(folder)}) flush_to_disk(place);
+  for (const std::string& id : catalogue_.idle_bases()) catalogue_.erase(id);
+  for (std::string& name : blobs_.names()) doubtful_.insert(std::move(name));
+  collect_locked();
+}
+
+std::vector<Record> Store::records() {
+  const std::lock_guard lock(mutex_);
+  return catalogue_.records();
+}
+
+Pin Store::pin(Manifest manifest) {
+  for (const Pinned& pinned : pins_) {
+    if (Pin same = pinned.id == manifest.id ? pinned.manifest.lock() : nullptr) return same;
+  }
+  Pin pinned(new Manifest(std::move(manifest)));
+  pins_.push_back({pinned, pinned->id, uses_in(*pinned)});
+  ++pin_count_;
+  return pinned;
+}
+
+Entry Store::open(const std::string& id) {
+  const std::lock_guard lock(mutex_);
+  auto [record, manifest] = catalogue_.get(id);
+  return {std::move(record), pin(std::move(manifest))};
+}
+
+void Store::put(const Record& record, const Pin& manifest) {
+  const std::lock_guard lock(mutex_);
+  for (std::string& blob : catalogue_.blobs_of(record.id)) doubtful_.insert(std::move(blob));
+  catalogue_.reserve_space();
+  catalogue_.put(record, *manifest, uses_in(*manifest));
+  catalogue_bytes_ = catalogue_.size();
+}
+
+void Store::update(const Record& record) {
+  const std::lock_guard lock(mutex_);
+  catalogue_.update(record);
+}
+
+void Store::erase(const std::string& id) {
+  const std::lock_guard lock(mutex_);
+  for (std::string& blob : catalogue_.blobs_of(id)) doubtful_.insert(std::move(blob));
+  catalogue_.erase(id);
+  collect_locked();
+  catalogue_.reserve_space();
+}
+
+void Store::collect() {
+  const std::lock_guard lock(mutex_);
+  collect_locked();
+}
+
+void Store::collect_locked() {
+  pins_.remove_if([this](const Pinned& pinned) {
+    if (!pinned.manifest.expired()) return false;
+    if (catalogue_.has_manifest(pinned.id)) return true;
+    for (const auto& use : pinned.uses) doubtful_.insert(use.first);
+    return true;
+  });
+  pin_count_ = pins_.size();
+  for (const std::string& name : std::exchange(doubtful_, {})) {
+    if (protected_.contains(name)) continue;
+    std::vector<std::string> uses = catalogue_.uses_of(name);
+    for (const Pinned& pinned : pins_) {
+      if (const auto use = pinned.uses.find(name); use != pinned.uses.end()) uses.push_back(use->second);
+    }
+    std::string frames;
+    for (const std::string& use : uses) {
+      frames.resize(std::max(frames.size(), use.size()));
+      std::transform(use.begin(), use.end(), frames.begin(), frames.begin(), std::bit_or());
+    }
+    if (uses.empty()) blobs_.remove(name);
+    if (frames.empty()) continue;
+    try {
+      Pack(blobs_.path(name), Blobs::digest_in(name)).keep_only(frames);
+    } catch (const Failure&) {
+      // A damaged pack is left as it is, and reported when it is read.
+    }
+    blobs_.measure(name);
+  }
+  catalogue_bytes_ = catalogue_.size();
+}
+
+Pin Store::base(const Seed& seed) {
+  const std::lock_guard lock(bases_mutex_);
+  const std::string id = cat(kBase, "-", seed.key);
+  Pin& known = bases_[id];
+  try {
+    const Pin found = known ? known : open(id).manifest;
+    for (const Blob& file : found->files) blobs_.check_file(file);
+    if (!known || std::ranges::any_of(found->packs, [this](const Blob& pack) { return blobs_.damaged(pack.name); })) {
+      for (const Part& part : found->parts)
+        blobs_.read(*found, part, [](uint64_t /*offset*/, std::string_view /*checked*/) {});
+    }
+    return known = found;
+  } catch (const Failure& failure) {
+    if (failure.error().code != Code::not_found && failure.error().code != Code::corrupt) throw;
+  }
+  return known = copy_in(seed, id);
+}
+
+Pin Store::copy_in(const Seed& seed, const std::string& id) {
+  Draft draft(*this, Draft::Purpose::base);
+  for (const auto& [role, path] : seed.files) draft.copy_file(role, path);
+  for (const auto& part : std::filesystem::directory_iterator(seed.parts_folder))
+    vmm::read_file(draft, part.path().filename().string(), open_file(part.path(), O_RDONLY));
+  Pin manifest = draft.finish(seed.hardware);
+  put({.id = id, .kind = std::string(kBase)}, manifest);
+  return manifest;
+}
+
+void Store::charge(uint64_t bytes, bool limited) {
+  if ((charged_ += bytes) + usage().bytes <= quota_ || !limited) return;
+  charged_ -= bytes;
+  throw Failure(Code::no_space,
+                cat("the store holds ", format_size(usage().bytes), ", and this would pass its quota of ",
+                    format_size(quota_), "; delete some checkpoints, or raise checkpoints.quota"));
+}
+
+void Store::protect(const std::string& blob) {
+  const std::lock_guard lock(mutex_);
+  protected_.insert(blob);
+}
+
+void Store::release(const std::vector<std::string>& blobs, uint64_t charged) {
+  charged_ -= charged;
+  const std::lock_guard lock(mutex_);
+  for (const std::string& blob : blobs) {
+    protected_.erase(protected_.find(blob));
+    doubtful_.insert(blob);
+  }
+  collect_locked();
+}
+
+}  // namespace sandpool::pool::store

@@ -1,0 +1,88 @@
+// Saved machines on the disk: a catalogue of entries, the blobs that they share, and the removal of what none needs.
+// Any thread may use it. All of it blocks, except `usage` and `may_have_garbage`.
+//
+// A blob is on the disk before an entry names it, and is removed only after the last such entry has gone. So a crash
+// leaves at most blobs that nothing names, and the next start removes them.
+#pragma once
+
+#include <list>
+
+#include "pool/store/blobs.h"
+#include "pool/store/catalogue.h"
+
+namespace sandpool::pool::store {
+
+struct Entry {
+  Record record;
+  Pin manifest;
+};
+
+/// A configured template, as its first checkpoint copies it in.
+struct Seed {
+  std::string key;
+  Hardware hardware;
+  std::string parts_folder;
+  std::map<std::string_view, std::string> files;  ///< Paths, by role.
+};
+
+class Store {
+ public:
+  struct Usage {
+    uint64_t bytes;  ///< What counts against the quota.
+    uint64_t base_bytes;
+  };
+
+  Store(const std::string& folder, uint64_t quota);
+
+  std::vector<Record> records();
+  /// Throws `not_found` or `corrupt`.
+  Entry open(const std::string& id);
+  void put(const Record& record, const Pin& manifest);
+  void update(const Record& record);
+  void erase(const std::string& id);
+  /// Removes what neither an entry nor a pin needs.
+  void collect();
+
+  /// It stays pinned as long as the store is open.
+  Pin base(const Seed& seed);
+
+  Blobs& blobs() { return blobs_; }
+  Usage usage() const {
+    return {blobs_.bytes(Blobs::Source::checkpoint) + catalogue_bytes_, blobs_.bytes(Blobs::Source::base)};
+  }
+  bool may_have_garbage() const { return pin_count_ > 0; }
+
+ private:
+  friend class Draft;
+
+  struct Pinned {
+    std::weak_ptr<const Manifest> manifest;
+    std::string id;
+    Uses uses;
+  };
+
+  Pin pin(Manifest manifest);
+  void collect_locked();
+  Pin copy_in(const Seed& seed, const std::string& id);
+
+  // For drafts.
+  /// Throws `no_space` if `limited` and the quota is used up.
+  void charge(uint64_t bytes, bool limited);
+  void protect(const std::string& blob);
+  void release(const std::vector<std::string>& blobs, uint64_t charged);
+
+  uint64_t quota_;
+  Blobs blobs_;
+  std::mutex mutex_;
+  Catalogue catalogue_;
+  std::list<Pinned> pins_;
+  std::multiset<std::string> protected_;
+  std::set<std::string> doubtful_;  ///< Blobs that may have lost a use.
+  std::atomic<uint64_t> charged_ = 0;
+  std::atomic<uint64_t> catalogue_bytes_ = 0;
+  std::atomic<size_t> pin_count_ = 0;
+  std::mutex bases_mutex_;
+  std::map<std::string, Pin> bases_;
+};
+
+}  // namespace sandpool::pool::store

@@ -1,0 +1,312 @@
+// The checkpoint store, with made-up machines that are checked against a model.
+#include "pool/store/store.h"
+
+#include <fcntl.h>
+#include <sys/wait.h>
+
+#include <filesystem>
+#include <thread>
+
+#include "pool/store/archive.h"
+#include "pool/store/draft.h"
+#include "tests/support/checks.h"
+#include "tests/support/daemon.h"
+#include "vmm/qemu/arguments.h"
+#include "vmm/qemu/stream.h"
+#include "vmm/storage.h"
+
+namespace sandpool::testing {
+namespace {
+
+namespace store = pool::store;
+using store::Draft;
+using store::Store;
+using vmm::kPageSize;
+
+constexpr uint64_t kNoQuota = 1024 * kGiB;
+const store::Hardware kHardware{{"qemu", "emulated", "7.2", 1, "", 1000}, 1, 256 * kMiB, 2 * kGiB};
+
+struct Model {
+  std::string memory = std::string(96 * kPageSize, '\0');
+  std::string devices;
+
+  bool operator==(const Model&) const = default;
+};
+
+/// Changes some pages to noise, to text, to zeros or to copies of others, and saves the result.
+store::Pin change(Store& in, Model& model, const store::Pin& origin, Dice& dice, const store::Pin& parent = nullptr) {
+  Draft draft(in, Draft::Purpose::checkpoint, origin, parent);
+  vmm::read_bytes(draft, "devices", dice.bytes(2 * kPageSize));  // as if read ahead, and then changed
+  vmm::read_bytes(draft, "devices", model.devices = dice.bytes(dice.below(3) * dice.below(3000)));
+  draft.begin("memory", model.memory.size(), Draft::Rest::unchanged);
+  for (size_t at = dice.below(20) * kPageSize; at < model.memory.size();
+       at += (1 + dice.below(2) * dice.below(12)) * kPageSize) {
+    const std::array<std::string, 4> kinds{dice.bytes(kPageSize), dice.bytes(8) + std::string(kPageSize - 8, 'x'),
+                                           std::string(kPageSize, '\0'),
+                                           model.memory.substr(dice.below(96) * kPageSize, kPageSize)};
+    model.memory.replace(at, kPageSize, kinds.at(dice.below(4)));
+    draft.add(at, std::string_view(model.memory).substr(at, kPageSize));
+  }
+  return draft.finish(kHardware);
+}
+
+Model contents(Store& in, const store::Pin& manifest) {
+  Model model;
+  for (const store::Part& part : manifest->parts) {
+    std::string& bytes = (part.name == "memory" ? model.memory : model.devices) = std::string(part.size, '\0');
+    in.blobs().read(*manifest, part,
+                    [&](uint64_t offset, std::string_view pages) { bytes.replace(offset, pages.size(), pages); });
+  }
+  return model;
+}
+
+store::Record checkpoint_record(const std::string& id, const std::string& parent = "") {
+  return {.id = id,
+          .kind = std::string(store::kCheckpoint),
+          .owner = {1000, "tenant"},
+          .parent = parent,
+          .name = "name of " + id,
+          .labels = {{"a", "b"}},
+          .context = {.env = {{"MODE", "fast"}}}};
+}
+
+std::string exported(Store& in, const store::Entry& entry) {
+  const Fd file = vmm::memory_file("export");
+  store::write_archive(in, entry, file);
+  return read_text(vmm::fd_path(file.get()));
+}
+
+store::Entry imported(Store& in, std::string_view bytes) {
+  const Fd file = vmm::memory_file("import");
+  write_at(file, 0, bytes, "an import");
+  return store::read_archive(in, file);
+}
+
+TEST_CASE("every checkpoint stays whole under seeded changes and deletions and reopenings") {
+  const int seed = GENERATE(range(0, 6));
+  CAPTURE(seed);
+  Dice dice(seed);
+  const TempFolder folder;
+  std::optional<Store> open(std::in_place, folder / "store", kNoQuota);
+  std::map<std::string, Model> kept;
+  std::pair<store::Pin, Model> running;
+  const auto any = [&] { return std::next(kept.begin(), static_cast<long>(dice.below(kept.size())))->first; };
+  for (int step = 0; step < 40; ++step) {
+    const size_t choice = kept.empty() ? 0 : dice.below(10);
+    if (choice < 5) {
+      Model model = running.second;
+      open->put(checkpoint_record(cat(step)),
+                change(*open, model, running.first, dice, kept.empty() ? nullptr : open->open(any()).manifest));
+      kept[cat(step)] = model;
+    } else if (choice < 7) {
+      const std::string id = any();
+      running = {open->open(id).manifest, kept[id]};
+    } else if (choice < 9) {
+      open->erase(kept.extract(any()).key());
+    } else {
+      running = {};
+      open.emplace(folder / "store", kNoQuota);
+    }
+    if (running.first) REQUIRE((contents(*open, running.first) == running.second));
+    for (const auto& [id, model] : kept) REQUIRE((contents(*open, open->open(id).manifest) == model));
+  }
+  for (const auto& [id, model] : kept) {
+    CHECK((contents(*open, imported(*open, exported(*open, open->open(id))).manifest) == model));
+    open->erase(id);
+  }
+  running = {};
+  open->collect();
+  CHECK(names_in(folder / "store/blobs").empty());
+}
+
+TEST_CASE("a deleted parent keeps only the pages that its child needs") {
+  const TempFolder folder;
+  Store in(folder / "store", kNoQuota);
+  const std::string pages = Dice(1).bytes(20 * kMiB);
+  {
+    Draft parent(in, Draft::Purpose::checkpoint);
+    vmm::read_bytes(parent, "memory", pages);
+    in.put(checkpoint_record("parent"), parent.finish(kHardware));
+    Draft child(in, Draft::Purpose::checkpoint, in.open("parent").manifest);
+    vmm::read_bytes(child, "memory", pages.substr(17 * kMiB, 1 * kMiB));
+    in.put(checkpoint_record("child", "parent"), child.finish(kHardware));
+  }
+  CHECK(in.open("child").manifest->added_bytes == 0);
+  in.erase("parent");
+  CHECK(in.usage().bytes < 2 * kMiB);
+  CHECK(in.open("child").record.parent.empty());
+  CHECK((contents(in, in.open("child").manifest).memory == pages.substr(17 * kMiB, 1 * kMiB)));
+}
+
+TEST_CASE("a store that is killed at a seeded point keeps what it had acknowledged") {
+  const TempFolder folder;
+  // Each step adds a checkpoint and deletes the one before.
+  const auto model_after = [](int steps, Store& in) {
+    Model model;
+    store::Pin last;
+    for (int step = 0; step <= steps; ++step) {
+      Dice dice(step);
+      last = change(in, model, last, dice);
+    }
+    return model;
+  };
+  Store scratch(folder / "scratch", kNoQuota);
+  for (int seed = 0; seed < 30; ++seed) {
+    CAPTURE(seed);
+    const std::string path = folder / cat(seed);
+    Pipe progress = make_pipe();
+    const pid_t child = fork();
+    if (child == 0) {
+      Store in(path, kNoQuota);
+      Model model;
+      store::Pin last;
+      for (int step = 0; step < 6; ++step) {
+        Dice dice(step);
+        in.put(checkpoint_record(cat(step)), last = change(in, model, last, dice));
+        write_all(progress.write.get(), "+", "a pipe");
+        in.erase(cat(step - 1));
+        write_all(progress.write.get(), "-", "a pipe");
+      }
+      _exit(0);
+    }
+    progress.write.reset();
+    Dice dice(seed);
+    int acknowledged = 0;
+    char mark = 0;
+    for (size_t left = dice.below(5); left > 0; --left) acknowledged += read(progress.read.get(), &mark, 1) > 0 ? 1 : 0;
+    std::this_thread::sleep_for(std::chrono::microseconds(dice.below(5000)));
+    kill(child, SIGKILL);
+    waitpid(child, nullptr, 0);
+    while (read(progress.read.get(), &mark, 1) > 0) ++acknowledged;
+
+    Store in(path, kNoQuota);
+    std::set<int> found;
+    for (const store::Record& record : in.records()) {
+      found.insert(std::stoi(record.id));
+      CHECK((contents(in, in.open(record.id).manifest) == model_after(std::stoi(record.id), scratch)));
+      in.erase(record.id);
+    }
+    const int last_added = (acknowledged + 1) / 2 - 1;
+    if (last_added >= 0) CHECK(found.contains(last_added));
+    if (acknowledged % 2 == 0) CHECK_FALSE(found.contains(last_added - 1));
+    CHECK(names_in(path + "/blobs").empty());
+  }
+}
+
+TEST_CASE("an archive with any byte changed or missing is refused and leaves nothing") {
+  const TempFolder folder;
+  Store from(folder / "from", kNoQuota);
+  Store to(folder / "to", kNoQuota);
+  Dice dice(3);
+  Model model;
+  const std::string whole = exported(from, {checkpoint_record("a"), change(from, model, nullptr, dice)});
+  for (int i = 0; i < 60; ++i) {
+    const size_t at = i < 15 ? i : i < 30 ? whole.size() - 1 - 2 * (i - 15) : dice.below(whole.size());
+    CAPTURE(at);
+    std::string flipped = whole;
+    flipped[at] = static_cast<char>(flipped[at] ^ (1 << dice.below(8)));
+    CHECK(error_of([&] { imported(to, flipped); }).code == Code::corrupt);
+    CHECK(error_of([&] { imported(to, whole.substr(0, at)); }).code == Code::corrupt);
+  }
+  CHECK(error_of([&] { imported(to, whole + "more"); }).code == Code::corrupt);
+  CHECK(names_in(folder / "to/blobs").empty());
+  CHECK((contents(to, imported(to, whole).manifest) == model));
+}
+
+TEST_CASE("a catalogue that is lost or newer or damaged stops the store and removes nothing") {
+  const TempFolder folder;
+  {
+    Store in(folder.path(), kNoQuota);
+    Dice dice(1);
+    Model model;
+    in.put(checkpoint_record("a"), change(in, model, nullptr, dice));
+  }
+  const std::string path = folder / "catalogue.db";
+  const auto objection = [&] { return refusal([&] { const Store in(folder.path(), kNoQuota); }); };
+  std::string newer = read_text(path);
+  newer.at(63) = 2;  // SQLite's user_version
+  write_text(path, newer);
+  CHECK_THAT(objection(), Contains("format 2") && Contains("upgrade"));
+  write_text(path, std::string(8192, 'x'));
+  CHECK_THAT(objection(), Contains("corrupt") && Contains("catalogue.db"));
+  unlink(path.c_str());
+  CHECK_THAT(objection(), Contains("lost catalogue.db"));
+  CHECK(names_in(folder / "blobs").size() == 1);
+}
+
+/// What the stored sample holds: a checkpoint with a file, its child, and a detached sandbox.
+Model fill_sample(Store& in, const std::string& scratch) {
+  Dice dice(2);
+  Model model;
+  write_text(scratch, "a root file system");
+  Draft base(in, Draft::Purpose::base);
+  base.copy_file(store::kRootRole, scratch);
+  const store::Pin first = change(in, model, base.finish(kHardware), dice);
+  in.put(checkpoint_record("cp-1"), first);
+  const store::Pin second = change(in, model, first, dice);
+  in.put(checkpoint_record("cp-2", "cp-1"), second);
+  in.put(
+      {.id = "sb-1", .kind = std::string(store::kSandbox), .expires_ms = 5, .context = {.terms = {{.detached = true}}}},
+      second);
+  return model;
+}
+
+TEST_CASE("the stored sample of format 1 opens whole") {
+  const TempFolder folder;
+  Store today(folder / "today", kNoQuota);
+  const Model expected = fill_sample(today, folder / "root");
+  std::filesystem::copy(SANDPOOL_SAMPLES "/format-1/store", folder / "sample",
+                        std::filesystem::copy_options::recursive);
+  Store sample(folder / "sample", kNoQuota);
+  CHECK(sample.open("cp-2").record.parent == "cp-1");
+  CHECK(sample.open("cp-2").record.owner == Owner{1000, "tenant"});
+  CHECK(sample.open("sb-1").record.context.terms.detached);
+  CHECK(sample.open("sb-1").record.expires_ms == 5);
+  for (const store::Entry& entry :
+       {sample.open("cp-2"), imported(sample, read_text(SANDPOOL_SAMPLES "/format-1/export.tar.zst"))}) {
+    CHECK((contents(sample, entry.manifest) == expected));
+    CHECK(read_text(sample.blobs().check_file(*entry.manifest, store::kRootRole)) == "a root file system");
+    CHECK(entry.record.name == "name of cp-2");
+    CHECK(entry.record.context.env.at("MODE") == "fast");
+    CHECK(vmm::misfit(entry.manifest->hardware.traits, kHardware.traits).empty());
+  }
+  CHECK(join(vmm::qemu::restore_arguments({"qemu", false}, {1, 256 * kMiB}), "\n") + "\n" ==
+        read_text(SANDPOOL_SAMPLES "/format-1/qemu-layout-1.txt"));
+}
+
+// Run by hand in an empty folder, once for each new format. A sample is never written again.
+TEST_CASE("write a sample of the present format", "[.sample]") {
+  const TempFolder folder;
+  Store in("store", kNoQuota);
+  fill_sample(in, folder / "root");
+  write_text("export.tar.zst", exported(in, in.open("cp-2")));
+  write_text("qemu-layout-1.txt", join(vmm::qemu::restore_arguments({"qemu", false}, {1, 256 * kMiB}), "\n") + "\n");
+  CHECK(unlink("store/reserve") == 0);
+}
+
+TEST_CASE("saved memory fits only the same VMM and a processor that can run it") {
+  const vmm::Traits saved{"firecracker", "kvm", "1.16", 1, "model\t: 1\nstepping\t: 1\nflags\t: fpu avx2\n", 3'000'000};
+  const auto misfit = [&](const std::function<void(vmm::Traits&, vmm::Traits&)>& alter) {
+    vmm::Traits then = saved;
+    vmm::Traits now = saved;
+    alter(then, now);
+    return vmm::misfit(then, now);
+  };
+  CHECK(misfit([](auto&, auto& now) { now.cpu = "model\t: 1\nstepping\t: 2\nflags\t: fpu sse avx2\n"; }).empty());
+  CHECK_THAT(misfit([](auto&, auto& now) { now.cpu = "model\t: 1\nflags\t: fpu\n"; }), Contains("avx2"));
+  CHECK_THAT(misfit([](auto&, auto& now) { now.cpu = "model\t: 2\nflags\t: fpu avx2\n"; }), Contains("another model"));
+  CHECK_THAT(misfit([](auto&, auto& now) { now.release = "1.17"; }), Contains("1.16") && Contains("1.17"));
+  CHECK_THAT(misfit([](auto& then, auto&) { then.layout = 2; }), Contains("newer sandpool"));
+  CHECK(misfit([](auto& then, auto& now) { now.cpu = then.isolation = now.isolation = "emulated"; }).empty());
+  CHECK_THAT(
+      misfit([](auto& then, auto& now) { then.isolation = now.isolation = "emulated", now.tsc_khz = 2'500'000; }),
+      Contains("3000 MHz"));
+}
+
+TEST_CASE("a dump of QEMU's devices in an unknown form is refused") {
+  for (const char* dump : {"", "QEVM", "something else"})
+    CHECK(error_of([&] { vmm::qemu::with_devices("QEVM", dump); }).code == Code::unsupported);
+}
+
+}  // namespace
+}  // namespace sandpool::testing

@@ -1,0 +1,31 @@
+// The files that a machine starts with: a snapshot's, or those for a boot. All of this blocks.
+#pragma once
+
+#include "vmm/process_machine.h"
+
+namespace sandpool::vmm {
+
+/// The parts of a folder that `Machine::save` wrote, as `Backend::load` takes them.
+Parts open_parts(const Backend& backend, const std::string& folder);
+
+/// Gives a machine that is to boot the blueprint's disk, or else an empty one.
+void add_boot_disk(const OwnedFolder& own, const Blueprint& blueprint);
+
+/// Each descriptor that it returns has a position of its own.
+class CloneFiles {
+ public:
+  CloneFiles(const Blueprint& blueprint, Parts parts);
+
+  /// Makes the clone's own scratch disk, if the snapshot has one, and tells the recipe of its memory and lane.
+  void add_to(ProcessMachine::Recipe& recipe, const OwnedFolder& own) const;
+  Fd root() const { return reopen(root_); }
+  /// Throws `corrupt` if there is none.
+  Fd part(std::string_view name) const;
+  const Parts& parts() const { return parts_; }
+
+ private:
+  Parts parts_;
+  Fd root_;
+};
+
+}  // namespace sandpool::vmm
