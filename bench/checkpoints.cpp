@@ -193,27 +193,34 @@ void forks(Report& report) {
   double clone_size = 0;
   const protocol::Value listed = client.call("list");
   for (const protocol::Value& one : listed["sandboxes"].items()) {
-    if (one["sandbox"].text() == source) continue;
     for (int i = 0; i < 3; ++i) time_to_output(client, one["sandbox"].text(), script("/bin/echo >/dev/null"));
+  }
+  // Only now, as a shared page counts as private while one process alone has touched it.
+  for (const protocol::Value& one : listed["sandboxes"].items()) {
+    if (one["sandbox"].text() == source) continue;
     (one["sandbox"].text() == clone ? clone_size : sizes.emplace_back()) =
         private_mib(static_cast<pid_t>(one["host_pid"].number()));
   }
   Report::figure("private memory of a pool's clone", clone_size, "MiB");
   Report::figure("that of the largest copy", sizes.percentile(100), "MiB");
   report.at_most("  over the clone's", sizes.percentile(100) / clone_size, "times", 1.2);
-  for (const std::string& copy : copies) client.release(copy);
 
-  Samples loaded;
+  const auto keep_busy = [&](std::span<const std::string> sandboxes) {
+    std::vector<Client::RequestId> spins;
+    for (const std::string& one : sandboxes) {
+      spins.push_back(client.submit(
+          "exec",
+          {{"sandbox", one}, {"argv", protocol::Array{"sh", "-c", "while :; do :; done"}}, {"timeout_ms", 1500}}));
+    }
+    for (const auto id : spins) client.wait(id);
+  };
+  Samples beside_two;
+  Samples beside_eight;
   Samples meanwhile;
   for (int round = 0; round < 5; ++round) {
-    settle(daemon, 2);
-    ping_during(daemon, loaded, [&] {
-      const Job spin = script("timeout 2 sh -c 'while :; do :; done'");
-      std::vector<Client::RequestId> spins;
-      for (const std::string& one : {source, clone})
-        spins.push_back(client.submit("exec", {{"sandbox", one}, {"argv", protocol::to_value(spin.argv)}}));
-      for (const auto id : spins) client.wait(id);
-    });
+    settle(daemon, 10);
+    ping_during(daemon, beside_two, [&] { keep_busy({copies.data(), 2}); });
+    ping_during(daemon, beside_eight, [&] { keep_busy(copies); });
     ping_during(daemon, meanwhile, [&] {
       time_to_output(client, source, kChange);
       const std::string latest = client.checkpoint(source).checkpoint;
@@ -222,9 +229,11 @@ void forks(Report& report) {
       client.call("delete_checkpoint", {{"checkpoint", latest}});
     });
   }
-  Report::figure("ping's p99 beside two busy sandboxes", loaded.percentile(99), "us");
-  Report::figure("beside checkpoints, forks, restores and deletions", meanwhile.percentile(99), "us");
-  report.at_most("  over the first", meanwhile.percentile(99) / loaded.percentile(99), "times", 3);
+  Report::figure("ping's p99 beside 2 busy sandboxes", beside_two.percentile(99), "us");
+  Report::figure("beside 8, as many as a fork makes", beside_eight.percentile(99), "us");
+  Report::figure("beside checkpoints, forks of 8, restores and deletions", meanwhile.percentile(99), "us");
+  Report::figure("  over that beside 2", meanwhile.percentile(99) / beside_two.percentile(99), "times");
+  report.at_most("  over that beside 8", meanwhile.percentile(99) / beside_eight.percentile(99), "times", 3);
 }
 
 }  // namespace sandpool::bench

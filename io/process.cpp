@@ -141,6 +141,15 @@ void yield_cpu(pid_t pid, bool yielding, bool family) {
   }
 }
 
+void wake_promptly() {
+  constexpr uint64_t kResetOnFork = 1;
+  Scheduling wanted = usual_scheduling();
+  wanted.flags = kResetOnFork;
+  wanted.slice_ns = kYielding.slice_ns;
+  // That flag would also take a raised priority from its children, and an operator's own policy is left alone.
+  if (wanted.nice >= 0 && sched_getscheduler(0) == SCHED_OTHER) wanted.apply_to(0);
+}
+
 bool has_own_filter(pid_t pid) {
   const auto filters = [](const std::string& thread) {
     constexpr std::string_view kField = "Seccomp_filters:";

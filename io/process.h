@@ -31,6 +31,10 @@ std::string yield_problem();
 /// For all threads of a child, or of its whole family.
 void yield_cpu(pid_t pid, bool yielding, bool family = false);
 
+/// The calling thread works in short spells, so Linux 6.12 and later let it go first when it wakes. It gains no share
+/// of the CPU by that, and nothing that it starts inherits it.
+void wake_promptly();
+
 /// Whether any of its threads has a seccomp filter beyond those that it inherited from this process.
 bool has_own_filter(pid_t pid);
 

@@ -167,6 +167,7 @@ void serve(const Config& config, const vmm::Choices& backends, Fd signals) {
   const io::Watch watch(loop, std::move(signals), [&] {
     if (read_signal(watch.fd())) server.shut_down();
   });
+  io::wake_promptly();
   loop.run_until([&] { return server.finished(); });
   log::info("stopped");
 }
