@@ -1,8 +1,12 @@
 #include "guest/events.h"
 
+#include <fcntl.h>
+#include <sys/epoll.h>
+#include <unistd.h>
 #include <uv.h>
 
 #include <memory>
+#include <span>
 #include <vector>
 
 #include "core/error.h"
@@ -95,6 +99,18 @@ void in_background(Task work, Task done) {
   uv_queue_work(
       uv_default_loop(), &job->uv, [](uv_work_t* uv) { static_cast<Job*>(uv->data)->work(); },
       [](uv_work_t* uv, int /*status*/) { std::unique_ptr<Job>(static_cast<Job*>(uv->data))->done(); });
+}
+
+// uv_loop_fork would also replace a descriptor that the worker threads write to.
+void renew_watches() {
+  const uv_loop_t& loop = *uv_default_loop();
+  const Fd fresh(check(epoll_create1(EPOLL_CLOEXEC), "cannot make an epoll set"));
+  for (const uv__io_t* watch : std::span(loop.watchers, loop.nwatchers)) {
+    if (watch == nullptr || watch->events == 0) continue;
+    epoll_event wanted{.events = watch->events, .data = {.fd = watch->fd}};
+    check(epoll_ctl(fresh.get(), EPOLL_CTL_ADD, watch->fd, &wanted), "cannot watch a descriptor");
+  }
+  check(dup3(fresh.get(), loop.backend_fd, O_CLOEXEC), "cannot replace the epoll set");
 }
 
 void run_loop() {

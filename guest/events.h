@@ -48,6 +48,9 @@ class Timer {
 void defer(Task task);
 /// Runs `work`, which must not throw, on another thread, then `done` on the loop.
 void in_background(Task work, Task done);
+/// Moves all watches to a new epoll set. gVisor's restore can bring back entries that had been removed, which then stay
+/// ready for ever.
+void renew_watches();
 void run_loop();
 
 }  // namespace sandpool::guest

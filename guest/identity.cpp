@@ -76,6 +76,8 @@ void add_identity_ops(Calls& calls, const Surroundings& surroundings) {
     if (own_kernel) {
       set_clock(init.time_ns);
       reseed(init.entropy.data);
+    } else {
+      renew_watches();
     }
     if (std::exchange(name, init.hostname) != init.hostname) write_identity(name, random_bytes(32));
     return protocol::Empty{};

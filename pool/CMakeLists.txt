@@ -11,5 +11,6 @@ target_link_libraries(sandpool_store PUBLIC sandpool_vmm
 add_library(sandpool_pool STATIC agent.cpp cache.cpp demand.cpp meter.cpp image.cpp leases.cpp pool.cpp sandbox.cpp
                                  sources.cpp state.cpp templates.cpp upload.cpp
                                  checkpoints/branching.cpp checkpoints/capturer.cpp checkpoints/loader.cpp
-                                 checkpoints/parking.cpp checkpoints/promotions.cpp checkpoints/shelf.cpp)
+                                 checkpoints/parking.cpp checkpoints/promotions.cpp checkpoints/shelf.cpp
+                                 checkpoints/starter.cpp)
 target_link_libraries(sandpool_pool PUBLIC sandpool_store PRIVATE PkgConfig::ARCHIVE PkgConfig::XXHASH)

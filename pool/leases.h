@@ -33,6 +33,8 @@ struct Lease {
   bool paused = false;
   bool saved = false;  ///< It is paused, and the store has its present state.
   TimePoint last_used;
+  TimePoint stays_until;  ///< In memory, as moving it has failed.
+  std::unique_ptr<std::pair<TimePoint, Error>> failed_wake;
   std::unique_ptr<io::Gate> turns;
   std::weak_ptr<void> hold;
 

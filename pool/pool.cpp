@@ -23,7 +23,7 @@ void add_traffic(io::Channel::Counters& total, const Sandbox& sandbox) {
 Pool::Pool(io::Loop& loop, const Config& config, const vmm::Choices& backends, std::string folder)
     : loop_(loop),
       config_(config),
-      backends_(backends),
+
       folder_(std::move(folder)),
       state_(config.limits.parallel_starts > 0 ? config.limits.parallel_starts : io::usable_cores(),
              config.limits.queue),
@@ -121,12 +121,22 @@ void Pool::acquire(size_t pool, WaiterId waiter, std::optional<Millis> wait, OnG
   settle();
 }
 
-void Pool::place(WaiterId waiter, Placement placement, OnGrant done) {
+void Pool::reserve(size_t pool, WaiterId waiter, std::optional<Millis> wait, SlotId replaces, OnGrant done) {
   const TimePoint now = Clock::now();
-  state_.place(home_of(placement.owner, placement.settings->name), waiter, placement.wait.value_or(config_.limits.wait),
-               placement.replaces, now);
-  waiters_.emplace(waiter, Waiter{std::move(done), now, std::move(placement)});
+  state_.place(pool, waiter, wait.value_or(config_.limits.wait),
+               slots_.contains(replaces) && slots_.at(replaces).pool == pool, now);
+  waiters_.emplace(waiter, Waiter{std::move(done), now});
   settle();
+}
+
+void Pool::start_in(Grant room, const std::string& id, std::shared_ptr<const TemplateConfig> settings,
+                    const Template& from, OnGrant done) {
+  const SlotId slot = room.take();
+  if (!state_.is_restoring(slot)) return done(Slot().ending);
+  launch(state_.pool_of(slot), slot, id, from);
+  slots_.at(slot).settings = std::move(settings);
+  waiters_.emplace(slots_.at(slot).placed_for = new_waiter(), Waiter{std::move(done), Clock::now()});
+  start(slot);
 }
 
 // Refill takes system calls and wakes threads, and a caller who has a sandbox should not wait for that.
@@ -145,8 +155,8 @@ void Pool::cancel(WaiterId waiter) {
 
 void Pool::release(SlotId slot, const Error& why) {
   const auto found = slots_.find(slot);
-  if (found == slots_.end() || !std::exchange(found->second.leased, false)) return;
-  found->second.ending = why;
+  if (found == slots_.end() ? !state_.is_restoring(slot) : !std::exchange(found->second.leased, false)) return;
+  if (found != slots_.end()) found->second.ending = why;
   state_.release(slot);
   settle();
 }
@@ -193,7 +203,8 @@ void Pool::perform(const Action& action) {
       yield_cpu(slot, true);
       return start(slot);
     case Action::Kind::place:
-      return start_placed(action);
+      if (const auto waiter = waiters_.extract(action.waiter)) return waiter.mapped().done(Grant(*this, slot, false));
+      return state_.release(slot);
     case Action::Kind::prime: {
       priming_[slot] = false;
       // A tenant may have removed anything from the checkpoint behind a template of its own.
@@ -234,19 +245,6 @@ void Pool::launch(size_t pool, SlotId slot, const std::string& id, const Templat
 void Pool::start(SlotId slot) {
   slots_.at(slot).started = Clock::now();
   slots_.at(slot).sandbox->start(config_.batching);
-}
-
-void Pool::start_placed(const Action& action) {
-  const auto waiter = waiters_.find(action.waiter);
-  if (waiter == waiters_.end()) {  // an earlier action's callback cancelled it
-    state_.release(action.slot);
-    return;
-  }
-  const Placement placement = std::exchange(waiter->second.placement, std::nullopt).value();
-  launch(action.pool, action.slot, placement.id, placement.from);
-  slots_.at(action.slot).settings = placement.settings;
-  slots_.at(action.slot).placed_for = action.waiter;
-  start(action.slot);
 }
 
 void Pool::grant(SlotId slot, WaiterId waiter, bool hit) {

@@ -17,7 +17,7 @@ class Pool {
   /// Refill and teardown yield the CPU for this long, and up to a `Meter::kInterval` more, so they cannot starve.
   static constexpr Millis kLongestYield{1000};
 
-  /// A leased sandbox that nobody holds yet. It is released unless it is taken.
+  /// A leased sandbox that nobody holds yet, or room for one. It is given up unless it is taken.
   class Grant {
    public:
     Grant(Pool& pool, SlotId slot, bool warm) : pool_(pool), slot_(slot), warm_(warm) {}
@@ -34,16 +34,6 @@ class Pool {
     bool warm_;
   };
   using OnGrant = std::function<void(Result<Grant>)>;
-
-  /// A sandbox from a snapshot of its own. It counts in its template's pool, or in the first if that has gone.
-  struct Placement {
-    std::string id;
-    Owner owner;
-    std::shared_ptr<const TemplateConfig> settings;
-    Template from;
-    std::optional<Millis> wait;
-    bool replaces = false;
-  };
 
   struct Slot {
     size_t pool = 0;
@@ -72,11 +62,13 @@ class Pool {
   void add_template(Source source);
   /// Its sandboxes that are leased go on.
   void retire_template(size_t pool);
+  size_t retired_templates() const { return state_.retired_pools(); }
+  /// Where a sandbox from saved state counts: in its template's pool, or in the first if that has gone.
   size_t home_of(const Owner& owner, const std::string& template_name) const {
     return sources_.lookup(owner, template_name).value_or(0);
   }
 
-  const vmm::Backend& weakest_backend() const { return vmm::weakest(backends_); }
+  uint32_t parallel_starts() const { return state_.parallel_starts(); }
   std::vector<Report> reports(const Owner& owner) const;
   Timings& timings(size_t pool) { return sources_[pool].timings; }
   uint64_t memory_budget() const { return memory_budget_; }
@@ -90,7 +82,10 @@ class Pool {
   WaiterId new_waiter() { return ++last_waiter_; }
   // `done` may run before these return.
   void acquire(size_t pool, WaiterId waiter, std::optional<Millis> wait, OnGrant done);
-  void place(WaiterId waiter, Placement placement, OnGrant done);
+  /// Room for a sandbox from a snapshot of its own. It needs none if it `replaces` a machine of the same pool.
+  void reserve(size_t pool, WaiterId waiter, std::optional<Millis> wait, SlotId replaces, OnGrant done);
+  void start_in(Grant room, const std::string& id, std::shared_ptr<const TemplateConfig> settings, const Template& from,
+                OnGrant done);
   void cancel(WaiterId waiter);
   /// Destroys the sandbox if it is still leased, and fails its open calls with `why`.
   void release(SlotId slot, const Error& why);
@@ -106,7 +101,6 @@ class Pool {
   struct Waiter {
     OnGrant done;
     TimePoint since;
-    std::optional<Placement> placement;
   };
 
   void on_template_outcome(size_t pool);
@@ -115,7 +109,7 @@ class Pool {
   void perform(const Action& action);
   void launch(size_t pool, SlotId slot, const std::string& id, const Template& from);
   void start(SlotId slot);
-  void start_placed(const Action& action);
+
   void grant(SlotId slot, WaiterId waiter, bool hit);
   void on_restored(SlotId slot);
   void on_primed(SlotId slot);
@@ -129,7 +123,7 @@ class Pool {
 
   io::Loop& loop_;
   const Config& config_;
-  const vmm::Choices& backends_;
+
   std::string folder_;
   PoolState state_;
   bool draining_ = false;

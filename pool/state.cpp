@@ -76,7 +76,6 @@ void PoolState::acquire(size_t pool, WaiterId waiter, Millis wait, TimePoint now
   ++wanted.counts.waiting;
 }
 
-// A caller for whom there is room waits only for a turn to start, which neither its patience nor the queue limits.
 void PoolState::place(size_t pool, WaiterId waiter, Millis wait, bool replaces, TimePoint now) {
   Pool& wanted = pools_.at(pool);
   const PoolCounts& counts = wanted.counts;
@@ -84,7 +83,7 @@ void PoolState::place(size_t pool, WaiterId waiter, Millis wait, bool replaces, 
       replaces ||
       counts.in(Phase::leased) + counts.in(Phase::restoring) + counts.waiting + counts.placing < counts.sizes.max;
   if ((draining_ || !has_room) && !may_queue(pool, waiter)) return;
-  const TimePoint deadline = now + (has_room ? kLongestDuration : wait);
+  const TimePoint deadline = now + wait;
   waiters_.emplace(waiter, Waiter{pool, wait, deadline, replaces});
   deadlines_.emplace(deadline, waiter);
   wanted.placements.insert(waiter);
@@ -144,13 +143,14 @@ void PoolState::measured(size_t pool, Millis refill, uint64_t memory) {
 
 void PoolState::drain() {
   draining_ = true;
-  while (!deadlines_.empty()) refuse(deadlines_.begin()->second, shutting_down());
+  while (!waiters_.empty()) refuse(WaiterId{waiters_.begin()->first}, shutting_down());
   for (const auto& [id, slot] : slots_) {
     if (slot.phase != Phase::leased) stop(id);
   }
 }
 
 void PoolState::advance(TimePoint now) {
+  for (size_t i = 0; i < pools_.size(); ++i) serve_placements(i);
   while (!deadlines_.empty() && deadlines_.begin()->first <= now) {
     const WaiterId id = deadlines_.begin()->second;
     const Waiter waiter = waiters_.at(id);
@@ -162,9 +162,6 @@ void PoolState::advance(TimePoint now) {
   size_reserves(now);
   uint32_t starting = 0;
   uint32_t priming = 0;
-  uint32_t restoring = 0;
-  for (const Pool& pool : pools_) restoring += pool.counts.in(Phase::restoring);
-  for (size_t i = 0; i < pools_.size(); ++i) serve_placements(i, restoring);
   for (Pool& pool : pools_) {
     if (pool.resting_until && *pool.resting_until <= now) pool.resting_until.reset();
     if (pool.refill_at && (*pool.refill_at <= now || pool.warm.empty())) pool.refill_at.reset();
@@ -172,50 +169,63 @@ void PoolState::advance(TimePoint now) {
     priming += pool.counts.in(Phase::priming);
   }
   for (; starting < parallel_starts_ && !draining_; ++starting) {
-    const auto pool = neediest_pool(starting + priming + restoring < parallel_starts_);
+    const auto pool = neediest_pool(starting + priming < parallel_starts_);
     if (!pool) break;
     const SlotId slot = pools_[*pool].spares.empty() ? launch(*pool) : pools_[*pool].spares.front();
     move(slot, Phase::starting);
     actions_.push_back({Kind::start, *pool, slot});
   }
   // Spares come last of all.
-  for (size_t i = 0; i < pools_.size() && starting + priming + restoring == 0 && !draining_; ++i) {
+  for (size_t i = 0; i < pools_.size() && starting + priming == 0 && !draining_; ++i) {
     const Pool& pool = pools_[i];
     const PoolCounts& counts = pool.counts;
-    if (!counts.ready || pool.resting_until || pool.refill_at || counts.placing > 0) continue;
+    if (!counts.ready || pool.resting_until || pool.refill_at || counts.placing + counts.in(Phase::restoring) > 0)
+      continue;
     while (pool.spares.size() < counts.sizes.spare && counts.total() < counts.sizes.max) launch(i);
   }
 }
 
-void PoolState::serve_placements(size_t index, uint32_t& restoring) {
+void PoolState::serve_placements(size_t index) {
   Pool& pool = pools_[index];
   PoolCounts& counts = pool.counts;
-  for (auto next = pool.placements.begin(); next != pool.placements.end() && restoring < parallel_starts_;) {
-    const WaiterId waiter = *next++;
-    // Room is kept for those who came earlier for a sandbox of the template, and have none on its way.
-    const auto earlier = static_cast<uint32_t>(std::distance(pool.queue.begin(), pool.queue.lower_bound(waiter)));
-    const uint32_t owed = earlier - std::min(earlier, counts.on_the_way());
-    if (!waiters_.at(waiter).replaces && counts.total() + owed >= counts.sizes.max) {
-      if (owed == 0) make_room(index);
+  uint32_t promised = 0;
+  for (auto next = pool.placements.begin(); next != pool.placements.end();) {
+    const WaiterId id = *next++;
+    const Waiter waiter = waiters_.at(id);
+    // Room is kept for those who came earlier for a sandbox of the template.
+    const auto earlier = static_cast<uint32_t>(std::distance(pool.queue.begin(), pool.queue.lower_bound(id)));
+    const auto taken = [&] { return counts.total() + promised + earlier - std::min(earlier, counts.on_the_way()); };
+    const auto is_coming = [&] { return taken() - counts.in(Phase::stopping) < counts.sizes.max; };
+    if (!waiter.replaces && taken() >= counts.sizes.max) {
+      while (!is_coming() && make_room(index, earlier)) {
+      }
+      if (!is_coming()) continue;
+      deadlines_.erase({waiter.deadline, id});  // it waits only for machines to end, and no later caller can pass it
+      ++promised;
       continue;
     }
-    cancel(waiter);
+    cancel(id);
     slots_.emplace(++last_slot_, Slot{index, Phase::restoring});
     ++counts.phases.at(static_cast<size_t>(Phase::restoring));
-    ++restoring;
-    actions_.push_back({Kind::place, index, last_slot_, waiter});
+    actions_.push_back({Kind::place, index, last_slot_, id});
   }
 }
 
-void PoolState::make_room(size_t index) {
-  const Pool& pool = pools_[index];
-  if (pool.counts.in(Phase::stopping) > 0) return;
-  if (!pool.spares.empty()) return stop(pool.spares.front());
-  if (!pool.warm.empty()) return stop(pool.warm.front());
-  if (pool.counts.in(Phase::priming) <= pool.counts.waiting) return;
-  stop(std::ranges::find_if(slots_, [&](const auto& slot) {
-         return slot.second.pool == index && slot.second.phase == Phase::priming;
-       })->first);
+bool PoolState::make_room(size_t index, uint32_t earlier_callers) {
+  const PoolCounts& counts = pools_[index].counts;
+  for (const Phase phase : {Phase::spare, Phase::starting, Phase::priming, Phase::warm}) {
+    const bool on_the_way = phase == Phase::starting || phase == Phase::priming;
+    if (counts.in(phase) == 0 || (on_the_way && counts.on_the_way() <= earlier_callers)) continue;
+    stop(std::ranges::find_if(slots_, [&](const auto& slot) {
+           return slot.second.pool == index && slot.second.phase == phase;
+         })->first);
+    return true;
+  }
+  return false;
+}
+
+size_t PoolState::retired_pools() const {
+  return std::ranges::count_if(pools_, [](const Pool& pool) { return pool.retired && pool.counts.total() > 0; });
 }
 
 SlotId PoolState::launch(size_t pool) {

@@ -25,7 +25,7 @@ using WaiterId = uint64_t;
 enum class Phase { starting, priming, warm, leased, stopping, spare, restoring };
 
 struct Action {
-  /// `launch` makes a machine, and `start` loads a guest into one. `place` does both, for a waiter of its own.
+  /// `launch` makes a machine, and `start` loads a guest into one. `place` gives a waiter room for one of its own.
   enum class Kind { launch, start, place, prime, grant, refuse, stop };
   Kind kind;
   size_t pool = 0;
@@ -115,6 +115,11 @@ class PoolState {
   std::optional<Millis> refill_time(size_t pool) const { return pools_.at(pool).demand.refill_time(); }
   Phase phase(SlotId slot) const { return slots_.at(slot).phase; }
   bool refilling() const;
+  uint32_t parallel_starts() const { return parallel_starts_; }
+  size_t pool_of(SlotId slot) const { return slots_.at(slot).pool; }
+  bool is_restoring(SlotId slot) const { return slots_.contains(slot) && phase(slot) == Phase::restoring; }
+  /// Those that still have machines.
+  size_t retired_pools() const;
   size_t machines() const { return slots_.size(); }
 
  private:
@@ -144,8 +149,9 @@ class PoolState {
 
   void size_reserves(TimePoint now);
   bool may_queue(size_t pool, WaiterId waiter);
-  void serve_placements(size_t pool, uint32_t& restoring);
-  void make_room(size_t pool);
+  void serve_placements(size_t pool);
+  /// Stops a machine that no caller counts on, if there is one.
+  bool make_room(size_t pool, uint32_t earlier_callers);
   SlotId launch(size_t pool);
   void move(SlotId slot, Phase phase);
   void stop(SlotId slot);

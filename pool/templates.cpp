@@ -1,5 +1,7 @@
 #include "pool/templates.h"
 
+#include <fcntl.h>
+
 #include "core/text.h"
 #include "pool/image.h"
 #include "pool/sandbox.h"
@@ -126,14 +128,14 @@ Template prepare_template(const std::string& cache_dir, const TemplateConfig& se
   });
   store::Seed seed{saved.build_id,
                    {backend->traits(), blueprint.vcpus, blueprint.memory, blueprint.disk},
-                   saved.folder + kPartsIn,
-                   {{store::kRootRole, blueprint.root}}};
+                   vmm::open_parts(saved.folder + kPartsIn)};
+  seed.files.emplace(store::kRootRole, open_file(blueprint.root, O_RDONLY));
   if (backend->has_own_kernel()) {
-    seed.files[store::kKernelRole] = blueprint.kernel;
-    seed.files[store::kInitramfsRole] = saved.folder + "/initramfs";
+    seed.files.emplace(store::kKernelRole, open_file(blueprint.kernel, O_RDONLY));
+    seed.files.emplace(store::kInitramfsRole, open_file(saved.folder + "/initramfs", O_RDONLY));
   }
-  return {backend->load(blueprint, vmm::open_parts(*backend, seed.parts_folder)),
-          std::make_shared<Origin>(Origin{backend, nullptr, seed}),
+  auto snapshot = backend->load(blueprint, vmm::loadable(*backend, seed.parts));
+  return {std::move(snapshot), std::make_shared<Origin>(Origin{backend, nullptr, std::move(seed)}),
           std::make_shared<std::pair<CacheEntry, CacheEntry>>(std::move(image), std::move(saved))};
 }
 

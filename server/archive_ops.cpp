@@ -183,9 +183,10 @@ void import_checkpoint(Request& request, Services& services) {
   auto arguments = request.parse<protocol::Import>();
   validate(arguments);
   // A VMM trusts a saved state as it trusts its own options, and some name the host's files in it.
-  if (request.owner().uid != 0 && request.owner().uid != geteuid())
+  if ((request.owner().uid != 0 && request.owner().uid != geteuid()) || !request.owner().tenant.empty())
     throw Failure(Code::permission_denied,
-                  "only root and the daemon's own user may import a checkpoint, as it is trusted like a program");
+                  "only root and the daemon's own user may import a checkpoint, and for no tenant, as it is trusted "
+                  "like a program");
   services.shelf.require_room(request.owner(), store::kCheckpoint, arguments.name.value_or(""));
   request.open_input(std::move(arguments.data.data), arguments.stream);
   request.start<Import>(services).begin(arguments);

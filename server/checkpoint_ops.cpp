@@ -72,14 +72,14 @@ void fork_sandbox(Request& request, Services& services) {
 
 void pause_sandbox(Request& request, Services& services) {
   answer_with(request, services.parking.pause(request.owner(), request.parse<InSandbox<protocol::Empty>>().sandbox),
-              [](bool saved) {
-                return Map{{"saved", saved}};
+              [](const std::string& why) {
+                return Map{{"saved", why.empty()}, {"why_not", why.empty() ? protocol::Value() : why}};
               });
 }
 
 void resume_sandbox(Request& request, Services& services) {
   const auto arguments = request.parse<InSandbox<protocol::Resume>>();
-  answer_with(request, services.parking.wake(request.owner(), arguments.sandbox, arguments));
+  answer_with(request, services.parking.wake(request.owner(), arguments.sandbox, protocol::Resume(arguments)));
 }
 
 void list_checkpoints(Request& request, Services& services) {

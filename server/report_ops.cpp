@@ -1,6 +1,8 @@
 // `list` and `stats`.
 #include <unistd.h>
 
+#include <algorithm>
+
 #include "server/ops.h"
 
 namespace sandpool::server {
@@ -83,7 +85,11 @@ void list(Request& request, Services& services) {
 void stats(Request& request, Services& services) {
   request.parse<protocol::Empty>();
   protocol::Array pools;
-  for (const pool::Pool::Report& report : services.pool.reports(request.owner())) pools.emplace_back(summarise(report));
+  const std::vector<pool::Pool::Report> reports = services.pool.reports(request.owner());
+  const pool::Source& weakest = *std::ranges::min(reports, {}, [](const auto& report) {
+                                   return vmm::strength_of(report.source->isolation);
+                                 }).source;
+  for (const pool::Pool::Report& report : reports) pools.emplace_back(summarise(report));
   const auto usage = services.shelf.store().usage();
   const Map store{{"checkpoints", services.shelf.count(pool::store::kCheckpoint)},
                   {"sandboxes", services.shelf.count(pool::store::kSandbox)},
@@ -93,8 +99,8 @@ void stats(Request& request, Services& services) {
                   {"memory_bytes", services.loader.shared_bytes()}};
   request.reply({{"pools", std::move(pools)},
                  {"store", store},
-                 {"backend", services.pool.weakest_backend().name()},
-                 {"isolation", services.pool.weakest_backend().isolation()},
+                 {"backend", weakest.settings->backend},
+                 {"isolation", weakest.isolation},
                  {"batching", services.config.batching},
                  {"connections", services.connections},
                  {"memory_budget_bytes", services.pool.memory_budget()},

@@ -33,6 +33,7 @@ class Server {
   pool::Pool pool_;
   pool::Leases leases_;
   pool::Capturer capturer_;
+  pool::Starter starter_;
   pool::Means means_;
   pool::Branching branching_;
   pool::Parking parking_;

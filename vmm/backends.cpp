@@ -53,6 +53,22 @@ const std::string& name_for(const Config& config, const TemplateConfig& settings
   return settings.backend.empty() ? config.backend : settings.backend;
 }
 
+void require_isolation(const Config& config, const TemplateConfig& settings, const Backend& backend) {
+  const std::vector<std::string>& allowed = config.require_isolation;
+  if (is_allowed(config, backend)) return;
+  std::vector<std::string> remedies;
+  if (std::ranges::count(allowed, "gvisor") > 0) remedies.emplace_back("set backend = \"gvisor\"");
+  if (std::ranges::count(allowed, "kvm") > 0) {
+    const std::string reason = reason_to_emulate(config);
+    remedies.push_back(reason.empty() ? "set backend = \"auto\"" : cat("get KVM (", reason, ")"));
+  }
+  remedies.emplace_back("allow this isolation");
+  throw Failure(
+      Code::unsupported,
+      cat("template ", settings.name, " would run on ", backend.name(), " with the isolation ", backend.isolation(),
+          ", and require_isolation allows only ", join(allowed, ", "), "; ", join(remedies, ", or ")));
+}
+
 Finding examine(const Config& config, const Kind& kind, bool needed) {
   try {
     const auto backend = kind.make(config);
@@ -79,19 +95,12 @@ Choice choose_backend(const Config& config, const std::string& name) {
   return name == "auto" ? choose_automatically(config) : Choice{kind_named(name).make(config), ""};
 }
 
-void require_isolation(const Config& config, std::string_view what, const Backend& backend) {
-  const std::vector<std::string>& allowed = config.require_isolation;
-  if (allowed.empty() || std::ranges::count(allowed, backend.isolation()) > 0) return;
-  std::vector<std::string> remedies;
-  if (std::ranges::count(allowed, "gvisor") > 0) remedies.emplace_back("set backend = \"gvisor\"");
-  if (std::ranges::count(allowed, "kvm") > 0) {
-    const std::string reason = reason_to_emulate(config);
-    remedies.push_back(reason.empty() ? "set backend = \"auto\"" : cat("get KVM (", reason, ")"));
-  }
-  remedies.emplace_back("allow this isolation");
-  throw Failure(Code::unsupported,
-                cat(what, " would run on ", backend.name(), " with the isolation ", backend.isolation(),
-                    ", and require_isolation allows only ", join(allowed, ", "), "; ", join(remedies, ", or ")));
+bool is_allowed(const Config& config, const Backend& backend) {
+  return config.require_isolation.empty() || std::ranges::count(config.require_isolation, backend.isolation()) > 0;
+}
+
+size_t strength_of(std::string_view isolation) {
+  return std::ranges::find(kWeakestFirst, isolation) - kWeakestFirst.begin();
 }
 
 Choices choose_backends(const Config& config) {
@@ -100,13 +109,13 @@ Choices choose_backends(const Config& config) {
   for (const TemplateConfig& settings : config.templates) {
     const std::string& name = name_for(config, settings);
     if (!by_name.contains(name)) by_name.emplace(name, choose_backend(config, name));
-    require_isolation(config, "template " + settings.name, *choices.emplace_back(by_name.at(name)).backend);
+    require_isolation(config, settings, *choices.emplace_back(by_name.at(name)).backend);
   }
   return choices;
 }
 
 const Backend& weakest(const Choices& choices) {
-  const auto rank = [](const Choice& choice) { return std::ranges::find(kWeakestFirst, choice.backend->isolation()); };
+  const auto rank = [](const Choice& choice) { return strength_of(choice.backend->isolation()); };
   return *std::ranges::min_element(choices, {}, rank)->backend;
 }
 

@@ -14,8 +14,10 @@ struct Choice {
 /// `name` may be `auto`. Throws a Failure that says what the host lacks.
 Choice choose_backend(const Config& config, const std::string& name);
 
-/// Throws unless the configuration allows its isolation. `what` would run on it.
-void require_isolation(const Config& config, std::string_view what, const Backend& backend);
+/// By `require_isolation`.
+bool is_allowed(const Config& config, const Backend& backend);
+/// The least for that which isolates least.
+size_t strength_of(std::string_view isolation);
 
 /// One for each template, in their order. Also throws if an isolation is not among those required.
 using Choices = std::vector<Choice>;

@@ -17,16 +17,20 @@ void clone_disk(const Fd& from, const OwnedFolder& own) {
 
 }  // namespace
 
-Parts open_parts(const Backend& backend, const std::string& folder) {
+Parts open_parts(const std::string& folder) {
   Parts parts;
-  for (const auto& entry : std::filesystem::directory_iterator(folder)) {
-    const std::string name = entry.path().filename();
-    Fd& file = parts[name] = open_file(entry.path(), O_RDONLY);
+  for (const auto& entry : std::filesystem::directory_iterator(folder))
+    parts[entry.path().filename()] = open_file(entry.path(), O_RDONLY);
+  return parts;
+}
+
+Parts loadable(const Backend& backend, const Parts& files) {
+  Parts parts;
+  for (const auto& [name, file] : files) {
+    const Fd& part = parts[name] = backend.keeps_in_memory(name) ? memory_file(name) : reopen(file);
     if (!backend.keeps_in_memory(name)) continue;
-    Fd copy = memory_file(name);
-    copy_sparse(file, copy, "a copy in memory of " + entry.path().string());
-    seal(copy);
-    file = std::move(copy);
+    copy_sparse(file, part, "a copy in memory of a template's " + name);
+    seal(part);
   }
   return parts;
 }

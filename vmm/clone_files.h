@@ -5,8 +5,10 @@
 
 namespace sandpool::vmm {
 
-/// The parts of a folder that `Machine::save` wrote, as `Backend::load` takes them.
-Parts open_parts(const Backend& backend, const std::string& folder);
+/// Those that `Machine::save` wrote there.
+Parts open_parts(const std::string& folder);
+/// As `Backend::load` takes them.
+Parts loadable(const Backend& backend, const Parts& files);
 
 /// Gives a machine that is to boot the blueprint's disk, or else an empty one.
 void add_boot_disk(const OwnedFolder& own, const Blueprint& blueprint);

@@ -138,7 +138,7 @@ int pause_sandbox(const Options& options) {
   if (options.json) {
     print_json(result);
   } else if (!result["saved"].flag()) {
-    warn("it is paused in memory only: it is not detached, or else the daemon's log says why it could not be saved");
+    warn("it is paused in memory only, as " + result["why_not"].text());
   }
   return 0;
 }

@@ -29,7 +29,7 @@ io::Future<Branching::Taken> Branching::checkpoint(Owner owner, protocol::InSand
                                  {"sandbox", request.sandbox},
                                  {"bytes", entry.record.bytes},
                                  {"pause_us", captured.pause.count()}});
-  means_.loader.prefetch(entry);
+  means_.loader.prefetch(entry.record);
   co_return Taken{entry.record, captured.pause};
 }
 
@@ -40,20 +40,20 @@ io::Future<std::string> Branching::restore(Owner owner, protocol::InSandbox<prot
   const Leases::Turn turn = co_await leases.turn(owner, id, true);
   const store::Entry entry =
       co_await means_.shelf.open(means_.shelf.find(owner, store::kCheckpoint, request.checkpoint));
-  Pool::Placement placement{id, owner, settings_of(entry.record, false), {}, request.wait};
-  placement.from = co_await means_.loader.load(entry, request.from_disk);
-  placement.replaces = leases.find(owner, id).slot != 0;
-  Pool::Grant grant = co_await means_.place(means_.pool.new_waiter(), placement, entry.record.title());
-  if (leases.find(owner, id).saved) co_await means_.shelf.erase(id);
-
+  Pool::Grant room =
+      co_await means_.starter.room(means_.pool.new_waiter(), entry.record, request.wait, leases.find(owner, id).slot);
+  const Template from = co_await means_.loader.load(entry, request.from_disk);
+  const auto settings = settings_of(entry.record, false);
+  auto starting = means_.starter.start(std::move(room), id, settings, from, entry.record.title());
+  Pool::Grant grant = co_await starting;
+  auto swapping =
+      means_.take_over(owner, id, std::move(grant),
+                       {Code::interrupted, cat("sandbox ", id, " was rolled back to ", entry.record.title(),
+                                               ", which ended this request; send it again if it is still wanted")});
+  co_await swapping;
   Lease& lease = leases.find(owner, id);
-  lease.saved = false;
   lease.parent = entry.record.id;
-  const std::string isolation(placement.from.origin->backend->isolation());
-  leases.attach(lease, std::move(grant),
-                {Code::interrupted, cat("sandbox ", id, " was rolled back to ", entry.record.title(),
-                                        ", which ended this request; send it again if it is still wanted")});
-  co_return isolation;
+  co_return lease.isolation;
 }
 
 io::Future<protocol::Forked> Branching::fork(Owner owner, protocol::InSandbox<protocol::Fork> request) {
@@ -65,7 +65,7 @@ io::Future<protocol::Forked> Branching::fork(Owner owner, protocol::InSandbox<pr
   const std::string parent = leases.find(owner, id).parent;
   const TemplateConfig& home = *means_.pool.sources()[means_.pool.home_of(owner, settings->name)].settings;
   if (request.count + (leases.find(owner, id).slot != 0 ? 1 : 0) > home.max) {
-    throw Failure(Code::overloaded,
+    throw Failure(Code::bad_request,
                   cat("template ", home.name, " has a max of ", home.max, ", which leaves no room for ", request.count,
                       " copies; fork fewer, or raise max"));
   }
@@ -73,21 +73,35 @@ io::Future<protocol::Forked> Branching::fork(Owner owner, protocol::InSandbox<pr
   const Capturer::Captured captured = co_await state_of(leases.find(owner, id));
   entry.manifest = captured.manifest;
   turn = {};
-  const Template from = co_await means_.loader.load(entry, false, false);
 
-  std::vector<std::pair<WaiterId, io::Future<Pool::Grant>>> starts;
+  std::vector<std::pair<WaiterId, io::Future<Pool::Grant>>> asked;
   for (uint64_t i = 0; i < request.count; ++i) {
     const WaiterId waiter = means_.pool.new_waiter();
-    starts.emplace_back(waiter,
-                        means_.place(waiter, {new_sandbox_id(), owner, settings, from, request.wait}, "a copy"));
+    asked.emplace_back(waiter, means_.starter.room(waiter, entry.record, request.wait));
   }
-  std::vector<Pool::Grant> grants;
+  std::vector<Pool::Grant> rooms;
   try {
-    for (auto& start : starts) grants.push_back(co_await start.second);
+    for (auto& one : asked) rooms.push_back(co_await one.second);
   } catch (const Failure&) {
-    for (const auto& start : starts) means_.pool.cancel(start.first);
+    for (const auto& one : asked) means_.pool.cancel(one.first);
     throw;
   }
+  leases.find(owner, id);
+  const Template from = co_await means_.loader.load(entry, false, false);
+  std::vector<io::Future<Pool::Grant>> starts;
+  starts.reserve(rooms.size());
+  for (Pool::Grant& room : rooms)
+    starts.push_back(means_.starter.start(std::move(room), new_sandbox_id(), settings, from, "a copy"));
+  std::vector<Pool::Grant> grants;
+  Status started = kOk;
+  for (auto& start : starts) {
+    try {
+      grants.push_back(co_await start);
+    } catch (const Failure& failure) {
+      started = failure.error();
+    }
+  }
+  started.value();
 
   for (const Pool::Grant& grant : grants) means_.pool.leased(grant.slot());
   const Lease& original = leases.find(owner, id);
@@ -114,11 +128,13 @@ Leases::Supply Branching::supply(const Owner& owner, const protocol::LeaseTerms&
 
 io::Future<Pool::Grant> Branching::start_new(WaiterId waiter, store::Record record, protocol::LeaseTerms terms) {
   const auto busy = means_.shelf.keep_open();
+  Pool::Grant room = co_await means_.starter.room(waiter, record, terms.wait);
   const store::Entry entry = co_await means_.shelf.open(record);
-  Pool::Placement placement{new_sandbox_id(), record.owner, settings_of(entry.record, true), {}, terms.wait};
-  placement.from = co_await means_.loader.load(entry, terms.from_disk.value_or(false));
+  const Template from = co_await means_.loader.load(entry, terms.from_disk.value_or(false));
   if (!means_.leases.is_waiting(waiter)) throw Failure(Code::cancelled, "its caller has gone");
-  co_return co_await means_.place(waiter, placement, record.title());
+  auto starting =
+      means_.starter.start(std::move(room), new_sandbox_id(), settings_of(entry.record, true), from, record.title());
+  co_return co_await starting;
 }
 
 io::Future<> Branching::remove(Owner owner, std::string checkpoint) {

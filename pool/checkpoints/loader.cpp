@@ -1,14 +1,12 @@
 #include "pool/checkpoints/loader.h"
 
-#include <fcntl.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <filesystem>
 
 #include "core/log.h"
 #include "pool/store/draft.h"
-#include "vmm/storage.h"
+#include "vmm/clone_files.h"
 
 namespace sandpool::pool {
 namespace {
@@ -59,8 +57,7 @@ Loader::~Loader() {
 io::Future<Template> Loader::load(store::Entry entry, bool from_disk, bool keep) {
   const auto busy = shelf_.keep_open();
   // What is ready counts only while the files that it came from are as they were, so damage never goes unmentioned.
-  std::string key = cat(entry.manifest->id, from_disk ? " disk " : " ");
-  co_await io::on_worker(workers_, [&] { key += shelf_.store().blobs().stamp(*entry.manifest); });
+  const std::string key = cat(entry.manifest->id, from_disk ? " disk " : " ", entry.stamp);
   const bool is_new = !cache_.contains(key);
   Cached& cached = cache_[key];
   cached.used = Clock::now();
@@ -95,19 +92,21 @@ void Loader::on_loaded(const std::string& key, Result<Template> result) {
   }
   if (!result.ok() || cached.id.empty()) cache_.erase(key);
   evict();
-  if (--loading_ == 0 && next_prefetch_) prefetch(std::move(*std::exchange(next_prefetch_, std::nullopt)));
+  if (--loading_ == 0 && next_prefetch_) prefetch(*std::exchange(next_prefetch_, std::nullopt));
 }
 
-void Loader::prefetch(store::Entry entry) {
-  if (stopping_ || data_in(*entry.manifest) > config_.checkpoints.cache / 2) return;
-  if (loading_ > 0) return void(next_prefetch_ = std::move(entry));
-  load(std::move(entry), false).then([](const Result<Template>& loaded) {
-    if (!loaded.ok()) log::warning("cannot get a checkpoint ready", {{"error", loaded.error().message}});
+void Loader::prefetch(const store::Record& record) {
+  if (loading_ > 0) return void(next_prefetch_ = record);
+  shelf_.open(record).then([this](Result<store::Entry> entry) {
+    if (!entry.ok() || stopping_ || data_in(*entry.value().manifest) > config_.checkpoints.cache / 2) return;
+    load(std::move(entry.value()), false).then([](const Result<Template>& loaded) {
+      if (!loaded.ok()) log::warning("cannot get a checkpoint ready", {{"error", loaded.error().message}});
+    });
   });
 }
 
 void Loader::forget(const std::string& id) {
-  if (next_prefetch_ && next_prefetch_->record.id == id) next_prefetch_.reset();
+  if (next_prefetch_ && next_prefetch_->id == id) next_prefetch_.reset();
   for (auto& [key, cached] : cache_) {
     if (cached.id == id) cached.id.clear();
   }
@@ -147,7 +146,10 @@ uint64_t Loader::tidy() {
 std::shared_ptr<const vmm::Backend> Loader::backend_named(const std::string& name) {
   const std::lock_guard lock(backends_mutex_);
   if (!backends_.contains(name)) backends_.emplace(name, vmm::choose_backend(config_, name).backend);
-  vmm::require_isolation(config_, "it", *backends_.at(name));
+  if (!vmm::is_allowed(config_, *backends_.at(name))) {
+    throw Failure(Code::unsupported, cat("it would have the isolation ", backends_.at(name)->isolation(),
+                                         " here, which require_isolation does not list"));
+  }
   return backends_.at(name);
 }
 
@@ -174,7 +176,8 @@ Template Loader::unpack(const store::Pin& manifest) {
     throw Failure(Code::incompatible,
                   cat("its memory cannot be restored here, as ", misfit, ". ",
                       disk_of(*manifest) != nullptr
-                          ? "To boot from its disk, with its files but not its processes, set `from_disk` (--from-disk)"
+                          ? "To boot from its disk, with its files but not its processes, start a sandbox with "
+                            "`from_disk` (--from-disk)"
                           : "Its files are part of its memory, so it needs a host like the one that saved it"));
   }
   const vmm::Blueprint blueprint = blueprint_of(*manifest, shelf_.store().blobs());
@@ -204,12 +207,13 @@ store::Pin Loader::boot(const store::Pin& manifest) {
   std::shared_ptr<const vmm::Backend> backend;
   try {
     backend = backend_named(manifest->hardware.traits.backend);
-  } catch (const Failure&) {
+  } catch (const Failure& failure) {
     backend = backend_named(config_.backend);
+    if (!backend->has_own_kernel()) {
+      throw Failure(Code::unsupported, cat(backend->name(), " boots no disks, and as for ",
+                                           printable(manifest->hardware.traits.backend), ", ", failure.what()));
+    }
   }
-  if (!backend->has_own_kernel())
-    throw Failure(Code::unsupported,
-                  cat(backend->name(), " boots no disks; install ", printable(manifest->hardware.traits.backend)));
   store::Blobs& blobs = shelf_.store().blobs();
   const Fd scratch = unpack_part(*manifest, *disk, false);
   vmm::Blueprint blueprint = blueprint_of(*manifest, blobs);
@@ -222,8 +226,7 @@ store::Pin Loader::boot(const store::Pin& manifest) {
 
   store::Draft draft(shelf_.store(), store::Draft::Purpose::checkpoint, manifest);
   draft.drop_all();
-  for (const auto& part : std::filesystem::directory_iterator(parts.path()))
-    vmm::read_file(draft, part.path().filename().string(), open_file(part.path(), O_RDONLY));
+  for (const auto& [name, file] : vmm::open_parts(parts.path())) vmm::read_file(draft, name, file);
   return draft.finish({backend->traits(), blueprint.vcpus, blueprint.memory, blueprint.disk});
 }
 

@@ -21,7 +21,7 @@ class Loader {
   /// With `from_disk`, the snapshot is of a guest that has just booted from the entry's disk. Errors name the entry.
   io::Future<Template> load(store::Entry entry, bool from_disk, bool keep = true);
   /// Gets it ready in the background, if it fits, when nothing else is being loaded. Only the latest is remembered.
-  void prefetch(store::Entry entry);
+  void prefetch(const store::Record& record);
   void forget(const std::string& id);
   /// Interrupts boots, and fetches nothing more.
   void stop();
@@ -62,7 +62,7 @@ class Loader {
   std::vector<std::weak_ptr<const Origin>> origins_;
   uint64_t shared_bytes_ = 0;
   size_t loading_ = 0;
-  std::optional<store::Entry> next_prefetch_;
+  std::optional<store::Record> next_prefetch_;
   std::atomic<bool> stopping_ = false;
   std::shared_ptr<Disposer> disposer_;
   io::Workers workers_;

@@ -1,9 +1,8 @@
 // What the ops on saved machines work with.
 #pragma once
 
-#include "core/text.h"
 #include "pool/checkpoints/capturer.h"
-#include "pool/checkpoints/loader.h"
+#include "pool/checkpoints/starter.h"
 #include "protocol/checkpoints.h"
 
 namespace sandpool::pool {
@@ -16,18 +15,21 @@ struct Means {
   Shelf& shelf;
   Loader& loader;
   Capturer& capturer;
+  Starter& starter;
 
-  /// Starts a sandbox from an entry that has been loaded. Errors name the entry.
-  io::Future<Pool::Grant> place(WaiterId waiter, Pool::Placement placement, std::string title) const {
-    const io::Promise<Pool::Grant> placed(loop);
-    pool.place(waiter, std::move(placement), placed.callback());
+  /// Gives the lease a machine that has started. Its saved state goes first, so that a crash cannot bring back its
+  /// past.
+  io::Future<> take_over(Owner owner, std::string id, Pool::Grant grant, Error why) const {
+    if (leases.find(owner, id).saved) co_await shelf.erase(id);
+    Lease& lease = leases.find(owner, id);
+    lease.saved = false;
     try {
-      co_return co_await placed.future();
-    } catch (const Failure& failure) {
-      if (failure.error().code != Code::sandbox_lost) throw;
-      throw Failure(Code::unavailable,
-                    cat(title, " did not start: ", failure.what(), "; try again, or set `from_disk`"));
+      leases.attach(lease, std::move(grant), why);
+    } catch (const Failure&) {
+      if (lease.slot == 0) leases.end(id, "was lost just after it woke");
+      throw;
     }
+    co_return kOk;
   }
 };
 

@@ -17,6 +17,7 @@ store::Record sandbox_record(const Lease& lease) {
   store::Record record = record_of(lease, store::kSandbox, lease.id);
   record.created_ms = to_wall_clock(lease.began);
   record.expires_ms = to_wall_clock(lease.expires);
+  record.backend = lease.settings->backend;
   record.isolation = lease.isolation;
   return record;
 }
@@ -25,19 +26,26 @@ store::Record sandbox_record(const Lease& lease) {
 
 Parking::Parking(const Means& means) : means_(means), ticker_(means.loop) {
   means_.leases.on_saved_ended([this](const std::string& id) { means_.shelf.erase(id); });
-  for (const store::Record* record : means_.shelf.list(store::kSandbox)) {
-    if (!record->context.terms.detached) {
-      means_.shelf.erase(record->id);
+  for (const store::Record* listed : means_.shelf.list(store::kSandbox)) {
+    store::Record record = *listed;
+    if (record.damaged) {  // it is kept, so that its owner hears of that and decides
+      record.context.terms.detached = true;
+      record.context.user = TemplateConfig().user;
+      record.created_ms = wall_clock().count();
+      record.expires_ms = (wall_clock() + kLongestDuration).count();
+    }
+    if (!record.context.terms.detached) {
+      means_.shelf.erase(record.id);
       continue;
     }
-    means_.leases.add({.id = record->id,
-                       .owner = record->owner,
-                       .settings = settings_of(*record, false),
-                       .terms = record->context.terms,
-                       .began = from_wall_clock(record->created_ms),
-                       .expires = from_wall_clock(record->expires_ms),
-                       .isolation = record->isolation,
-                       .parent = record->parent,
+    means_.leases.add({.id = record.id,
+                       .owner = record.owner,
+                       .settings = settings_of(record, false),
+                       .terms = record.context.terms,
+                       .began = from_wall_clock(record.created_ms),
+                       .expires = from_wall_clock(record.expires_ms),
+                       .isolation = record.isolation,
+                       .parent = record.parent,
                        .paused = true,
                        .saved = true});
   }
@@ -84,35 +92,48 @@ io::Future<> Parking::go_on(Owner owner, std::string id, protocol::Resume how) {
     co_return kOk;
   }
   const store::Record record = sandbox_record(leases.find(owner, id));
-  Pool::Placement placement{id, owner, leases.find(owner, id).settings, {}, how.wait};
+  Pool::Grant room = co_await means_.starter.room(means_.pool.new_waiter(), record, how.wait);
   const store::Entry entry = co_await means_.shelf.open(record);
-  placement.from = co_await means_.loader.load(entry, how.from_disk, false);
-  Pool::Grant grant = co_await means_.place(means_.pool.new_waiter(), placement, record.title());
-  co_await means_.shelf.erase(id);
-  leases.find(owner, id).saved = false;
-  leases.attach(leases.find(owner, id), std::move(grant));
+  const Template from = co_await means_.loader.load(entry, how.from_disk, false);
+  auto starting = means_.starter.start(std::move(room), id, leases.find(owner, id).settings, from, record.title());
+  Pool::Grant grant = co_await starting;
+  auto waking = means_.take_over(owner, id, std::move(grant), {});
+  co_await waking;
   log::info("sandbox woken", {{"sandbox", id}});
   co_return kOk;
 }
 
-io::Future<bool> Parking::pause(Owner owner, std::string id) {
+io::Future<std::string> Parking::pause(Owner owner, std::string id) {
   const auto busy = means_.shelf.keep_open();
   const Leases::Turn turn = co_await means_.leases.turn(owner, id, true);
   if (Lease& lease = means_.leases.find(owner, id); !lease.paused) lease.last_used = Clock::now();
   co_await halt(owner, id);
+  std::string why = "it is not detached";
   try {
     if (means_.leases.find(owner, id).terms.detached) co_await save(owner, id, Purpose::checkpoint);
   } catch (const Failure& failure) {
-    log::warning("a paused sandbox is not saved", {{"sandbox", id}, {"error", failure.what()}});
+    log::warning("a paused sandbox is not saved", {{"sandbox", id}, {"error", why = failure.what()}});
   }
-  co_return means_.leases.find(owner, id).saved;
+  co_return means_.leases.find(owner, id).saved ? std::string() : why;
 }
 
-io::Future<> Parking::wake(Owner owner, std::string id, protocol::Resume how) {
+io::Future<> Parking::wake(Owner owner, std::string id, std::optional<protocol::Resume> how) {
   const auto busy = means_.shelf.keep_open();
+  const TimePoint asked = Clock::now();
   const Leases::Turn turn = co_await means_.leases.turn(owner, id, true);
   if (stopping_) throw Failure(Code::shutting_down, "the daemon is shutting down; try again once it is back");
-  co_await go_on(owner, id, how);
+  // Requests that waited for the same wake share its failure, rather than each try again.
+  if (const Lease& lease = means_.leases.find(owner, id);
+      !how && lease.paused && lease.failed_wake && lease.failed_wake->first >= asked)
+    throw Failure(lease.failed_wake->second);
+  const protocol::Resume chosen = how.value_or(protocol::Resume());
+  try {
+    co_await go_on(owner, id, chosen);
+  } catch (const Failure& failure) {
+    means_.leases.find(owner, id).failed_wake =
+        std::make_unique<std::pair<TimePoint, Error>>(Clock::now(), failure.error());
+    throw;
+  }
   means_.leases.find(owner, id).last_used = Clock::now();
   co_return kOk;
 }
@@ -135,7 +156,8 @@ io::Future<> Parking::set_ttl(Owner owner, std::string id, Millis ttl) {
 // A request that is open lives in the daemon too, so its sandbox stays in memory.
 bool Parking::is_due(const Lease& lease) const {
   const auto after = lease.paused ? means_.config.parking.paused_after : means_.config.parking.idle_after;
-  return after && lease.slot != 0 && elapsed(lease.last_used) >= *after && !lease.agent->busy();
+  return after && lease.slot != 0 && elapsed(lease.last_used) >= *after && Clock::now() >= lease.stays_until &&
+         !lease.agent->busy();
 }
 
 void Parking::tick() {
@@ -143,7 +165,7 @@ void Parking::tick() {
   std::vector<std::pair<Owner, std::string>> due;
   means_.leases.for_each([&](Lease& lease) {
     if (!lease.paused && (lease.agent->busy() || means_.pool.leased(lease.slot).reading.cores > kBusyCores))
-      lease.last_used = std::max(lease.last_used, Clock::now());
+      lease.last_used = Clock::now();
     if (!stopping_ && moving_ + due.size() < kMostMoving && lease.hold.expired() && is_due(lease))
       due.emplace_back(lease.owner, lease.id);
   });
@@ -170,7 +192,7 @@ io::Future<> Parking::park(Owner owner, std::string id, bool stopping) {
     log::info("sandbox moved to disk", {{"sandbox", id}});
     co_return kOk;
   } catch (const Failure& failure) {
-    leases.find(owner, id).last_used = Clock::now() + kRetryAfter;
+    leases.find(owner, id).stays_until = Clock::now() + kRetryAfter;
     log::error("cannot move a sandbox to disk", {{"sandbox", id}, {"error", failure.what()}});
   }
   const protocol::Resume as_it_was;

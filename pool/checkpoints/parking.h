@@ -15,10 +15,10 @@ class Parking {
   /// Takes over the sandboxes that an earlier daemon left on disk.
   explicit Parking(const Means& means);
 
-  /// A detached sandbox is saved too. Gives whether it is.
-  io::Future<bool> pause(Owner owner, std::string id);
-  /// Does nothing but wait for its turn if the sandbox is running.
-  io::Future<> wake(Owner owner, std::string id, protocol::Resume how = {});
+  /// A detached sandbox is saved too. Gives why it is not saved, or nothing.
+  io::Future<std::string> pause(Owner owner, std::string id);
+  /// Does nothing but wait for its turn if the sandbox is running. `how` is for an explicit `resume`.
+  io::Future<> wake(Owner owner, std::string id, std::optional<protocol::Resume> how = {});
   // These take effect at once, and are done when the store knows.
   io::Future<> release(Owner owner, std::string id);
   io::Future<> set_ttl(Owner owner, std::string id, Millis ttl);

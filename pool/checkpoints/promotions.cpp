@@ -1,5 +1,7 @@
 #include "pool/checkpoints/promotions.h"
 
+#include "core/text.h"
+
 namespace sandpool::pool {
 namespace {
 
@@ -38,17 +40,21 @@ io::Future<store::Record> Promotions::promote(Owner owner, protocol::Promote req
   const auto busy = means_.shelf.keep_open();
   const Sources& sources = means_.pool.sources();
   if (sources.lookup(owner, request.template_name))
-    throw Failure(Code::conflict,
-                  cat("there is a template ", request.template_name, " already; delete it, or choose another name"));
+    throw Failure(Code::conflict, cat("there is a template ", request.template_name, " already; choose another name"));
   const store::Record checkpoint = means_.shelf.find(owner, store::kCheckpoint, request.checkpoint);
   const TemplateConfig& home = *sources[means_.pool.home_of(owner, checkpoint.template_name)].settings;
   const uint64_t max = request.max.value_or(home.max);
   const uint64_t warm = request.warm.value_or(std::min(kUsualWarm, max));
-  if (max < 1 || max > home.max || warm > max) {
-    throw Failure(Code::bad_request, cat("field 'max' must be from 1 to ", home.max, ", as template ", home.name,
-                                         " has that, and 'warm' at most 'max'"));
-  }
+  if (max < 1 || max > home.max)
+    throw Failure(Code::bad_request,
+                  cat("field 'max' must be from 1 to ", home.max, ", which is that of template ", home.name));
+  if (warm > max) throw Failure(Code::bad_request, cat("field 'warm' is more than the max of ", max, "; lower it"));
   means_.shelf.require_room(owner, store::kTemplate, request.template_name);
+  if (means_.shelf.count(store::kTemplate) + means_.pool.retired_templates() >= means_.config.checkpoints.templates) {
+    throw Failure(Code::no_space,
+                  "deleted templates count against checkpoints.templates until their sandboxes have ended; release "
+                  "those, or raise it");
+  }
   store::Entry entry = co_await means_.shelf.open(checkpoint);
   co_await means_.loader.load(entry, false);  // so that one that cannot be used is refused now
 
@@ -69,8 +75,9 @@ io::Future<> Promotions::remove(Owner owner, std::string name) {
     throw Failure(Code::permission_denied,
                   cat("template ", name, " is the daemon's own; remove it from its configuration instead"));
   const std::string id = means_.shelf.find(owner, store::kTemplate, name).id;
+  co_await means_.shelf.erase(id);
   means_.pool.retire_template(pool);
-  return means_.shelf.erase(id);
+  co_return kOk;
 }
 
 }  // namespace sandpool::pool

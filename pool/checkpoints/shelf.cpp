@@ -22,6 +22,7 @@ void refuse(const store::Record& record, const Error& error) {
 Shelf::Shelf(io::Loop& loop, const CheckpointConfig& config, const std::string& folder)
     : config_(config), store_(folder, config.quota), collector_(loop), writer_(loop, 1) {
   for (store::Record& record : store_.records()) {
+    if (record.damaged) log::error("an entry of the checkpoint store is damaged", {{"id", record.id}});
     last_created_ms_ = std::max(last_created_ms_, record.created_ms);
     records_[record.id].record = record;
   }

@@ -127,14 +127,45 @@ std::string Blobs::check_file(const Manifest& manifest, std::string_view role) {
   throw Failure(Code::corrupt, cat("it has no ", role));
 }
 
+void Blobs::check_pages(const Manifest& manifest) {
+  for (uint32_t index = 0; index < manifest.packs.size(); ++index) {
+    const std::string& name = manifest.packs[index].name;
+    const std::string now = stamp(name);
+    if (damaged(name)) continue;
+    if (const std::lock_guard lock(mutex_); !now.empty() && checked_[name] == now) continue;
+    try {
+      for (Part part : manifest.parts) {
+        std::erase_if(part.runs, [&](const Run& run) { return run.pack != index; });
+        read(manifest, part, [](uint64_t /*offset*/, std::string_view /*checked*/) {});
+      }
+      mark_checked(name);
+    } catch (const Failure& failure) {
+      if (failure.error().code != Code::corrupt) throw;
+    }
+  }
+}
+
+void Blobs::require_undamaged(const Manifest& manifest) const {
+  for (const auto* blobs : {&manifest.packs, &manifest.files}) {
+    for (const Blob& blob : *blobs) {
+      if (damaged(blob.name))
+        throw Failure(Code::corrupt,
+                      cat("it builds on ", path(blob.name),
+                          ", which is damaged; put that back from a copy, or copy the sandbox's files out"));
+    }
+  }
+}
+
 bool Blobs::damaged(const std::string& name) const {
   const std::lock_guard lock(mutex_);
-  return damaged_.contains(name);
+  const auto mark = damaged_.find(name);
+  return mark != damaged_.end() && mark->second == stamp(name);
 }
 
 void Blobs::mark_damaged(const std::string& name) {
   const std::lock_guard lock(mutex_);
-  damaged_.insert(name);
+  damaged_[name] = stamp(name);
+  checked_.erase(name);
 }
 
 void Blobs::mark_checked(const std::string& name) {

@@ -4,7 +4,6 @@
 #include <atomic>
 #include <functional>
 #include <mutex>
-#include <set>
 
 #include "pool/store/manifest.h"
 
@@ -40,6 +39,11 @@ class Blobs {
   std::string check_file(const Blob& file);
   std::string check_file(const Manifest& manifest, std::string_view role);
 
+  /// Reads what the manifest needs of each pack that is new to this daemon or has changed, and marks any damage.
+  void check_pages(const Manifest& manifest);
+  /// Throws `corrupt` if it names a blob that is marked.
+  void require_undamaged(const Manifest& manifest) const;
+  /// The mark lasts until the file changes.
   bool damaged(const std::string& name) const;
   void mark_damaged(const std::string& name);
   /// A file that has just been written from bytes with its digest need not be read back.
@@ -54,7 +58,7 @@ class Blobs {
   mutable std::mutex mutex_;
   std::map<std::string, uint64_t> sizes_;
   std::map<std::string, std::string> checked_;
-  std::set<std::string> damaged_;
+  std::map<std::string, std::string> damaged_;
   std::atomic<uint64_t> checkpoint_bytes_ = 0;
   std::atomic<uint64_t> base_bytes_ = 0;
 };

@@ -108,7 +108,7 @@ std::vector<Record> Catalogue::records() {
     try {
       record = decode_record(row.at(5));
     } catch (const Failure&) {
-      // It can still be listed and deleted, and says what is wrong when it is used.
+      record.damaged = true;  // it can still be listed and deleted, and says what is wrong when it is used
     }
     if (row.at(1) != kSandbox) record.context = {};
     all.push_back(with_columns(std::move(record), row));

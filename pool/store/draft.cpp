@@ -85,6 +85,7 @@ Draft::~Draft() {
 
 // Only the pages that the manifest names are safe from collection, and not all that its packs list.
 std::vector<uint32_t> Draft::learn(const Manifest& manifest) {
+  store_.blobs().check_pages(manifest);
   std::vector<std::vector<const Run*>> runs(manifest.packs.size());
   for (const Part& part : manifest.parts) {
     for (const Run& run : part.runs) runs.at(run.pack).push_back(&run);
@@ -148,7 +149,7 @@ Draft::Place Draft::place_of(std::string_view page) {
 
 void Draft::charge(uint64_t bytes) {
   if (purpose_ == Purpose::base) return;
-  store_.charge(bytes, purpose_ == Purpose::checkpoint);
+  store_.charge(bytes, charged_, purpose_ == Purpose::checkpoint);
   charged_ += bytes;
 }
 
@@ -182,6 +183,7 @@ std::string Draft::name_blob(const std::string& written, std::string_view ending
   Blobs& blobs = store_.blobs();
   check(rename(blobs.path(written).c_str(), blobs.path(name).c_str()), "cannot write", blobs.path(name));
   manifest_.added_bytes += blobs.measure(name);
+  blobs.mark_checked(name);
   return name;
 }
 
@@ -198,7 +200,7 @@ void Draft::copy_file(std::string_view role, const std::string& path) {
   const Fd copy = open_file(blobs.path(written), O_WRONLY | O_CREAT | O_EXCL);
   vmm::copy_sparse(open_file(path, O_RDONLY), copy, blobs.path(written));
   check(fsync(copy.get()), "cannot write", blobs.path(written));
-  blobs.mark_checked(manifest_.files.emplace_back(Blob{name_blob(written, ".file", digest), std::string(role)}).name);
+  manifest_.files.push_back({name_blob(written, ".file", digest), std::string(role)});
 }
 
 // A digest can be forged, so a file that is there already stands in for this one only if its bytes are the same.
@@ -226,7 +228,7 @@ void Draft::receive_file(std::string_view role, const std::function<std::string_
     }
   }
   check(fsync(copy.get()), "cannot write", path);
-  blobs.mark_checked(manifest_.files.emplace_back(Blob{name_blob(written, ".file", digest), std::string(role)}).name);
+  manifest_.files.push_back({name_blob(written, ".file", digest), std::string(role)});
 }
 
 // A page that was read ahead may have changed again since, and is then not needed.
@@ -269,13 +271,7 @@ Pin Draft::finish(const Hardware& hardware) {
       run.pack = index->second;
     }
   }
-  for (const auto* blobs : {&manifest_.packs, &manifest_.files}) {
-    for (const Blob& blob : *blobs) {
-      if (store_.blobs().damaged(blob.name))
-        throw Failure(Code::corrupt, cat("it was restored from ", store_.blobs().path(blob.name),
-                                         ", which is now damaged; copy its files out instead"));
-    }
-  }
+  store_.blobs().require_undamaged(manifest_);
   flush_to_disk(store_.blobs().folder());
   manifest_.id = hex(random_bytes(12));
   manifest_.hardware = hardware;

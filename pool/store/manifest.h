@@ -115,6 +115,7 @@ struct Record {
   uint64_t warm = 0;        ///< For a template.
   uint64_t max = 0;         ///< Likewise.
   Context context;
+  bool damaged = false;  ///< Then it has only what is in the columns.
 
   void fields(auto& v) {
     v.required("name", name);

@@ -1,16 +1,16 @@
 #include "pool/store/store.h"
 
-#include <fcntl.h>
 #include <sys/stat.h>
 
 #include <algorithm>
-#include <filesystem>
 
 #include "core/error.h"
+#include "core/log.h"
 #include "core/paths.h"
 #include "core/text.h"
 #include "pool/store/draft.h"
 #include "pool/store/pack.h"
+#include "vmm/storage.h"
 
 namespace sandpool::pool::store {
 namespace {
@@ -68,10 +68,13 @@ Pin Store::pin(Manifest manifest) {
 Entry Store::open(const std::string& id) {
   const std::lock_guard lock(mutex_);
   auto [record, manifest] = catalogue_.get(id);
-  return {std::move(record), pin(std::move(manifest))};
+  std::string stamp = blobs_.stamp(manifest);
+  return {std::move(record), pin(std::move(manifest)), std::move(stamp)};
 }
 
 void Store::put(const Record& record, const Pin& manifest) {
+  blobs_.check_pages(*manifest);
+  blobs_.require_undamaged(*manifest);
   const std::lock_guard lock(mutex_);
   for (std::string& blob : catalogue_.blobs_of(record.id)) doubtful_.insert(std::move(blob));
   catalogue_.reserve_space();
@@ -88,7 +91,11 @@ void Store::erase(const std::string& id) {
   const std::lock_guard lock(mutex_);
   for (std::string& blob : catalogue_.blobs_of(id)) doubtful_.insert(std::move(blob));
   catalogue_.erase(id);
-  collect_locked();
+  try {
+    collect_locked();
+  } catch (const Failure& failure) {  // the entry has gone all the same, and the next start finds what is left
+    log::warning("cannot tidy the checkpoint store", {{"error", failure.what()}});
+  }
   catalogue_.reserve_space();
 }
 
@@ -135,10 +142,8 @@ Pin Store::base(const Seed& seed) {
   try {
     const Pin found = known ? known : open(id).manifest;
     for (const Blob& file : found->files) blobs_.check_file(file);
-    if (!known || std::ranges::any_of(found->packs, [this](const Blob& pack) { return blobs_.damaged(pack.name); })) {
-      for (const Part& part : found->parts)
-        blobs_.read(*found, part, [](uint64_t /*offset*/, std::string_view /*checked*/) {});
-    }
+    blobs_.check_pages(*found);
+    blobs_.require_undamaged(*found);
     return known = found;
   } catch (const Failure& failure) {
     if (failure.error().code != Code::not_found && failure.error().code != Code::corrupt) throw;
@@ -148,20 +153,19 @@ Pin Store::base(const Seed& seed) {
 
 Pin Store::copy_in(const Seed& seed, const std::string& id) {
   Draft draft(*this, Draft::Purpose::base);
-  for (const auto& [role, path] : seed.files) draft.copy_file(role, path);
-  for (const auto& part : std::filesystem::directory_iterator(seed.parts_folder))
-    vmm::read_file(draft, part.path().filename().string(), open_file(part.path(), O_RDONLY));
+  for (const auto& [role, file] : seed.files) draft.copy_file(role, vmm::fd_path(file.get()));
+  for (const auto& [name, file] : seed.parts) vmm::read_file(draft, name, file);
   Pin manifest = draft.finish(seed.hardware);
   put({.id = id, .kind = std::string(kBase)}, manifest);
   return manifest;
 }
 
-void Store::charge(uint64_t bytes, bool limited) {
+void Store::charge(uint64_t bytes, uint64_t so_far, bool limited) {
   if ((charged_ += bytes) + usage().bytes <= quota_ || !limited) return;
   charged_ -= bytes;
-  throw Failure(Code::no_space,
-                cat("the store holds ", format_size(usage().bytes), ", and this would pass its quota of ",
-                    format_size(quota_), "; delete some checkpoints, or raise checkpoints.quota"));
+  throw Failure(Code::no_space, cat("the store holds ", format_size(usage().bytes), " of its quota of ",
+                                    format_size(quota_), ", and this needs more than ", format_size(so_far),
+                                    " before compression; delete checkpoints, or raise checkpoints.quota"));
 }
 
 void Store::protect(const std::string& blob) {

@@ -6,23 +6,26 @@
 #pragma once
 
 #include <list>
+#include <set>
 
 #include "pool/store/blobs.h"
 #include "pool/store/catalogue.h"
+#include "vmm/parts.h"
 
 namespace sandpool::pool::store {
 
 struct Entry {
   Record record;
   Pin manifest;
+  std::string stamp;  ///< From `open`. It changes if any of its files does.
 };
 
-/// A configured template, as its first checkpoint copies it in.
+/// A configured template, as its first checkpoint copies it in. Its files are open, as the cache may be rebuilt.
 struct Seed {
   std::string key;
   Hardware hardware;
-  std::string parts_folder;
-  std::map<std::string_view, std::string> files;  ///< Paths, by role.
+  vmm::Parts parts;
+  vmm::Parts files;  ///< By role.
 };
 
 class Store {
@@ -67,7 +70,7 @@ class Store {
 
   // For drafts.
   /// Throws `no_space` if `limited` and the quota is used up.
-  void charge(uint64_t bytes, bool limited);
+  void charge(uint64_t bytes, uint64_t so_far, bool limited);
   void protect(const std::string& blob);
   void release(const std::vector<std::string>& blobs, uint64_t charged);
 

@@ -159,6 +159,10 @@ TEST_CASE_METHOD(Rig, "forks share their memory and end as their original would"
       return io::usage_of(static_cast<pid_t>(listing(one)["host_pid"].number())).memory;
     };
     if (has_own_kernel()) CHECK(memory(copies[1]) + 32 * kMiB < memory(source));
+    const auto agent_ticks = output_in(
+        copies[0],
+        R"(ticks() { awk '{ print $14 + $15 }' /proc/1/stat; }; a=$(ticks); sleep 2; echo $(($(ticks) - a)))");
+    CHECK(std::stoi(agent_ticks) < 50);  // of 200: it does not spin
     holder.release(source);
     CHECK(output_in(copies[0], "echo alive") == "alive\n");
   }
@@ -166,8 +170,8 @@ TEST_CASE_METHOD(Rig, "forks share their memory and end as their original would"
 }
 
 TEST_CASE("copies count against max and a fork is all or nothing") {
-  Rig rig("templates.default = {warm = 2, max = 3}");
-  CHECK_THAT(refusal([&] { rig.client().fork(rig.box(), 3); }), Contains("overloaded") && Contains("max of 3"));
+  Rig rig("templates.default = {warm = 2, max = 3}\ncheckpoints = {templates = 1, cache = '0MiB'}");
+  CHECK_THAT(refusal([&] { rig.client().fork(rig.box(), 3); }), Contains("bad_request") && Contains("max of 3"));
   CHECK_THAT(refusal([&] { rig.client().fork(rig.box(), 0); }), Contains("bad_request"));
   const std::string saved = rig.client().checkpoint(rig.box()).checkpoint;
   const std::string second = acquire_from(rig.client(), saved);
@@ -176,6 +180,17 @@ TEST_CASE("copies count against max and a fork is all or nothing") {
 
   rig.client().fork(rig.box());
   rig.client().restore(rig.box(), saved);  // it needs no room
+  rig.client().call("promote", {{"checkpoint", saved}, {"template", "side"}, {"warm", 0}});
+  const std::string outsider = rig.client().acquire({{"side"}}).sandbox;
+  CHECK(error_of([&] {
+          rig.client().call("restore", {{"sandbox", outsider}, {"checkpoint", saved}, {"wait_ms", 0}});
+        }).code == Code::timeout);
+  rig.client().call("delete_template", {{"template", "side"}});
+  CHECK_THAT(refusal([&] {
+               rig.client().call("promote", {{"checkpoint", saved}, {"template", "side"}});
+             }),
+             Contains("deleted templates"));
+  rig.client().release(outsider);
   const auto waiting = rig.client().submit("acquire", {{"checkpoint", saved}});
   const auto cancelled = rig.client().submit("acquire", {{"checkpoint", saved}});
   CHECK(eventually([&] { return rig.client().call("stats")["pools"].items().at(0)["waiting"].number() == 2; }));
@@ -209,6 +224,8 @@ TEST_CASE("checkpoints have names and labels and owners") {
           }).code == Code::not_found);
   for (const char* op : {"checkpoint", "fork", "pause", "resume"})
     CHECK(error_of([&] { rig.call(op, {{"tenant", "b"}}); }).code == Code::not_found);
+
+  CHECK(error_of([&] { client.call("import_checkpoint", {{"tenant", "b"}}); }).code == Code::permission_denied);
 
   const auto cut_short = rig.submit("fork");
   client.release(rig.box());

@@ -97,7 +97,9 @@ void Rig::check_for_leaks() {
     for (Client owner = daemon().connect(); const auto& one : owner.checkpoints())
       owner.call("delete_checkpoint", {{"checkpoint", one.checkpoint}});
     CHECK(daemon().settle());
-    CHECK(daemon().machine_folders().size() == await_machines());
+    const size_t machines = await_machines();
+    CHECK(
+        eventually([&] { return daemon().machine_folders().size() == machines; }));  // stats omit a deleted template's
     if (daemon().pid() == first_pid_)
       CHECK(eventually([&] { return descriptors() <= first_descriptors_; }, std::chrono::seconds(10)));
     const int exit_code = daemon().stop(SIGTERM);  // the sanitizers report leaked memory here

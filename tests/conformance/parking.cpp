@@ -45,7 +45,12 @@ TEST_CASE("a paused or idle sandbox moves to disk and wakes on the next request"
   rig.call("pause");
   REQUIRE(eventually(on_disk));
   CHECK(rig.listing(rig.box())["memory_bytes"].number() == 0);
-  rig.client().release(rig.client().acquire().sandbox);  // it no longer counts against max
+  const std::string other = rig.client().acquire().sandbox;  // it no longer counts against max
+  const auto no_room = rig.submit("resume", {{"wait_ms", 300}});
+  const auto behind_it = rig.submit("processes");
+  for (const auto request : {no_room, behind_it})
+    CHECK_THAT(refusal([&] { rig.client().wait(request); }), Contains("within 300ms"));
+  rig.client().release(other);
   rig.client().checkpoint(rig.box(), {"asleep"});
   CHECK(on_disk());
 

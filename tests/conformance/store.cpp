@@ -54,6 +54,8 @@ TEST_CASE_METHOD(Rig, "a damaged checkpoint is refused by name and its sandbox i
   const std::string whole = read_text(pack);
   std::string flipped = whole;
   flipped[whole.size() / 2] ^= 1;
+  write_text(pack, flipped);
+  const std::string child = client().checkpoint(box()).checkpoint;  // it builds on none of that
   for (const std::string& damaged : {flipped, whole.substr(0, whole.size() - 1), std::string("something else")}) {
     write_text(pack, damaged);
     CHECK_THAT(refusal([&] { client().restore(box(), "fragile"); }),
@@ -64,9 +66,37 @@ TEST_CASE_METHOD(Rig, "a damaged checkpoint is refused by name and its sandbox i
                client().call("export_checkpoint", {{"checkpoint", saved}});
              }),
              Contains("corrupt") && Contains(saved));
-  CHECK(run_from(client(), client().checkpoint(box()).checkpoint, "wc -c </data") ==
-        "1048576\n");  // it builds on none of that
-  client().call("delete_checkpoint", {{"checkpoint", saved}});
+  CHECK(run_from(client(), child, "wc -c </data") == "1048576\n");
+  write_text(pack, whole);
+  CHECK(run_from(client(), saved, "cat /note") == "then\n");
+}
+
+TEST_CASE_METHOD(Rig, "a saved sandbox whose record is damaged is kept and refused by name") {
+  const std::string sandbox = client().acquire({{.detached = true}}).sandbox;
+  restart(SIGTERM, [&] {
+    const std::string folder = daemon().folder() / "state/checkpoints";
+    const std::string record = pool::store::encode(pool::store::Store(folder, 1 * kGiB).open(sandbox).record);
+    std::string catalogue = read_text(folder + "/catalogue.db");
+    catalogue.at(catalogue.find(record.substr(0, 16))) ^= 1;
+    write_text(folder + "/catalogue.db", catalogue);
+  });
+  CHECK_THAT(refusal([&] {
+               client().call("resume", {{"sandbox", sandbox}});
+             }),
+             Contains("corrupt") && Contains(sandbox));
+  client().release(sandbox);
+}
+
+TEST_CASE("a checkpoint needs nothing of the cache that its template came from") {
+  const TempFolder cache;
+  require_backend();
+  std::filesystem::create_directory_symlink(default_cache_dir() + "/images", cache / "images");
+  Rig rig("templates.default = {warm = 0, warmup = []}", {"--cache-dir", cache.path()});
+  rig.output("echo kept >/note");
+  std::filesystem::remove_all(cache / "snapshots");
+  const std::string saved = rig.client().checkpoint(rig.box()).checkpoint;
+  rig.restart(SIGTERM);  // which builds the template again
+  CHECK(run_from(rig.client(), saved, "cat /note") == "kept\n");
 }
 
 TEST_CASE_METHOD(Rig, "memory from another VMM is refused and its disk can be booted") {

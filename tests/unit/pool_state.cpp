@@ -80,15 +80,16 @@ struct World {
         phases.at(static_cast<size_t>(entry.second.phase)) += entry.second.pool == pool ? 1 : 0;
       const PoolCounts& counts = state.counts(pool);
       expect(counts.phases == phases, "no machine is lost or invented");
-      expect(counts.total() <= counts.sizes.max && counts.in(Phase::restoring) <= parallel &&
-                 counts.target <= counts.sizes.warm_max && counts.waiting <= queue_limit,
-             "the limits hold");
+      expect(
+          counts.total() <= counts.sizes.max && counts.target <= counts.sizes.warm_max && counts.waiting <= queue_limit,
+          "the limits hold");
       expect(counts.waiting == 0 || counts.in(Phase::warm) == 0, "nobody waits beside a warm sandbox");
       busy += counts.in(Phase::starting);
     }
     expect(busy <= parallel, "starts are bounded");
     for (const auto& entry : callers)
-      expect(entry.second.places || (state.next_wakeup() <= entry.second.deadline && entry.second.deadline > now),
+      expect((entry.second.places && state.counts(entry.second.pool).in(Phase::stopping) > 0) ||
+                 (state.next_wakeup() <= entry.second.deadline && entry.second.deadline > now),
              "no deadline is missed");
   }
 
@@ -144,7 +145,7 @@ struct World {
 
   void run_to_rest() {
     for (int round = 0; round < 200; ++round) {
-      now = std::min(state.next_wakeup().value_or(now), now + std::chrono::hours(1));
+      now = state.next_wakeup().value_or(now);
       settle();
       for (const auto& entry : std::map(machines)) step(entry.first);
     }
@@ -228,6 +229,17 @@ TEST_CASE("a placement takes its room from the reserve and waits for none that i
   world.acquire(0, Millis(0));
   world.place(0, Millis(0));
   CHECK(world.refusals.at(0).code == Code::timeout);
+}
+
+TEST_CASE("a later caller cannot take the room that placements wait for") {
+  World world(2, 4);
+  world.add_pool(3, 3);
+  world.run_to_rest();
+  for (int i = 0; i < 3; ++i) world.place(0, Millis(0));
+  world.acquire(0, Millis(1000));
+  for (const SlotId slot : {1, 2, 3}) world.step(slot);
+  CHECK(world.state.counts(0).in(Phase::restoring) == 3);
+  CHECK(world.state.counts(0).waiting == 1);
 }
 
 TEST_CASE("a retired pool empties and gives up its place") {

@@ -1,0 +1,30 @@
+#include "pool/checkpoints/starter.h"
+
+#include "core/text.h"
+
+namespace sandpool::pool {
+
+io::Future<Pool::Grant> Starter::room(WaiterId waiter, const store::Record& record, std::optional<Millis> wait,
+                                      SlotId replaces) {
+  const io::Promise<Pool::Grant> reserved(loop_);
+  pool_.reserve(pool_.home_of(record.owner, record.template_name), waiter, wait, replaces, reserved.callback());
+  return reserved.future();
+}
+
+io::Future<Pool::Grant> Starter::start(Pool::Grant room, std::string id, std::shared_ptr<const TemplateConfig> settings,
+                                       Template from, std::string title) {
+  io::Gate::Permit turn = co_await turns_.enter();
+  io::Timer end_of_turn(loop_);
+  end_of_turn.after(kLongestTurn, [&turn] { turn.reset(); });
+  const io::Promise<Pool::Grant> started(loop_);
+  pool_.start_in(std::move(room), id, settings, from, started.callback());
+  try {
+    co_return co_await started.future();
+  } catch (const Failure& failure) {
+    if (failure.error().code != Code::sandbox_lost) throw;
+    throw Failure(Code::unavailable,
+                  cat(title, " did not start: ", failure.what(), "; try again, or boot it with `from_disk`"));
+  }
+}
+
+}  // namespace sandpool::pool

@@ -1,0 +1,30 @@
+// Starts sandboxes from saved state. Room comes first, so that callers who wait hold no unpacked memory.
+#pragma once
+
+#include "io/gate.h"
+#include "pool/checkpoints/loader.h"
+#include "pool/pool.h"
+
+namespace sandpool::pool {
+
+class Starter {
+ public:
+  /// A machine that is slow to start holds others up no longer than this.
+  static constexpr Millis kLongestTurn{2000};
+
+  Starter(io::Loop& loop, Pool& pool) : loop_(loop), pool_(pool), turns_(loop, pool.parallel_starts()) {}
+
+  /// `Pool::cancel` of the waiter ends the wait.
+  io::Future<Pool::Grant> room(WaiterId waiter, const store::Record& record, std::optional<Millis> wait,
+                               SlotId replaces = 0);
+  /// Errors name `title`.
+  io::Future<Pool::Grant> start(Pool::Grant room, std::string id, std::shared_ptr<const TemplateConfig> settings,
+                                Template from, std::string title);
+
+ private:
+  io::Loop& loop_;
+  Pool& pool_;
+  io::Gate turns_;
+};
+
+}  // namespace sandpool::pool
