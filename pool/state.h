@@ -149,9 +149,9 @@ class PoolState {
 
   void size_reserves(TimePoint now);
   bool may_queue(size_t pool, WaiterId waiter);
-  void serve_placements(size_t pool);
+  void serve_placements(size_t index);
   /// Stops a machine that no caller counts on, if there is one.
-  bool make_room(size_t pool, uint32_t earlier_callers);
+  bool make_room(size_t index, uint32_t earlier_callers);
   SlotId launch(size_t pool);
   void move(SlotId slot, Phase phase);
   void stop(SlotId slot);

@@ -137,7 +137,7 @@ io::Future<Pool::Grant> Branching::start_new(WaiterId waiter, store::Record reco
   co_return co_await starting;
 }
 
-io::Future<> Branching::remove(Owner owner, std::string checkpoint) {
+io::Future<> Branching::remove(const Owner& owner, const std::string& checkpoint) {
   const store::Record record = means_.shelf.find(owner, store::kCheckpoint, checkpoint);
   means_.leases.for_each([&](Lease& lease) {
     if (lease.parent == record.id) lease.parent = record.parent;

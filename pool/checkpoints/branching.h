@@ -21,7 +21,7 @@ class Branching {
   io::Future<protocol::Forked> fork(Owner owner, protocol::InSandbox<protocol::Fork> request);
   /// For an `acquire` that names a checkpoint. Throws `not_found`.
   Leases::Supply supply(const Owner& owner, const protocol::LeaseTerms& terms);
-  io::Future<> remove(Owner owner, std::string checkpoint);
+  io::Future<> remove(const Owner& owner, const std::string& checkpoint);
 
  private:
   /// The caller has its turn.

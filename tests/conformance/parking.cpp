@@ -38,6 +38,23 @@ TEST_CASE("a pause frees the CPU and a stream survives it") {
   CHECK(error_of([&] { rig.client().wait(spinning); }).code == Code::sandbox_lost);
 }
 
+TEST_CASE_METHOD(Rig, "a stream survives many pauses in quick succession") {
+  std::string sent;
+  std::string echoed;
+  const auto cat_id = submit("exec", {{"argv", Array{"cat"}}, {"stream", true}, {"stdin_open", true}},
+                             [&](std::string_view /*event*/, std::string_view data) { echoed += data; });
+  Dice dice(2);
+  for (int i = 0; i < 20; ++i) {
+    const std::string piece = dice.bytes(dice.below(200'000));
+    sent += piece;
+    client().submit("send", {{"request", cat_id}, {"data", Bytes{piece}}, {"eof", i == 19}});
+    call("pause");
+    call("resume");
+  }
+  client().wait(cat_id);
+  CHECK((echoed == sent));
+}
+
 TEST_CASE("a paused or idle sandbox moves to disk and wakes on the next request") {
   Rig rig("templates.default = {warm = 0, spare = 0, max = 1}\nparking = {paused_after = '1s', idle_after = '2s'}");
   const auto on_disk = [&] { return rig.listing(rig.box())["on_disk"].flag() && rig.daemon().machines().empty(); };
@@ -55,8 +72,8 @@ TEST_CASE("a paused or idle sandbox moves to disk and wakes on the next request"
   CHECK(on_disk());
 
   std::vector<Client::RequestId> writes;
-  for (int i = 0; i < 20; ++i)
-    writes.push_back(rig.submit("mkdir", {{"path", "/tmp" + cat(std::string(i, '/'), "/d", i)}}));
+  writes.reserve(20);
+  for (int i = 0; i < 20; ++i) writes.push_back(rig.submit("mkdir", {{"path", cat("/tmp/d", i)}}));
   const auto before = static_cast<uint64_t>(wall_clock().count());
   CHECK(std::stoull(rig.output("date +%s%3N")) + 1500 > before);
   for (const auto write : writes) rig.client().wait(write);
