@@ -23,6 +23,13 @@ constexpr uint64_t kMostTasks = 30000;
 
 }  // namespace
 
+void freeze_commands(bool frozen) {
+  static bool now = false;
+  if (std::exchange(now, frozen) == frozen) return;
+  const Fd setting(open(cat(kCommandsCgroup, "/cgroup.freeze").c_str(), O_WRONLY | O_CLOEXEC));
+  if (setting) std::ignore = write(setting.get(), frozen ? "1" : "0", 1);
+}
+
 Cgroup::Cgroup(std::string path, bool unified) : path_(std::move(path)), unified_(unified) {
   make_folders(path_, 0755);
   procs_ = open_file(path_ + "/cgroup.procs", O_WRONLY);

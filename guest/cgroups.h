@@ -16,6 +16,9 @@ namespace sandpool::guest {
 
 inline constexpr std::string_view kCommandsCgroup = "/sys/fs/cgroup/commands";
 
+/// Stops all commands, or lets them go on, where the kernel can. It costs nothing if they are in that state.
+void freeze_commands(bool frozen);
+
 class Cgroup {
  public:
   Cgroup(std::string path, bool unified);

@@ -11,6 +11,7 @@
 #include "core/ids.h"
 #include "core/paths.h"
 #include "core/text.h"
+#include "guest/cgroups.h"
 #include "guest/ops.h"
 #include "guest/users.h"
 
@@ -80,10 +81,12 @@ void add_identity_ops(Calls& calls, const Surroundings& surroundings) {
       renew_watches();
     }
     if (std::exchange(name, init.hostname) != init.hostname) write_identity(name, random_bytes(32));
+    freeze_commands(false);
     return protocol::Empty{};
   });
   calls.answer<wire::SetClock>("set_clock", [own_kernel](const wire::SetClock& clock) {
     if (own_kernel) set_clock(clock.time_ns);
+    freeze_commands(false);
     return protocol::Empty{};
   });
   calls.answer<wire::Prepare>("prepare", [](const wire::Prepare& prepare) {
@@ -92,6 +95,13 @@ void add_identity_ops(Calls& calls, const Surroundings& surroundings) {
       check(chown(prepare.cwd->c_str(), user.uid, user.gid), "cannot hand over", *prepare.cwd);
     }
     return protocol::Empty{};
+  });
+  // On KVM the scheduler's clock runs on through a pause, and the task that was running is charged for all of it. Any
+  // busy command would then starve that task, which is most often the agent, for as long again.
+  calls.answer<protocol::Empty>("rest", [](protocol::Empty none) {
+    freeze_commands(true);
+    sync();
+    return none;
   });
   // Otherwise every clone would write the same dirty pages back for itself.
   calls.answer<protocol::Empty>("sync", [](protocol::Empty none) {

@@ -111,6 +111,7 @@ Process::Process(Supervisor& supervisor, const protocol::Launch& launch, Observe
     ready.pop_back();
   }
 
+  freeze_commands(false);  // or the agent would wait for ever for the child to start
   cgroup_ = supervisor.cgroups_.take();
 
   try {

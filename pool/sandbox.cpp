@@ -115,12 +115,12 @@ void Sandbox::try_call(const std::string& op, protocol::Map arguments, Agent::Ha
   }
 }
 
-io::Future<> Sandbox::sync() {
+io::Future<> Sandbox::prepare(const char* op) {
   const io::Promise<> synced(loop_);
   const auto done = synced.callback();
   io::Timer patience(loop_);
   patience.after(kLongestSync, [done] { done(kOk); });
-  try_call("sync", {}, {.on_done = [done](const Result<Value>& /*it is only a courtesy*/) { done(kOk); }});
+  try_call(op, {}, {.on_done = [done](const Result<Value>& /*it is only a courtesy*/) { done(kOk); }});
   co_await synced.future();
   co_return kOk;
 }

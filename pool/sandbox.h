@@ -42,7 +42,9 @@ class Sandbox {
 
   // For a clone that is ready, one at a time. Each fails if the sandbox is stopped first.
   /// Asks the guest to write its files to its disk, and waits for that up to `kLongestSync`.
-  io::Future<> sync();
+  io::Future<> sync() { return prepare("sync"); }
+  /// Likewise, and its commands stop until `resume`. It should come before a `pause`.
+  io::Future<> rest() { return prepare("rest"); }
   io::Future<> pause();
   /// The guest gets the right time before any later call.
   io::Future<> resume();
@@ -54,6 +56,7 @@ class Sandbox {
 
  private:
   void on_running();
+  io::Future<> prepare(const char* op);
   void run_next(protocol::Launch launch, io::Task done);
   void call(const std::string& op, protocol::Map arguments, Agent::Handler handler);
   void expect_progress(const char* what, Millis limit);

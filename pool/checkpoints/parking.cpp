@@ -56,7 +56,7 @@ io::Future<> Parking::halt(Owner owner, std::string id) {
   const Lease& lease = means_.leases.find(owner, id);
   if (lease.paused) co_return kOk;
   const SlotId slot = lease.slot;
-  co_await means_.pool.leased(slot).sandbox->sync();
+  co_await means_.pool.leased(slot).sandbox->rest();
   co_await means_.pool.leased(slot).sandbox->pause();
   means_.leases.find(owner, id).paused = true;
   co_return kOk;
