@@ -57,7 +57,8 @@ io::Future<std::chrono::microseconds> Capturer::read_into(store::Draft& draft, S
       lane ? vmm::read_file(draft, vmm::kLaneFile, lane) : draft.drop(vmm::kLaneFile);
     });
   } catch (const Failure& failure) {
-    read = failure.error();
+    const bool full = failure.error().message.find("o space left on device") != std::string::npos;  // in a VMM's words
+    read = full ? Error{Code::no_space, failure.what()} : failure.error();
   }
   if (!paused) co_await sandbox(slot).resume();
   read.value();
