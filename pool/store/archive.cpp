@@ -48,6 +48,14 @@ class ArchiveWriter {
             archive_write_open(out, this, nullptr, on_output, nullptr) == ARCHIVE_OK);
   }
 
+  ArchiveWriter(const ArchiveWriter&) = delete;
+  ArchiveWriter& operator=(const ArchiveWriter&) = delete;
+  /// The library would pad and end an archive that was left unfinished.
+  ~ArchiveWriter() {
+    abandoned_ = true;
+    archive_.reset();
+  }
+
   void begin(const std::string& name, uint64_t size, const std::vector<Run>& runs = {}) {
     const std::shared_ptr<archive_entry> entry(archive_entry_new(), archive_entry_free);
     archive_entry_set_pathname(entry.get(), name.c_str());
@@ -78,14 +86,9 @@ class ArchiveWriter {
   }
 
  private:
-  /// Without this, the library would pad an entry that was left unfinished.
-  static void discard(archive* unfinished) {
-    archive_write_fail(unfinished);
-    archive_write_free(unfinished);
-  }
-
   static la_ssize_t on_output(archive* /*out*/, void* self, const void* bytes, size_t size) {
     auto& writer = *static_cast<ArchiveWriter*>(self);
+    if (writer.abandoned_) return -1;
     const ssize_t written = TEMP_FAILURE_RETRY(write(writer.to_.get(), bytes, size));
     if (written > 0) writer.hasher_.add({static_cast<const char*>(bytes), static_cast<size_t>(written)});
     return written;
@@ -99,9 +102,10 @@ class ArchiveWriter {
 
   const Fd& to_;
   Hasher hasher_;
+  bool abandoned_ = false;
   uint64_t at_ = 0;
   std::string zeros_ = std::string(1 * kMiB, '\0');
-  std::shared_ptr<archive> archive_{archive_write_new(), discard};
+  std::shared_ptr<archive> archive_{archive_write_new(), archive_write_free};
 };
 
 class ArchiveReader {

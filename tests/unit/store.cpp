@@ -213,6 +213,15 @@ TEST_CASE("an archive with any byte changed or missing is refused and leaves not
   CHECK((contents(to, imported(to, whole).manifest) == model));
 }
 
+TEST_CASE("an export whose reader has gone fails") {
+  const TempFolder folder;
+  Store in(folder.path(), kNoQuota);
+  Draft draft(in, Draft::Purpose::checkpoint);
+  vmm::read_bytes(draft, "memory", Dice(1).bytes(1 * kMiB));
+  const store::Entry entry{checkpoint_record("a"), draft.finish(kHardware)};
+  CHECK(error_of([&] { store::write_archive(in, entry, open_file("/dev/full", O_WRONLY)); }).code == Code::io_error);
+}
+
 TEST_CASE("a catalogue that is lost or newer or damaged stops the store and removes nothing") {
   const TempFolder folder;
   {
