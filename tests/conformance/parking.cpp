@@ -68,6 +68,7 @@ TEST_CASE("a paused or idle sandbox moves to disk and wakes on the next request"
   for (const auto request : {no_room, behind_it})
     CHECK_THAT(refusal([&] { rig.client().wait(request); }), Contains("within 300ms"));
   rig.client().release(other);
+  REQUIRE(eventually(on_disk));  // a release is answered before its machine has gone
   rig.client().checkpoint(rig.box(), {"asleep"});
   CHECK(on_disk());
 
