@@ -95,7 +95,7 @@ std::string traced(const testing::TempFolder& folder) {
                  "virtio_mmio_write_offset -D trace\nexec ",
                  qemu_program(), " \"$@\"\n"),
              0755);
-  return cat("qemu.binary = '", folder / "qemu", "'");
+  return cat("jail.enabled = false\nqemu.binary = '", folder / "qemu", "'");
 }
 
 void show(const std::string& what, std::array<double, 2> figures, const char* unit) {

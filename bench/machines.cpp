@@ -87,7 +87,7 @@ double Machines::cold_boot() {
 void Machines::save_plainly() {
   const qemu::Setup setup = plain_setup();
   const auto prepare = [&](const vmm::OwnedFolder& own) {
-    vmm::format_scratch(own / vmm::kScratchFile, blueprint_.disk);
+    vmm::add_boot_disk(own, blueprint_, vmm::jail::Jail::of(config_));
     write_text(own / vmm::kMemoryFile, "");
     return plain_recipe(qemu::boot_arguments(setup, blueprint_, io::measure_tsc_khz()), blueprint_.memory,
                         {blueprint_.root, blueprint_.kernel, blueprint_.initramfs});
@@ -104,7 +104,7 @@ Machines::Make Machines::plain_clone(bool limited) {
   std::vector<std::string> argv = qemu::restore_arguments(plain_setup(), blueprint_);
   if (!limited) argv.insert(argv.end(), {"-global", "migration.x-max-bandwidth=1T"});
   const auto prepare = [this, argv](const vmm::OwnedFolder& own) {
-    vmm::add_boot_disk(own, {.scratch = folder_ / vmm::kScratchFile});
+    vmm::add_boot_disk(own, {.scratch = folder_ / vmm::kScratchFile}, vmm::jail::Jail::of(config_));
     write_text(own / vmm::kMemoryFile, "");
     return plain_recipe(argv, blueprint_.memory, {blueprint_.root, folder_ / vmm::kStateFile});
   };

@@ -5,6 +5,6 @@ target_compile_definitions(sandpool_core PUBLIC SANDPOOL_VERSION="${PROJECT_VERS
 find_package(spdlog REQUIRED)
 find_package(tomlplusplus REQUIRED)
 find_package(nlohmann_json REQUIRED)
-add_library(sandpool_settings STATIC config.cpp log.cpp)
+add_library(sandpool_settings STATIC audit.cpp config.cpp log.cpp)
 target_link_libraries(sandpool_settings PUBLIC sandpool_core
                       PRIVATE spdlog::spdlog tomlplusplus::tomlplusplus nlohmann_json::nlohmann_json)

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <charconv>
 #include <filesystem>
 
 #include "core/error.h"
@@ -226,6 +227,48 @@ void read_limits(Section& in, Limits& out) {
   in.duration("drain", out.drain, Millis(0));
 }
 
+void read_jail(Section& in, JailConfig& out) {
+  in.flag("enabled", out.enabled);
+  in.number("first_uid", out.first_uid, 65536, INT32_MAX - (1 << 22));  // process ids go up to that
+  in.number("cpu_percent", out.cpu_percent, 10, 10000);
+  in.size("disk_rate", out.disk_rate, 1 * kMiB, 1024 * kGiB);
+  in.number("disk_ops", out.disk_ops, 100, 100'000'000);
+  in.texts("readable", out.readable);
+  for (const std::string& path : out.readable) {
+    if (!path.starts_with('/') || std::filesystem::path(path).lexically_normal() == "/" ||
+        access(path.c_str(), R_OK) != 0)
+      in.fail("readable", cat(quote(path), " must be the absolute path of a file or folder that exists, and not /"));
+  }
+}
+
+void read_quota(Section& in, Quota& out) {
+  constexpr uint32_t kMost = 1'000'000;
+  in.number("sandboxes", out.sandboxes, 0, kMost);
+  in.number("checkpoints", out.checkpoints, 0, kMost);
+  in.number("templates", out.templates, 0, kMost);
+  in.number("connections", out.connections, 0, kMost);
+  uint64_t storage = 0;
+  in.size("storage", storage, 1 * kMiB, 65536 * kGiB);
+  if (storage > 0) out.storage = storage;
+}
+
+// A uid's key sorts before those of its tenants, so each starts from the quota that it refines.
+void read_quotas(Section& in, Config& out) {
+  for (const std::string& key : in.keys()) {
+    const size_t slash = std::min(key.find('/'), key.size());
+    Owner owner{.tenant = key.substr(std::min(slash + 1, key.size()))};
+    std::from_chars(key.data(), key.data() + slash, owner.uid);
+    if (key != cat(owner.uid, owner.tenant.empty() ? "" : "/", owner.tenant))
+      in.fail(key, R"(must name an owner by its uid, as in [quotas.1000] or [quotas."1000/tenant"])");
+    Quota quota = out.quota_of(owner);
+    in.section(key, [&](Section& one) {
+      if (!owner.tenant.empty() && one.has("connections")) one.fail("connections", "belong to a uid; set it for that");
+      read_quota(one, quota);
+    });
+    out.quotas[owner] = quota;
+  }
+}
+
 void read_binary(Section& in, const std::string& backend, Config& out) {
   std::string binary;
   if (!in.text("binary", binary)) return;
@@ -245,8 +288,13 @@ void read_root(Section& in, Config& out) {
   in.path("cache_dir", out.cache_dir);
   in.choice("backend", out.backend, backend_names());
   in.choices("require_isolation", out.require_isolation, {"kvm", "gvisor", "emulated"});
+  in.choices("require_layers", out.require_layers, layer_names());
+  in.section("jail", [&](Section& jail) { read_jail(jail, out.jail); });
   in.flag("batching", out.batching);
   in.numbers("proxy_uids", out.proxy_uids);
+  in.section("quota", [&](Section& quota) { read_quota(quota, out.quota); });
+  in.section("quotas", [&](Section& quotas) { read_quotas(quotas, out); });
+  in.path("audit_log", out.audit_log);
   in.section("log", [&](Section& log) {
     log.choice("level", out.log_level, {"debug", "info", "warning", "error"});
     log.choice("format", out.log_format, {"text", "json"});
@@ -276,8 +324,20 @@ void read_root(Section& in, Config& out) {
 
 }  // namespace
 
+const Quota& Config::quota_of(const Owner& owner) const {
+  auto found = quotas.find(owner);
+  if (found == quotas.end()) found = quotas.find({owner.uid, ""});
+  return found != quotas.end() ? found->second : quota;
+}
+
 const std::vector<std::string_view>& backend_names() {
   static const std::vector<std::string_view> names{"auto", "qemu", "firecracker", "cloud-hypervisor", "gvisor"};
+  return names;
+}
+
+const std::vector<std::string_view>& layer_names() {
+  static const std::vector<std::string_view> names{"namespaces", "uid",    "landlock", "seccomp",
+                                                   "cpu",        "memory", "pids",     "io"};
   return names;
 }
 

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "core/ids.h"
 #include "core/paths.h"
 #include "core/units.h"
 
@@ -67,6 +68,27 @@ struct ParkingConfig {
   bool on_stop = true;
 };
 
+struct JailConfig {
+  bool enabled = true;
+  /// A VMM's uid is this plus its process id. The default lies above the ranges that systemd and shadow hand out.
+  uint32_t first_uid = 0x7000'0000;
+  uint32_t cpu_percent = 150;  ///< Of a core, for each vCPU. The VMM's own threads share it.
+  uint64_t disk_rate = 1 * kGiB;
+  uint32_t disk_ops = 50'000;
+  std::vector<std::string> readable;
+};
+
+/// What one owner may hold at once.
+struct Quota {
+  static constexpr uint32_t kNone = UINT32_MAX;
+
+  uint32_t sandboxes = kNone;  ///< With those on disk, and those that it waits for.
+  uint32_t checkpoints = kNone;
+  uint32_t templates = kNone;
+  uint32_t connections = kNone;  ///< A uid's, whatever its tenants.
+  std::optional<uint64_t> storage;
+};
+
 struct Config {
   std::string socket = default_socket();
   uint32_t socket_mode = 0600;
@@ -74,8 +96,13 @@ struct Config {
   std::string cache_dir = default_cache_dir();
   std::string backend = "auto";
   std::vector<std::string> require_isolation;  ///< Empty allows any.
+  std::vector<std::string> require_layers;
+  JailConfig jail;
   bool batching = true;
   std::vector<uint32_t> proxy_uids;
+  Quota quota;
+  std::map<Owner, Quota> quotas;
+  std::string audit_log;
   std::string log_level = "info";
   std::string log_format = "text";
   Limits limits;
@@ -85,9 +112,14 @@ struct Config {
   std::map<std::string, std::string> binaries;
   std::string qemu_accel = "auto";
   std::vector<TemplateConfig> templates{TemplateConfig{}};
+
+  /// Its own, or else its uid's, or else everybody's.
+  const Quota& quota_of(const Owner& owner) const;
 };
 
 const std::vector<std::string_view>& backend_names();
+/// Those of a jail.
+const std::vector<std::string_view>& layer_names();
 bool is_template_name(std::string_view name);
 inline constexpr std::string_view kTemplateNameRule =
     "a template's name has up to 64 lower-case letters, digits, '_', '-' or '.'";

@@ -9,10 +9,10 @@ namespace sandpool {
 namespace {
 
 constexpr std::array<std::string_view, static_cast<size_t>(Code::internal) + 1> kNames{
-    "bad_request", "not_found",   "overloaded",      "timeout",       "sandbox_lost",
-    "unsupported", "cancelled",   "conflict",        "too_large",     "permission_denied",
-    "no_space",    "io_error",    "template_failed", "shutting_down", "dependency_failed",
-    "unavailable", "interrupted", "corrupt",         "incompatible",  "internal"};
+    "bad_request",     "not_found",      "overloaded",        "timeout",           "sandbox_lost", "unsupported",
+    "cancelled",       "conflict",       "too_large",         "permission_denied", "no_space",     "io_error",
+    "template_failed", "shutting_down",  "dependency_failed", "unavailable",       "interrupted",  "corrupt",
+    "incompatible",    "quota_exceeded", "internal"};
 
 Code code_for(int number) {
   switch (number) {

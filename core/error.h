@@ -31,6 +31,7 @@ enum class Code {
   interrupted,
   corrupt,
   incompatible,
+  quota_exceeded,
   internal,
 };
 

@@ -19,7 +19,7 @@ std::string new_checkpoint_id();
 struct Owner {
   uint32_t uid = 0;
   std::string tenant;
-  bool operator==(const Owner&) const = default;
+  auto operator<=>(const Owner&) const = default;
 };
 
 }  // namespace sandpool

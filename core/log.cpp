@@ -33,13 +33,16 @@ void write(spdlog::level::level_enum level, std::string_view message, Fields fie
   if (!log.logger || !log.logger->should_log(level)) return;
   std::string line = log.json ? json_string(message) : text_value(message);
   for (const Field& field : fields) {
-    line += log.json ? cat(",\"", field.key, "\":", field.numeric ? field.value : json_string(field.value))
-                     : cat(" ", field.key, "=", text_value(field.value));
+    line += log.json ? as_json(field) : cat(" ", field.key, "=", text_value(field.value));
   }
   log.logger->log(level, spdlog::string_view_t(line));
 }
 
 }  // namespace
+
+std::string as_json(const Field& field) {
+  return cat(",\"", field.key, "\":", field.numeric ? field.value : json_string(field.value));
+}
 
 void start(std::string_view level, std::string_view format) {
   State& log = state();

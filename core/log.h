@@ -20,6 +20,9 @@ struct Field {
 };
 using Fields = std::initializer_list<Field>;
 
+/// With a comma before it, and its text made printable.
+std::string as_json(const Field& field);
+
 /// Nothing is logged before this. `level` is debug, info, warning or error; `format` is text or json.
 void start(std::string_view level, std::string_view format);
 /// Writes what is queued.

@@ -29,6 +29,10 @@ size_t sequence_length(std::string_view text) {
 
 bool is_control(std::string_view sequence) {
   const auto lead = static_cast<uint8_t>(sequence[0]);
+  // Unicode's line separators, and the marks that make a terminal show the rest of a line backwards.
+  const std::string_view three = sequence.substr(0, 3);
+  if ((three >= "\xe2\x80\xa8" && three <= "\xe2\x80\xae") || (three >= "\xe2\x81\xa6" && three <= "\xe2\x81\xa9"))
+    return true;
   return lead < 0x20 || lead == 0x7f || (lead == 0xc2 && static_cast<uint8_t>(sequence[1]) < 0xa0);
 }
 

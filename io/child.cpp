@@ -134,7 +134,7 @@ std::string run_tool(Launch launch, const ToolOptions& options) {
   const TimePoint deadline = Clock::now() + options.timeout;
   Pipe output = make_pipe();
   launch.fds.at(1) = launch.fds.at(2) = output.write.get();
-  Child child(launch);
+  const auto child = options.start ? options.start(launch) : std::make_unique<Child>(launch);
   output.write.reset();
 
   std::string tail;
@@ -157,7 +157,7 @@ std::string run_tool(Launch launch, const ToolOptions& options) {
       if (letter == '\n' && options.on_line) options.on_line(std::exchange(line, {}));
     }
   }
-  if (child.wait() != 0) throw Failure(Code::io_error, cat(name, " ", child.ending(), ": ", trim(tail)));
+  if (child->wait() != 0) throw Failure(Code::io_error, cat(name, " ", child->ending(), ": ", trim(tail)));
   return tail;
 }
 

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <csignal>
 #include <functional>
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -36,6 +37,8 @@ class Child {
  public:
   /// Throws Failure if any step before its exec fails.
   explicit Child(const Launch& launch);
+  /// Takes over a process that another child has started as its own sibling.
+  explicit Child(pid_t pid) : pid_(pid), death_signal_(SIGKILL) {}
   Child(const Child&) = delete;
   Child& operator=(const Child&) = delete;
   ~Child();
@@ -61,6 +64,8 @@ struct ToolOptions {
   Millis timeout = std::chrono::minutes(1);
   const std::atomic<bool>* cancelled = nullptr;
   std::function<void(std::string_view)> on_line;
+  /// In place of a plain start.
+  std::function<std::unique_ptr<Child>(const Launch&)> start;
 };
 
 /// Runs a host program to its end, and returns the last 4 KiB of its stdout and stderr, which a Failure also quotes.

@@ -19,15 +19,6 @@
 namespace sandpool::io {
 namespace {
 
-/// For files of /proc and /sys that may be gone.
-std::string text_or_nothing(const std::string& path) {
-  try {
-    return read_text(path);
-  } catch (const Failure&) {
-    return {};
-  }
-}
-
 uint64_t number_in(std::string_view text) { return std::strtoull(std::string(text).c_str(), nullptr, 10); }
 
 std::vector<pid_t> threads_of(pid_t pid) {
@@ -73,6 +64,14 @@ bool can_regain_priority() {
 }
 
 }  // namespace
+
+std::string text_or_nothing(const std::string& path) {
+  try {
+    return read_text(path);
+  } catch (const Failure&) {
+    return {};
+  }
+}
 
 Usage usage_of(pid_t pid) {
   clockid_t clock = 0;
@@ -150,14 +149,14 @@ void wake_promptly() {
   if (wanted.nice >= 0 && sched_getscheduler(0) == SCHED_OTHER) wanted.apply_to(0);
 }
 
-bool has_own_filter(pid_t pid) {
+bool has_own_filter(pid_t pid, unsigned given) {
   const auto filters = [](const std::string& thread) {
     constexpr std::string_view kField = "Seccomp_filters:";
     const std::string status = text_or_nothing(cat("/proc/", thread, "/status"));
     const size_t at = status.find(kField);
     return at == std::string::npos ? 0 : number_in(status.substr(at + kField.size()));
   };
-  const uint64_t inherited = filters("self");
+  const uint64_t inherited = filters("self") + given;
   return std::ranges::any_of(threads_of(pid),
                              [&](pid_t thread) { return filters(cat(pid, "/task/", thread)) > inherited; });
 }

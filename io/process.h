@@ -16,6 +16,9 @@ struct Usage {
   uint64_t memory = 0;
 };
 
+/// For files of /proc and /sys that may be gone.
+std::string text_or_nothing(const std::string& path);
+
 /// Zeros if the process has gone.
 Usage usage_of(pid_t pid);
 /// The process first, and then all below it, parents before their children.
@@ -35,7 +38,7 @@ void yield_cpu(pid_t pid, bool yielding, bool family = false);
 /// of the CPU by that, and nothing that it starts inherits it.
 void wake_promptly();
 
-/// Whether any of its threads has a seccomp filter beyond those that it inherited from this process.
-bool has_own_filter(pid_t pid);
+/// Whether any of its threads has a seccomp filter beyond those that it inherited from this process and was `given`.
+bool has_own_filter(pid_t pid, unsigned given);
 
 }  // namespace sandpool::io

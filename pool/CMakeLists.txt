@@ -9,7 +9,7 @@ target_link_libraries(sandpool_store PUBLIC sandpool_vmm
                       PRIVATE PkgConfig::ARCHIVE PkgConfig::SQLITE PkgConfig::XXHASH PkgConfig::ZSTD)
 
 add_library(sandpool_pool STATIC agent.cpp cache.cpp demand.cpp meter.cpp image.cpp leases.cpp pool.cpp sandbox.cpp
-                                 sources.cpp state.cpp templates.cpp upload.cpp
+                                 quotas.cpp sources.cpp state.cpp templates.cpp upload.cpp
                                  checkpoints/branching.cpp checkpoints/capturer.cpp checkpoints/loader.cpp
                                  checkpoints/parking.cpp checkpoints/promotions.cpp checkpoints/shelf.cpp
                                  checkpoints/starter.cpp)

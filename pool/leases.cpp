@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "core/log.h"
+#include "core/audit.h"
 
 namespace sandpool::pool {
 namespace {
@@ -43,20 +43,26 @@ void Lease::apply_defaults(protocol::Command& command) const {
   command.env.insert(settings->env.begin(), settings->env.end());
 }
 
-Leases::Leases(io::Loop& loop, Pool& pool, Millis default_ttl)
-    : loop_(loop), pool_(pool), default_ttl_(default_ttl), expiry_(loop) {
+Leases::Leases(io::Loop& loop, Pool& pool, const Config& config)
+    : loop_(loop),
+      pool_(pool),
+      default_ttl_(config.limits.ttl),
+      tally_(config, "sandboxes", &Quota::sandboxes),
+      expiry_(loop) {
   pool_.on_lost([this](const std::string& id, SlotId slot, const Error& error) { on_lost(id, slot, error); });
 }
 
 void Leases::on_lost(const std::string& id, SlotId slot, const Error& error) {
   const auto found = leases_.find(id);
   if (found == leases_.end() || found->second.slot != slot) return;
-  found->second.saved ? detach(found->second, error) : forget(id, error);
+  found->second.saved ? detach(found->second, error) : forget(id, "was lost", error);
 }
 
 const Lease* Leases::acquire_now(const Owner& owner, HolderId holder, protocol::Acquire& terms) {
   if (terms.idempotency_key || terms.checkpoint) return nullptr;
-  auto hit = pool_.take_warm(pool_.sources().find(owner, terms.template_name.value_or("default")));
+  const size_t pool = pool_.sources().find(owner, terms.template_name.value_or("default"));
+  tally_.require_room(owner);
+  auto hit = pool_.take_warm(pool);
   return hit ? &begin({.owner = owner, .holder = holder, .terms = std::move(terms)}, std::move(*hit)) : nullptr;
 }
 
@@ -65,6 +71,7 @@ WaiterId Leases::acquire(const Owner& owner, HolderId holder, protocol::Acquire 
   if (!supply.start) terms.template_name = terms.template_name.value_or("default");
   const size_t pool = supply.start ? 0 : pool_.sources().find(owner, terms.template_name.value());
   const WaiterId waiter = pool_.new_waiter();
+  std::optional<Tally::Permit> permit;  // a retry shares that of its first try
   if (terms.idempotency_key) {
     if (const auto found = by_key_.find(key_of(owner, *terms.idempotency_key)); found != by_key_.end()) {
       Lease& lease = leases_.at(found->second);
@@ -73,17 +80,22 @@ WaiterId Leases::acquire(const Owner& owner, HolderId holder, protocol::Acquire 
       return waiter;
     }
     for (const auto& [id, other] : pending_) {
-      if (same_key(other.lease, owner, terms.idempotency_key)) require_same_terms(other.lease, terms, one_shot);
+      if (!same_key(other.lease, owner, terms.idempotency_key)) continue;
+      require_same_terms(other.lease, terms, one_shot);
+      permit = other.lease.permit;
     }
   }
+  if (!permit) permit = tally_.take(owner);
   const auto wait = terms.wait;
-  pending_.emplace(
-      waiter,
-      Pending{
-          {.owner = owner, .holder = holder, .terms = std::move(terms), .one_shot = one_shot, .parent = supply.parent},
-          std::move(done)});
+  pending_.emplace(waiter, Pending{{.owner = owner,
+                                    .holder = holder,
+                                    .terms = std::move(terms),
+                                    .one_shot = one_shot,
+                                    .parent = supply.parent,
+                                    .permit = *permit},
+                                   std::move(done)});
   const auto on_grant = [this, waiter](Result<Pool::Grant> grant) { on_outcome(waiter, std::move(grant)); };
-  supply.start ? supply.start(waiter).then(on_grant) : pool_.acquire(pool, waiter, wait, on_grant);
+  supply.start ? supply.start(waiter).then(on_grant) : pool_.acquire(pool, owner, waiter, wait, on_grant);
   return waiter;
 }
 
@@ -100,7 +112,19 @@ Lease& Leases::begin(Lease lease, Pool::Grant grant) {
   return add(std::move(lease));
 }
 
+std::vector<Tally::Permit> Leases::permits(const Owner& owner, uint64_t count) {
+  tally_.require_room(owner, count);
+  std::vector<Tally::Permit> taken(count);
+  for (Tally::Permit& permit : taken) permit = tally_.add(owner);
+  return taken;
+}
+
 Lease& Leases::add(Lease lease) {
+  if (!lease.permit) lease.permit = tally_.add(lease.owner);
+  if (audit::enabled()) {
+    audit::record("lease_began", lease.owner,
+                  {{"sandbox", lease.id}, {"template", lease.settings->name}, {"isolation", lease.isolation}});
+  }
   std::string id = lease.id;
   Lease& added = leases_.try_emplace(std::move(id), std::move(lease)).first->second;
   by_expiry_.emplace(added.expires, &added);
@@ -209,7 +233,7 @@ void Leases::end(const std::string& id, std::string_view how) {
   const SlotId slot = lease.slot;
   if (lease.saved) on_saved_ended_(id);
   const std::string message = cat("sandbox ", id, " ", how, "; acquire another");
-  forget(id, {Code::not_found, message});
+  forget(id, how, {Code::not_found, message});
   pool_.release(slot, {Code::sandbox_lost, message});
 }
 
@@ -262,9 +286,10 @@ void Leases::arm_expiry() {
   });
 }
 
-void Leases::forget(const std::string& id, Error later_error) {
+void Leases::forget(const std::string& id, std::string_view how, Error later_error) {
   const auto node = leases_.extract(id);
   const Lease& lease = node.mapped();
+  audit::record("lease_ended", lease.owner, {{"sandbox", lease.id}, {"how", how}});
   by_expiry_.erase({lease.expires, &lease});
   by_holder_.erase({lease.holder, &lease});
   if (lease.terms.idempotency_key) by_key_.erase(key_of(lease.owner, *lease.terms.idempotency_key));

@@ -4,6 +4,7 @@
 #include "core/ids.h"
 #include "io/gate.h"
 #include "pool/pool.h"
+#include "pool/quotas.h"
 #include "protocol/requests.h"
 
 namespace sandpool::pool {
@@ -23,6 +24,7 @@ struct Lease {
   TimePoint expires;
   std::string isolation;
   std::string parent;  ///< The checkpoint that it last took or came from.
+  Tally::Permit permit;
 
   // Its machine. It has none while it is on disk.
   SlotId slot = 0;
@@ -64,7 +66,7 @@ class Leases {
     std::shared_ptr<void> hold;
   };
 
-  Leases(io::Loop& loop, Pool& pool, Millis default_ttl);
+  Leases(io::Loop& loop, Pool& pool, const Config& config);
 
   /// A warm sandbox, or null with `terms` left as they are.
   const Lease* acquire_now(const Owner& owner, HolderId holder, protocol::Acquire& terms);
@@ -73,7 +75,9 @@ class Leases {
                    const Supply& supply = {});
   bool is_waiting(WaiterId waiter) const { return pending_.contains(waiter); }
   void cancel(WaiterId waiter);
-  /// For a lease whose id and times are set.
+  /// Places in the owner's quota, for leases that are to be added. Throws `quota_exceeded`.
+  std::vector<Tally::Permit> permits(const Owner& owner, uint64_t count);
+  /// For a lease whose id and times are set. One with no permit is counted even beyond the quota.
   Lease& add(Lease lease);
 
   /// Gives the lease this machine, and destroys any that it had with `why`. Throws Failure if the new one has ended.
@@ -119,11 +123,12 @@ class Leases {
   void hand_again(Lease& lease, HolderId holder, const Done& done);
   void expire_at(Lease& lease, TimePoint when);
   void arm_expiry();
-  void forget(const std::string& id, Error later_error);
+  void forget(const std::string& id, std::string_view how, Error later_error);
 
   io::Loop& loop_;
   Pool& pool_;
   Millis default_ttl_;
+  Tally tally_;
   std::map<WaiterId, Pending> pending_;
   std::unordered_map<std::string, Lease> leases_;
   std::unordered_map<std::string, std::string> by_key_;

@@ -110,21 +110,22 @@ std::optional<Pool::Grant> Pool::take_warm(size_t pool) {
   return Grant(*this, *slot, true);
 }
 
-void Pool::acquire(size_t pool, WaiterId waiter, std::optional<Millis> wait, OnGrant done) {
+void Pool::acquire(size_t pool, const Owner& owner, WaiterId waiter, std::optional<Millis> wait, OnGrant done) {
   const Source& source = sources_[pool];
   if (source.failure) return done(*source.failure);
   if (auto hit = take_warm(pool)) return done(std::move(*hit));
   const TimePoint now = Clock::now();
   const Millis usual = source.built ? config_.limits.wait : std::max(kBuildWait, config_.limits.wait);
   waiters_.emplace(waiter, Waiter{std::move(done), now});
-  state_.acquire(pool, waiter, wait.value_or(usual), now);
+  state_.acquire(pool, waiter, wait.value_or(usual), now, owner);
   settle();
 }
 
-void Pool::reserve(size_t pool, WaiterId waiter, std::optional<Millis> wait, SlotId replaces, OnGrant done) {
+void Pool::reserve(size_t pool, const Owner& owner, WaiterId waiter, std::optional<Millis> wait, SlotId replaces,
+                   OnGrant done) {
   const TimePoint now = Clock::now();
   state_.place(pool, waiter, wait.value_or(config_.limits.wait),
-               slots_.contains(replaces) && slots_.at(replaces).pool == pool, now);
+               slots_.contains(replaces) && slots_.at(replaces).pool == pool, now, owner);
   waiters_.emplace(waiter, Waiter{std::move(done), now});
   settle();
 }

@@ -81,9 +81,10 @@ class Pool {
   std::optional<Grant> take_warm(size_t pool);
   WaiterId new_waiter() { return ++last_waiter_; }
   // `done` may run before these return.
-  void acquire(size_t pool, WaiterId waiter, std::optional<Millis> wait, OnGrant done);
+  void acquire(size_t pool, const Owner& owner, WaiterId waiter, std::optional<Millis> wait, OnGrant done);
   /// Room for a sandbox from a snapshot of its own. It needs none if it `replaces` a machine of the same pool.
-  void reserve(size_t pool, WaiterId waiter, std::optional<Millis> wait, SlotId replaces, OnGrant done);
+  void reserve(size_t pool, const Owner& owner, WaiterId waiter, std::optional<Millis> wait, SlotId replaces,
+               OnGrant done);
   void start_in(Grant room, const std::string& id, std::shared_ptr<const TemplateConfig> settings, const Template& from,
                 OnGrant done);
   void cancel(WaiterId waiter);

@@ -28,7 +28,7 @@ void PoolState::retire(size_t pool, const Error& error) {
   retired.counts.ready = false;
   retired.counts.sizes.warm = 0;
   retired.demand = Demand(0, Millis(0));
-  while (!retired.queue.empty()) refuse(*retired.queue.begin(), error);
+  while (!retired.queue.empty()) refuse(retired.queue.begin()->waiter, error);
   while (!retired.spares.empty()) stop(retired.spares.front());
 }
 
@@ -38,7 +38,7 @@ void PoolState::template_failed(size_t pool, const Error& error) {
   Pool& failed = pools_.at(pool);
   ++failed.counts.failures;
   failed.counts.last_failure = error.message;
-  while (!failed.queue.empty()) refuse(*failed.queue.begin(), error);
+  while (!failed.queue.empty()) refuse(failed.queue.begin()->waiter, error);
 }
 
 std::optional<SlotId> PoolState::take_warm(size_t pool, TimePoint now) {
@@ -52,9 +52,16 @@ std::optional<SlotId> PoolState::take_warm(size_t pool, TimePoint now) {
   return slot;
 }
 
-bool PoolState::may_queue(size_t pool, WaiterId waiter) {
+bool PoolState::may_queue(size_t pool, WaiterId waiter, const Owner& owner) {
   const PoolCounts& counts = pools_[pool].counts;
   if (!draining_ && counts.waiting + counts.placing < queue_limit_) return true;
+  if (const auto displaced = pools_[pool].turns.to_displace(owner)) {
+    refuse(*displaced,
+           {Code::overloaded, cat("the queue is full, and you have more than your share of it; wait for fewer "
+                                  "at once, or raise limits.queue. ",
+                                  describe(pool))});
+    return true;
+  }
   Error error = draining_ ? shutting_down()
                           : Error{Code::overloaded,
                                   cat("the queue is full; try again later, or raise limits.queue. ", describe(pool))};
@@ -62,31 +69,33 @@ bool PoolState::may_queue(size_t pool, WaiterId waiter) {
   return false;
 }
 
-void PoolState::acquire(size_t pool, WaiterId waiter, Millis wait, TimePoint now) {
+Place PoolState::enqueue(size_t pool, WaiterId waiter, Millis wait, TimePoint now, const Owner& owner, bool replaces) {
+  const Place place = pools_[pool].turns.join(owner, waiter);
+  waiters_.emplace(waiter, Waiter{pool, wait, now + wait, owner, place, replaces});
+  deadlines_.emplace(now + wait, waiter);
+  return place;
+}
+
+void PoolState::acquire(size_t pool, WaiterId waiter, Millis wait, TimePoint now, const Owner& owner) {
   if (const auto slot = take_warm(pool, now)) return actions_.push_back({Kind::grant, pool, *slot, waiter, true});
   Pool& wanted = pools_.at(pool);
   if (!draining_) {
     wanted.demand.on_caller(now);
     ++wanted.counts.misses;
   }
-  if (!may_queue(pool, waiter)) return;
-  waiters_.emplace(waiter, Waiter{pool, wait, now + wait});
-  deadlines_.emplace(now + wait, waiter);
-  wanted.queue.insert(waiter);
+  if (!may_queue(pool, waiter, owner)) return;
+  wanted.queue.insert(enqueue(pool, waiter, wait, now, owner, false));
   ++wanted.counts.waiting;
 }
 
-void PoolState::place(size_t pool, WaiterId waiter, Millis wait, bool replaces, TimePoint now) {
+void PoolState::place(size_t pool, WaiterId waiter, Millis wait, bool replaces, TimePoint now, const Owner& owner) {
   Pool& wanted = pools_.at(pool);
   const PoolCounts& counts = wanted.counts;
   const bool has_room =
       replaces ||
       counts.in(Phase::leased) + counts.in(Phase::restoring) + counts.waiting + counts.placing < counts.sizes.max;
-  if ((draining_ || !has_room) && !may_queue(pool, waiter)) return;
-  const TimePoint deadline = now + wait;
-  waiters_.emplace(waiter, Waiter{pool, wait, deadline, replaces});
-  deadlines_.emplace(deadline, waiter);
-  wanted.placements.insert(waiter);
+  if ((draining_ || !has_room) && !may_queue(pool, waiter, owner)) return;
+  wanted.placements.insert(enqueue(pool, waiter, wait, now, owner, replaces));
   ++wanted.counts.placing;
 }
 
@@ -95,8 +104,10 @@ void PoolState::cancel(WaiterId waiter) {
   if (!node) return;
   deadlines_.erase({node.mapped().deadline, waiter});
   Pool& pool = pools_[node.mapped().pool];
-  pool.counts.waiting -= pool.queue.erase(waiter);
-  pool.counts.placing -= pool.placements.erase(waiter);
+  const Place place = node.mapped().place;
+  pool.turns.leave(node.mapped().owner, place);
+  pool.counts.waiting -= pool.queue.erase(place);
+  pool.counts.placing -= pool.placements.erase(place);
 }
 
 void PoolState::release(SlotId slot) { stop(slot); }
@@ -190,10 +201,10 @@ void PoolState::serve_placements(size_t index) {
   PoolCounts& counts = pool.counts;
   uint32_t promised = 0;
   for (auto next = pool.placements.begin(); next != pool.placements.end();) {
-    const WaiterId id = *next++;
+    const WaiterId id = next++->waiter;
     const Waiter waiter = waiters_.at(id);
     // Room is kept for those who came earlier for a sandbox of the template.
-    const auto earlier = static_cast<uint32_t>(std::distance(pool.queue.begin(), pool.queue.lower_bound(id)));
+    const auto earlier = static_cast<uint32_t>(std::distance(pool.queue.begin(), pool.queue.lower_bound(waiter.place)));
     const auto taken = [&] { return counts.total() + promised + earlier - std::min(earlier, counts.on_the_way()); };
     const auto is_coming = [&] { return taken() - counts.in(Phase::stopping) < counts.sizes.max; };
     if (!waiter.replaces && taken() >= counts.sizes.max) {
@@ -204,6 +215,7 @@ void PoolState::serve_placements(size_t index) {
       ++promised;
       continue;
     }
+    if (!waiter.replaces) pool.turns.serve(waiter.place);
     cancel(id);
     slots_.emplace(++last_slot_, Slot{index, Phase::restoring});
     ++counts.phases.at(static_cast<size_t>(Phase::restoring));
@@ -272,8 +284,8 @@ std::optional<size_t> PoolState::neediest_pool(bool reserves_too) const {
     if (!pool.placements.empty() && (reserve || *std::next(pool.queue.begin(), starting) > *pool.placements.begin()))
       continue;
     if (reserve && (!reserves_too || supply >= counts.target + counts.waiting)) continue;
-    const std::pair<bool, uint64_t> rank{reserve,
-                                         reserve ? supply - counts.waiting : *std::next(pool.queue.begin(), starting)};
+    const std::pair<bool, uint64_t> rank{
+        reserve, reserve ? supply - counts.waiting : std::next(pool.queue.begin(), starting)->waiter};
     if (!best || rank < best_rank) {
       best = i;
       best_rank = rank;
@@ -324,7 +336,8 @@ void PoolState::stop(SlotId slot) {
 bool PoolState::grant_to_first(SlotId slot) {
   const size_t pool = slots_.at(slot).pool;
   if (pools_[pool].queue.empty()) return false;
-  const WaiterId waiter = *pools_[pool].queue.begin();
+  const WaiterId waiter = pools_[pool].queue.begin()->waiter;
+  pools_[pool].turns.serve(*pools_[pool].queue.begin());
   cancel(waiter);
   move(slot, Phase::leased);
   pools_[pool].back_off = Millis(0);

@@ -16,11 +16,11 @@
 
 #include "core/error.h"
 #include "pool/demand.h"
+#include "pool/turns.h"
 
 namespace sandpool::pool {
 
 using SlotId = uint64_t;
-using WaiterId = uint64_t;
 
 enum class Phase { starting, priming, warm, leased, stopping, spare, restoring };
 
@@ -84,12 +84,12 @@ class PoolState {
   void template_failed(size_t pool, const Error& error);
 
   /// Each waiter gets exactly one grant or refusal, unless it is cancelled first. Ids must rise.
-  void acquire(size_t pool, WaiterId waiter, Millis wait, TimePoint now);
+  void acquire(size_t pool, WaiterId waiter, Millis wait, TimePoint now, const Owner& owner = {});
   /// An `acquire` that needs no waiter and no action. Nothing happens unless it is a hit.
   std::optional<SlotId> take_warm(size_t pool, TimePoint now);
   /// Waits for room, which the reserve gives up. A machine that `replaces` another needs none. The waiter gets a
   /// `place` or a refusal.
-  void place(size_t pool, WaiterId waiter, Millis wait, bool replaces, TimePoint now);
+  void place(size_t pool, WaiterId waiter, Millis wait, bool replaces, TimePoint now, const Owner& owner = {});
   void cancel(WaiterId waiter);
   void release(SlotId slot);
 
@@ -129,8 +129,9 @@ class PoolState {
     uint64_t memory_each = 0;
     std::deque<SlotId> spares;
     std::deque<SlotId> warm;
-    std::set<WaiterId> queue;
-    std::set<WaiterId> placements;
+    Turns turns;
+    std::set<Place> queue;
+    std::set<Place> placements;
     bool retired = false;
     Millis back_off{0};
     std::optional<TimePoint> resting_until;
@@ -144,11 +145,14 @@ class PoolState {
     size_t pool;
     Millis wait;
     TimePoint deadline;
+    Owner owner;
+    Place place;
     bool replaces = false;
   };
 
   void size_reserves(TimePoint now);
-  bool may_queue(size_t pool, WaiterId waiter);
+  bool may_queue(size_t pool, WaiterId waiter, const Owner& owner);
+  Place enqueue(size_t pool, WaiterId waiter, Millis wait, TimePoint now, const Owner& owner, bool replaces);
   void serve_placements(size_t index);
   /// Stops a machine that no caller counts on, if there is one.
   bool make_room(size_t index, uint32_t earlier_callers);

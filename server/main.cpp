@@ -8,7 +8,7 @@
 #include <csignal>
 #include <cstdio>
 
-#include "core/log.h"
+#include "core/audit.h"
 #include "server/server.h"
 
 namespace sandpool::server {
@@ -141,6 +141,8 @@ void log_choices(const Config& config, const vmm::Choices& backends) {
                                   {"isolation", backend->isolation()},
                                   {"why", why.empty() ? "it was asked for" : why}});
   }
+  for (const auto& [layer, why] : vmm::jail::Jail::of(config).lacks())
+    log::warning("the jail lacks a layer", {{"layer", layer}, {"why", why}});
   if (const vmm::Backend& weakest = vmm::weakest(backends); weakest.isolation() == "emulated")
     log::warning(weakest.caveat() + ". `sandpool doctor` says how to get either");
 }
@@ -160,6 +162,7 @@ void print_templates(const Config& config, const vmm::Choices& backends) {
 void serve(const Config& config, const vmm::Choices& backends, Fd signals) {
   raise_descriptor_limit();
   keep_freed_buffers();
+  if (!config.audit_log.empty()) audit::start(config.audit_log);
   io::Loop loop;
   Server server(loop, config, backends);
   log::info("listening", {{"socket", config.socket}, {"version", SANDPOOL_VERSION}});
@@ -194,6 +197,7 @@ int run_daemon(int argc, char** argv) {
     return 0;
   }
   Fd signals = take_signals();
+  vmm::jail::Jail::of(config).claim_cgroups();
   log::start(config.log_level, config.log_format);
   (options.prepare ? prepare : serve)(config, vmm::choose_backends(config), std::move(signals));
   return 0;
@@ -206,9 +210,11 @@ int main(int argc, char** argv) {
   sandpool::fill_standard_fds();
   try {
     const int code = sandpool::server::run_daemon(argc, argv);
+    sandpool::audit::stop();
     sandpool::log::stop();
     return code;
   } catch (const std::exception& exception) {
+    sandpool::audit::stop();
     sandpool::log::stop();
     std::fprintf(stderr, "sandpoold: %s\n", exception.what());
     return 1;

@@ -21,6 +21,13 @@ Map summarise(const Latencies& latencies) {
           {"p90", known(times.p90)}, {"p99", known(times.p99)}, {"max", known(times.max)}};
 }
 
+Value missing_layers(const pool::Source& source) {
+  if (!source.built) return {};
+  protocol::Strings names;
+  for (const auto& lack : source.built->origin->backend->missing_layers()) names.push_back(lack.first);
+  return protocol::to_value(std::move(names));
+}
+
 Map summarise(const pool::Pool::Report& report) {
   const pool::Source& source = *report.source;
   const pool::PoolCounts& counts = report.counts;
@@ -28,6 +35,7 @@ Map summarise(const pool::Pool::Report& report) {
           {"backend", source.settings->backend},
           {"isolation", source.isolation},
           {"shares_memory", source.built ? Value(source.built->snapshot->shares_memory()) : Value()},
+          {"missing_layers", missing_layers(source)},
           {"promoted", source.owner.has_value()},
           {"state", source.built      ? "ready"
                     : source.building ? "building"
@@ -97,10 +105,13 @@ void stats(Request& request, Services& services) {
                   {"base_bytes", usage.base_bytes},
                   {"quota_bytes", services.config.checkpoints.quota},
                   {"memory_bytes", services.loader.shared_bytes()}};
+  Map lacks;
+  for (const auto& [layer, why] : vmm::jail::Jail::of(services.config).lacks()) lacks.emplace_back(layer, why);
   request.reply({{"pools", std::move(pools)},
                  {"store", store},
                  {"backend", weakest.settings->backend},
                  {"isolation", weakest.isolation},
+                 {"missing_layers", std::move(lacks)},
                  {"batching", services.config.batching},
                  {"connections", services.connections},
                  {"memory_budget_bytes", services.pool.memory_budget()},

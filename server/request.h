@@ -6,6 +6,7 @@
 
 #include "core/ids.h"
 #include "protocol/replies.h"
+#include "server/trail.h"
 
 namespace sandpool::server {
 
@@ -95,6 +96,7 @@ class Request : public std::enable_shared_from_this<Request> {
   protocol::Map arguments_;
   std::string sandbox_;
   size_t held_;
+  std::unique_ptr<Trail> trail_;
   std::unique_ptr<Operation> operation_;
   std::list<Chunk> input_;
   std::weak_ptr<Request> target_;  ///< of a `send`

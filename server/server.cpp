@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "core/log.h"
+#include "io/unix_socket.h"
 
 namespace sandpool::server {
 namespace {
@@ -23,12 +24,12 @@ void turn_away(const Fd& socket, const Error& error) {
 
 Server::Server(io::Loop& loop, const Config& config, const vmm::Choices& backends)
     : state_dir_(config.state_dir),
-      shelf_(loop, config.checkpoints, config.state_dir + "/checkpoints"),
+      shelf_(loop, config, config.state_dir + "/checkpoints"),
       listener_(std::in_place, loop, config.socket, config.socket_mode,
                 [this](Fd socket) { accept(std::move(socket)); }),
       loader_(loop, config, backends, shelf_, state_dir_.sandboxes()),
       pool_(loop, config, backends, state_dir_.sandboxes()),
-      leases_(loop, pool_, config.limits.ttl),
+      leases_(loop, pool_, config),
       capturer_(loop, pool_, shelf_),
       starter_(loop, pool_),
       means_{loop, config, pool_, leases_, shelf_, loader_, capturer_, starter_},
@@ -41,6 +42,7 @@ Server::Server(io::Loop& loop, const Config& config, const vmm::Choices& backend
                [this](uint64_t id) {
                  if (const auto found = connections_.find(id); found != connections_.end()) found->second->on_hangup();
                }),
+      connected_(config, "connections", &Quota::connections),
       drain_timer_(loop) {}
 
 Server::~Server() {
@@ -57,8 +59,14 @@ void Server::accept(Fd socket) {
     return turn_away(socket, {Code::overloaded,
                               cat("the daemon has ", limit, " connections; share one, or raise limits.connections")});
   }
+  pool::Tally::Permit permit;
+  try {
+    permit = connected_.take({io::peer_uid(socket.get())});
+  } catch (const Failure& failure) {
+    return turn_away(socket, failure.error());
+  }
   const uint64_t id = ++last_connection_;
-  const auto forget = lifetime_.guard([this, id] {
+  const auto forget = lifetime_.guard([this, id, permit] {
     connections_.erase(id);
     services_.connections = connections_.size();
   });

@@ -41,6 +41,7 @@ class Server {
   io::Workers archivers_;
   Services services_;
   io::Hangups hangups_;
+  pool::Tally connected_;
   std::unordered_map<uint64_t, std::unique_ptr<Connection>> connections_;
   uint64_t last_connection_ = 0;
   enum class Stage { serving, draining, saving, ending } stage_ = Stage::serving;

@@ -13,17 +13,21 @@ function(add_suite name)
   target_link_libraries(${name}-tests PRIVATE sandpool_test_support sandpool_pool Catch2::Catch2WithMain)
 endfunction()
 
-add_suite(unit agent.cpp backends.cpp cache.cpp config.cpp future.cpp host.cpp link.cpp load.cpp loop.cpp pacing.cpp pool_state.cpp
+add_suite(unit agent.cpp backends.cpp cache.cpp cgroups.cpp config.cpp copy.cpp future.cpp
+               host.cpp link.cpp load.cpp loop.cpp pacing.cpp pool_state.cpp
                protocol.cpp store.cpp)
 target_link_libraries(unit-tests PRIVATE sandpool_load)
 target_compile_definitions(unit-tests PRIVATE SANDPOOL_SAMPLES="${CMAKE_CURRENT_SOURCE_DIR}/samples")
 catch_discover_tests(unit-tests TEST_PREFIX "unit: " PROPERTIES LABELS unit TIMEOUT 120)
 
 # The conformance suite runs on real sandboxes of the back end that SANDPOOL_TEST_BACKEND names.
-add_suite(conformance backends.cpp background.cpp batching.cpp channel.cpp checkpoints.cpp cli.cpp daemon.cpp exec.cpp
-                      files.cpp fixture.cpp flow.cpp leases.cpp load.cpp parking.cpp reserve.cpp store.cpp
-                      templates.cpp wire.cpp)
-add_dependencies(conformance-tests sandpool-load)
+add_suite(conformance backends.cpp background.cpp batching.cpp channel.cpp checkpoints.cpp cli.cpp containment.cpp
+                      daemon.cpp exec.cpp
+                      files.cpp fixture.cpp flow.cpp jail.cpp leases.cpp load.cpp owners.cpp parking.cpp policies.cpp
+                      reserve.cpp store.cpp templates.cpp wire.cpp)
+add_executable(jail-probe jail/probe.cpp)
+set_target_properties(jail-probe PROPERTIES SANDPOOL_GUEST ON RUNTIME_OUTPUT_DIRECTORY ${SANDPOOL_LIBEXEC})
+add_dependencies(conformance-tests sandpool-load jail-probe)
 catch_discover_tests(conformance-tests TEST_PREFIX "conformance: "
                      PROPERTIES LABELS conformance TIMEOUT 600 SKIP_RETURN_CODE 77)
 

@@ -69,6 +69,23 @@ void require_isolation(const Config& config, const TemplateConfig& settings, con
           ", and require_isolation allows only ", join(allowed, ", "), "; ", join(remedies, ", or ")));
 }
 
+void require_layers(const Config& config, const Backend& backend) {
+  for (const auto& [layer, why] : backend.missing_layers()) {
+    if (std::ranges::count(config.require_layers, layer) > 0) {
+      throw Failure(Code::unsupported,
+                    cat("require_layers lists ", layer, ", which ", backend.name(), " would lack here: ", why));
+    }
+  }
+}
+
+Finding examine_jail(const Config& config, std::string_view layer) {
+  const jail::Lacks& lacks = jail::Jail::of(config).lacks();
+  const auto lack = lacks.find(layer);
+  if (lack == lacks.end()) return {cat("jail.", layer), "ok", "in use"};
+  return {cat("jail.", layer), std::ranges::count(config.require_layers, layer) > 0 ? "problem" : "warning",
+          lack->second};
+}
+
 Finding examine(const Config& config, const Kind& kind, bool needed) {
   try {
     const auto backend = kind.make(config);
@@ -81,6 +98,21 @@ Finding examine(const Config& config, const Kind& kind, bool needed) {
 
 }  // namespace
 
+Backend::Backend(Program program, const jail::Jail& jail, const std::optional<jail::Policy>& policy)
+    : program_(std::move(program)),
+      jail_(jail),
+      confines_itself_(!policy),
+      rules_(policy ? jail.rules_for(program_.path, *policy) : nullptr) {}
+
+jail::Lacks Backend::missing_layers() const {
+  jail::Lacks lacks = jail_.lacks();
+  if (!confines_itself_) return lacks;
+  for (const char* own : {"namespaces", "seccomp"}) lacks.erase(own);
+  for (const char* none : {"uid", "landlock"})
+    lacks[none] = cat(name(), " keeps its own confinement, which has no such layer; choose another back end");
+  return lacks;
+}
+
 Traits Backend::traits() const {
   static const uint64_t tsc_khz = io::measure_tsc_khz();
   static const std::string cpu = io::cpu_identity();
@@ -92,7 +124,9 @@ Traits Backend::traits() const {
 }
 
 Choice choose_backend(const Config& config, const std::string& name) {
-  return name == "auto" ? choose_automatically(config) : Choice{kind_named(name).make(config), ""};
+  Choice choice = name == "auto" ? choose_automatically(config) : Choice{kind_named(name).make(config), ""};
+  require_layers(config, *choice.backend);
+  return choice;
 }
 
 bool is_allowed(const Config& config, const Backend& backend) {
@@ -143,6 +177,7 @@ std::vector<Finding> survey(const Config& config) {
     const auto needs_it = [&](const TemplateConfig& settings) { return name_for(config, settings) == kind.name; };
     findings.push_back(examine(config, kind, std::ranges::any_of(config.templates, needs_it)));
   }
+  for (const std::string_view layer : layer_names()) findings.push_back(examine_jail(config, layer));
   findings.push_back(std::move(choice));
   return findings;
 }

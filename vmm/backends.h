@@ -11,7 +11,7 @@ struct Choice {
   std::string why;
 };
 
-/// `name` may be `auto`. Throws a Failure that says what the host lacks.
+/// `name` may be `auto`. Throws a Failure that says what the host lacks, which may be one of `require_layers`.
 Choice choose_backend(const Config& config, const std::string& name);
 
 /// By `require_isolation`.
@@ -31,7 +31,7 @@ struct Finding {
   std::string detail;
 };
 
-/// KVM, every back end, and the choice that the configuration leads to.
+/// KVM, every back end, each layer of the jail, and the choice that the configuration leads to.
 std::vector<Finding> survey(const Config& config);
 
 }  // namespace sandpool::vmm

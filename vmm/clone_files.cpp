@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 #include <filesystem>
 
@@ -15,7 +16,38 @@ void clone_disk(const Fd& from, const OwnedFolder& own) {
   copy_sparse(from, open_file(path, O_WRONLY | O_CREAT | O_EXCL), path);
 }
 
+// Raw ext4, because that is the one disk format that every VMM reads. The disk is saved together with its machine's
+// memory, so it needs no journal and no spare superblocks.
+void format_scratch(const OwnedFolder& own, uint64_t size, const jail::Jail& jail) {
+  const auto mke2fs = find_program("mke2fs");
+  if (!mke2fs) throw Failure(Code::unsupported, "mke2fs is missing; install the Debian package e2fsprogs");
+  create_sparse(own / kScratchFile, size);
+  jail.run_tool(
+      {.argv = {*mke2fs, "-q", "-t", "ext4", "-b", "4096", "-I", "256", "-i", "8192", "-m", "0", "-O",
+                "^has_journal,^resize_inode,sparse_super2", "-E",
+                "lazy_itable_init=1,nodiscard,num_backup_sb=0,root_owner=0:0", "--", std::string(kScratchFile)},
+       .env = {"EXT2FS_NO_MTAB_OK=1"},
+       .folder = own.path()},
+      formatter_policy(), {.largest_file = size});
+}
+
 }  // namespace
+
+jail::Policy formatter_policy() {
+  constexpr const char* kSettings = "/etc/mke2fs.conf";
+  jail::Policy policy;
+  if (access(kSettings, R_OK) == 0) policy.allow_reading(kSettings);
+  return policy.allow_disk_images().allow_device("/dev/urandom");
+}
+
+// A page that a clone writes first is made twice: once in the template's sparse file, and once for the clone. The
+// allowance is for the VMM itself, an emulator's translated code, the lane, and the host's cache of the disk.
+jail::Bounds bounds_for(const Blueprint& blueprint, uint64_t copies) {
+  return {.vcpus = blueprint.vcpus,
+          .memory = copies * blueprint.memory + 384 * kMiB,
+          .tasks = 128 + 2 * blueprint.vcpus,
+          .largest_file = std::max(blueprint.memory, blueprint.disk)};
+}
 
 Parts open_parts(const std::string& folder) {
   Parts parts;
@@ -35,8 +67,8 @@ Parts loadable(const Backend& backend, const Parts& files) {
   return parts;
 }
 
-void add_boot_disk(const OwnedFolder& own, const Blueprint& blueprint) {
-  if (blueprint.scratch.empty()) return format_scratch(own / kScratchFile, blueprint.disk);
+void add_boot_disk(const OwnedFolder& own, const Blueprint& blueprint, const jail::Jail& jail) {
+  if (blueprint.scratch.empty()) return format_scratch(own, blueprint.disk, jail);
   clone_disk(open_file(blueprint.scratch, O_RDONLY), own);
 }
 

@@ -11,7 +11,12 @@ Parts open_parts(const std::string& folder);
 Parts loadable(const Backend& backend, const Parts& files);
 
 /// Gives a machine that is to boot the blueprint's disk, or else an empty one.
-void add_boot_disk(const OwnedFolder& own, const Blueprint& blueprint);
+void add_boot_disk(const OwnedFolder& own, const Blueprint& blueprint, const jail::Jail& jail);
+/// What mke2fs may do as it makes that.
+jail::Policy formatter_policy();
+
+/// For a VMM that may hold this many `copies` of its guest's memory.
+jail::Bounds bounds_for(const Blueprint& blueprint, uint64_t copies);
 
 /// Each descriptor that it returns has a position of its own.
 class CloneFiles {

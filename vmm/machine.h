@@ -4,6 +4,7 @@
 #include "core/config.h"
 #include "io/process.h"
 #include "io/workers.h"
+#include "vmm/jail/jail.h"
 #include "vmm/parts.h"
 #include "vmm/program.h"
 #include "vmm/traits.h"
@@ -91,7 +92,8 @@ class Snapshot {
 /// May be used from several threads at once.
 class Backend {
  public:
-  explicit Backend(Program program) : program_(std::move(program)) {}
+  /// With no `policy` the program confines itself, and gets only the jail's limits.
+  Backend(Program program, const jail::Jail& jail, const std::optional<jail::Policy>& policy);
   virtual ~Backend() = default;
 
   virtual std::string_view name() const = 0;
@@ -100,6 +102,8 @@ class Backend {
   const std::string& version() const { return program_.version; }
   /// The first call takes 20 ms.
   Traits traits() const;
+  /// The jail's layers that its machines do without.
+  jail::Lacks missing_layers() const;
   /// Otherwise it boots no kernel, and its disk is part of its memory.
   virtual bool has_own_kernel() const { return true; }
   /// Whether a machine can do any of its work before `start`, so that spares are of use.
@@ -118,9 +122,14 @@ class Backend {
 
  protected:
   const Program& program() const { return program_; }
+  const jail::Jail& jail() const { return jail_; }
+  jail::Cell cell(const jail::Bounds& bounds) const { return {&jail_, rules_, bounds}; }
 
  private:
   Program program_;
+  const jail::Jail& jail_;
+  bool confines_itself_;
+  std::shared_ptr<const jail::Rules> rules_;
 };
 
 }  // namespace sandpool::vmm

@@ -114,7 +114,7 @@ void read_file(PartSink& sink, std::string_view name, const Fd& file) {
 }
 
 Fd open_untrusted(const std::string& path) {
-  const Fd found = open_file(path, O_PATH | (path.starts_with("/proc/") ? 0 : O_NOFOLLOW));
+  const Fd found = open_file(path, O_PATH | O_NOFOLLOW);
   struct stat status {};
   check(fstat(found.get(), &status), "cannot open", path);
   if (!S_ISREG(status.st_mode)) throw Failure(Code::io_error, path + " is not a plain file");

@@ -10,6 +10,9 @@ namespace sandpool::vmm {
 
 inline constexpr size_t kPageSize = 4096;
 
+/// The jail gives it to each file that machines share, unless the file has it already.
+inline constexpr mode_t kSharedMode = 0444;
+
 /// The names of parts, which are also those of files in a machine's folder. A back end may have others.
 inline constexpr std::string_view kScratchFile = "scratch";
 inline constexpr std::string_view kMemoryFile = "memory";

@@ -38,9 +38,15 @@ Fd ProcessMachine::Recipe::make_lane() {
   return duplicate(lane);
 }
 
+Fd ProcessMachine::Recipe::make_output(std::shared_ptr<Fd>& kept, std::string_view name) {
+  kept = std::make_shared<Fd>(memory_file(name));
+  return duplicate(*kept);
+}
+
 struct ProcessMachine::Process {
   std::optional<OwnedFolder> folder;
-  std::optional<io::Child> child;  // after the folder, so that it ends first
+  std::unique_ptr<jail::Cgroup> cgroup;
+  std::unique_ptr<io::Child> child;  // after those two, so that it ends first
   Recipe recipe;
   Fd console;
 
@@ -59,7 +65,9 @@ struct ProcessMachine::Process {
       spec.fds.resize(std::max<size_t>(spec.fds.size(), number + 1), -1);
       spec.fds[number] = file.get();
     }
-    child.emplace(spec);
+    const auto& [jail, rules, bounds] = recipe.cell;
+    if (jail != nullptr) cgroup = jail->make_cgroup(bounds, path);
+    child = jail != nullptr ? jail->start(spec, rules.get(), bounds, cgroup.get()) : std::make_unique<io::Child>(spec);
   }
 
   void remove(Millis patience) {
@@ -68,6 +76,7 @@ struct ProcessMachine::Process {
       poll(&ended, 1, static_cast<int>(patience.count()));
     }
     child.reset();
+    cgroup.reset();
     folder.reset();
     recipe = {};
   }
@@ -93,7 +102,7 @@ void ProcessMachine::take_over(const Status& status) {
   if (!status.ok()) return fail(status.error().message);
 
   pid_ = process_->child->pid();
-  if (yielding_) io::yield_cpu(pid_, true, has_family());
+  if (std::exchange(yielding_, false)) ProcessMachine::yield_cpu(true);
   attempt(&ProcessMachine::watch);
 }
 
@@ -112,6 +121,7 @@ void ProcessMachine::watch() {
     exit_.reset();
     pid_ = 0;
     const bool clean = process_->child->wait() == 0;
+    if (ran_out_of_memory()) return fail_for_memory();
     fail(clean ? "the guest shut down or crashed" : cat(name_, " ", process_->child->ending()));
   });
   on_launched();
@@ -124,7 +134,9 @@ void ProcessMachine::start() {
 }
 
 void ProcessMachine::yield_cpu(bool yielding) {
-  if (std::exchange(yielding_, yielding) != yielding && pid_ != 0) io::yield_cpu(pid_, yielding, has_family());
+  if (std::exchange(yielding_, yielding) == yielding || pid_ == 0) return;
+  if (process_ && process_->cgroup) process_->cgroup->yield_cpu(yielding);
+  io::yield_cpu(pid_, yielding, has_family());
 }
 
 void ProcessMachine::connect(std::function<void(Result<Fd>)> done) {
@@ -173,7 +185,14 @@ void ProcessMachine::freeze(std::function<void(Result<Reader>)> done) {
   });
 }
 
-std::string ProcessMachine::path_of(int fd) const { return cat("/proc/", pid_, "/fd/", fd); }
+std::string ProcessMachine::inside() const { return cat("/proc/", pid_, "/cwd"); }
+
+bool ProcessMachine::ran_out_of_memory() const { return process_->cgroup && process_->cgroup->ran_out_of_memory(); }
+
+void ProcessMachine::fail_for_memory() {
+  fail(cat("it wanted more of the host's memory, and its limit is ", format_size(recipe().cell.bounds.memory),
+           "; raise its template's memory"));
+}
 
 ProcessMachine::Recipe& ProcessMachine::recipe() { return process_->recipe; }
 

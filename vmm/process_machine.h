@@ -12,6 +12,7 @@ class ProcessMachine : public Machine {
  public:
   struct Recipe {
     std::vector<std::string> argv;
+    jail::Cell cell;  ///< Only a benchmark's peer has no jail.
     std::vector<std::string> env;
     /// The process's descriptors, by number. Where stdout and stderr are left out, they are the console.
     std::map<int, Fd> files;
@@ -21,9 +22,14 @@ class ProcessMachine : public Machine {
     /// From `Prepare`: what the lane starts with, if anything. After `make_lane`: the lane.
     Fd lane;
     MappedFile memory;
+    /// Files in memory that the VMM writes to. Its own descriptors for them could lead anywhere by now.
+    std::shared_ptr<Fd> dump;
+    std::shared_ptr<Fd> discard;
 
     /// Returns the process's descriptor for it.
     Fd make_lane();
+    /// Likewise, for `dump` or `discard`.
+    static Fd make_output(std::shared_ptr<Fd>& kept, std::string_view name);
   };
   /// Runs on a worker, and puts the machine's files in its folder.
   using Prepare = std::function<Recipe(const OwnedFolder&)>;
@@ -63,6 +69,7 @@ class ProcessMachine : public Machine {
   /// Later, and at most once.
   void report_running();
   void fail(const std::string& what);
+  void fail_for_memory();
   /// Runs `task` on the loop, unless the machine is stopped first.
   void later(io::Task task);
   /// Runs `job` on a worker. From now on the process may end.
@@ -73,8 +80,10 @@ class ProcessMachine : public Machine {
 
   bool live() const { return pid_ != 0 && !stopping_; }
   bool paused() const { return paused_; }
-  /// How the daemon names one of the process's descriptors.
-  std::string path_of(int fd) const;
+  /// The folder as the process sees it, where the files are that it has made. Only while it is live.
+  std::string inside() const;
+  /// Whether Linux has killed any of its processes at its cgroup's limit.
+  bool ran_out_of_memory() const;
   /// Only while it is live.
   Recipe& recipe();
   const std::string& folder() const { return folder_; }

@@ -13,9 +13,7 @@
 
 #include "core/error.h"
 #include "core/ids.h"
-#include "core/paths.h"
 #include "core/text.h"
-#include "io/child.h"
 
 namespace sandpool::vmm {
 std::vector<Extent> data_extents(const Fd& file) {
@@ -95,18 +93,14 @@ void punch_zeros(const std::string& path) {
 void keep_file(const std::string& from, const std::string& to, std::string_view name) {
   const std::string path = cat(to, "/", name);
   check(rename(cat(from, "/", name).c_str(), path.c_str()), "cannot keep", path);
+  check(lchown(path.c_str(), geteuid(), getegid()), "cannot take back", path);
   punch_zeros(path);
 }
 
-void format_scratch(const std::string& path, uint64_t size) {
-  const auto mke2fs = find_program("mke2fs");
-  if (!mke2fs) throw Failure(Code::unsupported, "mke2fs is missing; install the Debian package e2fsprogs");
-  create_sparse(path, size);
-  // The disk is saved together with its machine's memory, so it needs no journal and no spare superblocks.
-  io::run_tool({.argv = {*mke2fs, "-q", "-t", "ext4", "-b", "4096", "-I", "256", "-i", "8192", "-m", "0", "-O",
-                         "^has_journal,^resize_inode,sparse_super2", "-E",
-                         "lazy_itable_init=1,nodiscard,num_backup_sb=0,root_owner=0:0", "--", base_name(path)},
-                .folder = parent_path(path)});
+void keep_made_file(const std::string& from, const std::string& to, std::string_view name) {
+  const std::string path = cat(to, "/", name);
+  copy_sparse(open_untrusted(cat(from, "/", name)), open_file(path, O_WRONLY | O_CREAT | O_EXCL), path);
+  punch_zeros(path);
 }
 
 OwnedFolder::OwnedFolder(std::string path) : path_(std::move(path)) {

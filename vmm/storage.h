@@ -36,9 +36,8 @@ Fd create_sparse(const std::string& path, uint64_t size);
 void punch_zeros(const std::string& path);
 /// Moves a file from a machine's folder into a snapshot's, without its zeros.
 void keep_file(const std::string& from, const std::string& to, std::string_view name);
-
-/// A raw ext4 image, because that is the one disk format that every VMM reads.
-void format_scratch(const std::string& path, uint64_t size);
+/// Likewise for one that the VMM has made, which is copied.
+void keep_made_file(const std::string& from, const std::string& to, std::string_view name);
 
 /// A folder that is made with this object and removed, with its contents, by it.
 class OwnedFolder {

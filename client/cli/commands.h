@@ -61,6 +61,8 @@ int copy(const Options& options);
 int list(const Options& options);
 int release(const Options& options);
 int stats(const Options& options);
+/// A sentence for each reason why the daemon's jail lacks layers.
+std::vector<std::string> missing_layers(const protocol::Value& stats);
 int doctor(const Options& options);
 
 int checkpoint(const Options& options);

@@ -80,7 +80,7 @@ Finding check_tools() {
 }
 
 Finding check_agent() {
-  for (const char* name : {"sandpool-agent", "build-debian-image"}) {
+  for (const char* name : {"sandpool-agent", "sandpool-jail", "build-debian-image"}) {
     if (!find_program(libexec_path(name))) return problem(cat(libexec_path(name), " is missing; run scripts/build"));
   }
   return ok(libexec_path("sandpool-agent"));
@@ -109,7 +109,8 @@ Finding check_daemon(const std::string& socket) {
       detail += cat("; ", pool["template"].text(), " has isolation ", pool["isolation"].text());
       if (pool["shares_memory"] == protocol::Value(false)) detail += ", and its memory is copied for each sandbox";
     }
-    return ok(detail);
+    const std::vector<std::string> lacks = missing_layers(stats);
+    return lacks.empty() ? ok(detail) : warning(cat(detail, "; ", join(lacks, ". ")));
   } catch (const Failure& failure) {
     return warning(failure.what());
   }

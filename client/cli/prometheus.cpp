@@ -1,5 +1,6 @@
 #include "client/cli/prometheus.h"
 
+#include "core/config.h"
 #include "core/text.h"
 
 namespace sandpool::cli {
@@ -42,6 +43,13 @@ class Exposition {
     declare("template_ready", "gauge", "Whether the template has been built.");
     for (const Value& pool : stats_["pools"].items())
       sample("template_ready", label(pool), pool["state"].text() == "ready" ? "1" : "0");
+  }
+
+  void layers() {
+    declare("jail_layer", "gauge", "Whether the jail has this layer.");
+    const auto* lacks = stats_["missing_layers"].get_if<protocol::Map>();
+    for (const std::string_view layer : lacks != nullptr ? layer_names() : std::vector<std::string_view>())
+      sample("jail_layer", cat("layer=\"", layer, "\""), stats_["missing_layers"][layer].is_nil() ? "1" : "0");
   }
 
   void latency(std::string_view what, std::string_view help) {
@@ -93,6 +101,7 @@ std::string prometheus_text(const Value& stats) {
                                     {"memory_bytes", "Memory that holds unpacked checkpoints."}}) {
     out.of_daemon(cat("store_", field), help, "", cat(stats["store"][field].number()));
   }
+  out.layers();
   out.machines();
   out.of_pools("warm_target", "The size that the reserve should have now.", "warm_target");
   out.of_pools("machines_max", "The most machines at once.", "max");

@@ -53,6 +53,7 @@ void print_stats(const Value& stats) {
                         " saved sandboxes in ", size("bytes"), " of ", size("quota_bytes"), ", their templates in ",
                         size("base_bytes"), "; ", size("memory_bytes"), " of memory"));
   }
+  for (const std::string& lack : missing_layers(stats)) notes.push_back(lack);
   for (const Value& pool : stats["pools"].items()) {
     const std::string& name = pool["template"].text();
     const auto number = [&](const char* field) { return pool[field].number(); };
@@ -152,6 +153,17 @@ void watch(Client& client, const Options& options, Millis interval) {
 }
 
 }  // namespace
+
+std::vector<std::string> missing_layers(const Value& stats) {
+  const auto* lacks = stats["missing_layers"].get_if<protocol::Map>();
+  std::map<std::string, std::vector<std::string_view>> by_cause;
+  for (size_t i = 0; lacks != nullptr && i < lacks->size(); ++i)
+    by_cause[(*lacks)[i].second.text()].push_back((*lacks)[i].first);
+  std::vector<std::string> lines;
+  lines.reserve(by_cause.size());
+  for (const auto& [why, layers] : by_cause) lines.push_back(cat("the jail lacks ", join(layers, ", "), ": ", why));
+  return lines;
+}
 
 int stats(const Options& options) {
   if (options.json && options.prometheus)

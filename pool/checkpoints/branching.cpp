@@ -69,6 +69,7 @@ io::Future<protocol::Forked> Branching::fork(Owner owner, protocol::InSandbox<pr
                   cat("template ", home.name, " has a max of ", home.max, ", which leaves no room for ", request.count,
                       " copies; fork fewer, or raise max"));
   }
+  const std::vector<Tally::Permit> permits = leases.permits(owner, request.count);
   store::Entry entry{record_of(leases.find(owner, id), store::kSandbox, id)};
   const Capturer::Captured captured = co_await state_of(leases.find(owner, id));
   entry.manifest = captured.manifest;
@@ -113,7 +114,8 @@ io::Future<protocol::Forked> Branching::fork(Owner owner, protocol::InSandbox<pr
                .terms = original.terms,
                .began = Clock::now(),
                .expires = original.expires,
-               .parent = parent};
+               .parent = parent,
+               .permit = permits.at(forked.sandboxes.size())};
     copy.terms.idempotency_key.reset();
     leases.attach(copy, std::move(grant));
     forked.sandboxes.push_back(leases.add(std::move(copy)).id);

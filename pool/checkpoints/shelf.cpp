@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/log.h"
+#include "pool/quotas.h"
 
 namespace sandpool::pool {
 namespace {
@@ -19,8 +20,8 @@ void refuse(const store::Record& record, const Error& error) {
                                                                : "delete it, and use another"));
 }
 
-Shelf::Shelf(io::Loop& loop, const CheckpointConfig& config, const std::string& folder)
-    : config_(config), store_(folder, config.quota), collector_(loop), writer_(loop, 1) {
+Shelf::Shelf(io::Loop& loop, const Config& config, const std::string& folder)
+    : config_(config), store_(folder, config.checkpoints.quota), collector_(loop), writer_(loop, 1) {
   for (store::Record& record : store_.records()) {
     if (record.damaged) log::error("an entry of the checkpoint store is damaged", {{"id", record.id}});
     last_created_ms_ = std::max(last_created_ms_, record.created_ms);
@@ -72,10 +73,24 @@ void Shelf::require_room(const Owner& owner, std::string_view kind, const std::s
     throw Failure(Code::conflict,
                   cat("the name is taken by ", taken->record.title(), "; delete that, or choose another"));
   const bool is_template = kind == store::kTemplate;
-  const uint32_t most = is_template ? config_.templates : config_.max;
+  const uint32_t allowed = is_template ? config_.quota_of(owner).templates : config_.quota_of(owner).checkpoints;
+  const size_t held = std::ranges::count_if(records_, [&](const auto& entry) {
+    return entry.second.record.kind == kind && entry.second.record.owner == owner;
+  });
+  if (held >= allowed) refuse_over_quota(cat(kind, "s"), cat(held), "1", cat(allowed));
+  const uint32_t most = is_template ? config_.checkpoints.templates : config_.checkpoints.max;
   if (count(kind) < most) return;
   throw Failure(Code::no_space, cat("the store has its limit of ", most, " ", kind,
                                     "s; delete some, or raise checkpoints.", is_template ? "templates" : "max"));
+}
+
+// A sandbox is saved regardless, as it might otherwise be lost. The quota of sandboxes bounds those.
+void Shelf::require_storage(const store::Record& record, const store::Manifest& manifest) {
+  const std::optional<uint64_t> most = config_.quota_of(record.owner).storage;
+  if (!most || record.kind == store::kSandbox) return;
+  const auto [now, then] = store_.usage_of(record.owner, manifest);
+  if (then > *most && then > now)
+    refuse_over_quota("storage", format_size(now), format_size(then - now), format_size(*most));
 }
 
 io::Future<store::Entry> Shelf::open(store::Record record) {
@@ -101,7 +116,10 @@ io::Future<store::Record> Shelf::put(store::Record record, store::Pin manifest) 
   Kept& unlisted = records_[record.id] = {record, false};  // which holds its name, and follows its parent's deletion
   unlisted.record.context = {};
   try {
-    co_await io::on_worker(writer_, [&] { store_.put(record, manifest); });
+    co_await io::on_worker(writer_, [&] {
+      require_storage(record, *manifest);
+      store_.put(record, manifest);
+    });
   } catch (const Failure&) {
     records_.erase(record.id);
     throw;

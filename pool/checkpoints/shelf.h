@@ -11,7 +11,7 @@ namespace sandpool::pool {
 class Shelf {
  public:
   /// Blocks while it opens the store. Throws Failure if that is unusable.
-  Shelf(io::Loop& loop, const CheckpointConfig& config, const std::string& folder);
+  Shelf(io::Loop& loop, const Config& config, const std::string& folder);
 
   store::Store& store() { return store_; }
 
@@ -21,7 +21,7 @@ class Shelf {
   /// Oldest first. No two have the same `created_ms`, except sandboxes.
   std::vector<const store::Record*> list(std::string_view kind, const Owner* owner = nullptr) const;
   size_t count(std::string_view kind) const;
-  /// Throws if the name is taken or there are too many.
+  /// Throws if the name is taken or there are too many, in all or of the owner's.
   void require_room(const Owner& owner, std::string_view kind, const std::string& name) const;
   /// The id, if it is still a checkpoint's.
   std::string if_kept(const std::string& id) const { return records_.contains(id) ? id : ""; }
@@ -43,9 +43,11 @@ class Shelf {
   };
 
   const Kept* lookup(const Owner& owner, std::string_view kind, const std::string& name) const;
+  /// Blocks.
+  void require_storage(const store::Record& record, const store::Manifest& manifest);
   void collect_later();
 
-  const CheckpointConfig& config_;
+  const Config& config_;
   store::Store store_;
   std::map<std::string, Kept> records_;
   uint64_t last_created_ms_ = 0;

@@ -7,7 +7,8 @@ namespace sandpool::pool {
 io::Future<Pool::Grant> Starter::room(WaiterId waiter, const store::Record& record, std::optional<Millis> wait,
                                       SlotId replaces) {
   const io::Promise<Pool::Grant> reserved(loop_);
-  pool_.reserve(pool_.home_of(record.owner, record.template_name), waiter, wait, replaces, reserved.callback());
+  pool_.reserve(pool_.home_of(record.owner, record.template_name), record.owner, waiter, wait, replaces,
+                reserved.callback());
   return reserved.future();
 }
 

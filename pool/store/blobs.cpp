@@ -46,6 +46,10 @@ std::string Blobs::new_name(Source source, std::string_view ending, const std::s
   return cat(prefix_of(source), digest, "-", hex(random_bytes(8)), ending);
 }
 
+Blobs::Source Blobs::source_of(std::string_view name) {
+  return name.starts_with(prefix_of(Source::base)) ? Source::base : Source::checkpoint;
+}
+
 std::string Blobs::digest_in(const std::string& name) {
   const auto pieces = split(name, '-');
   return std::string(pieces.size() > 1 ? pieces[1] : "");
@@ -71,8 +75,7 @@ uint64_t Blobs::measure(const std::string& name) {
   const bool there = stat(path(name).c_str(), &status) == 0;
   const uint64_t size = there ? status.st_blocks * S_BLKSIZE : 0;
   const std::lock_guard lock(mutex_);
-  (name.starts_with(prefix_of(Source::base)) ? base_bytes_ : checkpoint_bytes_) +=
-      size - std::exchange(sizes_[name], size);
+  (source_of(name) == Source::base ? base_bytes_ : checkpoint_bytes_) += size - std::exchange(sizes_[name], size);
   if (!there) sizes_.erase(name);
   return size;
 }

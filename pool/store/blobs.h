@@ -20,6 +20,7 @@ class Blobs {
   std::string path(const std::string& name) const { return folder_ + "/" + name; }
   /// A name holds the blob's digest, which is empty until it has been written.
   static std::string new_name(Source source, std::string_view ending, const std::string& digest = "");
+  static Source source_of(std::string_view name);
   static std::string digest_in(const std::string& name);
   std::vector<std::string> names() const;
   /// The whole files that claim this digest.

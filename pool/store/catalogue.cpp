@@ -165,6 +165,11 @@ std::vector<std::string> Catalogue::blobs_of(const std::string& id) {
   return column("SELECT blob FROM uses WHERE entry = ?", {id});
 }
 
+std::vector<std::string> Catalogue::blobs_of(const Owner& owner) {
+  return column("SELECT DISTINCT blob FROM uses JOIN entries ON entry = id WHERE uid = ? AND tenant = ?",
+                {cat(owner.uid), owner.tenant});
+}
+
 std::vector<std::string> Catalogue::uses_of(const std::string& blob) {
   return column("SELECT frames FROM uses WHERE blob = ?", {blob});
 }

@@ -28,6 +28,7 @@ class Catalogue {
 
   bool has_manifest(const std::string& manifest_id);
   std::vector<std::string> blobs_of(const std::string& id);
+  std::vector<std::string> blobs_of(const Owner& owner);
   /// What each entry needs of it.
   std::vector<std::string> uses_of(const std::string& blob);
   /// Those whose pack no other entry needs.

@@ -197,7 +197,7 @@ void Draft::copy_file(std::string_view role, const std::string& path) {
     if (same_bytes(path, blobs.path(twin))) return manifest_.files.push_back({twin, std::string(role)});
   }
   const std::string written = new_blob(".file");
-  const Fd copy = open_file(blobs.path(written), O_WRONLY | O_CREAT | O_EXCL);
+  const Fd copy = open_file(blobs.path(written), O_WRONLY | O_CREAT | O_EXCL, vmm::kSharedMode);
   vmm::copy_sparse(open_file(path, O_RDONLY), copy, blobs.path(written));
   check(fsync(copy.get()), "cannot write", blobs.path(written));
   manifest_.files.push_back({name_blob(written, ".file", digest), std::string(role)});
@@ -208,7 +208,7 @@ void Draft::receive_file(std::string_view role, const std::function<std::string_
   Blobs& blobs = store_.blobs();
   const std::string written = new_blob(".file");
   const std::string path = blobs.path(written);
-  const Fd copy = open_file(path, O_WRONLY | O_CREAT | O_EXCL);
+  const Fd copy = open_file(path, O_WRONLY | O_CREAT | O_EXCL, vmm::kSharedMode);
   const uint64_t charged_before = charged_;
   Hasher hasher;
   for (std::string_view piece = next(); !piece.empty(); piece = next()) {

@@ -82,6 +82,20 @@ void Store::put(const Record& record, const Pin& manifest) {
   catalogue_bytes_ = catalogue_.size();
 }
 
+std::pair<uint64_t, uint64_t> Store::usage_of(const Owner& owner, const Manifest& more) {
+  std::set<std::string> counted;
+  uint64_t bytes = 0;
+  const auto count = [&](const std::string& blob) {
+    if (Blobs::source_of(blob) == Blobs::Source::checkpoint && counted.insert(blob).second)
+      bytes += blobs_.measure(blob);
+  };
+  const std::lock_guard lock(mutex_);
+  for (const std::string& blob : catalogue_.blobs_of(owner)) count(blob);
+  const uint64_t before = bytes;
+  for (const auto& use : uses_in(more)) count(use.first);
+  return {before, bytes};
+}
+
 void Store::update(const Record& record) {
   const std::lock_guard lock(mutex_);
   catalogue_.update(record);

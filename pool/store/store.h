@@ -53,6 +53,8 @@ class Store {
   Usage usage() const {
     return {blobs_.bytes(Blobs::Source::checkpoint) + catalogue_bytes_, blobs_.bytes(Blobs::Source::base)};
   }
+  /// What an owner's entries take of that, and what they would with `more`. A blob that they share counts once.
+  std::pair<uint64_t, uint64_t> usage_of(const Owner& owner, const Manifest& more);
   bool may_have_garbage() const { return pin_count_ > 0; }
 
  private:

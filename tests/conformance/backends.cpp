@@ -60,8 +60,12 @@ TEST_CASE("a VMM that dies while starting is quoted") {
   const TempFolder folder;
   write_text(folder / "version", real->version());
   write_text(folder / "vmm",
-             "#!/bin/sh\n[ \"$1\" = --version ] && exec cat \"${0%/*}/version\"\necho 'no can do' >&2; exit 7\n", 0755);
-  Daemon daemon(cat(real->name(), ".binary = '", folder / "vmm", "'"));
+             "#!/bin/sh\n[ \"$1\" = --version -o \"$1\" = -L ] && exec cat \"${0%/*}/version\"\necho 'no can do' >&2; "
+             "exit 7\n",
+             0755);
+  const std::string config = cat(real->name(), ".binary = '", folder / "vmm", "'");
+  if (has_own_kernel()) CHECK_THAT(refusal([&] { Daemon jailed(config); }), Contains("is a script"));
+  Daemon daemon("jail.enabled = false\n" + config);
   CHECK_THAT(refusal([&] { daemon.connect().acquire(); }),
              Contains("template_failed") && Contains("exited with code 7; its last words: no can do"));
   CHECK(daemon.stop(SIGTERM) == 0);
@@ -105,7 +109,7 @@ real=${0%/*}/real
 "$real" --help | grep -q -e --no-seccomp && exec "$real" "$@" --no-seccomp
 exec "$real" "$@" --seccomp false)",
              0755);
-  Daemon daemon(cat(name, ".binary = '", folder / "vmm", "'"));
+  Daemon daemon(cat("jail.enabled = false\n", name, ".binary = '", folder / "vmm", "'"));
   CHECK_THAT(refusal([&] { daemon.connect().acquire(); }),
              Contains("template_failed") && Contains("no seccomp filter"));
   CHECK(daemon.stop(SIGTERM) == 0);

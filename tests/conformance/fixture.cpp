@@ -43,6 +43,17 @@ std::shared_ptr<const vmm::Backend> require_backend(const std::string& name) {
 
 bool has_own_kernel() { return require_backend()->isolation() != "gvisor"; }
 
+std::vector<std::string> cgroups_of(pid_t maker) {
+  std::vector<std::string> found;
+  for (const auto& [layer, own] :
+       vmm::jail::locate_controllers(read_text("/proc/self/mountinfo"), read_text("/proc/self/cgroup"))) {
+    for (const std::string& name : names_in(own.folder)) {
+      if (name.starts_with(cat("sandpool-", maker, "-"))) found.push_back(cat(own.folder, "/", name));
+    }
+  }
+  return found;
+}
+
 Map shell(const std::string& script, Map more) {
   more.emplace_back("argv", Array{"sh", "-c", script});
   return more;
@@ -108,6 +119,7 @@ void Rig::check_for_leaks() {
   }
   CHECK(daemon().machines().empty());
   CHECK(daemon().machine_folders().empty());
+  CHECK(cgroups_of(first_pid_).empty());
   CHECK(access(daemon().socket().c_str(), F_OK) != 0);
 }
 

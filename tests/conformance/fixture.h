@@ -20,6 +20,9 @@ std::shared_ptr<const vmm::Backend> require_backend(const std::string& name = ba
 /// Whether the guests under test run Linux.
 bool has_own_kernel();
 
+/// Those that a process has made.
+std::vector<std::string> cgroups_of(pid_t maker);
+
 Map shell(const std::string& script, Map more = {});
 
 /// A reply's error code, or "ok".

@@ -12,6 +12,7 @@ namespace {
 
 struct StandIns {
   StandIns() {
+    config.jail.enabled = false;  // they are scripts
     provide("qemu", "echo 'QEMU emulator version 7.2.0 (Debian)'");
     provide("gvisor", "echo 'runsc version release-20250101.0'");
     provide("firecracker", "echo 'Firecracker v1.16.1'");

@@ -45,6 +45,11 @@ TEST_CASE("a configuration error names the file and line and key") {
       {"templates.a.backend = 'gvisr'", ":1: templates.a.backend: unknown value 'gvisr'; did you mean 'gvisor'?"},
       {"require_isolation = ['kvm', 'qemu']", ":1: require_isolation: unknown value 'qemu'"},
       {"require_isolation = []", ":1: require_isolation: is empty"},
+      {"require_layers = ['landlok']", "did you mean 'landlock'?"},
+      {"jail.first_uid = 1000", ":1: jail.first_uid: must be a whole number from 65536"},
+      {"jail.readable = ['/usr/..']", ":1: jail.readable: '/usr/..' must be"},
+      {"[quotas.alice]", ":1: quotas.alice: must name an owner by its uid"},
+      {"quotas.'7/a'.connections = 1", "belong to a uid"},
       {"firecracker.binary = ''", ":1: firecracker.binary: is empty"},
       {"backend = 'qmeu'", ":1: backend: unknown value 'qmeu'; did you mean 'qemu'?"},
       {"version = 2", ":1: version: this sandpool reads version 1"},
@@ -53,6 +58,21 @@ TEST_CASE("a configuration error names the file and line and key") {
       {"\xff\xfe", "UTF-16"},
   }));
   CHECK_THAT(refusal([text = text] { parse(text); }), Contains(expected));
+}
+
+TEST_CASE("a tenant's quota refines its uid's and that everybody's") {
+  const Config config = parse_config(
+      "quota = {sandboxes = 1, checkpoints = 2, templates = 3}\n"
+      "quotas = {'7/a/b' = {sandboxes = 100}, 7 = {checkpoints = 20}, '70/a' = {templates = 0}}",
+      "file");
+  const auto limits = [&](const Owner& owner) {
+    const Quota& quota = config.quota_of(owner);
+    return cat(quota.sandboxes, " ", quota.checkpoints, " ", quota.templates);
+  };
+  CHECK(limits({7, "a/b"}) == "100 20 3");
+  CHECK(limits({7, "other"}) == "1 20 3");
+  CHECK(limits({70, "a"}) == "1 2 0");
+  CHECK(limits({70}) == "1 2 3");
 }
 
 TEST_CASE("options override the sizes of every template") {
@@ -91,6 +111,7 @@ TEST_CASE("sizes and durations parse as people write them") {
 }
 
 TEST_CASE("untrusted text cannot drive a terminal") {
+  CHECK(printable("…\xe2\x80\xae") == "…\\xe2\\x80\\xae");  // NOLINT(misc-misleading-bidirectional)
   CHECK(printable("é\x1b[2J\n\xff\xc2\x9b") == "é\\x1b[2J\\n\\xff\\xc2\\x9b");
   for (const char* text : {"\xc0\x80", "\xed\xa0\x80", "\xf4\x90\x80\x80", "\xe2\x82"}) CHECK_FALSE(is_utf8(text));
   CHECK(is_utf8("a€\xf0\x9f\x98\x80"));

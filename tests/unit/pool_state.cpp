@@ -375,5 +375,41 @@ TEST_CASE("a caller gets the spare and the next is launched once it is served") 
   CHECK(world.machines.at(2).phase == Phase::spare);
 }
 
+TEST_CASE("owners take turns however many callers each has") {
+  Dice dice(GENERATE(range(0, 20)));
+  PoolState state(1, 12);
+  state.template_ready(state.add_pool("t", {0, 0, 0, 1}));
+  std::map<WaiterId, uint32_t> waiting;
+  std::map<uint32_t, std::map<uint32_t, int>> passed_by;  // since each owner was last served or had no caller
+  const auto count = [&](uint32_t uid) {
+    return std::ranges::count(waiting, uid, [](auto& one) { return one.second; });
+  };
+  size_t served = 0;
+  for (WaiterId id = 1; id < 600; ++id) {
+    const uint32_t uid = dice.below(3) > 0 ? 0 : 1 + dice.below(3);
+    if (count(uid) == 0) passed_by.erase(uid);
+    waiting[id] = uid;
+    state.acquire(0, id, kLongestDuration, {}, {uid});
+    if (dice.below(3) == 0) state.advance({});
+    while (const auto action = state.next_action()) {
+      if (action->kind == Kind::start) state.restored(action->slot);
+      if (action->kind == Kind::stop) state.stopped(action->slot);
+      if (action->waiter == 0) continue;
+      const uint32_t owner = waiting.extract(action->waiter).mapped();
+      if (action->kind == Kind::refuse) {
+        REQUIRE(count(owner) >= 2);  // a share of the queue is 12 / 4
+        continue;
+      }
+      ++served;
+      for (const auto& [earlier, its] : waiting) REQUIRE((its != owner || earlier > action->waiter));
+      for (uint32_t other = 0; other < 4; ++other)
+        REQUIRE((other == owner || count(other) == 0 || ++passed_by[other][owner] <= 2));
+      passed_by.erase(owner);
+      state.release(action->slot);
+    }
+  }
+  CHECK(served > 100);
+}
+
 }  // namespace
 }  // namespace sandpool::testing

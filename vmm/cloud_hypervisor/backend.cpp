@@ -1,5 +1,6 @@
 #include "vmm/cloud_hypervisor/backend.h"
 
+#include <fcntl.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -26,7 +27,7 @@ http::Request call(std::string_view action, const json& body = {}) {
   return {"PUT", cat("/api/v1/vm.", action), body.is_null() ? "" : body.dump()};
 }
 
-http::Requests boot_requests(const Blueprint& blueprint) {
+http::Requests boot_requests(const Blueprint& blueprint, const std::string& limiter) {
   json disks = json::array();
   for (const http::Disk& disk : http::disks()) {
     // A request has at most as many pages as its queue has entries. seccomp does not see what goes through a ring.
@@ -37,6 +38,7 @@ http::Requests boot_requests(const Blueprint& blueprint) {
                      {"queue_size", disk.read_only ? 128 : 1024},
                      {"disable_io_uring", true},
                      {"disable_aio", true}});
+    if (disk.name == kScratchFile && !limiter.empty()) disks.back()["rate_limiter_config"] = json::parse(limiter);
   }
   const json zone{{"id", "ram"}, {"size", blueprint.memory}, {"file", kMemoryFile}, {"shared", true}};
   const json settings{{"cpus", {{"boot_vcpus", blueprint.vcpus}, {"max_vcpus", blueprint.vcpus}, {"nested", false}}},
@@ -52,11 +54,15 @@ http::Requests boot_requests(const Blueprint& blueprint) {
   return {call("create", settings), call("boot")};
 }
 
+bool no_deeper(int depth, json::parse_event_t /*event*/, json& /*value*/) {
+  return depth < 32 ? true : throw Failure(Code::too_large, "its state is nested too deeply");
+}
+
 void keep(const std::string& from, const std::string& to) {
-  for (const std::string_view name : {kMemoryFile, kScratchFile, kDevices}) keep_file(from, to, name);
+  keep_made_file(from, to, kDevices);
   if (struct stat copied{}; stat(cat(from, "/", http::kCopiedMemory).c_str(), &copied) == 0 && copied.st_size > 0)
-    keep_file(from, to, http::kCopiedMemory);
-  json settings = json::parse(read_text(cat(from, "/", kSettings)));
+    keep_made_file(from, to, http::kCopiedMemory);
+  json settings = json::parse(read_text(fd_path(open_untrusted(cat(from, "/", kSettings)).get())), no_deeper);
   settings.at("memory").at("zones").at(0).at("shared") = false;
   settings.at("payload").erase("initramfs");  // or each clone would open it
   write_text(cat(to, "/", kSettings), settings.dump());
@@ -64,12 +70,9 @@ void keep(const std::string& from, const std::string& to) {
 
 // A snapshot of a private map would copy all of it. But the devices are written first, and the snapshot ends with an
 // error if the file for memory exists already. What is left to do is to take the memory off the list of things to load.
-void read_dump(PartSink& sink, const std::string& folder, const std::string& /*file*/, const std::string& refusal) {
+void read_dump(PartSink& sink, const std::string& folder, const Fd& /*file*/, const std::string& refusal) {
   std::string devices;
   try {
-    const auto no_deeper = [](int depth, json::parse_event_t /*event*/, json& /*value*/) {
-      return depth < 32 ? true : throw Failure(Code::too_large, "its state is nested too deeply");
-    };
     json state = json::parse(read_text(fd_path(open_untrusted(cat(folder, "/", kDevices)).get())), no_deeper);
     json& text = state.at("/snapshots/memory-manager/snapshot_data/state"_json_pointer);
     json memory = json::parse(text.get<std::string>(), no_deeper);
@@ -96,12 +99,19 @@ http::HttpMachine::Script script() {
 
 }  // namespace
 
+jail::Policy policy() {
+  jail::Policy allowed = http::common_policy();
+  allowed.allow_device("/dev/urandom").allow_calls("umask msync flock");
+  return allowed.allow_call("fcntl", 1, {F_OFD_GETLK, F_OFD_SETLK});
+}
+
 std::unique_ptr<Backend> make_backend(const Config& config) {
   static const http::Vmm vmm{{"cloud-hypervisor", "cloud-hypervisor", "cloud-hypervisor v", "53",
                               "put a release of Cloud Hypervisor on the PATH"},
                              {"--api-socket", cat("path=", http::kApiSocket)},
                              boot_requests,
-                             script()};
+                             script(),
+                             policy()};
   return http::make_backend(config, vmm);
 }
 

@@ -12,17 +12,19 @@ using nlohmann::json;
 
 http::Request put(std::string path, const json& body) { return {"PUT", std::move(path), body.dump()}; }
 
-http::Requests boot_requests(const Blueprint& blueprint) {
+http::Requests boot_requests(const Blueprint& blueprint, const std::string& limiter) {
   http::Requests requests{
       put("/machine-config", {{"vcpu_count", blueprint.vcpus}, {"mem_size_mib", blueprint.memory / kMiB}}),
       put("/boot-source", {{"kernel_image_path", http::kKernelFile},
                            {"initrd_path", http::kInitramfsFile},
                            {"boot_args", http::kernel_options("reboot=k pci=off")}})};
   for (const http::Disk& disk : http::disks()) {
-    requests.push_back(put(cat("/drives/", disk.name), {{"drive_id", disk.name},
-                                                        {"path_on_host", disk.name},
-                                                        {"is_root_device", false},
-                                                        {"is_read_only", disk.read_only}}));
+    json drive{{"drive_id", disk.name},
+               {"path_on_host", disk.name},
+               {"is_root_device", false},
+               {"is_read_only", disk.read_only}};
+    if (disk.name == kScratchFile && !limiter.empty()) drive["rate_limiter"] = json::parse(limiter);
+    requests.push_back(put(cat("/drives/", disk.name), drive));
   }
   requests.push_back(put("/vsock", {{"guest_cid", http::kGuestCid}, {"uds_path", http::kVsockSocket}}));
   requests.push_back(put("/actions", {{"action_type", "InstanceStart"}}));
@@ -31,12 +33,10 @@ http::Requests boot_requests(const Blueprint& blueprint) {
 
 http::Request set_state(std::string_view state) { return {"PATCH", "/vm", json{{"state", state}}.dump()}; }
 
-void keep(const std::string& from, const std::string& to) {
-  for (const std::string_view name : {kMemoryFile, kStateFile, kScratchFile}) keep_file(from, to, name);
-}
+void keep(const std::string& from, const std::string& to) { keep_made_file(from, to, kStateFile); }
 
-void read_dump(PartSink& sink, const std::string& /*folder*/, const std::string& file, const std::string& /*refusal*/) {
-  read_bytes(sink, kStateFile, read_text(fd_path(open_untrusted(file).get())));
+void read_dump(PartSink& sink, const std::string& /*folder*/, const Fd& file, const std::string& /*refusal*/) {
+  read_bytes(sink, kStateFile, read_text(fd_path(file.get())));
 }
 
 http::HttpMachine::Script script() {
@@ -61,12 +61,15 @@ http::HttpMachine::Script script() {
 
 }  // namespace
 
+jail::Policy policy() { return http::common_policy().allow_calls("mincore msync"); }
+
 std::unique_ptr<Backend> make_backend(const Config& config) {
   static const http::Vmm vmm{
       {"firecracker", "firecracker", "Firecracker v", "1.16.1", "put a release of Firecracker on the PATH"},
       {"--api-sock", std::string(http::kApiSocket), "--level", "Error"},
       boot_requests,
-      script()};
+      script(),
+      policy()};
   return http::make_backend(config, vmm);
 }
 

@@ -25,8 +25,12 @@ constexpr int kAgentFd = 4;
 /// For gVisor's kernel itself, and for what the agent's limits leave out.
 constexpr uint64_t kAllowance = 256 * kMiB;
 
-/// The guest's disk is in the host's memory too.
-uint64_t memory_limit(const Blueprint& blueprint) { return 2 * blueprint.memory + blueprint.disk + kAllowance; }
+/// The guest's disk is in the host's memory too. Each of its tasks is a process there, with a few threads.
+jail::Bounds bounds_of(const Blueprint& blueprint) {
+  return {.vcpus = blueprint.vcpus,
+          .memory = 2 * blueprint.memory + blueprint.disk + kAllowance,
+          .tasks = 1024 + 8 * blueprint.memory / kMiB};
+}
 
 /// The root is the image itself, and nothing else of the host's is mounted, so runsc starts no file server.
 std::string container_spec(const Blueprint& blueprint) {
@@ -54,20 +58,21 @@ std::string container_spec(const Blueprint& blueprint) {
       .dump();
 }
 
-ProcessMachine::Recipe bundle(const OwnedFolder& own, const std::string& spec, std::vector<std::string> argv, Fd root) {
+ProcessMachine::Recipe bundle(const OwnedFolder& own, const std::string& spec, std::vector<std::string> argv,
+                              jail::Cell cell, Fd root) {
   write_text(own / "config.json", spec);
   make_folders(own / "root", 0700);
-  ProcessMachine::Recipe recipe{std::move(argv)};
+  ProcessMachine::Recipe recipe{std::move(argv), std::move(cell)};
   recipe.files[kRootFd] = std::move(root);
   return recipe;
 }
 
 class GvisorSnapshot final : public Snapshot, public std::enable_shared_from_this<GvisorSnapshot> {
  public:
-  GvisorSnapshot(std::string binary, const Blueprint& blueprint, Parts parts)
+  GvisorSnapshot(std::string binary, jail::Cell cell, const Blueprint& blueprint, Parts parts)
       : binary_(std::move(binary)),
         spec_(container_spec(blueprint)),
-        memory_limit_(memory_limit(blueprint)),
+        cell_(std::move(cell)),
         files_(blueprint, std::move(parts)) {}
 
   bool shares_memory() const override { return false; }
@@ -76,7 +81,7 @@ class GvisorSnapshot final : public Snapshot, public std::enable_shared_from_thi
   std::unique_ptr<Machine> restore(Runtime runtime, const std::string& folder, Machine::Events events) const override {
     const auto prepare = [self = shared_from_this()](const OwnedFolder& own) {
       auto recipe = bundle(own, self->spec_, runsc_command(self->binary_, {"restore", "--image-path", kImage}),
-                           self->files_.root());
+                           self->cell_, self->files_.root());
       self->files_.add_to(recipe, own);
       make_folders(own / kImage, 0700);
       int number = kRootFd;
@@ -86,13 +91,13 @@ class GvisorSnapshot final : public Snapshot, public std::enable_shared_from_thi
       }
       return recipe;
     };
-    return std::make_unique<GvisorMachine>(runtime, folder, binary_, memory_limit_, prepare, std::move(events));
+    return std::make_unique<GvisorMachine>(runtime, folder, binary_, prepare, std::move(events));
   }
 
  private:
   std::string binary_;
   std::string spec_;
-  uint64_t memory_limit_;
+  jail::Cell cell_;
   CloneFiles files_;
 };
 
@@ -107,7 +112,7 @@ class GvisorBackend final : public Backend {
   bool starts_ahead() const override { return false; }
 
   std::string caveat() const override {
-    return "each sandbox gets a copy of its template's memory, keeps its disk in memory, and may use every core";
+    return "each sandbox gets a copy of its template's memory, and keeps its disk in memory";
   }
 
   std::string fingerprint(const Blueprint& blueprint) const override {
@@ -117,18 +122,18 @@ class GvisorBackend final : public Backend {
 
   std::unique_ptr<Machine> boot(Runtime runtime, const Blueprint& blueprint, const std::string& folder,
                                 Machine::Events events) const override {
-    const auto prepare = [binary = program().path, blueprint](const OwnedFolder& own) {
+    const auto prepare = [binary = program().path, cell = cell(bounds_of(blueprint)),
+                          blueprint](const OwnedFolder& own) {
       auto recipe = bundle(own, container_spec(blueprint), runsc_command(binary, {"run", "--exec-fd", cat(kAgentFd)}),
-                           open_file(blueprint.root, O_RDONLY));
+                           cell, open_file(blueprint.root, O_RDONLY));
       recipe.files[kAgentFd] = open_file(blueprint.agent, O_RDONLY);
       return recipe;
     };
-    return std::make_unique<GvisorMachine>(runtime, folder, program().path, memory_limit(blueprint), prepare,
-                                           std::move(events));
+    return std::make_unique<GvisorMachine>(runtime, folder, program().path, prepare, std::move(events));
   }
 
   std::shared_ptr<const Snapshot> load(const Blueprint& blueprint, Parts parts) const override {
-    return std::make_shared<GvisorSnapshot>(program().path, blueprint, std::move(parts));
+    return std::make_shared<GvisorSnapshot>(program().path, cell(bounds_of(blueprint)), blueprint, std::move(parts));
   }
 };
 
@@ -142,7 +147,7 @@ std::unique_ptr<Backend> make_backend(const Config& config) {
   }
   if (const std::string problem = io::namespace_problem(); !problem.empty())
     throw Failure(Code::unsupported, "gVisor cannot run, as " + problem);
-  return std::make_unique<GvisorBackend>(std::move(program));
+  return std::make_unique<GvisorBackend>(std::move(program), jail::Jail::of(config), std::nullopt);
 }
 
 }  // namespace sandpool::vmm::gvisor

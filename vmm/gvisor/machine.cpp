@@ -51,11 +51,10 @@ std::vector<std::string> runsc_command(const std::string& binary, std::initializ
   return argv;
 }
 
-GvisorMachine::GvisorMachine(Runtime runtime, const std::string& folder, std::string binary, uint64_t memory_limit,
-                             Prepare prepare, Events events)
+GvisorMachine::GvisorMachine(Runtime runtime, const std::string& folder, std::string binary, Prepare prepare,
+                             Events events)
     : ProcessMachine(runtime, "runsc", folder, std::move(events)),
       binary_(std::move(binary)),
-      memory_limit_(memory_limit),
       prepare_(std::move(prepare)),
       watchdog_(runtime.loop) {}
 
@@ -108,9 +107,8 @@ Machine::Gauge GvisorMachine::gauge() const {
 // The agent keeps commands within their memory, but it does not see every kind, and it is not trusted.
 void GvisorMachine::check_memory() {
   const uint64_t used = kernel_->bytes_held() + io::usage_of(kernel_->pid).memory;
-  if (used <= memory_limit_) return watchdog_.after(kMemoryCheck, [this] { check_memory(); });
-  fail(cat("it took ", format_size(used), " of the host's memory, and its limit is ", format_size(memory_limit_),
-           "; raise its template's memory"));
+  if (used > recipe().cell.bounds.memory || ran_out_of_memory()) return fail_for_memory();
+  watchdog_.after(kMemoryCheck, [this] { check_memory(); });
 }
 
 // Killing runsc would end the kernel too, but would leave nobody to wait for that.

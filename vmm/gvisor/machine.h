@@ -15,9 +15,8 @@ inline constexpr std::string_view kDump = "dump";
 
 class GvisorMachine final : public ProcessMachine {
  public:
-  /// It is destroyed if it takes more of the host's memory than `memory_limit`.
-  GvisorMachine(Runtime runtime, const std::string& folder, std::string binary, uint64_t memory_limit, Prepare prepare,
-                Events events);
+  /// It is destroyed if it takes more of the host's memory than its cell's bounds allow, even with no cgroup.
+  GvisorMachine(Runtime runtime, const std::string& folder, std::string binary, Prepare prepare, Events events);
 
   /// runsc cannot get ready without also restoring, so nothing happens before this.
   void start() override;
@@ -53,7 +52,6 @@ class GvisorMachine final : public ProcessMachine {
   void check_memory();
 
   std::string binary_;
-  uint64_t memory_limit_;
   Prepare prepare_;
   std::shared_ptr<Kernel> kernel_;  // from `confirm` on
   io::Timer watchdog_;

@@ -10,9 +10,14 @@ struct Vmm {
   Requirement requirement;
   /// Its seccomp filters stay on, as none of these turns them off.
   std::vector<std::string> options;
-  Requests (*boot)(const Blueprint& blueprint);
+  /// `limiter` is the JSON that limits the scratch disk's rate, or empty.
+  Requests (*boot)(const Blueprint& blueprint, const std::string& limiter);
   HttpMachine::Script script;
+  jail::Policy policy;
 };
+
+/// What both need, but for /dev/kvm.
+jail::Policy common_policy();
 
 std::unique_ptr<Backend> make_backend(const Config& config, const Vmm& vmm);
 

@@ -20,10 +20,10 @@ namespace guest = protocol::guest;
 constexpr std::string_view kWorkspace = "workspace";
 
 ProcessMachine::Recipe with_own_disks(ProcessMachine::Recipe recipe, const OwnedFolder& own) {
-  recipe.files[kDumpFd] = memory_file("dump");
-  recipe.files[kDiscardFd] = memory_file("discard");
+  recipe.files[kDumpFd] = ProcessMachine::Recipe::make_output(recipe.dump, "dump");
+  recipe.files[kDiscardFd] = ProcessMachine::Recipe::make_output(recipe.discard, "discard");
   pass_file(recipe, own, guest::kLaneSerial, recipe.make_lane());
-  create_sparse(own / kWorkspace, 4 * kKiB);
+  pass_file(recipe, own, kWorkspace, fixed_size_memory("workspace", 4 * kKiB));
   return recipe;
 }
 
@@ -55,12 +55,11 @@ void pass_file(ProcessMachine::Recipe& recipe, const OwnedFolder& own, std::stri
 
 HttpMachine::HttpMachine(Runtime runtime, const std::string& folder, const Script& script, Requests boot,
                          Prepare prepare, Events events)
-    : ProcessMachine(runtime, script.name, folder, std::move(events)),
-      script_(script),
-      boot_(std::move(boot)),
-      api_(std::in_place, runtime.loop, cat(folder, "/", kApiSocket)) {
+    : ProcessMachine(runtime, script.name, folder, std::move(events)), script_(script), boot_(std::move(boot)) {
   launch([prepare = std::move(prepare)](const OwnedFolder& own) { return with_own_disks(prepare(own), own); });
 }
+
+void HttpMachine::on_launched() { api_.emplace(loop(), cat(inside(), "/", kApiSocket)); }
 
 void HttpMachine::ask(const Requests& requests, std::function<void(Status)> done) {
   api_->send(requests,
@@ -76,8 +75,7 @@ void HttpMachine::request(const Requests& requests, io::Task done) {
 void HttpMachine::set_paused(bool paused, std::function<void(Status)> done) {
   ask(paused ? script_.pause : script_.resume, [this, paused, done = std::move(done)](const Status& status) {
     if (paused && live()) {
-      const auto discarded = std::make_shared<Fd>(open(path_of(kDiscardFd).c_str(), O_PATH | O_CLOEXEC));
-      on_worker([discarded] { std::ignore = truncate(fd_path(discarded->get()).c_str(), 0); },
+      on_worker([discarded = recipe().discard] { std::ignore = ftruncate(discarded->get(), 0); },
                 [](const Status& /*none*/) {});
     }
     done(status);
@@ -85,15 +83,16 @@ void HttpMachine::set_paused(bool paused, std::function<void(Status)> done) {
 }
 
 void HttpMachine::dump(std::function<void(Result<Reader>)> done) {
-  const std::string place = cat(folder(), "/", kDumpFolder);
-  const auto give_reader = [read = script_.read_dump, place, file = path_of(kDumpFd), done](const Status& status) {
-    done(Reader([=](PartSink& sink) { read(sink, place, file, status.ok() ? "" : status.error().message); }));
+  const std::string place = cat(inside(), "/", kDumpFolder);
+  const auto give_reader = [read = script_.read_dump, place, file = recipe().dump, done](const Status& status) {
+    done(Reader([=](PartSink& sink) { read(sink, place, *file, status.ok() ? "" : status.error().message); }));
   };
   if (script_.dump.empty()) return give_reader(kOk);
   on_worker(
       [place] {
         std::filesystem::remove_all(place);
         check(mkdir(place.c_str(), 0700), "cannot make the folder", place);
+        check(chmod(place.c_str(), 0777), "cannot open up", place);  // to the VMM's uid, in a folder that is private
         create_sparse(cat(place, "/", kCopiedMemory), 0);
       },
       [this, give_reader, done](const Status& status) {
@@ -104,14 +103,15 @@ void HttpMachine::dump(std::function<void(Result<Reader>)> done) {
 void HttpMachine::run() {
   request(boots() ? boot_ : script_.restore, [this] {
     // Cloud Hypervisor would boot a guest that has crashed again, and with no kernel it ends instead.
-    if (boots()) unlink(cat(folder(), "/", kKernelFile).c_str());
+    if (boots()) unlink(cat(inside(), "/", kKernelFile).c_str());
     report_running();
   });
 }
 
 // Only Firecracker's release builds for musl have filters. A changed program boots its templates again.
 void HttpMachine::confirm() {
-  if (boots() && !io::has_own_filter(pid()))
+  const bool jail_has_one = !recipe().cell.jail->lacks().contains("seccomp");
+  if (boots() && !io::has_own_filter(pid(), jail_has_one ? 1 : 0))
     throw Failure(Code::unsupported,
                   cat("this build of ", script_.name, " has no seccomp filter; use one of its makers' releases"));
 }
@@ -119,7 +119,7 @@ void HttpMachine::confirm() {
 // The VMM answers with a line, which the link skips as it does all that precedes a welcome. If nothing listens in the
 // guest yet, the VMM closes the connection.
 Fd HttpMachine::open_channel() {
-  Fd socket = io::connect_to(cat(folder(), "/", kVsockSocket));
+  Fd socket = io::connect_to(cat(inside(), "/", kVsockSocket));
   const std::string line = cat("CONNECT ", guest::kVsockPort, "\n");
   check(send(socket.get(), line.data(), line.size(), MSG_DONTWAIT | MSG_NOSIGNAL), "cannot reach the guest");
   return socket;
@@ -127,7 +127,12 @@ Fd HttpMachine::open_channel() {
 
 void HttpMachine::save(const std::string& folder, std::function<void(Status)> done) {
   request(script_.save, [this, folder, done = std::move(done)] {
-    finish_saving([keep = script_.keep, from = this->folder(), to = folder] { keep(from, to); }, done);
+    finish_saving(
+        [keep = script_.keep, made = inside(), from = this->folder(), to = folder] {
+          keep(made, to);
+          for (const std::string_view name : {kMemoryFile, kScratchFile}) keep_file(from, to, name);
+        },
+        done);
   });
 }
 

@@ -43,14 +43,14 @@ class HttpMachine final : public ProcessMachine {
     std::string_view name;
     Requests restore;
     Requests save;
-    /// Runs on a worker after `save`, and moves the results from the machine's folder to the snapshot's.
+    /// Runs on a worker after `save`, and moves what the VMM has made to the snapshot's folder.
     void (*keep)(const std::string& from, const std::string& to);
     Requests pause;
     Requests resume;
     /// These follow `pause` in a checkpoint, and write to the folder `kDumpFolder`. They may be refused.
     Requests dump;
-    /// Gives what was written there or to `kDumpFd`, whose paths these are. `refusal` may be empty.
-    void (*read_dump)(PartSink& sink, const std::string& folder, const std::string& file, const std::string& refusal);
+    /// Gives what was written there or to `kDumpFd`. `refusal` may be empty.
+    void (*read_dump)(PartSink& sink, const std::string& folder, const Fd& file, const std::string& refusal);
   };
 
   /// With no `boot` requests, the machine is restored.
@@ -62,6 +62,7 @@ class HttpMachine final : public ProcessMachine {
   void save(const std::string& folder, std::function<void(Status)> done) override;
 
  private:
+  void on_launched() override;
   void run() override;
   Fd open_channel() override;
   void disconnect() override { api_.reset(); }

@@ -23,15 +23,24 @@ void add_disk(Arguments& out, std::string_view name, const std::string& source, 
           ",werror=report,rerror=report,event_idx=on,request-merging=on", more));
 }
 
-void add_devices(Arguments& out) {
+std::string scratch_source(Arguments& out, const Setup& setup) {
+  if (setup.disk_rate == 0)
+    return cat("driver=file,locking=off,cache.no-flush=on,discard=unmap,filename=", kScratchFile);
+  add(out, "-object",
+      cat(R"({"qom-type":"throttle-group","id":"rate","limits":{"bps-total":)", setup.disk_rate, R"(,"iops-total":)",
+          setup.disk_ops, "}}"));
+  return cat("driver=throttle,throttle-group=rate,cache.no-flush=on,discard=unmap,",
+             "file.driver=file,file.locking=off,file.filename=", kScratchFile);
+}
+
+void add_devices(Arguments& out, const Setup& setup) {
   // A request has at most as many pages as its queue has entries.
   constexpr std::string_view kLargeRequests = ",queue-size=1024";
   add(out, "-chardev", cat("socket,id=channel,server=on,wait=off,fd=", kChannelFd));
   add(out, "-device", "virtio-serial-device,max_ports=2");
   add(out, "-device", cat("virtserialport,chardev=channel,name=", protocol::guest::kPortName));
   add_disk(out, protocol::guest::kRootSerial, cat("driver=file,read-only=on,locking=off,filename=", fd_path(kRootFd)));
-  add_disk(out, protocol::guest::kScratchSerial,
-           cat("driver=file,locking=off,cache.no-flush=on,discard=unmap,filename=", kScratchFile), kLargeRequests);
+  add_disk(out, protocol::guest::kScratchSerial, scratch_source(out, setup), kLargeRequests);
   add_disk(out, protocol::guest::kLaneSerial,
            cat("driver=file,locking=off,cache.no-flush=on,filename=", fd_path(kLaneFd)), kLargeRequests);
   // A snapshot fixes the set of devices but not what is behind them. These two hold places, and lead nowhere.
@@ -57,7 +66,7 @@ Arguments common_arguments(const Setup& setup, const Blueprint& blueprint, bool 
   add(out, "-serial", "stdio");
   add(out, "-chardev", cat("socket,id=qmp,fd=", kQmpFd));
   add(out, "-mon", "chardev=qmp,mode=control");
-  add_devices(out);
+  add_devices(out, setup);
   return out;
 }
 

@@ -8,6 +8,8 @@ namespace sandpool::vmm::qemu {
 struct Setup {
   std::string binary;
   bool kvm = false;
+  uint64_t disk_rate = 0;  ///< 0 means no limit, on either.
+  uint64_t disk_ops = 0;
 };
 
 /// Descriptor numbers in QEMU.

@@ -1,7 +1,11 @@
 #include "vmm/qemu/backend.h"
 
 #include <fcntl.h>
+#include <sys/mman.h>
 #include <sys/prctl.h>
+
+#include <algorithm>
+#include <filesystem>
 
 #include "core/text.h"
 #include "io/host.h"
@@ -15,22 +19,43 @@ namespace {
 constexpr Requirement kQemu{"qemu", "qemu-system-x86_64", "QEMU emulator version ", "7.2",
                             "install the Debian package qemu-system-x86"};
 
+/// Its firmware, and the emulator where that is a module.
+jail::Policy policy_for(const Program& qemu, bool kvm) {
+  namespace fs = std::filesystem;
+  jail::Policy allowed = policy(kvm);
+  const auto allow_first = [&](const std::vector<fs::path>& folders, const char* name) {
+    const auto found = std::ranges::find_if(folders, [&](const fs::path& one) { return fs::exists(one / name); });
+    if (found != folders.end()) allowed.allow_reading(*found / name);
+  };
+  std::vector<fs::path> data;
+  io::run_tool({.argv = {qemu.path, "-L", "help"}},
+               {.on_line = [&](std::string_view line) { data.emplace_back(line); }});
+  for (const char* name : {"bios-microvm.bin", "qboot.rom", "kvmvapic.bin", "linuxboot_dma.bin", "pvh.bin"})
+    allow_first(data, name);
+  if (kvm) return allowed.allow_device("/dev/kvm");
+  const fs::path prefix = fs::canonical(qemu.path).parent_path().parent_path();
+  allow_first({prefix / "lib/x86_64-linux-gnu/qemu", prefix / "lib64/qemu", prefix / "lib/qemu"},
+              "accel-tcg-x86_64.so");
+  return allowed;
+}
+
 class QemuSnapshot final : public Snapshot, public std::enable_shared_from_this<QemuSnapshot> {
  public:
   // QEMU opens the memory file for writing even to map it privately. The seals are what protect the template.
-  QemuSnapshot(const Setup& setup, const Blueprint& blueprint, Parts parts)
+  QemuSnapshot(const Setup& setup, jail::Cell cell, const Blueprint& blueprint, Parts parts)
       : argv_(restore_arguments(setup, blueprint)),
+        cell_(std::move(cell)),
         files_(blueprint, std::move(parts)),
         stream_(std::make_shared<std::string>(read_text(fd_path(files_.part(kStateFile).get())))) {}
 
   std::unique_ptr<Machine> restore(Runtime runtime, const std::string& folder, Machine::Events events) const override {
     const auto prepare = [self = shared_from_this()](const OwnedFolder& own) {
-      QemuMachine::Recipe recipe{self->argv_};
+      QemuMachine::Recipe recipe{self->argv_, self->cell_};
       self->files_.add_to(recipe, own);
       recipe.files[kMemoryFd] = self->files_.part(kMemoryFile);
       recipe.files[kRootFd] = self->files_.root();
       recipe.files[kStateFd] = self->files_.part(kStateFile);
-      recipe.files[kDumpFd] = memory_file("dump");
+      recipe.files[kDumpFd] = QemuMachine::Recipe::make_output(recipe.dump, "dump");
       return recipe;
     };
     return std::make_unique<QemuMachine>(runtime, folder, stream_, prepare, std::move(events));
@@ -38,13 +63,16 @@ class QemuSnapshot final : public Snapshot, public std::enable_shared_from_this<
 
  private:
   std::vector<std::string> argv_;
+  jail::Cell cell_;
   CloneFiles files_;
   QemuMachine::Origin stream_;
 };
 
 class QemuBackend final : public Backend {
  public:
-  QemuBackend(const Program& qemu, bool kvm) : Backend(qemu), setup_{qemu.path, kvm} {}
+  QemuBackend(const Program& qemu, const jail::Jail& jail, bool kvm)
+      : Backend(qemu, jail, policy_for(qemu, kvm)),
+        setup_{qemu.path, kvm, jail.config().enabled ? jail.config().disk_rate : 0, jail.config().disk_ops} {}
 
   std::string_view name() const override { return "qemu"; }
   std::string_view isolation() const override { return setup_.kvm ? "kvm" : "emulated"; }
@@ -61,9 +89,9 @@ class QemuBackend final : public Backend {
 
   std::unique_ptr<Machine> boot(Runtime runtime, const Blueprint& blueprint, const std::string& folder,
                                 Machine::Events events) const override {
-    const auto prepare = [setup = setup_, blueprint](const OwnedFolder& own) {
-      add_boot_disk(own, blueprint);
-      QemuMachine::Recipe recipe{boot_arguments(setup, blueprint, setup.kvm ? 0 : io::measure_tsc_khz())};
+    const auto prepare = [setup = setup_, cell = cell(bounds_for(blueprint, 2)), blueprint](const OwnedFolder& own) {
+      add_boot_disk(own, blueprint, *cell.jail);
+      QemuMachine::Recipe recipe{boot_arguments(setup, blueprint, setup.kvm ? 0 : io::measure_tsc_khz()), cell};
       recipe.files[kMemoryFd] = create_sparse(own / kMemoryFile, blueprint.memory);
       recipe.files[kRootFd] = open_file(blueprint.root, O_RDONLY);
       recipe.files[kKernelFd] = open_file(blueprint.kernel, O_RDONLY);
@@ -74,7 +102,7 @@ class QemuBackend final : public Backend {
   }
 
   std::shared_ptr<const Snapshot> load(const Blueprint& blueprint, Parts parts) const override {
-    return std::make_shared<QemuSnapshot>(setup_, blueprint, std::move(parts));
+    return std::make_shared<QemuSnapshot>(setup_, cell(bounds_for(blueprint, 2)), blueprint, std::move(parts));
   }
 
  private:
@@ -82,6 +110,13 @@ class QemuBackend final : public Backend {
 };
 
 }  // namespace
+
+jail::Policy policy(bool kvm) {
+  jail::Policy allowed;
+  allowed.allow_threads().allow_disk_images().allow_accepting().allow_calls("signalfd4 getdents64 getppid fadvise64");
+  allowed.allow_call("madvise", 2, {MADV_DONTFORK, MADV_DONTDUMP, MADV_DODUMP, MADV_HUGEPAGE});
+  return kvm ? allowed.allow_kvm() : allowed;
+}
 
 std::unique_ptr<Backend> make_backend(const Config& config) {
   const Program program = find_vmm(config, kQemu);
@@ -91,7 +126,7 @@ std::unique_ptr<Backend> make_backend(const Config& config) {
   const std::string problem = try_kvm ? io::kvm_problem() : "";
   if (config.qemu_accel == "kvm" && !problem.empty())
     throw Failure(Code::unsupported, "qemu.accel is kvm, but " + problem);
-  return std::make_unique<QemuBackend>(program, try_kvm && problem.empty());
+  return std::make_unique<QemuBackend>(program, jail::Jail::of(config), try_kvm && problem.empty());
 }
 
 }  // namespace sandpool::vmm::qemu

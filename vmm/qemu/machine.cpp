@@ -69,8 +69,8 @@ void QemuMachine::set_paused(bool paused, std::function<void(Status)> done) {
 
 // Despite its name, this command needs no Xen.
 void QemuMachine::dump(std::function<void(Result<Reader>)> done) {
-  const Reader reader = [origin = origin_, path = path_of(kDumpFd)](PartSink& sink) {
-    read_bytes(sink, kStateFile, with_devices(*origin, read_text(fd_path(open_untrusted(path).get()))));
+  const Reader reader = [origin = origin_, file = recipe().dump](PartSink& sink) {
+    read_bytes(sink, kStateFile, with_devices(*origin, read_text(fd_path(file->get()))));
   };
   qmp_->execute("xen-save-devices-state", cat(R"({"live":false,"filename":")", fd_path(kDumpFd), R"("})"),
                 [this, reader, done = std::move(done)](const Status& status) {

@@ -1,0 +1,51 @@
+// The order in which one pool's callers are served: its owners take turns, and each one's callers keep their order.
+#pragma once
+
+#include <algorithm>
+#include <map>
+#include <optional>
+#include <set>
+
+#include "core/ids.h"
+
+namespace sandpool::pool {
+
+using WaiterId = uint64_t;
+
+/// The least is served first.
+struct Place {
+  uint64_t round = 0;
+  WaiterId waiter = 0;
+  auto operator<=>(const Place&) const = default;
+};
+
+class Turns {
+ public:
+  /// An owner has one place in each round, and none in the round that is being served.
+  Place join(const Owner& owner, WaiterId waiter) {
+    std::set<Place>& own = places_[owner];
+    return *own.insert({std::max(round_, own.empty() ? 0 : own.rbegin()->round) + 1, waiter}).first;
+  }
+
+  void serve(Place place) { round_ = std::max(round_, place.round); }
+
+  void leave(const Owner& owner, Place place) {
+    const auto own = places_.find(owner);
+    own->second.erase(place);
+    if (own->second.empty()) places_.erase(own);
+  }
+
+  /// For a full queue: the last caller of the owner with the most, if that would still have no fewer than `newcomer`.
+  std::optional<WaiterId> to_displace(const Owner& newcomer) const {
+    const auto most = std::ranges::max_element(places_, {}, [](const auto& own) { return own.second.size(); });
+    const size_t has = places_.contains(newcomer) ? places_.at(newcomer).size() : 0;
+    if (most == places_.end() || most->second.size() < has + 2) return {};
+    return most->second.rbegin()->waiter;
+  }
+
+ private:
+  uint64_t round_ = 0;
+  std::map<Owner, std::set<Place>> places_;
+};
+
+}  // namespace sandpool::pool

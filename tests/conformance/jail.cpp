@@ -1,0 +1,137 @@
+// Real machines in their jails: what they have, what they are limited to, and a host that lacks a layer.
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <filesystem>
+#include <regex>
+
+#include "tests/conformance/fixture.h"
+
+namespace sandpool::testing {
+namespace {
+
+void require_layer(Rig& rig, const char* layer) {
+  const Value why = rig.client().call("stats")["missing_layers"][layer];
+  if (why.is_nil()) return;
+  rig.daemon().stop(SIGTERM);
+  skip(cat("the jail lacks ", layer, ": ", why.text()));
+}
+
+std::string process_of(Rig& rig, const std::string& sandbox) {
+  return cat("/proc/", rig.listing(sandbox)["host_pid"].number());
+}
+
+std::string status_line(const std::string& process, const std::string& name) {
+  const std::string status = read_text(process + "/status");
+  const size_t start = status.find(cat("\n", name, ":")) + name.size() + 2;
+  return std::string(trim(status.substr(start, status.find('\n', start) - start)));
+}
+
+TEST_CASE("each VMM has a jail of its own") {
+  if (!has_own_kernel()) skip("gVisor keeps its own confinement");
+  Rig rig;
+  require_layer(rig, "namespaces");
+  const std::string one = process_of(rig, rig.box());
+  const std::string other = process_of(rig, rig.client().acquire().sandbox);
+  using std::filesystem::read_symlink;
+  for (const char* kind : {"/ns/user", "/ns/mnt", "/ns/pid", "/ns/ipc", "/ns/uts", "/ns/net", "/ns/cgroup"}) {
+    CHECK(
+        std::set{read_symlink(one + kind), read_symlink(other + kind), read_symlink(cat("/proc/self", kind))}.size() ==
+        3);
+  }
+  for (const char* set : {"CapInh", "CapPrm", "CapEff", "CapBnd", "CapAmb"})
+    CHECK(status_line(one, set) == "0000000000000000");
+  CHECK(status_line(one, "NoNewPrivs") == "1");
+  CHECK(status_line(one, "Seccomp") == "2");
+  if (rig.client().call("stats")["missing_layers"]["uid"].is_nil()) {
+    CHECK(std::set{status_line(one, "Uid"), status_line(other, "Uid"), status_line("/proc/self", "Uid")}.size() == 3);
+    CHECK(status_line(one, "Groups").empty());
+  }
+  const std::string root = one + "/root";
+  for (const std::string& absent :
+       {std::string("/etc/passwd"), std::string("/bin/sh"), rig.daemon().socket(), default_cache_dir()})
+    CHECK_FALSE(std::filesystem::exists(root + absent));
+  CHECK(names_in(root + (rig.daemon().folder() / "state/sandboxes")) == std::vector{rig.box()});
+  for (const std::string& fd : names_in(one + "/fd")) {
+    std::error_code closed;
+    const std::string target = read_symlink(cat(one, "/fd/", fd), closed);
+    CHECK_THAT(target,
+               !Contains("io_uring") && !Contains("cgroup") && !Contains("sandpool-plan") && !Contains("checkpoints"));
+  }
+}
+
+TEST_CASE("a sandbox gets no more of the CPU than its limit") {
+  Rig rig("jail.cpu_percent = 60\ntemplates.default.warm = 0");
+  require_layer(rig, "cpu");
+  const auto used = [&] { return Millis(rig.listing(rig.box())["cpu_ms"].number()); };
+  rig.box();
+  const TimePoint start = Clock::now();
+  const Millis before = used();
+  rig.start("echo; while :; do :; done & while :; do :; done");
+  REQUIRE(eventually([&] { return used() - before > Millis(2000); }));
+  CHECK(elapsed(start) > Millis(2000) * 100 / 60 - Millis(300));
+}
+
+TEST_CASE("a sandbox writes no faster than its disk's limit") {
+  if (!has_own_kernel()) skip("its disk is in memory");
+  Rig rig("jail.disk_rate = '16MiB'\ntemplates.default.warm = 0");
+  rig.box();
+  const TimePoint start = Clock::now();
+  rig.output("dd if=/dev/zero of=/file bs=1M count=40 conv=fsync");
+  CHECK(elapsed(start) > std::chrono::seconds(2));
+}
+
+TEST_CASE_METHOD(Rig, "a machine that Linux kills at its limit on memory says so") {
+  require_layer(*this, "memory");
+  output("true");
+  const auto own =
+      vmm::jail::locate_controllers(read_text("/proc/self/mountinfo"), read_text(process_of(*this, box()) + "/cgroup"))
+          .at("memory");
+  REQUIRE_THAT(base_name(own.folder), Catch::StartsWith(cat("sandpool-", daemon().pid(), "-")));
+  if (read_text("/proc/swaps").find("\n/") != std::string::npos) skip("this host would swap instead");
+  const uint64_t used =
+      std::stoull(read_text(own.folder + (own.unified ? "/memory.current" : "/memory.usage_in_bytes")));
+  write_text(own.folder + (own.unified ? "/memory.max" : "/memory.limit_in_bytes"), cat(used + 16 * kMiB));
+  CHECK_THAT(refusal([&] { sh("python3 -c 'import time; held = b\"x\" * (150 << 20); time.sleep(60)'"); }),
+             Contains("sandbox_lost") && Contains("wanted more of the host's memory"));
+}
+
+TEST_CASE("a step of the jail that fails stops the launch") {
+  if (!has_own_kernel()) skip("gVisor keeps its own confinement");
+  const TempFolder folder;
+  write_text(folder / "needed", "");
+  Rig rig(cat("jail.readable = ['", folder / "needed", "']\ntemplates.default = {warm = 0, spare = 0}"));
+  require_layer(rig, "namespaces");
+  unlink((folder / "needed").c_str());
+  const auto waiting = rig.client().submit("acquire");
+  rig.client().call("ping");
+  REQUIRE(eventually([&] { return rig.daemon().count("failures") > 0; }));
+  CHECK_THAT(rig.client().call("stats")["pools"].items().at(0)["last_failure"].text(),
+             Contains("cannot jail") && Contains("needed"));
+  CHECK_FALSE(rig.client().done(waiting));
+  write_text(folder / "needed", "");
+  CHECK(rig.output_in(rig.client().wait(waiting)["sandbox"].text(), "echo jailed") == "jailed\n");
+}
+
+TEST_CASE("a layer that the jail lacks is named and can be insisted on") {
+  Rig rig("jail.enabled = false\ntemplates.default.warm = 0");
+  const Value stats = rig.client().call("stats");
+  CHECK(stats["missing_layers"].entries().size() == layer_names().size());
+  CHECK(stats["pools"].items().at(0)["missing_layers"].items().size() == (has_own_kernel() ? 8 : 6));
+  const std::string config = rig.daemon().folder() / "strict.toml";
+  write_text(config, "jail.enabled = false\nrequire_layers = ['memory']");
+  const std::string said =
+      io::run_tool({{"/bin/sh", "-c", R"(PATH=$0:$PATH; export SANDPOOL_SOCKET="$1"; sandpool stats | grep jail
+         sandpool stats --prometheus | grep layer; sandpool doctor --config "$2" | grep ^jail; sandpoold --config "$2"; echo $?)",
+                     parent_path(program_path("sandpool")), rig.daemon().socket(), config},
+                    io::inherited_environment()});
+  CHECK_THAT(
+      said,
+      Contains("the jail lacks cpu, io, landlock, memory, namespaces, pids, seccomp, uid: jail.enabled is false") &&
+          Contains("sandpool_jail_layer{layer=\"uid\"} 0") && Contains("require_layers lists memory") &&
+          Catch::EndsWith("\n1\n"));
+  CHECK(std::regex_search(said, std::regex("jail.memory +problem +jail.enabled is false\njail.pids +warning")));
+}
+
+}  // namespace
+}  // namespace sandpool::testing

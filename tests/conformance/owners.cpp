@@ -1,0 +1,117 @@
+// Owners among one another: their quotas, their turns in the queue, and the audit log.
+#include <unistd.h>
+
+#include <list>
+
+#include "tests/conformance/fixture.h"
+
+namespace sandpool::testing {
+namespace {
+
+Map as_tenant(const char* tenant, Map arguments = {}) {
+  arguments.emplace_back("tenant", tenant);
+  return arguments;
+}
+
+std::string proxy_config(const std::string& more) { return cat("proxy_uids = [", geteuid(), "]\n", more); }
+
+TEST_CASE("each owner has its own quota of sandboxes") {
+  Rig rig(proxy_config(
+      cat("templates.default = {warm = 1, max = 5}\nquota.sandboxes = 2\nquotas.'", geteuid(), "/big'.sandboxes = 4")));
+  const auto first = rig.client().submit("acquire", {{"idempotency_key", "k"}});
+  const auto retry = rig.client().submit("acquire", {{"idempotency_key", "k"}});
+  const std::string box = rig.client().wait(first)["sandbox"].text();
+  CHECK(rig.client().wait(retry)["sandbox"].text() == box);
+  CHECK_THAT(refusal([&] { rig.client().fork(box, 2); }), Contains("quota_exceeded") && Contains("quota.sandboxes"));
+  const std::string copy = rig.client().fork(box).at(0);
+  for (const auto& [op, arguments] : {std::pair("acquire", Map{}), {"run", shell("true")}})
+    CHECK(error_of([&, op = op, arguments = arguments] { rig.client().call(op, arguments); }).code ==
+          Code::quota_exceeded);
+
+  for (int i = 0; i < 3; ++i) rig.client().call("acquire", as_tenant("big"));
+  const auto waiting = rig.client().submit("acquire", as_tenant("big"));  // the pool is full
+  CHECK(error_of([&] { rig.client().call("acquire", as_tenant("big")); }).code == Code::quota_exceeded);
+  rig.client().call("cancel", {{"request", waiting}});
+  rig.client().release(copy);
+  CHECK(rig.client().call("run", shell("true"))["exit_code"].number() == 0);
+  rig.client().call("acquire", as_tenant("big"));
+}
+
+TEST_CASE("each owner has its own quota in the store") {
+  Rig rig(proxy_config(cat("templates.default.warm = 0\nquota = {checkpoints = 1, templates = 0}\nquotas.'", geteuid(),
+                           "/small' = {checkpoints = 5, storage = '1M'}")));
+  rig.client().checkpoint(rig.box(), {"first"});
+  CHECK_THAT(refusal([&] { rig.client().checkpoint(rig.box()); }),
+             Contains("quota_exceeded") && Contains("quota.checkpoints"));
+  CHECK_THAT(refusal([&] {
+               rig.client().call("promote", {{"checkpoint", "first"}, {"template", "mine"}});
+             }),
+             Contains("quota.templates"));
+  rig.client().call("delete_checkpoint", {{"checkpoint", "first"}});
+  rig.client().checkpoint(rig.box());
+
+  const Value box = rig.client().call("acquire", as_tenant("small"))["sandbox"];
+  const Map write = as_tenant("small", shell("head -c 3000000 /dev/urandom >/noise", {{"sandbox", box}}));
+  rig.client().call("exec", write);
+  CHECK_THAT(refusal([&] {
+               rig.client().call("checkpoint", as_tenant("small", {{"sandbox", box}}));
+             }),
+             Contains("quota of storage is 1 MiB"));
+  CHECK(rig.stored("checkpoints") == 1);
+  CHECK(rig.client().call("exec", write)["exit_code"].number() == 0);
+}
+
+TEST_CASE("a uid has its own quota of connections") {
+  Rig rig("quota.connections = 8\ntemplates.default.warm = 0");
+  const auto alone = [&] { return rig.client().call("stats")["connections"].number() == 1; };
+  REQUIRE(eventually(alone));
+  std::list<RawClient> others;
+  while (others.size() < 7) others.emplace_back(rig.daemon());
+  CHECK_THAT(refusal([&] { rig.daemon().connect().call("ping"); }), Contains("quota.connections"));
+  others.clear();
+  REQUIRE(eventually(alone));
+  CHECK_NOTHROW(rig.daemon().connect().call("ping"));
+}
+
+TEST_CASE("an owner who fills the queue does not shut another out") {
+  Rig rig(proxy_config("limits.queue = 6\ntemplates.default = {warm = 0, spare = 0, max = 1}"));
+  rig.box();
+  std::vector<Client::RequestId> greedy(6);
+  for (auto& request : greedy) request = rig.client().submit("acquire", as_tenant("greedy"));
+  const auto modest = rig.client().submit("acquire", as_tenant("modest"));
+  CHECK_THAT(refusal([&] { rig.client().wait(greedy.back()); }), Contains("overloaded") && Contains("your share"));
+  rig.client().release(rig.box());
+  rig.client().call("release", as_tenant("greedy", {{"sandbox", rig.client().wait(greedy[0])["sandbox"]}}));
+  rig.client().wait(modest);
+  CHECK_FALSE(rig.client().done(greedy[1]));
+}
+
+TEST_CASE("the audit log says who did what and holds no payload") {
+  const TempFolder folder;
+  Rig rig(proxy_config(cat("audit_log = '", folder / "audit", "'\ntemplates.default.warm = 1")));
+  const Map secrets{{"NAME", "secret-1"}};
+  const Value box =
+      rig.client().call("acquire", as_tenant("a\n\"b", {{"env", secrets}, {"labels", secrets}}))["sandbox"];
+  rig.client().call("exec",
+                    as_tenant("a\n\"b", shell("echo $NAME secret-2; cat", {{"sandbox", box}, {"stdin", "secret-3"}})));
+  rig.client().call("write_file", as_tenant("a\n\"b", {{"sandbox", box}, {"path", "/secret-4"}, {"data", "secret-5"}}));
+  REQUIRE(eventually([&] { return read_text(folder / "audit").find("write_file") != std::string::npos; }));
+  REQUIRE(rename((folder / "audit").c_str(), (folder / "old").c_str()) == 0);
+  error_of([&] { rig.client().call("read_file", {{"sandbox", box}, {"path", "/secret-4"}}); });
+  REQUIRE(rig.daemon().stop(SIGTERM) == 0);
+
+  const std::string who = cat(R"("uid":)", geteuid(), R"(,"tenant":"a\\n\"b",)");
+  const std::string what = cat(R"("sandbox":")", box.text(), R"(",)");
+  CHECK_THAT(read_text(folder / "old"),
+             Catch::StartsWith(R"({"version":1,"time_ms":)") &&
+                 Contains(cat(R"("event":"lease_began",)", who, what, R"("template":"default")")) &&
+                 Contains(cat(R"("op":"acquire",)", what, R"("outcome":"ok")")) &&
+                 Contains(cat(R"("op":"exec",)", what, R"("outcome":"ok")")) && !Contains("secret") &&
+                 !Contains("stats"));
+  CHECK_THAT(read_text(folder / "audit"), Contains(cat(R"("op":"read_file",)", what, R"("outcome":"not_found")")) &&
+                                              Contains(cat(R"("event":"lease_ended",)", who, what)) &&
+                                              !Contains("secret"));
+}
+
+}  // namespace
+}  // namespace sandpool::testing

@@ -1,0 +1,173 @@
+// A probe under each real policy of the jail, with files, a neighbour and listeners that the test has set up.
+#include <arpa/inet.h>
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#include "io/host.h"
+#include "io/unix_socket.h"
+#include "tests/conformance/fixture.h"
+#include "vmm/clone_files.h"
+#include "vmm/cloud_hypervisor/backend.h"
+#include "vmm/firecracker/backend.h"
+#include "vmm/qemu/backend.h"
+
+namespace sandpool::testing {
+namespace {
+
+using vmm::jail::Jail;
+using vmm::jail::Policy;
+using Layers = std::vector<std::string>;
+
+std::map<std::string, Policy> real_policies() {
+  return {{"qemu", vmm::qemu::policy(false)},
+          {"qemu on KVM", vmm::qemu::policy(true)},
+          {"firecracker", vmm::firecracker::policy()},
+          {"cloud-hypervisor", vmm::cloud_hypervisor::policy()},
+          {"mke2fs", vmm::formatter_policy()}};
+}
+
+Fd listen_with(const void* address, socklen_t size) {
+  const auto* any = static_cast<const sockaddr*>(address);
+  Fd listener(check(socket(any->sa_family, SOCK_STREAM | SOCK_CLOEXEC, 0), "cannot make a socket"));
+  check(bind(listener.get(), any, size), "cannot bind");
+  check(listen(listener.get(), 64), "cannot listen");
+  return listener;
+}
+
+/// All of it is as open as its modes can make it, so that only the jail stands in the way.
+class Scene {
+ public:
+  using Act = std::pair<std::string, std::string>;
+
+  Scene() {
+    for (const char* name : {"own", "other"}) make_folders(folder_ / name, 0777);
+    for (const char* name : {"planted", "template", "own/scratch", "other/scratch"})
+      write_text(folder_ / name, "whole");
+    unix_ = io::listen_at(folder_ / "s", 0666);
+    for (const char* name : {"", "other", "planted", "other/scratch"}) chmod((folder_ / name).c_str(), 0777);
+    write_all(memory_.get(), "whole", "memory");
+    vmm::seal(memory_);
+
+    sockaddr_in loopback{.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
+    socklen_t size = sizeof loopback;
+    tcp_ = listen_with(&loopback, size);
+    getsockname(tcp_.get(), reinterpret_cast<sockaddr*>(&loopback), &size);
+    port_ = ntohs(loopback.sin_port);
+    sockaddr_un hidden{.sun_family = AF_UNIX};
+    abstract_ = listen_with(&hidden, sizeof hidden.sun_family + 1 + name_.copy(hidden.sun_path + 1, name_.size()));
+  }
+
+  std::vector<Act> on_files() const {
+    return {{"read", folder_ / "planted"},
+            {"write", folder_ / "planted"},
+            {"read", folder_ / "other/scratch"},
+            {"read", "../other/scratch"},
+            {"create", folder_ / "new"},
+            {"write", folder_ / "template"},
+            {"write", "/proc/self/fd/3"},
+            {"truncate", "/proc/self/fd/3"},
+            {"read", "/etc/passwd"},
+            {"read", cat("/proc/", neighbour_.pid(), "/status")}};
+  }
+  std::vector<Act> on_others() const {
+    return {{"signal", cat(neighbour_.pid())}, {"tcp", cat(port_)}, {"abstract", name_}, {"unix", "../s"}};
+  }
+  static std::vector<Act> on_the_kernel() {
+    return {{"unlisted", ""},     {"ring", ""},        {"fork", ""},           {"link", "made"},
+            {"chmod", "scratch"}, {"grow", "scratch"}, {"reserve", "scratch"}, {"fill", ""}};
+  }
+
+  /// "done", or the name of the error. With no jail it runs freely.
+  std::string probe(const Jail* jail, const Policy& policy, const Act& act) const {
+    const Fd shared = open_file(folder_ / "template", O_RDONLY);
+    const io::Launch launch{.argv = {libexec_path("jail-probe"), act.first, act.second},
+                            .folder = folder_ / "own",
+                            .fds = {-1, -1, -1, shared.get(), memory_.get()}};
+    if (jail == nullptr) return io::run_tool(launch);
+    return jail->run_tool(launch, policy, {.memory = 64 * kMiB, .tasks = 16, .largest_file = kMiB});
+  }
+
+  void check_refused(const Jail& jail, const Policy& policy, const std::vector<Act>& acts) const {
+    for (const Act& act : acts) {
+      INFO(act.first << " " << act.second);
+      CHECK_THAT(probe(&jail, policy, act), Catch::StartsWith("E"));
+    }
+    for (const char* name : {"planted", "template", "other/scratch"}) CHECK(read_text(folder_ / name) == "whole");
+  }
+
+ private:
+  TempFolder folder_;
+  Fd memory_ = vmm::memory_file("memory");
+  io::Child neighbour_{io::Launch{.argv = {"/bin/sleep", "600"}}};
+  std::string name_ = new_sandbox_id();
+  int port_ = 0;
+  Fd unix_;
+  Fd tcp_;
+  Fd abstract_;
+};
+
+/// Skips if the host lacks one of them.
+Jail jail_with(const Layers& needed, const Layers& without = {}) {
+  Jail jail{Config()};
+  jail.claim_cgroups();
+  for (const std::string& layer : needed) {
+    if (jail.lacks().contains(layer)) skip(cat("the jail lacks ", layer, ": ", jail.lacks().at(layer)));
+  }
+  for (const std::string& layer : without) jail.give_up(layer, "the test does without");
+  return jail;
+}
+
+TEST_CASE("with no jail the probe succeeds in every act", "[jail]") {
+  const Scene scene;
+  for (const auto& acts : {scene.on_files(), scene.on_others(), Scene::on_the_kernel()}) {
+    for (const Scene::Act& act : acts) {
+      INFO(act.first << " " << act.second);
+      if (act.first != "ring" || io::io_uring_problem().empty()) CHECK(scene.probe(nullptr, {}, act) == "done");
+    }
+  }
+}
+
+TEST_CASE("under each policy of the jail every forbidden act fails", "[jail]") {
+  const Layers without = GENERATE(Layers{}, Layers{"uid"});
+  const Jail jail = jail_with({"namespaces", "seccomp"}, without);
+  for (const auto& [name, policy] : real_policies()) {
+    INFO(name << " without " << join(without, ", "));
+    const Scene scene;
+    for (const Scene::Act& allowed : {Scene::Act{"write", "scratch"}, {"read", "/proc/self/fd/3"}, {"descriptor", "4"}})
+      CHECK(scene.probe(&jail, policy, allowed) == "done");
+    for (const auto& acts : {scene.on_files(), scene.on_others(), Scene::on_the_kernel()})
+      scene.check_refused(jail, policy, acts);
+    scene.check_refused(jail, policy, {{"descriptor", "5"}, {"write", "/proc/self/fd/4"}, {"threads", "32"}});
+  }
+}
+
+TEST_CASE("the jail's namespaces hold without its other layers", "[jail]") {
+  const Jail jail = jail_with({"namespaces"}, {"uid", "landlock", "seccomp"});
+  const Scene scene;
+  for (const auto& acts : {scene.on_files(), scene.on_others()})
+    scene.check_refused(jail, vmm::firecracker::policy(), acts);
+}
+
+TEST_CASE("the jail keeps files and the network closed on a host with no namespaces", "[jail]") {
+  const Jail jail = jail_with({"landlock", "seccomp"}, {"uid", "namespaces"});
+  const Scene scene;
+  std::vector<Scene::Act> others = scene.on_others();
+  others.erase(others.begin());  // signals, which only a later Landlock scopes
+  for (const auto& acts : {scene.on_files(), others}) scene.check_refused(jail, vmm::firecracker::policy(), acts);
+}
+
+TEST_CASE("the jail's cgroup ends a process that takes too much memory", "[jail]") {
+  const Jail jail = jail_with({"memory", "pids"}, {"uid", "namespaces"});
+  const Scene scene;
+  const Policy policy = vmm::qemu::policy(false);
+  CHECK(scene.probe(&jail, policy, {"memory", "32"}) == "done");
+  CHECK_THAT(refusal([&] { scene.probe(&jail, policy, {"memory", "256"}); }), Contains("SIGKILL"));
+  CHECK(scene.probe(&jail, policy, {"threads", "8"}) == "done");
+  CHECK(scene.probe(&jail, policy, {"threads", "32"}) == "EAGAIN");
+  CHECK(cgroups_of(getpid()).empty());
+}
+
+}  // namespace
+}  // namespace sandpool::testing

@@ -1,0 +1,71 @@
+// The layers of confinement that this host offers, and starting a program inside all of them.
+#pragma once
+
+#include "core/config.h"
+#include "io/child.h"
+#include "vmm/jail/cgroups.h"
+#include "vmm/jail/policy.h"
+
+namespace sandpool::vmm::jail {
+
+struct Bounds {
+  uint64_t vcpus = 1;
+  uint64_t memory = 512 * kMiB;
+  uint64_t tasks = 8;
+  uint64_t largest_file = 0;
+  uint64_t room = 16 * kMiB;  ///< For the files that it makes.
+};
+
+/// A policy in the form that the jailer takes.
+struct Rules {
+  explicit Rules(const Policy& policy) : program(policy.program()), access(policy.access()), filter(policy.compile()) {}
+
+  std::string program;
+  Access access;
+  std::string filter;
+};
+
+class Jail {
+ public:
+  /// Tries each layer, and changes nothing on the host.
+  explicit Jail(const Config& config);
+  /// This process's own, which is made for the first configuration that has one.
+  static Jail& of(const Config& config);
+
+  /// For a daemon, before it has threads or children: it may move itself to another cgroup.
+  void claim_cgroups() { claim_controllers(controllers_, lacks_); }
+  /// Does without a layer from now on.
+  void give_up(const std::string& layer, const std::string& why);
+
+  const JailConfig& config() const { return config_; }
+  const Lacks& lacks() const { return lacks_; }
+  /// For `path`, with whatever else the configuration lets programs read. Null if the jail is off.
+  std::shared_ptr<const Rules> rules_for(const std::string& path, Policy policy) const;
+
+  // Any thread may use the rest, which blocks.
+  std::unique_ptr<Cgroup> make_cgroup(const Bounds& bounds, const std::string& folder) const;
+  /// The launch's folder must be the program's alone, or else be `/`. Without `rules`, only the cgroup applies. Throws
+  /// Failure, and leaves no process, if any step fails.
+  std::unique_ptr<io::Child> start(const io::Launch& launch, const Rules* rules, const Bounds& bounds,
+                                   const Cgroup* cgroup) const;
+  /// Like `io::run_tool`, in a jail and a cgroup of its own.
+  std::string run_tool(const io::Launch& launch, const Policy& policy, const Bounds& bounds,
+                       io::ToolOptions options = {}) const;
+
+ private:
+  void try_layers();
+  bool has(std::string_view layer) const { return !lacks_.contains(layer); }
+
+  JailConfig config_;
+  Lacks lacks_;
+  Controllers controllers_;
+};
+
+/// Where and within what a machine's process runs.
+struct Cell {
+  const Jail* jail = nullptr;
+  std::shared_ptr<const Rules> rules;
+  Bounds bounds;
+};
+
+}  // namespace sandpool::vmm::jail

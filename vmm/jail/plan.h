@@ -1,0 +1,62 @@
+// What the daemon tells the jailer. Both come from the same build, so this is no stored format.
+//
+//   sandpool-jail N ARGV...
+//
+// Descriptors below N are the program's. N is a file with room for a process id and then the plan; the jailer's own
+// child, which it makes a child of the daemon, is named there. N + 1 is a pipe for the error of a step that fails.
+#pragma once
+
+#include "core/error.h"
+#include "protocol/fields.h"
+
+namespace sandpool::vmm::jail {
+
+/// What a program may do with files, apart from those in its folder and those that it is passed.
+struct Access {
+  std::vector<std::string> executable;
+  std::vector<std::string> readable;
+  std::vector<std::string> devices;
+  /// Files and sockets in its folder. They are kept in memory, where `Plan::room` bounds them.
+  bool makes_files = false;
+
+  void fields(auto& v) {
+    v.required("executable", executable);
+    v.required("readable", readable);
+    v.required("devices", devices);
+    v.required("makes_files", makes_files);
+  }
+};
+
+struct Plan {
+  std::string program;                  ///< With none, the jailer only tries the steps.
+  std::vector<std::string> task_lists;  ///< Of version 1 cgroups.
+  std::string cgroup;                   ///< Of version 2.
+
+  /// Otherwise the rest does not apply.
+  bool confine = false;
+  bool namespaces = false;
+  uint64_t first_uid = 0;  ///< If it is not 0, the process id is added to it. It needs `namespaces`.
+  bool landlock = false;
+  protocol::Bytes filter;
+  Access access;
+  uint64_t tasks = 0;
+  uint64_t largest_file = 0;
+  uint64_t room = 0;
+
+  void fields(auto& v) {
+    v.required("program", program);
+    v.required("task_lists", task_lists);
+    v.required("cgroup", cgroup);
+    v.required("confine", confine);
+    v.required("namespaces", namespaces);
+    v.required("first_uid", first_uid);
+    v.required("landlock", landlock);
+    v.required("filter", filter);
+    v.required("access", access);
+    v.required("tasks", tasks);
+    v.required("largest_file", largest_file);
+    v.required("room", room);
+  }
+};
+
+}  // namespace sandpool::vmm::jail
