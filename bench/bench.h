@@ -68,6 +68,8 @@ void counts(Report& report);
 void checkpoint_pause(Report& report);
 void restores(Report& report);
 void forks(Report& report);
+// jail.cpp
+void jail_cost(Report& report);
 // scale.cpp
 void many_sandboxes(Report& report);
 void many_connections(Report& report);

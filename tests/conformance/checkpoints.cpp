@@ -116,6 +116,19 @@ print(all(int(os.pread(file, 4096, n % 512 * 4096)) == n for n in range(max(0, n
   }
 }
 
+TEST_CASE_METHOD(Rig, "a checkpoint that is taken while input is in the lane can be restored") {
+  const std::string sent = Dice(3).bytes(6 * kMiB);
+  const auto reader = start("echo; until [ -e /go ]; do sleep 0.1; done; wc -c", {{"stdin", Bytes{sent}}});
+  REQUIRE(eventually([&] { return daemon().count("lane_bytes") >= 4 * kMiB; }));
+  const std::string saved = client().checkpoint(box()).checkpoint;
+  output("touch /go");
+  CHECK(client().wait(reader)["exit_code"].number() == 0);
+  client().restore(box(), saved);
+  output("touch /go");
+  client().write_file(box(), "/file", sent);
+  CHECK((client().read_file(box(), "/file") == sent));
+}
+
 TEST_CASE_METHOD(Rig, "copies share no randomness or identity or disk and have the right time") {
   const std::string source =
       client().acquire({{.labels = {{"job", "7"}}}, {"user", "/tmp"}, {{"MODE", "fast"}}}).sandbox;

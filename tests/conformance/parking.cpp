@@ -92,6 +92,24 @@ TEST_CASE("a paused or idle sandbox moves to disk and wakes on the next request"
   CHECK(rig.client().call("stats")["pools"].items().at(0)["restore_us"]["count"].number() == restores);
 }
 
+TEST_CASE("a sandbox on disk can be booted instead of woken and its file system is mended") {
+  if (!has_own_kernel()) skip("this back end boots no disks");
+  Rig rig("templates.default.warm = 0\nparking.paused_after = '1s'");
+  const std::string disk = "/dev/$(ls /proc/fs/ext4)";
+  const std::string free_blocks =
+      cat("dumpe2fs ", disk, " 2>/dev/null | awk '/ free blocks, / { n += $1 } END { print n }'");
+  // A file that is open and has no name keeps its blocks until a check of the disk gives them back.
+  rig.output(
+      "echo kept >/note; head -c 8000000 /dev/urandom >/gone; exec 3</gone; rm /gone; sleep 500 >/dev/null 2>&1 & "
+      "sync");
+  const uint64_t before = std::stoull(rig.output(free_blocks));
+  rig.call("pause");
+  REQUIRE(eventually([&] { return rig.listing(rig.box())["on_disk"].flag(); }));
+  rig.call("resume", {{"from_disk", true}});
+  CHECK(rig.output("cat /note; pgrep sleep || true") == "kept\n");
+  CHECK(std::stoull(rig.output("sync; " + free_blocks)) > before + 1900);
+}
+
 TEST_CASE("detached sandboxes are there after a graceful stop") {
   Rig rig("templates.default.warm = 1\nlimits.drain = '0s'");
   const std::string kept = acquire_detached(rig.client());

@@ -101,7 +101,7 @@ http::HttpMachine::Script script() {
 
 jail::Policy policy() {
   jail::Policy allowed = http::common_policy();
-  allowed.allow_device("/dev/urandom").allow_calls("umask msync flock");
+  allowed.allow_device("/dev/urandom").allow_calls("umask msync flock statfs");
   return allowed.allow_call("fcntl", 1, {F_OFD_GETLK, F_OFD_SETLK});
 }
 

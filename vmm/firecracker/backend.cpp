@@ -1,5 +1,7 @@
 #include "vmm/firecracker/backend.h"
 
+#include <fcntl.h>
+
 #include <nlohmann/json.hpp>
 
 #include "core/text.h"
@@ -61,7 +63,9 @@ http::HttpMachine::Script script() {
 
 }  // namespace
 
-jail::Policy policy() { return http::common_policy().allow_calls("mincore msync"); }
+jail::Policy policy() {
+  return http::common_policy().allow_calls("mincore msync memfd_create").allow_call("fcntl", 1, {F_ADD_SEALS});
+}
 
 std::unique_ptr<Backend> make_backend(const Config& config) {
   static const http::Vmm vmm{
