@@ -1,6 +1,7 @@
 #include "vmm/cloud_hypervisor/backend.h"
 
 #include <fcntl.h>
+#include <sys/prctl.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -102,6 +103,7 @@ http::HttpMachine::Script script() {
 jail::Policy policy() {
   jail::Policy allowed = http::common_policy();
   allowed.allow_device("/dev/urandom").allow_calls("umask msync flock statfs");
+  allowed.allow_call("prctl", 0, {PR_SCHED_CORE});  // it keeps other tasks off the cores of its vCPUs
   return allowed.allow_call("fcntl", 1, {F_OFD_GETLK, F_OFD_SETLK});
 }
 
