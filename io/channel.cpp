@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "core/ids.h"
+#include "core/text.h"
 #include "protocol/guest.h"
 
 namespace sandpool::io {
@@ -11,6 +12,8 @@ namespace {
 constexpr Millis kLongestRetry{500};
 // A guest's frames hold at most a page of a folder's listing, and each costs the loop time to decode.
 constexpr size_t kMaxGuestElements = 65536;
+/// A packet that holds only the smallest frame is less than this many times as large.
+constexpr size_t kMostOverhead = 4;
 
 uint64_t random_number() {
   uint64_t number = 0;
@@ -44,18 +47,20 @@ void Channel::send(const protocol::Map& frame) {
 
 void Channel::connect() {
   events_.connect(lifetime_.guard([this](Result<Fd> socket) {
+    if (!events_.on_violation) return;
     if (socket.ok()) return attach(std::move(socket.value()));
-    reconnect();
+    retry();
   }));
 }
 
 void Channel::attach(Fd socket) {
   ++counters_.connections;
+  waste_ -= std::min(waste_, protocol::Link::kReplayLimit);  // for the tail of the last
   link_.connect(random_number());
   stream_.emplace(loop_, std::move(socket),
                   Stream::Events{.on_data = [this](std::string_view wire) { receive(wire); },
-                                 .on_end = [this] { reconnect(); },
-                                 .on_broken = [this] { reconnect(); },
+                                 .on_end = [this] { retry(); },
+                                 .on_broken = [this] { retry(); },
                                  .gather = [this](std::string& wire) { gather(wire); }});
   stream_->output();
 }
@@ -76,16 +81,40 @@ void Channel::resume() {
 }
 
 void Channel::reconnect() {
+  if (!events_.on_violation) return;
+  retries_paid_ -= kLongestRetry;  // this one is not the guest's doing
+  retry();
+}
+
+void Channel::retry() {
   stream_.reset();
   retry_.after(retry_delay_, [this] { connect(); });
   retry_delay_ = std::min(retry_delay_ * 2, kLongestRetry);
 }
 
+// Each connection costs a replay, so a guest that greets and hangs up must not set the pace.
+void Channel::on_greeted() {
+  const TimePoint now = Clock::now();
+  if (retries_paid_ > now + kQuickRetries * kLongestRetry) return;
+  retries_paid_ = std::max(retries_paid_, now) + kLongestRetry;
+  retry_delay_ = Millis(1);
+}
+
+void Channel::count_waste(size_t arrived, size_t useful) {
+  waste_ += arrived;
+  waste_ -= std::min(waste_, kMostOverhead * useful);
+  if (waste_ > kMostWaste)
+    throw Failure(Code::sandbox_lost, cat("it sent ", format_size(kMostWaste), " that said nothing"));
+}
+
 void Channel::receive(std::string_view wire) {
+  if (!events_.on_violation) return;
   const auto alive = lifetime_.watch();
   try {
+    const size_t held = link_.held();
     const auto received = link_.receive(wire);
-    if (received.greeted) retry_delay_ = Millis(1);
+    count_waste(wire.size(), received.bytes.size() + held - link_.held());
+    if (received.greeted) on_greeted();
     if (stream_) stream_->output();  // an acknowledgement may be due, or may have made room
     frames_.feed(received.bytes);
     while (auto frame = paused_ ? std::nullopt : frames_.next()) {
@@ -96,6 +125,7 @@ void Channel::receive(std::string_view wire) {
   } catch (const Failure& failure) {
     if (alive.expired()) return;
     stream_.reset();
+    retry_.cancel();
     std::exchange(events_.on_violation, nullptr)(failure.what());
   }
 }

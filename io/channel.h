@@ -29,6 +29,11 @@ class Channel {
     uint64_t lane_bytes = 0;  ///< Left to the channel's owner.
   };
 
+  /// A guest may send this much that neither carries frames nor acknowledges any, such as a cut connection's tail.
+  static constexpr size_t kMostWaste = 8 * kMiB;
+  /// A cut connection is reopened at once this many times in a row, and from then on twice a second.
+  static constexpr int kQuickRetries = 256;
+
   /// Starts a new epoch: the agent forgets any calls from before. Without `batching`, each frame is a write.
   Channel(Loop& loop, Events events, bool batching);
 
@@ -45,9 +50,12 @@ class Channel {
 
  private:
   void connect();
+  void retry();
   void attach(Fd socket);
   void gather(std::string& wire);
   void receive(std::string_view wire);
+  void on_greeted();
+  void count_waste(size_t arrived, size_t useful);
 
   Loop& loop_;
   Events events_;
@@ -61,6 +69,8 @@ class Channel {
   std::optional<Stream> stream_;
   Timer retry_;
   Millis retry_delay_{1};
+  TimePoint retries_paid_{};  // each quick retry puts this off
+  size_t waste_ = 0;
   Counters counters_;
   Lifetime lifetime_;
 };

@@ -3,9 +3,9 @@
 #include <fcntl.h>
 
 #include <algorithm>
+#include <array>
 
 #include "core/text.h"
-#include "protocol/replies.h"
 
 namespace sandpool::pool {
 namespace {
@@ -21,10 +21,34 @@ constexpr size_t kSmallestBulkPiece = 16 * kKiB;
 /// Nobody sees a file before its end, but a command may be waiting for its input.
 constexpr Millis kFileLinger{100};
 constexpr Millis kStdinLinger{2};
+/// The footprint of an event, apart from the output that it pays credit for.
+constexpr size_t kLargestEnvelope = 2 * kKiB;
+/// The other codes speak of the daemon, the lease or a checkpoint, and clients act on them.
+constexpr std::array kGuestCodes{Code::bad_request,       Code::not_found, Code::overloaded, Code::timeout,
+                                 Code::unsupported,       Code::cancelled, Code::conflict,   Code::too_large,
+                                 Code::permission_denied, Code::no_space,  Code::io_error};
 
 [[noreturn]] void violation(const std::string& what) { throw Failure(Code::sandbox_lost, what); }
 
+Error tamed(const Error& error) {
+  return {std::ranges::count(kGuestCodes, error.code) > 0 ? error.code : Code::internal,
+          printable(error.message.substr(0, kLongestMessage)), printable(error.errno_name.substr(0, 32)),
+          error.may_have_started};
+}
+
 }  // namespace
+
+void Agent::Call::took_input(size_t bytes) { free_events = std::min(free_events + bytes, 2 * wire::kMaxInputWindow); }
+
+void Agent::Call::spend_free_event() {
+  if (free_events == 0) violation("it floods a call with events that nobody asked for");
+  --free_events;
+}
+
+Agent::Output Agent::output_of(std::string_view op) {
+  if (op == "exec" || op == "attach" || op == "wait") return Output::console;
+  return op == "read_file" ? Output::file : Output::none;
+}
 
 Agent::Agent(io::Loop& loop, Events events, bool batching, Fd lane)
     : on_lost_(std::move(events.on_lost)), heartbeat_(loop) {
@@ -62,7 +86,8 @@ Agent::CallId Agent::call(std::string_view op, Map arguments, Handler handler) {
   Call call{.handler = std::make_shared<Handler>(std::move(handler)),
             .transfer = op == "read_file" || op == "write_file",
             .unsent = protocol::request_frame(id, op, std::move(arguments)),
-            .takes_bulk = op == "exec" || op == "write_file"};
+            .takes_bulk = op == "exec" || op == "write_file",
+            .output = output_of(op)};
   call.input_credit = call.takes_bulk ? wire::kInputWindow : 0;
   if (call.transfer && turns_.size() == kMaxTransfers) {
     waiting_transfers_.insert(id);
@@ -92,11 +117,14 @@ size_t Agent::write(CallId id, std::string_view data) {
       call->takes_bulk && data.size() >= kSmallestBulkPiece && call->input_sent + data.size() >= kBulkFrom;
   if (upload_ && (upload_->owner() == id || (upload_->owner() == 0 && bulk))) {
     call->input_sent = kBulkFrom;
-    return upload_->write(id, data, call->transfer ? kFileLinger : kStdinLinger);
+    const size_t taken = upload_->write(id, data, call->transfer ? kFileLinger : kStdinLinger);
+    call->took_input(taken);
+    return taken;
   }
   const size_t size = std::min(data.size(), call->input_credit);
   call->input_sent += size;
   call->input_credit -= size;
+  call->took_input(size);
   for (size_t at = 0; at < size; at += wire::kMaxChunk) {
     Map fields;
     fields.emplace_back("data", protocol::Bytes{std::string(data.substr(at, std::min(size - at, wire::kMaxChunk)))});
@@ -155,28 +183,35 @@ void Agent::abandon(CallId id) {
 
 void Agent::receive(Map frame) {
   silent_beats_ = 0;
+  const size_t footprint = protocol::footprint(frame);
   protocol::Reply reply = protocol::parse_reply(std::move(frame));
+  const bool pays = reply.event != "credit" && reply.event != "lane_free" && !reply.slot;
+  if (!reply.event.empty() && footprint > kLargestEnvelope + (pays ? reply.data.data.size() : 0))
+    violation(cat("it padded the event ", quote(reply.event)));
   if (upload_ && reply.event == "lane_free") return upload_->on_freed();
   const CallId id = reply.id.value_or(0);
   Call* call = find_sent(id);
   if (call == nullptr) violation(cat("it answered call ", id, ", which is not open"));
-  const auto handler = call->handler;
   if (reply.event.empty()) return finish(id, std::move(reply.outcome));
-  if (reply.event == "credit") {
-    call->input_credit =
-        std::min(call->input_credit + std::min(reply.bytes, wire::kMaxInputWindow), wire::kMaxInputWindow);
-    if (channel_->backlog() > 2 * kMaxBacklog) violation("it asks for data that it does not read");
-    if (handler->on_input_room) handler->on_input_room();
-    return;
-  }
-  if (reply.event != "stdout" && reply.event != "stderr" && reply.event != "data")
-    violation("unknown event " + quote(reply.event));
+  if (reply.event != "credit") return receive_output(id, *call, std::move(reply));
+  call->spend_free_event();
+  call->input_credit =
+      std::min(call->input_credit + std::min(reply.bytes, wire::kMaxInputWindow), wire::kMaxInputWindow);
+  if (channel_->backlog() > 2 * kMaxBacklog) violation("it asks for data that it does not read");
+  offer_input_room(id);
+}
+
+void Agent::receive_output(CallId id, Call& call, protocol::Reply reply) {
+  const bool console = reply.event == "stdout" || reply.event == "stderr";
+  if ((!console && reply.event != "data") || call.output != (console ? Output::console : Output::file))
+    violation(cat("it sent the event ", quote(reply.event), " to a call that has no such event"));
   if (channel_->backlog() > 2 * kMaxBacklog) violation("it does not read what it is sent");
   if (reply.slot) return fetch_from_lane(id, std::move(reply.event), *reply.slot, reply.bytes);
   const size_t size = reply.data.data.size();
-  if (call->output_credit <= 0 || size > wire::kMaxChunk) violation("it sent more than its credit allows");
-  call->output_credit -= static_cast<int64_t>(size + wire::kEventCost);
-  if (handler->on_output) handler->on_output(reply.event, std::move(reply.data.data));
+  if (call.output_credit <= 0 || size > wire::kMaxChunk) violation("it sent more than its credit allows");
+  call.output_credit -= static_cast<int64_t>(size + wire::kEventCost);
+  if (const auto handler = call.handler; handler->on_output)
+    handler->on_output(reply.event, std::move(reply.data.data));
 }
 
 // The channel waits meanwhile, which keeps each call's frames in order.
@@ -185,8 +220,10 @@ void Agent::fetch_from_lane(CallId id, std::string event, uint64_t slot, uint64_
       size > wire::kLaneSlot || std::ranges::count(taken_slots_, slot, &std::pair<CallId, uint64_t>::second) > 0) {
     violation(cat("it named ", size, " bytes in slot ", slot, " of the lane, which it may not use"));
   }
-  if (!calls_.at(id).handler->on_output)
+  if (Call& call = calls_.at(id); !call.handler->on_output) {
+    call.spend_free_event();
     return channel_->send(protocol::request_frame(0, "lane_free", {{"slot", slot}}));
+  }
   taken_slots_.emplace_back(id, slot);
   lane_bytes_ += size;
   channel_->pause();
@@ -201,12 +238,7 @@ void Agent::fetch_from_lane(CallId id, std::string event, uint64_t slot, uint64_
 void Agent::finish(CallId id, Result<protocol::Value> outcome) {
   const Call call = std::move(calls_.extract(id).mapped());
   waiting_transfers_.erase(id);
-  if (!outcome.ok()) {
-    Error error = outcome.error();
-    error.message = printable(error.message.substr(0, kLongestMessage));
-    error.errno_name = printable(error.errno_name.substr(0, 32));
-    outcome = std::move(error);
-  }
+  if (!outcome.ok()) outcome = tamed(outcome.error());
   call.handler->on_done ? call.handler->on_done(std::move(outcome)) : end_turn(id);
 }
 

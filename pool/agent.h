@@ -6,6 +6,7 @@
 
 #include "io/channel.h"
 #include "pool/upload.h"
+#include "protocol/replies.h"
 
 namespace sandpool::pool {
 
@@ -16,6 +17,8 @@ class Agent {
   /// File transfers beyond this many wait for their turn, because each has a window's worth of data under way.
   static constexpr size_t kMaxTransfers = 128;
   static constexpr size_t kMaxBacklog = 64 * kMiB;
+  /// Events that cost no credit, and that a call may get beyond one for each byte of its input.
+  static constexpr size_t kFreeEvents = 1024;
 
   /// Never called from within `call`. A handler may make, cancel or abandon calls, and may close the agent.
   struct Handler {
@@ -66,6 +69,8 @@ class Agent {
   io::Channel::Counters counters() const;
 
  private:
+  enum class Output { none, console, file };
+
   struct Call {
     std::shared_ptr<Handler> handler;
     bool transfer = false;
@@ -75,12 +80,19 @@ class Agent {
     uint64_t input_sent = 0;
     int64_t output_credit = protocol::guest::kOutputWindow;
     size_t owed = 0;
+    Output output = Output::none;
+    size_t free_events = kFreeEvents;
+
+    void took_input(size_t bytes);
+    void spend_free_event();
   };
 
+  static Output output_of(std::string_view op);
   Call* find_sent(CallId id);
   void send(CallId id, Call& call);
   void offer_input_room(CallId id);
   void receive(protocol::Map frame);
+  void receive_output(CallId id, Call& call, protocol::Reply reply);
   void fetch_from_lane(CallId id, std::string event, uint64_t slot, uint64_t size);
   bool free_slot(CallId id);
   void finish(CallId id, Result<protocol::Value> outcome);

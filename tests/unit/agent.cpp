@@ -1,6 +1,7 @@
 // The daemon's side of the channel, against a scripted guest that does not always keep the rules.
 #include "pool/agent.h"
 
+#include <sys/socket.h>
 #include <unistd.h>
 
 #include "io/unix_socket.h"
@@ -15,6 +16,13 @@ using protocol::Map;
 namespace wire = protocol::guest;
 
 Map in_lane(uint64_t slot, uint64_t bytes) { return {{"id", 1}, {"event", "data"}, {"slot", slot}, {"bytes", bytes}}; }
+
+void pass(io::Loop& loop, Millis time) {
+  bool passed = false;
+  io::Timer timer(loop);
+  timer.after(time, [&] { passed = true; });
+  loop.run_until([&] { return passed; });
+}
 
 struct ScriptedGuest {
   ScriptedGuest() {
@@ -92,8 +100,104 @@ TEST_CASE_METHOD(ScriptedGuest, "a guest that floods past its credit is lost") {
   CHECK(received <= wire::kOutputWindow);
 }
 
-TEST_CASE_METHOD(ScriptedGuest, "a guest that talks nonsense is lost") {
+TEST_CASE_METHOD(ScriptedGuest, "a guest that floods with events that cost no credit is lost") {
+  host().abandon(host().call("read_file", {}, {}));
+  hear(2);
+  const Map event = GENERATE(Map{{"id", 1}, {"event", "credit"}, {"bytes", 1}}, in_lane(2, kMiB));
+  for (size_t i = 0; i <= pool::Agent::kFreeEvents; ++i) say(event);
+  CHECK_THAT(why_lost(), Contains("floods"));
+}
+
+TEST_CASE_METHOD(ScriptedGuest, "a guest may give credit for each byte of input") {
+  bool ended = false;
+  const auto id = host().call("exec", {}, {.on_done = [&](const auto& /*outcome*/) { ended = true; }});
+  const size_t taken = host().write(id, std::string(4 * pool::Agent::kFreeEvents, 'x'));
+  hear(2);
+  for (size_t i = 0; i < taken; ++i) say({{"id", id}, {"event", "credit"}, {"bytes", 1}});
+  say(protocol::result_frame(id, Map{}));
+  loop.run_until([&] { return ended || !lost.empty(); });
+  CHECK(lost.empty());
+}
+
+TEST_CASE_METHOD(ScriptedGuest, "a guest that pads its events is lost") {
+  host().call("exec", {}, {});
+  hear(1);
+  const auto [event, field] = GENERATE(std::pair{"stdout", "more"}, std::pair{"credit", "data"});
+  say({{"id", 1}, {"event", event}, {field, std::string(4 * kKiB, 'x')}});
+  CHECK_THAT(why_lost(), Contains("padded"));
+}
+
+TEST_CASE_METHOD(ScriptedGuest, "a call gets only the output that its op has") {
+  const auto [op, event] =
+      GENERATE(std::pair{"stat", "stdout"}, std::pair{"exec", "data"}, std::pair{"read_file", "stderr"});
+  host().call(op, {}, {});
+  hear(1);
+  say(protocol::event_frame(1, event, "x"));
+  CHECK_THAT(why_lost(), Contains("no such event"));
+}
+
+TEST_CASE_METHOD(ScriptedGuest, "a guest that floods with bytes that say nothing is lost") {
+  // Before its welcome anything will do, and after it an empty packet.
+  if (GENERATE(false, true)) {
+    host().call("ping", {}, {});
+    hear(1);
+  }
+  const std::string empty_packet = "SPLD" + std::string(20, '\0') + "SPLE";
+  for (size_t size = 0; size < io::Channel::kMostWaste + kMiB; size += empty_packet.size())
+    stream.value().output() += empty_packet;
+  CHECK_THAT(why_lost(), Contains("said nothing"));
+}
+
+TEST_CASE_METHOD(ScriptedGuest, "a guest that was lost is not connected to again") {
   host().call("ping", {}, {});
+  hear(1);
+  say(protocol::result_frame(99, Map{}));
+  why_lost();
+  host().reconnect();
+  pass(loop, Millis(20));
+  CHECK(host().counters().connections == 1);
+}
+
+TEST_CASE("a guest that greets and hangs up does not set the pace of connections") {
+  io::Loop loop;
+  std::optional<io::Watch> guest;
+  protocol::Link link(protocol::Link::Role::guest);
+  const auto greet = [&] {
+    std::string bytes(64 * kKiB, '\0');
+    bytes.resize(std::max<ssize_t>(recv(guest.value().fd(), bytes.data(), bytes.size(), MSG_DONTWAIT), 0));
+    if (!link.receive(bytes).greeted) return;
+    link.take_wire(bytes = {});
+    write_all(guest.value().fd(), bytes, "a socket");
+    guest.reset();
+  };
+  const auto connect = [&](const auto& done) {
+    auto ends = io::socket_pair();
+    guest.emplace(loop, std::move(ends.second), greet);
+    done(std::move(ends.first));
+  };
+  const pool::Agent agent(loop, {connect, [](const std::string& why) { FAIL(why); }});
+  loop.run_until([&] { return agent.counters().connections == io::Channel::kQuickRetries + 20; });
+  const TimePoint start = Clock::now();
+  pass(loop, Millis(500));
+  const uint64_t most = io::Channel::kQuickRetries + 40 + elapsed(start).count() / 25;
+  CHECK(agent.counters().connections < most);
+}
+
+TEST_CASE_METHOD(ScriptedGuest, "a guest's error cannot speak for the daemon or drive a terminal") {
+  const auto [sent, passed] =
+      GENERATE(std::pair{Code::not_found, Code::not_found}, std::pair{Code::sandbox_lost, Code::internal},
+               std::pair{Code::shutting_down, Code::internal}, std::pair{Code::interrupted, Code::internal});
+  Error error;
+  host().call("stat", {}, {.on_done = [&](const auto& outcome) { error = outcome.error(); }});
+  hear(1);
+  say(protocol::error_frame(1, {sent, "\x1b[2J"}));
+  loop.run_until([&] { return !error.message.empty(); });
+  CHECK(error.code == passed);
+  CHECK(error.message == "\\x1b[2J");
+}
+
+TEST_CASE_METHOD(ScriptedGuest, "a guest that talks nonsense is lost") {
+  host().call("read_file", {}, {});
   hear(1);
   say(GENERATE(Map{{"id", 99}, {"result", Map{}}}, Map{{"id", 1}}, Map{{"id", "x"}}, Map{{"id", 1}, {"event", "other"}},
                Map{{"event", "lane_free"}}, in_lane(0, kMiB), in_lane(4, kMiB), in_lane(2, 0),
