@@ -4,9 +4,18 @@ pkg_check_modules(XXHASH REQUIRED IMPORTED_TARGET libxxhash)
 pkg_check_modules(ZSTD REQUIRED IMPORTED_TARGET libzstd)
 
 add_library(sandpool_store STATIC store/archive.cpp store/blobs.cpp store/catalogue.cpp store/draft.cpp store/hash.cpp
-                                  store/manifest.cpp store/pack.cpp store/store.cpp)
+                                  store/intake.cpp store/manifest.cpp store/pack.cpp store/records.cpp store/store.cpp)
 target_link_libraries(sandpool_store PUBLIC sandpool_vmm
                       PRIVATE PkgConfig::ARCHIVE PkgConfig::SQLITE PkgConfig::XXHASH PkgConfig::ZSTD)
+
+# It is static so that it opens no file, not even a library. The sanitizers would, so it opts out as the agent does.
+add_executable(sandpool-unpack store/unpack_main.cpp store/unpack.cpp store/records.cpp store/hash.cpp
+                               ../core/error.cpp ../core/fd.cpp ../core/text.cpp)
+set_target_properties(sandpool-unpack PROPERTIES SANDPOOL_GUEST ON RUNTIME_OUTPUT_DIRECTORY ${SANDPOOL_LIBEXEC})
+target_link_libraries(sandpool-unpack PRIVATE ${ARCHIVE_LIBRARIES} ${XXHASH_LIBRARIES} ${ZSTD_LIBRARIES})
+target_link_options(sandpool-unpack PRIVATE -static-pie)
+target_compile_options(sandpool-unpack PRIVATE -fPIE)
+add_dependencies(sandpool_store sandpool-unpack)
 
 add_library(sandpool_pool STATIC agent.cpp cache.cpp demand.cpp meter.cpp image.cpp leases.cpp pool.cpp sandbox.cpp
                                  quotas.cpp sources.cpp state.cpp templates.cpp upload.cpp

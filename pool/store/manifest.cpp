@@ -7,12 +7,23 @@
 #include "core/error.h"
 #include "core/text.h"
 #include "pool/store/hash.h"
+#include "pool/store/records.h"
 #include "protocol/codec.h"
+#include "vmm/parts.h"
 
 namespace sandpool::pool::store {
 namespace {
 
 static_assert(sizeof(Run) == 24, "runs are stored as they lie in memory");
+
+/// zstd takes at least four bytes for a block, which holds at most 128 KiB.
+constexpr uint64_t kBestRatio = 32 * kKiB;
+/// As many as the largest archive has.
+constexpr uint64_t kMostSlots = kMostEntries * kLargestEntry / vmm::kPageSize;
+
+[[noreturn]] void refuse_entry(std::string_view how) {
+  throw Failure(Code::corrupt, cat("its entry in the catalogue ", how));
+}
 
 struct StoredPart {
   std::string name;
@@ -53,12 +64,36 @@ template <class Message>
 Message unwrap(std::string_view bytes) {
   const std::string_view packed = bytes.substr(std::min(bytes.size(), sizeof(Hash)));
   const uint64_t size = ZSTD_getFrameContentSize(packed.data(), packed.size());
-  if (bytes.starts_with(hash_of(packed).bytes()) && size < 4 * kGiB) {
-    std::string plain(size, '\0');
-    if (ZSTD_decompress(plain.data(), size, packed.data(), packed.size()) == size)
-      return protocol::from_map<Message>(protocol::decode(plain, size), protocol::Unknown::ignore);
+  if (!bytes.starts_with(hash_of(packed).bytes())) refuse_entry("fails its checksum");
+  if (size >= std::min(4 * kGiB, kBestRatio * packed.size())) refuse_entry("has a wrong size");
+  std::string plain(size, '\0');
+  if (ZSTD_decompress(plain.data(), size, packed.data(), packed.size()) != size) refuse_entry("cannot be unpacked");
+  try {
+    return protocol::from_map<Message>(protocol::decode(plain, size), protocol::Unknown::ignore);
+  } catch (const Failure& failure) {
+    refuse_entry(cat("is malformed: ", printable(failure.what())));
   }
-  throw Failure(Code::corrupt, "its entry in the catalogue fails its checksum");
+}
+
+/// Its readers take its names for those of files, and its numbers for indices and offsets.
+void require_sound(const Manifest& manifest) {
+  const auto require_plain = [](const std::string& name) {
+    if (name.empty() || name == "." || name == ".." || name.find('/') != std::string::npos)
+      refuse_entry("names " + quote(name));
+  };
+  for (const Blob& pack : manifest.packs) require_plain(pack.name);
+  for (const Blob& file : manifest.files) require_plain(file.name);
+  for (const Part& part : manifest.parts) {
+    require_plain(part.name);
+    const uint64_t pages = (part.size + vmm::kPageSize - 1) / vmm::kPageSize;
+    uint64_t next = 0;
+    for (const Run& run : part.runs) {
+      if (run.pack >= manifest.packs.size() || run.slot > kMostSlots || run.count == 0 || run.page < next ||
+          run.page > pages || run.count > pages - run.page)
+        refuse_entry(cat("misplaces page ", run.page, " of ", quote(part.name)));
+      next = run.end();
+    }
+  }
 }
 
 }  // namespace
@@ -95,6 +130,7 @@ Manifest decode_manifest(std::string_view bytes) {
     if (!runs.empty()) std::memcpy(runs.data(), part.runs.data.data(), runs.size() * sizeof(Run));
     stored.parts.push_back({part.name, part.size, std::move(runs)});
   }
+  require_sound(stored);
   return std::move(static_cast<Manifest&>(stored));
 }
 

@@ -4,6 +4,7 @@
 #include <unistd.h>
 #include <zstd.h>
 
+#include <algorithm>
 #include <cstring>
 
 #include "core/error.h"
@@ -78,6 +79,8 @@ Pack::Pack(std::string path, std::string_view digest) : path_(std::move(path)) {
   hashes_.resize(pages);
   std::memcpy(ends_.data(), index.data(), raw(ends_).size());
   std::memcpy(hashes_.data(), &index[raw(ends_).size()], raw(hashes_).size());
+  if (ends_.front() < kPackMagic.size() || !std::ranges::is_sorted(ends_) || ends_.back() > size - index_size)
+    fail("is cut short or damaged");
 }
 
 void Pack::fail(std::string_view how) const { throw Failure(Code::corrupt, cat(path_, " ", how)); }

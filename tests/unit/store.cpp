@@ -2,13 +2,18 @@
 #include "pool/store/store.h"
 
 #include <fcntl.h>
+#include <sys/socket.h>
 #include <sys/wait.h>
 
 #include <filesystem>
 #include <thread>
 
+#include "io/unix_socket.h"
 #include "pool/store/archive.h"
 #include "pool/store/draft.h"
+#include "pool/store/intake.h"
+#include "pool/store/pack.h"
+#include "protocol/codec.h"
 #include "tests/support/checks.h"
 #include "tests/support/daemon.h"
 #include "vmm/qemu/arguments.h"
@@ -211,6 +216,92 @@ TEST_CASE("an archive with any byte changed or missing is refused and leaves not
   CHECK(error_of([&] { imported(to, whole + "more"); }).code == Code::corrupt);
   CHECK(names_in(folder / "to/blobs").empty());
   CHECK((contents(to, imported(to, whole).manifest) == model));
+}
+
+TEST_CASE("an import from a socket ends with its input and is cancelled by its closing") {
+  const TempFolder folder;
+  Store in(folder.path(), kNoQuota);
+  const std::string whole = read_text(SANDPOOL_SAMPLES "/format-1/export.tar.zst");
+  const bool cancelled = GENERATE(false, true);
+  const auto ends = io::socket_pair();
+  const std::jthread client([&] {
+    write_all(ends.first.get(), cancelled ? whole.substr(0, whole.size() / 2) : whole, "a socket");
+    shutdown(ends.first.get(), cancelled ? SHUT_RDWR : SHUT_WR);
+  });
+  if (cancelled) {
+    CHECK(error_of([&] { store::read_archive(in, ends.second); }).code == Code::corrupt);
+    CHECK(names_in(folder / "blobs").empty());
+  } else {
+    CHECK(store::read_archive(in, ends.second).record.name == "name of cp-2");
+  }
+}
+
+TEST_CASE("nothing that the unpacker says is trusted") {
+  using Kind = store::RecordHead::Kind;
+  const TempFolder folder;
+  Store in(folder.path(), kNoQuota);
+  const auto entry = [](std::string_view name, uint64_t size) { return store::stream_record(Kind::entry, size, name); };
+  const auto piece = [](uint64_t at, std::string_view bytes) { return store::stream_record(Kind::piece, at, bytes); };
+  const auto header = [&](uint64_t format) {
+    std::string bytes;
+    protocol::encode(protocol::to_map(store::ArchiveHeader{format}), bytes);
+    return entry(store::kHeaderEntry, bytes.size()) + piece(0, bytes);
+  };
+  const auto take = [&](std::string_view stream) {
+    return store::take_in(in, [&](std::span<char> into) {
+      const size_t size = stream.copy(into.data(), into.size());
+      stream.remove_prefix(size);
+      return size;
+    });
+  };
+  const std::string start = header(store::kFormat);
+  const std::string file = entry("files/root", 4) + piece(0, "root");
+  const std::string end = store::stream_record(Kind::end);
+  const std::string page(kPageSize, 'x');
+  std::string many;
+  for (size_t i = 0; i < store::kMostEntries; ++i) many += entry(cat("parts/", i), 0);
+
+  for (const std::string& middle :
+       {file + file, start, many, piece(0, "x"), entry("parts/../x", 0), entry("parts/..", 0), entry("other/x", 0),
+        entry("parts/x", store::kLargestEntry + 1), entry("files/x", 1) + piece(0, "xx"),
+        entry("files/x", 2) + piece(0, "x"), entry("files/x", 2) + piece(1, "x"), entry("parts/x", 1) + piece(0, ""),
+        entry("parts/x", kMiB) + piece(kPageSize, page) + piece(0, page),
+        entry("parts/x", kMiB) + piece(UINT64_MAX, page), entry("parts/x", kMiB) + piece(0, std::string(kMiB, 'x')),
+        store::stream_record(Kind{9}), store::stream_record(Kind::error, static_cast<uint64_t>(Code::shutting_down))}) {
+    CAPTURE(quote(middle));
+    CHECK(error_of([&] { take(cat(start, middle, end)); }).code == Code::corrupt);
+  }
+  const std::string whole = start + file + end;
+  for (size_t size = start.size() - 1; size < whole.size(); size += 5)
+    CHECK(error_of([&] { take(whole.substr(0, size)); }).code == Code::corrupt);
+  CHECK_THAT(refusal([&] { take(file + end); }), Contains("corrupt") && Contains("does not start"));
+  CHECK(error_of([&] { take(header(store::kFormat + 1)); }).code == Code::incompatible);
+  CHECK(names_in(folder / "blobs").empty());
+  CHECK(take(whole).manifest->files.size() == 1);
+}
+
+TEST_CASE("a manifest that passes its checksum but makes no sense is corrupt") {
+  const auto with_runs = [](std::vector<store::Run> runs) {
+    return store::encode(store::Manifest{.parts = {{"memory", 4 * kPageSize, std::move(runs)}}, .packs = {{"a.pack"}}});
+  };
+  CHECK(store::decode_manifest(with_runs({{0, 0, 4, 0}})).parts.size() == 1);
+  const std::string claims_a_gibibyte("\x28\xb5\x2f\xfd\xa0\0\0\0\x40\1\0\0", 12);
+  CHECK_THAT(
+      refusal([&] { store::decode_manifest(cat(store::hash_of(claims_a_gibibyte).bytes(), claims_a_gibibyte)); }),
+      Contains("wrong size"));
+  for (const std::string& bytes :
+       {with_runs({{0, 0, 1, 1}}), with_runs({{3, 0, 2, 0}}), with_runs({{UINT64_MAX, 0, 2, 0}}),
+        with_runs({{0, UINT64_MAX, 1, 0}}), with_runs({{0, 0, 0, 0}}), with_runs({{1, 0, 1, 0}, {0, 1, 1, 0}}),
+        store::encode(store::Manifest{.files = {{"../outside"}}}), store::encode(store::Record{})})
+    CHECK(error_of([&] { store::decode_manifest(bytes); }).code == Code::corrupt);
+}
+
+TEST_CASE("a pack whose index points outside it is corrupt") {
+  const TempFolder folder;
+  const std::array<uint64_t, 4> index{UINT64_MAX, 0, 0, 1};  // a frame's end, a page's hash and the count
+  const std::string_view bytes(reinterpret_cast<const char*>(index.data()), sizeof index);
+  write_text(folder / "pack", cat("sandpool pack 1\n", bytes));
+  CHECK(error_of([&] { store::Pack(folder / "pack", hex(store::hash_of(bytes).bytes())); }).code == Code::corrupt);
 }
 
 TEST_CASE("an export whose reader has gone fails") {
