@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(sandpool VERSION 0.1.0 LANGUAGES CXX)
 
 option(SANDPOOL_SANITIZE "Build the host programs with ASan and UBSan" OFF)
+option(SANDPOOL_FUZZ "Build for scripts/fuzz, with clang" OFF)
 option(SANDPOOL_WERROR "Treat warnings as errors" OFF)
 option(SANDPOOL_TESTS "Build the tests and benchmarks" ON)
 
@@ -40,6 +41,10 @@ if(SANDPOOL_SANITIZE)
   set(on_host $<NOT:$<BOOL:$<TARGET_PROPERTY:SANDPOOL_GUEST>>>)
   add_compile_options("$<${on_host}:-O0;-g1;-fsanitize=address,undefined;-fno-sanitize-recover=all>")
   add_link_options("$<${on_host}:-fsanitize=address,undefined>")
+endif()
+
+if(SANDPOOL_FUZZ)
+  add_compile_options(-O1 -gline-tables-only -fsanitize=fuzzer-no-link,address,undefined -fno-sanitize-recover=all)
 endif()
 
 foreach(folder core protocol io vmm pool server guest client)

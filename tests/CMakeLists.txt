@@ -31,4 +31,6 @@ add_dependencies(conformance-tests sandpool-load jail-probe)
 catch_discover_tests(conformance-tests TEST_PREFIX "conformance: "
                      PROPERTIES LABELS conformance TIMEOUT 600 SKIP_RETURN_CODE 77)
 
+add_subdirectory(fuzz)
+
 add_test(NAME layering COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/check-layering WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})

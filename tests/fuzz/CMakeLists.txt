@@ -1,0 +1,38 @@
+set(targets checkpoint client guest lane)
+list(TRANSFORM targets APPEND .cpp OUTPUT_VARIABLE sources)
+set(samples SANDPOOL_SAMPLES="${PROJECT_SOURCE_DIR}/tests/samples")
+
+if(NOT SANDPOOL_FUZZ)
+  # Never built. It is how the linter learns of these files.
+  add_library(sandpool_fuzz_sources OBJECT EXCLUDE_FROM_ALL ${sources} fuzz.cpp rig.cpp)
+  set_source_files_properties(${sources} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+  target_compile_definitions(sandpool_fuzz_sources PRIVATE ${samples})
+  return()
+endif()
+
+pkg_check_modules(STORAGE REQUIRED IMPORTED_TARGET libarchive sqlite3 libxxhash libzstd)
+
+# The whole of pool/, vmm/ and the settings would take several times as long to build as these parts.
+set(channel_sources pool/agent.cpp pool/upload.cpp tests/fuzz/rig.cpp)
+set(store_sources pool/store/blobs.cpp pool/store/catalogue.cpp pool/store/draft.cpp pool/store/hash.cpp
+                  pool/store/intake.cpp pool/store/manifest.cpp pool/store/pack.cpp pool/store/records.cpp
+                  pool/store/store.cpp pool/store/unpack.cpp vmm/parts.cpp vmm/storage.cpp)
+foreach(part channel store)
+  list(TRANSFORM ${part}_sources PREPEND ${PROJECT_SOURCE_DIR}/)
+  add_library(sandpool_fuzzed_${part} STATIC ${${part}_sources})
+endforeach()
+target_link_libraries(sandpool_fuzzed_channel PUBLIC sandpool_io)
+target_link_libraries(sandpool_fuzzed_store PUBLIC sandpool_system sandpool_protocol PkgConfig::STORAGE)
+
+add_library(sandpool_fuzz STATIC fuzz.cpp)
+target_link_libraries(sandpool_fuzz PUBLIC sandpool_protocol)
+target_link_options(sandpool_fuzz PUBLIC -fsanitize=fuzzer,address,undefined)
+
+foreach(target ${targets})
+  add_executable(fuzz-${target} ${target}.cpp)
+  target_link_libraries(fuzz-${target} PRIVATE sandpool_fuzz)
+endforeach()
+target_link_libraries(fuzz-checkpoint PRIVATE sandpool_fuzzed_store)
+target_link_libraries(fuzz-guest PRIVATE sandpool_fuzzed_channel)
+target_link_libraries(fuzz-lane PRIVATE sandpool_fuzzed_channel)
+target_compile_definitions(fuzz-checkpoint PRIVATE ${samples})
