@@ -12,12 +12,12 @@ namespace sandpool::load {
 
 using Nanos = std::chrono::nanoseconds;
 
-enum class Scenario : uint8_t { ping, acquire, run, agent, bulk };
+enum class Scenario : uint8_t { ping, acquire, run, agent, bulk, chaos };
 enum class Mode : uint8_t { closed, poisson, burst, ramp };
 /// Why no more requests were sent.
 enum class Ending : uint8_t { duration, count, interrupted, daemon_lost };
 
-inline constexpr std::array<std::string_view, 5> kScenarioNames{"ping", "acquire", "run", "agent", "bulk"};
+inline constexpr std::array<std::string_view, 6> kScenarioNames{"ping", "acquire", "run", "agent", "bulk", "chaos"};
 inline constexpr std::array<std::string_view, 4> kModeNames{"closed", "poisson", "burst", "ramp"};
 inline constexpr std::array<std::string_view, 4> kEndingNames{"duration", "count", "interrupted", "daemon_lost"};
 
@@ -26,6 +26,8 @@ inline std::string_view name_of(Mode mode) { return kModeNames.at(static_cast<si
 inline std::string_view name_of(Ending ending) { return kEndingNames.at(static_cast<size_t>(ending)); }
 
 inline constexpr uint64_t kMostConnections = 4096;
+/// Each may hold three machines, whose disks share a small state disk.
+inline constexpr uint64_t kMostChaosConnections = 16;
 /// Every request is kept in memory, so that percentiles are exact.
 inline constexpr uint64_t kMostRequests = 5'000'000;
 inline constexpr uint64_t kHighestRate = 1'000'000;
@@ -51,6 +53,7 @@ struct Plan {
   Millis timeout = std::chrono::seconds(30);
   uint64_t size = 16 * kMiB;
   uint64_t seed = 1;
+  std::string backend = "auto";
 };
 
 /// One request that was sent.
@@ -112,6 +115,7 @@ void validate(const Plan& plan);
 std::vector<Nanos> make_schedule(const Plan& plan);
 
 /// Blocks until the run is over, which setting `interrupted` hastens. Throws Failure only if it cannot start.
+/// For `Scenario::chaos`, see `chaos::run`.
 Outcome run_load(const Plan& plan, const std::atomic<bool>* interrupted = nullptr);
 
 Summary summarise(const Outcome& outcome);

@@ -27,6 +27,7 @@ constexpr const char* kFooter = R"(Scenarios:
   run      a one-shot command in a fresh sandbox
   agent    take a sandbox, then three commands and four file ops
   bulk     take a sandbox, upload a file and download it
+  chaos    mixed work on a daemon of its own, under faults; then a search for leaks
 
 Modes:
   closed   each connection sends again as soon as it is free
@@ -35,14 +36,15 @@ Modes:
   ramp     like poisson, while the rate goes from --rate to --ramp-to
 In all but closed, latency counts from when a request was due, even if no connection was free then.
 
-Exit codes: 0 all was well; 1 requests failed or went unsent; 2 an answer was wrong; 125 it could not run;
-130 it was interrupted. Ctrl-C ends the run early and still reports.
+Exit codes: 0 all was well; 1 requests failed or went unsent, or chaos found a problem; 2 an answer was wrong;
+125 it could not run; 130 it was interrupted. Ctrl-C ends the run early and still reports.
 
 Examples:
   sandpool-load --scenario ping --connections 64 --duration 5s
   sandpool-load --scenario run --mode poisson --rate 2 --duration 1m --svg run.svg
   sandpool-load --scenario acquire --mode burst --rate 1 --burst 8 --connections 8 --json
-  sandpool-load --scenario bulk --size 64M --connections 1 --count 3)";
+  sandpool-load --scenario bulk --size 64M --connections 1 --count 3
+  sandpool-load --scenario chaos --duration 10m --seed 7)";
 
 std::atomic<bool> interrupted{false};
 
@@ -101,6 +103,7 @@ class Program {
     add("--size", "SIZE",
         cat("Of the file for bulk (default: ", format_size(usual.size), "; at most ", format_size(kLargestBulk), ")"));
     add("--seed", "NUMBER", cat("Decides the schedule and the contents (default: ", usual.seed, ")"));
+    add("--backend", "NAME", cat("For chaos: ", join(backend_names(), ", "), " (default: ", usual.backend, ")"));
     add("--svg", "FILE", "Also plot the latencies");
     app_.add_flag("--json")->description("Print the report, or the error, as one line of JSON");
   }
@@ -109,7 +112,9 @@ class Program {
     json_ = std::find(argv + 1, argv + argc, std::string_view("--json")) != argv + argc;
     try {
       app_.parse(argc, argv);
-      return measure(read_plan());
+      const Plan plan = read_plan();
+      for (const int number : {SIGINT, SIGTERM}) std::signal(number, [](int) { interrupted = true; });
+      return plan.scenario == Scenario::chaos ? wreak_chaos(plan) : measure(plan);
     } catch (const CLI::ParseError& error) {
       if (error.get_exit_code() == 0) return app_.exit(error);
       complain({Code::bad_request, cat(error.what(), "; see --help")});
@@ -169,6 +174,12 @@ class Program {
       only_if(option, applies, setting);
       if (applies && !given(option)) refuse(cat("--mode ", name_of(plan.mode), " needs ", option, "; see --help"));
     };
+    const bool chaos = plan.scenario == Scenario::chaos;
+    if (chaos && given("--socket"))
+      refuse("--scenario chaos starts a daemon of its own, so that it harms none that is in use; leave --socket out");
+    for (const char* option : {"--mode", "--count", "--template", "--svg"})
+      only_if(option, !chaos, "a --scenario other than chaos");
+    only_if("--backend", chaos, "--scenario chaos");
     needed_if("--rate", plan.mode != Mode::closed, "--mode poisson, burst or ramp");
     needed_if("--burst", plan.mode == Mode::burst, "--mode burst");
     needed_if("--ramp-to", plan.mode == Mode::ramp, "--mode ramp");
@@ -200,7 +211,13 @@ class Program {
       if (!size) refuse(cat("--size ", quote(values_.at("--size")), " is not a size; write it like 100B, 64K or 16M"));
       plan.size = *size;
     }
+    if (given("--backend")) {
+      size_t index = 0;
+      read_name("--backend", backend_names(), index);
+      plan.backend = backend_names()[index];
+    }
     validate(plan);
+    if (plan.scenario == Scenario::chaos) return plan;
     plan.socket = values_.at("--socket");
     if (plan.socket.empty())
       plan.socket = environment("SANDPOOL_SOCKET").empty() ? load_config("").socket : default_socket();
@@ -210,17 +227,25 @@ class Program {
   int measure(const Plan& plan) {
     std::optional<PlotFile> plot;
     if (given("--svg")) plot.emplace(values_.at("--svg"));
-    for (const int number : {SIGINT, SIGTERM}) std::signal(number, [](int) { interrupted = true; });
 
     const Outcome outcome = run_load(plan, &interrupted);
     const Summary summary = summarise(outcome);
-    (json_ ? print_json_report : print_text_report)(outcome, summary);
+    json_ ? print_json_report(outcome, summary) : print_text_report(outcome, summary);
     json_ = false;  // stdout has had its one line
     if (plot) plot->save(plot_svg(outcome));
 
     if (summary.wrong > 0) return kWrongAnswerExit;
     if (outcome.ending == Ending::interrupted) return kInterruptedExit;
     return summary.clean() ? 0 : kFailuresExit;
+  }
+
+  int wreak_chaos(const Plan& plan) const {
+    const chaos::Findings findings = chaos::run(plan, interrupted);
+    json_ ? print_json_report(findings) : print_text_report(findings);
+    const chaos::Verdict verdict = chaos::verdict_on(findings);
+    if (verdict == chaos::Verdict::wrong_answer) return kWrongAnswerExit;
+    if (verdict == chaos::Verdict::interrupted) return kInterruptedExit;
+    return verdict == chaos::Verdict::passed ? 0 : kFailuresExit;
   }
 
   CLI::App app_{"Puts load on a running sandpoold, checks every answer, and reports the latencies.", "sandpool-load"};

@@ -64,6 +64,13 @@ Value to_json(const Plan& plan) {
              {"seed", plan.seed}};
 }
 
+Value to_json(const std::optional<chaos::Levels>& levels) {
+  if (!levels) return {};
+  Map fields;
+  for (const chaos::Gauge& gauge : chaos::kGauges) fields.emplace_back(gauge.name, (*levels).*gauge.level);
+  return fields;
+}
+
 }  // namespace
 
 void print_text_report(const Outcome& outcome, const Summary& summary) {
@@ -109,6 +116,70 @@ void print_json_report(const Outcome& outcome, const Summary& summary) {
                       {"service_us", to_json(summary.service)},
                       {"failure_latency_us", to_json(summary.failure_latency)},
                       {"errors", std::move(errors)}});
+}
+
+void print_text_report(const chaos::Findings& findings) {
+  const Plan& plan = findings.plan;
+  Rows facts{{"load", cat("chaos for ", format_duration(plan.duration), ", ", plan.connections, " connections")},
+             {"seed", cat(plan.seed)},
+             {"back end", cat(findings.backend, " (", findings.isolation, ")")},
+             {"elapsed", format_latency(findings.elapsed)}};
+  if (!findings.log.empty()) facts.push_back({"log", printable(findings.log)});
+  cli::print_table(facts);
+
+  Rows faults{{"FAULT", "COUNT"}};
+  for (size_t i = 0; i < findings.faults.size(); ++i)
+    faults.push_back({cat(chaos::kFaultNames.at(i)), cat(findings.faults.at(i))});
+  print_section(faults);
+
+  Rows jobs{{"JOB", "OK", "FAILED"}};
+  for (size_t i = 0; i < findings.jobs.size(); ++i)
+    jobs.push_back({cat(chaos::kJobNames.at(i)), cat(findings.jobs.at(i).ok), cat(findings.jobs.at(i).failed)});
+  print_section(jobs);
+
+  Rows requests{{"OUTCOME", "REQUESTS", "EXAMPLE"}};
+  for (const ErrorCount& one : findings.requests) requests.push_back({one.code, cat(one.count), one.example});
+  print_section(requests);
+
+  Rows levels{{"LEVEL", "BEFORE", "AFTER", "ALLOWANCE"}};
+  for (const chaos::Gauge& gauge : chaos::kGauges) {
+    const auto shown = [&](const auto& all) { return all ? gauge.format((*all).*gauge.level) : "-"; };
+    levels.push_back({cat(gauge.name), shown(findings.before), shown(findings.after), gauge.format(gauge.allowance)});
+  }
+  print_section(levels);
+
+  cli::print_line("");
+  for (const std::string& problem : chaos::problems_in(findings)) cli::print_line("problem: " + problem);
+  cli::print_line(cat("verdict: ", name_of(chaos::verdict_on(findings))));
+}
+
+void print_json_report(const chaos::Findings& findings) {
+  Map faults;
+  for (size_t i = 0; i < findings.faults.size(); ++i)
+    faults.emplace_back(chaos::kFaultNames.at(i), findings.faults.at(i));
+  Map jobs;
+  for (size_t i = 0; i < findings.jobs.size(); ++i)
+    jobs.emplace_back(chaos::kJobNames.at(i),
+                      Map{{"ok", findings.jobs.at(i).ok}, {"failed", findings.jobs.at(i).failed}});
+  Map requests;
+  for (const ErrorCount& one : findings.requests)
+    requests.emplace_back(one.code, Map{{"count", one.count}, {"example", only_if(!one.example.empty(), one.example)}});
+  const std::vector<std::string> problems = chaos::problems_in(findings);
+  cli::print_json(Map{{"scenario", name_of(findings.plan.scenario)},
+                      {"seed", findings.plan.seed},
+                      {"duration_ms", findings.plan.duration.count()},
+                      {"connections", findings.plan.connections},
+                      {"backend", findings.backend},
+                      {"isolation", findings.isolation},
+                      {"elapsed_us", micros(findings.elapsed)},
+                      {"faults", std::move(faults)},
+                      {"jobs", std::move(jobs)},
+                      {"requests", std::move(requests)},
+                      {"before", to_json(findings.before)},
+                      {"after", to_json(findings.after)},
+                      {"log", only_if(!findings.log.empty(), findings.log)},
+                      {"problems", protocol::Array(problems.begin(), problems.end())},
+                      {"verdict", name_of(chaos::verdict_on(findings))}});
 }
 
 }  // namespace sandpool::load

@@ -215,6 +215,9 @@ class Runner {
 
 }  // namespace
 
-Outcome run_load(const Plan& plan, const std::atomic<bool>* interrupted) { return Runner(plan, interrupted).run(); }
+Outcome run_load(const Plan& plan, const std::atomic<bool>* interrupted) {
+  if (plan.scenario == Scenario::chaos) throw Failure(Code::bad_request, "chaos needs its own daemon; call chaos::run");
+  return Runner(plan, interrupted).run();
+}
 
 }  // namespace sandpool::load

@@ -2,7 +2,6 @@
 #include "bench/load/scenarios.h"
 
 #include <algorithm>
-#include <cstring>
 #include <deque>
 
 #include "core/ids.h"
@@ -19,67 +18,11 @@ using protocol::Value;
 constexpr size_t kChunk = 256 * kKiB;
 constexpr size_t kSendsInFlight = 4;
 constexpr size_t kAgentFile = 4 * kKiB;
-constexpr size_t kExcerpt = 80;
 constexpr std::string_view kFolder = "/var/tmp/sandpool-load";
 /// Lets the daemon's own timeouts, which say more, come first.
 constexpr Millis kSlack = std::chrono::seconds(1);
 /// How often a connection that hears nothing looks at its deadline.
 constexpr Millis kTick{500};
-
-/// SplitMix64's finaliser. Different inputs give different outputs.
-uint64_t mix(uint64_t word) {
-  word = (word ^ (word >> 30)) * 0xbf58476d1ce4e5b9;
-  word = (word ^ (word >> 27)) * 0x94d049bb133111eb;
-  return word ^ (word >> 31);
-}
-
-/// Any part of the endless bytes that belong to `key`, so that no file need be held whole.
-std::string contents(uint64_t key, uint64_t offset, size_t size) {
-  constexpr size_t kWord = sizeof(uint64_t);
-  const size_t skip = offset % kWord;
-  std::string data(skip + size + kWord, '\0');
-  for (size_t at = 0; at < skip + size; at += kWord) {
-    const uint64_t word = mix(key + (offset + at) / kWord);
-    std::memcpy(&data[at], &word, kWord);
-  }
-  data.resize(skip + size);
-  data.erase(0, skip);
-  return data;
-}
-
-std::string token(uint64_t key) { return hex(contents(key, 0, sizeof key)); }
-
-void expect(std::string_view what, std::string_view got, std::string_view wanted) {
-  if (got == wanted) return;
-  const size_t same = std::ranges::mismatch(got, wanted).in1 - got.begin();
-  const size_t from = same - same % kExcerpt;
-  throw Fault(kWrongAnswer,
-              cat(what, from > 0 ? cat(" from byte ", from) : "", " was ", quote(got.substr(from, kExcerpt)),
-                  " instead of ", quote(wanted.substr(from, kExcerpt))));
-}
-
-void expect(std::string_view what, uint64_t got, uint64_t wanted) {
-  if (got != wanted) throw Fault(kWrongAnswer, cat(what, " was ", got, " instead of ", wanted));
-}
-
-void expect_exit(const Value& result, uint64_t code, std::string_view out, std::string_view err) {
-  if (result["timed_out"].flag()) throw Fault("command_timeout", "a command was killed; raise --timeout");
-  expect("a command's stderr", result["stderr"].text(), err);
-  expect("a command's exit code", result["exit_code"].number(), code);
-  expect("a command's stdout", result["stdout"].text(), out);
-}
-
-/// Accessors throw Failure for a field that is missing or has another type.
-std::optional<Fault> fault_of(const auto& action) {
-  try {
-    action();
-    return {};
-  } catch (const Fault& fault) {
-    return fault;
-  } catch (const Failure& failure) {
-    return Fault(kWrongAnswer, cat("a result is malformed: ", failure.what()));
-  }
-}
 
 }  // namespace
 
@@ -103,6 +46,8 @@ Answer Caller::perform(uint64_t ticket) {
         return agent();
       case Scenario::bulk:
         return bulk();
+      case Scenario::chaos:
+        return;  // it has jobs of its own
     }
   });
   const TimePoint answered = Clock::now();
@@ -121,9 +66,13 @@ void Caller::acquire() {
   const Value lease = call("acquire", {{"template", plan_.template_name}, {"wait_ms", plan_.wait.count()}});
   sandbox_ = lease["sandbox"].text();
   warm_ = lease["warm"].flag();
-  if (!is_sandbox_id(sandbox_)) throw Fault(kWrongAnswer, cat(quote(sandbox_), " is not a sandbox id"));
+  expect_new(sandbox_);
+}
+
+void Caller::expect_new(const std::string& sandbox) {
+  if (!is_sandbox_id(sandbox)) throw Fault(kWrongAnswer, cat(quote(sandbox), " is not a sandbox id"));
   const std::lock_guard lock(shared_.mutex);
-  if (!shared_.sandboxes_seen.insert(sandbox_).second) throw Fault(kWrongAnswer, sandbox_ + " was handed out twice");
+  if (!shared_.sandboxes_seen.insert(sandbox).second) throw Fault(kWrongAnswer, sandbox + " was handed out twice");
 }
 
 void Caller::run() {
@@ -162,30 +111,30 @@ void Caller::agent() {
 void Caller::bulk() {
   acquire();
   const std::string path = cat(kFolder, "/", token(key_));
-  upload(path);
-  download(path);
+  upload(path, plan_.size);
+  download(path, plan_.size);
 }
 
-void Caller::upload(const std::string& path) {
-  const auto write = client_->submit("write_file", {{"sandbox", sandbox_}, {"path", path}, {"stream", true}});
+void Caller::upload(const std::string& path, uint64_t size) {
+  const auto write = submit("write_file", {{"sandbox", sandbox_}, {"path", path}, {"stream", true}});
   std::deque<Client::RequestId> sends;
   const auto settle_sends = [&](size_t left_open) {
     for (; sends.size() > left_open; sends.pop_front()) {
-      await(sends.front());
+      await([&] { return client_->done(sends.front()); });
       fault_of([&] { collect(sends.front()); });  // a send that fails makes the write fail, and that reply says why
     }
   };
-  for (uint64_t at = 0; at < plan_.size && !client_->done(write); at += kChunk) {
-    Map send{{"request", write}, {"eof", at + kChunk >= plan_.size}};
-    send.emplace_back("data", Bytes{contents(key_, at, std::min(kChunk, plan_.size - at))});
+  for (uint64_t at = 0; at < size && !client_->done(write); at += kChunk) {
+    Map send{{"request", write}, {"eof", at + kChunk >= size}};
+    send.emplace_back("data", Bytes{contents(key_, at, std::min(kChunk, size - at))});
     sends.push_back(client_->submit("send", std::move(send)));
     settle_sends(kSendsInFlight - 1);
   }
   settle_sends(0);
-  expect("the size written", collect(write)["size"].number(), plan_.size);
+  expect("the size written", collect(write)["size"].number(), size);
 }
 
-void Caller::download(const std::string& path) {
+void Caller::download(const std::string& path, uint64_t size) {
   uint64_t received = 0;
   std::optional<uint64_t> first_bad;
   const auto compare = [&](std::string_view /*event*/, std::string_view data) {
@@ -194,8 +143,8 @@ void Caller::download(const std::string& path) {
   };
   const Value result = call_inside("read_file", {{"path", path}, {"stream", true}}, compare);
   if (first_bad) throw Fault(kWrongAnswer, cat("the file came back changed, in the chunk at byte ", *first_bad));
-  expect("the number of bytes read", received, plan_.size);
-  expect("the size read", result["size"].number(), plan_.size);
+  expect("the number of bytes read", received, size);
+  expect("the size read", result["size"].number(), size);
 }
 
 void Caller::release() {
@@ -205,8 +154,13 @@ void Caller::release() {
   call("release", {{"sandbox", sandbox}});
 }
 
+Client::RequestId Caller::submit(std::string_view op, Map arguments, Client::OnOutput on_output) {
+  last_op_ = op;
+  return client_->submit(op, std::move(arguments), std::move(on_output));
+}
+
 Value Caller::call(std::string_view op, Map arguments, Client::OnOutput on_output) {
-  return collect(client_->submit(op, std::move(arguments), std::move(on_output)));
+  return collect(submit(op, std::move(arguments), std::move(on_output)));
 }
 
 Value Caller::call_inside(std::string_view op, Map arguments, Client::OnOutput on_output) {
@@ -219,8 +173,8 @@ Value Caller::exec(Array argv) {
 }
 
 // The client's own timeout is for silence alone, which a trickle of output would put off for ever.
-void Caller::await(Client::RequestId id) {
-  const auto over = [&] { return client_->done(id) || shared_.abandon || Clock::now() >= deadline_; };
+void Caller::await(const std::function<bool()>& condition) {
+  const auto over = [&] { return condition() || shared_.abandon || Clock::now() >= deadline_; };
   while (!over()) {
     try {
       client_->wait_until(over);
@@ -231,18 +185,21 @@ void Caller::await(Client::RequestId id) {
       throw Fault(code_name(failure.error().code), failure.what());
     }
   }
-  if (client_->done(id)) return;
+  if (condition()) return;
   client_.reset();
   if (shared_.abandon) throw Fault("abandoned", "the request was still open when the run was cut short");
-  throw Fault("no_answer", "the daemon did not answer in time; see its log, or raise --timeout");
+  throw Fault("no_answer", cat("the daemon did not answer ", last_op_, " in time; see its log, or raise --timeout"));
 }
 
 Value Caller::collect(Client::RequestId id) {
-  await(id);
+  await([&] { return client_->done(id); });
   try {
-    return client_->wait(id);
+    Value result = client_->wait(id);
+    if (on_reply_) on_reply_("ok", "");
+    return result;
   } catch (const Failure& failure) {
-    throw Fault(code_name(failure.error().code), failure.what());
+    if (on_reply_) on_reply_(code_name(failure.error().code), failure.what());
+    throw Fault(code_name(failure.error().code), failure.what(), true);
   }
 }
 

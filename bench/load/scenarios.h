@@ -3,9 +3,9 @@
 
 #include <memory>
 #include <mutex>
-#include <stdexcept>
 #include <unordered_set>
 
+#include "bench/load/answers.h"
 #include "bench/load/load.h"
 #include "client/client.h"
 
@@ -18,12 +18,6 @@ struct Shared {
   std::atomic<bool> abandon{false};
   std::mutex mutex;
   std::unordered_set<std::string> sandboxes_seen;
-};
-
-/// A request's failure. Its code is the daemon's, or one of the load generator's own.
-struct Fault : std::runtime_error {
-  Fault(std::string_view name, const std::string& message) : std::runtime_error(message), code(name) {}
-  std::string code;
 };
 
 struct Answer {
@@ -45,21 +39,23 @@ class Caller {
   bool connected() const { return client_ != nullptr; }
   bool hung_up_on() const { return hung_up_on_; }
 
- private:
+ protected:
   void ping();
   void acquire();
   void run();
   void agent();
   void bulk();
-  void upload(const std::string& path);
-  void download(const std::string& path);
+  void upload(const std::string& path, uint64_t size);
+  void download(const std::string& path, uint64_t size);
   void release();
+  void expect_new(const std::string& sandbox);
 
+  Client::RequestId submit(std::string_view op, protocol::Map arguments, Client::OnOutput on_output = {});
   protocol::Value call(std::string_view op, protocol::Map arguments, Client::OnOutput on_output = {});
   protocol::Value call_inside(std::string_view op, protocol::Map arguments, Client::OnOutput on_output = {});
   protocol::Value exec(protocol::Array argv);
-  /// Returns once `id` is answered, or else closes the connection and throws.
-  void await(Client::RequestId id);
+  /// Returns once `condition` holds, or else closes the connection and throws.
+  void await(const std::function<bool()>& condition);
   protocol::Value collect(Client::RequestId id);
   void allow(Millis time);
 
@@ -67,9 +63,12 @@ class Caller {
   const Plan& plan_;
   std::unique_ptr<Client> client_;
   bool hung_up_on_ = false;
+  /// Hears of each reply: "ok", or an error's code and message.
+  std::function<void(std::string_view, std::string_view)> on_reply_;
 
   // Of the request in hand.
   TimePoint deadline_;
+  std::string last_op_;
   uint64_t key_ = 0;
   std::string sandbox_;
   bool warm_ = false;

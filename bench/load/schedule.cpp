@@ -39,7 +39,8 @@ double time_of(double expected, double rate, double slope) {
 }  // namespace
 
 void validate(const Plan& plan) {
-  check_count("--connections", plan.connections, kMostConnections);
+  check_count("--connections", plan.connections,
+              plan.scenario == Scenario::chaos ? kMostChaosConnections : kMostConnections);
   if (plan.count) check_count("--count", *plan.count, kMostRequests);
   check_time("--duration", plan.duration, Millis(1), kLongestRun);
   check_time("--grace", plan.grace, Millis(0), kLongestWait);

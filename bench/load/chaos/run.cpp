@@ -1,0 +1,226 @@
+// A chaos run from start to end: warm up, measure, work under faults, recover, and measure again.
+#include <algorithm>
+#include <deque>
+#include <future>
+#include <thread>
+
+#include "bench/load/chaos/faults.h"
+#include "core/text.h"
+
+namespace sandpool::load::chaos {
+namespace {
+
+constexpr Millis kGlance{100};
+constexpr Millis kAfterFailure{200};
+/// The first run on a host builds the template.
+constexpr Millis kBuildPatience = std::chrono::minutes(15);
+constexpr Millis kSteadyFor = std::chrono::seconds(2);
+/// A machine that was stopped, or that started under a low limit, may still fail the first job that meets it.
+constexpr int kTriesAtRest = 4;
+
+class Ordeal {
+ public:
+  Ordeal(const Plan& plan, const std::atomic<bool>& interrupted)
+      : plan_(plan), interrupted_(interrupted), strikes_(make_strikes(plan)), subject_(plan), stage_{{plan_}, {plan}} {
+    plan_.socket = subject_.socket();
+  }
+
+  Findings run() {
+    const TimePoint start = Clock::now();
+    Findings& findings = stage_.findings;
+    std::future<void> steps = std::async(std::launch::async, [this] { go_through(); });
+    while (steps.wait_for(kGlance) != std::future_status::ready) {
+      if (interrupted_ || subject_.ended()) stage_.calm = stage_.abandon = true;
+    }
+    try {
+      steps.get();
+    } catch (const std::exception& exception) {
+      if (!interrupted_ && !subject_.ended()) findings.mishaps.push_back(printable(exception.what()));
+    }
+    findings.interrupted = interrupted_;
+    for (std::string& mishap : subject_.stop()) findings.mishaps.push_back(std::move(mishap));
+    if (findings.backend.empty()) {
+      if (interrupted_) throw Failure(Code::cancelled, "interrupted before the run began");
+      throw Failure(Code::unavailable, join(findings.mishaps, "; "));
+    }
+    findings.elapsed = Clock::now() - start;
+    std::ranges::sort(findings.requests, std::greater(), &ErrorCount::count);
+    if (!problems_in(findings).empty()) findings.log = subject_.keep_log();
+    return std::move(findings);
+  }
+
+ private:
+  Millis patience() const { return plan_.wait + plan_.timeout; }
+
+  void go_through() {
+    await_template();
+    do_every_job("before the faults");
+    const Levels before = stage_.findings.before.emplace(steady_levels());
+    work_under_faults();
+    if (std::ranges::any_of(stage_.findings.requests, is_fatal, &ErrorCount::code)) return;
+    clear_out();
+    do_every_job("once the faults had stopped");
+    // What is freed in the background is no leak.
+    poll(patience(), [&] { return leaks_between(before, stage_.findings.after.emplace(steady_levels())).empty(); });
+  }
+
+  bool poll(Millis limit, const std::function<bool()>& condition) const {
+    for (const TimePoint deadline = Clock::now() + limit;; std::this_thread::sleep_for(kGlance)) {
+      if (stage_.abandon) throw Failure(Code::cancelled, "the run was cut short");
+      if (condition()) return true;
+      if (Clock::now() > deadline) return false;
+    }
+  }
+
+  void await_template() {
+    std::optional<Caller> probe;
+    const bool listens = poll(patience(), [&] { return !fault_of([&] { probe.emplace(stage_); }); });
+    if (!listens || !probe) throw Failure(Code::timeout, "the daemon does not listen");
+    protocol::Value pool;
+    poll(kBuildPatience, [&] {
+      pool = probe->ask("stats", Clock::now() + patience())["pools"].items().at(0);
+      return pool["state"].text() != "building";
+    });
+    if (pool["state"].text() != "ready") {
+      throw Failure(Code::template_failed,
+                    "the template was not built: " +
+                        (pool["last_failure"].is_nil() ? "it took too long" : pool["last_failure"].text()));
+    }
+    stage_.findings.backend = printable(pool["backend"].text());
+    stage_.findings.isolation = printable(pool["isolation"].text());
+  }
+
+  uint64_t next_key() { return mix(mix(~plan_.seed) + tickets_++); }
+
+  void do_every_job(std::string_view when) {
+    Tenant tenant(stage_);
+    for (size_t job = 0; job < kJobNames.size(); ++job) {
+      for (int tries = 1; const auto fault = tenant.work(static_cast<Job>(job), next_key()); ++tries) {
+        if (tries < kTriesAtRest && tenant.connected() && !is_fatal(fault->code)) continue;
+        throw Failure(Code::unavailable, cat("the daemon did not serve ", when, ": the job ", kJobNames.at(job),
+                                             " ended in ", fault->code, ": ", fault->what()));
+      }
+    }
+  }
+
+  /// Empty if it is at rest.
+  static std::string unrest_in(const protocol::Value& stats) {
+    const protocol::Value& pool = stats["pools"].items().at(0);
+    std::vector<std::string> signs;
+    const auto want = [&](const protocol::Value& figures, std::string_view name, uint64_t wanted) {
+      if (figures[name].number() != wanted) signs.push_back(cat(name, " is ", figures[name].number()));
+    };
+    want(stats, "connections", 1);
+    want(pool, "warm", pool["warm_target"].number());
+    for (const char* name : {"starting", "leased", "stopping", "waiting"}) want(pool, name, 0);
+    for (const char* name : {"checkpoints", "sandboxes", "memory_bytes"}) want(stats["store"], name, 0);
+    return join(signs, ", ");
+  }
+
+  Levels steady_levels() {
+    Caller probe(stage_);
+    Levels levels;
+    std::string unrest;
+    TimePoint since = Clock::now();
+    const bool steady = poll(patience() + kSteadyFor, [&] {
+      unrest = unrest_in(probe.ask("stats", Clock::now() + patience()));
+      Levels last = std::exchange(levels, measure_levels(subject_));
+      last.memory_bytes = levels.memory_bytes;
+      last.disk_bytes = levels.disk_bytes;
+      // The daemon's meter opens a file now and then, so the lowest count is the true one.
+      if (levels.descriptors == last.descriptors + 1) levels.descriptors = last.descriptors;
+      if (!unrest.empty() || levels != last) since = Clock::now();
+      return elapsed(since) >= kSteadyFor;
+    });
+    if (steady) return levels;
+    throw Failure(Code::timeout, "the daemon did not come to rest: " + (unrest.empty() ? "its levels vary" : unrest));
+  }
+
+  void work_under_faults() {
+    std::deque<Tenant> tenants;
+    while (tenants.size() < plan_.connections) tenants.emplace_back(stage_).request("ping");
+    Saboteur saboteur(subject_, stage_);
+    std::vector<std::future<void>> workers;
+    std::vector<std::future<void>> saboteurs;
+    const TimePoint start = Clock::now();
+    try {
+      for (Tenant& tenant : tenants) workers.push_back(std::async(std::launch::async, [&] { work(tenant); }));
+      for (size_t kind = 0; kind < kFaultNames.size(); ++kind) {
+        saboteurs.push_back(
+            std::async(std::launch::async, [&, kind] { sabotage(saboteur, static_cast<FaultKind>(kind), start); }));
+      }
+      for (auto& one : saboteurs) one.get();
+    } catch (const std::exception&) {
+      stage_.calm = true;
+      throw;
+    }
+    stage_.rest_until(start + plan_.duration);
+    stage_.calm = true;
+    for (auto& one : workers) one.get();
+    // No sooner, because a request that waits for a stopped process must end all the same.
+    saboteur.continue_all();
+    stage_.calm = stage_.abandon.load();
+  }
+
+  void work(Tenant& tenant) {
+    while (!stage_.calm && tenant.connected()) {
+      const uint64_t key = next_key();
+      const size_t job = key % kJobNames.size();
+      const std::optional<Fault> fault = tenant.work(static_cast<Job>(job), key);
+      {
+        const std::lock_guard lock(stage_.mutex);
+        JobCount& count = stage_.findings.jobs.at(job);
+        ++(fault ? count.failed : count.ok);
+      }
+      if (fault) stage_.rest_until(Clock::now() + kAfterFailure);
+    }
+    if (tenant.hung_up_on()) stage_.count("hung_up", "the daemon closed a connection that was in use");
+  }
+
+  // A strike that is late comes as soon as it can. Only a kind that has yet to take effect outlasts the duration.
+  void sabotage(Saboteur& saboteur, FaultKind kind, TimePoint start) {
+    uint64_t& landed = stage_.findings.faults.at(static_cast<size_t>(kind));
+    const auto over = [&] {
+      return stage_.calm || elapsed(start) >= plan_.duration + (landed == 0 ? patience() : Millis(0));
+    };
+    for (Strike strike : strikes_) {
+      if (strike.kind != kind) continue;
+      for (stage_.rest_until(start + strike.at); !over(); strike.dice = mix(strike.dice + 1)) {
+        if (saboteur.strike(strike)) {
+          ++landed;
+          break;
+        }
+        stage_.rest_until(Clock::now() + kAfterFailure);
+      }
+    }
+  }
+
+  /// Removes what rightly outlives a connection. Anything else must go by itself.
+  void clear_out() {
+    poll(patience(), [&] {
+      return !fault_of([&] {
+        Tenant owner(stage_);
+        const protocol::Value listed = owner.request("list");
+        for (const protocol::Value& one : listed["sandboxes"].items()) {
+          if (one["detached"].flag()) owner.request("release", {{"sandbox", one["sandbox"]}});
+        }
+        const protocol::Value stored = owner.request("list_checkpoints");
+        for (const protocol::Value& one : stored["checkpoints"].items())
+          owner.request("delete_checkpoint", {{"checkpoint", one["checkpoint"]}});
+      });
+    });
+  }
+
+  Plan plan_;
+  const std::atomic<bool>& interrupted_;
+  const std::vector<Strike> strikes_;
+  Subject subject_;
+  Stage stage_;
+  std::atomic<uint64_t> tickets_{0};
+};
+
+}  // namespace
+
+Findings run(const Plan& plan, const std::atomic<bool>& interrupted) { return Ordeal(plan, interrupted).run(); }
+
+}  // namespace sandpool::load::chaos
