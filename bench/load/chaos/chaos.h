@@ -63,7 +63,7 @@ inline constexpr std::array<Gauge, 7> kGauges{{{"descriptors", &Levels::descript
                                                {"mounts", &Levels::mounts},
                                                {"cgroups", &Levels::cgroups},
                                                {"files", &Levels::files},
-                                               {"disk_bytes", &Levels::disk_bytes, 4 * kMiB},
+                                               {"disk_bytes", &Levels::disk_bytes, 8 * kMiB},
                                                {"memory_bytes", &Levels::memory_bytes, 16 * kMiB}}};
 
 struct JobCount {

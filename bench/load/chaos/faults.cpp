@@ -18,6 +18,8 @@ namespace {
 
 constexpr Millis kConnectPatience = std::chrono::seconds(1);
 constexpr Millis kTopUp{100};
+constexpr Millis kFlicker{10};
+constexpr uint64_t kMostSpareDescriptors = 32;
 
 /// Whether it still runs the daemon's program, as a child does for a moment before it becomes a VMM.
 bool is_unborn(pid_t child, pid_t daemon) {
@@ -105,15 +107,21 @@ bool Saboteur::drop_mid_frame(const Strike& strike) {
   return true;
 }
 
-// With a few descriptors to spare, work fails at a later step than with none.
+// Under a steady limit, work always fails at its first step. One that flickers lets it reach the later ones.
 bool Saboteur::limit_descriptors(const Strike& strike) {
   const pid_t daemon = subject_.pid();
   rlimit usual{};
   check(prlimit(daemon, RLIMIT_NOFILE, nullptr, &usual), "cannot read the daemon's descriptor limit");
-  const rlim_t wanted = strike.dice % 3 == 0 ? 3 : count_descriptors(daemon) + mix(strike.dice) % 8;
-  const rlimit lowered{std::min(wanted, usual.rlim_cur), usual.rlim_max};
-  check(prlimit(daemon, RLIMIT_NOFILE, &lowered, nullptr), "cannot lower the daemon's descriptor limit");
-  stage_.rest_until(Clock::now() + strike.lasts);
+  const Millis step = strike.dice % 3 == 0 ? strike.lasts : kFlicker;
+  const TimePoint end = Clock::now() + strike.lasts;
+  uint64_t dice = strike.dice;
+  do {
+    dice = mix(dice + 1);
+    const rlim_t wanted = dice % 3 == 0 ? 3 : count_descriptors(daemon) + mix(dice) % kMostSpareDescriptors;
+    const rlimit lowered{std::min(wanted, usual.rlim_cur), usual.rlim_max};
+    check(prlimit(daemon, RLIMIT_NOFILE, &lowered, nullptr), "cannot lower the daemon's descriptor limit");
+    stage_.rest_until(Clock::now() + step);
+  } while (!stage_.calm && Clock::now() < end);
   check(prlimit(daemon, RLIMIT_NOFILE, &usual, nullptr), "cannot restore the daemon's descriptor limit");
   return true;
 }
