@@ -10,6 +10,8 @@ using protocol::Value;
 
 constexpr size_t kEntropyBytes = 64;
 constexpr size_t kQuotedOutput = 1 * kKiB;
+/// A VMM that uses less than a core divided by this is not working.
+constexpr int kIdleShare = 100;
 
 uint64_t wall_clock_ns() {
   return std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count();
@@ -129,7 +131,9 @@ io::Future<> Sandbox::pause() {
   const io::Promise<> paused(loop_);
   agent_->stop_heartbeat();
   expect_progress("pause", limits_.start_timeout);
-  machine_->pause([this, done = paused.callback()] {
+  const auto done = paused.callback();
+  fail_change_ = done;
+  machine_->pause([this, done] {
     deadline_.cancel();
     done(kOk);
   });
@@ -139,7 +143,9 @@ io::Future<> Sandbox::pause() {
 io::Future<> Sandbox::resume() {
   const io::Promise<> resumed(loop_);
   expect_progress("resume", limits_.start_timeout);
-  machine_->resume([this, done = resumed.callback()] {
+  const auto done = resumed.callback();
+  fail_change_ = done;
+  machine_->resume([this, done] {
     deadline_.cancel();
     if (machine_->cuts_channel()) agent_->reconnect();
     agent_->expect_heartbeat(limits_.agent_timeout);
@@ -152,8 +158,10 @@ io::Future<> Sandbox::resume() {
 io::Future<vmm::Reader> Sandbox::freeze() {
   const io::Promise<vmm::Reader> frozen(loop_);
   agent_->stop_heartbeat();
-  expect_progress("get saved", kLongestFreeze);
-  machine_->freeze([this, done = frozen.callback()](Result<vmm::Reader> reader) {
+  expect_work(Clock::now());
+  const auto done = frozen.callback();
+  fail_change_ = done;
+  machine_->freeze([this, done](Result<vmm::Reader> reader) {
     deadline_.cancel();
     done(std::move(reader));
   });
@@ -168,6 +176,15 @@ void Sandbox::expect_progress(const char* what, Millis limit) {
   });
 }
 
+// A large machine may rightly take minutes, so it is its use of the CPU that tells a slow VMM from one that hangs.
+void Sandbox::expect_work(TimePoint since) {
+  deadline_.after(limits_.start_timeout, [this, since, before = machine_->gauge()().cpu] {
+    const bool works = machine_->gauge()().cpu - before >= limits_.start_timeout / kIdleShare;
+    if (works && elapsed(since) < kLongestFreeze) return expect_work(since);
+    lose(cat("the guest did not get saved within ", format_duration(elapsed(since))));
+  });
+}
+
 void Sandbox::lose(const std::string& reason) {
   if (const auto on_lost = std::exchange(events_, {}).on_lost) on_lost(reason);
 }
@@ -175,6 +192,7 @@ void Sandbox::lose(const std::string& reason) {
 void Sandbox::stop(const Error& why, io::Task done) {
   events_ = {};
   deadline_.cancel();
+  if (fail_change_) fail_change_(why);
   if (agent_) agent_->close(why);
   machine_->stop(std::move(done));
 }

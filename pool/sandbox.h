@@ -40,7 +40,7 @@ class Sandbox {
   /// A call that must succeed, or the sandbox is lost.
   void require(const std::string& op, protocol::Map arguments, io::Task done);
 
-  // For a clone that is ready, one at a time. Each fails if the sandbox is stopped first.
+  // For a clone that is ready, one at a time. Each fails, with the reason, if the sandbox is stopped first.
   /// Asks the guest to write its files to its disk, and waits for that up to `kLongestSync`.
   io::Future<> sync() { return prepare("sync"); }
   /// Likewise, and its commands stop until `resume`. It should come before a `pause`.
@@ -48,7 +48,7 @@ class Sandbox {
   io::Future<> pause();
   /// The guest gets the right time before any later call.
   io::Future<> resume();
-  /// See `Machine::freeze`.
+  /// See `Machine::freeze`. The sandbox is lost if its VMM does no work on that for `limits.start_timeout`.
   io::Future<vmm::Reader> freeze();
 
   /// Fails open calls with `why`.
@@ -60,6 +60,7 @@ class Sandbox {
   void run_next(protocol::Launch launch, io::Task done);
   void call(const std::string& op, protocol::Map arguments, Agent::Handler handler);
   void expect_progress(const char* what, Millis limit);
+  void expect_work(TimePoint since);
   /// A call that the sandbox can do without.
   void try_call(const std::string& op, protocol::Map arguments, Agent::Handler handler = {});
   void lose(const std::string& reason);
@@ -72,6 +73,7 @@ class Sandbox {
   bool lenient_ = false;
   std::vector<std::string> script_;
   io::Timer deadline_;
+  std::function<void(Error)> fail_change_;  ///< Of the latest pause, resume or freeze.
   std::unique_ptr<vmm::Machine> machine_;
   std::shared_ptr<Agent> agent_;
 };
