@@ -1,6 +1,8 @@
 #include "server/server.h"
 
+#include <malloc.h>
 #include <sys/socket.h>
+#include <unistd.h>
 
 #include <algorithm>
 
@@ -13,6 +15,8 @@ namespace {
 constexpr Millis kDrainPoll{10};
 /// After the drain, how long clients have to read why their requests ended.
 constexpr Millis kLastReplies{500};
+constexpr Millis kTrimPoll{1000};
+constexpr uint64_t kWorthTrimming = 2 * kMiB;
 
 void turn_away(const Fd& socket, const Error& error) {
   std::string frame;
@@ -43,7 +47,10 @@ Server::Server(io::Loop& loop, const Config& config, const vmm::Choices& backend
                  if (const auto found = connections_.find(id); found != connections_.end()) found->second->on_hangup();
                }),
       connected_(config, "connections", &Quota::connections),
-      drain_timer_(loop) {}
+      drain_timer_(loop),
+      trim_timer_(loop) {
+  trim_when_quiet(false);
+}
 
 Server::~Server() {
   try {
@@ -79,6 +86,23 @@ void Server::accept(Fd socket) {
   services_.connections = connections_.size();
 }
 
+bool Server::quiet() const {
+  return std::ranges::all_of(connections_, [](const auto& entry) { return entry.second->quiet(); });
+}
+
+// The allocator keeps freed buffers for speed, and would otherwise hold the memory of the busiest moment for ever.
+void Server::trim_when_quiet(bool was_quiet) {
+  trim_timer_.after(kTrimPoll, [this, was_quiet] {
+    const bool is_quiet = quiet();
+    if (!was_quiet || !is_quiet || io::usage_of(getpid()).memory < trimmed_memory_ + kWorthTrimming)
+      return trim_when_quiet(is_quiet);
+    archivers_.run([] { malloc_trim(0); }, lifetime_.guard([this](const Status& /*cannot fail*/) {
+      trimmed_memory_ = io::usage_of(getpid()).memory;
+      trim_when_quiet(false);
+    }));
+  });
+}
+
 void Server::shut_down() {
   const bool again = std::exchange(services_.draining, true);
   const Millis patience = again ? Millis(0) : services_.config.limits.drain;
@@ -94,8 +118,8 @@ void Server::shut_down() {
 
 // Idle connections stay until the end, because a request on one connection may use a sandbox that another holds.
 void Server::continue_draining() {
-  const bool quiet = std::ranges::all_of(connections_, [](const auto& entry) { return entry.second->quiet(); });
-  if (!quiet && Clock::now() < drain_deadline_) return drain_timer_.after(kDrainPoll, [this] { continue_draining(); });
+  if (!quiet() && Clock::now() < drain_deadline_)
+    return drain_timer_.after(kDrainPoll, [this] { continue_draining(); });
   if (stage_ == Stage::ending) {
     for (const auto& entry : connections_) entry.second->close();
     return;

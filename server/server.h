@@ -25,6 +25,8 @@ class Server {
  private:
   void accept(Fd socket);
   void continue_draining();
+  bool quiet() const;
+  void trim_when_quiet(bool was_quiet);
 
   StateDir state_dir_;
   pool::Shelf shelf_;
@@ -47,6 +49,8 @@ class Server {
   enum class Stage { serving, draining, saving, ending } stage_ = Stage::serving;
   TimePoint drain_deadline_;
   io::Timer drain_timer_;
+  io::Timer trim_timer_;
+  uint64_t trimmed_memory_ = 0;
   Lifetime lifetime_;
 };
 
