@@ -1,4 +1,5 @@
 // sandpool-load against a real daemon. The fixture checks that it leaves no sandbox behind.
+#include "io/host.h"
 #include "tests/conformance/fixture.h"
 
 namespace sandpool::testing {
@@ -12,7 +13,7 @@ std::string bash(const std::string& socket, const std::string& script) {
                         program_path("sandpool-load"), socket},
                        io::inherited_environment(),
                        work.path()},
-                      {std::chrono::minutes(3)});
+                      {std::chrono::minutes(9)});
 }
 
 struct Loaded : Rig {
@@ -55,6 +56,39 @@ TEST_CASE("sandpool-load counts refusals and reports when it is interrupted") {
              Contains("ending: interrupted") && Contains("exit 130\n"));
 }
 
+/// In the script, `$chaos` holds the options for a run whose temporary folder is in the current one.
+std::string with_chaos(const std::string& script) {
+  require_backend();
+  if (const std::string problem = io::namespace_problem(); !problem.empty()) skip(problem);
+  std::string output = bash("nowhere", cat("export TMPDIR=$PWD; chaos='--scenario chaos --timeout 2m --backend ",
+                                           backend_under_test(), "'; ", script));
+  if (output.find("needs a disk of its own") != std::string::npos) skip(output);
+  return output;
+}
+
+// A run fails unless every kind of fault took effect. Its examples are cut, as only the end of the output is kept.
+TEST_CASE("the daemon comes through chaos and leaks nothing") {
+  CHECK_THAT(
+      with_chaos(R"(load $chaos --duration 15s --json | sed 's/,"example":"[^"]*"}/}/g'; ls -A; echo end)"),
+      Contains(R"("disk_full":1})") && Contains(R"("problems":[],"verdict":"passed"})") && Contains("exit 0\nend\n"));
+}
+
+TEST_CASE("a chaos run that is interrupted cleans up") {
+  CHECK_THAT(with_chaos(R"(
+    "$0" $chaos --duration 5m &
+    while [[ -e /proc/$! ]] && ! grep -qs 'lease ended' sandpool-chaos-*/log; do sleep 0.02; done
+    kill -INT $!; wait $!; echo "exit $?"; ls -A; echo end)"),
+             Contains("verdict: interrupted\nexit 130\nend\n"));
+}
+
+TEST_CASE("ops on a machine that has been stopped end with its loss") {
+  Rig rig("templates.default.warm = 1\nlimits.agent_timeout = '10m'\nlimits.start_timeout = '10s'");
+  const std::string op = GENERATE("checkpoint", "pause");
+  const auto machine = static_cast<pid_t>(rig.listing(rig.box())["host_pid"].number());
+  REQUIRE(kill(machine, SIGSTOP) == 0);
+  CHECK(error_of([&] { rig.call(op); }).code == Code::sandbox_lost);
+}
+
 TEST_CASE("sandpool-load explains itself and bad options") {
   const auto says = [](const std::string& options) { return bash("nowhere", "load " + options); };
   CHECK_THAT(says("--help"), Contains("Examples:") && Contains("exit 0\n"));
@@ -67,6 +101,10 @@ TEST_CASE("sandpool-load explains itself and bad options") {
            {"--count -1", "not a whole number"},
            {"--duration soon", "not a duration"},
            {"--svg missing/plot.svg", "cannot write --svg"},
+           {"--scenario chaos --socket nowhere", "a daemon of its own"},
+           {"--scenario chaos --backend qmeu", "did you mean 'qemu'?"},
+           {"--scenario chaos --connections 17", "give 1 to 16"},
+           {"--backend qemu", "applies only to --scenario chaos"},
            {"--json --bogus", R"({"error":{"code":"bad_request")"}}) {
     CHECK_THAT(says(options), Contains(reason) && Contains("exit 125\n"));
   }

@@ -1,8 +1,9 @@
-// The load generator's schedules, percentiles and plot.
+// The load generator's schedules, percentiles and plot, and the verdict on a chaos run.
 #include "bench/load/load.h"
 
 #include <cmath>
 
+#include "bench/load/chaos/chaos.h"
 #include "tests/support/checks.h"
 
 namespace sandpool::testing {
@@ -99,6 +100,80 @@ TEST_CASE("a load plot is bounded and escapes its text") {
     outcome.samples.push_back({Nanos(dice.below(10'000'000'000)), latency, latency, i % 2 == 0});
   }
   CHECK(load::plot_svg(outcome).size() < kMiB);
+}
+
+TEST_CASE("the faults of a chaos run follow its seed and hold every kind") {
+  using load::chaos::make_strikes;
+  using load::chaos::Strike;
+  for (const Millis duration : {1ms, 15'000ms, 600'000ms}) {
+    Plan plan{.scenario = load::Scenario::chaos, .duration = duration, .seed = 7};
+    const std::vector<Strike> strikes = make_strikes(plan);
+    CHECK(strikes == make_strikes(plan));
+    CHECK(std::ranges::is_sorted(strikes, {}, &Strike::at));
+    CHECK(strikes.back().at < duration);
+    for (size_t kind = 0; kind < load::chaos::kFaultNames.size(); ++kind) {
+      CHECK(std::ranges::count(strikes, static_cast<load::chaos::FaultKind>(kind), &Strike::kind) >=
+            std::max<int64_t>(duration / 12s, 1));
+    }
+    ++plan.seed;
+    CHECK(strikes != make_strikes(plan));
+  }
+}
+
+TEST_CASE("the verdict on a chaos run catches each kind of problem") {
+  using namespace load::chaos;
+  Findings run{.plan = {.duration = 10min},
+               .requests = {{"ok", 9000}, {"sandbox_lost", 80}, {"no_space", 5}},
+               .before = Levels{40, 3, 22, 6, 21, 400 * kMiB, 10 * kMiB}};
+  run.after = run.before;
+  run.faults.fill(50);
+  run.jobs.fill({.ok = 100, .failed = 10});
+  REQUIRE(verdict_on(run) == Verdict::passed);
+  const auto fails_with = [&](const std::string& words, Verdict verdict = Verdict::failed) {
+    CHECK_THAT(join(problems_in(run), "\n"), Contains(words));
+    CHECK(verdict_on(run) == verdict);
+  };
+
+  SECTION("a leak") {
+    for (const Gauge& gauge : kGauges) {
+      uint64_t& level = run.after.emplace(run.before.value()).*gauge.level;
+      level += gauge.allowance;
+      CHECK(verdict_on(run) == Verdict::passed);
+      ++level;
+      fails_with(cat(gauge.name, " rose from"));
+    }
+  }
+  SECTION("a wrong answer, even if the run was interrupted") {
+    run.requests.push_back({"wrong_answer", 1, "the file came back changed"});
+    fails_with("came back changed", Verdict::wrong_answer);
+    run.interrupted = true;
+    fails_with("came back changed", Verdict::wrong_answer);
+  }
+  SECTION("a hang, or a fault in the daemon") {
+    const std::string code = GENERATE("no_answer", "internal", "hung_up");
+    run.requests.push_back({code, 1});
+    fails_with(code);
+  }
+  SECTION("a crash") {
+    run.mishaps = {"the daemon was killed by SIGABRT"};
+    fails_with("SIGABRT");
+  }
+  SECTION("too little work") {
+    run.jobs.fill({.ok = 1, .failed = 100});
+    fails_with("too little work");
+  }
+  SECTION("a kind of job that never succeeded") {
+    run.jobs.back().ok = 0;
+    fails_with("no job of the kind");
+  }
+  SECTION("a fault that never happened") {
+    run.faults.front() = 0;
+    fails_with("never took effect");
+  }
+  SECTION("levels that were not measured") {
+    run.after.reset();
+    fails_with("not measured");
+  }
 }
 
 }  // namespace
