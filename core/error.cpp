@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstring>
+#include <system_error>
 
 #include "core/text.h"
 
@@ -73,6 +74,12 @@ Error errno_error(std::string_view what, int number) {
 
 Error to_error(const std::exception& exception) {
   if (const auto* failure = dynamic_cast<const Failure*>(&exception)) return failure->error();
+  if (const auto* system = dynamic_cast<const std::system_error*>(&exception)) {
+    // As from std::filesystem. A host that has run out of something is no fault in sandpool.
+    const std::error_condition cause = system->code().default_error_condition();
+    const Code code = cause.category() == std::generic_category() ? code_for(cause.value()) : Code::internal;
+    if (code == Code::overloaded || code == Code::no_space) return {code, exception.what()};
+  }
   return {Code::internal, exception.what()};
 }
 

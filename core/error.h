@@ -61,7 +61,7 @@ class Failure : public std::exception {
   Error error_;
 };
 
-/// A Failure's own error, and `internal` for any other exception.
+/// A Failure's own error. Any other exception is `internal`, unless it says that the host has run out of something.
 Error to_error(const std::exception& exception);
 
 /// Returns a system call's result, or throws if it is negative. The message is `what`, then `subject`.

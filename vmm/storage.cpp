@@ -10,6 +10,7 @@
 
 #include <array>
 #include <filesystem>
+#include <mutex>
 
 #include "core/error.h"
 #include "core/ids.h"
@@ -111,9 +112,24 @@ void OwnedFolder::link(std::string_view name, const std::string& target) const {
   check(symlink(target.c_str(), (*this / name).c_str()), "cannot make", *this / name);
 }
 
+// Removing takes descriptors, and there may be none. What is left then goes with a later folder, or at the next start.
 OwnedFolder::~OwnedFolder() {
-  std::error_code left_for_the_next_start;
-  std::filesystem::remove_all(path_, left_for_the_next_start);
+  static std::mutex mutex;
+  static std::vector<std::string> leftovers;
+  const auto remove = [](const std::string& path) {
+    std::error_code error;
+    std::filesystem::remove_all(path, error);
+    return !error;
+  };
+  const bool removed = remove(path_);
+  const std::lock_guard lock(mutex);
+  if (removed) {
+    std::erase_if(leftovers, remove);
+    return;
+  }
+  // Its name may be used again.
+  std::string aside = cat(parent_path(path_), "/", new_sandbox_id());
+  if (rename(path_.c_str(), aside.c_str()) == 0) leftovers.push_back(std::move(aside));
 }
 
 }  // namespace sandpool::vmm

@@ -111,6 +111,11 @@ void GvisorMachine::check_memory() {
   watchdog_.after(kMemoryCheck, [this] { check_memory(); });
 }
 
+void GvisorMachine::disconnect() {
+  watchdog_.cancel();
+  *stopped_ = true;
+}
+
 // Killing runsc would end the kernel too, but would leave nobody to wait for that.
 bool GvisorMachine::end_guest() {
   if (!kernel_) return false;
@@ -130,8 +135,8 @@ void GvisorMachine::save(const std::string& folder, std::function<void(Status)> 
 }
 
 void GvisorMachine::set_paused(bool paused, std::function<void(Status)> done) {
-  on_worker([argv = runsc_command(binary_, {paused ? "pause" : "resume"}),
-             from = folder()] { io::run_tool({.argv = argv, .folder = from}); },
+  on_worker([argv = runsc_command(binary_, {paused ? "pause" : "resume"}), from = folder(),
+             stopped = stopped_] { io::run_tool({.argv = argv, .folder = from}, {.cancelled = stopped.get()}); },
             std::move(done));
 }
 
@@ -139,9 +144,9 @@ void GvisorMachine::dump(std::function<void(Result<Reader>)> done) {
   const auto files = std::make_shared<Parts>();
   on_worker(
       [argv = runsc_command(binary_, {"checkpoint", "--leave-running", "--compression=none", "--image-path", kDump}),
-       from = folder(), files] {
+       from = folder(), files, stopped = stopped_] {
         const OwnedFolder place(cat(from, "/", kDump));
-        io::run_tool({.argv = argv, .folder = from}, {kLongestSave});
+        io::run_tool({.argv = argv, .folder = from}, {kLongestSave, stopped.get()});
         for (const auto& part : fs::directory_iterator(place.path()))
           (*files)[part.path().filename()] = open_untrusted(part.path());
       },

@@ -45,7 +45,7 @@ class GvisorMachine final : public ProcessMachine {
   void run() override { report_running(); }  // what the daemon sends waits in the socket
   bool has_family() const override { return true; }
   Fd open_channel() override { return duplicate(recipe().channel); }
-  void disconnect() override { watchdog_.cancel(); }
+  void disconnect() override;
   void set_paused(bool paused, std::function<void(Status)> done) override;
   void dump(std::function<void(Result<Reader>)> done) override;
   bool end_guest() override;
@@ -55,6 +55,8 @@ class GvisorMachine final : public ProcessMachine {
   Prepare prepare_;
   std::shared_ptr<Kernel> kernel_;  // from `confirm` on
   io::Timer watchdog_;
+  /// Ends a runsc that hangs while it pauses or saves this machine, and so holds a worker.
+  std::shared_ptr<std::atomic<bool>> stopped_ = std::make_shared<std::atomic<bool>>(false);
 };
 
 }  // namespace sandpool::vmm::gvisor
