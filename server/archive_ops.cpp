@@ -152,7 +152,9 @@ class Import final : public ArchiveTransfer {
                                         protocol::TakeCheckpoint naming, std::shared_ptr<Fd> from) {
     const auto busy = services.shelf.keep_open();
     store::Entry entry;
-    co_await io::on_worker(services.archivers, [&] { entry = store::read_archive(services.shelf.store(), *from); });
+    co_await io::on_worker(services.archivers, [&] {
+      entry = store::read_archive(services.shelf.store(), *from, vmm::jail::Jail::of(services.config));
+    });
     if (request->ended()) throw Failure(Code::cancelled, "its caller has gone");
     store::Record& record = entry.record;
     if (!naming.name && !record.name.empty()) naming.name = record.name;

@@ -80,7 +80,7 @@ Finding check_tools() {
 }
 
 Finding check_agent() {
-  for (const char* name : {"sandpool-agent", "sandpool-jail", "build-debian-image"}) {
+  for (const char* name : {"sandpool-agent", "sandpool-jail", "sandpool-unpack", "build-debian-image"}) {
     if (!find_program(libexec_path(name))) return problem(cat(libexec_path(name), " is missing; run scripts/build"));
   }
   return ok(libexec_path("sandpool-agent"));

@@ -91,11 +91,6 @@ class ArchiveWriter {
   std::shared_ptr<archive> archive_{archive_write_new(), archive_write_free};
 };
 
-/// THE ONE PLACE WHERE THE UNPACKER STARTS. It needs these two descriptors and nothing else of the host.
-io::Child start_unpacker(const Fd& archive, const Fd& records) {
-  return io::Child({.argv = {libexec_path("sandpool-unpack")}, .fds = {archive.get(), records.get(), -1}});
-}
-
 bool is_socket(const Fd& fd) {
   struct stat status {};
   return fstat(fd.get(), &status) == 0 && S_ISSOCK(status.st_mode);
@@ -127,10 +122,13 @@ void write_archive(Store& store, const Entry& entry, const Fd& to) {
   out.finish();
 }
 
-Entry read_archive(Store& store, const Fd& from) {
+Entry read_archive(Store& store, const Fd& from, const vmm::jail::Jail& jail) {
   Pipe records = make_pipe();
   fcntl(records.read.get(), F_SETPIPE_SZ, 1 * kMiB);  // only for speed
-  const io::Child unpacker = start_unpacker(from, records.write);
+  // It gets these two descriptors, and the policy that allows least.
+  const io::Launch launch{.argv = {libexec_path("sandpool-unpack")}, .fds = {from.get(), records.write.get(), -1}};
+  const auto cgroup = jail.make_cgroup({}, launch.folder);
+  const auto unpacker = jail.start(launch, jail.rules_for(launch.argv[0], {}).get(), {}, cgroup.get());
   records.write.reset();
   // The unpacker may be slow to notice that its input has closed, or may not want to.
   std::array<pollfd, 2> watched{{{records.read.get(), POLLIN}, {is_socket(from) ? from.get() : -1}}};

@@ -3,6 +3,7 @@
 
 #include "core/fd.h"
 #include "pool/store/store.h"
+#include "vmm/jail/jail.h"
 
 namespace sandpool::pool::store {
 
@@ -11,6 +12,6 @@ void write_archive(Store& store, const Entry& entry, const Fd& to);
 /// Reads to the end of `from`. The result is not in the catalogue, and has no id, kind or owner.
 /// Throws `corrupt` for a file that is damaged, cut short or something else, and `incompatible` for a newer format.
 /// If `from` is a socket, its peer ends the file by shutting down for writing, and cancels the import by closing.
-Entry read_archive(Store& store, const Fd& from);
+Entry read_archive(Store& store, const Fd& from, const vmm::jail::Jail& jail);
 
 }  // namespace sandpool::pool::store

@@ -84,7 +84,7 @@ std::string exported(Store& in, const store::Entry& entry) {
 store::Entry imported(Store& in, std::string_view bytes) {
   const Fd file = vmm::memory_file("import");
   write_at(file, 0, bytes, "an import");
-  return store::read_archive(in, file);
+  return store::read_archive(in, file, vmm::jail::Jail::of({}));
 }
 
 TEST_CASE("every checkpoint stays whole under seeded changes and deletions and reopenings") {
@@ -229,10 +229,10 @@ TEST_CASE("an import from a socket ends with its input and is cancelled by its c
     shutdown(ends.first.get(), cancelled ? SHUT_RDWR : SHUT_WR);
   });
   if (cancelled) {
-    CHECK(error_of([&] { store::read_archive(in, ends.second); }).code == Code::corrupt);
+    CHECK(error_of([&] { store::read_archive(in, ends.second, vmm::jail::Jail::of({})); }).code == Code::corrupt);
     CHECK(names_in(folder / "blobs").empty());
   } else {
-    CHECK(store::read_archive(in, ends.second).record.name == "name of cp-2");
+    CHECK(store::read_archive(in, ends.second, vmm::jail::Jail::of({})).record.name == "name of cp-2");
   }
 }
 
