@@ -66,7 +66,7 @@ struct ProcessMachine::Process {
       spec.fds[number] = file.get();
     }
     const auto& [jail, rules, bounds] = recipe.cell;
-    if (jail != nullptr) cgroup = jail->make_cgroup(bounds, path);
+    if (jail != nullptr) cgroup = jail->make_cgroup(bounds);
     child = jail != nullptr ? jail->start(spec, rules.get(), bounds, cgroup.get()) : std::make_unique<io::Child>(spec);
   }
 

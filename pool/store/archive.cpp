@@ -127,7 +127,7 @@ Entry read_archive(Store& store, const Fd& from, const vmm::jail::Jail& jail) {
   fcntl(records.read.get(), F_SETPIPE_SZ, 1 * kMiB);  // only for speed
   // It gets these two descriptors, and the policy that allows least.
   const io::Launch launch{.argv = {libexec_path("sandpool-unpack")}, .fds = {from.get(), records.write.get(), -1}};
-  const auto cgroup = jail.make_cgroup({}, launch.folder);
+  const auto cgroup = jail.make_cgroup({});
   const auto unpacker = jail.start(launch, jail.rules_for(launch.argv[0], {}).get(), {}, cgroup.get());
   records.write.reset();
   // The unpacker may be slow to notice that its input has closed, or may not want to.

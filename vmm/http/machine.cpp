@@ -61,6 +61,10 @@ HttpMachine::HttpMachine(Runtime runtime, const std::string& folder, const Scrip
 
 void HttpMachine::on_launched() { api_.emplace(loop(), cat(inside(), "/", kApiSocket)); }
 
+std::shared_ptr<Fd> HttpMachine::hold_inside() const {
+  return std::make_shared<Fd>(open(inside().c_str(), O_PATH | O_DIRECTORY | O_CLOEXEC));
+}
+
 void HttpMachine::ask(const Requests& requests, std::function<void(Status)> done) {
   api_->send(requests,
              [this, done = std::move(done)](const Status& status) { later([done, status] { done(status); }); });
@@ -83,13 +87,16 @@ void HttpMachine::set_paused(bool paused, std::function<void(Status)> done) {
 }
 
 void HttpMachine::dump(std::function<void(Result<Reader>)> done) {
-  const std::string place = cat(inside(), "/", kDumpFolder);
+  const std::shared_ptr<Fd> held = hold_inside();
+  if (!*held) return done(errno_error("cannot open its VMM's folder", errno));
+  const auto place = [held] { return cat(fd_path(held->get()), "/", kDumpFolder); };
   const auto give_reader = [read = script_.read_dump, place, file = recipe().dump, done](const Status& status) {
-    done(Reader([=](PartSink& sink) { read(sink, place, *file, status.ok() ? "" : status.error().message); }));
+    done(Reader([=](PartSink& sink) { read(sink, place(), *file, status.ok() ? "" : status.error().message); }));
   };
   if (script_.dump.empty()) return give_reader(kOk);
   on_worker(
-      [place] {
+      [kept = place] {
+        const std::string place = kept();
         std::filesystem::remove_all(place);
         check(mkdir(place.c_str(), 0700), "cannot make the folder", place);
         check(chmod(place.c_str(), 0777), "cannot open up", place);  // to the VMM's uid, in a folder that is private
@@ -128,8 +135,8 @@ Fd HttpMachine::open_channel() {
 void HttpMachine::save(const std::string& folder, std::function<void(Status)> done) {
   request(script_.save, [this, folder, done = std::move(done)] {
     finish_saving(
-        [keep = script_.keep, made = inside(), from = this->folder(), to = folder] {
-          keep(made, to);
+        [keep = script_.keep, made = hold_inside(), from = this->folder(), to = folder] {
+          keep(fd_path(made->get()), to);
           for (const std::string_view name : {kMemoryFile, kScratchFile}) keep_file(from, to, name);
         },
         done);

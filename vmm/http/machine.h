@@ -68,6 +68,8 @@ class HttpMachine final : public ProcessMachine {
   void disconnect() override { api_.reset(); }
   void set_paused(bool paused, std::function<void(Status)> done) override;
   void dump(std::function<void(Result<Reader>)> done) override;
+  /// For a worker, by whose time the process's id may be another's. It is invalid if the folder cannot be opened.
+  std::shared_ptr<Fd> hold_inside() const;
   bool boots() const { return !boot_.empty(); }
   void ask(const Requests& requests, std::function<void(Status)> done);
   void request(const Requests& requests, io::Task done);

@@ -55,20 +55,20 @@ std::string problem_with(std::string_view name, const Controller& controller) {
   return cat("other processes share ", folder, "; ", kDelegate);
 }
 
-void remove_cgroup(const std::string& path, bool and_members) {
-  const TimePoint deadline = Clock::now() + kLongestRemoval;
+void remove_cgroup(const std::string& path, bool and_members, TimePoint deadline) {
   while (rmdir(path.c_str()) < 0 && errno == EBUSY && Clock::now() < deadline) {
     for (const pid_t pid : and_members ? members_of(path) : std::vector<pid_t>()) kill(pid, SIGKILL);
     std::this_thread::sleep_for(Millis(2));
   }
 }
 
-void sweep(const std::string& folder) {
+void sweep(const std::string& folder, TimePoint deadline) {
   std::error_code unreadable;
   for (const auto& entry : std::filesystem::directory_iterator(folder, unreadable)) {
     const std::string name = entry.path().filename();
     const pid_t maker = name.starts_with(kCgroupPrefix) ? std::atoi(&name[kCgroupPrefix.size()]) : 0;
-    if (maker > 0 && (maker == getpid() || (kill(maker, 0) < 0 && errno == ESRCH))) remove_cgroup(entry.path(), false);
+    if (maker > 0 && (maker == getpid() || (kill(maker, 0) < 0 && errno == ESRCH)))
+      remove_cgroup(entry.path(), false, deadline);
   }
 }
 
@@ -124,10 +124,11 @@ Controllers usable_controllers(Lacks& lacks) {
 }
 
 void claim_controllers(Controllers& controllers, Lacks& lacks) {
+  const TimePoint deadline = Clock::now() + kLongestRemoval;
   for (const auto& [name, controller] : Controllers(controllers)) {
     try {
       if (controller.unified) enable(name, controller);
-      sweep(controller.folder);
+      sweep(controller.folder, deadline);
       const Cgroup trial({{name, controller}}, {.memory = kGiB, .tasks = 1});
     } catch (const Failure& failure) {
       lacks.emplace(name, cat(failure.what(), "; ", kDelegate));
@@ -148,7 +149,7 @@ Cgroup::Folder::Folder(std::string path, bool unified) : path(std::move(path)), 
   check(mkdir(this->path.c_str(), 0755), "cannot make the cgroup", this->path);
 }
 
-Cgroup::Folder::~Folder() { remove_cgroup(path, true); }
+Cgroup::Folder::~Folder() { remove_cgroup(path, true, Clock::now() + kLongestRemoval); }
 
 void Cgroup::Folder::set(std::string_view file, const std::string& value) const {
   const std::string setting = cat(path, "/", file);

@@ -69,15 +69,14 @@ bool can_keep_other_uids() {
 
 }  // namespace
 
-Jail::Jail(const Config& config) : config_(config.jail) {
+Jail::Jail(const Config& config) : config_(config.jail), disk_(disk_under(config.state_dir)) {
   if (!config_.enabled) {
     for (const std::string_view layer : layer_names()) lacks_.emplace(layer, "jail.enabled is false");
     return;
   }
   try_layers();
   controllers_ = usable_controllers(lacks_);
-  if (disk_under(config.state_dir).empty())
-    give_up("io", "the state folder is not on a block device of its own; put it on ext4 or XFS");
+  if (disk_.empty()) give_up("io", "the state folder is not on a block device of its own; put it on ext4 or XFS");
 }
 
 Jail& Jail::of(const Config& config) {
@@ -121,10 +120,9 @@ std::shared_ptr<const Rules> Jail::rules_for(const std::string& path, Policy pol
   return std::make_shared<Rules>(policy);
 }
 
-std::unique_ptr<Cgroup> Jail::make_cgroup(const Bounds& bounds, const std::string& folder) const {
-  return std::make_unique<Cgroup>(controllers_,
-                                  Allowance{config_.cpu_percent * bounds.vcpus, bounds.memory, bounds.tasks,
-                                            has("io") ? disk_under(folder) : "", config_.disk_rate, config_.disk_ops});
+std::unique_ptr<Cgroup> Jail::make_cgroup(const Bounds& bounds) const {
+  return std::make_unique<Cgroup>(controllers_, Allowance{config_.cpu_percent * bounds.vcpus, bounds.memory,
+                                                          bounds.tasks, disk_, config_.disk_rate, config_.disk_ops});
 }
 
 std::unique_ptr<io::Child> Jail::start(const io::Launch& launch, const Rules* rules, const Bounds& bounds,
@@ -155,7 +153,7 @@ std::unique_ptr<io::Child> Jail::start(const io::Launch& launch, const Rules* ru
 std::string Jail::run_tool(const io::Launch& launch, const Policy& policy, const Bounds& bounds,
                            io::ToolOptions options) const {
   const auto rules = rules_for(launch.argv.at(0), policy);
-  const auto cgroup = make_cgroup(bounds, launch.folder);
+  const auto cgroup = make_cgroup(bounds);
   options.start = [&](const io::Launch& piped) { return start(piped, rules.get(), bounds, cgroup.get()); };
   return io::run_tool(launch, options);
 }

@@ -43,7 +43,7 @@ class Jail {
   std::shared_ptr<const Rules> rules_for(const std::string& path, Policy policy) const;
 
   // Any thread may use the rest, which blocks.
-  std::unique_ptr<Cgroup> make_cgroup(const Bounds& bounds, const std::string& folder) const;
+  std::unique_ptr<Cgroup> make_cgroup(const Bounds& bounds) const;
   /// The launch's folder must be the program's alone, or else be `/`. Without `rules`, only the cgroup applies. Throws
   /// Failure, and leaves no process, if any step fails.
   std::unique_ptr<io::Child> start(const io::Launch& launch, const Rules* rules, const Bounds& bounds,
@@ -57,6 +57,7 @@ class Jail {
   bool has(std::string_view layer) const { return !lacks_.contains(layer); }
 
   JailConfig config_;
+  std::string disk_;
   Lacks lacks_;
   Controllers controllers_;
 };
