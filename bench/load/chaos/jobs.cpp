@@ -49,7 +49,8 @@ Tenant::Tenant(Stage& stage) : Caller(stage), stage_(stage) {
 std::optional<Fault> Tenant::attempt(std::string_view name, const std::function<void()>& action) {
   allow(plan_.wait + plan_.timeout);
   std::optional<Fault> fault = fault_of(action);
-  if (fault && !fault->replied) stage_.count(fault->code, cat(name, " ", sandbox_, ": ", fault->what()));
+  if (fault && !fault->replied)
+    stage_.count(fault->code, cat(name, sandbox_.empty() ? "" : " in ", sandbox_, ": ", fault->what()));
   return fault;
 }
 
