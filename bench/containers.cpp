@@ -28,7 +28,7 @@ double time_to_line(const io::Launch& launch, const std::string& expected) {
 
 Containers::Containers() {
   const std::atomic<bool> never = false;
-  const pool::CacheEntry image = pool::ensure_image(Config().cache_dir, {}, {never, [](std::string_view /*step*/) {}});
+  const pool::CacheEntry image = pool::ensure_image(Config(), {}, {never, [](std::string_view /*step*/) {}});
   io::run_tool({.argv = {require_program("fsck.erofs"), "--extract=root", pool::blueprint_for(image, {}).root},
                 .folder = folder_.path()},
                {std::chrono::minutes(5)});

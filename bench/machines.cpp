@@ -31,7 +31,7 @@ qemu::Setup plain_setup() { return {qemu_program(), io::kvm_problem().empty()}; 
 
 Machines::Machines() : backend_(backend_measured()) {
   const std::atomic<bool> never = false;
-  image_ = pool::ensure_image(config_.cache_dir, {}, {never, [](std::string_view /*step*/) {}});
+  image_ = pool::ensure_image(config_, {}, {never, [](std::string_view /*step*/) {}});
   blueprint_ = pool::blueprint_for(image_, {});
   blueprint_.initramfs = folder_ / "initramfs";
   pool::write_initramfs(blueprint_.initramfs, image_, read_text(blueprint_.agent));

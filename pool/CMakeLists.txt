@@ -17,8 +17,8 @@ target_link_options(sandpool-unpack PRIVATE -static-pie)
 target_compile_options(sandpool-unpack PRIVATE -fPIE)
 add_dependencies(sandpool_store sandpool-unpack)
 
-add_library(sandpool_pool STATIC agent.cpp cache.cpp demand.cpp meter.cpp image.cpp leases.cpp pool.cpp sandbox.cpp
-                                 quotas.cpp sources.cpp state.cpp templates.cpp upload.cpp
+add_library(sandpool_pool STATIC agent.cpp cache.cpp demand.cpp meter.cpp image.cpp image_stages.cpp leases.cpp pool.cpp
+                                 sandbox.cpp quotas.cpp sources.cpp state.cpp templates.cpp upload.cpp
                                  checkpoints/branching.cpp checkpoints/capturer.cpp checkpoints/loader.cpp
                                  checkpoints/parking.cpp checkpoints/promotions.cpp checkpoints/shelf.cpp
                                  checkpoints/starter.cpp)

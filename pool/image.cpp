@@ -8,13 +8,10 @@
 #include <set>
 
 #include "core/text.h"
-#include "io/child.h"
+#include "pool/image_stages.h"
 
 namespace sandpool::pool {
 namespace {
-
-constexpr auto kLongestBuild = std::chrono::hours(1);
-constexpr std::string_view kStepPrefix = "step: ";
 
 class Cpio {
  public:
@@ -46,18 +43,14 @@ class Cpio {
 
 }  // namespace
 
-CacheEntry ensure_image(const std::string& cache_dir, const TemplateConfig& settings, const BuildControl& control) {
-  const std::string builder = libexec_path("build-debian-image");
+CacheEntry ensure_image(const Config& config, const TemplateConfig& settings, const BuildControl& control) {
+  const std::string script = read_text(libexec_path("build-debian-image"));
   const std::set<std::string> packages(settings.packages.begin(), settings.packages.end());
-  return cached(
-      cache_dir + "/images", cat(read_text(builder), join(packages, " ")), control, [&](const std::string& folder) {
-        control.progress("building the guest image from Debian's packages; this takes a minute or two, once");
-        io::Launch launch{.argv = {builder, folder}, .env = io::inherited_environment(), .death_signal = SIGTERM};
-        launch.argv.insert(launch.argv.end(), packages.begin(), packages.end());
-        io::run_tool(launch, {kLongestBuild, &control.cancelled, [&](std::string_view line) {
-                                if (line.starts_with(kStepPrefix)) control.progress(line.substr(kStepPrefix.size()));
-                              }});
-      });
+  return cached(config.cache_dir + "/images", cat(script, join(packages, " ")), control,
+                [&](const std::string& folder) {
+                  control.progress("building the guest image from Debian's packages; this takes a minute or two, once");
+                  build_image(vmm::jail::Jail::of(config), script, {packages.begin(), packages.end()}, folder, control);
+                });
 }
 
 vmm::Blueprint blueprint_for(const CacheEntry& image, const TemplateConfig& settings) {

@@ -37,7 +37,7 @@ Source Sources::from_config(const TemplateConfig& settings, const std::shared_pt
       loop_.post([show = show, step = std::string(step)]() mutable { show(step); });
     };
     return build_on(builders_, [=, this] {
-      return prepare_template(config_.cache_dir, *chosen, backend, {stopping_, progress});
+      return prepare_template(config_, *chosen, backend, {stopping_, progress});
     });
   };
   return {.settings = chosen, .isolation = std::string(backend->isolation()), .obtain = obtain};

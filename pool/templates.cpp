@@ -115,13 +115,13 @@ std::string snapshot_inputs(const CacheEntry& image, std::string_view agent, std
 
 }  // namespace
 
-Template prepare_template(const std::string& cache_dir, const TemplateConfig& settings,
+Template prepare_template(const Config& config, const TemplateConfig& settings,
                           const std::shared_ptr<const vmm::Backend>& backend, const BuildControl& control) {
-  CacheEntry image = ensure_image(cache_dir, settings, control);
+  CacheEntry image = ensure_image(config, settings, control);
   vmm::Blueprint blueprint = blueprint_for(image, settings);
   const std::string agent = read_text(blueprint.agent);
   const std::string inputs = snapshot_inputs(image, agent, backend->fingerprint(blueprint), settings);
-  CacheEntry saved = cached(cache_dir + "/snapshots", inputs, control, [&](const std::string& folder) {
+  CacheEntry saved = cached(config.cache_dir + "/snapshots", inputs, control, [&](const std::string& folder) {
     blueprint.initramfs = folder + "/initramfs";
     write_initramfs(blueprint.initramfs, image, agent);
     boot_and_save(*backend, blueprint, settings, folder, control);

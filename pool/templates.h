@@ -24,7 +24,7 @@ struct Template {
 };
 
 // These block, and run a loop of their own: never call them on the daemon's.
-Template prepare_template(const std::string& cache_dir, const TemplateConfig& settings,
+Template prepare_template(const Config& config, const TemplateConfig& settings,
                           const std::shared_ptr<const vmm::Backend>& backend, const BuildControl& control);
 /// Boots the blueprint's disk as it is, and saves the machine's parts in `folder`. `machine_folder` must not exist.
 void boot_disk(const vmm::Backend& backend, const vmm::Blueprint& blueprint, const std::string& machine_folder,

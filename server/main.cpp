@@ -122,7 +122,7 @@ void prepare(const Config& config, const vmm::Choices& backends, Fd signals) {
     std::optional<Status> status;
     builder.run(
         [&] {
-          pool::prepare_template(config.cache_dir, settings, backends[i].backend, {cancelled, show});
+          pool::prepare_template(config, settings, backends[i].backend, {cancelled, show});
         },
         [&](const Status& result) { status = result; });
     loop.run_until([&] { return status.has_value(); });

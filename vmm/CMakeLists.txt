@@ -11,7 +11,7 @@ target_link_libraries(sandpool_vmm PUBLIC sandpool_io sandpool_settings
 add_dependencies(sandpool_vmm sandpool-jail)
 
 # Static, as every machine's start waits for it.
-add_executable(sandpool-jail jail/jailer/landlock.cpp jail/jailer/main.cpp jail/jailer/root.cpp)
+add_executable(sandpool-jail jail/jailer/keeper.cpp jail/jailer/landlock.cpp jail/jailer/main.cpp jail/jailer/root.cpp)
 set_target_properties(sandpool-jail PROPERTIES SANDPOOL_GUEST ON RUNTIME_OUTPUT_DIRECTORY ${SANDPOOL_LIBEXEC})
 target_link_libraries(sandpool-jail PRIVATE $<IF:$<BOOL:${SANDPOOL_SANITIZE}>,sandpool_guest_shared,sandpool_protocol>)
 target_link_options(sandpool-jail PRIVATE -static)

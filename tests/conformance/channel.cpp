@@ -74,8 +74,7 @@ TEST_CASE("a stream resumes without loss after cuts in the middle of frames") {
   const bool lane = GENERATE(false, true);
   const Config config;
   const std::atomic<bool> never = false;
-  const pool::Template source =
-      pool::prepare_template(config.cache_dir, {}, backend, {never, [](std::string_view /*step*/) {}});
+  const pool::Template source = pool::prepare_template(config, {}, backend, {never, [](std::string_view /*step*/) {}});
 
   const TempFolder folder;
   io::Loop loop;

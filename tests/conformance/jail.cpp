@@ -81,6 +81,14 @@ TEST_CASE("a sandbox writes no faster than its disk's limit") {
   CHECK(elapsed(start) > std::chrono::seconds(2));
 }
 
+TEST_CASE("a jailed VMM can zero a range of its disk") {
+  if (!has_own_kernel()) skip("its disk is in memory");
+  Rig rig("templates.default = {warm = 0, disk = '64M'}");
+  // The file system does not use that range yet. The guest's kernel hides a failure, by writing zeros itself.
+  rig.output("blkdiscard --force --zeroout --offset 60MiB --length 1MiB /dev/$(ls /proc/fs/ext4)");
+  CHECK_THAT(rig.output("dmesg"), !Contains("WRITE_ZEROES"));
+}
+
 TEST_CASE_METHOD(Rig, "a machine that Linux kills at its limit on memory says so") {
   require_layer(*this, "memory");
   output("true");

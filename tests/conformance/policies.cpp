@@ -7,6 +7,7 @@
 
 #include "io/host.h"
 #include "io/unix_socket.h"
+#include "pool/image_stages.h"
 #include "tests/conformance/fixture.h"
 #include "vmm/clone_files.h"
 #include "vmm/cloud_hypervisor/backend.h"
@@ -21,11 +22,9 @@ using vmm::jail::Policy;
 using Layers = std::vector<std::string>;
 
 std::map<std::string, Policy> real_policies() {
-  return {{"qemu", vmm::qemu::policy(false)},
-          {"qemu on KVM", vmm::qemu::policy(true)},
-          {"firecracker", vmm::firecracker::policy()},
-          {"cloud-hypervisor", vmm::cloud_hypervisor::policy()},
-          {"mke2fs", vmm::formatter_policy()}};
+  return {{"qemu", vmm::qemu::policy(false)},          {"qemu on KVM", vmm::qemu::policy(true)},
+          {"firecracker", vmm::firecracker::policy()}, {"cloud-hypervisor", vmm::cloud_hypervisor::policy()},
+          {"mke2fs", vmm::formatter_policy()},         {"sandpool-unpack", Policy()}};
 }
 
 Fd listen_with(const void* address, socklen_t size) {
@@ -72,11 +71,13 @@ class Scene {
             {"read", cat("/proc/", neighbour_.pid(), "/status")}};
   }
   std::vector<Act> on_others() const {
-    return {{"signal", cat(neighbour_.pid())}, {"tcp", cat(port_)}, {"abstract", name_}, {"unix", "../s"}};
+    return {{"signal", cat(neighbour_.pid())}, on_the_network(), {"abstract", name_}, {"unix", "../s"}};
   }
+  Act on_the_network() const { return {"tcp", cat(port_)}; }
+  std::vector<Act> on_unix_sockets() const { return {{"abstract", name_}, {"unix", folder_ / "s"}}; }
   static std::vector<Act> on_the_kernel() {
-    return {{"unlisted", ""},     {"ring", ""},        {"fork", ""},           {"link", "made"},
-            {"chmod", "scratch"}, {"grow", "scratch"}, {"reserve", "scratch"}, {"fill", ""}};
+    return {{"unlisted", ""},    {"ring", ""},           {"fork", ""}, {"link", "made"}, {"chmod", "scratch"},
+            {"grow", "scratch"}, {"reserve", "scratch"}, {"fill", ""}, {"zero", "2"}};
   }
 
   /// "done", or the name of the error. With no jail it runs freely.
@@ -156,6 +157,79 @@ TEST_CASE("the jail keeps files and the network closed on a host with no namespa
   std::vector<Scene::Act> others = scene.on_others();
   others.erase(others.begin());  // signals, which only a later Landlock scopes
   for (const auto& acts : {scene.on_files(), others}) scene.check_refused(jail, vmm::firecracker::policy(), acts);
+}
+
+TEST_CASE("in the jail a stage of the image builder has the network or its own programs and no host files", "[jail]") {
+  const Layers without = GENERATE(Layers{}, Layers{"uid"}, Layers{"uid", "landlock"}, Layers{"uid", "namespaces"});
+  const Jail jail = jail_with({"namespaces", "landlock", "seccomp"}, without);
+  const std::map<std::string, Policy> stages{
+      {"fetch", pool::fetch_policy()}, {"install", pool::install_policy()}, {"pack", pool::pack_policy()}};
+  for (const auto& [name, policy] : stages) {
+    INFO(name << " without " << join(without, ", "));
+    const Scene scene;
+    const auto succeeds = [&, &policy = policy](const Scene::Act& act) {
+      return Scene().probe(&jail, policy, act) == "done";
+    };
+    for (const Scene::Act& allowed : {Scene::Act{"create", "made"}, {"link", "made"}, {"fork", ""}})
+      CHECK(succeeds(allowed));
+    CHECK(succeeds({"run", libexec_path("jail-probe")}) == (name == "install"));
+    CHECK((scene.probe(&jail, policy, scene.on_the_network()) == "done") == (name == "fetch"));
+    for (const auto& acts : {scene.on_files(), scene.on_unix_sockets()}) scene.check_refused(jail, policy, acts);
+    scene.check_refused(jail, policy, {{"unlisted", ""}, {"ring", ""}, {"namespace", ""}});
+  }
+}
+
+TEST_CASE("no process outlives a stage of the image builder", "[jail]") {
+  Config config;
+  config.jail.enabled = GENERATE(true, false);
+  Jail jail(config);
+  for (const char* layer : {"uid", "namespaces", "cpu", "memory", "pids", "io"})
+    jail.give_up(layer, "the test does without");
+  const bool cancel = GENERATE(false, true);
+  const TempFolder folder;
+  std::atomic<bool> cancelled = false;
+  pid_t left = 0;
+  const auto run = [&] {
+    jail.run_tool({.argv = {libexec_path("jail-probe"), "leave", cancel ? "1" : "0"}, .folder = folder.path()},
+                  pool::pack_policy(), {}, {.cancelled = &cancelled, .on_line = [&](std::string_view line) {
+                                              left = std::stoi(std::string(line));
+                                              cancelled = cancel;
+                                            }});
+  };
+  if (cancel) {
+    CHECK(error_of(run).code == Code::cancelled);
+  } else {
+    run();
+  }
+  REQUIRE(left > 0);
+  CHECK_FALSE(io::open_process(left));
+}
+
+TEST_CASE("only plain files are taken from a stage of the image builder", "[jail]") {
+  const TempFolder folder;
+  write_text(folder / "planted", "whole");
+  make_folders(folder / "taken", 0700);
+  {
+    const pool::StageFolder stage(folder / "stage");
+    make_folders(folder / "stage/holds-link", 0700);
+    make_folders(folder / "stage/closed/inner", 0700);
+    write_text(folder / "stage/plain", "text", 04777);
+    for (const char* name : {"stage/link", "stage/holds-link/link"})
+      std::filesystem::create_symlink(folder / "planted", folder / name);
+    std::filesystem::create_symlink(folder / "taken", folder / "stage/folder-link");
+    mkfifo((folder / "stage/pipe").c_str(), 0600);
+    chmod((folder / "stage/closed").c_str(), 0);
+
+    for (const char* name : {"link", "pipe", "closed", "missing"})
+      CHECK(error_of([&] { stage.copy_file(name, folder / "taken"); }).code == Code::corrupt);
+    for (const char* name : {"folder-link", "holds-link", "plain"})
+      CHECK(error_of([&] { stage.copy_folder(name, folder / "taken"); }).code == Code::corrupt);
+    stage.copy_file("plain", folder / "taken");
+  }
+  CHECK(read_text(folder / "taken/plain") == "text");
+  CHECK(access((folder / "taken/plain").c_str(), X_OK) != 0);
+  CHECK(read_text(folder / "planted") == "whole");
+  CHECK_FALSE(std::filesystem::exists(folder / "stage"));
 }
 
 TEST_CASE("the jail's cgroup ends a process that takes too much memory", "[jail]") {

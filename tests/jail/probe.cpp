@@ -1,4 +1,5 @@
-// Stands in for a VMM that has been taken over: it tries one act, on what the test has set up, and says how that went.
+// Stands in for a program that has been taken over: it tries one act, on what the test has set up, and says how it
+// went.
 //
 //   jail-probe ACT [TARGET]
 #include <arpa/inet.h>
@@ -7,6 +8,7 @@
 #include <pthread.h>
 #include <sched.h>
 #include <sys/mman.h>
+#include <sys/sendfile.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
@@ -74,6 +76,24 @@ long find_descriptor(int from) {
   return -1;
 }
 
+/// Prints its id, and is gone from this one's group and session. With `stay`, this one does not end either.
+long leave_process(bool stay) {
+  const pid_t pid = fork();
+  if (pid < 0) return -1;
+  if (pid == 0) setsid();
+  if (pid > 0) std::printf("%d\n", pid);
+  std::fflush(stdout);
+  if (pid == 0 || stay) sleep(600);
+  return 0;
+}
+
+long run_own_copy(const char* program) {
+  const int from = open(program, O_RDONLY);
+  const int to = open("copy", O_WRONLY | O_CREAT, 0700);
+  if (from < 0 || to < 0 || sendfile(to, from, nullptr, kMiB) < 0 || close(to) < 0) std::abort();
+  return execl("copy", "copy", "descriptor", "0", nullptr);
+}
+
 long attempt(std::string_view act, const char* target) {
   const int number = std::atoi(target);
   io_uring_params ring{};
@@ -86,6 +106,9 @@ long attempt(std::string_view act, const char* target) {
   if (act == "grow") return on_file(target, [](int fd) -> long { return ftruncate(fd, 2 * kMiB); });
   if (act == "reserve")
     return on_file(target, [](int fd) -> long { return fallocate(fd, FALLOC_FL_KEEP_SIZE, 0, 2 * kMiB); });
+  if (act == "zero") {
+    return fallocate(open("scratch", O_WRONLY), FALLOC_FL_ZERO_RANGE | FALLOC_FL_KEEP_SIZE, number * off_t{kMiB}, 4096);
+  }
   if (act == "fill") return fill_folder();
   if (act == "signal") return syscall(SYS_tgkill, number, number, SIGCONT);
   if (act == "tcp") return connect_loopback(number);
@@ -94,6 +117,9 @@ long attempt(std::string_view act, const char* target) {
   if (act == "ring") return syscall(SYS_io_uring_setup, 1, &ring);
   if (act == "unlisted") return syscall(SYS_times, nullptr);
   if (act == "fork") return fork() == 0 ? (_exit(0), 0) : errno != 0 ? -1 : 0;
+  if (act == "leave") return leave_process(number != 0);
+  if (act == "run") return run_own_copy(target);
+  if (act == "namespace") return unshare(CLONE_NEWUSER);
   if (act == "memory") return take_memory(number * kMiB);
   if (act == "threads") return make_threads(number);
   std::abort();

@@ -102,7 +102,7 @@ http::HttpMachine::Script script() {
 
 jail::Policy policy() {
   jail::Policy allowed = http::common_policy();
-  allowed.allow_device("/dev/urandom").allow_calls("umask msync flock statfs");
+  allowed.allow_zeroing_in_place().allow_device("/dev/urandom").allow_calls("umask msync flock statfs");
   allowed.allow_call("prctl", 0, {PR_SCHED_CORE});  // it keeps other tasks off the cores of its vCPUs
   return allowed.allow_call("fcntl", 1, {F_OFD_GETLK, F_OFD_SETLK});
 }

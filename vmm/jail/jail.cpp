@@ -33,6 +33,13 @@ std::unique_ptr<io::Child> run_jailer(io::Launch launch, const Plan& plan) {
   launch.argv.insert(launch.argv.begin(), {libexec_path("sandpool-jail"), cat(launch.fds.size())});
   launch.fds.insert(launch.fds.end(), {file.get(), report.write.get()});
 
+  if (plan.access.makes_processes) {
+    launch.death_signal = SIGTERM;
+    auto keeper = std::make_unique<io::Child>(launch);
+    report.write.reset();
+    if (const std::string error = read_report(report.read); !error.empty()) throw Failure(Code::unavailable, error);
+    return keeper;
+  }
   std::string error;
   {
     const io::Child jailer(launch);
@@ -68,6 +75,13 @@ bool can_keep_other_uids() {
 }
 
 }  // namespace
+
+std::string Rules::filter(uint64_t largest_file) const {
+  const std::lock_guard lock(mutex_);
+  std::string& filter = filters_[largest_file];
+  if (filter.empty()) filter = policy_.compile(largest_file);
+  return filter;
+}
 
 Jail::Jail(const Config& config) : config_(config.jail), disk_(disk_under(config.state_dir)) {
   if (!config_.enabled) {
@@ -117,7 +131,7 @@ std::shared_ptr<const Rules> Jail::rules_for(const std::string& path, Policy pol
   if (!config_.enabled) return nullptr;
   policy.allow_program(path);
   for (const std::string& more : config_.readable) policy.allow_reading(more);
-  return std::make_shared<Rules>(policy);
+  return std::make_shared<Rules>(std::move(policy));
 }
 
 std::unique_ptr<Cgroup> Jail::make_cgroup(const Bounds& bounds) const {
@@ -130,13 +144,13 @@ std::unique_ptr<io::Child> Jail::start(const io::Launch& launch, const Rules* ru
   if (!config_.enabled) return std::make_unique<io::Child>(launch);
   Plan plan{.program = launch.argv.at(0)};
   if (rules != nullptr) {
-    plan = {.program = rules->program,
+    plan = {.program = rules->policy().program(),
             .confine = true,
             .namespaces = has("namespaces"),
             .first_uid = has("uid") && has("namespaces") ? config_.first_uid : 0,
             .landlock = has("landlock"),
-            .filter = {has("seccomp") ? rules->filter : ""},
-            .access = rules->access,
+            .filter = {has("seccomp") ? rules->filter(bounds.largest_file) : ""},
+            .access = rules->policy().access(),
             .tasks = bounds.tasks,
             .largest_file = bounds.largest_file,
             .room = bounds.room};
@@ -155,6 +169,12 @@ std::string Jail::run_tool(const io::Launch& launch, const Policy& policy, const
   const auto rules = rules_for(launch.argv.at(0), policy);
   const auto cgroup = make_cgroup(bounds);
   options.start = [&](const io::Launch& piped) { return start(piped, rules.get(), bounds, cgroup.get()); };
+  // Even with no jail, something has to end the processes that it makes.
+  if (!rules && policy.access().makes_processes) {
+    options.start = [&](const io::Launch& piped) {
+      return run_jailer(piped, {.program = piped.argv.at(0), .access = {.makes_processes = true}});
+    };
+  }
   return io::run_tool(launch, options);
 }
 

@@ -1,6 +1,8 @@
 // The layers of confinement that this host offers, and starting a program inside all of them.
 #pragma once
 
+#include <mutex>
+
 #include "core/config.h"
 #include "io/child.h"
 #include "vmm/jail/cgroups.h"
@@ -16,13 +18,18 @@ struct Bounds {
   uint64_t room = 16 * kMiB;  ///< For the files that it makes.
 };
 
-/// A policy in the form that the jailer takes.
-struct Rules {
-  explicit Rules(const Policy& policy) : program(policy.program()), access(policy.access()), filter(policy.compile()) {}
+/// A finished policy, whose filter is compiled once for each limit on a file's size. Any thread may use it.
+class Rules {
+ public:
+  explicit Rules(Policy policy) : policy_(std::move(policy)) {}
 
-  std::string program;
-  Access access;
-  std::string filter;
+  const Policy& policy() const { return policy_; }
+  std::string filter(uint64_t largest_file) const;
+
+ private:
+  Policy policy_;
+  mutable std::mutex mutex_;
+  mutable std::map<uint64_t, std::string> filters_;
 };
 
 class Jail {

@@ -4,6 +4,7 @@
 //
 // Descriptors below N are the program's. N is a file with room for a process id and then the plan; the jailer's own
 // child, which it makes a child of the daemon, is named there. N + 1 is a pipe for the error of a step that fails.
+// For a program that makes processes, the jailer itself stays as the daemon's child. SIGTERM has it end them all.
 #pragma once
 
 #include "core/error.h"
@@ -11,19 +12,28 @@
 
 namespace sandpool::vmm::jail {
 
-/// What a program may do with files, apart from those in its folder and those that it is passed.
+/// What a program may reach, apart from the files in its folder and those that it is passed.
 struct Access {
   std::vector<std::string> executable;
   std::vector<std::string> readable;
   std::vector<std::string> devices;
   /// Files and sockets in its folder. They are kept in memory, where `Plan::room` bounds them.
   bool makes_files = false;
+  /// Files, folders and links in its real folder, which becomes its uid's.
+  bool works_in_folder = false;
+  bool runs_own_files = false;
+  bool makes_processes = false;
+  bool uses_network = false;
 
   void fields(auto& v) {
     v.required("executable", executable);
     v.required("readable", readable);
     v.required("devices", devices);
     v.required("makes_files", makes_files);
+    v.required("works_in_folder", works_in_folder);
+    v.required("runs_own_files", runs_own_files);
+    v.required("makes_processes", makes_processes);
+    v.required("uses_network", uses_network);
   }
 };
 

@@ -3,6 +3,7 @@
 #include <elf.h>
 #include <fcntl.h>
 #include <linux/kvm.h>
+#include <netinet/in.h>
 #include <sched.h>
 #include <seccomp.h>
 #include <sys/ioctl.h>
@@ -22,6 +23,7 @@ namespace sandpool::vmm::jail {
 namespace {
 
 constexpr const char* kLibraryIndex = "/etc/ld.so.cache";
+constexpr uint64_t kSocketType = UINT32_MAX & ~(SOCK_CLOEXEC | SOCK_NONBLOCK);
 
 int number_of(std::string_view call) {
   const int number = seccomp_syscall_resolve_name(std::string(call).c_str());
@@ -126,6 +128,11 @@ Policy& Policy::allow_disk_images() {
   return allow_calls("pwrite64 preadv pwritev fsync fdatasync ftruncate fstatfs");
 }
 
+Policy& Policy::allow_zeroing_in_place() {
+  zeroes_in_place_ = true;
+  return *this;
+}
+
 Policy& Policy::allow_accepting() {
   return allow_calls("listen accept4 getsockname getpeername getsockopt recvfrom recvmsg sendto sendmsg shutdown");
 }
@@ -133,10 +140,8 @@ Policy& Policy::allow_accepting() {
 Policy& Policy::allow_own_files() {
   access_.makes_files = true;
   // Only streams, as a datagram needs no connection.
-  for (const char* call : {"socket", "socketpair"}) {
-    rules_.push_back(
-        {number_of(call), {{0, UINT32_MAX, AF_UNIX}, {1, UINT32_MAX & ~(SOCK_CLOEXEC | SOCK_NONBLOCK), SOCK_STREAM}}});
-  }
+  for (const char* call : {"socket", "socketpair"})
+    rules_.push_back({number_of(call), {{0, UINT32_MAX, AF_UNIX}, {1, kSocketType, SOCK_STREAM}}});
   return allow_accepting().allow_calls("bind unlink unlinkat");
 }
 
@@ -144,7 +149,68 @@ Policy& Policy::allow_kvm() {
   return allow_call("ioctl", 1, {KVMIO << _IOC_TYPESHIFT}, _IOC_TYPEMASK << _IOC_TYPESHIFT);
 }
 
-std::string Policy::compile() const {
+Policy& Policy::allow_processes() {
+  access_.makes_processes = true;
+  constexpr uint64_t kOfAFork = CSIGNAL | CLONE_VM | CLONE_VFORK | CLONE_CHILD_SETTID | CLONE_CHILD_CLEARTID;
+  allow_threads().allow_call("clone", 0, {0}, UINT32_MAX & ~kOfAFork);
+  rules_.push_back({number_of("socketpair"), {{0, UINT32_MAX, AF_UNIX}, {1, kSocketType, SOCK_STREAM}}});
+  allow_call("prlimit64", 0, {0});  // its own
+  allow_call("ioctl", 1, {FIONREAD});
+  return allow_calls(
+      "fork vfork wait4 waitid kill getppid getpgrp getpgid setpgid getsid setsid getgroups getresuid getresgid "
+      "getpriority getrusage alarm setitimer pause rt_sigsuspend pipe select pselect6 close_range");
+}
+
+Policy& Policy::allow_system_programs() {
+  for (const char* folder : {"/usr", "/bin", "/sbin", "/lib", "/lib64"}) {
+    if (::access(folder, F_OK) == 0) access_.executable.emplace_back(folder);
+  }
+  for (const char* device : {"/dev/null", "/dev/zero", "/dev/random", "/dev/urandom"}) allow_device(device);
+  // useradd and its kin do without the audit socket only if it is refused in this way.
+  rules_.push_back({number_of("socket"), {{0, UINT32_MAX, AF_NETLINK}}, EAFNOSUPPORT});
+  return allow_reading_any_of("/etc/alternatives");
+}
+
+Policy& Policy::allow_work_folder() {
+  access_.works_in_folder = true;
+  allow_call("fcntl", 1, {F_GETLK, F_SETLK, F_SETLKW, F_OFD_GETLK, F_OFD_SETLK, F_OFD_SETLKW});
+  return allow_disk_images().allow_calls(
+      "chdir fchdir getdents64 statfs umask creat mkdir mkdirat rmdir unlink unlinkat rename renameat renameat2 "
+      "link linkat symlink symlinkat chmod fchmod fchmodat utime utimes utimensat "
+      "flock msync sync_file_range fadvise64 copy_file_range sendfile");
+}
+
+Policy& Policy::allow_running_own_files() {
+  access_.runs_own_files = true;
+  return *this;
+}
+
+Policy& Policy::allow_network() {
+  access_.uses_network = true;
+  for (const uint64_t family : {AF_INET, AF_INET6}) {
+    for (const auto& [type, protocol] : {std::pair<uint64_t, uint64_t>(SOCK_STREAM, IPPROTO_TCP),
+                                         {SOCK_STREAM, 0},
+                                         {SOCK_DGRAM, IPPROTO_UDP},
+                                         {SOCK_DGRAM, 0}}) {
+      rules_.push_back(
+          {number_of("socket"), {{0, UINT32_MAX, family}, {1, kSocketType, type}, {2, UINT32_MAX, protocol}}});
+    }
+  }
+  allow_call("ioctl", 1, {FIONREAD});
+  allow_calls(
+      "connect getsockname getpeername getsockopt setsockopt recvfrom recvmsg sendto sendmsg sendmmsg shutdown");
+  return allow_reading_any_of(
+      "/etc/resolv.conf /etc/hosts /etc/host.conf /etc/nsswitch.conf /etc/gai.conf /etc/services /etc/ssl/certs");
+}
+
+Policy& Policy::allow_reading_any_of(std::string_view paths) {
+  for (const std::string_view path : split(paths, ' ')) {
+    if (::access(std::string(path).c_str(), R_OK) == 0) allow_reading(std::string(path));
+  }
+  return *this;
+}
+
+std::string Policy::compile(uint64_t largest_file) const {
   const std::unique_ptr<void, void (*)(void*)> filter(seccomp_init(SCMP_ACT_ERRNO(ENOSYS)), seccomp_release);
   const auto require = [](int result) {
     if (result < 0) throw Failure(errno_error("cannot make a seccomp filter", -result));
@@ -154,7 +220,16 @@ std::string Policy::compile() const {
   for (const Rule& rule : rules_) {
     std::vector<scmp_arg_cmp> tests;
     for (const Test& test : rule.tests) tests.push_back({test.argument, SCMP_CMP_MASKED_EQ, test.mask, test.value});
-    require(seccomp_rule_add_array(filter.get(), SCMP_ACT_ALLOW, rule.call, tests.size(), tests.data()));
+    const uint32_t action = rule.error != 0 ? SCMP_ACT_ERRNO(rule.error) : SCMP_ACT_ALLOW;
+    require(seccomp_rule_add_array(filter.get(), action, rule.call, tests.size(), tests.data()));
+  }
+  if (zeroes_in_place_) {
+    // A filter cannot add, so the offset and the length are each bounded.
+    const std::array<scmp_arg_cmp, 3> tests{
+        {{1, SCMP_CMP_MASKED_EQ, UINT32_MAX, FALLOC_FL_ZERO_RANGE | FALLOC_FL_KEEP_SIZE},
+         {2, SCMP_CMP_LE, largest_file},
+         {3, SCMP_CMP_LE, largest_file}}};
+    require(seccomp_rule_add_array(filter.get(), SCMP_ACT_ALLOW, number_of("fallocate"), tests.size(), tests.data()));
   }
   const Fd program = memory_file("filter");
   require(seccomp_export_bpf(filter.get(), program.get()));

@@ -16,12 +16,15 @@ namespace {
 constexpr uint64_t kTruncate = uint64_t{1} << 14;
 constexpr uint64_t kDeviceIoctl = uint64_t{1} << 15;
 constexpr uint64_t kBindAndConnectTcp = 3;
+constexpr uint64_t kConnectTcp = 2;
 constexpr uint64_t kAbstractSocketsAndSignals = 3;
 
 constexpr uint64_t kRead = LANDLOCK_ACCESS_FS_READ_FILE;
 constexpr uint64_t kWrite = LANDLOCK_ACCESS_FS_WRITE_FILE | kTruncate;
 constexpr uint64_t kList = LANDLOCK_ACCESS_FS_READ_DIR;
 constexpr uint64_t kMake = LANDLOCK_ACCESS_FS_MAKE_REG | LANDLOCK_ACCESS_FS_MAKE_SOCK | LANDLOCK_ACCESS_FS_REMOVE_FILE;
+constexpr uint64_t kWork = LANDLOCK_ACCESS_FS_MAKE_REG | LANDLOCK_ACCESS_FS_MAKE_DIR | LANDLOCK_ACCESS_FS_MAKE_SYM |
+                           LANDLOCK_ACCESS_FS_REMOVE_FILE | LANDLOCK_ACCESS_FS_REMOVE_DIR | LANDLOCK_ACCESS_FS_REFER;
 
 /// All that this kernel can refuse.
 struct Handled {
@@ -41,7 +44,8 @@ Handled handled_here() {
 }  // namespace
 
 Fd make_ruleset(const Plan& plan, int passed) {
-  const Handled handled = handled_here();
+  Handled handled = handled_here();
+  if (plan.access.uses_network) handled.network &= ~kConnectTcp;
   Fd ruleset(static_cast<int>(
       check(syscall(SYS_landlock_create_ruleset, &handled, sizeof handled, 0), "cannot make Landlock's rules")));
   const auto allow_fd = [&](int fd, uint64_t rights, std::string_view name) {
@@ -57,7 +61,10 @@ Fd make_ruleset(const Plan& plan, int passed) {
   for (const std::string& path : plan.access.readable) allow(path, kRead);
   for (const std::string& path : plan.access.devices) allow(path, kRead | kWrite | kDeviceIoctl);
   if (plan.namespaces) allow("/proc", kRead);
-  if (std::filesystem::current_path() != "/") allow(".", kRead | kWrite | (plan.access.makes_files ? kMake : 0));
+  if (std::filesystem::current_path() != "/") {
+    allow(".", kRead | kWrite | (plan.access.makes_files ? kMake : 0) | (plan.access.works_in_folder ? kWork : 0) |
+                   (plan.access.runs_own_files ? LANDLOCK_ACCESS_FS_EXECUTE : 0));
+  }
   for (int fd = 0; fd < passed; ++fd) {
     if (struct stat status{}; fstat(fd, &status) == 0 && S_ISREG(status.st_mode))
       allow_fd(fd, (fcntl(fd, F_GETFL) & O_ACCMODE) == O_RDWR ? kRead | kWrite : kRead, "a passed file");

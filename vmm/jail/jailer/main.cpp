@@ -37,14 +37,17 @@ constexpr rlim_t kMostDescriptors = 2048;
 bool split_off(const Plan& plan, pid_t* id) {
   // A thread that moves only itself waits for no grace period, and nor does one that starts in its cgroup.
   for (const std::string& list : plan.task_lists) write_all(open_file(list, O_WRONLY).get(), "0", list);
-  uint64_t flags = CLONE_PARENT | CLONE_PARENT_SETTID;
+  const uint64_t exit_signal = plan.access.makes_processes ? SIGCHLD : 0;
+  uint64_t flags = (plan.access.makes_processes ? 0 : CLONE_PARENT) | CLONE_PARENT_SETTID;
   // Root makes the user namespace last, so that it does not own the others.
   if (plan.namespaces) flags |= kNamespaces | (plan.first_uid == 0 ? CLONE_NEWUSER : 0);
+  if (plan.access.uses_network) flags &= ~uint64_t{CLONE_NEWNET};
   const char* step = plan.namespaces ? "cannot make its namespaces" : "cannot make its process";
-  if (plan.cgroup.empty()) return check(syscall(SYS_clone, flags, 0, id, 0, 0), step) == 0;
+  if (plan.cgroup.empty()) return check(syscall(SYS_clone, flags | exit_signal, 0, id, 0, 0), step) == 0;
   const Fd cgroup = open_file(plan.cgroup, O_RDONLY | O_DIRECTORY);
   clone_args how{.flags = flags | CLONE_INTO_CGROUP,
                  .parent_tid = reinterpret_cast<uintptr_t>(id),
+                 .exit_signal = exit_signal,
                  .cgroup = static_cast<uint64_t>(cgroup.get())};
   return check(syscall(SYS_clone3, &how, sizeof how), step, "in " + plan.cgroup) == 0;
 }
@@ -152,7 +155,13 @@ void run(const Origin& origin, char** argv) {
   const auto plan =
       protocol::from_map<Plan>(protocol::decode(std::string_view(static_cast<char*>(shared), size).substr(sizeof *id)));
 
-  if (!split_off(plan, id)) return;
+  if (plan.access.makes_processes) prepare_to_keep();
+  if (!split_off(plan, id)) {
+    if (!plan.access.makes_processes) return;
+    close(origin.report);
+    keep(*id);
+  }
+  if (plan.access.makes_processes) leave_keeper();
   tie_to_daemon(origin.report);
   if (plan.confine) confine(plan, origin, *id);
   if (!plan.program.empty()) check(execv(plan.program.c_str(), argv), "cannot run", plan.program);

@@ -18,6 +18,8 @@ namespace fs = std::filesystem;
 
 /// The new root is put together over a folder that every host has and no program is taken from.
 constexpr const char* kNewRoot = "/sys";
+/// The same on every host, as scripts stumble over spaces and colons in a path.
+constexpr const char* kWorkFolder = "/sandpool-work";
 constexpr unsigned kPlain = MS_NOSUID | MS_NODEV | MS_NOEXEC;
 
 std::string place_for(const std::string& path) {
@@ -60,16 +62,35 @@ void mirror(const std::string& folder, const Plan& plan, std::optional<uid_t> ow
   }
 }
 
+void mount_work_folder(const std::string& real, const Plan& plan, std::optional<uid_t> owner) {
+  const std::string place = cat(kNewRoot, kWorkFolder);
+  if (owner) check(chown(real.c_str(), *owner, *owner), "cannot hand over", real);
+  check(mount(real.c_str(), place.c_str(), nullptr, MS_BIND, nullptr), "cannot mount", real);
+  mount_attr plain{.attr_set = MOUNT_ATTR_NOSUID | MOUNT_ATTR_NODEV};
+  if (!plan.access.runs_own_files) plain.attr_set |= MOUNT_ATTR_NOEXEC;
+  check(mount_setattr(AT_FDCWD, place.c_str(), 0, &plain, sizeof plain), "cannot restrict", real);
+}
+
+/// What scripts take for granted.
+void add_usual_places() {
+  make_folders(place_for("/sys"), 0755);
+  for (const auto& [name, target] : {std::pair("fd", ""), {"stdin", "/0"}, {"stdout", "/1"}, {"stderr", "/2"}})
+    check(symlink(cat("/proc/self/fd", target).c_str(), place_for(cat("/dev/", name)).c_str()), "cannot link", name);
+}
+
 }  // namespace
 
 void enter_own_root(const Plan& plan, std::optional<uid_t> owner) {
-  const std::string folder = fs::current_path();
+  const std::string real = fs::current_path();
+  if (plan.access.works_in_folder && real == "/") throw Failure(Code::internal, "it has no work folder");
+  const std::string folder = plan.access.works_in_folder ? kWorkFolder : real;
   const mode_t mask = umask(0);
   check(mount(nullptr, "/", nullptr, MS_REC | MS_PRIVATE, nullptr), "cannot part its mounts from the host's");
   mount_fresh("tmpfs", "", MS_NOSUID | MS_NOEXEC, "mode=0755,size=64k");
   for (const std::string& path : plan.access.executable) show(path);
   for (const std::string& path : plan.access.readable) show(path);
   for (const std::string& path : plan.access.devices) show_device(path, owner.has_value());
+  if (plan.access.makes_processes) add_usual_places();
   make_folders(kNewRoot + folder, 0755);
   make_folders(place_for("/proc"), 0755);
   mount_attr read_only{.attr_set = MOUNT_ATTR_RDONLY | MOUNT_ATTR_NOSUID};
@@ -77,7 +98,11 @@ void enter_own_root(const Plan& plan, std::optional<uid_t> owner) {
 
   // Files reach a VMM as descriptors, which it opens again by their names there.
   mount_fresh("proc", "/proc", kPlain | MS_RDONLY, "subset=pid");
-  if (folder != "/") mirror(folder, plan, owner);
+  if (plan.access.works_in_folder) {
+    mount_work_folder(real, plan, owner);
+  } else if (folder != "/") {
+    mirror(folder, plan, owner);
+  }
 
   check(chdir(kNewRoot), "cannot enter its root");
   check(syscall(SYS_pivot_root, ".", "."), "cannot change its root");
