@@ -4,6 +4,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <climits>
 
@@ -134,6 +135,8 @@ Value Client::call(std::string_view op, Map arguments, OnOutput on_output) {
 }
 
 Client::RequestId Client::submit(std::string_view op, Map arguments, OnOutput on_output) {
+  if (tenant_ && std::ranges::count(arguments, "tenant", &Map::value_type::first) == 0)
+    arguments.emplace_back("tenant", *tenant_);
   std::string frame;
   protocol::append_frame(frame, protocol::request_frame(++last_id_, op, std::move(arguments)));
   unsent_.append(frame);

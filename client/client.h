@@ -24,6 +24,8 @@ class Client {
 
   /// A call fails with `timeout` if the daemon says nothing for this long. By default it waits for ever.
   void set_timeout(Millis silence) { timeout_ = silence; }
+  /// Later requests are made for this tenant, unless they name their own.
+  void set_tenant(std::string tenant) { tenant_ = std::move(tenant); }
 
   protocol::Acquired acquire(protocol::Acquire terms = {});
   void release(const std::string& sandbox);
@@ -69,6 +71,7 @@ class Client {
   std::string path_;
   Fd socket_;
   std::optional<Millis> timeout_;
+  std::optional<std::string> tenant_;
   RequestId last_id_ = 0;
   ByteQueue unsent_;
   std::unique_ptr<char[]> buffer_;  // uninitialised, so that an idle client takes little memory

@@ -10,6 +10,7 @@
 
 #include "core/error.h"
 #include "core/fd.h"
+#include "core/paths.h"
 #include "core/units.h"
 
 namespace sandpool::audit {
@@ -17,6 +18,7 @@ namespace {
 
 constexpr Millis kWriteEvery{100};
 constexpr size_t kMostQueued = 16 * kMiB;
+constexpr std::string_view kRemedy = "; make its folder, or choose another audit_log";
 
 std::string line_for(std::string_view event, const std::string& fields) {
   return cat(R"({"version":1,"time_ms":)", wall_clock().count(), R"(,"event":")", event, "\"", fields, "}\n");
@@ -88,8 +90,15 @@ void start(const std::string& path) {
   try {
     writer = std::make_unique<Writer>(path);
   } catch (const Failure& failure) {
-    throw Failure(failure.error().code, cat(failure.what(), "; make its folder, or choose another audit_log"));
+    throw Failure(failure.error().code, cat(failure.what(), kRemedy));
   }
+}
+
+void require_writable(const std::string& path) {
+  if (access(path.c_str(), W_OK) == 0 || (errno == ENOENT && access(parent_path(path).c_str(), W_OK | X_OK) == 0))
+    return;
+  const Error error = errno_error(cat("cannot write ", path), errno);
+  throw Failure(error.code, cat(error.message, kRemedy));
 }
 
 void stop() { writer.reset(); }

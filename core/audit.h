@@ -8,6 +8,8 @@ namespace sandpool::audit {
 
 /// Throws Failure if the file cannot be written. Nothing is recorded before this.
 void start(const std::string& path);
+/// Throws as `start` would, but makes no file.
+void require_writable(const std::string& path);
 /// Writes what is queued.
 void stop();
 bool enabled();

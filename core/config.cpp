@@ -260,6 +260,8 @@ void read_quotas(Section& in, Config& out) {
     std::from_chars(key.data(), key.data() + slash, owner.uid);
     if (key != cat(owner.uid, owner.tenant.empty() ? "" : "/", owner.tenant))
       in.fail(key, R"(must name an owner by its uid, as in [quotas.1000] or [quotas."1000/tenant"])");
+    if (!owner.tenant.empty() && std::ranges::count(out.proxy_uids, owner.uid) == 0)
+      in.fail(key, cat("names a tenant, but uid ", owner.uid, " is not in proxy_uids; add it there"));
     Quota quota = out.quota_of(owner);
     in.section(key, [&](Section& one) {
       if (!owner.tenant.empty() && one.has("connections")) one.fail("connections", "belong to a uid; set it for that");

@@ -122,8 +122,11 @@ std::vector<Tally::Permit> Leases::permits(const Owner& owner, uint64_t count) {
 Lease& Leases::add(Lease lease) {
   if (!lease.permit) lease.permit = tally_.add(lease.owner);
   if (audit::enabled()) {
-    audit::record("lease_began", lease.owner,
-                  {{"sandbox", lease.id}, {"template", lease.settings->name}, {"isolation", lease.isolation}});
+    std::vector<log::Field> fields{
+        {"sandbox", lease.id}, {"template", lease.settings->name}, {"isolation", lease.isolation}};
+    if (!lease.parent.empty()) fields.emplace_back("checkpoint", lease.parent);
+    if (!lease.copy_of.empty()) fields.emplace_back("copy_of", lease.copy_of);
+    audit::record("lease_began", lease.owner, fields);
   }
   std::string id = lease.id;
   Lease& added = leases_.try_emplace(std::move(id), std::move(lease)).first->second;

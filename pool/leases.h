@@ -23,7 +23,8 @@ struct Lease {
   TimePoint began;
   TimePoint expires;
   std::string isolation;
-  std::string parent;  ///< The checkpoint that it last took or came from.
+  std::string parent;   ///< The checkpoint that it last took or came from.
+  std::string copy_of;  ///< The sandbox that it was forked from, for the audit log.
   Tally::Permit permit;
 
   // Its machine. It has none while it is on disk.

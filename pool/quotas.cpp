@@ -7,8 +7,9 @@ namespace sandpool::pool {
 
 void refuse_over_quota(std::string_view key, const std::string& held, const std::string& wanted,
                        const std::string& most) {
-  throw Failure(Code::quota_exceeded, cat("your quota of ", key, " is ", most, ", and you have ", held, " and ask for ",
-                                          wanted, " more; give some up, or have the operator raise quota.", key));
+  throw Failure(Code::quota_exceeded,
+                cat("your quota of ", key, " is ", most, ", and you have ", held, " and ask for ", wanted,
+                    " more; hold or ask for less, or have the operator raise quota.", key, " for you"));
 }
 
 void Tally::require_room(const Owner& owner, uint64_t count) const {

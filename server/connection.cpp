@@ -146,8 +146,9 @@ void Connection::admit(Result<protocol::Map> frame) {
     if (tenant && std::ranges::count(services_.config.proxy_uids, uid_) == 0) {
       throw Failure(Code::permission_denied, cat("uid ", uid_, " may not name a tenant; add it to proxy_uids"));
     }
-    if (tenant && tenant->size() > kLongestTenant)
-      throw Failure(Code::bad_request, cat("a tenant has at most ", kLongestTenant, " bytes"));
+    if (tenant && (tenant->empty() || tenant->size() > kLongestTenant))
+      throw Failure(Code::bad_request,
+                    cat("a tenant has 1 to ", kLongestTenant, " bytes; leave it out to act for none"));
     if (may_hold_input) queue_input(*request);
     if (after.is_nil()) return dispatch(*request);
     uint64_t earlier = 0;

@@ -156,6 +156,10 @@ void print_templates(const Config& config, const vmm::Choices& backends) {
                   backends[i].backend->isolation(), ")")
                   .c_str());
     if (const std::string caveat = backends[i].backend->caveat(); !caveat.empty()) std::puts(("  " + caveat).c_str());
+    std::vector<std::string> layers;
+    for (const auto& lack : backends[i].backend->missing_layers()) layers.push_back(lack.first);
+    if (!layers.empty())
+      std::puts(cat("  its jail lacks ", join(layers, ", "), "; `sandpool doctor` says why").c_str());
   }
 }
 
@@ -193,6 +197,7 @@ int run_daemon(int argc, char** argv) {
     return 0;
   }
   if (options.check) {
+    if (!config.audit_log.empty()) audit::require_writable(config.audit_log);
     print_templates(config, vmm::choose_backends(config));
     return 0;
   }

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 
+#include "core/audit.h"
 #include "core/log.h"
 #include "io/unix_socket.h"
 
@@ -19,6 +20,7 @@ constexpr Millis kTrimPoll{1000};
 constexpr uint64_t kWorthTrimming = 2 * kMiB;
 
 void turn_away(const Fd& socket, const Error& error) {
+  if (audit::enabled()) audit::record("refused", {io::peer_uid(socket.get())}, {{"outcome", code_name(error.code)}});
   std::string frame;
   protocol::append_frame(frame, protocol::error_frame({}, error));
   ::send(socket.get(), frame.data(), frame.size(), MSG_DONTWAIT | MSG_NOSIGNAL);

@@ -11,11 +11,18 @@ constexpr std::array<std::string_view, 3> kSubjects{"sandbox", "checkpoint", "te
 constexpr std::array<std::string_view, 4> kRoutine{"ping", "stats", "send", "credit"};
 constexpr size_t kLongestSubject = 128;
 
+/// Anything else may be a path or a command in the wrong field.
+std::string_view if_a_name(std::string_view text) {
+  const auto fits = [](unsigned char letter) {
+    return std::isalnum(letter) != 0 || letter == '_' || letter == '-' || letter == '.';
+  };
+  return text.size() <= kLongestSubject && std::ranges::all_of(text, fits) ? text : "?";
+}
+
 }  // namespace
 
 Trail::Trail(uint64_t connection, const std::string& op, const protocol::Map& arguments)
-    : routine_(std::ranges::count(kRoutine, op) > 0),
-      fields_{{"connection", connection}, {"op", op.substr(0, kLongestSubject)}} {
+    : routine_(std::ranges::count(kRoutine, op) > 0), fields_{{"connection", connection}, {"op", if_a_name(op)}} {
   note(arguments);
 }
 
@@ -24,7 +31,7 @@ void Trail::note(const protocol::Map& map) {
     const auto* const subject = std::ranges::find(kSubjects, name);
     if (subject == kSubjects.end() || !(value.get_if<std::string>() || value.get_if<protocol::Bytes>())) continue;
     std::erase_if(fields_, [&](const log::Field& field) { return field.key == *subject; });
-    fields_.emplace_back(*subject, std::string_view(value.text()).substr(0, kLongestSubject));
+    fields_.emplace_back(*subject, if_a_name(value.text()));
   }
 }
 

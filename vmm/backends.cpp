@@ -70,20 +70,39 @@ void require_isolation(const Config& config, const TemplateConfig& settings, con
 }
 
 void require_layers(const Config& config, const Backend& backend) {
+  std::vector<std::string> unmet;
   for (const auto& [layer, why] : backend.missing_layers()) {
-    if (std::ranges::count(config.require_layers, layer) > 0) {
-      throw Failure(Code::unsupported,
-                    cat("require_layers lists ", layer, ", which ", backend.name(), " would lack here: ", why));
-    }
+    if (std::ranges::count(config.require_layers, layer) > 0)
+      unmet.push_back(cat(layer, ", which ", backend.name(), " would lack here: ", why));
   }
+  if (!unmet.empty()) throw Failure(Code::unsupported, "require_layers lists " + join(unmet, ". It lists "));
 }
 
-Finding examine_jail(const Config& config, std::string_view layer) {
-  const jail::Lacks& lacks = jail::Jail::of(config).lacks();
-  const auto lack = lacks.find(layer);
-  if (lack == lacks.end()) return {cat("jail.", layer), "ok", "in use"};
-  return {cat("jail.", layer), std::ranges::count(config.require_layers, layer) > 0 ? "problem" : "warning",
-          lack->second};
+/// The host's own lacks stand in if a template cannot run at all.
+std::vector<jail::Lacks> lacks_of_templates(Config config) {
+  config.require_layers = config.require_isolation = {};
+  std::vector<jail::Lacks> lacks;
+  try {
+    for (const Choice& choice : choose_backends(config)) lacks.push_back(choice.backend->missing_layers());
+  } catch (const Failure&) {
+    lacks.assign(config.templates.size(), jail::Jail::of(config).lacks());
+  }
+  return lacks;
+}
+
+Finding examine_jail(const Config& config, const std::vector<jail::Lacks>& of_templates, std::string_view layer) {
+  std::vector<std::string> without;
+  std::string why;
+  for (size_t i = 0; i < of_templates.size(); ++i) {
+    const auto lack = of_templates[i].find(layer);
+    if (lack == of_templates[i].end()) continue;
+    without.push_back(config.templates[i].name);
+    why = lack->second;
+  }
+  if (without.empty()) return {cat("jail.", layer), "ok", "in use"};
+  const char* const unless_required = jail::Jail::of(config).lacks().contains(layer) ? "warning" : "unused";
+  return {cat("jail.", layer), std::ranges::count(config.require_layers, layer) > 0 ? "problem" : unless_required,
+          without.size() == of_templates.size() ? why : cat("not for ", join(without, ", "), ": ", why)};
 }
 
 Finding examine(const Config& config, const Kind& kind, bool needed) {
@@ -177,7 +196,8 @@ std::vector<Finding> survey(const Config& config) {
     const auto needs_it = [&](const TemplateConfig& settings) { return name_for(config, settings) == kind.name; };
     findings.push_back(examine(config, kind, std::ranges::any_of(config.templates, needs_it)));
   }
-  for (const std::string_view layer : layer_names()) findings.push_back(examine_jail(config, layer));
+  const std::vector<jail::Lacks> lacks = lacks_of_templates(config);
+  for (const std::string_view layer : layer_names()) findings.push_back(examine_jail(config, lacks, layer));
   findings.push_back(std::move(choice));
   return findings;
 }

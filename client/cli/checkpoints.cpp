@@ -21,7 +21,7 @@ int show_checkpoint(const CheckpointInfo& info, const Options& options) {
 }
 
 int call_quietly(const Options& options, std::string_view op, Map arguments) {
-  const Value result = Client(socket_path(options)).call(op, std::move(arguments));
+  const Value result = connect(options).call(op, std::move(arguments));
   if (options.json) print_json(result);
   return 0;
 }
@@ -88,14 +88,13 @@ uint64_t export_to_file(Client& client, const std::string& checkpoint, const std
 }  // namespace
 
 int checkpoint(const Options& options) {
-  return show_checkpoint(Client(socket_path(options)).checkpoint(options.sandbox, {options.name, labels(options)}),
-                         options);
+  return show_checkpoint(connect(options).checkpoint(options.sandbox, {options.name, labels(options)}), options);
 }
 
 int list_checkpoints(const Options& options) {
   protocol::ListCheckpoints filter{labels(options)};
   if (!options.sandbox.empty()) filter.sandbox = options.sandbox;
-  const std::vector<CheckpointInfo> all = Client(socket_path(options)).checkpoints(filter);
+  const std::vector<CheckpointInfo> all = connect(options).checkpoints(filter);
   if (options.json) {
     print_json(Map{{"checkpoints", protocol::to_value(all)}});
     return 0;
@@ -125,7 +124,7 @@ int restore(const Options& options) {
 
 int fork_sandbox(const Options& options) {
   const protocol::Fork request{options.count.value_or(1), duration(options.wait, "--wait")};
-  const Value result = Client(socket_path(options)).call("fork", in_sandbox(options.sandbox, request));
+  const Value result = connect(options).call("fork", in_sandbox(options.sandbox, request));
   if (options.json) print_json(result);
   for (const Value& copy : result["sandboxes"].items()) {
     if (!options.json) print_line(copy.text());
@@ -134,7 +133,7 @@ int fork_sandbox(const Options& options) {
 }
 
 int pause_sandbox(const Options& options) {
-  const Value result = Client(socket_path(options)).call("pause", {{"sandbox", options.sandbox}});
+  const Value result = connect(options).call("pause", {{"sandbox", options.sandbox}});
   if (options.json) {
     print_json(result);
   } else if (!result["saved"].flag()) {
@@ -151,7 +150,7 @@ int export_checkpoint(const Options& options) {
   const bool to_stdout = options.destination == "-";
   if (to_stdout && (options.json || isatty(STDOUT_FILENO) != 0))
     throw Failure(Code::bad_request, "an export is binary; name a file, or redirect stdout and leave out --json");
-  Client client(socket_path(options));
+  Client client = connect(options);
   const std::string& checkpoint = options.checkpoint.value();
   const uint64_t size = to_stdout ? client.export_checkpoint(checkpoint, STDOUT_FILENO)
                                   : export_to_file(client, checkpoint, options.destination);
@@ -161,7 +160,7 @@ int export_checkpoint(const Options& options) {
 
 int import_checkpoint(const Options& options) {
   const Fd file = options.source == "-" ? Fd() : open_file(options.source, O_RDONLY);
-  Client client(socket_path(options));
+  Client client = connect(options);
   protocol::CheckpointInfo info;
   try {
     info = client.import_checkpoint(file ? file.get() : STDIN_FILENO, {options.name, labels(options)});

@@ -112,23 +112,29 @@ std::string socket_path(const Options& options) {
   return environment("SANDPOOL_SOCKET").empty() ? load_config(options.config).socket : default_socket();
 }
 
+Client connect(const Options& options) {
+  Client client(socket_path(options));
+  if (options.tenant) client.set_tenant(*options.tenant);
+  return client;
+}
+
 int run(const Options& options) {
   Map arguments = protocol::to_map(protocol::Run{lease_terms(options), command(options)});
-  Client client(socket_path(options));
+  Client client = connect(options);
   mention_build(client, options);
   return await_command(client, "run", std::move(arguments), options);
 }
 
 int exec(const Options& options) {
   Map arguments = in_sandbox(options.sandbox, command(options));
-  Client client(socket_path(options));
+  Client client = connect(options);
   return await_command(client, "exec", std::move(arguments), options);
 }
 
 int acquire(const Options& options) {
   protocol::Acquire terms{lease_terms(options), {options.user, options.cwd}, variables(options)};
   terms.detached = true;
-  Client client(socket_path(options));
+  Client client = connect(options);
   mention_build(client, options);
   const Value result = client.call("acquire", protocol::to_map(std::move(terms)));
   try {
@@ -142,7 +148,7 @@ int acquire(const Options& options) {
 }
 
 int for_each_target(const Options& options, std::string_view op, const std::string& field, const std::string& done) {
-  Client client(socket_path(options));
+  Client client = connect(options);
   protocol::Array succeeded;
   protocol::Array failed;
   for (const std::string& target : options.targets) {
@@ -161,7 +167,7 @@ int for_each_target(const Options& options, std::string_view op, const std::stri
 int release(const Options& options) { return for_each_target(options, "release", "sandbox", "released"); }
 
 int list(const Options& options) {
-  const Value result = Client(socket_path(options)).call("list", protocol::to_map(protocol::List{labels(options)}));
+  const Value result = connect(options).call("list", protocol::to_map(protocol::List{labels(options)}));
   std::vector<std::vector<std::string>> rows{
       {"SANDBOX", "TEMPLATE", "ISOLATION", "STATE", "AGE", "TTL", "CPU", "CPU TIME", "MEMORY", "DETACHED", "LABELS"}};
   for (const Value& one : result["sandboxes"].items()) {

@@ -10,6 +10,7 @@ inline constexpr int kFailureExit = 125;
 
 struct Options {
   std::string socket;
+  std::optional<std::string> tenant;
   bool json = false;
 
   std::optional<std::string> template_name;
@@ -48,6 +49,7 @@ std::optional<Millis> duration(const std::optional<std::string>& text, std::stri
 
 /// --socket, SANDPOOL_SOCKET, the default configuration file's `socket`, or the default path.
 std::string socket_path(const Options& options);
+Client connect(const Options& options);
 
 protocol::StringMap labels(const Options& options);
 std::string show_labels(const protocol::StringMap& labels);

@@ -32,7 +32,7 @@ std::optional<std::pair<std::string, std::string>> guest_place(const std::string
 class Copier {
  public:
   Copier(const Options& options, std::string sandbox)
-      : client_(socket_path(options)), sandbox_(std::move(sandbox)), user_(options.user) {}
+      : client_(connect(options)), sandbox_(std::move(sandbox)), user_(options.user) {}
 
   void copy_in(const std::string& source, std::string target) {
     if (source == "-") return count(client_.upload(sandbox_, {at(target)}, STDIN_FILENO));
@@ -121,7 +121,10 @@ class Copier {
       if (mkdirat(folder.get(), name.c_str(), mode | S_IRWXU) < 0 && errno != EEXIST)
         check(-1, "cannot make the folder", quote(name));
       const int inner = openat(folder.get(), name.c_str(), O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
-      return get_entries(source, Fd(check(inner, "cannot copy a folder onto", quote(name))), depth);
+      return get_entries(
+          source,
+          Fd(check(inner, cat("cannot copy the folder ", quote(source), " onto the file or link"), quote(name))),
+          depth);
     }
     if (info.type != "file" && info.type != "symlink") return skip(source);
     const std::string temporary = ".sandpool-" + hex(random_bytes(8));

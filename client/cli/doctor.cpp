@@ -7,6 +7,7 @@
 
 #include "client/cli/commands.h"
 #include "client/cli/output.h"
+#include "core/audit.h"
 #include "core/config.h"
 #include "core/text.h"
 #include "io/child.h"
@@ -147,6 +148,12 @@ int doctor(const Options& options) {
   examine("agent", check_agent);
   examine("cache", [&] { return check_folder(config.cache_dir, "cache_dir"); });
   examine("state", [&] { return check_folder(config.state_dir, "state_dir"); });
+  if (!config.audit_log.empty()) {
+    examine("audit_log", [&] {
+      audit::require_writable(config.audit_log);
+      return ok(config.audit_log);
+    });
+  }
   examine("daemon", [&] { return check_daemon(options.socket.empty() ? config.socket : options.socket); });
 
   bool healthy = true;

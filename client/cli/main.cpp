@@ -92,7 +92,7 @@ class Parser {
   void parse(std::vector<std::string> words) {
     auto name = words.begin();
     while (name != words.end() && name->starts_with('-'))
-      name += *name == "--socket" && name + 1 != words.end() ? 2 : 1;
+      name += (*name == "--socket" || *name == "--tenant") && name + 1 != words.end() ? 2 : 1;
     std::vector<std::string_view> names;
     for (const CLI::App* command : app_.get_subcommands(nullptr)) names.emplace_back(command->get_name());
     if (name != words.end() && std::ranges::count(names, *name) == 0) {
@@ -200,6 +200,8 @@ class Parser {
         .add_option("--socket", options_.socket,
                     "The daemon's socket (default: $SANDPOOL_SOCKET, or where sandpoold listens by default)")
         ->type_name("PATH");
+    command.add_option("--tenant", options_.tenant, "Act for this tenant; your uid must be in the daemon's proxy_uids")
+        ->type_name("NAME");
     command.add_flag_callback(
         "--json", [this] { options_.json = true; }, "Print the result, or the error, as one line of JSON");
   }

@@ -50,6 +50,14 @@ class Exposition {
     const auto* lacks = stats_["missing_layers"].get_if<protocol::Map>();
     for (const std::string_view layer : lacks != nullptr ? layer_names() : std::vector<std::string_view>())
       sample("jail_layer", cat("layer=\"", layer, "\""), stats_["missing_layers"][layer].is_nil() ? "1" : "0");
+    declare("template_jail_layer", "gauge", "Whether this template's sandboxes have this layer.");
+    for (const Value& pool : stats_["pools"].items()) {
+      if (pool["missing_layers"].is_nil()) continue;
+      for (const std::string_view layer : layer_names()) {
+        const bool lacked = std::ranges::count(pool["missing_layers"].items(), Value(std::string(layer))) > 0;
+        sample("template_jail_layer", cat(label(pool), ",layer=\"", layer, "\""), lacked ? "0" : "1");
+      }
+    }
   }
 
   void latency(std::string_view what, std::string_view help) {

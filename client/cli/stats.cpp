@@ -55,6 +55,14 @@ void print_stats(const Value& stats) {
   }
   for (const std::string& lack : missing_layers(stats)) notes.push_back(lack);
   for (const Value& pool : stats["pools"].items()) {
+    if (pool["missing_layers"].is_nil()) continue;
+    std::vector<std::string> own;
+    for (const Value& layer : pool["missing_layers"].items()) {
+      if (stats["missing_layers"][layer.text()].is_nil()) own.push_back(layer.text());
+    }
+    if (!own.empty()) notes.push_back(cat(pool["template"].text(), ": its back end has no layer ", join(own, " or ")));
+  }
+  for (const Value& pool : stats["pools"].items()) {
     const std::string& name = pool["template"].text();
     const auto number = [&](const char* field) { return pool[field].number(); };
     counts.push_back({name, pool["state"].text(), cat(number("warm"), "/", number("warm_target"))});
@@ -171,7 +179,7 @@ int stats(const Options& options) {
   const Millis interval = duration(options.interval, "--interval").value_or(Millis(1000));
   if (interval < kShortestInterval)
     throw Failure(Code::bad_request, "--interval is at least " + format_duration(kShortestInterval));
-  Client client(socket_path(options));
+  Client client = connect(options);
   client.set_timeout(kPatience);
   if (options.watch) {
     watch(client, options, interval);

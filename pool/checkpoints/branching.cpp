@@ -74,6 +74,7 @@ io::Future<protocol::Forked> Branching::fork(Owner owner, protocol::InSandbox<pr
   const Capturer::Captured captured = co_await state_of(leases.find(owner, id));
   entry.manifest = captured.manifest;
   turn = {};
+  co_await means_.shelf.claim(owner, entry.manifest);
 
   std::vector<std::pair<WaiterId, io::Future<Pool::Grant>>> asked;
   for (uint64_t i = 0; i < request.count; ++i) {
@@ -115,6 +116,7 @@ io::Future<protocol::Forked> Branching::fork(Owner owner, protocol::InSandbox<pr
                .began = Clock::now(),
                .expires = original.expires,
                .parent = parent,
+               .copy_of = id,
                .permit = permits.at(forked.sandboxes.size())};
     copy.terms.idempotency_key.reset();
     leases.attach(copy, std::move(grant));

@@ -84,11 +84,10 @@ void Shelf::require_room(const Owner& owner, std::string_view kind, const std::s
                                     "s; delete some, or raise checkpoints.", is_template ? "templates" : "max"));
 }
 
-// A sandbox is saved regardless, as it might otherwise be lost. The quota of sandboxes bounds those.
-void Shelf::require_storage(const store::Record& record, const store::Manifest& manifest) {
-  const std::optional<uint64_t> most = config_.quota_of(record.owner).storage;
-  if (!most || record.kind == store::kSandbox) return;
-  const auto [now, then] = store_.usage_of(record.owner, manifest);
+void Shelf::require_storage(const Owner& owner, const store::Manifest& manifest) {
+  const std::optional<uint64_t> most = config_.quota_of(owner).storage;
+  if (!most) return;
+  const auto [now, then] = store_.usage_of(owner, manifest);
   if (then > *most && then > now)
     refuse_over_quota("storage", format_size(now), format_size(then - now), format_size(*most));
 }
@@ -117,7 +116,8 @@ io::Future<store::Record> Shelf::put(store::Record record, store::Pin manifest) 
   unlisted.record.context = {};
   try {
     co_await io::on_worker(writer_, [&] {
-      require_storage(record, *manifest);
+      // A sandbox is saved regardless, as it might otherwise be lost. The quota of sandboxes bounds those.
+      if (record.kind != store::kSandbox) require_storage(record.owner, *manifest);
       store_.put(record, manifest);
     });
   } catch (const Failure&) {
@@ -128,6 +128,16 @@ io::Future<store::Record> Shelf::put(store::Record record, store::Pin manifest) 
   if (kept == records_.end()) throw Failure(Code::not_found, record.title() + " was deleted meanwhile");
   kept->second.listed = true;
   co_return kept->second.record;
+}
+
+io::Future<> Shelf::claim(Owner owner, store::Pin manifest) {
+  if (!config_.quota_of(owner).storage) co_return kOk;
+  const auto busy = keep_open();
+  co_await io::on_worker(writer_, [&] {
+    require_storage(owner, *manifest);
+    store_.claim(owner, manifest);
+  });
+  co_return kOk;
 }
 
 io::Future<> Shelf::update(store::Record record) {

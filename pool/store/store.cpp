@@ -69,7 +69,20 @@ Entry Store::open(const std::string& id) {
   const std::lock_guard lock(mutex_);
   auto [record, manifest] = catalogue_.get(id);
   std::string stamp = blobs_.stamp(manifest);
-  return {std::move(record), pin(std::move(manifest)), std::move(stamp)};
+  const Pin pinned = pin(std::move(manifest));
+  claim_locked(record.owner, pinned);
+  return {std::move(record), pinned, std::move(stamp)};
+}
+
+void Store::claim(const Owner& owner, const Pin& manifest) {
+  const std::lock_guard lock(mutex_);
+  claim_locked(owner, manifest);
+}
+
+void Store::claim_locked(const Owner& owner, const Pin& manifest) {
+  for (Pinned& pinned : pins_) {
+    if (pinned.id == manifest->id) pinned.owners.insert(owner);
+  }
 }
 
 void Store::put(const Record& record, const Pin& manifest) {
@@ -79,6 +92,7 @@ void Store::put(const Record& record, const Pin& manifest) {
   for (std::string& blob : catalogue_.blobs_of(record.id)) doubtful_.insert(std::move(blob));
   catalogue_.reserve_space();
   catalogue_.put(record, *manifest, uses_in(*manifest));
+  claim_locked(record.owner, manifest);
   catalogue_bytes_ = catalogue_.size();
 }
 
@@ -91,6 +105,10 @@ std::pair<uint64_t, uint64_t> Store::usage_of(const Owner& owner, const Manifest
   };
   const std::lock_guard lock(mutex_);
   for (const std::string& blob : catalogue_.blobs_of(owner)) count(blob);
+  for (const Pinned& pinned : pins_) {
+    if (pinned.manifest.expired() || !pinned.owners.contains(owner)) continue;
+    for (const auto& use : pinned.uses) count(use.first);
+  }
   const uint64_t before = bytes;
   for (const auto& use : uses_in(more)) count(use.first);
   return {before, bytes};

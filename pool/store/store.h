@@ -53,8 +53,10 @@ class Store {
   Usage usage() const {
     return {blobs_.bytes(Blobs::Source::checkpoint) + catalogue_bytes_, blobs_.bytes(Blobs::Source::base)};
   }
-  /// What an owner's entries take of that, and what they would with `more`. A blob that they share counts once.
+  /// What an owner's entries and pins take of that, and what they would with `more`. A shared blob counts once.
   std::pair<uint64_t, uint64_t> usage_of(const Owner& owner, const Manifest& more);
+  /// The pin counts as the owner's for as long as anything holds it. `open` and `put` do this for an entry's owner.
+  void claim(const Owner& owner, const Pin& manifest);
   bool may_have_garbage() const { return pin_count_ > 0; }
 
  private:
@@ -64,9 +66,11 @@ class Store {
     std::weak_ptr<const Manifest> manifest;
     std::string id;
     Uses uses;
+    std::set<Owner> owners;
   };
 
   Pin pin(Manifest manifest);
+  void claim_locked(const Owner& owner, const Pin& manifest);
   void collect_locked();
   Pin copy_in(const Seed& seed, const std::string& id);
 

@@ -121,6 +121,23 @@ TEST_CASE("a step of the jail that fails stops the launch") {
   CHECK(rig.output_in(rig.client().wait(waiting)["sandbox"].text(), "echo jailed") == "jailed\n");
 }
 
+TEST_CASE("a check refuses settings that would open the jail or lose the audit log") {
+  require_backend();
+  const TempFolder folder;
+  make_folders(folder / "state/inner", 0700);
+  make_folders(folder / "state-of-another", 0700);
+  const auto check_of = [&](const std::string& settings) {
+    write_text(folder / "config", settings);
+    io::run_tool({{program_path("sandpoold"), "--check", "--config", folder / "config", "--state-dir", folder / "state",
+                   "--backend", backend_under_test()},
+                  io::inherited_environment()});
+  };
+  for (const char* name : {"", "state", "state/inner", "state-of-another/.."})
+    CHECK_THAT(refusal([&] { check_of(cat("jail.readable = ['", folder / name, "']")); }), Contains("move state_dir"));
+  CHECK_NOTHROW(check_of(cat("jail.readable = ['", folder / "state-of-another", "']\naudit_log = 'audit'")));
+  CHECK_THAT(refusal([&] { check_of("audit_log = 'missing/audit'"); }), Contains("another audit_log"));
+}
+
 TEST_CASE("a layer that the jail lacks is named and can be insisted on") {
   Rig rig("jail.enabled = false\ntemplates.default.warm = 0");
   const Value stats = rig.client().call("stats");
@@ -137,7 +154,7 @@ TEST_CASE("a layer that the jail lacks is named and can be insisted on") {
       said,
       Contains("the jail lacks cpu, io, landlock, memory, namespaces, pids, seccomp, uid: jail.enabled is false") &&
           Contains("sandpool_jail_layer{layer=\"uid\"} 0") && Contains("require_layers lists memory") &&
-          Catch::EndsWith("\n1\n"));
+          Contains(R"(sandpool_template_jail_layer{template="default",layer="uid"} 0)") && Catch::EndsWith("\n1\n"));
   CHECK(std::regex_search(said, std::regex("jail.memory +problem +jail.enabled is false\njail.pids +warning")));
 }
 

@@ -61,6 +61,34 @@ TEST_CASE("each owner has its own quota in the store") {
   CHECK(rig.client().call("exec", write)["exit_code"].number() == 0);
 }
 
+TEST_CASE("what only a running sandbox needs of the store counts towards its owner's quota") {
+  Rig rig("templates.default.warm = 0\nquota.storage = '38M'");
+  rig.output("head -c 20M /dev/urandom >/dev/shm/noise");
+  const auto fork_refusal = [&] { return refusal([&] { rig.client().fork(rig.box()); }); };
+  const std::string copy = rig.client().fork(rig.box()).at(0);
+  CHECK_THAT(fork_refusal(), Contains("quota.storage"));
+  rig.client().release(copy);
+  REQUIRE(eventually([&] { return rig.stored("bytes") < 10 * kMiB; }));
+
+  rig.client().checkpoint(rig.box(), {"gone"});
+  protocol::Acquire terms;
+  terms.checkpoint = "gone";
+  rig.client().acquire(terms);
+  rig.client().call("delete_checkpoint", {{"checkpoint", "gone"}});
+  CHECK_THAT(fork_refusal(), Contains("quota.storage"));
+}
+
+TEST_CASE("the CLI acts for a tenant") {
+  Rig rig(proxy_config("templates.default.warm = 0"));
+  const std::string said = io::run_tool({{"/bin/sh", "-c", R"(export SANDPOOL_SOCKET="$1"
+      box=$("$0" --tenant acme acquire)
+      "$0" ls | grep -c "$box"; "$0" ls --tenant acme | grep -c "$box"
+      echo sent | "$0" cp --tenant acme - "$box:/file"; "$0" exec --tenant acme -n "$box" cat /file
+      "$0" ls --tenant ''; "$0" release --tenant acme "$box")",
+                                          program_path("sandpool"), rig.daemon().socket()}});
+  CHECK_THAT(said, Catch::StartsWith("0\n1\nsent\n") && Contains("a tenant has 1 to 256 bytes"));
+}
+
 TEST_CASE("a uid has its own quota of connections") {
   Rig rig("quota.connections = 8\ntemplates.default.warm = 0");
   const auto alone = [&] { return rig.client().call("stats")["connections"].number() == 1; };
@@ -97,6 +125,7 @@ TEST_CASE("the audit log says who did what and holds no payload") {
   rig.client().call("write_file", as_tenant("a\n\"b", {{"sandbox", box}, {"path", "/secret-4"}, {"data", "secret-5"}}));
   REQUIRE(eventually([&] { return read_text(folder / "audit").find("write_file") != std::string::npos; }));
   REQUIRE(rename((folder / "audit").c_str(), (folder / "old").c_str()) == 0);
+  error_of([&] { rig.client().call("release", {{"sandbox", "/secret-6"}}); });
   error_of([&] { rig.client().call("read_file", {{"sandbox", box}, {"path", "/secret-4"}}); });
   REQUIRE(rig.daemon().stop(SIGTERM) == 0);
 

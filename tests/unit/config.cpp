@@ -49,7 +49,8 @@ TEST_CASE("a configuration error names the file and line and key") {
       {"jail.first_uid = 1000", ":1: jail.first_uid: must be a whole number from 65536"},
       {"jail.readable = ['/usr/..']", ":1: jail.readable: '/usr/..' must be"},
       {"[quotas.alice]", ":1: quotas.alice: must name an owner by its uid"},
-      {"quotas.'7/a'.connections = 1", "belong to a uid"},
+      {"proxy_uids = [7]\nquotas.'7/a'.connections = 1", "belong to a uid"},
+      {"quotas.'7/a'.sandboxes = 1", "uid 7 is not in proxy_uids"},
       {"firecracker.binary = ''", ":1: firecracker.binary: is empty"},
       {"backend = 'qmeu'", ":1: backend: unknown value 'qmeu'; did you mean 'qemu'?"},
       {"version = 2", ":1: version: this sandpool reads version 1"},
@@ -63,6 +64,7 @@ TEST_CASE("a configuration error names the file and line and key") {
 TEST_CASE("a tenant's quota refines its uid's and that everybody's") {
   const Config config = parse_config(
       "quota = {sandboxes = 1, checkpoints = 2, templates = 3}\n"
+      "proxy_uids = [7, 70]\n"
       "quotas = {'7/a/b' = {sandboxes = 100}, 7 = {checkpoints = 20}, '70/a' = {templates = 0}}",
       "file");
   const auto limits = [&](const Owner& owner) {

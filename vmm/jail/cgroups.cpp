@@ -40,13 +40,18 @@ std::vector<pid_t> members_of(const std::string& cgroup) {
   return members;
 }
 
+std::string_view remedy_for(const Controller& controller) {
+  return controller.unified ? kDelegate : "run the daemon as root, or in a cgroup that root has given to its user";
+}
+
 bool is_top(const Controller& controller) { return access((controller.folder + "/cgroup.type").c_str(), F_OK) != 0; }
 
 // Below the top, version 2 gives controllers to a cgroup's children only while it has no process itself. The parent
 // process does not count, as that is `sandpool doctor` when the question is only asked.
 std::string problem_with(std::string_view name, const Controller& controller) {
   const std::string& folder = controller.folder;
-  if (access(folder.c_str(), W_OK) != 0) return cat("this user cannot make cgroups in ", folder, "; ", kDelegate);
+  if (access(folder.c_str(), W_OK) != 0)
+    return cat("this user cannot make cgroups in ", folder, "; ", remedy_for(controller));
   if (!controller.unified) return {};
   if (!lists(io::text_or_nothing(folder + "/cgroup.controllers"), ' ', name))
     return cat(folder, " is not given this controller; ", kDelegate);
@@ -131,7 +136,7 @@ void claim_controllers(Controllers& controllers, Lacks& lacks) {
       sweep(controller.folder, deadline);
       const Cgroup trial({{name, controller}}, {.memory = kGiB, .tasks = 1});
     } catch (const Failure& failure) {
-      lacks.emplace(name, cat(failure.what(), "; ", kDelegate));
+      lacks.emplace(name, cat(failure.what(), "; ", remedy_for(controller)));
       controllers.erase(name);
     }
   }

@@ -5,6 +5,8 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <filesystem>
+
 #include "core/text.h"
 #include "protocol/codec.h"
 #include "vmm/storage.h"
@@ -74,6 +76,14 @@ bool can_keep_other_uids() {
   return geteuid() == 0 && syscall(SYS_capget, &header, sets.data()) == 0 && (sets[0].effective & needed) == needed;
 }
 
+void require_apart(const std::string& readable, const std::string& state_dir) {
+  const auto folder = [](const std::string& path) { return (std::filesystem::weakly_canonical(path) / "").string(); };
+  if (!folder(readable).starts_with(folder(state_dir)) && !folder(state_dir).starts_with(folder(readable))) return;
+  throw Failure(Code::bad_request,
+                cat("jail.readable lists ", quote(readable), ", which would show each VMM the files in ",
+                    quote(state_dir), "; list only what the VMM needs, or move state_dir"));
+}
+
 }  // namespace
 
 std::string Rules::filter(uint64_t largest_file) const {
@@ -88,6 +98,7 @@ Jail::Jail(const Config& config) : config_(config.jail), disk_(disk_under(config
     for (const std::string_view layer : layer_names()) lacks_.emplace(layer, "jail.enabled is false");
     return;
   }
+  for (const std::string& path : config_.readable) require_apart(path, config.state_dir);
   try_layers();
   controllers_ = usable_controllers(lacks_);
   if (disk_.empty()) give_up("io", "the state folder is not on a block device of its own; put it on ext4 or XFS");
