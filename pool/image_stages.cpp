@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <filesystem>
@@ -29,6 +30,16 @@ std::vector<std::string> proxy_variables() {
     if (const std::string value = environment(name); !value.empty()) variables.push_back(cat(name, "=", value));
   }
   return variables;
+}
+
+/// A jail leaves root only a fake chroot. With nothing else round that, a program that slipped out of it would change
+/// the host, so a real chroot and no jail is the safer of the two.
+const vmm::jail::Jail& jail_for(const Policy& policy, const vmm::jail::Jail& jail) {
+  const bool open = geteuid() == 0 && jail.lacks().contains("namespaces") && jail.lacks().contains("landlock");
+  if (!open || !policy.access().runs_own_files) return jail;
+  Config none;
+  none.jail.enabled = false;
+  return vmm::jail::Jail::of(none);
 }
 
 void require_kind(const std::string& path, std::filesystem::file_type kind) {
@@ -106,7 +117,7 @@ void build_image(const vmm::jail::Jail& jail, std::string_view script, const std
                       .fds = {input.get(), -1, -1, text.get()}};
     launch.argv.insert(launch.argv.end(), packages.begin(), packages.end());
     try {
-      jail.run_tool(launch, policy, bounds, {kLongestStage, &control.cancelled, show});
+      jail_for(policy, jail).run_tool(launch, policy, bounds, {kLongestStage, &control.cancelled, show});
     } catch (const Failure& failure) {
       throw Failure(failure.error().code, cat("build-debian-image ", stage, ": ", failure.what()));
     }

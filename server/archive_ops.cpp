@@ -21,9 +21,11 @@ constexpr size_t kMostUnwritten = 1 * kMiB;
 class ArchiveTransfer : public Operation {
  public:
   ArchiveTransfer(Request& request, Services& services) : request_(request), stall_(services.loop) {
-    if (services.archives == Services::kMostArchives)
-      throw Failure(Code::overloaded,
-                    cat(services.archives, " exports and imports are under way; wait for one to end"));
+    const size_t own = services.archives.count(request.owner());
+    const bool full = services.archives.size() == Services::kMostArchives;
+    if (full || own == Services::kMostArchives / 2)
+      throw Failure(Code::overloaded, cat(full ? services.archives.size() : own,
+                                          " exports and imports are under way; wait for one to end"));
   }
 
   void cancel() override { request_.fail({Code::cancelled, "the request was cancelled"}); }
@@ -40,9 +42,9 @@ class ArchiveTransfer : public Operation {
     auto [ours, theirs] = io::socket_pair();
     socket_ = ours.get();
     stream_.emplace(services.loop, std::move(ours), std::move(events));
-    ++services.archives;
-    return {new Fd(std::move(theirs)), [&services](const Fd* end) {
-              --services.archives;
+    const auto place = services.archives.insert(request_.owner());
+    return {new Fd(std::move(theirs)), [&services, place](const Fd* end) {
+              services.archives.erase(place);
               delete end;
             }};
   }

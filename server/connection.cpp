@@ -133,7 +133,10 @@ void Connection::admit(Result<protocol::Map> frame) {
     const auto tenant = take_field<std::string>(fields, "tenant");
 
     const size_t cost = protocol::footprint(fields);
-    request = std::make_shared<Request>(*this, *id, *op, Owner{uid_, tenant.value_or("")}, std::move(fields), cost);
+    const bool is_proxy = tenant && std::ranges::count(services_.config.proxy_uids, uid_) > 0;
+    // A tenant that is about to be refused must not reach the audit log.
+    Owner owner{uid_, is_proxy && tenant->size() <= kLongestTenant ? *tenant : ""};
+    request = std::make_shared<Request>(*this, *id, *op, std::move(owner), std::move(fields), cost);
     requests_.emplace(*id, Open{request});
     if (is_new_work(*op) && services_.draining)
       throw Failure(Code::shutting_down,
@@ -143,7 +146,7 @@ void Connection::admit(Result<protocol::Map> frame) {
                     cat("this connection has ", kMaxOpenRequests, " requests open or ", format_size(kMaxHeldInput),
                         " of their input, and none is ending; cancel some, or send fewer at once"));
     }
-    if (tenant && std::ranges::count(services_.config.proxy_uids, uid_) == 0) {
+    if (tenant && !is_proxy) {
       throw Failure(Code::permission_denied, cat("uid ", uid_, " may not name a tenant; add it to proxy_uids"));
     }
     if (tenant && (tenant->empty() || tenant->size() > kLongestTenant))

@@ -18,10 +18,10 @@ struct Services {
   pool::Branching& branching;
   pool::Parking& parking;
   pool::Promotions& promotions;
-  /// A thread for each export or import.
-  static constexpr size_t kMostArchives = 4;
+  /// A thread for each export or import. One owner may have half of them.
+  static constexpr size_t kMostArchives = 8;
   io::Workers& archivers;
-  size_t archives = 0;
+  std::multiset<Owner> archives;
   TimePoint began = Clock::now();
   size_t connections = 0;
   bool draining = false;

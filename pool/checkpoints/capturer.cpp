@@ -2,6 +2,14 @@
 
 namespace sandpool::pool {
 
+std::shared_ptr<io::Gate> Capturer::gate_of(const Owner& owner) {
+  std::erase_if(owners_gates_, [](const auto& entry) { return entry.second.expired(); });
+  if (const auto found = owners_gates_.find(owner); found != owners_gates_.end()) return found->second.lock();
+  auto gate = std::make_shared<io::Gate>(loop_, kAtOnce / 2);
+  owners_gates_.emplace(owner, gate);
+  return gate;
+}
+
 // The lease may end at any wait, so only what is copied from it here is used.
 io::Future<Capturer::Captured> Capturer::capture(const Lease& lease, store::Draft::Purpose purpose) {
   const auto busy = shelf_.keep_open();
@@ -9,6 +17,8 @@ io::Future<Capturer::Captured> Capturer::capture(const Lease& lease, store::Draf
   const bool paused = lease.paused;
   const std::string parent_id = shelf_.if_kept(lease.parent);
   const std::shared_ptr<const Origin> origin = pool_.leased(slot).origin;
+  const std::shared_ptr<io::Gate> own_gate = gate_of(lease.owner);
+  const io::Gate::Permit share = co_await own_gate->enter();
   const io::Gate::Permit permit = co_await gate_.enter();
 
   store::Store& store = shelf_.store();

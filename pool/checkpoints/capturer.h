@@ -9,8 +9,8 @@ namespace sandpool::pool {
 
 class Capturer {
  public:
-  /// Each has a thread, so a paused guest never waits for one.
-  static constexpr size_t kAtOnce = 4;
+  /// Each has a thread, so a paused guest never waits for one. One owner may have half of them.
+  static constexpr size_t kAtOnce = 8;
 
   struct Captured {
     store::Pin manifest;
@@ -18,7 +18,7 @@ class Capturer {
   };
 
   Capturer(io::Loop& loop, Pool& pool, Shelf& shelf)
-      : pool_(pool), shelf_(shelf), gate_(loop, kAtOnce), workers_(loop, kAtOnce) {}
+      : loop_(loop), pool_(pool), shelf_(shelf), gate_(loop, kAtOnce), workers_(loop, kAtOnce) {}
 
   /// The caller has the lease's turn. The guest is left running or paused as it was, whether or not this succeeds.
   io::Future<Captured> capture(const Lease& lease, store::Draft::Purpose purpose = store::Draft::Purpose::checkpoint);
@@ -27,9 +27,13 @@ class Capturer {
   io::Future<std::chrono::microseconds> read_into(store::Draft& draft, SlotId slot, bool paused);
   Sandbox& sandbox(SlotId slot) const { return *pool_.leased(slot).sandbox; }
 
+  std::shared_ptr<io::Gate> gate_of(const Owner& owner);
+
+  io::Loop& loop_;
   Pool& pool_;
   Shelf& shelf_;
   io::Gate gate_;
+  std::map<Owner, std::weak_ptr<io::Gate>> owners_gates_;
   io::Workers workers_;
 };
 

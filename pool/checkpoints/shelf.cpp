@@ -88,8 +88,7 @@ void Shelf::require_storage(const Owner& owner, const store::Manifest& manifest)
   const std::optional<uint64_t> most = config_.quota_of(owner).storage;
   if (!most) return;
   const auto [now, then] = store_.usage_of(owner, manifest);
-  if (then > *most && then > now)
-    refuse_over_quota("storage", format_size(now), format_size(then - now), format_size(*most));
+  if (then > *most) refuse_over_quota("storage", format_size(now), format_size(then - now), format_size(*most));
 }
 
 io::Future<store::Entry> Shelf::open(store::Record record) {
@@ -116,8 +115,9 @@ io::Future<store::Record> Shelf::put(store::Record record, store::Pin manifest) 
   unlisted.record.context = {};
   try {
     co_await io::on_worker(writer_, [&] {
-      // A sandbox is saved regardless, as it might otherwise be lost. The quota of sandboxes bounds those.
-      if (record.kind != store::kSandbox) require_storage(record.owner, *manifest);
+      // A sandbox is saved regardless, as it might otherwise be lost. The quota of sandboxes bounds those. A
+      // template is made of a checkpoint that has been let in.
+      if (record.kind == store::kCheckpoint) require_storage(record.owner, *manifest);
       store_.put(record, manifest);
     });
   } catch (const Failure&) {

@@ -21,6 +21,11 @@ std::string process_of(Rig& rig, const std::string& sandbox) {
   return cat("/proc/", rig.listing(sandbox)["host_pid"].number());
 }
 
+vmm::jail::Controller cgroup_of(Rig& rig, const std::string& layer) {
+  const std::string membership = read_text(process_of(rig, rig.box()) + "/cgroup");
+  return vmm::jail::locate_controllers(read_text("/proc/self/mountinfo"), membership).at(layer);
+}
+
 std::string status_line(const std::string& process, const std::string& name) {
   const std::string status = read_text(process + "/status");
   const size_t start = status.find(cat("\n", name, ":")) + name.size() + 2;
@@ -79,6 +84,11 @@ TEST_CASE("a sandbox writes no faster than its disk's limit") {
   const TimePoint start = Clock::now();
   rig.output("dd if=/dev/zero of=/file bs=1M count=40 conv=fsync");
   CHECK(elapsed(start) > std::chrono::seconds(2));
+  // That may have been the VMM's own doing.
+  if (!rig.client().call("stats")["missing_layers"]["io"].is_nil()) return;
+  const auto own = cgroup_of(rig, "io");
+  CHECK_THAT(read_text(own.folder + (own.unified ? "/io.max" : "/blkio.throttle.write_bps_device")),
+             Contains(cat(16 * kMiB)));
 }
 
 TEST_CASE("a jailed VMM can zero a range of its disk") {
@@ -92,9 +102,7 @@ TEST_CASE("a jailed VMM can zero a range of its disk") {
 TEST_CASE_METHOD(Rig, "a machine that Linux kills at its limit on memory says so") {
   require_layer(*this, "memory");
   output("true");
-  const auto own =
-      vmm::jail::locate_controllers(read_text("/proc/self/mountinfo"), read_text(process_of(*this, box()) + "/cgroup"))
-          .at("memory");
+  const auto own = cgroup_of(*this, "memory");
   REQUIRE_THAT(base_name(own.folder), Catch::StartsWith(cat("sandpool-", daemon().pid(), "-")));
   if (read_text("/proc/swaps").find("\n/") != std::string::npos) skip("this host would swap instead");
   const uint64_t used =

@@ -1,4 +1,5 @@
 // Owners among one another: their quotas, their turns in the queue, and the audit log.
+#include <fcntl.h>
 #include <unistd.h>
 
 #include <list>
@@ -50,15 +51,22 @@ TEST_CASE("each owner has its own quota in the store") {
   rig.client().call("delete_checkpoint", {{"checkpoint", "first"}});
   rig.client().checkpoint(rig.box());
 
-  const Value box = rig.client().call("acquire", as_tenant("small"))["sandbox"];
+  const Value box = rig.client().call("acquire", as_tenant("small", {{"detached", true}}))["sandbox"];
   const Map write = as_tenant("small", shell("head -c 3000000 /dev/urandom >/noise", {{"sandbox", box}}));
   rig.client().call("exec", write);
   CHECK_THAT(refusal([&] {
                rig.client().call("checkpoint", as_tenant("small", {{"sandbox", box}}));
              }),
              Contains("quota of storage is 1 MiB"));
+  rig.client().call("pause", as_tenant("small", {{"sandbox", box}}));  // which saves it, whatever the quota
+  for (const char* op : {"checkpoint", "fork"})
+    CHECK_THAT(refusal([&] {
+                 rig.client().call(op, as_tenant("small", {{"sandbox", box}}));
+               }),
+               Contains("quota.storage"));
   CHECK(rig.stored("checkpoints") == 1);
   CHECK(rig.client().call("exec", write)["exit_code"].number() == 0);
+  rig.client().call("release", as_tenant("small", {{"sandbox", box}}));
 }
 
 TEST_CASE("what only a running sandbox needs of the store counts towards its owner's quota") {
@@ -76,6 +84,23 @@ TEST_CASE("what only a running sandbox needs of the store counts towards its own
   rig.client().acquire(terms);
   rig.client().call("delete_checkpoint", {{"checkpoint", "gone"}});
   CHECK_THAT(fork_refusal(), Contains("quota.storage"));
+}
+
+TEST_CASE("an owner whose exports stall does not shut another out") {
+  Rig rig(proxy_config("templates.default.warm = 0"));
+  const Value box = rig.client().call("acquire", as_tenant("slow"))["sandbox"];
+  const Value slow = rig.client().call("checkpoint", as_tenant("slow", {{"sandbox", box}}))["checkpoint"];
+  std::list<RawClient> deaf;
+  const auto begin_export = [&] {
+    deaf.emplace_back(rig.daemon())
+        .send(as_tenant("slow", {{"id", 1}, {"op", "export_checkpoint"}, {"checkpoint", slow}}));
+    return deaf.back().receive();
+  };
+  for (int i = 0; i < 4; ++i) CHECK(begin_export()["event"].text() == "data");
+  CHECK(code_of(begin_export()) == "overloaded");
+  const std::string own = rig.client().checkpoint(rig.box()).checkpoint;
+  CHECK(rig.client().export_checkpoint(own, open_file("/dev/null", O_WRONLY).get()) > kMiB);
+  rig.client().call("delete_checkpoint", as_tenant("slow", {{"checkpoint", slow}}));
 }
 
 TEST_CASE("the CLI acts for a tenant") {
@@ -126,6 +151,7 @@ TEST_CASE("the audit log says who did what and holds no payload") {
   REQUIRE(eventually([&] { return read_text(folder / "audit").find("write_file") != std::string::npos; }));
   REQUIRE(rename((folder / "audit").c_str(), (folder / "old").c_str()) == 0);
   error_of([&] { rig.client().call("release", {{"sandbox", "/secret-6"}}); });
+  error_of([&] { rig.client().call("list", {{"tenant", "secret-7" + std::string(kMiB, '\1')}}); });
   error_of([&] { rig.client().call("read_file", {{"sandbox", box}, {"path", "/secret-4"}}); });
   REQUIRE(rig.daemon().stop(SIGTERM) == 0);
 

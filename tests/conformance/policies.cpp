@@ -73,6 +73,9 @@ class Scene {
   std::vector<Act> on_others() const {
     return {{"signal", cat(neighbour_.pid())}, on_the_network(), {"abstract", name_}, {"unix", "../s"}};
   }
+  std::vector<Act> that_need_namespaces() const {
+    return {{"signal", cat(neighbour_.pid())}, {"chmod", folder_ / "planted"}};
+  }
   Act on_the_network() const { return {"tcp", cat(port_)}; }
   std::vector<Act> on_unix_sockets() const { return {{"abstract", name_}, {"unix", folder_ / "s"}}; }
   static std::vector<Act> on_the_kernel() {
@@ -175,7 +178,8 @@ TEST_CASE("in the jail a stage of the image builder has the network or its own p
     CHECK(succeeds({"run", libexec_path("jail-probe")}) == (name == "install"));
     CHECK((scene.probe(&jail, policy, scene.on_the_network()) == "done") == (name == "fetch"));
     for (const auto& acts : {scene.on_files(), scene.on_unix_sockets()}) scene.check_refused(jail, policy, acts);
-    scene.check_refused(jail, policy, {{"unlisted", ""}, {"ring", ""}, {"namespace", ""}});
+    scene.check_refused(jail, policy, {{"unlisted", ""}, {"ring", ""}, {"namespace", ""}, {"descriptor", "5"}});
+    if (std::ranges::count(without, "namespaces") == 0) scene.check_refused(jail, policy, scene.that_need_namespaces());
   }
 }
 
@@ -230,6 +234,20 @@ TEST_CASE("only plain files are taken from a stage of the image builder", "[jail
   CHECK(access((folder / "taken/plain").c_str(), X_OK) != 0);
   CHECK(read_text(folder / "planted") == "whole");
   CHECK_FALSE(std::filesystem::exists(folder / "stage"));
+}
+
+TEST_CASE("the jail ends what a dead daemon has left in its cgroups", "[jail]") {
+  const auto own = vmm::jail::locate_controllers(read_text("/proc/self/mountinfo"), read_text("/proc/self/cgroup"));
+  Jail jail = jail_with({"pids"});
+  io::Child maker({.argv = {"/bin/true"}});
+  const std::string cgroup = cat(own.at("pids").folder, "/sandpool-", maker.pid(), "-left");
+  io::Child survivor({.argv = {"/bin/sleep", "600"}});
+  make_folders(cgroup, 0755);
+  write_text(cgroup + "/cgroup.procs", cat(survivor.pid()));
+  maker.wait();
+  jail.claim_cgroups();
+  CHECK(eventually([&] { return survivor.ended(); }));
+  CHECK_FALSE(std::filesystem::exists(cgroup));
 }
 
 TEST_CASE("the jail's cgroup ends a process that takes too much memory", "[jail]") {

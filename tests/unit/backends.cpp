@@ -2,10 +2,12 @@
 #include "vmm/backends.h"
 
 #include "io/host.h"
+#include "io/unix_socket.h"
 #include "tests/support/checks.h"
 #include "tests/support/daemon.h"
 #include "vmm/http/client.h"
 #include "vmm/program.h"
+#include "vmm/qemu/qmp.h"
 
 namespace sandpool::testing {
 namespace {
@@ -103,6 +105,23 @@ TEST_CASE("a VMM's answers are read however they are cut up and never without li
                           std::string("HTTP/1.1 200 \r\nContent-Length: -1\r\n\r\n")}) {
     CHECK_THAT(refusal([&] { vmm::http::take_response(bad); }), Contains("unreadable"));
   }
+}
+
+TEST_CASE("a QEMU that floods its control socket is heard only at a bounded rate") {
+  io::Loop loop;
+  auto [ours, theirs] = io::socket_pair();
+  set_nonblocking(theirs.get());
+  std::string flood;
+  while (flood.size() < 4000) flood += "{\"event\":\"x\"}\n";
+  size_t heard = 0;
+  const auto on_event = [&](std::string_view /*event*/, std::string_view /*status*/) { ++heard; };
+  const TimePoint start = Clock::now();
+  const vmm::qemu::Qmp qmp(loop, std::move(ours), {on_event, [](const std::string& error) { FAIL(error); }});
+  loop.run_until([&, fd = theirs.get()] {
+    CHECK((write(fd, flood.data(), flood.size()) == std::ssize(flood) || errno == EAGAIN));
+    return heard > 7000;
+  });
+  CHECK(elapsed(start) > Millis(400));
 }
 
 }  // namespace

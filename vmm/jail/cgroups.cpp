@@ -67,13 +67,29 @@ void remove_cgroup(const std::string& path, bool and_members, TimePoint deadline
   }
 }
 
+/// A daemon in a PID namespace of its own names its cgroups by an id that means nothing here.
+bool has_maker_elsewhere(const std::string& cgroup, pid_t maker) {
+  const auto field = [](const std::string& pid, std::string_view name) {
+    const std::string status = io::text_or_nothing(cat("/proc/", pid, "/status"));
+    for (const std::string_view line : split(status, '\n')) {
+      if (line.starts_with(name)) return std::string(split(line, '\t').back());
+    }
+    return std::string();
+  };
+  return std::ranges::any_of(members_of(cgroup), [&](pid_t member) {
+    const std::string parent = field(cat(member), "PPid:");
+    return parent != cat(maker) && field(parent, "NSpid:") == cat(maker);
+  });
+}
+
+// A VMM that has been taken over can shed the signal that ends it with its daemon.
 void sweep(const std::string& folder, TimePoint deadline) {
   std::error_code unreadable;
   for (const auto& entry : std::filesystem::directory_iterator(folder, unreadable)) {
     const std::string name = entry.path().filename();
     const pid_t maker = name.starts_with(kCgroupPrefix) ? std::atoi(&name[kCgroupPrefix.size()]) : 0;
     if (maker > 0 && (maker == getpid() || (kill(maker, 0) < 0 && errno == ESRCH)))
-      remove_cgroup(entry.path(), false, deadline);
+      remove_cgroup(entry.path(), !has_maker_elsewhere(entry.path(), maker), deadline);
   }
 }
 
@@ -200,7 +216,7 @@ void Cgroup::limit_cpu(const Folder& folder, uint64_t percent) {
 void Cgroup::limit_memory(const Folder& folder, uint64_t bytes) {
   folder.set(folder.unified ? "memory.max" : "memory.limit_in_bytes", cat(bytes));
   if (const char* swap = folder.unified ? "memory.swap.max" : "memory.memsw.limit_in_bytes"; folder.has(swap))
-    folder.set(swap, cat(bytes));
+    folder.set(swap, folder.unified ? "0" : cat(bytes));  // version 1 counts the two together
   if (folder.unified) folder.set("memory.oom.group", "1");
   memory_events_ = folder.path + (folder.unified ? "/memory.events" : "/memory.oom_control");
 }

@@ -2,6 +2,7 @@
 
 #include <sys/socket.h>
 
+#include <algorithm>
 #include <cstring>
 #include <nlohmann/json.hpp>
 
@@ -12,6 +13,8 @@ namespace sandpool::vmm::qemu {
 namespace {
 
 constexpr size_t kLongestLine = 16 * kKiB;
+/// QEMU is heard at one byte for each microsecond, after a second's worth. A line counts as this many more.
+constexpr size_t kLineCost = 256;
 
 std::string command_text(std::string_view command, std::string_view arguments) {
   return cat(R"({"execute":")", command, R"(","arguments":)", arguments, "}");
@@ -24,7 +27,8 @@ Qmp::Qmp(io::Loop& loop, Fd socket, Events events)
     : events_(std::move(events)),
       socket_(socket.get()),
       stream_(loop, std::move(socket),
-              {.on_data = [this](std::string_view bytes) { receive(bytes); }, .on_end = [] {}, .on_broken = [] {}}) {
+              {.on_data = [this](std::string_view bytes) { receive(bytes); }, .on_end = [] {}, .on_broken = [] {}}),
+      rest_(loop) {
   execute("qmp_capabilities");
 }
 
@@ -53,6 +57,16 @@ void Qmp::receive(std::string_view bytes) {
       partial_line_ += letter;
     }
   }
+  pace(bytes.size() + kLineCost * std::ranges::count(bytes, '\n'));
+}
+
+// A flood is not always hostile: each request that a full disk refuses is an event.
+void Qmp::pace(size_t cost) {
+  const TimePoint now = Clock::now();
+  paid_until_ = std::max(paid_until_, now - std::chrono::seconds(1)) + std::chrono::microseconds(cost);
+  if (paid_until_ <= now) return;
+  stream_.pause_reading(true);
+  rest_.after(std::chrono::ceil<Millis>(paid_until_ - now), [this] { stream_.pause_reading(false); });
 }
 
 void Qmp::handle(std::string_view line) {

@@ -29,11 +29,14 @@ class Qmp {
  private:
   void receive(std::string_view bytes);
   void handle(std::string_view line);
+  void pace(size_t cost);
 
   Events events_;
   int socket_;
   io::Stream stream_;
   std::string partial_line_;
+  TimePoint paid_until_;
+  io::Timer rest_;
   std::deque<std::function<void(Status)>> unanswered_;
 };
 
