@@ -19,7 +19,7 @@ std::string new_checkpoint_id();
 struct Owner {
   uint32_t uid = 0;
   std::string tenant;
-  auto operator<=>(const Owner&) const = default;
+  auto operator<=>(const Owner&) const = default;  // NOLINT(modernize-use-nullptr): it takes the 0 of <=> for a pointer
 };
 
 }  // namespace sandpool

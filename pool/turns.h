@@ -16,7 +16,7 @@ using WaiterId = uint64_t;
 struct Place {
   uint64_t round = 0;
   WaiterId waiter = 0;
-  auto operator<=>(const Place&) const = default;
+  auto operator<=>(const Place&) const = default;  // NOLINT(modernize-use-nullptr): as for Owner
 };
 
 class Turns {
