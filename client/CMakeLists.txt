@@ -1,12 +1,12 @@
 find_package(CLI11 REQUIRED)
 find_package(nlohmann_json REQUIRED)
 
-add_library(sandpool_client STATIC client.cpp)
+add_library(sandpool_client STATIC client.cpp forward.cpp)
 target_link_libraries(sandpool_client PUBLIC sandpool_protocol sandpool_system)
 
 add_library(sandpool_output STATIC cli/output.cpp)
 target_link_libraries(sandpool_output PUBLIC sandpool_protocol PRIVATE nlohmann_json::nlohmann_json)
 
-add_executable(sandpool cli/checkpoints.cpp cli/commands.cpp cli/copy.cpp cli/doctor.cpp cli/main.cpp
-                        cli/prometheus.cpp cli/stats.cpp)
+add_executable(sandpool cli/checkpoints.cpp cli/commands.cpp cli/copy.cpp cli/doctor.cpp cli/interaction.cpp
+                        cli/main.cpp cli/prometheus.cpp cli/shell.cpp cli/stats.cpp)
 target_link_libraries(sandpool PRIVATE sandpool_client sandpool_output sandpool_settings CLI11::CLI11)

@@ -1,6 +1,5 @@
 #include "client/client.h"
 
-#include <poll.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -134,6 +133,12 @@ Value Client::call(std::string_view op, Map arguments, OnOutput on_output) {
   return wait(submit(op, std::move(arguments), std::move(on_output)));
 }
 
+protocol::CodeResult Client::run_code(const std::string& sandbox, protocol::RunCodeRequest code, OnOutput on_output) {
+  code.stream = on_output != nullptr;
+  return protocol::from_result<protocol::CodeResult>(
+      call("run_code", in_sandbox(sandbox, std::move(code)), std::move(on_output)));
+}
+
 Client::RequestId Client::submit(std::string_view op, Map arguments, OnOutput on_output) {
   if (tenant_ && std::ranges::count(arguments, "tenant", &Map::value_type::first) == 0)
     arguments.emplace_back("tenant", *tenant_);
@@ -151,7 +156,9 @@ Value Client::feed(RequestId id, int fd) {
     throw Failure(Code::bad_request, cat("request ", id, " is not waiting to be collected"));
   try {
     while (!done(id)) {
-      if (!step(open_sends_.size() < kSendsInFlight ? fd : -1)) continue;
+      pollfd input{open_sends_.size() < kSendsInFlight ? fd : -1, POLLIN, 0};
+      step({&input, 1});
+      if (input.revents == 0) continue;
       const ssize_t got = read(fd, buffer_.get(), kChunk);
       if (got < 0 && (errno == EINTR || errno == EAGAIN)) continue;
       send_input(id, std::string(buffer_.get(), check(got, "cannot read the input")), got == 0);
@@ -187,17 +194,23 @@ void Client::flush() {
   if (sent < 0 && errno != EAGAIN && errno != EINTR) unsent_.clear();  // what the daemon said last tells why
 }
 
-bool Client::step(int also_fd) {
+void Client::forget(RequestId id) {
+  open_.erase(id);
+  finished_.erase(id);
+}
+
+void Client::step(std::span<pollfd> others) {
   flush();
-  if (frames_.buffered() > 0 && handle_frames()) return false;  // left over when a callback threw
+  if (frames_.buffered() > 0 && handle_frames()) return;  // left over when a callback threw
   const auto events = static_cast<short>(unsent_.empty() ? POLLIN : POLLIN | POLLOUT);
-  std::array<pollfd, 2> watched{pollfd{socket_.get(), events, 0}, pollfd{also_fd, POLLIN, 0}};
+  watched_.assign(others.begin(), others.end());
+  watched_.push_back({socket_.get(), events, 0});
   const int patience = timeout_ ? static_cast<int>(std::min<int64_t>(timeout_->count(), INT_MAX)) : -1;
-  if (poll(watched.data(), also_fd < 0 ? 1 : 2, patience) == 0) {
+  if (poll(watched_.data(), watched_.size(), patience) == 0) {
     throw Failure(Code::timeout, cat("the daemon at ", path_, " said nothing for ", format_duration(Millis(patience))));
   }
-  if ((watched[0].revents & ~POLLOUT) != 0) receive();
-  return watched[1].revents != 0;
+  std::copy_n(watched_.begin(), others.size(), others.begin());
+  if ((watched_.back().revents & ~POLLOUT) != 0) receive();
 }
 
 void Client::receive() {

@@ -1,6 +1,8 @@
 // A blocking client of sandpoold. Use each from one thread at a time. Errors are thrown as sandpool::Failure.
 #pragma once
 
+#include <poll.h>
+
 #include <functional>
 #include <map>
 #include <memory>
@@ -10,6 +12,7 @@
 #include "core/paths.h"
 #include "protocol/checkpoints.h"
 #include "protocol/frames.h"
+#include "protocol/interaction.h"
 
 namespace sandpool {
 
@@ -33,6 +36,7 @@ class Client {
   protocol::ExecResult exec(const std::string& sandbox, protocol::Exec command, OnOutput on_output = {},
                             int stdin_fd = -1);
   protocol::ExecResult run(protocol::Run command, OnOutput on_output = {}, int stdin_fd = -1);
+  protocol::CodeResult run_code(const std::string& sandbox, protocol::RunCodeRequest code, OnOutput on_output = {});
 
   // Files of any size.
   void write_file(const std::string& sandbox, const std::string& path, std::string_view data);
@@ -57,14 +61,16 @@ class Client {
   protocol::Value feed(RequestId id, int fd);
   /// Handles events and replies until `condition` holds.
   void wait_until(const std::function<bool()>& condition);
+  /// Waits once, for the daemon or for any of `others`, whose `revents` it sets. It handles what the daemon has sent.
+  void step(std::span<pollfd> others = {});
+  /// Its events and its reply are dropped. It is not cancelled.
+  void forget(RequestId id);
   bool done(RequestId id) const { return finished_.contains(id); }
 
  private:
   void send_input(RequestId id, std::string data, bool last);
   /// Sends what the socket takes without waiting.
   void flush();
-  /// Returns whether `also_fd` is readable.
-  bool step(int also_fd = -1);
   void receive();
   bool handle_frames();
 
@@ -74,6 +80,7 @@ class Client {
   std::optional<std::string> tenant_;
   RequestId last_id_ = 0;
   ByteQueue unsent_;
+  std::vector<pollfd> watched_;
   std::unique_ptr<char[]> buffer_;  // uninitialised, so that an idle client takes little memory
   protocol::FrameReader frames_;
   std::map<RequestId, OnOutput> open_;

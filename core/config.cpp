@@ -203,6 +203,10 @@ void read_template(Section& in, TemplateConfig& out) {
   if (in.text("user", out.user) && out.user.empty()) in.fail("user", "is empty; give a name or a uid");
   in.texts("warmup", out.warmup);
   in.texts("prime", out.prime);
+  if (std::string code; in.text("python", code)) out.python = code;
+  if (in.has("python_prime") && !out.python)
+    in.fail("python_prime", R"(needs an interpreter; set python, if only to "")");
+  in.texts("python_prime", out.python_prime);
 }
 
 void read_templates(Section& in, std::vector<TemplateConfig>& out) {

@@ -38,6 +38,10 @@ struct TemplateConfig {
       "find /usr/bin -type f -size -160k -exec cat {} + >/dev/null; /bin/echo"};
   /// Shell commands run in each clone before it counts as warm. A first run takes other paths than later ones.
   std::vector<std::string> prime{"/bin/echo", "/bin/echo ready"};
+  /// Code for `run_code`'s interpreter after `warmup`, which is then running in the snapshot.
+  std::optional<std::string> python;
+  /// With `python`, the same after `prime`.
+  std::vector<std::string> python_prime{"print(1)", "print(2)"};
 };
 
 struct Limits {

@@ -15,8 +15,15 @@ if(SANDPOOL_SANITIZE)
 endif()
 
 add_executable(sandpool-agent background.cpp boot.cpp calls.cpp cgroups.cpp events.cpp exec.cpp files.cpp hosted.cpp
-                              identity.cpp job.cpp lane.cpp main.cpp memory_guard.cpp mounts.cpp port.cpp process.cpp
-                              remove.cpp spawn.cpp transfers.cpp users.cpp)
+                              identity.cpp interpreter.cpp job.cpp lane.cpp main.cpp memory_guard.cpp mounts.cpp
+                              port.cpp process.cpp remove.cpp spawn.cpp terminal.cpp transfers.cpp tunnel.cpp users.cpp
+                              watch.cpp)
+# The agent carries the interpreter, so that any image with Python can run it.
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS python/interpreter.py)
+file(READ python/interpreter.py interpreter)
+file(CONFIGURE OUTPUT interpreter_source.h @ONLY
+     CONTENT "inline constexpr const char* kInterpreterSource = R\"python(@interpreter@)python\";\n")
+target_include_directories(sandpool-agent PRIVATE ${PROJECT_BINARY_DIR})
 set_target_properties(sandpool-agent PROPERTIES SANDPOOL_GUEST ON RUNTIME_OUTPUT_DIRECTORY ${SANDPOOL_LIBEXEC})
 target_link_libraries(sandpool-agent PRIVATE ${shared} ${UV_LIBRARIES})
 # libuv refers to these name lookups, which a static C library cannot do and the agent never asks for.

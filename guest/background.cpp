@@ -1,4 +1,4 @@
-// Background processes: `spawn`, `processes`, `attach`, `wait`, `input` and `signal`.
+// Background processes: `spawn`, `terminal`, `processes`, `attach`, `wait`, `input`, `resize` and `signal`.
 #include <algorithm>
 #include <csignal>
 
@@ -15,7 +15,7 @@ class Jobs {
 
   explicit Jobs(Supervisor& supervisor) : supervisor_(supervisor) {}
 
-  protocol::ProcessInfo spawn(const protocol::Launch& launch) {
+  protocol::ProcessInfo spawn(const protocol::Launch& launch, const Plumbing& plumbing = {}) {
     const auto oldest_ended =
         std::ranges::find_if(jobs_, [](const auto& job) { return job.second->status().has_value(); });
     const bool full = jobs_.size() >= kMaxJobs;
@@ -24,7 +24,7 @@ class Jobs {
                     cat("the sandbox already runs ", kMaxJobs, " background processes; end one first"));
     }
     const std::string id = cat("p-", ++started_);
-    auto job = std::make_shared<Job>(id, supervisor_, launch);
+    auto job = std::make_shared<Job>(id, supervisor_, launch, plumbing);
     if (full) jobs_.erase(oldest_ended);
     return jobs_.emplace_back(id, std::move(job)).second->info();
   }
@@ -108,7 +108,7 @@ class OutputCall : public JobCall {
   bool truncated_ = false;
 };
 
-class AttachCall final : public OutputCall {
+class AttachCall : public OutputCall {
  public:
   AttachCall(Id id, const protocol::Attach& attach, Jobs& jobs)
       : OutputCall(id, jobs.find(attach.process)), replay_(attach.replay) {}
@@ -117,6 +117,18 @@ class AttachCall final : public OutputCall {
   void on_start() override { start_at(replay_ ? job().first() : job().end(), replay_ && job().first() > 0); }
 
   bool replay_;
+};
+
+/// The terminal is closed when its client leaves, but not when the machine is copied or rolled back.
+class HoldCall final : public AttachCall {
+ public:
+  using AttachCall::AttachCall;
+
+ private:
+  void on_cancel() override {
+    Call::on_cancel();
+    job().process().hang_up();
+  }
 };
 
 /// Unlike an attached reader, a waiter never holds the process up: it gets what is retained at the end.
@@ -196,6 +208,15 @@ class InputCall final : public JobCall {
   size_t taken_ = 0;
 };
 
+protocol::Launch on_a_terminal(protocol::Command command) {
+  const std::string shell = shell_of(find_user(command.user));
+  command.env.try_emplace("TERM", "xterm-256color");
+  command.env.try_emplace("LANG", "C.UTF-8");
+  command.env.try_emplace("SHELL", shell);
+  if (command.argv.empty()) command.argv = {shell, "-l"};
+  return {std::move(command)};
+}
+
 }  // namespace
 
 void add_background_ops(Calls& calls, Supervisor& supervisor) {
@@ -204,6 +225,14 @@ void add_background_ops(Calls& calls, Supervisor& supervisor) {
   calls.answer<protocol::Launch>("spawn", [](const protocol::Launch& launch) { return jobs.spawn(launch); });
   calls.answer<protocol::Empty>("processes", [](protocol::Empty /*none*/) { return jobs.list(); });
   calls.open<protocol::Attach, AttachCall>("attach", jobs);
+  calls.open<protocol::Attach, HoldCall>("hold", jobs);
+  calls.answer<protocol::OpenTerminal>("terminal", [](const protocol::OpenTerminal& request) {
+    return jobs.spawn(on_a_terminal(request), {.terminal = request});
+  });
+  calls.answer<protocol::Resize>("resize", [](const protocol::Resize& request) {
+    jobs.find(request.process)->process().resize(request);
+    return protocol::Empty{};
+  });
   calls.open<protocol::Wait, WaitCall>("wait", jobs);
   calls.open<protocol::Input, InputCall>("input", jobs);
   calls.answer<protocol::Signal>("signal", [](const protocol::Signal& request) {

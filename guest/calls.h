@@ -66,6 +66,8 @@ class Calls {
 
   void configure(const protocol::guest::Init& init);
   bool batching() const { return port_.batching(); }
+  /// The machine has become a clone or a copy, and its commands are about to go on.
+  Task on_new_identity;
 
   /// An op that `handler(arguments)` answers at once.
   template <class Arguments, class Handler>

@@ -80,7 +80,10 @@ void add_identity_ops(Calls& calls, const Surroundings& surroundings) {
     } else {
       renew_watches();
     }
-    if (std::exchange(name, init.hostname) != init.hostname) write_identity(name, random_bytes(32));
+    if (std::exchange(name, init.hostname) != init.hostname) {
+      write_identity(name, random_bytes(32));
+      calls.on_new_identity();
+    }
     freeze_commands(false);
     return protocol::Empty{};
   });

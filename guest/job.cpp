@@ -10,8 +10,8 @@ constexpr size_t kMergedChunk = 16 * kKiB;
 
 }  // namespace
 
-Job::Job(std::string id, Supervisor& supervisor, const protocol::Launch& launch)
-    : id_(std::move(id)), process_(new Process(supervisor, launch, *this)) {}
+Job::Job(std::string id, Supervisor& supervisor, const protocol::Launch& launch, const Plumbing& plumbing)
+    : id_(std::move(id)), process_(new Process(supervisor, launch, *this, plumbing)) {}
 
 Job::Job(std::string id, std::unique_ptr<Process> process) : id_(std::move(id)), process_(std::move(process)) {
   process_->set_observer(*this);

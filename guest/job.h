@@ -29,7 +29,7 @@ class Job final : Process::Observer {
     std::string_view data;
   };
 
-  Job(std::string id, Supervisor& supervisor, const protocol::Launch& launch);
+  Job(std::string id, Supervisor& supervisor, const protocol::Launch& launch, const Plumbing& plumbing);
   /// Takes over a command that is running.
   Job(std::string id, std::unique_ptr<Process> process);
 

@@ -25,6 +25,9 @@ int main() {
     add_background_ops(calls, supervisor);
     add_file_ops(calls);
     add_transfer_ops(calls);
+    add_watch_ops(calls);
+    add_tunnel_op(calls);
+    add_interpreter_op(calls, supervisor);
     run_loop();
   } catch (const std::exception& exception) {
     // This reaches the daemon through the console. The kernel then panics, which ends the VMM.

@@ -12,5 +12,8 @@ void add_exec_op(Calls& calls, Supervisor& supervisor);
 void add_background_ops(Calls& calls, Supervisor& supervisor);
 void add_file_ops(Calls& calls);
 void add_transfer_ops(Calls& calls);
+void add_watch_ops(Calls& calls);
+void add_tunnel_op(Calls& calls);
+void add_interpreter_op(Calls& calls, Supervisor& supervisor);
 
 }  // namespace sandpool::guest

@@ -23,6 +23,7 @@ constexpr Millis kLongestReaping{10};
 constexpr size_t kShownArguments = 64;
 constexpr size_t kShownArgumentSize = 256;
 constexpr size_t kUsualPipe = 64 * kKiB;
+constexpr size_t kMostInATerminal = 256 * kKiB;
 /// Input that comes in a smaller piece than this is taken for a question, whose answer is awaited.
 constexpr size_t kQuestion = 1 * kMiB;
 
@@ -88,42 +89,33 @@ void Supervisor::discard(Fd pipe) {
   (*slot)->want(true, false);
 }
 
-Process::Process(Supervisor& supervisor, const protocol::Launch& launch, Observer& observer)
-    : supervisor_(supervisor), observer_(&observer) {
+Process::Process(Supervisor& supervisor, const protocol::Launch& launch, Observer& observer, const Plumbing& plumbing)
+    : supervisor_(supervisor), observer_(&observer), on_terminal_(plumbing.terminal) {
   if (supervisor.running_.size() >= Supervisor::kMaxProcesses) {
     throw Failure(Code::overloaded,
                   cat("the sandbox already runs ", Supervisor::kMaxProcesses, " commands; wait for one to end"));
   }
   const User user = find_user(launch.user);
-  std::array<Fd, 3> theirs;
-  if (launch.stdin_open) {
-    Pipe pipe = make_pipe();
-    hand_over(pipe.read, user);
-    theirs[0] = std::move(pipe.read);
-    input_.emplace(std::move(pipe.write), [this] { flush_input(); });
-  }
-  for (size_t i = 0; i < outputs_.size(); ++i) {
-    auto& ready = supervisor.ready_pipes_;
-    Supervisor::OutputPipe& pipe = ready.empty() ? ready.emplace_back() : ready.back();
-    hand_over(pipe.theirs, user);
-    theirs.at(i + 1) = std::move(pipe.theirs);
-    outputs_.at(i).pipe.emplace(std::move(pipe.ours), [this, i] { read_output(outputs_.at(i)); });
-    ready.pop_back();
-  }
+  if (plumbing.terminal) connect_terminal(user, *plumbing.terminal);
+  const std::array<Fd, 3> theirs = terminal_ ? std::array<Fd, 3>() : connect_pipes(user, launch.stdin_open);
+  std::array<int, 3> stdio{theirs[0] ? theirs[0].get() : plumbing.input, theirs[1].get(), theirs[2].get()};
+  if (stdio[0] < 0) stdio[0] = supervisor.null_.get();
+  if (terminal_) stdio.fill(terminal_->inner_end());
 
   freeze_commands(false);  // or the agent would wait for ever for the child to start
   cgroup_ = supervisor.cgroups_.take();
 
   try {
-    const int input = theirs[0] ? theirs[0].get() : supervisor.null_.get();
-    pid_ = spawn(launch, user, {input, theirs[1].get(), theirs[2].get()}, cgroup_->entrance());
+    pid_ = spawn(launch, user, stdio, cgroup_->entrance(), on_terminal_);
   } catch (const Failure&) {
     supervisor.cgroups_.give_back(std::exchange(cgroup_, nullptr));
     throw;
   }
   supervisor.running_[pid_] = this;
   supervisor.memory_guard_.on_command_started();
-  for (Output& output : outputs_) output.pipe->want(true, false);
+  for (Output& output : outputs_) {
+    if (output.pipe) output.pipe->want(true, false);
+  }
   for (const std::string& argument : launch.argv) {
     if (shown_argv_.size() < kShownArguments) shown_argv_.push_back(argument.substr(0, kShownArgumentSize));
   }
@@ -132,6 +124,31 @@ Process::Process(Supervisor& supervisor, const protocol::Launch& launch, Observe
     status_.timed_out = true;
     signal(SIGKILL);
   });
+}
+
+std::array<Fd, 3> Process::connect_pipes(const User& user, bool with_input) {
+  std::array<Fd, 3> theirs;
+  if (with_input) {
+    Pipe pipe = make_pipe();
+    hand_over(pipe.read, user);
+    theirs[0] = std::move(pipe.read);
+    input_.emplace(std::move(pipe.write), [this] { flush_input(); });
+  }
+  for (size_t i = 0; i < outputs_.size(); ++i) {
+    auto& ready = supervisor_.ready_pipes_;
+    Supervisor::OutputPipe& pipe = ready.empty() ? ready.emplace_back() : ready.back();
+    hand_over(pipe.theirs, user);
+    theirs.at(i + 1) = std::move(pipe.theirs);
+    outputs_.at(i).pipe.emplace(std::move(pipe.ours), [this, i] { read_output(outputs_.at(i)); });
+    ready.pop_back();
+  }
+  return theirs;
+}
+
+void Process::connect_terminal(const User& user, const protocol::TerminalSize& size) {
+  const Terminal& terminal = terminal_.emplace(size, user);
+  input_.emplace(terminal.outer_end(), [this] { flush_input(); });
+  outputs_[0].pipe.emplace(terminal.outer_end(), [this] { read_output(outputs_[0]); });
 }
 
 Process::~Process() {
@@ -145,10 +162,51 @@ Process::~Process() {
 
 void Process::signal(int number) {
   if (phase_ != Phase::running) return;
+  if (const std::string_view key = Terminal::key_for(number); terminal_ && input_ && !key.empty()) {
+    const pid_t group = terminal_->foreground();
+    std::ignore = group > 1 ? kill(-group, number) : ::write(input_->fd(), key.data(), key.size());
+    return;
+  }
   kill(-pid_, number);
   if (number != SIGKILL) return;
   killed_ = true;
   cgroup_->kill_all();
+}
+
+void Process::resize(const protocol::TerminalSize& size) {
+  if (!on_terminal_) throw Failure(Code::bad_request, "the process has no terminal; start it with `terminal`");
+  if (!terminal_ || phase_ != Phase::running) return;
+  terminal_->resize(size);
+  if (terminal_->foreground() == 0) signal_session(SIGWINCH);
+}
+
+void Process::signal_session(int number) {
+  for (const pid_t member : cgroup_->members()) {
+    if (getsid(member) == pid_) kill(member, number);
+  }
+}
+
+void Process::hang_up() {
+  if (!on_terminal_ || phase_ != Phase::running) return;
+  terminal_.reset();
+  input_.reset();
+  outputs_[0].pipe.reset();
+  // Not every kernel tells the leader, and not every shell tells its jobs.
+  for (const int number : {SIGHUP, SIGCONT}) signal_session(number);
+  input_broken_ = true;
+  const size_t dropped = pending_input_.size();
+  pending_input_.clear();
+  observer_->on_input_taken(dropped);
+}
+
+std::array<size_t, 2> Process::hurry_output() {
+  stop_pacing();
+  std::array<size_t, 2> waiting{};
+  for (size_t i = 0; i < outputs_.size(); ++i) {
+    const auto& pipe = outputs_.at(i).pipe;
+    if (int bytes = 0; pipe && ioctl(pipe->fd(), FIONREAD, &bytes) == 0) waiting.at(i) = bytes;
+  }
+  return waiting;
 }
 
 void Process::resume() {
@@ -167,7 +225,7 @@ void Process::read_output(Output& output) {
   const ssize_t got = read(output.pipe->fd(), buffer.data(), buffer.size());
   if (got == 0 || (got < 0 && errno != EAGAIN)) return output.pipe.reset();
   if (got > 0) observer_->on_output(output.name, {buffer.data(), static_cast<size_t>(got)});
-  if (got > 0 && got >= waiting && supervisor_.batching_()) pace(output, got);
+  if (got > 0 && got >= waiting && !on_terminal_ && supervisor_.batching_()) pace(output, got);
   output.pipe->want(!output.held, false);
 }
 
@@ -215,6 +273,7 @@ void Process::write(std::string_view data) {
 }
 
 void Process::end_input() {
+  if (on_terminal_ && input_) return write(Terminal::kEndOfFile);
   input_ending_ = true;
   if (input_) flush_input();
 }
@@ -255,6 +314,7 @@ void Process::await_empty_cgroup(TimePoint deadline) {
   for (Output& output : outputs_) {
     int waiting = 0;
     if (output.pipe && ioctl(output.pipe->fd(), FIONREAD, &waiting) == 0) output.left = waiting;
+    if (output.pipe && on_terminal_) output.left = kMostInATerminal;  // it counts only its last buffer
   }
   phase_ = Phase::draining;
   finish_if_drained();
@@ -274,13 +334,14 @@ void Process::finish_if_drained() {
   if (phase_ == Phase::finished) return;  // an observer resumed from within on_output
   phase_ = Phase::finished;
   input_.reset();
+  terminal_.reset();
   supervisor_.at_rest_.after(Millis(0), [&supervisor = supervisor_] { supervisor.get_ready(); });
   observer_->on_exit(status_);
 }
 
 void Process::release_pipe(Output& output) {
   supervisor_.wide_pipes_ -= std::exchange(output.wide, false) ? 1 : 0;
-  if (!output.pipe) return;
+  if (!output.pipe || on_terminal_) return output.pipe.reset();
   pollfd state{output.pipe->fd(), POLLIN, 0};
   const bool has_writers = poll(&state, 1, 0) >= 0 && (state.revents & POLLHUP) == 0;
   Fd copy(has_writers ? fcntl(state.fd, F_DUPFD_CLOEXEC, 3) : -1);

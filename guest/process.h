@@ -12,7 +12,7 @@
 #include "guest/events.h"
 #include "guest/memory_guard.h"
 #include "guest/pacer.h"
-#include "protocol/sandbox_ops.h"
+#include "guest/terminal.h"
 
 namespace sandpool::guest {
 
@@ -60,6 +60,12 @@ class Supervisor {
   std::list<std::optional<Poll>> discarding_;
 };
 
+/// What a command has in place of its usual pipes.
+struct Plumbing {
+  std::optional<protocol::TerminalSize> terminal;
+  int input = -1;
+};
+
 class Process {
  public:
   class Observer {
@@ -81,7 +87,7 @@ class Process {
   };
 
   /// Throws Failure if the command did not start.
-  Process(Supervisor& supervisor, const protocol::Launch& launch, Observer& observer);
+  Process(Supervisor& supervisor, const protocol::Launch& launch, Observer& observer, const Plumbing& plumbing = {});
   Process(const Process&) = delete;
   Process& operator=(const Process&) = delete;
   /// Kills a command that is still running.
@@ -92,6 +98,8 @@ class Process {
   const protocol::Strings& shown_argv() const { return shown_argv_; }
   void set_observer(Observer& observer) { observer_ = &observer; }
   void resume();
+  /// Stops holding output back, and returns how much of stdout and of stderr has yet to reach the observer.
+  std::array<size_t, 2> hurry_output();
 
   /// False once stdin was closed by either side.
   bool accepts_input() const { return input_ && !input_ending_; }
@@ -103,7 +111,12 @@ class Process {
   void end_input();
 
   /// Signals the command's process group. SIGKILL reaches all that the command started, in any group.
+  /// On a terminal, the signals that keys make go where those would.
   void signal(int number);
+  /// Throws Failure unless it has a terminal.
+  void resize(const protocol::TerminalSize& size);
+  /// Closes its terminal, if it has one.
+  void hang_up();
 
  private:
   friend class Supervisor;
@@ -118,6 +131,10 @@ class Process {
     Timer hold{};
   };
 
+  /// Returns the command's ends.
+  std::array<Fd, 3> connect_pipes(const User& user, bool with_input);
+  void connect_terminal(const User& user, const protocol::TerminalSize& size);
+  void signal_session(int number);
   void read_output(Output& output);
   void pace(Output& output, size_t got);
   void stop_pacing();
@@ -135,6 +152,8 @@ class Process {
   pid_t pid_ = 0;
   std::array<Output, 2> outputs_{Output{"stdout"}, Output{"stderr"}};
   std::optional<Poll> input_;
+  std::optional<Terminal> terminal_;
+  bool on_terminal_;
   ByteQueue pending_input_;
   bool input_ending_ = false;
   bool input_broken_ = false;

@@ -1,5 +1,6 @@
 #include "guest/spawn.h"
 
+#include <sys/ioctl.h>
 #include <sys/syscall.h>
 #include <sys/uio.h>
 #include <unistd.h>
@@ -21,6 +22,7 @@ struct Plan {
   const User& user;
   const std::array<int, 3>& stdio;
   int cgroup_entrance;
+  bool on_terminal;
   std::string cwd;
   bool cwd_is_default;
   bool searched;
@@ -41,6 +43,7 @@ const char* prepare(const Plan& plan) {
   for (int fd = 0; fd < 3; ++fd) {
     if (dup2(plan.stdio.at(fd), fd) < 0) return "cannot connect the command's streams";
   }
+  if (plan.on_terminal && ioctl(STDIN_FILENO, TIOCSCTTY, 0) < 0) return "cannot give the command its terminal";
   const User& user = plan.user;
   // The C library's wrappers would signal the agent's other threads.
   if (user.uid != 0 && (syscall(SYS_setgroups, user.groups.size(), user.groups.data()) < 0 ||
@@ -87,20 +90,26 @@ int execute(Plan& plan) {
 
 }  // namespace
 
-pid_t spawn(const protocol::Command& command, const User& user, const std::array<int, 3>& stdio, int cgroup_entrance) {
-  const std::string& name = command.argv.at(0);
-  Plan plan{user,
-            stdio,
-            cgroup_entrance,
-            resolve_path(user.home, command.cwd.value_or("")),
-            !command.cwd,
-            name.find('/') == std::string::npos};
-
-  protocol::StringMap env = command.env;
+protocol::StringMap environment_for(protocol::StringMap env, const User& user) {
   env.try_emplace("PATH", kDefaultPath);
   env.try_emplace("HOME", user.home);
   env.try_emplace("USER", user.name);
   env.try_emplace("LOGNAME", user.name);
+  return env;
+}
+
+pid_t spawn(const protocol::Command& command, const User& user, const std::array<int, 3>& stdio, int cgroup_entrance,
+            bool on_terminal) {
+  const std::string& name = command.argv.at(0);
+  Plan plan{user,
+            stdio,
+            cgroup_entrance,
+            on_terminal,
+            resolve_path(user.home, command.cwd.value_or("")),
+            !command.cwd,
+            name.find('/') == std::string::npos};
+
+  protocol::StringMap env = environment_for(command.env, user);
   for (const auto& [key, value] : env) plan.variables.push_back(cat(key, "=", value));
   for (std::string& variable : plan.variables) plan.env.push_back(variable.data());
   plan.env.push_back(nullptr);

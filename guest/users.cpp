@@ -72,6 +72,16 @@ User find_user(const std::optional<std::string>& name) {
                 cat("the sandbox has no user ", quote(*name), "; use a name from its /etc/passwd, or a uid"));
 }
 
+std::string shell_of(const User& user) {
+  const std::string table = read_table("/etc/passwd");
+  for (const std::string_view line : split(table, '\n')) {
+    const auto parts = split(line, ':');
+    if (parts.size() >= 7 && parts[0] == user.name && access(std::string(parts[6]).c_str(), X_OK) == 0)
+      return std::string(parts[6]);
+  }
+  return "/bin/sh";
+}
+
 ActingAs::ActingAs(const protocol::Actor& actor)
     : user_(find_user(actor.user)), cwd_(resolve_path(user_.home, actor.cwd.value_or(""))) {
   if (is_root()) return;

@@ -15,6 +15,9 @@ struct User {
   std::vector<gid_t> groups;
 };
 
+/// From /etc/passwd if it can be run, and otherwise /bin/sh.
+std::string shell_of(const User& user);
+
 /// By name or by uid, which needs no account. Throws `bad_request` for an unknown name.
 User find_user(const std::optional<std::string>& name);
 

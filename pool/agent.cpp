@@ -46,8 +46,8 @@ void Agent::Call::spend_free_event() {
 }
 
 Agent::Output Agent::output_of(std::string_view op) {
-  if (op == "exec" || op == "attach" || op == "wait") return Output::console;
-  return op == "read_file" ? Output::file : Output::none;
+  if (op == "exec" || op == "attach" || op == "hold" || op == "wait" || op == "run_code") return Output::console;
+  return op == "read_file" || op == "connect" ? Output::file : Output::none;
 }
 
 Agent::Agent(io::Loop& loop, Events events, bool batching, Fd lane)

@@ -2,6 +2,7 @@
 
 #include "core/ids.h"
 #include "core/text.h"
+#include "protocol/interaction.h"
 
 namespace sandpool::pool {
 namespace {
@@ -15,6 +16,17 @@ constexpr int kIdleShare = 100;
 
 uint64_t wall_clock_ns() {
   return std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count();
+}
+
+/// Empty if a script's step has succeeded.
+std::string fault_in(Result<Value>& result, bool python, std::string_view output) {
+  if (!result.ok()) return "failed: " + result.error().message;
+  if (!python) {
+    const uint64_t code = result.value()["exit_code"].number();
+    return code == 0 ? "" : cat("exited with code ", code, ": ", printable(trim(output)));
+  }
+  const auto raised = protocol::from_result<protocol::CodeOutcome>(std::move(result.value())).exception;
+  return raised ? "raised " + printable(cat(raised->name, ": ", raised->message).substr(0, kQuotedOutput)) : "";
 }
 
 }  // namespace
@@ -66,15 +78,19 @@ void Sandbox::require(const std::string& op, protocol::Map arguments, io::Task d
        }});
 }
 
-void Sandbox::run_script(const TemplateConfig& settings, std::vector<std::string> commands, Millis limit, io::Task done,
-                         bool lenient) {
+void Sandbox::run_script(const TemplateConfig& settings, Script script, Millis limit, io::Task done, bool lenient) {
   lenient_ = lenient;
   protocol::Launch launch;
   launch.env = settings.env;
   launch.user = settings.user;
   if (!settings.cwd.empty()) launch.cwd = settings.cwd;
   expect_progress("finish its set-up commands", limit);
-  script_ = std::move(commands);
+  script_.clear();
+  for (const std::string& text : script == Script::warmup ? settings.warmup : settings.prime) script_.push_back({text});
+  if (settings.python) {
+    for (const std::string& text : script == Script::warmup ? std::vector{*settings.python} : settings.python_prime)
+      script_.push_back({text, true});
+  }
   run_next(std::move(launch), std::move(done));
 }
 
@@ -86,20 +102,19 @@ void Sandbox::run_next(protocol::Launch launch, io::Task done) {
                      done();
                    });
   }
-  launch.argv = {"/bin/sh", "-c", script_.front()};
+  const Step step = script_.front();
+  launch.argv = {"/bin/sh", "-c", step.text};
   script_.erase(script_.begin());
   auto output = std::make_shared<std::string>();
   const Agent::CallId id = agent_->next_id();
-  call("exec", protocol::to_map(launch),
+  call(step.python ? "run_code" : "exec",
+       step.python ? protocol::to_map(protocol::RunCode{launch, step.text, launch.env}) : protocol::to_map(launch),
        {.on_done =
             [=, this](Result<Value> result) {
               if (lenient_ && events_.on_lost) return run_next(launch, done);
-              if (!result.ok())
-                return lose(cat("the command ", quote(launch.argv.back()), " failed: ", result.error().message));
-              const uint64_t code = result.value()["exit_code"].number();
-              if (code == 0) return run_next(launch, done);
-              lose(cat("the command ", quote(launch.argv.back()), " exited with code ", code, ": ",
-                       printable(trim(*output))));
+              const std::string fault = fault_in(result, step.python, *output);
+              if (fault.empty()) return run_next(launch, done);
+              lose(cat(step.python ? "the code " : "the command ", quote(step.text), " ", fault));
             },
         .on_output =
             [this, id, output](std::string_view /*stream*/, const std::string& data) {

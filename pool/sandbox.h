@@ -32,9 +32,9 @@ class Sandbox {
   const std::shared_ptr<Agent>& agent() const { return agent_; }
   vmm::Machine& machine() { return *machine_; }
 
-  /// Runs shell commands in turn with a template's settings. The sandbox is lost if one fails, unless it is `lenient`.
-  void run_script(const TemplateConfig& settings, std::vector<std::string> commands, Millis limit, io::Task done,
-                  bool lenient = false);
+  enum class Script { warmup, prime };
+  /// Runs a template's shell commands and then its Python. The sandbox is lost if one fails, unless it is `lenient`.
+  void run_script(const TemplateConfig& settings, Script script, Millis limit, io::Task done, bool lenient = false);
   /// The script ends after the command that it is running.
   void cut_script_short() { script_.clear(); }
   /// A call that must succeed, or the sandbox is lost.
@@ -71,7 +71,11 @@ class Sandbox {
   Events events_;
   bool batching_ = true;
   bool lenient_ = false;
-  std::vector<std::string> script_;
+  struct Step {
+    std::string text;
+    bool python = false;
+  };
+  std::vector<Step> script_;
   io::Timer deadline_;
   std::function<void(Error)> fail_change_;  ///< Of the latest pause, resume or freeze.
   std::unique_ptr<vmm::Machine> machine_;

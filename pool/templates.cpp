@@ -92,7 +92,7 @@ void boot_and_save(const vmm::Backend& backend, const vmm::Blueprint& blueprint,
   if (!settings.cwd.empty()) prepare.cwd = settings.cwd;
   guest.sandbox().require("prepare", protocol::to_map(prepare), guest.step_done());
   guest.wait();
-  guest.sandbox().run_script(settings, settings.warmup, kLongestStep, guest.step_done());
+  guest.sandbox().run_script(settings, Sandbox::Script::warmup, kLongestStep, guest.step_done());
   guest.wait();
   guest.sandbox().require("sync", {}, guest.step_done());
   guest.wait();
@@ -108,7 +108,8 @@ std::string snapshot_inputs(const CacheEntry& image, std::string_view agent, std
   std::string inputs;
   protocol::encode(
       protocol::Array{image.build_id, digest(agent), std::move(fingerprint), protocol::to_value(settings.env),
-                      settings.cwd, settings.user, protocol::to_value(settings.warmup)},
+                      settings.cwd, settings.user, protocol::to_value(settings.warmup),
+                      settings.python ? protocol::Value(*settings.python) : protocol::Value()},
       inputs);
   return inputs;
 }

@@ -102,8 +102,10 @@ struct ExecResult : ExitStatus {
 
 struct AttachRequest : Attach {
   std::optional<uint64_t> window;
+  bool hang_up = false;
   void fields(auto& v) {
     Attach::fields(v);
+    v.optional("hang_up", hang_up);
     v.optional("window", window);
   }
 };

@@ -1,5 +1,5 @@
 find_package(CLI11 REQUIRED)
-add_library(sandpool_server STATIC archive_ops.cpp checkpoint_ops.cpp connection.cpp guest_ops.cpp lease_ops.cpp
+add_library(sandpool_server STATIC archive_ops.cpp checkpoint_ops.cpp connection.cpp guest_ops.cpp interaction_ops.cpp lease_ops.cpp
                                    listener.cpp ops.cpp relay.cpp report_ops.cpp request.cpp server.cpp state_dir.cpp
                                    trail.cpp)
 target_link_libraries(sandpool_server PUBLIC sandpool_pool)

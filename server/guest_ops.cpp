@@ -41,6 +41,15 @@ void require_small(size_t total) {
                                      format_size(kLargestCommand), "; pass large data as `stdin` or in a file"));
 }
 
+Map with_output(Value result, Relay::Collected output) {
+  protocol::ExecResult whole{
+      protocol::from_result<protocol::ExitStatus>(std::move(result)), {std::move(output.out)}, {std::move(output.err)}};
+  whole.truncated = whole.truncated || output.truncated;
+  return protocol::to_map(std::move(whole));
+}
+
+}  // namespace
+
 void validate(const protocol::Command& command) {
   if (command.argv.empty())
     throw Failure(Code::bad_request, "field 'argv' is empty; give the program, then its arguments");
@@ -55,50 +64,6 @@ void validate(const protocol::Delivery& delivery) {
   if (delivery.window && !delivery.stream)
     throw Failure(Code::bad_request, "field 'window' needs `stream`; set it too");
 }
-
-/// The fields of `message` that belong to its base `Part`.
-template <class Part>
-Map part_of(Part& message) {
-  return protocol::to_map(std::move(message));
-}
-
-template <class Type>
-Map rebuilt(Value result, const Relay::Collected& /*none*/) {
-  return protocol::to_map(protocol::from_result<Type>(std::move(result)));
-}
-
-Map with_output(Value result, Relay::Collected output) {
-  protocol::ExecResult whole{
-      protocol::from_result<protocol::ExitStatus>(std::move(result)), {std::move(output.out)}, {std::move(output.err)}};
-  whole.truncated = whole.truncated || output.truncated;
-  return protocol::to_map(std::move(whole));
-}
-
-/// Parses a request, and fills in its lease's defaults.
-template <class Arguments>
-struct Parsed {
-  Parsed(Request& request, Services& services)
-      : arguments(request.parse<InSandbox<Arguments>>()),
-        lease(services.leases.find(request.owner(), arguments.sandbox)) {
-    if constexpr (std::derived_from<Arguments, protocol::PathOp>) lease.apply_defaults(arguments);
-  }
-
-  InSandbox<Arguments> arguments;
-  const pool::Lease& lease;
-};
-
-void relay(Request& request, const pool::Lease& lease, Relay::Plan plan) {
-  request.start<Relay>(lease.agent, std::move(plan)).begin();
-}
-
-/// An op with no streams.
-template <class Arguments, class Type>
-void forward(Request& request, Services& services) {
-  Parsed<Arguments> parsed(request, services);
-  relay(request, parsed.lease, {request.op(), part_of<Arguments>(parsed.arguments), rebuilt<Type>});
-}
-
-}  // namespace
 
 void validate_env(const protocol::StringMap& env) { require_small(env_size(env)); }
 
@@ -143,7 +108,10 @@ void spawn(Request& request, Services& services) {
 void attach(Request& request, Services& services) {
   Parsed<protocol::AttachRequest> parsed(request, services);
   relay(request, parsed.lease,
-        {"attach", part_of<protocol::Attach>(parsed.arguments), with_output, {true, parsed.arguments.window}});
+        {parsed.arguments.hang_up ? "hold" : "attach",
+         part_of<protocol::Attach>(parsed.arguments),
+         with_output,
+         {true, parsed.arguments.window}});
 }
 
 void wait_for_process(Request& request, Services& services) {

@@ -41,10 +41,6 @@ void credit(Request& request, Services& /*services*/) {
 
 void send(Request& request, Services& /*services*/) { request.give_input(); }
 
-void reserved(Request& request, Services& /*services*/) {
-  throw Failure(Code::unsupported, cat("sandpool ", SANDPOOL_VERSION, " does not have the op ", request.op()));
-}
-
 struct Op {
   enum Trait { winds_down = 1, in_guest = 2 };
 
@@ -90,15 +86,20 @@ constexpr auto kOps = std::to_array<Op>({
     {"import_checkpoint", import_checkpoint},
     {"promote", promote},
     {"delete_template", delete_template},
-    {"run_code", reserved},
+    {"terminal", open_terminal, Op::in_guest},
+    {"resize", resize_terminal, Op::in_guest | Op::winds_down},
+    {"connect", connect_port, Op::in_guest},
+    {"watch", start_watch, Op::in_guest},
+    {"changes", ask_changes, Op::in_guest},
+    {"unwatch", end_watch, Op::in_guest | Op::winds_down},
+    {"run_code", run_code, Op::in_guest},
 });
 
 const Op& find_op(const std::string& name) {
   if (const auto* op = std::ranges::find(kOps, name, &Op::name); op != kOps.end()) return *op;
   std::vector<std::string_view> names;
-  for (const Op& op : kOps) {
-    if (op.handler != reserved) names.push_back(op.name);
-  }
+  names.reserve(kOps.size());
+  for (const Op& op : kOps) names.push_back(op.name);
   throw Failure(Code::bad_request, cat("unknown op ", quote(name), "; ", suggest(name, names)));
 }
 

@@ -95,4 +95,13 @@ void move_path(Request& request, Services& services);
 void remove_path(Request& request, Services& services);
 void make_symlink(Request& request, Services& services);
 
+// interaction_ops.cpp
+void open_terminal(Request& request, Services& services);
+void resize_terminal(Request& request, Services& services);
+void connect_port(Request& request, Services& services);
+void start_watch(Request& request, Services& services);
+void ask_changes(Request& request, Services& services);
+void end_watch(Request& request, Services& services);
+void run_code(Request& request, Services& services);
+
 }  // namespace sandpool::server

@@ -19,7 +19,7 @@ Relay::Relay(Request& request, std::shared_ptr<pool::Agent> agent, Plan plan)
 
 void Relay::begin() {
   for (auto& [field, value] : plan_.arguments) {
-    if (const std::string* text = value.text_if(); text != nullptr && text->size() > kLongestName) {
+    if (const std::string* text = value.text_if(); text != nullptr && text->size() > kLongestName && field != "code") {
       throw Failure(Code::too_large, cat("field '", field, "' has ", text->size(), " bytes and the limit is ",
                                          kLongestName, "; use a shorter one"));
     }

@@ -16,7 +16,9 @@ Error gap_in_input() {
           "start again"};
 }
 
-bool runs_a_command(std::string_view op) { return op == "exec" || op == "run" || op == "spawn"; }
+bool runs_a_command(std::string_view op) {
+  return op == "exec" || op == "run" || op == "spawn" || op == "terminal" || op == "run_code";
+}
 
 }  // namespace
 

@@ -21,10 +21,10 @@ target_compile_definitions(unit-tests PRIVATE SANDPOOL_SAMPLES="${CMAKE_CURRENT_
 catch_discover_tests(unit-tests TEST_PREFIX "unit: " PROPERTIES LABELS unit TIMEOUT 120)
 
 # The conformance suite runs on real sandboxes of the back end that SANDPOOL_TEST_BACKEND names.
-add_suite(conformance backends.cpp background.cpp batching.cpp channel.cpp checkpoints.cpp cli.cpp containment.cpp
+add_suite(conformance backends.cpp background.cpp batching.cpp channel.cpp checkpoints.cpp cli.cpp code.cpp containment.cpp
                       daemon.cpp exec.cpp
                       files.cpp fixture.cpp flow.cpp jail.cpp leases.cpp load.cpp owners.cpp parking.cpp policies.cpp
-                      reserve.cpp store.cpp templates.cpp wire.cpp)
+                      ports.cpp reserve.cpp store.cpp templates.cpp terminals.cpp watches.cpp wire.cpp)
 add_executable(jail-probe jail/probe.cpp)
 set_target_properties(jail-probe PROPERTIES SANDPOOL_GUEST ON RUNTIME_OUTPUT_DIRECTORY ${SANDPOOL_LIBEXEC})
 add_dependencies(conformance-tests sandpool-load jail-probe)

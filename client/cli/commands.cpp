@@ -15,6 +15,37 @@ namespace {
 using protocol::Map;
 using protocol::Value;
 
+protocol::Exec command(const Options& options) {
+  if (options.argv.empty())
+    throw Failure(Code::bad_request, "there is no command; give one after --, such as -- echo hello");
+  protocol::Exec exec;
+  exec.argv = options.argv;
+  exec.env = variables(options);
+  exec.cwd = options.cwd;
+  exec.user = options.user;
+  exec.timeout = duration(options.timeout, "--timeout");
+  exec.stream = !options.json;
+  exec.stdin_open = !options.no_stdin;
+  return exec;
+}
+
+int await_command(Client& client, std::string_view op, Map arguments, const Options& options) {
+  const auto id = client.submit(op, std::move(arguments), show_output);
+  const Value result = client.feed(id, options.no_stdin ? -1 : STDIN_FILENO);
+  if (options.json) {
+    print_json(result);
+  } else if (result["timed_out"].flag()) {
+    warn("the command reached its timeout and was killed");
+  } else if (result["oom_killed"].flag()) {
+    warn("the command ran out of memory and was killed; raise the template's memory");
+  }
+  return static_cast<int>(std::min<uint64_t>(result["exit_code"].number(), 255));
+}
+
+std::string age(const Value& milliseconds) { return format_duration(Millis(milliseconds.number())); }
+
+}  // namespace
+
 protocol::StringMap variables(const Options& options) {
   protocol::StringMap map;
   for (const std::string& pair : options.env) {
@@ -37,38 +68,10 @@ protocol::LeaseTerms lease_terms(const Options& options) {
           .idempotency_key = options.idempotency_key};
 }
 
-protocol::Exec command(const Options& options) {
-  if (options.argv.empty())
-    throw Failure(Code::bad_request, "there is no command; give one after --, such as -- echo hello");
-  protocol::Exec exec;
-  exec.argv = options.argv;
-  exec.env = variables(options);
-  exec.cwd = options.cwd;
-  exec.user = options.user;
-  exec.timeout = duration(options.timeout, "--timeout");
-  exec.stream = !options.json;
-  exec.stdin_open = !options.no_stdin;
-  return exec;
-}
-
 void show_output(std::string_view event, std::string_view data) {
   write_all(event == "stderr" ? STDERR_FILENO : STDOUT_FILENO, data, "the output");
 }
 
-int await_command(Client& client, std::string_view op, Map arguments, const Options& options) {
-  const auto id = client.submit(op, std::move(arguments), show_output);
-  const Value result = client.feed(id, options.no_stdin ? -1 : STDIN_FILENO);
-  if (options.json) {
-    print_json(result);
-  } else if (result["timed_out"].flag()) {
-    warn("the command reached its timeout and was killed");
-  } else if (result["oom_killed"].flag()) {
-    warn("the command ran out of memory and was killed; raise the template's memory");
-  }
-  return static_cast<int>(std::min<uint64_t>(result["exit_code"].number(), 255));
-}
-
-/// A first use may wait minutes, and should not do so in silence.
 void mention_build(Client& client, const Options& options) {
   if (options.json || options.checkpoint) return;
   const Value stats = client.call("stats");
@@ -77,10 +80,6 @@ void mention_build(Client& client, const Options& options) {
     warn(cat("waiting for template ", pool["template"].text(), " to be built (", pool["step"].text(), ")"));
   }
 }
-
-std::string age(const Value& milliseconds) { return format_duration(Millis(milliseconds.number())); }
-
-}  // namespace
 
 std::optional<Millis> duration(const std::optional<std::string>& text, std::string_view option) {
   if (!text) return {};

@@ -29,6 +29,8 @@ struct Options {
   std::optional<std::string> user;
   std::optional<std::string> timeout;
   bool no_stdin = false;
+  bool reset = false;
+  bool recursive = false;
   std::vector<std::string> argv;
 
   std::string sandbox;
@@ -51,6 +53,11 @@ std::optional<Millis> duration(const std::optional<std::string>& text, std::stri
 std::string socket_path(const Options& options);
 Client connect(const Options& options);
 
+protocol::LeaseTerms lease_terms(const Options& options);
+/// A first use may wait minutes, and should not do so in silence.
+void mention_build(Client& client, const Options& options);
+void show_output(std::string_view event, std::string_view data);
+protocol::StringMap variables(const Options& options);
 protocol::StringMap labels(const Options& options);
 std::string show_labels(const protocol::StringMap& labels);
 /// Calls `op` with each target as `field`, and goes on after a failure. With --json, those that worked are `done`.
@@ -66,6 +73,11 @@ int stats(const Options& options);
 /// A sentence for each reason why the daemon's jail lacks layers.
 std::vector<std::string> missing_layers(const protocol::Value& stats);
 int doctor(const Options& options);
+
+int shell(const Options& options);
+int forward(const Options& options);
+int watch(const Options& options);
+int code(const Options& options);
 
 int checkpoint(const Options& options);
 int list_checkpoints(const Options& options);

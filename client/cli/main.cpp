@@ -50,6 +50,7 @@ class Parser {
     add("release", release, "Destroy sandboxes", "sandpool release $box")
         .add_option("sandbox", options_.targets, "One or more ids")
         ->required();
+    add_interactive_commands();
     add_checkpoint_commands();
     CLI::App& figures =
         add("stats", stats, "Show each template's pool, latencies and memory", "sandpool stats --watch");
@@ -99,7 +100,7 @@ class Parser {
       options_.json = std::ranges::count(words, "--json") > 0;
       throw Failure(Code::bad_request, cat("unknown command ", quote(*name), "; ", suggest(*name, names)));
     }
-    const bool has_command = name != words.end() && (*name == "run" || *name == "exec");
+    const bool has_command = name != words.end() && (*name == "run" || *name == "exec" || *name == "shell");
     const auto dashes = has_command ? std::find(name, words.end(), "--") : words.end();
     const std::vector<std::string> tail(dashes, words.end());
     words.erase(dashes, words.end());
@@ -123,13 +124,47 @@ class Parser {
     return command;
   }
 
+  CLI::App& on_sandbox(const char* name, int (*action)(const Options&), const char* purpose, const char* example) {
+    CLI::App& command = add(name, action, purpose, example);
+    command.add_option("sandbox", options_.sandbox, "An id from acquire or ls")->required();
+    return command;
+  }
+
+  void add_interactive_commands() {
+    CLI::App& login = add("shell", shell, "Open a terminal in a sandbox; ~. at the start of a line hangs up",
+                          "sandpool shell $box\n  sandpool shell $box -- top");
+    login.add_option("sandbox", options_.sandbox, "An id from acquire or ls (default: a fresh one, for this shell)");
+    add_lease(login);
+    add_context(login);
+
+    CLI::App& python = on_sandbox(
+        "code", code, "Run Python in a sandbox's interpreter, which keeps its state; exits with 1 if it raises",
+        "sandpool code $box 'x = 6'\n  sandpool code $box 'x * 7'");
+    python.add_option("code", options_.source, "The code, or - for stdin")->required();
+    add_context(python);
+    python.add_option("--timeout", options_.timeout, "Interrupt the code after this long")->type_name("DURATION");
+    python.add_flag("--reset", options_.reset, "Start a new interpreter first");
+    python.add_option("--save", options_.destination, "Write charts and other images to this folder")->type_name("DIR");
+
+    CLI::App& port =
+        on_sandbox("forward", forward,
+                   "Print an address on this host that leads to a sandbox's port, and serve it until interrupted",
+                   "sandpool forward $box 8000 8080");
+    port.add_option("port", options_.source, "The port in the sandbox")->required();
+    port.add_option("local", options_.destination,
+                    "A port on 127.0.0.1, or a Unix socket's path (default: any free port)");
+
+    CLI::App& changes = on_sandbox("watch", watch, "Print each change to the files in a sandbox's folder",
+                                   "sandpool watch $box /work -r");
+    changes.add_option("folder", options_.source, "Its path in the sandbox")->required();
+    changes.add_flag("-r,--recursive", options_.recursive, "Also in the folders below it");
+    changes.add_option("--count", options_.count, "Stop after this many changes")
+        ->type_name("N")
+        ->check(CLI::PositiveNumber);
+    add_user(changes);
+  }
+
   void add_checkpoint_commands() {
-    const auto on_sandbox = [&](const char* name, int (*action)(const Options&), const char* purpose,
-                                const char* example) -> CLI::App& {
-      CLI::App& command = add(name, action, purpose, example);
-      command.add_option("sandbox", options_.sandbox, "An id from acquire or ls")->required();
-      return command;
-    };
     const auto add_checkpoint = [&](CLI::App& command) {
       command.add_option("checkpoint", options_.checkpoint, "Its id or name")->required();
     };

@@ -107,7 +107,7 @@ void Rig::check_for_leaks() {
   if (daemon().running()) {
     for (Client owner = daemon().connect(); const auto& one : owner.checkpoints())
       owner.call("delete_checkpoint", {{"checkpoint", one.checkpoint}});
-    CHECK(daemon().settle());
+    if (!daemon().settle()) FAIL_CHECK("the pool does not come to rest:\n" << daemon().log());
     const size_t machines = await_machines();
     CHECK(
         eventually([&] { return daemon().machine_folders().size() == machines; }));  // stats omit a deleted template's

@@ -55,7 +55,6 @@ TEST_CASE_METHOD(Rig, "a bad request is refused with a stable code") {
   CHECK_THAT(refused("release", {{"sandbox", "../.."}}), Contains("not_found"));
   CHECK_THAT(refused("cancel", {{"request", 999}}), Contains("not_found"));
   CHECK_THAT(refused("ping", {{"after", 999}}), Contains("not_found"));
-  CHECK_THAT(refused("run_code"), Contains("unsupported"));
   CHECK(daemon().count("hits") + daemon().count("misses") == 0);
 }
 

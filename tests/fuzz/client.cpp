@@ -3,6 +3,7 @@
 
 #include "protocol/checkpoints.h"
 #include "protocol/frames.h"
+#include "protocol/interaction.h"
 #include "tests/fuzz/fuzz.h"
 
 namespace sandpool::fuzz {
@@ -41,7 +42,13 @@ constexpr std::array kRequests{kType<Empty>,
                                kType<InSandbox<TakeCheckpoint>>,
                                kType<InSandbox<Restore>>,
                                kType<InSandbox<Resume>>,
-                               kType<InSandbox<Fork>>};
+                               kType<InSandbox<Fork>>,
+                               kType<InSandbox<OpenTerminal>>,
+                               kType<InSandbox<Resize>>,
+                               kType<InSandbox<ConnectRequest>>,
+                               kType<InSandbox<StartWatch>>,
+                               kType<InSandbox<AskChanges>>,
+                               kType<InSandbox<RunCodeRequest>>};
 
 /// An element of one byte takes this much memory at most, with the room that its container keeps spare.
 constexpr size_t kMostGrowth = 8 * sizeof(Map::value_type);

@@ -1,0 +1,142 @@
+// Reaching a server in a sandbox from the host.
+#include <fcntl.h>
+#include <netinet/in.h>
+#include <sys/socket.h>
+
+#include <future>
+
+#include "io/unix_socket.h"
+#include "tests/conformance/fixture.h"
+
+namespace sandpool::testing {
+namespace {
+
+/// Port 7 echoes. Port 9, which is only on ::1, counts its input and answers at the end. Port 19 talks for ever.
+constexpr const char* kServers = R"(
+import socket, threading
+def echo(peer):
+    while data := peer.recv(1 << 20): peer.sendall(data)
+def count(peer): peer.sendall(b'%d' % len(peer.makefile('rb').read()))
+def talk(peer):
+    while True: peer.sendall(bytes(65536))
+def handle(work, peer):
+    with peer: work(peer)
+def serve(listener, work):
+    while True: threading.Thread(target=handle, args=(work, listener.accept()[0])).start()
+for address, family, work in ((('', 7), socket.AF_INET, echo), (('::1', 9), socket.AF_INET6, count), (('', 19), socket.AF_INET, talk)):
+    threading.Thread(target=serve, args=(socket.create_server(address, family=family), work)).start()
+print('ready', flush=True)
+)";
+
+void start_servers(Rig& rig) {
+  const Value servers = rig.call("spawn", {{"argv", Array{"python3", "-c", kServers}}})["process"];
+  std::string said;
+  const auto attached = rig.submit("attach", {{"process", servers}},
+                                   [&](std::string_view /*event*/, std::string_view data) { said += data; });
+  rig.client().wait_until([&] { return said.ends_with('\n'); });
+  rig.client().forget(attached);
+  rig.client().call("cancel", {{"request", attached}});
+  REQUIRE_THAT(said, Catch::StartsWith("ready"));
+}
+
+class Forward {
+ public:
+  Forward(Rig& rig, const char* port, const std::string& local) {
+    const std::string said = folder_ / "said";
+    const Fd output = open_file(said, O_WRONLY | O_CREAT | O_APPEND);
+    child.emplace(io::Launch{
+        .argv = {program_path("sandpool"), "forward", "--socket", rig.daemon().socket(), rig.box(), port, local},
+        .fds = {-1, output.get(), output.get()}});
+    REQUIRE(eventually([&] { return read_text(said).ends_with('\n'); }));
+    address_ = trim(read_text(said));
+  }
+
+  Fd dial() const {
+    if (address_.starts_with('/')) return io::connect_to(address_);
+    const sockaddr_in address{
+        AF_INET, htons(std::stoi(address_.substr(address_.find(':') + 1))), {htonl(INADDR_LOOPBACK)}};
+    Fd peer(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0));
+    check(connect(peer.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address), "cannot connect");
+    return peer;
+  }
+  std::string said() const { return read_text(folder_ / "said"); }
+
+  std::optional<io::Child> child;
+
+ private:
+  TempFolder folder_;
+  std::string address_;
+};
+
+/// Until the end, an error, or `most` bytes.
+std::string receive_from(const Fd& peer, size_t most = SIZE_MAX) {
+  std::string all;
+  std::string piece(kMiB, '\0');
+  for (ssize_t got = 1; got > 0 && all.size() < most; all.append(piece, 0, std::max<ssize_t>(got, 0)))
+    got = read(peer.get(), piece.data(), piece.size());
+  return all;
+}
+
+std::string exchange_with(const Fd& peer, const std::string& data) {
+  const auto sending = std::async(std::launch::async, [&] {
+    write_all(peer.get(), data, "a socket");
+    shutdown(peer.get(), SHUT_WR);
+  });
+  return receive_from(peer);
+}
+
+TEST_CASE_METHOD(Rig, "connect carries both directions and ends each by itself") {
+  start_servers(*this);
+  std::vector<std::string> events;
+  const auto counted = submit("connect", {{"port", 9}},
+                              [&](std::string_view /*event*/, std::string_view data) { events.emplace_back(data); });
+  client().call("send", {{"request", counted}, {"data", std::string(3'000'000, 'x')}, {"eof", true}});
+  const Value carried = client().wait(counted);
+  CHECK(events == std::vector<std::string>{"3000000", ""});
+  CHECK((carried["sent"].number() == 3'000'000 && carried["received"].number() == 7));
+  CHECK_THAT(refusal([&] { call("connect", {{"port", 81}}); }), Contains("not_found") && Contains("nothing listens"));
+  CHECK_THAT(refusal([&] { call("connect", {{"port", 65536}}); }), Contains("from 1 to 65535"));
+}
+
+TEST_CASE_METHOD(Rig, "a forwarded port carries long transfers and long conversations side by side") {
+  start_servers(*this);
+  const TempFolder folder;
+  Forward echo(*this, "7", GENERATE(true, false) ? "0" : folder / "socket");
+  const Forward talk(*this, "19", "0");
+  const Fd unread = talk.dial();
+  const Fd conversation = echo.dial();
+  const auto says_back = [&](const std::string& word) {
+    write_all(conversation.get(), word, "a socket");
+    return receive_from(conversation, word.size()) == word;
+  };
+  CHECK(says_back("first"));
+  const std::string noise = random_bytes(20 * kMiB);
+  CHECK((exchange_with(echo.dial(), noise) == noise));
+  std::vector<Fd> many(20);
+  for (Fd& peer : many) peer = echo.dial();
+  for (const Fd& peer : many) CHECK(exchange_with(peer, cat(peer.get())) == cat(peer.get()));
+  client().checkpoint(box());
+  CHECK(says_back("after a checkpoint"));
+  call("pause");
+  call("resume");
+  CHECK(says_back("after a pause"));
+  CHECK(receive_from(unread, 8 * kMiB).size() >= 8 * kMiB);
+  echo.child->signal(SIGTERM);
+  CHECK(echo.child->wait() == 0);
+  CHECK(names_in(folder.path()).empty());
+}
+
+TEST_CASE_METHOD(Rig, "a forwarded port outlasts a refusal and ends with its sandbox") {
+  Forward echo(*this, "7", "0");
+  CHECK(receive_from(echo.dial()).empty());
+  CHECK(eventually([&] { return echo.said().find("nothing listens on port 7") != std::string::npos; }));
+  start_servers(*this);
+  CHECK(exchange_with(echo.dial(), "now") == "now");
+  client().release(box());
+  CHECK(receive_from(echo.dial()).empty());
+  CHECK(echo.child->wait() == 125);
+  CHECK_THAT(echo.said(), Contains("was released"));
+}
+
+}  // namespace
+}  // namespace sandpool::testing
