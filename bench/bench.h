@@ -60,6 +60,7 @@ void warm_acquire(Report& report);
 void warm_echo(Report& report);
 void empty_pool(Report& report);
 void python(Report& report);
+void ready_interpreter(Report& report);
 // batching.cpp
 void small_frames(Report& report);
 void bulk(Report& report);

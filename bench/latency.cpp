@@ -175,6 +175,34 @@ void empty_pool(Report& report) {
   report.at_least("  faster than a cold boot by", cold.median() / ours.median(), "times", 15);
 }
 
+void ready_interpreter(Report& report) {
+  const Daemon daemon("templates.default.python = ''", {"--warm", "2"});
+  Client client = daemon.connect();
+  Containers peers;
+  Rival ours("warm acquire to the result of run_code's print(1)", [&] {
+    protocol::RunCodeRequest request;
+    request.code = "print(1)";
+    const TimePoint start = Clock::now();
+    const protocol::Acquired box = client.acquire();
+    const protocol::CodeResult result = client.run_code(box.sandbox, request);
+    const double taken = milliseconds_since(start);
+    require(box.warm && !result.fresh && result.out.data == "1\n", "a ready interpreter's answer");
+    client.release(box.sandbox);
+    return taken;
+  });
+  Rival runsc("runsc run of Python", [&] { return peers.runsc_run({{"/usr/bin/python3", "-c", "print(1)"}, "1"}); });
+  for (int round = 0; round < 21; ++round) {
+    for (Rival* rival : {&ours, &runsc}) {
+      settle(daemon);
+      rival->run();
+    }
+  }
+  ours.show();
+  runsc.show();
+  Report::figure("private memory with a ready interpreter", private_mib_each(daemon).percentile(100), "MiB");
+  report.at_least("  faster than runsc run by", runsc.median() / ours.median(), "times", 20);
+}
+
 void python(Report& report) {
   const Job start{{"/usr/bin/python3", "-c", "print(1)"}, "1"};
   const Job compute{{"/usr/bin/python3", "-c", "print(sum(i * i % 7 for i in range(7000000)))"}, "14000000"};

@@ -86,7 +86,7 @@ int main(int argc, char** argv) {
       {"scale", many_sandboxes}, {"connections", many_connections},
       {"overload", overload},    {"checkpoint", checkpoint_pause},
       {"restore", restores},     {"fork", forks},
-      {"jail", jail_cost},       {"counts", counts}};
+      {"code", ready_interpreter}, {"jail", jail_cost},       {"counts", counts}};
   std::vector<std::string_view> chosen(argv + 1, argv + argc);
   if (const auto option = std::ranges::find(chosen, "--backend"); chosen.end() - option >= 2) {
     setenv("SANDPOOL_TEST_BACKEND", option[1].data(), 1);
