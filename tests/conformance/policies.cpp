@@ -120,6 +120,14 @@ Jail jail_with(const Layers& needed, const Layers& without = {}) {
     if (jail.lacks().contains(layer)) skip(cat("the jail lacks ", layer, ": ", jail.lacks().at(layer)));
   }
   for (const std::string& layer : without) jail.give_up(layer, "the test does without");
+  // A daemon that is not root would have found this out for itself, and done without namespaces.
+  try {
+    jail.run_tool({.argv = {libexec_path("jail-probe"), "descriptor", "0"}}, {}, {});
+  } catch (const Failure& failure) {
+    if (without.empty() || failure.error().message.find("a new proc: Operation not permitted") == std::string::npos)
+      throw;
+    skip("a part of this host's /proc is covered, so only root can mount another");
+  }
   return jail;
 }
 
