@@ -118,7 +118,9 @@ OwnedFolder::~OwnedFolder() {
   static std::vector<std::string> leftovers;
   const auto remove = [](const std::string& path) {
     std::error_code error;
-    std::filesystem::remove_all(path, error);
+    // A worker that is giving up may be removing a folder of its own in there.
+    for (int tries = 0; tries < 8 && (tries == 0 || error == std::errc::no_such_file_or_directory); ++tries)
+      std::filesystem::remove_all(path, error);
     return !error;
   };
   const bool removed = remove(path_);

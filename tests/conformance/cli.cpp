@@ -81,7 +81,8 @@ TEST_CASE_METHOD(Terminal, "cp copies folders both ways and follows no link out"
 }
 
 TEST_CASE_METHOD(Terminal, "the CLI explains itself and its own failures") {
-  for (const char* command : {"run", "acquire", "exec", "cp", "ls", "release", "stats", "doctor", "shell", "code", "forward", "watch"}) {
+  for (const char* command :
+       {"run", "acquire", "exec", "cp", "ls", "release", "stats", "doctor", "shell", "code", "forward", "watch"}) {
     CHECK_THAT(bash(cat("sandpool ", command, " --help")), Contains("Example:") && Contains("--json"));
   }
   CHECK_THAT(bash("sandpool rnu; echo $?"), Contains("did you mean 'run'?") && Contains("125"));
@@ -95,7 +96,8 @@ TEST_CASE_METHOD(Terminal, "the CLI explains itself and its own failures") {
   CHECK_THAT(bash("sandpoold --config /dev/null --check --backend kvm; echo $?"),
              Contains("firecracker") && Contains("\n2\n"));
   CHECK_THAT(bash("sandpool ls --socket nowhere"), Contains("start sandpoold"));
-  CHECK_THAT(bash("sandpool doctor --json"), Contains("answers at " + daemon().socket()));
+  CHECK_THAT(bash("sandpool doctor"), Contains("answers at " + daemon().socket()));
+  CHECK_THAT(bash("sandpool doctor --json | grep -o '.check.:.daemon.*'"), Contains("answers at "));
   CHECK_THAT(bash("printf '%s\\n' 'backend = \"qemu\"' 'qemu.binary = \"/nowhere\"' > c.toml; sandpool doctor --config "
                   "c.toml; echo $?"),
              Contains("install the Debian package") && Contains("\n1\n"));
