@@ -7,6 +7,8 @@ target_link_libraries(sandpool_client PUBLIC sandpool_protocol sandpool_system)
 add_library(sandpool_output STATIC cli/output.cpp)
 target_link_libraries(sandpool_output PUBLIC sandpool_protocol PRIVATE nlohmann_json::nlohmann_json)
 
-add_executable(sandpool cli/checkpoints.cpp cli/commands.cpp cli/copy.cpp cli/doctor.cpp cli/interaction.cpp
-                        cli/main.cpp cli/prometheus.cpp cli/shell.cpp cli/stats.cpp)
-target_link_libraries(sandpool PRIVATE sandpool_client sandpool_output sandpool_settings CLI11::CLI11)
+add_executable(sandpool cli/checkpoints.cpp cli/commands.cpp cli/copy.cpp cli/doctor.cpp cli/images.cpp
+                        cli/interaction.cpp cli/main.cpp cli/prometheus.cpp cli/shell.cpp cli/stats.cpp
+                        cli/templates.cpp)
+target_link_libraries(sandpool PRIVATE sandpool_client sandpool_output sandpool_settings CLI11::CLI11
+                                       nlohmann_json::nlohmann_json)

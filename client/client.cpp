@@ -129,6 +129,33 @@ protocol::CheckpointInfo Client::import_checkpoint(int from_fd, protocol::TakeCh
   return protocol::from_result<protocol::CheckpointInfo>(feed(id, from_fd));
 }
 
+protocol::Built Client::build_template(protocol::BuildTemplate request, std::span<const Fd> inputs,
+                                       OnOutput on_output) {
+  request.stream = true;
+  const RequestId id = submit("build_template", protocol::to_map(std::move(request)), std::move(on_output));
+  try {
+    std::string chunk(kChunk, '\0');
+    for (const Fd& file : inputs) {
+      for (uint64_t offset = 0; offset < size_of(file) && !done(id); offset += kChunk) {
+        send_input(id, std::string(read_at(file, offset, chunk, "the template's files")), false);
+        wait_until([&] { return open_sends_.size() < kSendsInFlight || done(id); });
+      }
+    }
+  } catch (...) {
+    give_up(id);
+    throw;
+  }
+  if (!done(id)) send_input(id, "", true);
+  return protocol::from_result<protocol::Built>(wait(id));
+}
+
+// Its callback may refer to what an exception is about to destroy, and nobody will collect its reply.
+void Client::give_up(RequestId id) {
+  open_.erase(id);
+  open_.erase(submit("cancel", {{"request", id}}));
+  flush();
+}
+
 Value Client::call(std::string_view op, Map arguments, OnOutput on_output) {
   return wait(submit(op, std::move(arguments), std::move(on_output)));
 }
@@ -165,10 +192,7 @@ Value Client::feed(RequestId id, int fd) {
       if (got == 0) fd = -1;
     }
   } catch (...) {
-    // Its callback may refer to what the exception is about to destroy, and nobody will collect its reply.
-    open_.erase(id);
-    open_.erase(submit("cancel", {{"request", id}}));
-    flush();
+    give_up(id);
     throw;
   }
   return std::move(finished_.extract(id).mapped().value());

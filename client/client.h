@@ -13,13 +13,14 @@
 #include "protocol/checkpoints.h"
 #include "protocol/frames.h"
 #include "protocol/interaction.h"
+#include "protocol/templates.h"
 
 namespace sandpool {
 
 class Client {
  public:
   using RequestId = uint64_t;
-  /// `event` is stdout, stderr or data.
+  /// `event` is stdout, stderr, data or progress.
   using OnOutput = std::function<void(std::string_view event, std::string_view data)>;
 
   /// Sandboxes that were not acquired as `detached` end with this object.
@@ -53,6 +54,9 @@ class Client {
   uint64_t export_checkpoint(const std::string& checkpoint, int to_fd);
   protocol::CheckpointInfo import_checkpoint(int from_fd, protocol::TakeCheckpoint naming = {});
 
+  /// `inputs` are the files whose sizes the request gives: its layers, and then its steps' copies.
+  protocol::Built build_template(protocol::BuildTemplate request, std::span<const Fd> inputs, OnOutput on_output = {});
+
   // Any op of docs/protocol.md. Requests that are submitted before the next wait leave together and run concurrently.
   protocol::Value call(std::string_view op, protocol::Map arguments = {}, OnOutput on_output = {});
   RequestId submit(std::string_view op, protocol::Map arguments = {}, OnOutput on_output = {});
@@ -68,6 +72,7 @@ class Client {
   bool done(RequestId id) const { return finished_.contains(id); }
 
  private:
+  void give_up(RequestId id);
   void send_input(RequestId id, std::string data, bool last);
   /// Sends what the socket takes without waiting.
   void flush();

@@ -1,213 +1,17 @@
 #include "core/config.h"
 
-#include <toml++/toml.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <charconv>
 #include <filesystem>
+#include <functional>
 
-#include "core/error.h"
 #include "core/fd.h"
-#include "core/text.h"
+#include "core/section.h"
 
 namespace sandpool {
 namespace {
-
-constexpr int64_t kFormatVersion = 1;
-constexpr std::string_view kLowerAndDigits = "abcdefghijklmnopqrstuvwxyz0123456789";
-
-/// Reads one table, and remembers which keys were asked for so that it can refuse the others.
-class Section {
- public:
-  Section(const toml::table& table, std::string file, std::string prefix)
-      : table_(table), file_(std::move(file)), prefix_(std::move(prefix)) {}
-
-  [[noreturn]] void fail(std::string_view key, std::string_view problem) const {
-    const toml::node* node = table_.get(key);
-    const auto line = (node != nullptr ? node->source() : table_.source()).begin.line;
-    throw Failure(Code::bad_request, cat(file_, ":", line, ": ", printable(cat(prefix_, key)), ": ", problem));
-  }
-
-  bool has(std::string_view key) const { return table_.contains(key); }
-
-  std::vector<std::string> keys() const {
-    std::vector<std::string> names;
-    for (const auto& entry : table_) names.emplace_back(entry.first.str());
-    return names;
-  }
-
-  bool text(std::string_view key, std::string& out, std::string_view expected = "a string in quotes") {
-    const toml::node* node = find(key);
-    if (node != nullptr) out = as_text(key, *node, expected);
-    return node != nullptr;
-  }
-
-  void choice(std::string_view key, std::string& out, const std::vector<std::string_view>& choices) {
-    if (text(key, out)) require_choice(key, out, choices);
-  }
-
-  void choices(std::string_view key, std::vector<std::string>& out, const std::vector<std::string_view>& choices) {
-    texts(key, out);
-    if (has(key) && out.empty()) fail(key, cat("is empty; list some of ", join(choices, ", "), ", or remove the key"));
-    for (const std::string& value : out) require_choice(key, value, choices);
-  }
-
-  void flag(std::string_view key, bool& out) {
-    const toml::node* node = find(key);
-    if (node != nullptr && !node->is_boolean()) fail(key, "must be true or false, without quotes");
-    if (node != nullptr) out = node->as_boolean()->get();
-  }
-
-  void path(std::string_view key, std::string& out) {
-    if (!text(key, out)) return;
-    if (out.empty()) fail(key, "is empty; give a path, or remove the key");
-    if (out.starts_with("~/")) out = resolve_path(environment("HOME"), out.substr(2));
-    out = resolve_path(std::filesystem::absolute(file_).parent_path().string(), out);
-  }
-
-  void number(std::string_view key, uint32_t& out, uint32_t least, uint32_t most) {
-    if (const toml::node* node = find(key)) out = as_number(key, *node, least, most);
-  }
-
-  void size(std::string_view key, uint64_t& out, uint64_t least, uint64_t most) {
-    const std::string expected = cat("a size such as \"512MiB\", from ", format_size(least), " to ", format_size(most));
-    std::string written;
-    if (!text(key, written, expected)) return;
-    const auto bytes = parse_size(written);
-    if (!bytes || *bytes < least || *bytes > most) fail(key, cat("must be ", expected, ", not ", quote(written)));
-    out = (*bytes + kMiB - 1) / kMiB * kMiB;
-  }
-
-  void duration(std::string_view key, Millis& out, Millis least) {
-    const std::string expected = cat("a duration such as \"30s\", from ", format_duration(least), " to 365d");
-    std::string written;
-    if (!text(key, written, expected)) return;
-    const auto parsed = parse_duration(written);
-    if (!parsed || *parsed < least) fail(key, cat("must be ", expected, ", not ", quote(written)));
-    out = *parsed;
-  }
-
-  void duration_or_never(std::string_view key, std::optional<Millis>& out) {
-    constexpr std::string_view kExpected = R"("never", or a duration such as "10m", from 1s to 365d)";
-    std::string written;
-    if (!text(key, written, kExpected)) return;
-    out = parse_duration(written);
-    if (written != "never" && out.value_or(Millis(0)) < std::chrono::seconds(1))
-      fail(key, cat("must be ", kExpected, ", not ", quote(written)));
-  }
-
-  void texts(std::string_view key, std::vector<std::string>& out) {
-    if (const toml::array* items = list(key)) {
-      out.clear();
-      for (const toml::node& item : *items) out.push_back(as_text(key, item, "a list of strings"));
-    }
-  }
-
-  void numbers(std::string_view key, std::vector<uint32_t>& out) {
-    if (const toml::array* items = list(key)) {
-      for (const toml::node& item : *items) out.push_back(as_number(key, item, 0, UINT32_MAX));
-    }
-  }
-
-  template <class Read>
-  void section(std::string_view key, Read read) {
-    const toml::node* node = find(key);
-    if (node == nullptr) return;
-    if (!node->is_table()) fail(key, cat("must be a table; write it as [", printable(cat(prefix_, key)), "]"));
-    Section inner(*node->as_table(), file_, cat(prefix_, key, "."));
-    read(inner);
-    inner.refuse_unknown();
-  }
-
-  void refuse_unknown() const {
-    for (const std::string& key : keys()) {
-      if (std::ranges::find(known_, key) == known_.end()) {
-        fail(key, cat("unknown key; ", suggest(key, {known_.begin(), known_.end()})));
-      }
-    }
-  }
-
- private:
-  void require_choice(std::string_view key, const std::string& value,
-                      const std::vector<std::string_view>& choices) const {
-    if (std::ranges::count(choices, value) == 0)
-      fail(key, cat("unknown value ", quote(value), "; ", suggest(value, choices)));
-  }
-
-  const toml::node* find(std::string_view key) {
-    known_.emplace_back(key);
-    return table_.get(key);
-  }
-
-  const toml::array* list(std::string_view key) {
-    const toml::node* node = find(key);
-    if (node != nullptr && !node->is_array()) fail(key, "must be a list; put it in [ ]");
-    return node != nullptr ? node->as_array() : nullptr;
-  }
-
-  std::string as_text(std::string_view key, const toml::node& node, std::string_view expected) const {
-    if (!node.is_string()) fail(key, cat("must be ", expected));
-    const std::string& value = node.as_string()->get();
-    if (value.find('\0') != std::string::npos) fail(key, "must not contain a NUL character");
-    return value;
-  }
-
-  uint32_t as_number(std::string_view key, const toml::node& node, uint32_t least, uint32_t most) const {
-    const int64_t value = node.is_integer() ? node.as_integer()->get() : -1;
-    if (value < least || value > most) fail(key, cat("must be a whole number from ", least, " to ", most));
-    return static_cast<uint32_t>(value);
-  }
-
-  const toml::table& table_;
-  std::string file_;
-  std::string prefix_;
-  std::vector<std::string> known_;
-};
-
-bool is_name(std::string_view name, std::string_view punctuation) {
-  return !name.empty() && name.size() <= 64 && kLowerAndDigits.find(name[0]) != std::string_view::npos &&
-         name.find_first_not_of(cat(kLowerAndDigits, punctuation)) == std::string_view::npos;
-}
-
-void read_template(Section& in, TemplateConfig& out) {
-  in.choice("backend", out.backend, backend_names());
-  in.number("warm", out.warm, 0, kMostSandboxes);
-  in.number("max", out.max, 1, kMostSandboxes);
-  if (in.has("warm")) out.warm_max = out.warm;  // a size that is given alone is kept to
-  in.number("warm_max", out.warm_max, 0, kMostSandboxes);
-  in.number("spare", out.spare, 0, 64);
-  out.max_was_given = in.has("max");
-  if (!in.has("max")) out.max = std::max({out.max, out.warm, out.warm_max});
-  if (!in.has("warm")) out.warm = std::min({out.max, out.warm, out.warm_max});
-  if (out.warm > out.max) in.fail("warm", cat("is more than max (", out.max, "); lower it or raise max"));
-  if (!in.has("warm_max")) out.warm_max = std::min(out.warm_max, out.max);
-  if (out.warm_max < out.warm || out.warm_max > out.max)
-    in.fail("warm_max", cat("must be from warm (", out.warm, ") to max (", out.max, ")"));
-  in.number("vcpus", out.vcpus, 1, 32);
-  in.size("memory", out.memory, 128 * kMiB, 64 * kGiB);
-  in.size("disk", out.disk, 16 * kMiB, 1024 * kGiB);
-  in.texts("packages", out.packages);
-  for (const std::string& package : out.packages) {
-    if (!is_name(package, "+-.")) in.fail("packages", cat(quote(package), " is not the name of one Debian package"));
-  }
-  in.section("env", [&](Section& env) {
-    for (const std::string& name : env.keys()) {
-      if (name.empty() || name.find_first_of(std::string_view("=\0", 2)) != std::string::npos) {
-        env.fail(name, "a variable's name cannot be empty or contain '=' or NUL");
-      }
-      env.text(name, out.env[name]);
-    }
-  });
-  if (in.text("cwd", out.cwd) && !out.cwd.starts_with('/')) in.fail("cwd", "must be an absolute path in the sandbox");
-  if (in.text("user", out.user) && out.user.empty()) in.fail("user", "is empty; give a name or a uid");
-  in.texts("warmup", out.warmup);
-  in.texts("prime", out.prime);
-  if (std::string code; in.text("python", code)) out.python = code;
-  if (in.has("python_prime") && !out.python)
-    in.fail("python_prime", R"(needs an interpreter; set python, if only to "")");
-  in.texts("python_prime", out.python_prime);
-}
 
 void read_templates(Section& in, std::vector<TemplateConfig>& out) {
   if (!in.keys().empty()) out.clear();
@@ -229,6 +33,16 @@ void read_limits(Section& in, Limits& out) {
   in.duration("start_timeout", out.start_timeout, std::chrono::seconds(1));
   in.duration("agent_timeout", out.agent_timeout, std::chrono::seconds(1));
   in.duration("drain", out.drain, Millis(0));
+}
+
+void read_builds(Section& in, BuildLimits& out) {
+  in.number("vcpus", out.vcpus, 1, kMostVcpus);
+  in.size("memory", out.memory, kLeastMemory, kMostMemory);
+  in.size("disk", out.disk, kLeastDisk, kMostDisk);
+  in.number("max", out.max, 1, kMostSandboxes);
+  in.size("size", out.size, 1 * kMiB, 32 * kGiB);
+  in.size("cache", out.cache, 0, 65536 * kGiB);
+  in.duration("timeout", out.timeout, std::chrono::seconds(1));
 }
 
 void read_jail(Section& in, JailConfig& out) {
@@ -283,9 +97,7 @@ void read_binary(Section& in, const std::string& backend, Config& out) {
 }
 
 void read_root(Section& in, Config& out) {
-  uint32_t version = kFormatVersion;
-  in.number("version", version, 1, UINT32_MAX);
-  if (version > kFormatVersion) in.fail("version", cat("this sandpool reads version ", kFormatVersion, "; upgrade it"));
+  in.version(1);
   in.path("socket", out.socket);
   std::string mode = "0600";
   in.choice("socket_mode", mode, {"0600", "0660", "0666"});
@@ -306,6 +118,7 @@ void read_root(Section& in, Config& out) {
     log.choice("format", out.log_format, {"text", "json"});
   });
   in.section("limits", [&](Section& limits) { read_limits(limits, out.limits); });
+  in.section("builds", [&](Section& builds) { read_builds(builds, out.builds); });
   in.section("checkpoints", [&](Section& checkpoints) {
     checkpoints.size("quota", out.checkpoints.quota, 1 * kMiB, 65536 * kGiB);
     checkpoints.number("max", out.checkpoints.max, 0, 100000);
@@ -347,22 +160,8 @@ const std::vector<std::string_view>& layer_names() {
   return names;
 }
 
-bool is_template_name(std::string_view name) { return is_name(name, "_-."); }
-
 Config parse_config(std::string_view text, const std::string& file) {
-  if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff")) {
-    throw Failure(Code::bad_request, cat(file, ":1: the file is UTF-16; save it as UTF-8"));
-  }
-  toml::table table;
-  try {
-    table = toml::parse(text);
-  } catch (const toml::parse_error& error) {
-    const size_t number = error.source().begin.line;
-    const auto lines = split(text, '\n');
-    const std::string_view line = number >= 1 && number <= lines.size() ? trim(lines[number - 1]) : "";
-    throw Failure(Code::bad_request, cat(file, ":", number, ": ", quote(line), ": ", printable(error.description()),
-                                         is_utf8(text) ? "" : "; save the file as UTF-8"));
-  }
+  const toml::table table = parse_toml(text, file);
   Config config;
   Section root(table, file, "");
   read_root(root, config);
@@ -375,6 +174,42 @@ Config load_config(const std::string& file) {
   Config config = parse_config(read_text(path), path);
   if (std::string socket = environment("SANDPOOL_SOCKET"); !socket.empty()) config.socket = std::move(socket);
   return config;
+}
+
+void require_reloadable(const Config& running, const Config& next) {
+  std::vector<std::string_view> changed;
+  const auto compare = [&](std::string_view key, auto part) {
+    if (std::invoke(part, running) != std::invoke(part, next)) changed.push_back(key);
+  };
+  compare("socket", &Config::socket);
+  compare("socket_mode", &Config::socket_mode);
+  compare("state_dir", &Config::state_dir);
+  compare("cache_dir", &Config::cache_dir);
+  compare("require_isolation", &Config::require_isolation);
+  compare("require_layers", &Config::require_layers);
+  compare("batching", &Config::batching);
+  compare("audit_log", &Config::audit_log);
+  compare("jail", &Config::jail);
+  compare("log.format", &Config::log_format);
+  compare("a back end's binary", &Config::binaries);
+  compare("qemu.accel", &Config::qemu_accel);
+  compare("limits.parallel_starts", [](const Config& config) { return config.limits.parallel_starts; });
+  compare("checkpoints.quota", [](const Config& config) { return config.checkpoints.quota; });
+  if (changed.empty()) return;
+  throw Failure(Code::bad_request,
+                cat(join(changed, ", "), " cannot change while the daemon runs; restart it, or undo that change"));
+}
+
+void reload(Config& running, const Config& next) {
+  running.proxy_uids = next.proxy_uids;
+  running.quota = next.quota;
+  running.quotas = next.quotas;
+  running.log_level = next.log_level;
+  running.limits = next.limits;
+  running.builds = next.builds;
+  running.checkpoints = next.checkpoints;
+  running.parking = next.parking;
+  running.templates = next.templates;
 }
 
 void override_sizes(Config& config, std::optional<uint32_t> warm, std::optional<uint32_t> max,

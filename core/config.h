@@ -13,6 +13,23 @@
 namespace sandpool {
 
 inline constexpr uint32_t kMostSandboxes = 4096;  ///< Per template.
+inline constexpr uint32_t kMostSpares = 64;
+inline constexpr uint32_t kMostVcpus = 32;
+inline constexpr uint64_t kLeastMemory = 128 * kMiB;
+inline constexpr uint64_t kMostMemory = 64 * kGiB;
+inline constexpr uint64_t kLeastDisk = 16 * kMiB;
+inline constexpr uint64_t kMostDisk = 1024 * kGiB;
+
+/// A program that is running in a template's snapshot.
+struct Service {
+  std::vector<std::string> start;
+  /// It is ready once this succeeds, or else once it listens on `ready_port`.
+  std::vector<std::string> ready;
+  uint32_t ready_port = 0;
+  Millis ready_timeout = std::chrono::minutes(2);
+
+  bool operator==(const Service&) const = default;
+};
 
 struct TemplateConfig {
   std::string name = "default";
@@ -42,6 +59,20 @@ struct TemplateConfig {
   std::optional<std::string> python;
   /// With `python`, the same after `prime`.
   std::vector<std::string> python_prime{"print(1)", "print(2)"};
+  Service service;
+
+  bool operator==(const TemplateConfig&) const = default;
+};
+
+/// The most that a client's template may ask for.
+struct BuildLimits {
+  uint32_t vcpus = 4;
+  uint64_t memory = 4 * kGiB;
+  uint64_t disk = 8 * kGiB;
+  uint32_t max = 32;
+  uint64_t size = 10 * kGiB;   ///< Of its files, both as they are sent and unpacked.
+  uint64_t cache = 20 * kGiB;  ///< For all owners' steps.
+  Millis timeout = std::chrono::hours(1);
 };
 
 struct Limits {
@@ -80,6 +111,8 @@ struct JailConfig {
   uint64_t disk_rate = 1 * kGiB;
   uint32_t disk_ops = 50'000;
   std::vector<std::string> readable;
+
+  bool operator==(const JailConfig&) const = default;
 };
 
 /// What one owner may hold at once.
@@ -110,6 +143,7 @@ struct Config {
   std::string log_level = "info";
   std::string log_format = "text";
   Limits limits;
+  BuildLimits builds;
   CheckpointConfig checkpoints;
   ParkingConfig parking;
   /// By back end, where the file names one.
@@ -124,6 +158,7 @@ struct Config {
 const std::vector<std::string_view>& backend_names();
 /// Those of a jail.
 const std::vector<std::string_view>& layer_names();
+bool is_package_name(std::string_view name);
 bool is_template_name(std::string_view name);
 inline constexpr std::string_view kTemplateNameRule =
     "a template's name has up to 64 lower-case letters, digits, '_', '-' or '.'";
@@ -132,6 +167,10 @@ inline constexpr std::string_view kTemplateNameRule =
 Config parse_config(std::string_view text, const std::string& file);
 /// Reads `file`, or if that is empty the default file, which need not exist.
 Config load_config(const std::string& file);
+/// Throws a Failure that names the keys which differ, and which only a restart can change.
+void require_reloadable(const Config& running, const Config& next);
+/// Takes over the parts that can change. Only the loop's thread may read those; the others are not even written.
+void reload(Config& running, const Config& next);
 /// Applies --warm, --max and --warm-max to every template.
 void override_sizes(Config& config, std::optional<uint32_t> warm, std::optional<uint32_t> max,
                     std::optional<uint32_t> warm_max = {});

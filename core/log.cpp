@@ -50,11 +50,13 @@ void start(std::string_view level, std::string_view format) {
   log.writer = std::make_shared<spdlog::details::thread_pool>(kQueuedLines, 1);
   log.logger = std::make_shared<spdlog::async_logger>("sandpool", std::make_shared<spdlog::sinks::stderr_sink_mt>(),
                                                       log.writer, spdlog::async_overflow_policy::overrun_oldest);
-  log.logger->set_level(spdlog::level::from_str(std::string(level)));
+  set_level(level);
   log.logger->set_pattern(
       log.json ? R"({"time":"%Y-%m-%dT%T.%eZ","level":"%l","msg":%v})" : "time=%Y-%m-%dT%T.%eZ level=%l msg=%v",
       spdlog::pattern_time_type::utc);
 }
+
+void set_level(std::string_view level) { state().logger->set_level(spdlog::level::from_str(std::string(level))); }
 
 void stop() {
   state().logger.reset();

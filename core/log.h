@@ -25,6 +25,7 @@ std::string as_json(const Field& field);
 
 /// Nothing is logged before this. `level` is debug, info, warning or error; `format` is text or json.
 void start(std::string_view level, std::string_view format);
+void set_level(std::string_view level);
 /// Writes what is queued.
 void stop();
 

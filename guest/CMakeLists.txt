@@ -30,4 +30,9 @@ target_link_libraries(sandpool-agent PRIVATE ${shared} ${UV_LIBRARIES})
 target_link_options(sandpool-agent PRIVATE -static -s -Wl,--build-id=none
                     -Wl,--defsym=getpwuid_r=abort,--defsym=getaddrinfo=abort)
 
+add_executable(sandpool-changes changes/main.cpp)
+set_target_properties(sandpool-changes PROPERTIES SANDPOOL_GUEST ON RUNTIME_OUTPUT_DIRECTORY ${SANDPOOL_LIBEXEC})
+target_link_libraries(sandpool-changes PRIVATE ${shared} ${ARCHIVE_LIBRARIES})
+target_link_options(sandpool-changes PRIVATE -static -s -Wl,--build-id=none)
+
 configure_file(image/build-debian-image ${SANDPOOL_LIBEXEC}/build-debian-image COPYONLY)

@@ -46,8 +46,8 @@ const char* prepare(const Plan& plan) {
   if (plan.on_terminal && ioctl(STDIN_FILENO, TIOCSCTTY, 0) < 0) return "cannot give the command its terminal";
   const User& user = plan.user;
   // The C library's wrappers would signal the agent's other threads.
-  if (user.uid != 0 && (syscall(SYS_setgroups, user.groups.size(), user.groups.data()) < 0 ||
-                        syscall(SYS_setgid, user.gid) < 0 || syscall(SYS_setuid, user.uid) < 0)) {
+  if ((user.uid != 0 || user.gid != 0) && (syscall(SYS_setgroups, user.groups.size(), user.groups.data()) < 0 ||
+                                           syscall(SYS_setgid, user.gid) < 0 || syscall(SYS_setuid, user.uid) < 0)) {
     return "cannot become the user";
   }
   if (chdir(plan.cwd.c_str()) < 0 && (!plan.cwd_is_default || chdir("/") < 0)) return kEnterCwd;

@@ -6,7 +6,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <charconv>
 
 #include "core/error.h"
 #include "core/fd.h"
@@ -26,24 +25,6 @@ std::string read_table(const char* path) {
   return text;
 }
 
-std::optional<uint32_t> to_id(std::string_view text) {
-  uint32_t id = 0;
-  const auto parsed = std::from_chars(text.data(), text.data() + text.size(), id);
-  const bool whole = parsed.ec == std::errc() && parsed.ptr == text.data() + text.size();
-  return whole && id != UINT32_MAX ? std::optional(id) : std::nullopt;  // the kernel reads -1 as "leave it"
-}
-
-std::vector<gid_t> groups_of(const User& user) {
-  std::vector<gid_t> groups{user.gid};
-  const std::string table = read_table("/etc/group");
-  for (const std::string_view line : split(table, '\n')) {
-    const auto parts = split(line, ':');
-    if (parts.size() < 4 || !to_id(parts[2])) continue;
-    if (std::ranges::count(split(parts[3], ','), user.name) > 0) groups.push_back(*to_id(parts[2]));
-  }
-  return groups;
-}
-
 // The C library's wrappers of this call and its kin would change every thread.
 void set_thread_groups(const std::vector<gid_t>& groups) { syscall(SYS_setgroups, groups.size(), groups.data()); }
 
@@ -57,19 +38,7 @@ void act_as_root() {
 
 User find_user(const std::optional<std::string>& name) {
   if (!name || *name == "root" || *name == "0") return {};
-  const auto uid = to_id(*name);
-  const std::string table = read_table("/etc/passwd");
-  for (const std::string_view line : split(table, '\n')) {
-    const auto parts = split(line, ':');
-    if (parts.size() < 6 || !to_id(parts[2]) || !to_id(parts[3])) continue;
-    if (uid ? to_id(parts[2]) != uid : parts[0] != *name) continue;
-    User user{std::string(parts[0]), std::string(parts[5]), *to_id(parts[2]), *to_id(parts[3])};
-    user.groups = groups_of(user);
-    return user;
-  }
-  if (uid) return {*name, "/", *uid, *uid};
-  throw Failure(Code::bad_request,
-                cat("the sandbox has no user ", quote(*name), "; use a name from its /etc/passwd, or a uid"));
+  return find_account(*name, read_table);
 }
 
 std::string shell_of(const User& user) {

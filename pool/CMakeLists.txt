@@ -1,4 +1,5 @@
 pkg_check_modules(ARCHIVE REQUIRED IMPORTED_TARGET libarchive)
+pkg_check_modules(NETTLE REQUIRED IMPORTED_TARGET nettle)
 pkg_check_modules(SQLITE REQUIRED IMPORTED_TARGET sqlite3)
 pkg_check_modules(XXHASH REQUIRED IMPORTED_TARGET libxxhash)
 pkg_check_modules(ZSTD REQUIRED IMPORTED_TARGET libzstd)
@@ -17,9 +18,18 @@ target_link_options(sandpool-unpack PRIVATE -static-pie)
 target_compile_options(sandpool-unpack PRIVATE -fPIE)
 add_dependencies(sandpool_store sandpool-unpack)
 
-add_library(sandpool_pool STATIC agent.cpp cache.cpp demand.cpp meter.cpp image.cpp image_stages.cpp leases.cpp pool.cpp
-                                 sandbox.cpp quotas.cpp sources.cpp state.cpp templates.cpp upload.cpp
+# It runs under fakeroot, which the sanitizers do not allow.
+add_executable(sandpool-flatten layers/flatten_main.cpp layers/stack.cpp layers/tree.cpp ../core/accounts.cpp
+                                ../core/error.cpp ../core/fd.cpp ../core/paths.cpp ../core/text.cpp ../core/units.cpp)
+set_target_properties(sandpool-flatten PROPERTIES SANDPOOL_GUEST ON RUNTIME_OUTPUT_DIRECTORY ${SANDPOOL_LIBEXEC})
+target_link_libraries(sandpool-flatten PRIVATE PkgConfig::ARCHIVE)
+
+add_library(sandpool_pool STATIC agent.cpp booted.cpp cache.cpp demand.cpp meter.cpp image.cpp image_stages.cpp
+                                 leases.cpp pool.cpp sandbox.cpp quotas.cpp sources.cpp state.cpp templates.cpp
+                                 upload.cpp builds/builder.cpp builds/builds.cpp builds/recipe.cpp layers/pack.cpp
                                  checkpoints/branching.cpp checkpoints/capturer.cpp checkpoints/loader.cpp
                                  checkpoints/parking.cpp checkpoints/promotions.cpp checkpoints/shelf.cpp
                                  checkpoints/starter.cpp)
-target_link_libraries(sandpool_pool PUBLIC sandpool_store PRIVATE PkgConfig::ARCHIVE PkgConfig::XXHASH)
+set_target_properties(sandpool_pool PROPERTIES UNITY_BUILD_BATCH_SIZE 32)
+target_link_libraries(sandpool_pool PUBLIC sandpool_store PRIVATE PkgConfig::ARCHIVE PkgConfig::NETTLE)
+add_dependencies(sandpool_pool sandpool-flatten)

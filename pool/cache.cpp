@@ -1,11 +1,12 @@
 #include "pool/cache.h"
 
 #include <fcntl.h>
+#include <nettle/sha2.h>
 #include <sys/stat.h>
 #include <unistd.h>
-#include <xxhash.h>
 
 #include <algorithm>
+#include <array>
 #include <filesystem>
 #include <optional>
 #include <set>
@@ -26,7 +27,6 @@ namespace fs = std::filesystem;
 constexpr std::string_view kFormat = "sandpool cache 1";
 constexpr std::string_view kPartial = ".partial";
 constexpr size_t kKeySize = 32;
-constexpr size_t kSpareEntries = 8;
 constexpr auto kLongestWait = std::chrono::hours(1);
 
 enum class Right { use, build };
@@ -82,43 +82,68 @@ void publish(const std::string& partial, const std::string& folder) {
   flush_to_disk(parent_path(folder));
 }
 
+uint64_t space_of(const fs::path& folder) {
+  uint64_t bytes = 0;
+  std::error_code ignored;
+  for (fs::recursive_directory_iterator file(folder, ignored); file != fs::end(file); file.increment(ignored)) {
+    if (struct stat status{}; lstat(file->path().c_str(), &status) == 0) bytes += status.st_blocks * S_BLKSIZE;
+  }
+  return bytes;
+}
+
 /// Removes what interrupted builds left, and all but the most recently used of the entries that nobody holds.
-void collect(const std::string& root) {
+void collect(const Cache& cache) {
+  const std::string& root = cache.root;
   std::error_code ignored;
   std::vector<std::pair<fs::file_time_type, fs::path>> by_use;
   for (const auto& entry : fs::directory_iterator(root, ignored))
     by_use.emplace_back(entry.last_write_time(ignored), entry);
   std::ranges::sort(by_use, std::greater());
   size_t spare = 0;
+  uint64_t bytes = 0;
   for (const auto& [used, path] : by_use) {
     const std::string key = path.stem();
     const bool partial = path.extension() == kPartial;
     const bool ours = key.size() == kKeySize && key.find_first_not_of("0123456789abcdef") == std::string::npos &&
                       (partial || !path.has_extension());
     const Fd lock = open_locks(root);
-    if (ours && try_lock(lock, key, Right::use, F_WRLCK) && (partial || ++spare > kSpareEntries))
+    if (!ours || !try_lock(lock, key, Right::use, F_WRLCK)) continue;
+    if (partial || ++spare > cache.spare_entries || (bytes += space_of(path)) > cache.spare_bytes)
       fs::remove_all(path, ignored);
   }
 }
 
 }  // namespace
 
-std::string digest(std::string_view bytes) {
-  XXH128_canonical_t canonical{};
-  XXH128_canonicalFromHash(&canonical, XXH3_128bits(bytes.data(), bytes.size()));
-  return hex({reinterpret_cast<const char*>(canonical.digest), sizeof canonical.digest});
+Digester::Digester() : state_(std::make_shared<sha256_ctx>()) { sha256_init(state_.get()); }
+
+void Digester::add(std::string_view bytes) {
+  sha256_update(state_.get(), bytes.size(), reinterpret_cast<const uint8_t*>(bytes.data()));
 }
 
-CacheEntry cached(const std::string& root, std::string_view inputs, const BuildControl& control,
+std::string Digester::finish() {
+  std::array<uint8_t, kKeySize / 2> bytes{};
+  sha256_digest(state_.get(), bytes.size(), bytes.data());
+  return hex({reinterpret_cast<const char*>(bytes.data()), bytes.size()});
+}
+
+std::string digest(std::string_view bytes) {
+  Digester digester;
+  digester.add(bytes);
+  return digester.finish();
+}
+
+CacheEntry cached(const Cache& cache, std::string_view inputs, const BuildControl& control,
                   const std::function<void(const std::string&)>& build) {
+  const std::string& root = cache.root;
   make_folders(root, 0700);
-  const std::string key = digest(cat(kFormat, "\n", inputs));
+  const std::string key = digest(cat(kFormat, "\n", digest(cache.scope), inputs));
   const std::string folder = cat(root, "/", key);
   Fd in_use = wait_for_lock(root, key, Right::use, control);
   const Fd building = wait_for_lock(root, key, Right::build, control);
-  if (!build_id_if_whole(folder)) {
+  if (cache.fresh || !build_id_if_whole(folder)) {
     const std::string partial = cat(folder, kPartial);
-    collect(root);
+    collect(cache);
     fs::remove_all(partial);
     make_folders(partial, 0700);
     try {

@@ -3,8 +3,11 @@
 
 #include <atomic>
 #include <functional>
+#include <memory>
 
 #include "core/fd.h"
+
+struct sha256_ctx;
 
 namespace sandpool::pool {
 
@@ -22,12 +25,34 @@ struct CacheEntry {
   Fd lock;
 };
 
-/// 128 bits in hex. It guards against accidents, not against forgery: the cache is private to its user.
+struct Cache {
+  std::string root;
+  /// Entries are shared only within a scope.
+  std::string scope;
+  /// What is kept of the entries that nobody holds.
+  size_t spare_entries = 8;
+  uint64_t spare_bytes = UINT64_MAX;
+  /// Each entry that is asked for is built again.
+  bool fresh = false;
+};
+
+/// SHA-256, as an image's author chooses some of what is hashed.
+class Digester {
+ public:
+  Digester();
+  void add(std::string_view bytes);
+  /// Its first 128 bits, in hex.
+  std::string finish();
+
+ private:
+  std::shared_ptr<sha256_ctx> state_;
+};
+
 std::string digest(std::string_view bytes);
 
-/// Returns the entry under `root` for `inputs`, first calling `build` with an empty folder if it is missing or damaged.
+/// Returns the entry for `inputs`, first calling `build` with an empty folder if it is missing or damaged.
 /// An entry appears whole or not at all. A build also removes old entries that are not in use.
-CacheEntry cached(const std::string& root, std::string_view inputs, const BuildControl& control,
+CacheEntry cached(const Cache& cache, std::string_view inputs, const BuildControl& control,
                   const std::function<void(const std::string& folder)>& build);
 
 }  // namespace sandpool::pool

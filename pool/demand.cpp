@@ -2,6 +2,12 @@
 
 namespace sandpool::pool {
 
+void Demand::set_bounds(uint32_t most, Millis memory) {
+  if (most < most_ || memory < memory_) peaks_.clear();
+  most_ = most;
+  memory_ = memory;
+}
+
 void Demand::on_caller(TimePoint now) {
   callers_.push_back(now);
   const TimePoint since = now - refill_.value_or(kAssumedRefill);

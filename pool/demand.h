@@ -19,6 +19,7 @@ class Demand {
   /// It counts up to `most`, and forgets a peak after `memory`.
   Demand(uint32_t most, Millis memory) : most_(most), memory_(memory) {}
 
+  void set_bounds(uint32_t most, Millis memory);
   void on_caller(TimePoint now);
   void on_refill(Millis taken);
 

@@ -17,7 +17,6 @@ namespace {
 
 using vmm::jail::Policy;
 
-constexpr auto kLongestStage = std::chrono::hours(1);
 constexpr std::string_view kStepPrefix = "step: ";
 
 Policy stage_policy() {
@@ -64,6 +63,13 @@ Policy install_policy() {
   return pack_policy().allow_running_own_files().allow_reading_any_of("/etc/resolv.conf /etc/hostname");
 }
 
+vmm::jail::Bounds stage_bounds() {
+  return {.vcpus = std::max(std::thread::hardware_concurrency(), 1U),
+          .memory = 4 * kGiB,
+          .tasks = 1024,
+          .largest_file = 64 * kGiB};
+}
+
 StageFolder::StageFolder(std::string path) : path_(std::move(path)) { make_folders(path_, 0700); }
 
 // A folder that its owner may not enter or change would stay for ever.
@@ -102,10 +108,6 @@ void build_image(const vmm::jail::Jail& jail, std::string_view script, const std
   const Fd text = vmm::memory_file("build-debian-image");
   write_all(text.get(), script, "the image builder");
   vmm::seal(text);
-  const vmm::jail::Bounds bounds{.vcpus = std::max(std::thread::hardware_concurrency(), 1U),
-                                 .memory = 4 * kGiB,
-                                 .tasks = 1024,
-                                 .largest_file = 64 * kGiB};
   const auto show = [&](std::string_view line) {
     if (line.starts_with(kStepPrefix)) control.progress(line.substr(kStepPrefix.size()));
   };
@@ -117,7 +119,7 @@ void build_image(const vmm::jail::Jail& jail, std::string_view script, const std
                       .fds = {input.get(), -1, -1, text.get()}};
     launch.argv.insert(launch.argv.end(), packages.begin(), packages.end());
     try {
-      jail_for(policy, jail).run_tool(launch, policy, bounds, {kLongestStage, &control.cancelled, show});
+      jail_for(policy, jail).run_tool(launch, policy, stage_bounds(), {kLongestStage, &control.cancelled, show});
     } catch (const Failure& failure) {
       throw Failure(failure.error().code, cat("build-debian-image ", stage, ": ", failure.what()));
     }
@@ -126,7 +128,8 @@ void build_image(const vmm::jail::Jail& jail, std::string_view script, const std
 
   const auto fetched = run("fetch", fetch_policy(), {});
   const Fd root = run("install", install_policy(), fetched->open("downloads.tar"))->open("root.tar");
-  run("pack", pack_policy(), root)->copy_file("root.erofs", folder);
+  const auto packed = run("pack", pack_policy(), root);
+  for (const char* name : {"root.erofs", "root.tar.zst"}) packed->copy_file(name, folder);
   // Apart from the rest, so that no package's scripts have a say in the kernel.
   const auto kernel = run("kernel", pack_policy(), fetched->open("kernel.deb"));
   kernel->copy_file("vmlinux", folder);

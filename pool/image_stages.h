@@ -6,12 +6,15 @@
 
 namespace sandpool::pool {
 
+inline constexpr auto kLongestStage = std::chrono::hours(1);
+
 /// For downloading: the network, but it can run nothing that it has fetched.
 vmm::jail::Policy fetch_policy();
 /// For packing and unpacking: no network.
 vmm::jail::Policy pack_policy();
 /// Likewise, but the packages' own programs run.
 vmm::jail::Policy install_policy();
+vmm::jail::Bounds stage_bounds();
 
 /// A stage's folder, which is removed with this object. What is in it may be hostile, so no link is followed, and any
 /// other kind of file than the one asked for is a Failure. The stage must have ended.
@@ -32,7 +35,8 @@ class StageFolder {
   std::string path_;
 };
 
-/// Leaves root.erofs, vmlinux, modules/ and kvm-modules/ in `folder`. `script` is the text of build-debian-image.
+/// Leaves root.erofs, root.tar.zst, vmlinux, modules/ and kvm-modules/ in `folder`. `script` is the text of
+/// build-debian-image.
 void build_image(const vmm::jail::Jail& jail, std::string_view script, const std::vector<std::string>& packages,
                  const std::string& folder, const BuildControl& control);
 

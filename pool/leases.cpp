@@ -44,11 +44,7 @@ void Lease::apply_defaults(protocol::Command& command) const {
 }
 
 Leases::Leases(io::Loop& loop, Pool& pool, const Config& config)
-    : loop_(loop),
-      pool_(pool),
-      default_ttl_(config.limits.ttl),
-      tally_(config, "sandboxes", &Quota::sandboxes),
-      expiry_(loop) {
+    : loop_(loop), pool_(pool), config_(config), tally_(config, "sandboxes", &Quota::sandboxes), expiry_(loop) {
   pool_.on_lost([this](const std::string& id, SlotId slot, const Error& error) { on_lost(id, slot, error); });
 }
 
@@ -108,7 +104,7 @@ Lease& Leases::begin(Lease lease, Pool::Grant grant) {
   lease.warm = grant.warm();
   attach(lease, std::move(grant));
   lease.began = lease.last_used;
-  lease.expires = lease.began + lease.terms.ttl.value_or(default_ttl_);
+  lease.expires = lease.began + lease.terms.ttl.value_or(config_.limits.ttl);
   return add(std::move(lease));
 }
 

@@ -128,7 +128,7 @@ class Leases {
 
   io::Loop& loop_;
   Pool& pool_;
-  Millis default_ttl_;
+  const Config& config_;
   Tally tally_;
   std::map<WaiterId, Pending> pending_;
   std::unordered_map<std::string, Lease> leases_;

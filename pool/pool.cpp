@@ -27,9 +27,8 @@ Pool::Pool(io::Loop& loop, const Config& config, const vmm::Choices& backends, s
       folder_(std::move(folder)),
       state_(config.limits.parallel_starts > 0 ? config.limits.parallel_starts : io::usable_cores(),
              config.limits.queue),
-      memory_budget_(config.limits.memory > 0 ? config.limits.memory : io::host_memory() / 2),
       wakeup_(loop),
-      sources_(loop, config, [this](size_t pool) { on_template_outcome(pool); }),
+      sources_(loop, config, folder_, [this](size_t pool) { on_template_outcome(pool); }),
       workers_(loop, kWorkers),
       meter_(loop, {.list =
                         [this] {
@@ -47,9 +46,24 @@ Pool::Pool(io::Loop& loop, const Config& config, const vmm::Choices& backends, s
                         },
                     .on_round = [this] { on_metered(); }}) {
   if (const std::string problem = io::yield_problem(); !problem.empty()) log::info(problem);
+  reconfigure(backends);
+}
 
-  for (size_t i = 0; i < backends.size(); ++i)
-    add_template(sources_.from_config(config.templates[i], backends[i].backend));
+void Pool::reconfigure(const vmm::Choices& backends) {
+  backends_ = backends;
+  memory_budget_ = config_.limits.memory > 0 ? config_.limits.memory : io::host_memory() / 2;
+  state_.set_queue_limit(config_.limits.queue);
+  for (size_t i = 0; i < backends.size(); ++i) {
+    Version version = sources_.from_config(config_.templates[i], backends[i].backend);
+    const auto pool = sources_.configured(config_.templates[i].name);
+    pool ? replace_template(*pool, std::move(version)) : add_template(std::move(version));
+  }
+  for (size_t pool = 0; pool < sources_.size(); ++pool) {
+    const Source& source = sources_[pool];
+    if (source.retired || source.owner) continue;
+    if (std::ranges::count(config_.templates, source.settings->name, &TemplateConfig::name) == 0) retire_template(pool);
+  }
+  settle();
 }
 
 Pool::Grant::~Grant() {
@@ -60,11 +74,18 @@ Pool::Grant::~Grant() {
   }
 }
 
-void Pool::add_template(Source source) {
-  const TemplateConfig& one = *source.settings;
-  const size_t pool =
-      state_.add_pool(one.name, {one.warm, one.warm_max, one.spare, one.max, config_.limits.shrink_after});
-  sources_.add(pool, std::move(source));
+Sizes Pool::sizes_of(const TemplateConfig& settings) const {
+  return {settings.warm, settings.warm_max, settings.spare, settings.max, config_.limits.shrink_after};
+}
+
+void Pool::add_template(Version version, std::optional<Owner> owner) {
+  const size_t pool = state_.add_pool(version.settings->name, sizes_of(*version.settings));
+  sources_.add(pool, std::move(version), std::move(owner));
+}
+
+void Pool::replace_template(size_t pool, Version version) {
+  state_.resize(pool, sizes_of(*version.settings));
+  sources_.replace(pool, std::move(version));
 }
 
 void Pool::retire_template(size_t pool) {
@@ -112,7 +133,7 @@ std::optional<Pool::Grant> Pool::take_warm(size_t pool) {
 
 void Pool::acquire(size_t pool, const Owner& owner, WaiterId waiter, std::optional<Millis> wait, OnGrant done) {
   const Source& source = sources_[pool];
-  if (source.failure) return done(*source.failure);
+  if (source.failure && !source.built) return done(*source.failure);
   if (auto hit = take_warm(pool)) return done(std::move(*hit));
   const TimePoint now = Clock::now();
   const Millis usual = source.built ? config_.limits.wait : std::max(kBuildWait, config_.limits.wait);

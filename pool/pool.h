@@ -59,14 +59,22 @@ class Pool {
   Pool(io::Loop& loop, const Config& config, const vmm::Choices& backends, std::string folder);
 
   const Sources& sources() const { return sources_; }
-  void add_template(Source source);
+  /// Takes up the limits and templates that the configuration has now.
+  void reconfigure(const vmm::Choices& backends);
+  /// For each configured template.
+  const vmm::Choices& backends() const { return backends_; }
+  void add_template(Version version, std::optional<Owner> owner = {});
+  /// The new counts apply at once, and the old version serves until the new one is ready.
+  void replace_template(size_t pool, Version version);
   /// Its sandboxes that are leased go on.
   void retire_template(size_t pool);
   size_t retired_templates() const { return state_.retired_pools(); }
   /// Where a sandbox from saved state counts: in its template's pool, or in the first if that has gone.
   size_t home_of(const Owner& owner, const std::string& template_name) const {
-    return sources_.lookup(owner, template_name).value_or(0);
+    const auto own = sources_.lookup(owner, template_name);
+    return own ? *own : sources_.first_configured();
   }
+  const PoolCounts& counts(size_t pool) const { return state_.counts(pool); }
 
   uint32_t parallel_starts() const { return state_.parallel_starts(); }
   std::vector<Report> reports(const Owner& owner) const;
@@ -104,6 +112,7 @@ class Pool {
     TimePoint since;
   };
 
+  Sizes sizes_of(const TemplateConfig& settings) const;
   void on_template_outcome(size_t pool);
   void settle();
   void settle_after_replies();
@@ -125,6 +134,7 @@ class Pool {
   io::Loop& loop_;
   const Config& config_;
 
+  vmm::Choices backends_;
   std::string folder_;
   PoolState state_;
   bool draining_ = false;
@@ -133,7 +143,7 @@ class Pool {
   WaiterId last_waiter_ = 0;
   OnLost on_lost_;
   std::unordered_map<WaiterId, Waiter> waiters_;
-  uint64_t memory_budget_;
+  uint64_t memory_budget_ = 0;
   uint64_t shared_memory_ = 0;
   /// Machines that nobody waits for, and since when.
   std::map<SlotId, TimePoint> yielding_;

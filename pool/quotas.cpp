@@ -20,7 +20,6 @@ void Tally::require_room(const Owner& owner, uint64_t count) const {
 }
 
 Tally::Permit Tally::add(const Owner& owner) {
-  if (config_.quota_of(owner).*limit_ == Quota::kNone) return nullptr;
   ++(*held_)[owner];
   return {held_.get(), [held = held_, owner](void* /*the same*/) {
             if (--held->at(owner) == 0) held->erase(owner);

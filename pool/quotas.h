@@ -14,7 +14,7 @@ namespace sandpool::pool {
 
 class Tally {
  public:
-  /// The thing counts until this is destroyed. It is null for an owner with no such quota, and may outlive the tally.
+  /// The thing counts until this is destroyed. It may outlive the tally.
   using Permit = std::shared_ptr<void>;
 
   Tally(const Config& config, std::string_view key, uint32_t Quota::*limit)

@@ -1,4 +1,4 @@
-// The templates that have pools: their names and owners, and getting their snapshots, again if that fails.
+// The templates that have pools: their names and owners, and getting each version's snapshot, again if that fails.
 #pragma once
 
 #include <deque>
@@ -17,44 +17,55 @@ struct Timings {
   Latencies exec;
 };
 
-struct Source {
-  using Obtain = std::function<io::Future<Template>(size_t index)>;
+/// What a template should be, and how to get it.
+struct Version {
+  using Cancelled = std::shared_ptr<const std::atomic<bool>>;
 
   std::shared_ptr<const TemplateConfig> settings;  ///< Its `backend` is the one chosen.
   std::string isolation;
-  std::optional<Owner> owner;  ///< Of one that was promoted from a checkpoint.
-  Obtain obtain;               ///< Null once it is retired.
+  std::function<io::Future<Template>(size_t index, Cancelled)> obtain;
+  std::string_view kind = "configured";  ///< Or `promoted` or `built`.
+};
 
+/// Its `Version` is the one that serves, if any does.
+struct Source : Version {
+  std::optional<Owner> owner;  ///< Of one that a client has made.
+  bool retired = false;
   std::optional<Template> built;
-  bool building = false;
+  /// It takes over once it is ready. There is none if that has happened.
+  std::optional<Version> next;
+  std::shared_ptr<std::atomic<bool>> building;  ///< Setting it cancels the build.
   std::string step;
   std::optional<Error> failure;
-  Millis retry_delay = std::chrono::seconds(5);
+  Millis retry_delay{0};
   std::unique_ptr<io::Timer> retry;
   Timings timings;
   io::Channel::Counters past_traffic;
 
-  bool visible_to(const Owner& caller) const { return obtain && (!owner || *owner == caller); }
+  bool visible_to(const Owner& caller) const { return !retired && (!owner || *owner == caller); }
 };
 
 class Sources {
  public:
-  /// `on_outcome` is told whenever a template is built or has failed.
-  Sources(io::Loop& loop, const Config& config, std::function<void(size_t index)> on_outcome);
+  /// `on_outcome` is told whenever a template is built or has failed. Machines on trial get folders under `folder`.
+  Sources(io::Loop& loop, const Config& config, std::string folder, std::function<void(size_t index)> on_outcome);
   Sources(const Sources&) = delete;
   Sources& operator=(const Sources&) = delete;
-  ~Sources() { stopping_ = true; }
+  ~Sources() { stop(); }
 
-  /// For a configured template.
-  Source from_config(const TemplateConfig& settings, const std::shared_ptr<const vmm::Backend>& backend);
+  Version from_config(const TemplateConfig& settings, const std::shared_ptr<const vmm::Backend>& backend);
   /// `index` is a retired one's, or the next.
-  void add(size_t index, Source source);
+  void add(size_t index, Version version, std::optional<Owner> owner);
+  /// Does nothing if only the counts of sandboxes differ from those of a configured version that is there already.
+  void replace(size_t index, Version version);
   void retire(size_t index);
   /// Interrupts the builds.
   void stop();
 
   /// An owner's own come first.
   std::optional<size_t> lookup(const Owner& owner, std::string_view name) const;
+  std::optional<size_t> configured(std::string_view name) const;
+  size_t first_configured() const;
   /// Throws `not_found`.
   size_t find(const Owner& owner, std::string_view name) const;
   bool building() const;
@@ -65,12 +76,15 @@ class Sources {
 
  private:
   void build(size_t index);
+  static void stop_building(Source& source);
+  void drop_snapshot(Source& source);
   void on_built(size_t index, Result<Template> result);
 
   io::Loop& loop_;
   const Config& config_;
+  std::string folder_;
   std::function<void(size_t)> on_outcome_;
-  std::atomic<bool> stopping_ = false;
+  bool stopping_ = false;
   std::deque<Source> all_;  // leases point into it
   Lifetime lifetime_;
   io::Workers builders_;

@@ -32,13 +32,29 @@ void PoolState::retire(size_t pool, const Error& error) {
   while (!retired.spares.empty()) stop(retired.spares.front());
 }
 
-void PoolState::template_ready(size_t pool) { pools_.at(pool).counts.ready = true; }
+void PoolState::resize(size_t pool, Sizes sizes) {
+  Pool& resized = pools_.at(pool);
+  resized.counts.sizes = sizes;
+  resized.demand.set_bounds(sizes.warm_max, sizes.shrink_after);
+  while (resized.spares.size() > sizes.spare) stop(resized.spares.front());
+}
+
+void PoolState::template_ready(size_t pool) {
+  Pool& renewed = pools_.at(pool);
+  renewed.counts.ready = true;
+  renewed.back_off = Millis(0);
+  renewed.resting_until.reset();
+  renewed.memory_each = 0;
+  for (const auto& [id, slot] : slots_) {
+    if (slot.pool == pool && slot.phase != Phase::leased && slot.phase != Phase::restoring) stop(id);
+  }
+}
 
 void PoolState::template_failed(size_t pool, const Error& error) {
   Pool& failed = pools_.at(pool);
   ++failed.counts.failures;
   failed.counts.last_failure = error.message;
-  while (!failed.queue.empty()) refuse(failed.queue.begin()->waiter, error);
+  while (!failed.counts.ready && !failed.queue.empty()) refuse(failed.queue.begin()->waiter, error);
 }
 
 std::optional<SlotId> PoolState::take_warm(size_t pool, TimePoint now) {

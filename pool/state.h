@@ -79,8 +79,12 @@ class PoolState {
   size_t add_pool(std::string name, Sizes sizes);
   /// It starts no more machines, and refuses those who wait for one. Leased ones go on.
   void retire(size_t pool, const Error& error);
+  /// A lower `max` ends no lease.
+  void resize(size_t pool, Sizes sizes);
+  void set_queue_limit(uint32_t limit) { queue_limit_ = limit; }
+  /// Machines of an earlier version are stopped, unless they are leased. Those who wait get the new one.
   void template_ready(size_t pool);
-  /// Refuses those who wait for it.
+  /// Refuses those who wait for it, unless an earlier version still serves.
   void template_failed(size_t pool, const Error& error);
 
   /// Each waiter gets exactly one grant or refusal, unless it is cancelled first. Ids must rise.

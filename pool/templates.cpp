@@ -2,83 +2,53 @@
 
 #include <fcntl.h>
 
+#include <algorithm>
+
 #include "core/text.h"
+#include "pool/booted.h"
 #include "pool/image.h"
-#include "pool/sandbox.h"
 #include "vmm/clone_files.h"
 
 namespace sandpool::pool {
 namespace {
 
 constexpr const char* kPartsIn = "/parts";
-constexpr auto kLongestBoot = std::chrono::minutes(2);
-constexpr auto kLongestStep = std::chrono::minutes(10);
+constexpr Millis kBetweenChecks{200};
+/// For a service with no check to fail in.
+constexpr Millis kSettlingTime{1000};
 
-/// A booted machine that is driven one step at a time.
-class Booted {
- public:
-  Booted(const vmm::Backend& backend, const vmm::Blueprint& blueprint, const std::string& folder,
-         const BuildControl& control)
-      : control_(control),
-        sandbox_(loop_, "sandpool", Limits{.start_timeout = kLongestBoot, .agent_timeout = kLongestStep},
-                 [&](vmm::Machine::Events events) {
-                   return backend.boot({loop_, workers_}, blueprint, folder, std::move(events));
-                 },
-                 {.on_ready = step_done(), .on_lost = [this](const std::string& why) {
-                    failure_ = {Code::template_failed, why};
-                  }}) {
-    sandbox_.start();
-    watch_for_cancellation();
+void start_service(Booted& guest, const TemplateConfig& settings, const BuildControl& control) {
+  const Service& service = settings.service;
+  const std::string title = "the start command " + title_of(service.start);
+  control.progress("starting " + title_of(service.start));
+  const std::string process =
+      guest.call("spawn", protocol::to_map(launch_of(settings, service.start))).value()["process"].text();
+  const auto ended = [&] { return guest.run("wait", protocol::to_map(protocol::Wait{process})); };
+  const bool has_check = service.ready_port != 0 || !service.ready.empty();
+  const TimePoint deadline = Clock::now() + service.ready_timeout;
+  while (true) {
+    guest.rest(has_check ? kBetweenChecks : kSettlingTime);
+    // One that ends well may have left a server behind.
+    auto state = guest.call("wait", protocol::to_map(protocol::Wait{process, Millis(0)}));
+    if (state.ok() && state.value()["exit_code"].number() != 0)
+      throw Failure(Code::template_failed, cat(title, " ", ended().ending()));
+    std::string unmet;
+    if (service.ready_port != 0 && !guest.listens_on(service.ready_port))
+      unmet = cat("nothing listens on port ", service.ready_port);
+    if (!service.ready.empty()) {
+      protocol::Launch check = launch_of(settings, service.ready);
+      check.timeout = std::clamp(elapsed(Clock::now(), deadline), kSettlingTime, Booted::kLongestStep);
+      const Booted::Ran ran = guest.run("exec", protocol::to_map(check));
+      if (ran.status.exit_code != 0) unmet = cat(title_of(service.ready), " ", ran.ending());
+    }
+    if (unmet.empty()) return;
+    if (Clock::now() < deadline) continue;
+    guest.call("signal", protocol::to_map(protocol::Signal{process, SIGKILL}));
+    throw Failure(Code::template_failed,
+                  cat(title, " was not ready within ", format_duration(service.ready_timeout), ", as ", unmet,
+                      "; mend it, or raise ready_timeout. Its output: ", printable(trim(ended().last_output))));
   }
-
-  Booted(const Booted&) = delete;
-  Booted& operator=(const Booted&) = delete;
-
-  ~Booted() {
-    bool stopped = false;
-    sandbox_.stop({Code::cancelled, "the build has ended"}, [&] { stopped = true; });
-    loop_.run_until([&] { return stopped; });
-  }
-
-  Sandbox& sandbox() { return sandbox_; }
-  io::Task step_done() {
-    return [this] { done_ = true; };
-  }
-
-  void wait() {
-    step_deadline_ = Clock::now() + kLongestStep + std::chrono::seconds(5);
-    loop_.run_until([this] { return done_ || failure_; });
-    done_ = false;
-    if (failure_) throw Failure(*failure_);
-  }
-
-  void save(const std::string& folder) {
-    sandbox_.machine().save(folder, [this](const Status& status) {
-      if (!status.ok()) failure_ = status.error();
-      done_ = true;
-    });
-    wait();
-  }
-
- private:
-  void watch_for_cancellation() {
-    ticker_.after(Millis(100), [this] {
-      if (control_.cancelled) failure_ = {Code::cancelled, "the build was interrupted"};
-      if (Clock::now() > step_deadline_)
-        failure_ = {Code::timeout, "a step took more than " + format_duration(kLongestStep)};
-      watch_for_cancellation();
-    });
-  }
-
-  const BuildControl& control_;
-  bool done_ = false;
-  std::optional<Error> failure_;
-  TimePoint step_deadline_ = TimePoint::max();
-  io::Loop loop_;
-  io::Workers workers_{loop_, 1};
-  io::Timer ticker_{loop_};
-  Sandbox sandbox_;
-};
+}
 
 void boot_and_save(const vmm::Backend& backend, const vmm::Blueprint& blueprint, const TemplateConfig& settings,
                    const std::string& folder, const BuildControl& control) {
@@ -87,15 +57,9 @@ void boot_and_save(const vmm::Backend& backend, const vmm::Blueprint& blueprint,
   guest.wait();
 
   control.progress("warming up");
-  protocol::guest::Prepare prepare;
-  prepare.user = settings.user;
-  if (!settings.cwd.empty()) prepare.cwd = settings.cwd;
-  guest.sandbox().require("prepare", protocol::to_map(prepare), guest.step_done());
-  guest.wait();
-  guest.sandbox().run_script(settings, Sandbox::Script::warmup, kLongestStep, guest.step_done());
-  guest.wait();
-  guest.sandbox().require("sync", {}, guest.step_done());
-  guest.wait();
+  guest.call("prepare", protocol::to_map(protocol::guest::Prepare{launch_of(settings, {})})).value();
+  guest.run_script(settings, Sandbox::Script::warmup);
+  if (!settings.service.start.empty()) start_service(guest, settings, control);
 
   control.progress("saving the snapshot");
   make_folders(folder + kPartsIn, 0700);
@@ -103,48 +67,63 @@ void boot_and_save(const vmm::Backend& backend, const vmm::Blueprint& blueprint,
 }
 
 /// Encoded, so that no two different sets of inputs read the same.
-std::string snapshot_inputs(const CacheEntry& image, std::string_view agent, std::string fingerprint,
-                            const TemplateConfig& settings) {
+std::string snapshot_inputs(const CacheEntry& image, const CacheEntry& root, std::string_view agent,
+                            std::string fingerprint, const TemplateConfig& settings) {
   std::string inputs;
-  protocol::encode(
-      protocol::Array{image.build_id, digest(agent), std::move(fingerprint), protocol::to_value(settings.env),
-                      settings.cwd, settings.user, protocol::to_value(settings.warmup),
-                      settings.python ? protocol::Value(*settings.python) : protocol::Value()},
-      inputs);
+  protocol::encode(protocol::Array{image.build_id, root.build_id, digest(agent), std::move(fingerprint),
+                                   protocol::to_value(settings.env), settings.cwd, settings.user,
+                                   protocol::to_value(settings.warmup),
+                                   settings.python ? protocol::Value(*settings.python) : protocol::Value(),
+                                   protocol::to_value(settings.service.start),
+                                   protocol::to_value(settings.service.ready), uint64_t{settings.service.ready_port}},
+                   inputs);
   return inputs;
 }
 
 }  // namespace
 
-Template prepare_template(const Config& config, const TemplateConfig& settings,
-                          const std::shared_ptr<const vmm::Backend>& backend, const BuildControl& control) {
-  CacheEntry image = ensure_image(config, settings, control);
+Saved save_template(const Cache& cache, const CacheEntry& image, const CacheEntry& root, const TemplateConfig& settings,
+                    const vmm::Backend& backend, const BuildControl& control) {
   vmm::Blueprint blueprint = blueprint_for(image, settings);
+  blueprint.root = root.folder + "/root.erofs";
   const std::string agent = read_text(blueprint.agent);
-  const std::string inputs = snapshot_inputs(image, agent, backend->fingerprint(blueprint), settings);
-  CacheEntry saved = cached(config.cache_dir + "/snapshots", inputs, control, [&](const std::string& folder) {
+  const std::string inputs = snapshot_inputs(image, root, agent, backend.fingerprint(blueprint), settings);
+  CacheEntry saved = cached(cache, inputs, control, [&](const std::string& folder) {
     blueprint.initramfs = folder + "/initramfs";
     write_initramfs(blueprint.initramfs, image, agent);
-    boot_and_save(*backend, blueprint, settings, folder, control);
+    boot_and_save(backend, blueprint, settings, folder, control);
   });
   store::Seed seed{saved.build_id,
-                   {backend->traits(), blueprint.vcpus, blueprint.memory, blueprint.disk},
+                   {backend.traits(), blueprint.vcpus, blueprint.memory, blueprint.disk},
                    vmm::open_parts(saved.folder + kPartsIn)};
   seed.files.emplace(store::kRootRole, open_file(blueprint.root, O_RDONLY));
-  if (backend->has_own_kernel()) {
+  if (backend.has_own_kernel()) {
     seed.files.emplace(store::kKernelRole, open_file(blueprint.kernel, O_RDONLY));
     seed.files.emplace(store::kInitramfsRole, open_file(saved.folder + "/initramfs", O_RDONLY));
   }
-  auto snapshot = backend->load(blueprint, vmm::loadable(*backend, seed.parts));
-  return {std::move(snapshot), std::make_shared<Origin>(Origin{backend, nullptr, std::move(seed)}),
-          std::make_shared<std::pair<CacheEntry, CacheEntry>>(std::move(image), std::move(saved))};
+  return {std::move(saved), std::move(blueprint), std::move(seed)};
+}
+
+Template prepare_template(const Config& config, const TemplateConfig& settings,
+                          const std::shared_ptr<const vmm::Backend>& backend, const BuildControl& control) {
+  CacheEntry image = ensure_image(config, settings, control);
+  Saved saved = save_template({config.cache_dir + "/snapshots"}, image, image, settings, *backend, control);
+  auto snapshot = backend->load(saved.blueprint, vmm::loadable(*backend, saved.seed.parts));
+  return {std::move(snapshot), std::make_shared<Origin>(Origin{backend, nullptr, std::move(saved.seed)}),
+          std::make_shared<std::pair<CacheEntry, CacheEntry>>(std::move(image), std::move(saved.entry))};
+}
+
+void try_template(const Template& built, const TemplateConfig& settings, bool lenient,
+                  const std::string& machine_folder, const BuildControl& control) {
+  control.progress("trying a sandbox");
+  Booted guest(*built.snapshot, machine_folder, control);
+  guest.wait();
+  guest.run_script(settings, Sandbox::Script::prime, lenient);
 }
 
 void boot_disk(const vmm::Backend& backend, const vmm::Blueprint& blueprint, const std::string& machine_folder,
                const std::string& folder, const BuildControl& control) {
   Booted guest(backend, blueprint, machine_folder, control);
-  guest.wait();
-  guest.sandbox().require("sync", {}, guest.step_done());
   guest.wait();
   guest.save(folder);
 }

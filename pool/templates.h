@@ -23,7 +23,19 @@ struct Template {
   std::shared_ptr<const std::pair<CacheEntry, CacheEntry>> cached;  ///< Its image and snapshot, if it is configured.
 };
 
+struct Saved {
+  CacheEntry entry;
+  vmm::Blueprint blueprint;
+  store::Seed seed;
+};
+
 // These block, and run a loop of their own: never call them on the daemon's.
+/// The kernel is that of `image`, and the file system is the root.erofs of `root`.
+Saved save_template(const Cache& cache, const CacheEntry& image, const CacheEntry& root, const TemplateConfig& settings,
+                    const vmm::Backend& backend, const BuildControl& control);
+/// Starts and primes one sandbox, so that a version that cannot serve never replaces one that can.
+void try_template(const Template& built, const TemplateConfig& settings, bool lenient,
+                  const std::string& machine_folder, const BuildControl& control);
 Template prepare_template(const Config& config, const TemplateConfig& settings,
                           const std::shared_ptr<const vmm::Backend>& backend, const BuildControl& control);
 /// Boots the blueprint's disk as it is, and saves the machine's parts in `folder`. `machine_folder` must not exist.

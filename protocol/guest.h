@@ -19,6 +19,9 @@ inline constexpr const char* kHostedMemory =
 inline constexpr const char* kHostedDisk = "SANDPOOL_HOSTED_DISK";  ///< Likewise.
 inline constexpr uint32_t kVsockPort = 1;
 
+/// Where `sandpool-changes` is while a template's steps run.
+inline constexpr std::string_view kBuildFolder = "/.sandpool-build";
+
 inline constexpr size_t kMaxFrame = 4 * kMiB;
 inline constexpr size_t kMaxChunk = 64 * kKiB;
 

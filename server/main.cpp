@@ -82,18 +82,24 @@ Fd take_signals() {
   std::signal(SIGCHLD, SIG_DFL);  // if it were inherited as ignored, children could not be waited for
   sigset_t signals;
   sigemptyset(&signals);
-  for (const int number : {SIGTERM, SIGINT, SIGHUP}) {
-    struct sigaction inherited {};
-    sigaction(number, nullptr, &inherited);
-    if (number != SIGHUP || inherited.sa_handler != SIG_IGN) sigaddset(&signals, number);  // honour nohup
-  }
+  for (const int number : {SIGTERM, SIGINT, SIGHUP}) sigaddset(&signals, number);
   sigprocmask(SIG_BLOCK, &signals, nullptr);
   return Fd(check(signalfd(-1, &signals, SFD_CLOEXEC | SFD_NONBLOCK), "cannot watch for signals"));
 }
 
-bool read_signal(int fd) {
+/// Its number, or 0 if there is none.
+uint32_t read_signal(int fd) {
   signalfd_siginfo signal{};
-  return read(fd, &signal, sizeof signal) > 0;
+  return read(fd, &signal, sizeof signal) > 0 ? signal.ssi_signo : 0;
+}
+
+bool asks_to_stop(uint32_t signal) { return signal == SIGTERM || signal == SIGINT; }
+
+/// A pipe would now read as an empty file, and so as the defaults.
+Config configure_again(const Options& options) {
+  if (std::filesystem::is_fifo(options.config))
+    throw Failure(Code::bad_request, "the configuration came from a pipe; restart the daemon with a file");
+  return configure(options);
 }
 
 void raise_descriptor_limit() {
@@ -112,7 +118,8 @@ void keep_freed_buffers() {
 void prepare(const Config& config, const vmm::Choices& backends, Fd signals) {
   io::Loop loop;
   std::atomic<bool> cancelled = false;
-  const io::Watch watch(loop, std::move(signals), [&] { cancelled = read_signal(watch.fd()) || cancelled; });
+  const io::Watch watch(loop, std::move(signals),
+                        [&] { cancelled = asks_to_stop(read_signal(watch.fd())) || cancelled; });
   io::Workers builder(loop, 1);
   for (size_t i = 0; i < backends.size(); ++i) {
     const TemplateConfig& settings = config.templates[i];
@@ -163,7 +170,7 @@ void print_templates(const Config& config, const vmm::Choices& backends) {
   }
 }
 
-void serve(const Config& config, const vmm::Choices& backends, Fd signals) {
+void serve(const Options& options, Config& config, const vmm::Choices& backends, Fd signals) {
   raise_descriptor_limit();
   keep_freed_buffers();
   if (!config.audit_log.empty()) audit::start(config.audit_log);
@@ -172,7 +179,9 @@ void serve(const Config& config, const vmm::Choices& backends, Fd signals) {
   log::info("listening", {{"socket", config.socket}, {"version", SANDPOOL_VERSION}});
   log_choices(config, backends);
   const io::Watch watch(loop, std::move(signals), [&] {
-    if (read_signal(watch.fd())) server.shut_down();
+    const uint32_t signal = read_signal(watch.fd());
+    if (signal == SIGHUP) server.reload([options] { return configure_again(options); });
+    if (asks_to_stop(signal)) server.shut_down();
   });
   io::wake_promptly();
   loop.run_until([&] { return server.finished(); });
@@ -181,7 +190,8 @@ void serve(const Config& config, const vmm::Choices& backends, Fd signals) {
 
 int run_daemon(int argc, char** argv) {
   CLI::App app(
-      "Keeps a warm pool of microVMs and hands them out over a Unix socket. Runs in the foreground; SIGTERM drains it.",
+      "Keeps a warm pool of microVMs and hands them out over a Unix socket. Runs in the foreground; SIGTERM drains it, "
+      "and SIGHUP reloads its configuration.",
       "sandpoold");
   Options options;
   declare(app, options);
@@ -190,7 +200,7 @@ int run_daemon(int argc, char** argv) {
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : 2;
   }
-  const Config config = configure(options);
+  Config config = configure(options);
   if (options.survey) {
     for (const vmm::Finding& finding : vmm::survey(config))
       std::puts(cat(finding.check, "\t", finding.status, "\t", printable(finding.detail)).c_str());
@@ -204,7 +214,9 @@ int run_daemon(int argc, char** argv) {
   Fd signals = take_signals();
   vmm::jail::Jail::of(config).claim_cgroups();
   log::start(config.log_level, config.log_format);
-  (options.prepare ? prepare : serve)(config, vmm::choose_backends(config), std::move(signals));
+  const vmm::Choices backends = vmm::choose_backends(config);
+  options.prepare ? prepare(config, backends, std::move(signals))
+                  : serve(options, config, backends, std::move(signals));
   return 0;
 }
 

@@ -85,6 +85,7 @@ constexpr auto kOps = std::to_array<Op>({
     {"export_checkpoint", export_checkpoint},
     {"import_checkpoint", import_checkpoint},
     {"promote", promote},
+    {"build_template", build_template},
     {"delete_template", delete_template},
     {"terminal", open_terminal, Op::in_guest},
     {"resize", resize_terminal, Op::in_guest | Op::winds_down},

@@ -1,6 +1,7 @@
 // The table of ops. A new op is a message type, a handler and a line in ops.cpp.
 #pragma once
 
+#include "pool/builds/builds.h"
 #include "pool/checkpoints/branching.h"
 #include "pool/checkpoints/parking.h"
 #include "pool/checkpoints/promotions.h"
@@ -18,6 +19,7 @@ struct Services {
   pool::Branching& branching;
   pool::Parking& parking;
   pool::Promotions& promotions;
+  pool::Builds& builds;
   /// A thread for each export or import. One owner may have half of them.
   static constexpr size_t kMostArchives = 8;
   io::Workers& archivers;
@@ -25,6 +27,8 @@ struct Services {
   TimePoint began = Clock::now();
   size_t connections = 0;
   bool draining = false;
+  uint64_t reloads = 0;
+  std::string reload_failure;  ///< Of the latest.
 };
 
 /// False for the ops that look on or let open work end. Throws if there is no such op.
@@ -73,6 +77,9 @@ void delete_template(Request& request, Services& services);
 // archive_ops.cpp
 void export_checkpoint(Request& request, Services& services);
 void import_checkpoint(Request& request, Services& services);
+
+// build_ops.cpp
+void build_template(Request& request, Services& services);
 
 // report_ops.cpp
 void list(Request& request, Services& services);

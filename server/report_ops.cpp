@@ -36,7 +36,9 @@ Map summarise(const pool::Pool::Report& report) {
           {"isolation", source.isolation},
           {"shares_memory", source.built ? Value(source.built->snapshot->shares_memory()) : Value()},
           {"missing_layers", missing_layers(source)},
-          {"promoted", source.owner.has_value()},
+          {"kind", source.kind},
+          {"promoted", source.kind == "promoted"},
+          {"update_failed", source.built && source.failure},
           {"state", source.built      ? "ready"
                     : source.building ? "building"
                                       : "failed"},
@@ -114,6 +116,8 @@ void stats(Request& request, Services& services) {
                  {"missing_layers", std::move(lacks)},
                  {"batching", services.config.batching},
                  {"connections", services.connections},
+                 {"reloads", services.reloads},
+                 {"reload_failure", text_or_nil(services.reload_failure)},
                  {"memory_budget_bytes", services.pool.memory_budget()},
                  {"daemon_memory_bytes", io::usage_of(getpid()).memory},
                  {"uptime_ms", protocol::to_value(elapsed(services.began))}});

@@ -28,8 +28,9 @@ void turn_away(const Fd& socket, const Error& error) {
 
 }  // namespace
 
-Server::Server(io::Loop& loop, const Config& config, const vmm::Choices& backends)
-    : state_dir_(config.state_dir),
+Server::Server(io::Loop& loop, Config& config, const vmm::Choices& backends)
+    : config_(config),
+      state_dir_(config.state_dir),
       shelf_(loop, config, config.state_dir + "/checkpoints"),
       listener_(std::in_place, loop, config.socket, config.socket_mode,
                 [this](Fd socket) { accept(std::move(socket)); }),
@@ -42,15 +43,17 @@ Server::Server(io::Loop& loop, const Config& config, const vmm::Choices& backend
       branching_(means_),
       parking_(means_),
       promotions_(means_),
+      builds_(means_, promotions_, state_dir_.sandboxes()),
       archivers_(loop, Services::kMostArchives),
-      services_{loop, config, pool_, leases_, shelf_, loader_, branching_, parking_, promotions_, archivers_},
+      services_{loop, config, pool_, leases_, shelf_, loader_, branching_, parking_, promotions_, builds_, archivers_},
       hangups_(loop,
                [this](uint64_t id) {
                  if (const auto found = connections_.find(id); found != connections_.end()) found->second->on_hangup();
                }),
       connected_(config, "connections", &Quota::connections),
       drain_timer_(loop),
-      trim_timer_(loop) {
+      trim_timer_(loop),
+      reloader_(loop, 1) {
   trim_when_quiet(false);
 }
 
@@ -103,6 +106,31 @@ void Server::trim_when_quiet(bool was_quiet) {
       trim_when_quiet(false);
     }));
   });
+}
+
+void Server::reload(const std::function<Config()>& read) {
+  if (std::exchange(reloading_, true)) return void(reload_again_ = true);
+  const auto next = std::make_shared<std::pair<Config, vmm::Choices>>();
+  const auto prepare = [read, next, running = config_] {
+    require_reloadable(running, next->first = read());
+    next->second = vmm::choose_backends(next->first);
+  };
+  reloader_.run(prepare, lifetime_.guard([this, read, next](const Status& status) {
+    reloading_ = false;
+    if (services_.draining) return;
+    ++services_.reloads;
+    services_.reload_failure = status.ok() ? "" : status.error().message;
+    if (status.ok()) {
+      sandpool::reload(config_, next->first);
+      log::set_level(config_.log_level);
+      log::info("configuration reloaded");
+      pool_.reconfigure(next->second);
+    } else {
+      log::error("the configuration was not reloaded, and the old one stays in force",
+                 {{"error", services_.reload_failure}});
+    }
+    if (std::exchange(reload_again_, false)) reload(read);
+  }));
 }
 
 void Server::shut_down() {

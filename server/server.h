@@ -12,11 +12,13 @@ namespace sandpool::server {
 class Server {
  public:
   /// Listens at once; templates are built in the background. Throws Failure if the daemon cannot start.
-  Server(io::Loop& loop, const Config& config, const vmm::Choices& backends);
+  Server(io::Loop& loop, Config& config, const vmm::Choices& backends);
   Server(const Server&) = delete;
   Server& operator=(const Server&) = delete;
   ~Server();
 
+  /// Calls `read` on a worker. What it gives takes effect as a whole, or not at all.
+  void reload(const std::function<Config()>& read);
   /// Takes no new work, and gives open requests `limits.drain` to end. A second call ends that wait.
   void shut_down();
   /// Every connection and machine is gone.
@@ -28,6 +30,7 @@ class Server {
   bool quiet() const;
   void trim_when_quiet(bool was_quiet);
 
+  Config& config_;
   StateDir state_dir_;
   pool::Shelf shelf_;
   std::optional<Listener> listener_;
@@ -40,6 +43,7 @@ class Server {
   pool::Branching branching_;
   pool::Parking parking_;
   pool::Promotions promotions_;
+  pool::Builds builds_;
   io::Workers archivers_;
   Services services_;
   io::Hangups hangups_;
@@ -51,7 +55,10 @@ class Server {
   io::Timer drain_timer_;
   io::Timer trim_timer_;
   uint64_t trimmed_memory_ = 0;
+  bool reloading_ = false;
+  bool reload_again_ = false;
   Lifetime lifetime_;
+  io::Workers reloader_;
 };
 
 }  // namespace sandpool::server

@@ -31,6 +31,7 @@ struct Options {
   bool no_stdin = false;
   bool reset = false;
   bool recursive = false;
+  bool quiet = false;
   std::vector<std::string> argv;
 
   std::string sandbox;
@@ -89,6 +90,9 @@ int resume_sandbox(const Options& options);
 int export_checkpoint(const Options& options);
 int import_checkpoint(const Options& options);
 int promote(const Options& options);
+
+int build_template(const Options& options);
+int list_templates(const Options& options);
 int remove_templates(const Options& options);
 
 }  // namespace sandpool::cli

@@ -52,6 +52,7 @@ class Parser {
         ->required();
     add_interactive_commands();
     add_checkpoint_commands();
+    add_template_commands();
     CLI::App& figures =
         add("stats", stats, "Show each template's pool, latencies and memory", "sandpool stats --watch");
     auto* watch =
@@ -211,9 +212,22 @@ class Parser {
     up.add_option("--warm", options_.warm, "Sandboxes to keep ready (default: 2)")->type_name("N");
     up.add_option("--max", options_.max, "The most at once (default: as for the checkpoint's template)")
         ->type_name("N");
-    CLI::App* templates =
-        app_.add_subcommand("template", "Manage the templates that you have made")->require_subcommand(1);
-    add("rm", remove_templates, "Delete promoted templates; their leased sandboxes go on",
+  }
+
+  void add_template_commands() {
+    CLI::App* templates = app_.add_subcommand("template", "Build, list and delete templates")->require_subcommand(1);
+    CLI::App& build =
+        add("build", build_template, "Build a template from a TOML file, or a new version of it, and print its name",
+            "sandpool template build app.toml", templates);
+    build.add_option("file", options_.source, "The file, or a folder with template.toml in it (default: this folder)");
+    build
+        .add_option("--name", options_.name,
+                    "Its name (default: the file's `name`, or else the file's own or its folder's)")
+        ->type_name("NAME");
+    build.add_flag("--no-cache", options_.reset, "Run every step again");
+    build.add_flag("-q,--quiet", options_.quiet, "Show no progress");
+    add("ls", list_templates, "List the templates that you can use", "sandpool template ls", templates);
+    add("rm", remove_templates, "Delete templates that you built or promoted; their leased sandboxes go on",
         "sandpool template rm my-project", templates)
         .add_option("template", options_.targets, "One or more names")
         ->required();

@@ -63,11 +63,11 @@ io::Future<protocol::Forked> Branching::fork(Owner owner, protocol::InSandbox<pr
   Leases::Turn turn = co_await leases.turn(owner, id, false);
   const std::shared_ptr<const TemplateConfig> settings = leases.find(owner, id).settings;
   const std::string parent = leases.find(owner, id).parent;
-  const TemplateConfig& home = *means_.pool.sources()[means_.pool.home_of(owner, settings->name)].settings;
-  if (request.count + (leases.find(owner, id).slot != 0 ? 1 : 0) > home.max) {
+  const PoolCounts home = means_.pool.counts(means_.pool.home_of(owner, settings->name));
+  if (request.count + (leases.find(owner, id).slot != 0 ? 1 : 0) > home.sizes.max) {
     throw Failure(Code::bad_request,
-                  cat("template ", home.name, " has a max of ", home.max, ", which leaves no room for ", request.count,
-                      " copies; fork fewer, or raise max"));
+                  cat("template ", home.name, " has a max of ", home.sizes.max, ", which leaves no room for ",
+                      request.count, " copies; fork fewer, or raise max"));
   }
   const std::vector<Tally::Permit> permits = leases.permits(owner, request.count);
   store::Entry entry{record_of(leases.find(owner, id), store::kSandbox, id)};

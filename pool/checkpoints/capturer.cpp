@@ -75,15 +75,19 @@ io::Future<std::chrono::microseconds> Capturer::read_into(store::Draft& draft, S
   co_return std::chrono::duration_cast<std::chrono::microseconds>(Clock::now() - start);
 }
 
+store::Context context_of(const TemplateConfig& settings, protocol::Acquire terms) {
+  return {settings.env,   settings.cwd,     settings.user,
+          settings.prime, std::move(terms), settings.python ? settings.python_prime : protocol::Strings()};
+}
+
 store::Record record_of(const Lease& lease, std::string_view kind, std::string id) {
-  const TemplateConfig& settings = *lease.settings;
   store::Record record{.id = std::move(id),
                        .kind = std::string(kind),
                        .owner = lease.owner,
                        .parent = lease.parent,
                        .sandbox = lease.id,
-                       .template_name = settings.name,
-                       .context = {settings.env, settings.cwd, settings.user, settings.prime, lease.terms}};
+                       .template_name = lease.settings->name,
+                       .context = context_of(*lease.settings, lease.terms)};
   if (kind != store::kSandbox) static_cast<protocol::LeaseTerms&>(record.context.terms) = {};
   return record;
 }
@@ -95,7 +99,9 @@ std::shared_ptr<TemplateConfig> settings_of(const store::Record& record, bool an
                                                                   .env = context.env,
                                                                   .cwd = context.cwd,
                                                                   .user = context.user,
-                                                                  .prime = context.prime});
+                                                                  .prime = context.prime,
+                                                                  .python_prime = context.python_prime});
+  if (!context.python_prime.empty()) settings->python.emplace();
   if (!and_terms) return settings;
   for (const auto& [name, value] : context.terms.env) settings->env[name] = value;
   settings->cwd = resolve_path(context.cwd, context.terms.cwd.value_or(""));

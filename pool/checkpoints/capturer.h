@@ -37,6 +37,7 @@ class Capturer {
   io::Workers workers_;
 };
 
+store::Context context_of(const TemplateConfig& settings, protocol::Acquire terms = {});
 /// What any entry that is made from a lease starts as.
 store::Record record_of(const Lease& lease, std::string_view kind, std::string id);
 /// The settings of the template that an entry came from, and with `and_terms` those of its lease on top.

@@ -1,4 +1,4 @@
-// Templates that clients make from their checkpoints. Each is an entry of its own, and outlives the checkpoint.
+// Templates that clients make, from a checkpoint or by a build. Each is an entry of its own in the store.
 #pragma once
 
 #include "pool/checkpoints/means.h"
@@ -13,11 +13,20 @@ class Promotions {
   io::Future<store::Record> promote(Owner owner, protocol::Promote request);
   io::Future<> remove(Owner owner, std::string name);
 
+  /// Nothing else can make, replace or delete that template while the result lives. Throws if it cannot be had.
+  std::shared_ptr<void> reserve(const Owner& owner, const std::string& name);
+  /// For a name that is reserved. Gives whether it has replaced an earlier version.
+  io::Future<bool> install(store::Entry entry, Template loaded);
+
  private:
-  void add_pool(const store::Record& record);
-  io::Future<Template> load(store::Record record, std::shared_ptr<TemplateConfig> settings);
+  std::shared_ptr<void> hold(const Owner& owner, const std::string& name);
+  void require_room(const Owner& owner, const std::string& name) const;
+  Version version_of(const store::Record& record, std::optional<Template> loaded = {});
+  io::Future<Template> load(store::Record record, std::shared_ptr<TemplateConfig> settings,
+                            std::optional<Template> loaded);
 
   const Means& means_;
+  std::set<std::pair<Owner, std::string>> held_;
 };
 
 }  // namespace sandpool::pool

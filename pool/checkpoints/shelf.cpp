@@ -84,8 +84,7 @@ void Shelf::require_room(const Owner& owner, std::string_view kind, const std::s
                                     "s; delete some, or raise checkpoints.", is_template ? "templates" : "max"));
 }
 
-void Shelf::require_storage(const Owner& owner, const store::Manifest& manifest) {
-  const std::optional<uint64_t> most = config_.quota_of(owner).storage;
+void Shelf::require_storage(const Owner& owner, const store::Manifest& manifest, std::optional<uint64_t> most) {
   if (!most) return;
   const auto [now, then] = store_.usage_of(owner, manifest);
   if (then > *most) refuse_over_quota("storage", format_size(now), format_size(then - now), format_size(*most));
@@ -113,11 +112,12 @@ io::Future<store::Record> Shelf::put(store::Record record, store::Pin manifest) 
   record.isolation = manifest->hardware.traits.isolation;
   Kept& unlisted = records_[record.id] = {record, false};  // which holds its name, and follows its parent's deletion
   unlisted.record.context = {};
+  const std::optional<uint64_t> most = config_.quota_of(record.owner).storage;
   try {
     co_await io::on_worker(writer_, [&] {
       // A sandbox is saved regardless, as it might otherwise be lost. The quota of sandboxes bounds those. A
-      // template is made of a checkpoint that has been let in.
-      if (record.kind == store::kCheckpoint) require_storage(record.owner, *manifest);
+      // template is made of what has been let in already.
+      if (record.kind == store::kCheckpoint) require_storage(record.owner, *manifest, most);
       store_.put(record, manifest);
     });
   } catch (const Failure&) {
@@ -130,11 +130,20 @@ io::Future<store::Record> Shelf::put(store::Record record, store::Pin manifest) 
   co_return kept->second.record;
 }
 
+io::Future<store::Record> Shelf::replace(store::Record record, store::Pin manifest) {
+  const auto busy = keep_open();
+  record.created_ms = last_created_ms_ = std::max<uint64_t>(wall_clock().count(), last_created_ms_ + 1);
+  co_await io::on_worker(writer_, [&] { store_.put(record, manifest); });
+  (records_[record.id].record = record).context = {};
+  co_return record;
+}
+
 io::Future<> Shelf::claim(Owner owner, store::Pin manifest) {
-  if (!config_.quota_of(owner).storage) co_return kOk;
+  const std::optional<uint64_t> most = config_.quota_of(owner).storage;
+  if (!most) co_return kOk;
   const auto busy = keep_open();
   co_await io::on_worker(writer_, [&] {
-    require_storage(owner, *manifest);
+    require_storage(owner, *manifest, most);
     store_.claim(owner, manifest);
   });
   co_return kOk;

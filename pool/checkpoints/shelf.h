@@ -29,6 +29,8 @@ class Shelf {
   io::Future<store::Entry> open(store::Record record);
   /// It is listed once it is on the disk. Gives the record as it is listed.
   io::Future<store::Record> put(store::Record record, store::Pin manifest);
+  /// Takes the place of the entry with its id, which stays as it was if this fails.
+  io::Future<store::Record> replace(store::Record record, store::Pin manifest);
   /// For what is kept with no entry, as a fork's state is. Throws `quota_exceeded`.
   io::Future<> claim(Owner owner, store::Pin manifest);
   io::Future<> update(store::Record record);
@@ -46,7 +48,7 @@ class Shelf {
 
   const Kept* lookup(const Owner& owner, std::string_view kind, const std::string& name) const;
   /// Blocks.
-  void require_storage(const Owner& owner, const store::Manifest& manifest);
+  void require_storage(const Owner& owner, const store::Manifest& manifest, std::optional<uint64_t> most);
   void collect_later();
 
   const Config& config_;

@@ -86,6 +86,7 @@ struct Context {
   std::string user;
   protocol::Strings prime;
   protocol::Acquire terms;  ///< Of the sandbox's lease. They come before the rest, which is its template's.
+  protocol::Strings python_prime;
 
   void fields(auto& v) {
     v.required("env", env);
@@ -93,6 +94,7 @@ struct Context {
     v.required("user", user);
     v.required("prime", prime);
     v.required("terms", terms);
+    v.optional("python_prime", python_prime);
   }
 };
 
@@ -114,6 +116,9 @@ struct Record {
   uint64_t expires_ms = 0;  ///< For a sandbox.
   uint64_t warm = 0;        ///< For a template.
   uint64_t max = 0;         ///< Likewise.
+  uint64_t warm_max = 0;    ///< Likewise, if it is more than `warm`.
+  uint64_t spare = 0;       ///< Likewise.
+  bool built = false;       ///< A template that is not from a checkpoint.
   Context context;
   bool damaged = false;  ///< Then it has only what is in the columns.
 
@@ -130,6 +135,9 @@ struct Record {
     v.required("warm", warm);
     v.required("max", max);
     v.required("context", context);
+    v.optional("warm_max", warm_max);
+    v.optional("spare", spare);
+    v.optional("built", built);
   }
 
   /// For errors: "checkpoint cp-1f ('before tests')".

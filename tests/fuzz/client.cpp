@@ -4,6 +4,7 @@
 #include "protocol/checkpoints.h"
 #include "protocol/frames.h"
 #include "protocol/interaction.h"
+#include "protocol/templates.h"
 #include "tests/fuzz/fuzz.h"
 
 namespace sandpool::fuzz {
@@ -23,6 +24,7 @@ constexpr std::array kRequests{kType<Empty>,
                                kType<OfTemplate>,
                                kType<Promote>,
                                kType<Import>,
+                               kType<BuildTemplate>,
                                kType<InSandbox<Empty>>,
                                kType<InSandbox<Exec>>,
                                kType<InSandbox<Command>>,

@@ -12,7 +12,7 @@ namespace {
 
 struct CacheFixture {
   pool::CacheEntry get(std::string_view inputs, bool fail = false) {
-    return pool::cached(root.path(), inputs, {cancelled, [](std::string_view /*step*/) {}},
+    return pool::cached({root.path()}, inputs, {cancelled, [](std::string_view /*step*/) {}},
                         [&](const std::string& folder) {
                           ++builds;
                           write_text(folder + "/file", inputs);

@@ -1,0 +1,179 @@
+// `sandpool template build` and `sandpool template ls`.
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <filesystem>
+
+#include "client/cli/commands.h"
+#include "client/cli/images.h"
+#include "client/cli/output.h"
+#include "core/template_file.h"
+#include "core/text.h"
+#include "io/child.h"
+
+namespace sandpool::cli {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr const char* kUsualFile = "template.toml";
+constexpr size_t kLongestLine = 4 * kKiB;
+
+/// Shows a build on stderr, with its commands' output indented and escaped.
+class Progress {
+ public:
+  explicit Progress(bool shown) : shown_(shown) {}
+
+  void step(std::string_view text) {
+    finish();
+    show(cat("==> ", printable(text)));
+  }
+
+  void output(std::string_view data) {
+    for (const char letter : data) {
+      if (letter != '\n' && letter != '\r') line_ += letter == '\t' ? ' ' : letter;
+      if (letter == '\n' || letter == '\r' || line_.size() >= kLongestLine) finish();
+    }
+  }
+
+  void finish() {
+    if (!line_.empty()) show("    " + printable(std::exchange(line_, {})));
+  }
+
+ private:
+  void show(const std::string& line) const {
+    if (shown_) std::fputs((line + "\n").c_str(), stderr);
+  }
+
+  bool shown_;
+  std::string line_;
+};
+
+/// The same files give the same bytes, whoever owns them and whenever they were written.
+Fd archive_of(const TemplateFile::Step& step) {
+  make_folders(default_cache_dir(), 0700);
+  std::string path = default_cache_dir() + "/copy-XXXXXX";
+  Fd file(check(mkostemp(path.data(), O_CLOEXEC), "cannot write in", default_cache_dir()));
+  unlink(path.c_str());
+  const bool is_folder = fs::is_directory(step.copy);
+  io::Launch launch{.argv = {find_program("tar").value_or("/bin/tar"), "--create", "--file=/proc/self/fd/3",
+                             "--format=gnu", "--sort=name", "--mtime=@0", "--owner=0", "--group=0", "--numeric-owner",
+                             "--hard-dereference", "--no-unquote"},
+                    .folder = is_folder ? step.copy : parent_path(step.copy),
+                    .fds = {-1, -1, -1, file.get()}};
+  for (const std::string& pattern : step.exclude)
+    launch.argv.push_back("--exclude=" + pattern.substr(0, pattern.find_last_not_of('/') + 1));
+  if (!is_folder) launch.argv.emplace_back("--dereference");
+  launch.argv.push_back(is_folder ? "." : "./" + base_name(step.copy));
+  try {
+    io::run_tool(launch, {std::chrono::hours(1)});
+  } catch (const Failure& failure) {
+    throw Failure(failure.error().code, cat("cannot copy ", quote(step.copy), ": ", printable(failure.what())));
+  }
+  return file;
+}
+
+/// Only what the file says, so that the daemon can fit the rest to its limits.
+protocol::BuildTemplate request_for(const TemplateFile& file, const Image& image) {
+  const TemplateConfig& settings = file.settings;
+  protocol::BuildTemplate request;
+  const auto pass = [&](std::string_view key, const auto& value, auto& field) {
+    if (file.given.contains(key)) field = value;
+  };
+  if (!image.cwd.empty()) request.actor.cwd = resolve_path("/", image.cwd);
+  if (!image.user.empty()) request.actor.user = image.user;
+  pass("cwd", settings.cwd, request.actor.cwd);
+  pass("user", settings.user, request.actor.user);
+  pass("backend", settings.backend, request.backend);
+  pass("warm", settings.warm, request.warm);
+  pass("warm_max", settings.warm_max, request.warm_max);
+  pass("spare", settings.spare, request.spare);
+  pass("max", settings.max, request.max);
+  pass("vcpus", settings.vcpus, request.vcpus);
+  pass("memory", settings.memory, request.memory);
+  pass("disk", settings.disk, request.disk);
+  pass("warmup", settings.warmup, request.warmup);
+  pass("prime", settings.prime, request.prime);
+  pass("python_prime", settings.python_prime, request.python_prime);
+  pass("ready_timeout", settings.service.ready_timeout, request.ready_timeout);
+  request.env = settings.env;
+  request.env.insert(image.env.begin(), image.env.end());
+  request.packages = settings.packages;
+  request.python = settings.python;
+  request.start = settings.service.start;
+  request.ready = settings.service.ready;
+  if (settings.service.ready_port != 0) request.ready_port = settings.service.ready_port;
+  return request;
+}
+
+std::string name_for(const Options& options, const TemplateFile& file, const std::string& path) {
+  if (options.name) return *options.name;
+  if (file.given.contains("name")) return file.settings.name;
+  const fs::path whole = fs::absolute(path).lexically_normal();
+  std::string name = whole.filename() == kUsualFile ? whole.parent_path().filename() : whole.stem();
+  if (is_template_name(name)) return name;
+  throw Failure(Code::bad_request, cat("the template has no name, and ", quote(name), " will not do, as ",
+                                       kTemplateNameRule, "; set name in the file, or give --name"));
+}
+
+}  // namespace
+
+int build_template(const Options& options) {
+  std::string path = options.source.empty() ? "." : options.source;
+  if (fs::is_directory(path)) path = resolve_path(path, kUsualFile);
+  const TemplateFile file = parse_template_file(read_text(path), path);
+  const std::string name = name_for(options, file, path);
+  Client client = connect(options);
+  Progress progress(!options.quiet);
+
+  Image image;
+  if (!file.image.empty() || !file.image_file.empty())
+    image = get_image(file.image, file.image_file, [&](std::string_view step) { progress.step(step); });
+  protocol::BuildTemplate request = request_for(file, image);
+  request.template_name = name;
+  request.fresh = options.reset;
+  std::vector<Fd> inputs = std::move(image.layers);
+  if (!file.root.empty() && !fs::is_regular_file(file.root))
+    throw Failure(Code::bad_request, cat("the root ", quote(file.root), " is not a file; give a tar archive"));
+  if (!file.root.empty()) inputs.push_back(open_file(file.root, O_RDONLY));
+  if (!(file.image + file.image_file + file.root).empty()) {
+    std::vector<uint64_t>& sizes = request.layers.emplace();
+    for (const Fd& layer : inputs) sizes.push_back(size_of(layer));
+  }
+  for (const TemplateFile::Step& step : file.steps) {
+    protocol::BuildStep& added = request.steps.emplace_back(protocol::BuildStep{step.run, {}, step.to, step.user});
+    if (step.timeout > Millis(0)) added.timeout = step.timeout;
+    if (step.run.empty()) added.copy = size_of(inputs.emplace_back(archive_of(step)));
+  }
+
+  const std::shared_ptr<void> last_line(nullptr, [&](void* /*none*/) { progress.finish(); });
+  const protocol::Built built =
+      client.build_template(request, inputs, [&](std::string_view event, std::string_view data) {
+        event == "progress" ? progress.step(data) : progress.output(data);
+      });
+  options.json ? print_json(protocol::to_map(built)) : print_line(built.template_name);
+  return 0;
+}
+
+int list_templates(const Options& options) {
+  const protocol::Value stats = connect(options).call("stats");
+  protocol::Array all;
+  std::vector<std::vector<std::string>> rows{
+      {"TEMPLATE", "KIND", "STATE", "BACKEND", "ISOLATION", "WARM", "LEASED", "MAX"}};
+  for (const protocol::Value& pool : stats["pools"].items()) {
+    protocol::Map fields;
+    std::vector<std::string>& row = rows.emplace_back();
+    for (const char* key : {"template", "kind", "state", "backend", "isolation", "warm", "leased", "max"}) {
+      const protocol::Value& value = fields.emplace_back(key, pool[key]).second;
+      row.push_back(value.get_if<std::string>() != nullptr ? value.text() : cat(value.number()));
+    }
+    if (pool["update_failed"].flag()) row[2] += ", but its update failed";
+    if (!pool["step"].is_nil()) row[2] += cat(" (", pool["step"].text(), ")");
+    for (const char* key : {"step", "update_failed", "last_failure"}) fields.emplace_back(key, pool[key]);
+    all.emplace_back(std::move(fields));
+  }
+  options.json ? print_json(protocol::Map{{"templates", std::move(all)}}) : print_table(rows);
+  return 0;
+}
+
+}  // namespace sandpool::cli

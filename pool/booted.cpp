@@ -1,0 +1,156 @@
+#include "pool/booted.h"
+
+#include "core/text.h"
+#include "protocol/interaction.h"
+
+namespace sandpool::pool {
+namespace {
+
+constexpr auto kLongestBoot = std::chrono::minutes(2);
+/// So that a command's own timeout, which has more to say, comes first.
+constexpr auto kGrace = std::chrono::seconds(30);
+constexpr size_t kLastOutput = 2 * kKiB;
+
+}  // namespace
+
+std::string Booted::Ran::ending() const {
+  std::vector<std::string> lines;
+  for (const std::string_view line : split(trim(last_output), '\n')) lines.push_back(printable(trim(line)));
+  return cat(status.timed_out    ? "reached its timeout"
+             : status.oom_killed ? "ran out of memory, so raise the template's"
+                                 : cat("exited with code ", status.exit_code),
+             trim(last_output).empty() ? ", and printed nothing" : ": ", join(lines, " | "));
+}
+
+Booted::Booted(const Make& make, const BuildControl& control)
+    : control_(control),
+      sandbox_(loop_, "sandpool", Limits{.start_timeout = kLongestBoot, .agent_timeout = kLongestStep},
+               [&](vmm::Machine::Events events) {
+                 return make({loop_, workers_}, std::move(events));
+               },
+               {.on_ready = step_done(), .on_lost = [this](const std::string& why) {
+                  failure_ = {Code::template_failed, why};
+                }}) {
+  sandbox_.start();
+  watch_for_cancellation();
+}
+
+Booted::Booted(const vmm::Backend& backend, const vmm::Blueprint& blueprint, const std::string& folder,
+               const BuildControl& control)
+    : Booted([&](vmm::Runtime runtime,
+                 vmm::Machine::Events events) { return backend.boot(runtime, blueprint, folder, std::move(events)); },
+             control) {}
+
+Booted::Booted(const vmm::Snapshot& snapshot, const std::string& folder, const BuildControl& control)
+    : Booted([&](vmm::Runtime runtime,
+                 vmm::Machine::Events events) { return snapshot.restore(runtime, folder, std::move(events)); },
+             control) {}
+
+Booted::~Booted() {
+  bool stopped = false;
+  sandbox_.stop({Code::cancelled, "the build has ended"}, [&] { stopped = true; });
+  loop_.run_until([&] { return stopped; });
+}
+
+void Booted::wait(Millis limit) {
+  io::Timer deadline(loop_);
+  deadline.after(limit + kGrace, [&] {
+    failure_ = {Code::timeout, "a step took more than " + format_duration(limit)};
+  });
+  loop_.run_until([this] { return done_ || failure_; });
+  done_ = false;
+  if (failure_) throw Failure(*failure_);
+}
+
+Result<protocol::Value> Booted::call(std::string_view op, protocol::Map arguments, const OnOutput& on_output,
+                                     Millis limit) {
+  Agent& agent = *sandbox_.agent();
+  const Agent::CallId id = agent.next_id();
+  const std::shared_ptr<void> abandon(nullptr, [&](void* /*none*/) { agent.abandon(id); });
+  Result<protocol::Value> outcome = protocol::Value();
+  const auto finish = [&](Result<protocol::Value> result) {
+    outcome = std::move(result);
+    done_ = true;
+  };
+  const auto take = [&](std::string_view stream, const std::string& data) {
+    try {
+      if (on_output && !failure_) on_output(stream, data);
+      agent.consumed(id, data.size());
+    } catch (const Failure& failure) {
+      failure_ = failure.error();
+    }
+  };
+  agent.call(op, std::move(arguments), {finish, take});
+  wait(limit);
+  return outcome;
+}
+
+Booted::Ran Booted::run(std::string_view op, protocol::Map arguments, const OnOutput& on_output, Millis limit,
+                        bool data) {
+  std::string last;
+  const auto keep = [&](std::string_view stream, std::string_view piece) {
+    if (on_output) on_output(stream, piece);
+    if (data && stream == "stdout") return;
+    last += piece.substr(piece.size() - std::min(piece.size(), kLastOutput));
+    last.erase(0, last.size() - std::min(last.size(), kLastOutput));
+  };
+  return {protocol::from_result<protocol::ExitStatus>(std::move(call(op, std::move(arguments), keep, limit).value())),
+          last};
+}
+
+// The agent asks for input once it has connected.
+bool Booted::listens_on(uint64_t port) {
+  Agent& agent = *sandbox_.agent();
+  const Agent::CallId id = agent.next_id();
+  const std::shared_ptr<void> abandon(nullptr, [&](void* /*none*/) { agent.abandon(id); });
+  bool connected = false;
+  agent.call("connect", protocol::to_map(protocol::Connect{port}),
+             {.on_done = [this](const Result<protocol::Value>& /*a refusal*/) { done_ = true; },
+              .on_output = [](std::string_view /*stream*/, const std::string& /*data*/) {},
+              .on_input_room = [&] { connected = done_ = true; }});
+  wait();
+  return connected;
+}
+
+void Booted::run_script(const TemplateConfig& settings, Sandbox::Script script, bool lenient) {
+  sandbox_.run_script(settings, script, kLongestStep, step_done(), lenient);
+  wait();
+}
+
+void Booted::rest(Millis time) {
+  io::Timer timer(loop_);
+  timer.after(time, step_done());
+  wait();
+}
+
+void Booted::save(const std::string& folder) {
+  call("sync", {}).value();
+  sandbox_.machine().save(folder, [this](const Status& status) {
+    if (!status.ok()) failure_ = status.error();
+    done_ = true;
+  });
+  wait();
+}
+
+void Booted::watch_for_cancellation() {
+  ticker_.after(Millis(100), [this] {
+    if (control_.cancelled) failure_ = {Code::cancelled, "the build was interrupted"};
+    watch_for_cancellation();
+  });
+}
+
+protocol::Launch launch_of(const TemplateConfig& settings, protocol::Strings argv) {
+  protocol::Launch launch;
+  launch.argv = std::move(argv);
+  launch.env = settings.env;
+  launch.user = settings.user;
+  if (!settings.cwd.empty()) launch.cwd = settings.cwd;
+  return launch;
+}
+
+std::string title_of(const protocol::Strings& argv) {
+  const bool script = argv.size() == 3 && argv[0] == "/bin/sh" && argv[1] == "-c";
+  return quote(script ? std::string(trim(argv[2])) : join(argv, " "));
+}
+
+}  // namespace sandpool::pool

@@ -1,0 +1,66 @@
+// A machine that a build drives one step at a time. All of it blocks, on a loop of its own, and throws Failure.
+#pragma once
+
+#include "pool/cache.h"
+#include "pool/sandbox.h"
+
+namespace sandpool::pool {
+
+class Booted {
+ public:
+  static constexpr Millis kLongestStep = std::chrono::minutes(10);
+
+  using Make = std::function<std::unique_ptr<vmm::Machine>(vmm::Runtime, vmm::Machine::Events)>;
+  using OnOutput = std::function<void(std::string_view stream, std::string_view data)>;
+
+  struct Ran {
+    protocol::ExitStatus status;
+    std::string last_output;
+
+    /// "exited with code 3: its last words"
+    std::string ending() const;
+  };
+
+  /// The guest is ready after the first `wait`. `folder` must not exist.
+  Booted(const vmm::Backend& backend, const vmm::Blueprint& blueprint, const std::string& folder,
+         const BuildControl& control);
+  Booted(const vmm::Snapshot& snapshot, const std::string& folder, const BuildControl& control);
+  Booted(const Booted&) = delete;
+  Booted& operator=(const Booted&) = delete;
+  ~Booted();
+
+  void wait(Millis limit = kLongestStep);
+  /// The result holds the agent's own refusal. An exception of `on_output` ends the build.
+  Result<protocol::Value> call(std::string_view op, protocol::Map arguments, const OnOutput& on_output = {},
+                               Millis limit = kLongestStep);
+  /// An `exec`, or the `wait` for a background process. Only a command's stderr is kept if its stdout is `data`.
+  Ran run(std::string_view op, protocol::Map arguments, const OnOutput& on_output = {}, Millis limit = kLongestStep,
+          bool data = false);
+  bool listens_on(uint64_t port);
+  void run_script(const TemplateConfig& settings, Sandbox::Script script, bool lenient = false);
+  void rest(Millis time);
+  void save(const std::string& folder);
+
+ private:
+  Booted(const Make& make, const BuildControl& control);
+
+  io::Task step_done() {
+    return [this] { done_ = true; };
+  }
+  void watch_for_cancellation();
+
+  const BuildControl& control_;
+  bool done_ = false;
+  std::optional<Error> failure_;
+  io::Loop loop_;
+  io::Workers workers_{loop_, 1};
+  io::Timer ticker_{loop_};
+  Sandbox sandbox_;
+};
+
+/// With the template's variables, user and folder.
+protocol::Launch launch_of(const TemplateConfig& settings, protocol::Strings argv);
+/// A command as a user wrote it, for messages.
+std::string title_of(const protocol::Strings& argv);
+
+}  // namespace sandpool::pool

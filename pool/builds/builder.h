@@ -1,0 +1,54 @@
+// Carries out a recipe, from its input to a snapshot in the store. All of it blocks.
+//
+// Each step leaves a layer in the cache, under a key that covers all before it. A sandbox is booted only for commands
+// that are not cached, and serves until a step changes the files from outside.
+#pragma once
+
+#include "pool/booted.h"
+#include "pool/builds/recipe.h"
+#include "pool/layers/pack.h"
+#include "pool/templates.h"
+
+namespace sandpool::pool {
+
+class Builder {
+ public:
+  /// Its machines and its input lie in `folder`. Of `config` it reads only what never changes.
+  Builder(const Config& config, const Owner& owner, const Recipe& recipe, const vmm::Backend& backend,
+          std::string folder, const BuildControl& control, Booted::OnOutput on_output);
+
+  store::Pin build(const Fd& input, store::Store& store);
+  uint64_t cached_steps() const { return cached_steps_; }
+
+ private:
+  struct Input {
+    Fd file;
+    std::string digest;
+  };
+
+  Input receive(const Fd& input, uint64_t size) const;
+  void lay_base(std::vector<Input> layers);
+  void take_step(const protocol::BuildStep& step, const std::string& title, Input copied);
+  void run_step(const protocol::BuildStep& step, const std::string& title, const Fd& changes);
+  void boot();
+  void run_tool(const char* action, const Booted::OnOutput& on_output);
+  CacheEntry pack();
+
+  const Config& config_;
+  const Recipe& recipe_;
+  const vmm::Backend& backend_;
+  std::string folder_;
+  const BuildControl& control_;
+  Booted::OnOutput on_output_;
+  Cache cache_;
+  CacheEntry image_;
+  std::vector<layers::Layer> layers_;
+  /// Stands for all of `layers_`.
+  std::string chain_;
+  uint64_t cached_steps_ = 0;
+  std::vector<CacheEntry> held_;
+  std::optional<vmm::OwnedFolder> boot_files_;
+  std::optional<Booted> guest_;
+};
+
+}  // namespace sandpool::pool

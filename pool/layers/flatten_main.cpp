@@ -1,0 +1,42 @@
+// sandpool-flatten LIMIT (KIND TITLE TO OWNER TIME)...
+//
+// Makes the folder `root` of the layers on its descriptors, from 3 on. The daemon runs it in a jail, under fakeroot.
+#include <cstdio>
+#include <span>
+
+#include "core/error.h"
+#include "core/paths.h"
+#include "core/text.h"
+#include "pool/layers/stack.h"
+
+int main(int argc, char** argv) {
+  using namespace sandpool;
+  constexpr size_t kWordsEach = 5;
+  const std::vector<std::string> words(argv + 1, argv + argc);
+  if (words.size() % kWordsEach != 1) {
+    std::fputs("sandpool-flatten is a part of sandpoold. Do not run it by hand.\n", stderr);
+    return 2;
+  }
+  std::string title;
+  try {
+    make_folders("files", 0700);
+    pool::layers::Stack stack("files", std::stoull(words[0]));
+    int fd = 3;
+    for (auto layer = std::span(words).subspan(1); !layer.empty(); layer = layer.subspan(kWordsEach), ++fd) {
+      const std::string& kind = layer[0];
+      title = layer[1];
+      if (kind == "copy") {
+        stack.copy(fd, layer[2], layer[3], std::stoll(layer[4]));
+      } else {
+        kind == "program" ? stack.add_program(fd, layer[2]) : stack.apply(fd, kind == "image");
+      }
+    }
+    title = "the root file system";
+    stack.make_bootable();
+    stack.write_out("root");
+    return 0;
+  } catch (const std::exception& exception) {
+    std::fputs(cat("refused: ", title, ": ", exception.what(), "\n").c_str(), stderr);
+    return 1;
+  }
+}

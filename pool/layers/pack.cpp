@@ -1,0 +1,46 @@
+#include "pool/layers/pack.h"
+
+#include <filesystem>
+
+#include "core/text.h"
+#include "pool/image_stages.h"
+#include "vmm/storage.h"
+
+namespace sandpool::pool::layers {
+namespace {
+
+constexpr std::string_view kRefusal = "refused: ";
+/// As for Debian's root, with no inline data, which gVisor cannot map.
+constexpr const char* kScript =
+    R"(exec fakeroot sh -ec '"$@"; mkfs.erofs --quiet -E noinline_data -x "$0" root.erofs root' "$0" "$@")";
+
+}  // namespace
+
+void pack(const vmm::jail::Jail& jail, const std::vector<Layer>& layers, uint64_t limit, bool attributes,
+          const std::string& folder, const BuildControl& control) {
+  const StageFolder work(folder + "/pack");
+  const std::string flatten = std::filesystem::canonical(libexec_path("sandpool-flatten"));
+  io::Launch launch{.argv = {"/bin/bash", "-c", kScript, attributes ? "2" : "-1", flatten, cat(limit)},
+                    .env = {"PATH=/usr/sbin:/usr/bin:/sbin:/bin", "LC_ALL=C", "FAKEROOTDONTTRYCHOWN=1"},
+                    .folder = work.path()};
+  std::vector<Fd> files;
+  for (const Layer& layer : layers) {
+    launch.argv.insert(launch.argv.end(), {layer.kind, layer.title, layer.to, layer.owner, cat(layer.time)});
+    launch.fds.push_back(files.emplace_back(vmm::reopen(layer.file)).get());
+  }
+  std::string refusal;
+  const auto listen = [&](std::string_view line) {
+    if (line.starts_with(kRefusal)) refusal = printable(line.substr(kRefusal.size()));
+  };
+  try {
+    jail.run_tool(launch, pack_policy().allow_program(flatten), stage_bounds(),
+                  {kLongestStage, &control.cancelled, listen});
+  } catch (const Failure& failure) {
+    if (failure.error().code == Code::cancelled) throw;
+    throw Failure(Code::template_failed,
+                  refusal.empty() ? "its files cannot be packed: " + printable(failure.what()) : refusal);
+  }
+  work.copy_file("root.erofs", folder);
+}
+
+}  // namespace sandpool::pool::layers

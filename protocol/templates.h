@@ -1,0 +1,105 @@
+// The request that builds a template. See docs/protocol.md.
+#pragma once
+
+#include "protocol/checkpoints.h"
+
+namespace sandpool::protocol {
+
+inline constexpr size_t kMostLayers = 128;
+inline constexpr size_t kMostSteps = 64;
+
+/// It has `run`, or else `copy`: the size of a tar archive in the request's input.
+struct BuildStep {
+  Strings run;
+  std::optional<uint64_t> copy;
+  std::string to = ".";
+  std::string user = "root";
+  std::optional<Millis> timeout;
+  void fields(auto& v) {
+    v.optional("run", run);
+    v.optional("copy", copy);
+    v.optional("to", to);
+    v.optional("user", user);
+    v.optional("timeout_ms", timeout);
+  }
+};
+
+/// It is part of a request, so it refuses what it does not know.
+inline void read_field(Value& in, std::string_view name, BuildStep& out) {
+  auto* map = in.get_if<Map>();
+  if (map == nullptr) wrong_type(in, name, "a map");
+  out = from_map<BuildStep>(std::move(*map));
+}
+
+/// Its input is the `layers`, and then each step's `copy`, end to end.
+struct BuildTemplate : OfTemplate {
+  std::optional<std::vector<uint64_t>> layers;
+  Strings packages;
+  std::vector<BuildStep> steps;
+  bool fresh = false;
+
+  std::optional<std::string> backend;
+  std::optional<uint64_t> warm;
+  std::optional<uint64_t> warm_max;
+  std::optional<uint64_t> spare;
+  std::optional<uint64_t> max;
+  std::optional<uint64_t> vcpus;
+  std::optional<uint64_t> memory;
+  std::optional<uint64_t> disk;
+
+  StringMap env;
+  Actor actor;
+  std::optional<Strings> warmup;
+  std::optional<Strings> prime;
+  std::optional<std::string> python;
+  std::optional<Strings> python_prime;
+  Strings start;
+  Strings ready;
+  std::optional<uint64_t> ready_port;
+  std::optional<Millis> ready_timeout;
+
+  Bytes data;
+  bool stream = false;
+
+  void fields(auto& v) {
+    OfTemplate::fields(v);
+    v.optional("layers", layers);
+    v.optional("packages", packages);
+    v.optional("steps", steps);
+    v.optional("fresh", fresh);
+    v.optional("backend", backend);
+    v.optional("warm", warm);
+    v.optional("warm_max", warm_max);
+    v.optional("spare", spare);
+    v.optional("max", max);
+    v.optional("vcpus", vcpus);
+    v.optional("memory", memory);
+    v.optional("disk", disk);
+    v.optional("env", env);
+    actor.fields(v);
+    v.optional("warmup", warmup);
+    v.optional("prime", prime);
+    v.optional("python", python);
+    v.optional("python_prime", python_prime);
+    v.optional("start", start);
+    v.optional("ready", ready);
+    v.optional("ready_port", ready_port);
+    v.optional("ready_timeout_ms", ready_timeout);
+    v.optional("data", data);
+    v.optional("stream", stream);
+  }
+};
+
+struct Built : OfTemplate {
+  std::string isolation;
+  uint64_t cached_steps = 0;
+  bool replaced = false;
+  void fields(auto& v) {
+    OfTemplate::fields(v);
+    v.required("isolation", isolation);
+    v.required("cached_steps", cached_steps);
+    v.required("replaced", replaced);
+  }
+};
+
+}  // namespace sandpool::protocol

@@ -1,0 +1,52 @@
+// `build_template`.
+#include "server/connection.h"
+#include "server/guest_ops.h"
+#include "server/ops.h"
+#include "server/transfer.h"
+
+namespace sandpool::server {
+namespace {
+
+class Build final : public Inbound {
+ public:
+  using Inbound::Inbound;
+
+  void begin(pool::Recipe recipe) {
+    const auto tell = lifetime_.guard([this](const std::string& event, const std::string& data) {
+      try {
+        if (!request_.ended()) request_.emit(event, data);
+      } catch (const Failure& failure) {
+        request_.fail(failure.error());
+      }
+    });
+    pool::Builds& builds = request_.connection().services().builds;
+    builds.build({request_.owner(), std::move(recipe), std::make_shared<Fd>(connect()), cancelled_, tell})
+        .then(lifetime_.guard([this](Result<protocol::Built> built) {
+          built.ok() ? request_.reply(protocol::to_map(built.value())) : request_.fail(built.error());
+        }));
+    proceed();
+  }
+
+  /// The answer waits for the build's end, so that its name is free again by then.
+  void cancel() override { close(); }
+
+  void close() override {
+    *cancelled_ = true;
+    Inbound::close();
+  }
+
+ private:
+  std::shared_ptr<std::atomic<bool>> cancelled_ = std::make_shared<std::atomic<bool>>(false);
+};
+
+}  // namespace
+
+void build_template(Request& request, Services& services) {
+  auto arguments = request.parse<protocol::BuildTemplate>();
+  validate_env(arguments.env);
+  request.open_input(std::move(arguments.data.data), arguments.stream);
+  pool::Recipe recipe = pool::make_recipe(std::move(arguments), services.config.builds);
+  request.start<Build>().begin(std::move(recipe));
+}
+
+}  // namespace sandpool::server
