@@ -185,6 +185,7 @@ void require_reloadable(const Config& running, const Config& next) {
   compare("socket_mode", &Config::socket_mode);
   compare("state_dir", &Config::state_dir);
   compare("cache_dir", &Config::cache_dir);
+  compare("backend", &Config::backend);
   compare("require_isolation", &Config::require_isolation);
   compare("require_layers", &Config::require_layers);
   compare("batching", &Config::batching);

@@ -57,7 +57,7 @@ void read_base(Section& in, TemplateFile& out) {
 }  // namespace
 
 bool is_template_name(std::string_view name) { return is_name(name, "_-."); }
-bool is_package_name(std::string_view name) { return is_name(name, "+-."); }
+bool is_package_name(std::string_view name) { return is_name(name, "+-.") && !name.ends_with('-'); }
 
 void read_template(Section& in, TemplateConfig& out) {
   in.choice("backend", out.backend, backend_names());

@@ -112,9 +112,9 @@ bool Booted::listens_on(uint64_t port) {
   return connected;
 }
 
-void Booted::run_script(const TemplateConfig& settings, Sandbox::Script script, bool lenient) {
-  sandbox_.run_script(settings, script, kLongestStep, step_done(), lenient);
-  wait();
+void Booted::run_script(const TemplateConfig& settings, Sandbox::Script script, Millis limit, bool lenient) {
+  sandbox_.run_script(settings, script, limit, step_done(), lenient);
+  wait(limit);
 }
 
 void Booted::rest(Millis time) {

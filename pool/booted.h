@@ -37,7 +37,8 @@ class Booted {
   Ran run(std::string_view op, protocol::Map arguments, const OnOutput& on_output = {}, Millis limit = kLongestStep,
           bool data = false);
   bool listens_on(uint64_t port);
-  void run_script(const TemplateConfig& settings, Sandbox::Script script, bool lenient = false);
+  void run_script(const TemplateConfig& settings, Sandbox::Script script, Millis limit = kLongestStep,
+                  bool lenient = false);
   void rest(Millis time);
   void save(const std::string& folder);
 

@@ -91,28 +91,6 @@ uint64_t space_of(const fs::path& folder) {
   return bytes;
 }
 
-/// Removes what interrupted builds left, and all but the most recently used of the entries that nobody holds.
-void collect(const Cache& cache) {
-  const std::string& root = cache.root;
-  std::error_code ignored;
-  std::vector<std::pair<fs::file_time_type, fs::path>> by_use;
-  for (const auto& entry : fs::directory_iterator(root, ignored))
-    by_use.emplace_back(entry.last_write_time(ignored), entry);
-  std::ranges::sort(by_use, std::greater());
-  size_t spare = 0;
-  uint64_t bytes = 0;
-  for (const auto& [used, path] : by_use) {
-    const std::string key = path.stem();
-    const bool partial = path.extension() == kPartial;
-    const bool ours = key.size() == kKeySize && key.find_first_not_of("0123456789abcdef") == std::string::npos &&
-                      (partial || !path.has_extension());
-    const Fd lock = open_locks(root);
-    if (!ours || !try_lock(lock, key, Right::use, F_WRLCK)) continue;
-    if (partial || ++spare > cache.spare_entries || (bytes += space_of(path)) > cache.spare_bytes)
-      fs::remove_all(path, ignored);
-  }
-}
-
 }  // namespace
 
 Digester::Digester() : state_(std::make_shared<sha256_ctx>()) { sha256_init(state_.get()); }
@@ -133,6 +111,27 @@ std::string digest(std::string_view bytes) {
   return digester.finish();
 }
 
+void tidy(const Cache& cache) {
+  const std::string& root = cache.root;
+  std::error_code ignored;
+  std::vector<std::pair<fs::file_time_type, fs::path>> by_use;
+  for (const auto& entry : fs::directory_iterator(root, ignored))
+    by_use.emplace_back(entry.last_write_time(ignored), entry);
+  std::ranges::sort(by_use, std::greater());
+  size_t spare = 0;
+  uint64_t bytes = 0;
+  for (const auto& [used, path] : by_use) {
+    const std::string key = path.stem();
+    const bool partial = path.extension() == kPartial;
+    const bool ours = key.size() == kKeySize && key.find_first_not_of("0123456789abcdef") == std::string::npos &&
+                      (partial || !path.has_extension());
+    const Fd lock = open_locks(root);
+    if (!ours || !try_lock(lock, key, Right::use, F_WRLCK)) continue;
+    if (partial || ++spare > cache.spare_entries || (bytes += space_of(path)) > cache.spare_bytes)
+      fs::remove_all(path, ignored);
+  }
+}
+
 CacheEntry cached(const Cache& cache, std::string_view inputs, const BuildControl& control,
                   const std::function<void(const std::string&)>& build) {
   const std::string& root = cache.root;
@@ -143,7 +142,7 @@ CacheEntry cached(const Cache& cache, std::string_view inputs, const BuildContro
   const Fd building = wait_for_lock(root, key, Right::build, control);
   if (cache.fresh || !build_id_if_whole(folder)) {
     const std::string partial = cat(folder, kPartial);
-    collect(cache);
+    tidy(cache);
     fs::remove_all(partial);
     make_folders(partial, 0700);
     try {

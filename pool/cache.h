@@ -50,8 +50,11 @@ class Digester {
 
 std::string digest(std::string_view bytes);
 
+/// Removes what interrupted builds left, and all but the most recently used of the entries that nobody holds.
+void tidy(const Cache& cache);
+
 /// Returns the entry for `inputs`, first calling `build` with an empty folder if it is missing or damaged.
-/// An entry appears whole or not at all. A build also removes old entries that are not in use.
+/// An entry appears whole or not at all. A build tidies first.
 CacheEntry cached(const Cache& cache, std::string_view inputs, const BuildControl& control,
                   const std::function<void(const std::string& folder)>& build);
 

@@ -44,16 +44,16 @@ class Cpio {
 }  // namespace
 
 CacheEntry ensure_image(const Config& config, const TemplateConfig& settings, const BuildControl& control) {
-  return ensure_image(config, {config.cache_dir + "/images"}, settings, control);
+  return ensure_image(config, {config.cache_dir + "/images"}, settings, 1024 * kGiB, control);
 }
 
-CacheEntry ensure_image(const Config& config, const Cache& cache, const TemplateConfig& settings,
+CacheEntry ensure_image(const Config& config, const Cache& cache, const TemplateConfig& settings, uint64_t limit,
                         const BuildControl& control) {
   const std::string script = read_text(libexec_path("build-debian-image"));
   const std::set<std::string> packages(settings.packages.begin(), settings.packages.end());
   return cached(cache, cat(script, join(packages, " ")), control, [&](const std::string& folder) {
     control.progress("building the guest image from Debian's packages; this takes a minute or two, once");
-    build_image(vmm::jail::Jail::of(config), script, {packages.begin(), packages.end()}, folder, control);
+    build_image(vmm::jail::Jail::of(config), script, {packages.begin(), packages.end()}, limit, folder, control);
   });
 }
 

@@ -9,7 +9,8 @@ namespace sandpool::pool {
 
 /// Builds the image on first use, which takes a minute or more and needs Debian's mirrors.
 CacheEntry ensure_image(const Config& config, const TemplateConfig& settings, const BuildControl& control);
-CacheEntry ensure_image(const Config& config, const Cache& cache, const TemplateConfig& settings,
+/// The packages may take `limit` bytes, to download and again to install.
+CacheEntry ensure_image(const Config& config, const Cache& cache, const TemplateConfig& settings, uint64_t limit,
                         const BuildControl& control);
 
 /// The initramfs is left for the caller to fill in.

@@ -103,7 +103,7 @@ void StageFolder::copy_folder(const std::string& name, const std::string& into) 
 }
 
 void build_image(const vmm::jail::Jail& jail, std::string_view script, const std::vector<std::string>& packages,
-                 const std::string& folder, const BuildControl& control) {
+                 uint64_t limit, const std::string& folder, const BuildControl& control) {
   // A jail's own uid may have no right to read the installed file.
   const Fd text = vmm::memory_file("build-debian-image");
   write_all(text.get(), script, "the image builder");
@@ -117,6 +117,7 @@ void build_image(const vmm::jail::Jail& jail, std::string_view script, const std
                       .env = policy.access().uses_network ? proxy_variables() : std::vector<std::string>(),
                       .folder = work->path(),
                       .fds = {input.get(), -1, -1, text.get()}};
+    launch.env.push_back(cat("MOST_BYTES=", limit));
     launch.argv.insert(launch.argv.end(), packages.begin(), packages.end());
     try {
       jail_for(policy, jail).run_tool(launch, policy, stage_bounds(), {kLongestStage, &control.cancelled, show});

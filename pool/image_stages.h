@@ -38,6 +38,6 @@ class StageFolder {
 /// Leaves root.erofs, root.tar.zst, vmlinux, modules/ and kvm-modules/ in `folder`. `script` is the text of
 /// build-debian-image.
 void build_image(const vmm::jail::Jail& jail, std::string_view script, const std::vector<std::string>& packages,
-                 const std::string& folder, const BuildControl& control);
+                 uint64_t limit, const std::string& folder, const BuildControl& control);
 
 }  // namespace sandpool::pool

@@ -74,17 +74,19 @@ Pool::Grant::~Grant() {
   }
 }
 
-Sizes Pool::sizes_of(const TemplateConfig& settings) const {
-  return {settings.warm, settings.warm_max, settings.spare, settings.max, config_.limits.shrink_after};
+Sizes Pool::sizes_of(const Version& version) const {
+  const TemplateConfig& settings = *version.settings;
+  return {settings.warm, settings.warm_max,           settings.spare,
+          settings.max,  config_.limits.shrink_after, version.kind != "configured"};
 }
 
 void Pool::add_template(Version version, std::optional<Owner> owner) {
-  const size_t pool = state_.add_pool(version.settings->name, sizes_of(*version.settings));
+  const size_t pool = state_.add_pool(version.settings->name, sizes_of(version));
   sources_.add(pool, std::move(version), std::move(owner));
 }
 
 void Pool::replace_template(size_t pool, Version version) {
-  state_.resize(pool, sizes_of(*version.settings));
+  state_.resize(pool, sizes_of(version));
   sources_.replace(pool, std::move(version));
 }
 

@@ -112,7 +112,7 @@ class Pool {
     TimePoint since;
   };
 
-  Sizes sizes_of(const TemplateConfig& settings) const;
+  Sizes sizes_of(const Version& version) const;
   void on_template_outcome(size_t pool);
   void settle();
   void settle_after_replies();

@@ -48,12 +48,14 @@ Version Sources::from_config(const TemplateConfig& settings, const std::shared_p
     const auto progress = [this, show](std::string_view step) {
       loop_.post([show = show, step = std::string(step)]() mutable { show(step); });
     };
-    return build_on(builders_, [=, this, replaces = all_[index].built.has_value()] {
-      const BuildControl control{*cancelled, progress};
-      Template built = prepare_template(config_, *chosen, backend, control);
-      if (replaces) try_template(built, *chosen, false, cat(folder_, "/", new_sandbox_id()), control);
-      return built;
-    });
+    return build_on(builders_,
+                    [=, this, replaces = all_[index].built.has_value(), limit = config_.limits.start_timeout] {
+                      const BuildControl control{*cancelled, progress};
+                      Template built = prepare_template(config_, *chosen, backend, control);
+                      if (replaces)
+                        try_template(built, *chosen, limit, false, cat(folder_, "/", new_sandbox_id()), control);
+                      return built;
+                    });
   };
   return {chosen, std::string(backend->isolation()), obtain};
 }

@@ -193,10 +193,10 @@ void PoolState::advance(TimePoint now) {
     if (pool.resting_until && *pool.resting_until <= now) pool.resting_until.reset();
     if (pool.refill_at && (*pool.refill_at <= now || pool.warm.empty())) pool.refill_at.reset();
     starting += pool.counts.in(Phase::starting);
-    priming += pool.counts.in(Phase::priming);
+    priming += pool.counts.sizes.of_client ? 0 : pool.counts.in(Phase::priming);
   }
   for (; starting < parallel_starts_ && !draining_; ++starting) {
-    const auto pool = neediest_pool(starting + priming < parallel_starts_);
+    const auto pool = neediest_pool(starting + priming);
     if (!pool) break;
     const SlotId slot = pools_[*pool].spares.empty() ? launch(*pool) : pools_[*pool].spares.front();
     move(slot, Phase::starting);
@@ -285,7 +285,7 @@ void PoolState::size_reserves(TimePoint now) {
 
 /// Callers come before reserves, and the longest waiting first. Among reserves, the emptiest comes first.
 /// Priming can take far longer than a start, so a caller counts on no machine that is being primed.
-std::optional<size_t> PoolState::neediest_pool(bool reserves_too) const {
+std::optional<size_t> PoolState::neediest_pool(uint32_t busy) const {
   std::optional<size_t> best;
   std::pair<bool, uint64_t> best_rank;
   for (size_t i = 0; i < pools_.size(); ++i) {
@@ -299,6 +299,7 @@ std::optional<size_t> PoolState::neediest_pool(bool reserves_too) const {
       continue;
     if (!pool.placements.empty() && (reserve || *std::next(pool.queue.begin(), starting) > *pool.placements.begin()))
       continue;
+    const bool reserves_too = busy + (counts.sizes.of_client ? counts.in(Phase::priming) : 0) < parallel_starts_;
     if (reserve && (!reserves_too || supply >= counts.target + counts.waiting)) continue;
     const std::pair<bool, uint64_t> rank{
         reserve, reserve ? supply - counts.waiting : std::next(pool.queue.begin(), starting)->waiter};

@@ -41,6 +41,8 @@ struct Sizes {
   uint32_t spare = 0;
   uint32_t max = 0;
   Millis shrink_after = std::chrono::minutes(1);
+  /// A client decides how long its priming takes, so that holds up no other pool.
+  bool of_client = false;
 };
 
 struct PoolCounts {
@@ -165,7 +167,7 @@ class PoolState {
   void stop(SlotId slot);
   bool grant_to_first(SlotId slot);
   void refuse(WaiterId waiter, Error error);
-  std::optional<size_t> neediest_pool(bool reserves_too) const;
+  std::optional<size_t> neediest_pool(uint32_t busy) const;
   std::string describe(size_t pool) const;
 
   uint32_t parallel_starts_;

@@ -113,12 +113,12 @@ Template prepare_template(const Config& config, const TemplateConfig& settings,
           std::make_shared<std::pair<CacheEntry, CacheEntry>>(std::move(image), std::move(saved.entry))};
 }
 
-void try_template(const Template& built, const TemplateConfig& settings, bool lenient,
+void try_template(const Template& built, const TemplateConfig& settings, Millis limit, bool lenient,
                   const std::string& machine_folder, const BuildControl& control) {
   control.progress("trying a sandbox");
   Booted guest(*built.snapshot, machine_folder, control);
   guest.wait();
-  guest.run_script(settings, Sandbox::Script::prime, lenient);
+  guest.run_script(settings, Sandbox::Script::prime, limit, lenient);
 }
 
 void boot_disk(const vmm::Backend& backend, const vmm::Blueprint& blueprint, const std::string& machine_folder,

@@ -34,7 +34,7 @@ struct Saved {
 Saved save_template(const Cache& cache, const CacheEntry& image, const CacheEntry& root, const TemplateConfig& settings,
                     const vmm::Backend& backend, const BuildControl& control);
 /// Starts and primes one sandbox, so that a version that cannot serve never replaces one that can.
-void try_template(const Template& built, const TemplateConfig& settings, bool lenient,
+void try_template(const Template& built, const TemplateConfig& settings, Millis limit, bool lenient,
                   const std::string& machine_folder, const BuildControl& control);
 Template prepare_template(const Config& config, const TemplateConfig& settings,
                           const std::shared_ptr<const vmm::Backend>& backend, const BuildControl& control);

@@ -113,8 +113,8 @@ Image read_image(Pull& pull) {
   const json config = json::parse(read_text(pull.blob(manifest.at("config"))));
   if (const std::string built_for = config.value("architecture", ""); !built_for.empty() && built_for != "amd64")
     throw Failure(Code::unsupported, cat("it is for ", quote(built_for), "; use one for amd64"));
-  const auto member = [](const json& object, const char* key, json otherwise) {
-    return object.contains(key) && !object[key].is_null() ? object[key] : std::move(otherwise);
+  const auto member = [](const json& object, const char* key, const json& otherwise) {
+    return object.contains(key) && !object[key].is_null() ? object[key] : otherwise;
   };
   const json settings = member(config, "config", json::object());
   Image image{.cwd = member(settings, "WorkingDir", "").get<std::string>(),

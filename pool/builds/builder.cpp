@@ -3,7 +3,7 @@
 #include <fcntl.h>
 #include <unistd.h>
 
-#include "core/text.h"
+#include "core/log.h"
 #include "pool/image.h"
 #include "pool/store/draft.h"
 #include "protocol/codec.h"
@@ -43,6 +43,18 @@ Builder::Builder(const Config& config, const Owner& owner, const Recipe& recipe,
       cache_{config.cache_dir + "/builds", cat(owner.uid, "/", owner.tenant), kSpareSteps, recipe.limits.cache,
              recipe.fresh} {}
 
+Builder::~Builder() {
+  guest_.reset();
+  held_.clear();
+  boot_root_ = {};
+  image_ = {};
+  try {
+    tidy(cache_);
+  } catch (const std::exception& exception) {
+    log::warning("cannot tidy the cache", {{"error", exception.what()}});
+  }
+}
+
 store::Pin Builder::build(const Fd& input, store::Store& store) {
   std::vector<Input> base;
   std::vector<Input> copies;
@@ -64,6 +76,11 @@ store::Pin Builder::build(const Fd& input, store::Store& store) {
   const bool only_debian = !recipe_.layers && recipe_.steps.empty();
   const CacheEntry root = only_debian ? CacheEntry() : pack();
   const Saved saved = save_template(cache_, image_, only_debian ? image_ : root, recipe_.settings, backend_, control_);
+  if (const uint64_t size = size_of(open_file(saved.blueprint.root, O_RDONLY));
+      !only_debian && size > recipe_.storage.value_or(size))
+    throw Failure(Code::quota_exceeded, cat("its files alone take ", format_size(size),
+                                            ", which is more than your quota of storage; make it smaller, or have the "
+                                            "operator raise quota.storage for you"));
   control_.progress("storing the template");
   return put_in(store, saved.seed, control_);
 }
@@ -86,8 +103,14 @@ Builder::Input Builder::receive(const Fd& input, uint64_t size) const {
 
 // Every template has the kernel of Debian's image.
 void Builder::lay_base(std::vector<Input> layers) {
-  image_ = recipe_.settings.packages.empty() ? ensure_image(config_, {}, control_)
-                                             : ensure_image(config_, cache_, recipe_.settings, control_);
+  const vmm::jail::Lacks& lacks = vmm::jail::Jail::of(config_).lacks();
+  if (!recipe_.settings.packages.empty() && lacks.contains("namespaces") && lacks.contains("landlock")) {
+    throw Failure(Code::unsupported,
+                  "this host's jail could not hold the packages' own scripts; start from an image that has them");
+  }
+  image_ = recipe_.settings.packages.empty()
+               ? ensure_image(config_, {}, control_)
+               : ensure_image(config_, cache_, recipe_.settings, recipe_.limits.size, control_);
   chain_ = cat(backend_.has_own_kernel(), " ", recipe_.limits.size, " ",
                digest(read_text(libexec_path("sandpool-flatten"))));
   if (!recipe_.layers) {
@@ -118,7 +141,10 @@ void Builder::take_step(const protocol::BuildStep& step, const std::string& titl
   if (was_cached || step.copy) guest_.reset();
   cached_steps_ += was_cached ? 1 : 0;
   chain_ = entry.build_id;
-  if (!step.copy) return layers_.push_back({"changes", title, open_file(entry.folder + "/changes.tar", O_RDONLY)});
+  if (!step.copy) {
+    layers_.push_back({"changes", title, open_file(entry.folder + "/changes.tar", O_RDONLY)});
+    return count_written(was_cached ? size_of(layers_.back().file) : 0);
+  }
   layers_.push_back(
       {"copy", title, std::move(copied.file), step.to, step.user, std::stoll(read_text(entry.folder + "/time"))});
 }
@@ -136,12 +162,9 @@ void Builder::run_step(const protocol::BuildStep& step, const std::string& title
     launch.timeout = std::min(step.timeout.value_or(Millis::max()), recipe_.limits.timeout);
     const Booted::Ran ran = guest_->run("exec", protocol::to_map(launch), on_output_, *launch.timeout);
     if (ran.status.exit_code != 0) throw Failure(Code::template_failed, "it " + ran.ending());
-    uint64_t size = 0;
     run_tool("take", [&](std::string_view stream, std::string_view data) {
       if (stream != "stdout") return;
-      if ((size += data.size()) > recipe_.limits.size)
-        throw Failure(Code::too_large, cat("it wrote more than ", format_size(recipe_.limits.size),
-                                           "; write less, or have the operator raise builds.size"));
+      count_written(data.size());
       write_all(changes.get(), data, cache_.root);
     });
   } catch (const Failure& failure) {
@@ -149,17 +172,24 @@ void Builder::run_step(const protocol::BuildStep& step, const std::string& title
   }
 }
 
+void Builder::count_written(uint64_t bytes) {
+  if ((written_ += bytes) <= recipe_.limits.size) return;
+  throw Failure(Code::too_large, cat("the commands have written more than ", format_size(recipe_.limits.size),
+                                     "; write less, or have the operator raise builds.size"));
+}
+
 void Builder::boot() {
   const std::string tool = libexec_path("sandpool-changes");
   const std::string chain = std::exchange(chain_, cat(chain_, " with ", digest(read_text(tool))));
   layers_.push_back({"program", "the build's own tool", open_file(tool, O_RDONLY), tool_path()});
-  const std::string root = held_.emplace_back(pack()).folder;
+  boot_root_ = {};
+  boot_root_ = pack();
   layers_.pop_back();
   chain_ = chain;
 
   control_.progress("starting a sandbox for the build");
   vmm::Blueprint blueprint = blueprint_for(image_, recipe_.settings);
-  blueprint.root = root + "/root.erofs";
+  blueprint.root = boot_root_.folder + "/root.erofs";
   blueprint.initramfs = boot_files_.emplace(cat(folder_, "/", new_sandbox_id())) / "initramfs";
   write_initramfs(blueprint.initramfs, image_, read_text(blueprint.agent));
   guest_.emplace(backend_, blueprint, cat(folder_, "/", new_sandbox_id()), control_).wait();

@@ -17,6 +17,11 @@ class Builder {
   Builder(const Config& config, const Owner& owner, const Recipe& recipe, const vmm::Backend& backend,
           std::string folder, const BuildControl& control, Booted::OnOutput on_output);
 
+  Builder(const Builder&) = delete;
+  Builder& operator=(const Builder&) = delete;
+  /// Brings the cache back within its bounds.
+  ~Builder();
+
   store::Pin build(const Fd& input, store::Store& store);
   uint64_t cached_steps() const { return cached_steps_; }
 
@@ -30,6 +35,7 @@ class Builder {
   void lay_base(std::vector<Input> layers);
   void take_step(const protocol::BuildStep& step, const std::string& title, Input copied);
   void run_step(const protocol::BuildStep& step, const std::string& title, const Fd& changes);
+  void count_written(uint64_t bytes);
   void boot();
   void run_tool(const char* action, const Booted::OnOutput& on_output);
   CacheEntry pack();
@@ -47,6 +53,8 @@ class Builder {
   std::string chain_;
   uint64_t cached_steps_ = 0;
   std::vector<CacheEntry> held_;
+  uint64_t written_ = 0;  ///< By all commands so far.
+  CacheEntry boot_root_;
   std::optional<vmm::OwnedFolder> boot_files_;
   std::optional<Booted> guest_;
 };

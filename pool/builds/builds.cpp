@@ -1,5 +1,7 @@
 #include "pool/builds/builds.h"
 
+#include <sys/socket.h>
+
 #include "core/log.h"
 #include "pool/builds/builder.h"
 
@@ -24,6 +26,17 @@ std::shared_ptr<const vmm::Backend> Builds::backend_for(const std::string& name)
                                        "; leave 'backend' out, or choose ", join(names, " or ")));
 }
 
+// A fresh build replaces entries of the cache that another of its owner's may be using.
+std::shared_ptr<void> Builds::take_place(const Owner& owner, bool fresh) {
+  const size_t own = under_way_.count(owner);
+  if (own > 0 && (fresh || under_way_.find(owner)->second))
+    throw Failure(Code::overloaded, "a build without the cache runs beside no other of yours; wait for that to end");
+  if (under_way_.size() == kAtOnce || own == kAtOnce / 2)
+    throw Failure(Code::overloaded,
+                  cat(own == kAtOnce / 2 ? own : kAtOnce, " builds are under way; wait for one to end"));
+  return {nullptr, [this, place = under_way_.emplace(owner, fresh)](void* /*none*/) { under_way_.erase(place); }};
+}
+
 io::Future<protocol::Built> Builds::build(Order order) {
   const auto busy = means_.shelf.keep_open();
   TemplateConfig& settings = order.recipe.settings;
@@ -31,17 +44,15 @@ io::Future<protocol::Built> Builds::build(Order order) {
   settings.backend = backend->name();
   if (!backend->starts_ahead()) settings.spare = 0;
   const auto name = promotions_.reserve(order.owner, settings.name);
-  const size_t own = under_way_.count(order.owner);
-  if (under_way_.size() == kAtOnce || own == kAtOnce / 2) {
-    throw Failure(Code::overloaded,
-                  cat(own == kAtOnce / 2 ? own : kAtOnce, " builds are under way; wait for one to end"));
-  }
-  const auto place = under_way_.insert(order.owner);
-  const std::shared_ptr<void> leave(nullptr, [this, place](void* /*none*/) { under_way_.erase(place); });
+  const auto place = take_place(order.owner, order.recipe.fresh);
+  order.recipe.storage = means_.config.quota_of(order.owner).storage;
 
   bool late = false;
   io::Timer deadline(means_.loop);
-  deadline.after(order.recipe.limits.timeout, [&] { *order.cancelled = late = true; });
+  deadline.after(order.recipe.limits.timeout, [&] {
+    *order.cancelled = late = true;
+    shutdown(order.input->get(), SHUT_RDWR);
+  });
   try {
     co_return co_await carry_out(order, backend);
   } catch (const Failure& failure) {
@@ -92,8 +103,9 @@ io::Future<protocol::Built> Builds::carry_out(Order order, std::shared_ptr<const
   record.bytes = entry.manifest->added_bytes;
   co_await means_.shelf.claim(order.owner, entry.manifest);
   const Template loaded = co_await means_.loader.load(entry, false, false);
+  const Millis patience = means_.config.limits.start_timeout;
   co_await io::on_worker(workers_, [&] {
-    try_template(loaded, settings, !order.recipe.must_prime, cat(folder_, "/", new_sandbox_id()), control);
+    try_template(loaded, settings, patience, !order.recipe.must_prime, cat(folder_, "/", new_sandbox_id()), control);
   });
   if (*order.cancelled) throw Failure(Code::cancelled, "the build was interrupted");
   result.replaced = co_await promotions_.install(entry, loaded);

@@ -30,12 +30,13 @@ class Builds {
 
  private:
   std::shared_ptr<const vmm::Backend> backend_for(const std::string& name) const;
+  std::shared_ptr<void> take_place(const Owner& owner, bool fresh);
   io::Future<protocol::Built> carry_out(Order order, std::shared_ptr<const vmm::Backend> backend);
 
   const Means& means_;
   Promotions& promotions_;
   std::string folder_;
-  std::multiset<Owner> under_way_;
+  std::multimap<Owner, bool> under_way_;  ///< Whether each is fresh.
   io::Workers workers_;
 };
 

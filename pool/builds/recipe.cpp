@@ -10,6 +10,7 @@ namespace sandpool::pool {
 namespace {
 
 constexpr size_t kLargestRecipe = 512 * kKiB;
+constexpr size_t kMostPackages = 256;
 
 void require_of(std::string_view field, bool holds, std::string_view problem) {
   if (!holds) throw Failure(Code::bad_request, cat("'", field, "' ", problem));
@@ -109,6 +110,8 @@ Recipe make_recipe(protocol::BuildTemplate request, const BuildLimits& limits) {
                 request.prime || request.python_prime,
                 limits};
   require_of("packages", request.packages.empty() || !request.layers, "are for a template on Debian; leave them out");
+  require_of("packages", request.packages.size() <= kMostPackages,
+             cat("has more than ", kMostPackages, "; name fewer"));
   for (const std::string& package : request.packages)
     require_of("packages", is_package_name(package),
                cat("has ", quote(package), ", which is not a Debian package's name"));

@@ -16,6 +16,7 @@ struct Recipe {
   /// The default priming may fail, as an image need have no shell.
   bool must_prime = false;
   BuildLimits limits;
+  std::optional<uint64_t> storage;  ///< Its owner's quota.
 };
 
 /// Throws `bad_request` or `too_large`.

@@ -69,6 +69,7 @@ std::shared_ptr<void> Promotions::reserve(const Owner& owner, const std::string&
   if (pool && !means_.pool.sources()[*pool].owner)
     throw Failure(Code::conflict, cat("template ", name, " is the daemon's own; choose another name"));
   if (!pool) require_room(owner, name);
+  if (means_.config.quota_of(owner).templates == 0) refuse_over_quota("templates", "1", "1", "0");
   return hold(owner, name);
 }
 

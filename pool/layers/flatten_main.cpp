@@ -1,12 +1,15 @@
 // sandpool-flatten LIMIT (KIND TITLE TO OWNER TIME)...
 //
 // Makes the folder `root` of the layers on its descriptors, from 3 on. The daemon runs it in a jail, under fakeroot.
+#include <sys/resource.h>
+
 #include <cstdio>
 #include <span>
 
 #include "core/error.h"
 #include "core/paths.h"
 #include "core/text.h"
+#include "core/units.h"
 #include "pool/layers/stack.h"
 
 int main(int argc, char** argv) {
@@ -19,6 +22,8 @@ int main(int argc, char** argv) {
   }
   std::string title;
   try {
+    const rlimit memory{3 * kGiB, 3 * kGiB};
+    setrlimit(RLIMIT_AS, &memory);
     make_folders("files", 0700);
     pool::layers::Stack stack("files", std::stoull(words[0]));
     int fd = 3;
@@ -31,6 +36,8 @@ int main(int argc, char** argv) {
         kind == "program" ? stack.add_program(fd, layer[2]) : stack.apply(fd, kind == "image");
       }
     }
+    if (!stack.left_out().empty())
+      std::puts(cat("note: extended attributes that are too large are left out, first ", stack.left_out()).c_str());
     title = "the root file system";
     stack.make_bootable();
     stack.write_out("root");

@@ -10,6 +10,7 @@ namespace sandpool::pool::layers {
 namespace {
 
 constexpr std::string_view kRefusal = "refused: ";
+constexpr std::string_view kNote = "note: ";
 /// As for Debian's root, with no inline data, which gVisor cannot map.
 constexpr const char* kScript =
     R"(exec fakeroot sh -ec '"$@"; mkfs.erofs --quiet -E noinline_data -x "$0" root.erofs root' "$0" "$@")";
@@ -29,7 +30,9 @@ void pack(const vmm::jail::Jail& jail, const std::vector<Layer>& layers, uint64_
     launch.fds.push_back(files.emplace_back(vmm::reopen(layer.file)).get());
   }
   std::string refusal;
+  bool noted = false;
   const auto listen = [&](std::string_view line) {
+    if (line.starts_with(kNote) && !std::exchange(noted, true)) control.progress(line.substr(kNote.size()));
     if (line.starts_with(kRefusal)) refusal = printable(line.substr(kRefusal.size()));
   };
   try {

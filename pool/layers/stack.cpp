@@ -6,7 +6,9 @@
 #include <sys/xattr.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
+#include <cstring>
 
 #include "core/error.h"
 #include "core/fd.h"
@@ -20,7 +22,10 @@ namespace {
 constexpr std::string_view kWhiteout = ".wh.";
 constexpr std::string_view kOpaque = ".wh..wh..opq";
 /// Each entry counts this much beyond its bytes, so that empty ones are bounded too.
-constexpr uint64_t kEntryCost = 1 * kKiB;
+constexpr uint64_t kEntryCost = 512;
+constexpr uint64_t kNodeCost = 4 * kKiB;
+/// For each file, with their names. fakeroot can hold no more.
+constexpr size_t kAttributeRoom = 900;
 
 [[noreturn]] void refuse_archive(archive* in) {
   const char* why = archive_error_string(in);
@@ -65,7 +70,7 @@ void Stack::read(int archive, const OnEntry& on_entry) {
   for (int status = 0; (status = archive_read_next_header(in.get(), &entry)) != ARCHIVE_EOF;) {
     if (status != ARCHIVE_OK && status != ARCHIVE_WARN) refuse_archive(in.get());
     used_ += std::min<uint64_t>(archive_entry_size(entry), limit_) + kEntryCost;
-    if (used_ > limit_) {
+    if (used_ + tree_.nodes() * kNodeCost > limit_) {
       throw Failure(Code::too_large, cat("with it, the template's files come to more than ", format_size(limit_),
                                          "; use a smaller image, or have the operator raise builds.size"));
     }
@@ -79,10 +84,16 @@ Inode Stack::take(archive* in, archive_entry* entry) {
   const char* name = nullptr;
   const void* value = nullptr;
   size_t size = 0;
+  size_t room = kAttributeRoom;
   for (archive_entry_xattr_reset(entry); archive_entry_xattr_next(entry, &name, &value, &size) == ARCHIVE_OK;) {
-    if (!is_kept(name)) continue;
+    const auto same = [&](const auto& attribute) { return attribute.first == name; };  // an archive may say it twice
+    if (!is_kept(name) || std::ranges::any_of(inode.attributes, same)) continue;
+    const size_t needed = std::strlen(name) + 1 + size;
+    if (needed > room && left_out_.empty())
+      left_out_ = cat(quote(name), " of ", quote(text_of(archive_entry_pathname(entry))));
+    if (needed > room) continue;
+    room -= needed;
     inode.attributes.emplace_back(name, std::string(static_cast<const char*>(value), size));
-    used_ += size + kEntryCost;
   }
   if (S_ISLNK(inode.mode)) inode.data = text_of(archive_entry_symlink(entry));
   if (S_ISLNK(inode.mode) || S_ISDIR(inode.mode) || S_ISFIFO(inode.mode)) return inode;

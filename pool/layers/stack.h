@@ -24,6 +24,8 @@ class Stack {
   /// Makes the places that the agent mounts things on, and removes the files that it writes.
   void make_bootable();
 
+  /// The first extended attribute that there was no room for, if any.
+  const std::string& left_out() const { return left_out_; }
   Tree& tree() { return tree_; }
   /// Once only. It sets owners, so it needs root or fakeroot.
   void write_out(const std::string& root);
@@ -40,6 +42,7 @@ class Stack {
   uint64_t limit_;
   uint64_t used_ = 0;
   uint64_t files_ = 0;
+  std::string left_out_;
   Tree tree_;
   std::map<const Inode*, std::string> written_;
 };

@@ -47,6 +47,8 @@ class Tree {
 
   /// Null if there is nothing.
   const Inode* find(std::string_view path, bool follow = true);
+  /// All that it has ever had, with the folders that paths only imply.
+  size_t nodes() const { return made_; }
   const Node& root() const { return root_; }
 
  private:

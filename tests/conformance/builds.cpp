@@ -251,6 +251,14 @@ TEST_CASE_METHOD(Workshop, "a build on Debian keeps all of it") {
   CHECK(bash("sandpool template rm app").empty());
 }
 
+TEST_CASE("a build whose input never ends reaches its timeout") {
+  Workshop shop("builds.timeout = '1s'");
+  CHECK_THAT(refusal([&] {
+               shop.client().call("build_template", {{"template", "app"}, {"layers", Array{512}}, {"stream", true}});
+             }),
+             Contains("timeout") && Contains("builds.timeout"));
+}
+
 TEST_CASE("a build is bounded and its owner's alone and can be cancelled") {
   Workshop shop(cat("builds.size = '8MiB'\nproxy_uids = [", getuid(), "]\nquotas.'", getuid(), "/none'.templates = 0"));
   Client& client = shop.client();
@@ -265,7 +273,10 @@ TEST_CASE("a build is bounded and its owner's alone and can be cancelled") {
   CHECK_THAT(refused("", {{"backend", "other"}}), Contains("unsupported"));
   CHECK_THAT(refusal([&] { client.call("build_template", {{"template", "default"}}); }), Contains("the daemon's own"));
 
-  const std::string root = tar_of(programs({"sh", "sleep"}));
+  const std::string root = tar_of(programs({"sh", "sleep", "truncate"}));
+  const auto grow = [](const char* path) { return Map{{"run", Array{"truncate", "-s", "5M", path}}}; };
+  CHECK_THAT(refused(root, {{"steps", Array{grow("/a"), grow("/b"), grow("/c")}}}),
+             Contains("step 2 of 3") && Contains("more than 8 MiB"));
   const Array steps{Map{{"run", Array{"sh", "-c", "echo first"}}},
                     Map{{"run", Array{"sh", "-c", "echo second; sleep 500"}}}};
   for (const char* tenant : {"one", "two"}) {

@@ -109,6 +109,20 @@ TEST_CASE_METHOD(Layered, "a layer that is too large or too deep or cut short is
   CHECK_THAT(refused(bomb), Contains("too_large") && Contains("builds.size"));
 }
 
+TEST_CASE_METHOD(Layered, "a layer pays for the folders that it implies and keeps the attributes that fit") {
+  apply({{"x",
+          "",
+          S_IFREG,
+          0,
+          0,
+          {{"user.big", std::string(2000, 'x')}, {"user.small", "1"}, {"trusted.overlay.opaque", "y"}}}});
+  CHECK(stack.tree().find("x")->attributes == decltype(pool::layers::Inode::attributes){{"user.small", "1"}});
+  CHECK(stack.left_out() == "'user.big' of 'x'");
+  TarEntries deep;
+  for (int i = 0; i < 20; ++i) deep.push_back({cat(i, "/", join(std::vector<std::string>(100, "d"), "/"))});
+  CHECK_THAT(refusal([&] { apply(deep); }), Contains("too_large"));
+}
+
 TEST_CASE_METHOD(Layered, "files are copied as cp would and get the owner that is asked for") {
   apply({{"etc/passwd", "app:x:7:8::/home/app:/bin/sh"}, folder_entry("usr/lib", 0711), link_entry("lib", "usr/lib")});
   copy({folder_entry("./", 0700), {"./.wh.a", "1"}}, "/lib");

@@ -411,5 +411,40 @@ TEST_CASE("owners take turns however many callers each has") {
   CHECK(served > 100);
 }
 
+/// Carries out what is due, and returns the machines that are then left priming.
+std::vector<SlotId> restore_all(PoolState& state) {
+  std::vector<SlotId> priming;
+  for (state.advance({}); const auto action = state.next_action(); state.advance({})) {
+    if (action->kind == Kind::start) state.restored(action->slot);
+    if (action->kind == Kind::prime) priming.push_back(action->slot);
+    if (action->kind == Kind::stop) state.stopped(action->slot);
+  }
+  return priming;
+}
+
+TEST_CASE("a client's slow priming holds up only its own pool") {
+  PoolState state(2, 8);
+  state.template_ready(state.add_pool("slow", {.warm = 8, .warm_max = 8, .max = 8, .of_client = true}));
+  CHECK(restore_all(state).size() == 2);
+  state.template_ready(state.add_pool("other", {.warm = 1, .warm_max = 1, .max = 8, .of_client = true}));
+  state.template_ready(state.add_pool("default", {.warm = 1, .warm_max = 1, .max = 8}));
+  restore_all(state);
+  CHECK(cat(state.counts(0).total(), state.counts(1).total(), state.counts(2).total()) == "211");
+}
+
+TEST_CASE("a new version stops what is not leased and keeps its callers") {
+  PoolState state(2, 8);
+  state.template_ready(state.add_pool("t", {.warm = 2, .warm_max = 2, .max = 4}));
+  for (const SlotId slot : restore_all(state)) state.primed(slot);
+  const SlotId held = state.take_warm(0, {}).value_or(0);
+  state.template_ready(0);
+  CHECK(state.phase(held) == Phase::leased);
+  CHECK_FALSE(state.take_warm(0, {}));
+  state.acquire(0, 1, Millis(1000), {});
+  state.template_failed(0, {Code::template_failed, "a later one"});
+  restore_all(state);
+  CHECK(state.counts(0).in(Phase::leased) == 2);
+}
+
 }  // namespace
 }  // namespace sandpool::testing
