@@ -190,7 +190,7 @@ void require_reloadable(const Config& running, const Config& next) {
   compare("require_layers", &Config::require_layers);
   compare("batching", &Config::batching);
   compare("audit_log", &Config::audit_log);
-  compare("jail", &Config::jail);
+  compare("a key of [jail]", &Config::jail);
   compare("log.format", &Config::log_format);
   compare("a back end's binary", &Config::binaries);
   compare("qemu.accel", &Config::qemu_accel);

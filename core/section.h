@@ -16,6 +16,8 @@ inline toml::table parse_toml(std::string_view text, const std::string& file) {
   if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff")) {
     throw Failure(Code::bad_request, cat(file, ":1: the file is UTF-16; save it as UTF-8"));
   }
+  if (text.find('\0') != std::string_view::npos)
+    throw Failure(Code::bad_request, cat(file, " is not text; give a TOML file"));
   try {
     return toml::parse(text);
   } catch (const toml::parse_error& error) {

@@ -17,6 +17,9 @@ bool is_name(std::string_view name, std::string_view punctuation) {
 void read_service(Section& in, Service& out) {
   in.command("start", out.start);
   in.has_number("ready") ? in.number("ready", out.ready_port, 1, 65535) : void(in.command("ready", out.ready));
+  if (!out.ready.empty() && out.ready.back().find_first_not_of("0123456789") == std::string::npos &&
+      out.ready[0] == "/bin/sh")
+    in.fail("ready", "is a command if it is in quotes; for a port, remove them");
   in.duration("ready_timeout", out.ready_timeout, std::chrono::seconds(1));
   if (in.has("ready") && !in.has("start")) in.fail("ready", "has nothing to wait for; set start, or remove it");
   if (in.has("ready_timeout") && !in.has("ready")) in.fail("ready_timeout", "needs a check; set ready, or remove it");
@@ -36,6 +39,9 @@ void read_step(Section& in, TemplateFile::Step& out) {
   in.texts("exclude", out.exclude);
   if (in.text("user", out.user) && out.user.empty()) in.fail("user", "is empty; give a name or a uid");
   in.duration("timeout", out.timeout, Millis(1));
+  for (const char* key : {"start", "ready", "env", "cwd", "memory", "warm", "warmup", "prime", "python"}) {
+    if (in.has(key)) in.fail(key, "belongs to the whole template; move it above the first [[step]]");
+  }
   in.refuse_unknown();
   if (in.has("run") == in.has("copy")) in.fail("run", "a step has either run or copy; give each a [[step]] of its own");
   for (const char* key : {"to", "exclude"}) {

@@ -16,10 +16,15 @@ constexpr size_t kLastOutput = 2 * kKiB;
 std::string Booted::Ran::ending() const {
   std::vector<std::string> lines;
   for (const std::string_view line : split(trim(last_output), '\n')) lines.push_back(printable(trim(line)));
+  const auto said = [&](std::string_view words) { return last_output.find(words) != std::string::npos; };
   return cat(status.timed_out    ? "reached its timeout"
-             : status.oom_killed ? "ran out of memory, so raise the template's"
+             : status.oom_killed ? "ran out of memory"
                                  : cat("exited with code ", status.exit_code),
-             trim(last_output).empty() ? ", and printed nothing" : ": ", join(lines, " | "));
+             trim(last_output).empty() ? ", and printed nothing" : ": ", join(lines, " | "),
+             status.oom_killed                            ? "; raise memory"
+             : said("No space left on device")            ? "; raise disk"
+             : said("/bin/sh: No such file or directory") ? "; with no shell, give the command as a list"
+                                                          : "");
 }
 
 Booted::Booted(const Make& make, const BuildControl& control)

@@ -23,7 +23,7 @@ std::string fault_in(Result<Value>& result, bool python, std::string_view output
   if (!result.ok()) return "failed: " + result.error().message;
   if (!python) {
     const uint64_t code = result.value()["exit_code"].number();
-    return code == 0 ? "" : cat("exited with code ", code, ": ", printable(trim(output)));
+    return code == 0 ? "" : cat("exited with code ", code, trim(output).empty() ? "" : ": ", printable(trim(output)));
   }
   const auto raised = protocol::from_result<protocol::CodeOutcome>(std::move(result.value())).exception;
   return raised ? "raised " + printable(cat(raised->name, ": ", raised->message).substr(0, kQuotedOutput)) : "";
@@ -86,6 +86,7 @@ void Sandbox::run_script(const TemplateConfig& settings, Script script, Millis l
   if (!settings.cwd.empty()) launch.cwd = settings.cwd;
   expect_progress("finish its set-up commands", limit);
   script_.clear();
+  script_key_ = script == Script::warmup ? "warmup" : "prime";
   for (const std::string& text : script == Script::warmup ? settings.warmup : settings.prime) script_.push_back({text});
   if (settings.python) {
     for (const std::string& text : script == Script::warmup ? std::vector{*settings.python} : settings.python_prime)
@@ -107,21 +108,22 @@ void Sandbox::run_next(protocol::Launch launch, io::Task done) {
   script_.erase(script_.begin());
   auto output = std::make_shared<std::string>();
   const Agent::CallId id = agent_->next_id();
-  call(step.python ? "run_code" : "exec",
-       step.python ? protocol::to_map(protocol::RunCode{launch, step.text, launch.env}) : protocol::to_map(launch),
-       {.on_done =
-            [=, this](Result<Value> result) {
-              if (lenient_ && events_.on_lost) return run_next(launch, done);
-              const std::string fault = fault_in(result, step.python, *output);
-              if (fault.empty()) return run_next(launch, done);
-              lose(cat(step.python ? "the code " : "the command ", quote(step.text), " ", fault));
-            },
-        .on_output =
-            [this, id, output](std::string_view /*stream*/, const std::string& data) {
-              *output += data;
-              output->erase(0, output->size() - std::min(output->size(), kQuotedOutput));
-              agent_->consumed(id, data.size());
-            }});
+  call(
+      step.python ? "run_code" : "exec",
+      step.python ? protocol::to_map(protocol::RunCode{launch, step.text, launch.env}) : protocol::to_map(launch),
+      {.on_done =
+           [=, this](Result<Value> result) {
+             if (lenient_ && events_.on_lost) return run_next(launch, done);
+             const std::string fault = fault_in(result, step.python, *output);
+             if (fault.empty()) return run_next(launch, done);
+             lose(cat(step.python ? "the code " : cat("the ", script_key_, " command "), quote(step.text), " ", fault));
+           },
+       .on_output =
+           [this, id, output](std::string_view /*stream*/, const std::string& data) {
+             *output += data;
+             output->erase(0, output->size() - std::min(output->size(), kQuotedOutput));
+             agent_->consumed(id, data.size());
+           }});
 }
 
 void Sandbox::try_call(const std::string& op, protocol::Map arguments, Agent::Handler handler) {

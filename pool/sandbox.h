@@ -76,6 +76,7 @@ class Sandbox {
     bool python = false;
   };
   std::vector<Step> script_;
+  std::string_view script_key_;
   io::Timer deadline_;
   std::function<void(Error)> fail_change_;  ///< Of the latest pause, resume or freeze.
   std::unique_ptr<vmm::Machine> machine_;

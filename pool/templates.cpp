@@ -44,9 +44,10 @@ void start_service(Booted& guest, const TemplateConfig& settings, const BuildCon
     if (unmet.empty()) return;
     if (Clock::now() < deadline) continue;
     guest.call("signal", protocol::to_map(protocol::Signal{process, SIGKILL}));
+    const std::string output = printable(trim(ended().last_output));
     throw Failure(Code::template_failed,
                   cat(title, " was not ready within ", format_duration(service.ready_timeout), ", as ", unmet,
-                      "; mend it, or raise ready_timeout. Its output: ", printable(trim(ended().last_output))));
+                      "; mend it, or raise ready_timeout", output.empty() ? "" : ". Its output: ", output));
   }
 }
 

@@ -1,6 +1,8 @@
 // What only the daemon and the agent say to each other: set-up, and the flow control of each call's streams.
 #pragma once
 
+#include <array>
+
 #include "protocol/sandbox_ops.h"
 
 namespace sandpool::protocol::guest {
@@ -19,6 +21,9 @@ inline constexpr const char* kHostedMemory =
 inline constexpr const char* kHostedDisk = "SANDPOOL_HOSTED_DISK";  ///< Likewise.
 inline constexpr uint32_t kVsockPort = 1;
 
+/// What a root has at these paths is left out.
+inline constexpr std::array<std::string_view, 8> kMadeAtBoot{
+    "/dev", "/proc", "/sys", "/run", "/etc/hostname", "/etc/hosts", "/etc/machine-id", "/etc/resolv.conf"};
 /// Where `sandpool-changes` is while a template's steps run.
 inline constexpr std::string_view kBuildFolder = "/.sandpool-build";
 

@@ -15,12 +15,14 @@ struct BuildStep {
   std::string to = ".";
   std::string user = "root";
   std::optional<Millis> timeout;
+  std::string title;  ///< What a copy is of, for messages.
   void fields(auto& v) {
     v.optional("run", run);
     v.optional("copy", copy);
     v.optional("to", to);
     v.optional("user", user);
     v.optional("timeout_ms", timeout);
+    v.optional("title", title);
   }
 };
 

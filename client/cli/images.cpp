@@ -4,6 +4,7 @@
 #include <sys/file.h>
 #include <unistd.h>
 
+#include <array>
 #include <filesystem>
 #include <nlohmann/json.hpp>
 #include <set>
@@ -44,6 +45,7 @@ class Pull {
   }
 
   void drop_unused_blobs() const {
+    fs::remove(folder_ + "/source");
     for (const auto& file : fs::directory_iterator(folder_ + "/layout/blobs/sha256")) {
       if (!used_.contains(file.path())) fs::remove(file);
     }
@@ -71,7 +73,14 @@ class Pull {
 std::vector<std::string> sources_for(const std::string& name, const std::string& file, const Pull& pull) {
   if (file.empty()) return {name.starts_with("docker://") ? name : "docker://" + name};
   fs::remove(pull.folder() + "/source");
-  fs::create_symlink(file, pull.folder() + "/source");
+  std::array<char, 2> start{};
+  if (fs::is_regular_file(file) && read_at(open_file(file, O_RDONLY), 0, start, file) == "\x1f\x8b") {
+    // skopeo 1.9 cannot read a `docker save` archive that has been through gzip.
+    io::run_tool({{"/bin/sh", "-c", R"(gzip -dc <"$0" >source)", file}, io::inherited_environment(), pull.folder()},
+                 {kLongestPull});
+  } else {
+    fs::create_symlink(file, pull.folder() + "/source");
+  }
   const std::string place = name.empty() ? ":source" : ":source:" + name;
   if (fs::is_directory(file)) return {"oci" + place};
   return {"docker-archive" + place, "oci-archive" + place};
@@ -103,8 +112,10 @@ void copy_image(const std::vector<std::string>& sources, const Pull& pull,
   }
   throw Failure(Code::not_found,
                 cat("skopeo says ", join(reasons, ", and "),
-                    sources[0].starts_with("docker:") ? "; check the name, and `skopeo login` if it is private"
-                                                      : "; give a `docker save` archive, or an OCI archive or layout"));
+                    sources[0].starts_with("docker:")
+                        ? "; check the name, and `skopeo login` if it is private"
+                        : "; give a `docker save` archive, or an OCI archive or layout. If it holds several images, "
+                          "name one with image; if it is a file system, give it as root"));
 }
 
 Image read_image(Pull& pull) {

@@ -2,7 +2,9 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <filesystem>
+#include <thread>
 
 #include "client/cli/commands.h"
 #include "client/cli/images.h"
@@ -18,6 +20,7 @@ namespace fs = std::filesystem;
 
 constexpr const char* kUsualFile = "template.toml";
 constexpr size_t kLongestLine = 4 * kKiB;
+constexpr Millis kNamePatience{3000};
 
 /// Shows a build on stderr, with its commands' output indented and escaped.
 class Progress {
@@ -116,6 +119,20 @@ std::string name_for(const Options& options, const TemplateFile& file, const std
                                        kTemplateNameRule, "; set name in the file, or give --name"));
 }
 
+/// A build of the same name that has just been interrupted takes a moment to end.
+protocol::Built submit_build(Client& client, const protocol::BuildTemplate& request, std::span<const Fd> inputs,
+                             Progress& progress) {
+  for (const TimePoint deadline = Clock::now() + kNamePatience;; std::this_thread::sleep_for(Millis(100))) {
+    try {
+      return client.build_template(request, inputs, [&](std::string_view event, std::string_view data) {
+        event == "progress" ? progress.step(data) : progress.output(data);
+      });
+    } catch (const Failure& failure) {
+      if (failure.error().code != Code::conflict || Clock::now() > deadline) throw;
+    }
+  }
+}
+
 }  // namespace
 
 int build_template(const Options& options) {
@@ -142,25 +159,24 @@ int build_template(const Options& options) {
   }
   for (const TemplateFile::Step& step : file.steps) {
     protocol::BuildStep& added = request.steps.emplace_back(protocol::BuildStep{step.run, {}, step.to, step.user});
+    added.title = base_name(step.copy);
     if (step.timeout > Millis(0)) added.timeout = step.timeout;
     if (step.run.empty()) added.copy = size_of(inputs.emplace_back(archive_of(step)));
   }
 
   const std::shared_ptr<void> last_line(nullptr, [&](void* /*none*/) { progress.finish(); });
-  const protocol::Built built =
-      client.build_template(request, inputs, [&](std::string_view event, std::string_view data) {
-        event == "progress" ? progress.step(data) : progress.output(data);
-      });
+  const protocol::Built built = submit_build(client, request, inputs, progress);
   options.json ? print_json(protocol::to_map(built)) : print_line(built.template_name);
   return 0;
 }
 
 int list_templates(const Options& options) {
-  const protocol::Value stats = connect(options).call("stats");
+  protocol::Array pools = connect(options).call("stats")["pools"].items();
+  std::ranges::sort(pools, {}, [](const protocol::Value& pool) { return pool["template"].text(); });
   protocol::Array all;
   std::vector<std::vector<std::string>> rows{
       {"TEMPLATE", "KIND", "STATE", "BACKEND", "ISOLATION", "WARM", "LEASED", "MAX"}};
-  for (const protocol::Value& pool : stats["pools"].items()) {
+  for (const protocol::Value& pool : pools) {
     protocol::Map fields;
     std::vector<std::string>& row = rows.emplace_back();
     for (const char* key : {"template", "kind", "state", "backend", "isolation", "warm", "leased", "max"}) {

@@ -69,7 +69,9 @@ store::Pin Builder::build(const Fd& input, store::Store& store) {
     const protocol::BuildStep& step = recipe_.steps[i];
     take_step(step,
               cat("step ", i + 1, " of ", recipe_.steps.size(), " (",
-                  step.copy ? "copy to " + quote(step.to) : "run " + title_of(step.run), ")"),
+                  step.copy ? cat("copy ", step.title.empty() ? "" : quote(step.title) + " ", "to ", quote(step.to))
+                            : "run " + title_of(step.run),
+                  ")"),
               std::move(copies[i]));
   }
   guest_.reset();
@@ -126,7 +128,7 @@ void Builder::lay_base(std::vector<Input> layers) {
 void Builder::take_step(const protocol::BuildStep& step, const std::string& title, Input copied) {
   const TemplateConfig& settings = recipe_.settings;
   std::string inputs;
-  protocol::encode(step.copy ? protocol::Array{chain_, copied.digest, step.to, step.user}
+  protocol::encode(step.copy ? protocol::Array{chain_, copied.digest, step.to, step.user, settings.cwd, settings.user}
                              : protocol::Array{chain_, protocol::to_map(launch_of(settings, step.run)), step.user},
                    inputs);
   bool was_cached = true;
@@ -145,8 +147,9 @@ void Builder::take_step(const protocol::BuildStep& step, const std::string& titl
     layers_.push_back({"changes", title, open_file(entry.folder + "/changes.tar", O_RDONLY)});
     return count_written(was_cached ? size_of(layers_.back().file) : 0);
   }
-  layers_.push_back(
-      {"copy", title, std::move(copied.file), step.to, step.user, std::stoll(read_text(entry.folder + "/time"))});
+  const int64_t time = std::stoll(read_text(entry.folder + "/time"));
+  if (!settings.cwd.empty()) layers_.push_back({"folder", title, Fd(), settings.cwd, settings.user, time});
+  layers_.push_back({"copy", title, std::move(copied.file), step.to, step.user, time});
 }
 
 void Builder::run_step(const protocol::BuildStep& step, const std::string& title, const Fd& changes) {

@@ -1,10 +1,12 @@
 #include "pool/builds/recipe.h"
 
 #include <algorithm>
+#include <filesystem>
 
 #include "core/error.h"
 #include "core/text.h"
 #include "protocol/codec.h"
+#include "protocol/guest.h"
 
 namespace sandpool::pool {
 namespace {
@@ -77,7 +79,11 @@ void check_inputs(Recipe& recipe) {
   for (protocol::BuildStep& step : recipe.steps) {
     require_of("steps", step.run.empty() == step.copy.has_value(), "has one with both or neither of 'run' and 'copy'");
     require_of("steps", !step.user.empty() && !step.to.empty(), "has one whose 'user' or 'to' is empty");
-    if (!step.to.starts_with('/')) step.to = cat(recipe.settings.cwd, "/", step.to);
+    step.to = (std::filesystem::path("/") / recipe.settings.cwd / step.to).lexically_normal();
+    for (const std::string_view place : protocol::guest::kMadeAtBoot) {
+      require_of("to", !step.copy || !cat(step.to, "/").starts_with(cat(place, "/")),
+                 cat("is ", quote(step.to), ", and each sandbox makes its own ", place, "; copy to another place"));
+    }
     sizes.push_back(step.copy.value_or(0));
   }
   uint64_t left = recipe.limits.size;

@@ -51,7 +51,7 @@ io::Future<Template> Promotions::load(store::Record record, std::shared_ptr<Temp
 std::shared_ptr<void> Promotions::hold(const Owner& owner, const std::string& name) {
   const auto [place, is_free] = held_.emplace(owner, name);
   if (!is_free)
-    throw Failure(Code::conflict, cat("template ", name, " is being made or deleted; wait for that, or cancel it"));
+    throw Failure(Code::conflict, cat("template ", name, " is being made or deleted; wait for that to end"));
   return {nullptr, [this, place = place](void* /*none*/) { held_.erase(place); }};
 }
 
@@ -67,7 +67,7 @@ void Promotions::require_room(const Owner& owner, const std::string& name) const
 std::shared_ptr<void> Promotions::reserve(const Owner& owner, const std::string& name) {
   const auto pool = means_.pool.sources().lookup(owner, name);
   if (pool && !means_.pool.sources()[*pool].owner)
-    throw Failure(Code::conflict, cat("template ", name, " is the daemon's own; choose another name"));
+    throw Failure(Code::permission_denied, cat("template ", name, " is the daemon's own; choose another name"));
   if (!pool) require_room(owner, name);
   if (means_.config.quota_of(owner).templates == 0) refuse_over_quota("templates", "1", "1", "0");
   return hold(owner, name);

@@ -32,6 +32,8 @@ int main(int argc, char** argv) {
       title = layer[1];
       if (kind == "copy") {
         stack.copy(fd, layer[2], layer[3], std::stoll(layer[4]));
+      } else if (kind == "folder") {
+        stack.make_folder(layer[2], layer[3], std::stoll(layer[4]));
       } else {
         kind == "program" ? stack.add_program(fd, layer[2]) : stack.apply(fd, kind == "image");
       }

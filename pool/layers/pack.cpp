@@ -27,7 +27,7 @@ void pack(const vmm::jail::Jail& jail, const std::vector<Layer>& layers, uint64_
   std::vector<Fd> files;
   for (const Layer& layer : layers) {
     launch.argv.insert(launch.argv.end(), {layer.kind, layer.title, layer.to, layer.owner, cat(layer.time)});
-    launch.fds.push_back(files.emplace_back(vmm::reopen(layer.file)).get());
+    launch.fds.push_back(layer.file ? files.emplace_back(vmm::reopen(layer.file)).get() : -1);
   }
   std::string refusal;
   bool noted = false;

@@ -7,7 +7,8 @@
 namespace sandpool::pool::layers {
 
 struct Layer {
-  /// `image` or `changes` for a tar archive to lay on top, `copy` for one to copy in, or `program` for a plain file.
+  /// `image` or `changes` for a tar archive to lay on top, `copy` for one to copy in, `program` for a plain file, or
+  /// `folder`, which has no file.
   std::string kind;
   std::string title;
   Fd file;

@@ -14,7 +14,7 @@
 #include "core/fd.h"
 #include "core/paths.h"
 #include "core/text.h"
-#include "core/units.h"
+#include "protocol/guest.h"
 
 namespace sandpool::pool::layers {
 namespace {
@@ -127,11 +127,25 @@ void Stack::apply(int archive, bool of_image) {
   });
 }
 
-void Stack::copy(int archive, const std::string& to, const std::string& owner, int64_t time) {
-  const User user = find_account(owner, [this](const char* path) {
+User Stack::account(const std::string& who) {
+  return find_account(who, [this](const char* path) {
     const Inode* table = tree_.find(path);
     return table != nullptr && S_ISREG(table->mode) ? read_text(table->data) : "";
   });
+}
+
+void Stack::make_folder(const std::string& path, const std::string& owner, int64_t time) {
+  User user;
+  try {
+    user = account(owner);
+  } catch (const Failure&) {
+    // A later step may add that user.
+  }
+  if (tree_.find(path, false) == nullptr) tree_.add(path, {S_IFDIR | 0755, user.uid, user.gid, time});
+}
+
+void Stack::copy(int archive, const std::string& to, const std::string& owner, int64_t time) {
+  const User user = account(owner);
   const auto has_folder = [this](const std::string& path) {
     const Inode* there = tree_.find(path);
     return there != nullptr && S_ISDIR(there->mode);
@@ -165,10 +179,11 @@ void Stack::add_program(int file, const std::string& path) {
 }
 
 void Stack::make_bootable() {
+  const auto has = [this](const char* path) { return tree_.find(path, false) != nullptr; };
+  if ((has("oci-layout") || (has("manifest.json") && has("repositories"))) && !has("bin") && !has("usr"))
+    throw Failure(Code::bad_request, "it is an image's archive; give it as image_file, and not as root");
   tree_.begin_layer();
-  for (const char* path :
-       {"dev", "proc", "sys", "run", "etc/hostname", "etc/hosts", "etc/machine-id", "etc/resolv.conf"})
-    tree_.hide(path);
+  for (const std::string_view path : protocol::guest::kMadeAtBoot) tree_.hide(path);
   for (const char* path : {"dev", "proc", "sys", "run", "mnt"}) {
     if (const Inode* there = tree_.find(path, false); there == nullptr || !S_ISDIR(there->mode)) tree_.add(path, {});
   }

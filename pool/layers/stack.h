@@ -20,6 +20,8 @@ class Stack {
   void apply(int archive, bool of_image);
   /// As `cp` would, to the absolute path `to`. What is copied gets that owner and time.
   void copy(int archive, const std::string& to, const std::string& owner, int64_t time);
+  /// Unless something is there. It is root's if there is no such user.
+  void make_folder(const std::string& path, const std::string& owner, int64_t time);
   void add_program(int file, const std::string& path);
   /// Makes the places that the agent mounts things on, and removes the files that it writes.
   void make_bootable();
@@ -34,6 +36,7 @@ class Stack {
   using OnEntry = std::function<void(archive* in, archive_entry* entry, const std::string& path)>;
 
   void read(int archive, const OnEntry& on_entry);
+  User account(const std::string& who);
   Inode take(archive* in, archive_entry* entry);
   std::string new_file() { return folder_ + "/" + std::to_string(++files_); }
   void write_node(const Tree::Node& node, const std::string& path);

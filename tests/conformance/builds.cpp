@@ -163,11 +163,14 @@ TEST_CASE_METHOD(Workshop, "a build honours an image's settings and layers where
   REQUIRE_THAT(build(from_registry), Contains("exit 0"));
   CHECK(registry.blobs_served - first < first - 2);  // no layer again
 
-  bash("ln -s lay:out layout; skopeo copy oci:layout docker-archive:saved.tar; tar -cf packed.tar -C layout/ .");
-  for (const char* file : {"packed.tar", "saved.tar"}) {
+  bash(
+      "ln -s lay:out layout; skopeo copy oci:layout docker-archive:saved.tar; gzip -1 saved.tar; tar -cf packed.tar -C "
+      "layout/ .");
+  for (const char* file : {"packed.tar", "saved.tar.gz"}) {
     REQUIRE_THAT(build(cat("env.B = 'file'\nimage_file = '", file, "'")), Contains("exit 0"));
     CHECK(in_app("echo $A; ls opaque") == "from=image\ntwin\n");
   }
+  CHECK_THAT(build("root = 'packed.tar'"), Contains("give it as image_file"));
   CHECK_THAT(build("image_file = 'app.toml'"), Contains("cannot get the image") && Contains("exit 125"));
   CHECK(bash("sandpool template rm app").empty());
 }
@@ -245,7 +248,7 @@ TEST_CASE_METHOD(Workshop, "a build on Debian keeps all of it") {
   REQUIRE_THAT(
       build("user = 'user'\ncwd = '/work'\nstep = [{copy = 'note', user = 'user'}, {run = 'cat note >/made'}]"),
       Contains("exit 0"));
-  CHECK(in_app("echo again >>note; cat /made note; stat -c %U /made") == "hello\nhello\nagain\nroot\n");
+  CHECK(in_app("echo again >>note; cat /made note; stat -c %U /made .") == "hello\nhello\nagain\nroot\nuser\n");
   const auto lines = [](const std::string& text) { return text.substr(0, text.rfind("\n1777")); };
   CHECK(lines(in_app(survey)) == lines(output(survey)));
   CHECK(bash("sandpool template rm app").empty());

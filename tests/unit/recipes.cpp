@@ -37,6 +37,8 @@ TEST_CASE("a fault in a template's file is named with its line and remedy") {
   CHECK_THAT(fault("image = 'x'\nroot = '/'"), Contains("remove one"));
   CHECK_THAT(fault("ready = 80"), Contains("set start"));
   CHECK_THAT(fault("[templates.a]"), Contains("daemon's configuration"));
+  CHECK_THAT(fault("start = 'x'\nready = '80'"), Contains("for a port, remove them"));
+  CHECK_THAT(fault("[[step]]\nrun = 'x'\nstart = 'y'"), Contains("above the first [[step]]"));
   CHECK_THAT(fault("version = 2"), Contains("upgrade"));
 }
 
@@ -58,6 +60,7 @@ TEST_CASE("a client's template stays within the operator's limits") {
   CHECK_THAT(refused({{"steps", Array{protocol::Map{{"run", Array{"x"}}, {"usr", "me"}}}}}),
              Contains("did you mean 'user'"));
   CHECK_THAT(refused({{"steps", Array{protocol::Map{}}}}), Contains("neither"));
+  CHECK_THAT(refused({{"steps", Array{protocol::Map{{"copy", 0}, {"to", "run/x"}}}}}), Contains("its own /run"));
 }
 
 TEST_CASE("a reload names the keys that need a restart") {
@@ -68,7 +71,7 @@ TEST_CASE("a reload names the keys that need a restart") {
   CHECK(cat(running.quota.sandboxes, " ", running.limits.queue, " ", running.templates.at(0).name) == "1 3 a");
   CHECK_THAT(
       refusal([&] { require_reloadable(running, parse_config("jail.disk_ops = 100\nbatching = false", "c.toml")); }),
-      Contains("batching, jail cannot change"));
+      Contains("batching, a key of [jail] cannot change"));
 }
 
 }  // namespace
