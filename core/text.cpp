@@ -111,10 +111,12 @@ std::string suggest(std::string_view wrong, const std::vector<std::string_view>&
   if (known.empty()) return "none is accepted here";
   wrong = wrong.substr(0, 64);
   std::string_view best;
-  size_t least = std::min<size_t>(wrong.size() / 2, 3) + 1;
+  size_t least = 2 * (std::min<size_t>(wrong.size() / 2, 3) + 1);
   for (const std::string_view name : known) {
     const bool abbreviated = wrong.size() >= 3 && (name.starts_with(wrong) || wrong.starts_with(name));
-    const size_t distance = abbreviated || std::ranges::is_permutation(wrong, name) ? 1 : edit_distance(wrong, name);
+    // In halves of an edit, so that a name that is one edit away comes before an abbreviation.
+    const size_t edits = std::ranges::is_permutation(wrong, name) ? 2 : 2 * edit_distance(wrong, name);
+    const size_t distance = abbreviated ? std::min<size_t>(edits, 3) : edits;
     if (distance < least) {
       least = distance;
       best = name;

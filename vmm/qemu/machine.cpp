@@ -17,8 +17,10 @@ constexpr std::string_view kCapabilities =
     R"({"capabilities":[{"capability":"x-ignore-shared","state":true},{"capability":"events","state":true}]})";
 
 ProcessMachine::Recipe with_connections(ProcessMachine::Recipe recipe, const OwnedFolder& own) {
-  // With a single heap, what QEMU frees after its start is used again, which saves each clone a MiB.
-  recipe.env = {"G_SLICE=always-malloc", "GLIBC_TUNABLES=glibc.malloc.arena_max=1:glibc.malloc.mmap_threshold=65536"};
+  // With a single, tight heap, what QEMU frees after its start is used again, which saves each clone over a MiB.
+  recipe.env = {"G_SLICE=always-malloc",
+                "GLIBC_TUNABLES=glibc.malloc.arena_max=1:glibc.malloc.mmap_threshold=65536:"
+                "glibc.malloc.top_pad=0:glibc.malloc.trim_threshold=16384"};
   std::tie(recipe.control, recipe.files[kQmpFd]) = io::socket_pair();
   recipe.files[kChannelFd] = io::listen_at(own / kChannelSocket, 0600);
   // Connected from the start, as it was in the snapshot, so the guest has no reconnection to handle.
