@@ -110,6 +110,8 @@ TemplateFile parse_template_file(std::string_view text, const std::string& file)
   Section in(table, file, "");
   if (in.has("templates"))
     in.fail("templates", "belongs in the daemon's configuration; a template's own file has its keys at the top");
+  if (table.empty())
+    throw Failure(Code::bad_request, cat(file, " is empty; for plain Debian, write version = 1 in it"));
   TemplateFile out;
   for (const std::string& key : in.keys()) out.given.insert(key);
   in.version(1);

@@ -57,7 +57,7 @@ TEST_CASE_METHOD(Reloading, "a reloaded template takes over with no gap and only
     warm = 1
     spare = 0
     warmup = []
-    start = "sleep 1; echo new >/version; exec perl -MIO::Socket::INET -e '$s = IO::Socket::INET->new(LocalPort => 80, Listen => 9); $SIG{PIPE} = IGNORE; while ($c = $s->accept) { print $c qq(served); close $c }'"
+    start = "sleep 1; echo new >/version; exec perl -MIO::Socket::INET -e '$s = IO::Socket::INET->new(LocalPort => 80, Listen => 9); $SIG{PIPE} = IGNORE; while (1) { $c = $s->accept or next; print $c qq(served); close $c }'"
     ready = 80
   )")
             .empty());

@@ -40,6 +40,7 @@ TEST_CASE("a fault in a template's file is named with its line and remedy") {
   CHECK_THAT(fault("start = 'x'\nready = '80'"), Contains("for a port, remove them"));
   CHECK_THAT(fault("[[step]]\nrun = 'x'\nstart = 'y'"), Contains("above the first [[step]]"));
   CHECK_THAT(fault("imagefile = 'x'"), Contains("did you mean 'image_file'?"));
+  CHECK_THAT(fault("# nothing"), Contains("is empty"));
   CHECK_THAT(fault("version = 2"), Contains("upgrade"));
 }
 
