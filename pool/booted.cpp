@@ -144,15 +144,6 @@ void Booted::watch_for_cancellation() {
   });
 }
 
-protocol::Launch launch_of(const TemplateConfig& settings, protocol::Strings argv) {
-  protocol::Launch launch;
-  launch.argv = std::move(argv);
-  launch.env = settings.env;
-  launch.user = settings.user;
-  if (!settings.cwd.empty()) launch.cwd = settings.cwd;
-  return launch;
-}
-
 std::string title_of(const protocol::Strings& argv) {
   const bool script = argv.size() == 3 && argv[0] == "/bin/sh" && argv[1] == "-c";
   return quote(script ? std::string(trim(argv[2])) : join(argv, " "));

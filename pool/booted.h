@@ -59,8 +59,6 @@ class Booted {
   Sandbox sandbox_;
 };
 
-/// With the template's variables, user and folder.
-protocol::Launch launch_of(const TemplateConfig& settings, protocol::Strings argv);
 /// A command as a user wrote it, for messages.
 std::string title_of(const protocol::Strings& argv);
 

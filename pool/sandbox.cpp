@@ -31,6 +31,15 @@ std::string fault_in(Result<Value>& result, bool python, std::string_view output
 
 }  // namespace
 
+protocol::Launch launch_of(const TemplateConfig& settings, protocol::Strings argv) {
+  protocol::Launch launch;
+  launch.argv = std::move(argv);
+  launch.env = settings.env;
+  launch.user = settings.user;
+  if (!settings.cwd.empty()) launch.cwd = settings.cwd;
+  return launch;
+}
+
 Sandbox::Sandbox(io::Loop& loop, std::string id, const Limits& limits, const MakeMachine& make_machine, Events events)
     : loop_(loop), id_(std::move(id)), limits_(limits), events_(std::move(events)), deadline_(loop) {
   machine_ =
@@ -80,10 +89,6 @@ void Sandbox::require(const std::string& op, protocol::Map arguments, io::Task d
 
 void Sandbox::run_script(const TemplateConfig& settings, Script script, Millis limit, io::Task done, bool lenient) {
   lenient_ = lenient;
-  protocol::Launch launch;
-  launch.env = settings.env;
-  launch.user = settings.user;
-  if (!settings.cwd.empty()) launch.cwd = settings.cwd;
   expect_progress("finish its set-up commands", limit);
   script_.clear();
   script_key_ = script == Script::warmup ? "warmup" : "prime";
@@ -92,7 +97,7 @@ void Sandbox::run_script(const TemplateConfig& settings, Script script, Millis l
     for (const std::string& text : script == Script::warmup ? std::vector{*settings.python} : settings.python_prime)
       script_.push_back({text, true});
   }
-  run_next(std::move(launch), std::move(done));
+  run_next(launch_of(settings, {}), std::move(done));
 }
 
 void Sandbox::run_next(protocol::Launch launch, io::Task done) {

@@ -7,6 +7,9 @@
 
 namespace sandpool::pool {
 
+/// With the template's variables, user and folder.
+protocol::Launch launch_of(const TemplateConfig& settings, protocol::Strings argv);
+
 class Sandbox {
  public:
   static constexpr Millis kLongestSync{5000};

@@ -17,7 +17,7 @@ io::Future<Template> build_on(io::Workers& workers, std::function<Template()> jo
   co_return built;
 }
 
-bool gives_the_same(const Version& one, const Version& other) {
+bool gives_the_same(const Definition& one, const Definition& other) {
   const auto without_counts = [](TemplateConfig settings) {
     settings.warm = settings.warm_max = settings.spare = settings.max = 0;
     settings.max_was_given = false;
@@ -57,7 +57,7 @@ Version Sources::from_config(const TemplateConfig& settings, const std::shared_p
                       return built;
                     });
   };
-  return {chosen, std::string(backend->isolation()), obtain};
+  return {{chosen, std::string(backend->isolation())}, obtain};
 }
 
 void Sources::add(size_t index, Version version, std::optional<Owner> owner) {
@@ -73,7 +73,7 @@ void Sources::replace(size_t index, Version version) {
   source.failure.reset();
   source.next.reset();
   if (!source.owner && source.built && gives_the_same(source, version)) return;
-  if (!source.built) static_cast<Version&>(source) = {version.settings, version.isolation, {}, version.kind};
+  if (!source.built) static_cast<Definition&>(source) = version;
   source.next = std::move(version);
   source.retry_delay = kFirstRebuildDelay;
   build(index);
@@ -157,8 +157,7 @@ void Sources::on_built(size_t index, Result<Template> result) {
   if (stopping_) return;
   if (result.ok()) {
     log::info("template ready", {{"template", name}});
-    const Version version = std::exchange(source.next, std::nullopt).value();
-    static_cast<Version&>(source) = {version.settings, version.isolation, {}, version.kind};
+    static_cast<Definition&>(source) = std::exchange(source.next, std::nullopt).value();
     drop_snapshot(source);
     source.built = std::move(result.value());
   } else {

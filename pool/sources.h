@@ -17,18 +17,21 @@ struct Timings {
   Latencies exec;
 };
 
-/// What a template should be, and how to get it.
-struct Version {
-  using Cancelled = std::shared_ptr<const std::atomic<bool>>;
-
+struct Definition {
   std::shared_ptr<const TemplateConfig> settings;  ///< Its `backend` is the one chosen.
   std::string isolation;
-  std::function<io::Future<Template>(size_t index, Cancelled)> obtain;
   std::string_view kind = "configured";  ///< Or `promoted` or `built`.
 };
 
-/// Its `Version` is the one that serves, if any does.
-struct Source : Version {
+/// What a template should be, and how to get it.
+struct Version : Definition {
+  using Cancelled = std::shared_ptr<const std::atomic<bool>>;
+
+  std::function<io::Future<Template>(size_t index, Cancelled)> obtain;
+};
+
+/// Its `Definition` is the one that serves, if any does.
+struct Source : Definition {
   std::optional<Owner> owner;  ///< Of one that a client has made.
   bool retired = false;
   std::optional<Template> built;

@@ -102,9 +102,7 @@ void delete_checkpoint(Request& request, Services& services) {
 
 void promote(Request& request, Services& services) {
   const auto arguments = request.parse<protocol::Promote>();
-  if (!is_template_name(arguments.template_name))
-    throw Failure(Code::bad_request,
-                  cat("the name ", quote(arguments.template_name), " will not do; ", kTemplateNameRule));
+  pool::require_template_name(arguments.template_name);
   answer_with(request, services.promotions.promote(request.owner(), arguments), [](const pool::store::Record& record) {
     return Map{{"template", record.name}, {"warm", record.warm}, {"max", record.max}, {"isolation", record.isolation}};
   });

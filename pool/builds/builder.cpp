@@ -76,7 +76,7 @@ store::Pin Builder::build(const Fd& input, store::Store& store) {
   }
   guest_.reset();
   const bool only_debian = !recipe_.layers && recipe_.steps.empty();
-  const CacheEntry root = only_debian ? CacheEntry() : pack();
+  const CacheEntry root = only_debian ? CacheEntry() : pack(chain_);
   const Saved saved = save_template(cache_, image_, only_debian ? image_ : root, recipe_.settings, backend_, control_);
   if (const uint64_t size = size_of(open_file(saved.blueprint.root, O_RDONLY));
       !only_debian && size > recipe_.storage.value_or(size))
@@ -183,12 +183,10 @@ void Builder::count_written(uint64_t bytes) {
 
 void Builder::boot() {
   const std::string tool = libexec_path("sandpool-changes");
-  const std::string chain = std::exchange(chain_, cat(chain_, " with ", digest(read_text(tool))));
   layers_.push_back({"program", "the build's own tool", open_file(tool, O_RDONLY), tool_path()});
   boot_root_ = {};
-  boot_root_ = pack();
+  boot_root_ = pack(cat(chain_, " with ", digest(read_text(tool))));
   layers_.pop_back();
-  chain_ = chain;
 
   control_.progress("starting a sandbox for the build");
   vmm::Blueprint blueprint = blueprint_for(image_, recipe_.settings);
@@ -207,8 +205,8 @@ void Builder::run_tool(const char* action, const Booted::OnOutput& on_output) {
     throw Failure(Code::template_failed, "the program that collects its files " + ran.ending());
 }
 
-CacheEntry Builder::pack() {
-  return cached(cache_, "root " + chain_, control_, [&](const std::string& folder) {
+CacheEntry Builder::pack(const std::string& key) {
+  return cached(cache_, "root " + key, control_, [&](const std::string& folder) {
     control_.progress("packing the root file system");
     layers::pack(vmm::jail::Jail::of(config_), layers_, recipe_.limits.size, backend_.has_own_kernel(), folder,
                  control_);

@@ -38,7 +38,8 @@ class Builder {
   void count_written(uint64_t bytes);
   void boot();
   void run_tool(const char* action, const Booted::OnOutput& on_output);
-  CacheEntry pack();
+  /// `key` stands for all of `layers_`.
+  CacheEntry pack(const std::string& key);
 
   const Config& config_;
   const Recipe& recipe_;

@@ -98,6 +98,11 @@ void check_inputs(Recipe& recipe) {
 
 }  // namespace
 
+void require_template_name(const std::string& name) {
+  if (!is_template_name(name))
+    throw Failure(Code::bad_request, cat("the name ", quote(name), " will not do; ", kTemplateNameRule));
+}
+
 Recipe make_recipe(protocol::BuildTemplate request, const BuildLimits& limits) {
   request.data = {};
   std::string encoded;
@@ -106,9 +111,7 @@ Recipe make_recipe(protocol::BuildTemplate request, const BuildLimits& limits) {
     throw Failure(Code::too_large, cat("the template's commands and settings come to more than ",
                                        format_size(kLargestRecipe), "; put long ones in files, and copy those"));
   }
-  if (!is_template_name(request.template_name))
-    throw Failure(Code::bad_request,
-                  cat("the name ", quote(request.template_name), " will not do; ", kTemplateNameRule));
+  require_template_name(request.template_name);
   Recipe recipe{{.name = request.template_name, .backend = request.backend.value_or(""), .packages = request.packages},
                 request.layers,
                 request.steps,

@@ -19,6 +19,8 @@ struct Recipe {
   std::optional<uint64_t> storage;  ///< Its owner's quota.
 };
 
+/// Throws `bad_request`.
+void require_template_name(const std::string& name);
 /// Throws `bad_request` or `too_large`.
 Recipe make_recipe(protocol::BuildTemplate request, const BuildLimits& limits);
 

@@ -33,7 +33,7 @@ Version Promotions::version_of(const store::Record& record, std::optional<Templa
                                                                            const Version::Cancelled& /*it is quick*/) {
     return load(record, settings, loaded);
   };
-  return {settings, record.isolation, obtain, record.built ? "built" : "promoted"};
+  return {{settings, record.isolation, record.built ? "built" : "promoted"}, obtain};
 }
 
 // The rest of the settings come with the entry, before any sandbox can use them.

@@ -30,6 +30,10 @@ Shelf::Shelf(io::Loop& loop, const Config& config, const std::string& folder)
   collect_later();
 }
 
+uint64_t Shelf::next_created_ms() {
+  return last_created_ms_ = std::max<uint64_t>(wall_clock().count(), last_created_ms_ + 1);
+}
+
 void Shelf::collect_later() {
   collector_.after(kCollectEvery, [this] {
     if (!store_.may_have_garbage()) return collect_later();
@@ -105,7 +109,7 @@ io::Future<store::Record> Shelf::put(store::Record record, store::Pin manifest) 
   const auto busy = keep_open();
   if (record.kind != store::kSandbox) {
     require_room(record.owner, record.kind, record.name);
-    record.created_ms = last_created_ms_ = std::max<uint64_t>(wall_clock().count(), last_created_ms_ + 1);
+    record.created_ms = next_created_ms();
   }
   record.parent = if_kept(record.parent);
   record.backend = manifest->hardware.traits.backend;
@@ -132,7 +136,7 @@ io::Future<store::Record> Shelf::put(store::Record record, store::Pin manifest) 
 
 io::Future<store::Record> Shelf::replace(store::Record record, store::Pin manifest) {
   const auto busy = keep_open();
-  record.created_ms = last_created_ms_ = std::max<uint64_t>(wall_clock().count(), last_created_ms_ + 1);
+  record.created_ms = next_created_ms();
   co_await io::on_worker(writer_, [&] { store_.put(record, manifest); });
   (records_[record.id].record = record).context = {};
   co_return record;

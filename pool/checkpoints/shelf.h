@@ -49,6 +49,7 @@ class Shelf {
   const Kept* lookup(const Owner& owner, std::string_view kind, const std::string& name) const;
   /// Blocks.
   void require_storage(const Owner& owner, const store::Manifest& manifest, std::optional<uint64_t> most);
+  uint64_t next_created_ms();
   void collect_later();
 
   const Config& config_;
