@@ -13,6 +13,10 @@
 namespace sandpool::guest {
 namespace {
 
+/// Less than a segment, so that no short tail is split off. gVisor rounds its window down, drops a segment that lies
+/// in the last 127 bytes, and then ignores its sender's acknowledgements: a server that is blocked in a write stays so.
+constexpr size_t kLargestSend = 32 * kKiB;
+
 class ConnectCall final : public Call {
  public:
   ConnectCall(Id id, const protocol::Connect& request) : Call(id), port_(request.port) {}
@@ -78,16 +82,16 @@ class ConnectCall final : public Call {
   }
 
   void send_some() {
-    if (!unsent_.empty() && send_error_ == 0) {
-      const ssize_t sent = send(socket_->fd(), unsent_.view().data(), unsent_.size(), MSG_NOSIGNAL);
+    while (!unsent_.empty() && send_error_ == 0) {
+      const ssize_t sent =
+          send(socket_->fd(), unsent_.view().data(), std::min(unsent_.size(), kLargestSend), MSG_NOSIGNAL);
       if (sent < 0 && errno != EAGAIN) send_error_ = errno;
-      if (sent > 0) {
-        unsent_.consume(sent);
-        carried_.sent += sent;
-      }
-      if (carried_.sent - credited_ >= protocol::guest::kMaxInputWindow / 2)
-        grant_input(carried_.sent - std::exchange(credited_, carried_.sent));
+      if (sent <= 0) break;
+      unsent_.consume(sent);
+      carried_.sent += sent;
     }
+    if (carried_.sent - credited_ >= protocol::guest::kMaxInputWindow / 2)
+      grant_input(carried_.sent - std::exchange(credited_, carried_.sent));
     if (send_error_ != 0) unsent_.clear();
     if (input_ended_ && unsent_.empty() && !std::exchange(shut_, true)) shutdown(socket_->fd(), SHUT_WR);
   }

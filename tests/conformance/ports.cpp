@@ -52,11 +52,10 @@ class Forward {
   }
 
   Fd dial() const {
-    if (address_.starts_with('/')) return io::connect_to(address_);
-    const sockaddr_in address{
-        AF_INET, htons(std::stoi(address_.substr(address_.find(':') + 1))), {htonl(INADDR_LOOPBACK)}};
-    Fd peer(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0));
-    check(connect(peer.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address), "cannot connect");
+    Fd peer = address_.starts_with('/') ? io::connect_to(address_) : dial_port();
+    const timeval patience{.tv_sec = 60};
+    for (const int option : {SO_RCVTIMEO, SO_SNDTIMEO})
+      setsockopt(peer.get(), SOL_SOCKET, option, &patience, sizeof patience);
     return peer;
   }
   std::string said() const { return read_text(folder_ / "said"); }
@@ -64,6 +63,14 @@ class Forward {
   std::optional<io::Child> child;
 
  private:
+  Fd dial_port() const {
+    const sockaddr_in address{
+        AF_INET, htons(std::stoi(address_.substr(address_.find(':') + 1))), {htonl(INADDR_LOOPBACK)}};
+    Fd peer(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0));
+    check(connect(peer.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address), "cannot connect");
+    return peer;
+  }
+
   TempFolder folder_;
   std::string address_;
 };
