@@ -71,6 +71,8 @@ void restores(Report& report);
 void forks(Report& report);
 // jail.cpp
 void jail_cost(Report& report);
+// workspaces.cpp
+void workspaces(Report& report);
 // scale.cpp
 void many_sandboxes(Report& report);
 void many_connections(Report& report);

@@ -1,8 +1,8 @@
 find_package(CLI11 REQUIRED)
 find_package(nlohmann_json REQUIRED)
 
-add_library(sandpool_client STATIC client.cpp forward.cpp)
-target_link_libraries(sandpool_client PUBLIC sandpool_protocol sandpool_system)
+add_library(sandpool_client STATIC client.cpp forward.cpp workspace.cpp)
+target_link_libraries(sandpool_client PUBLIC sandpool_protocol sandpool_system PRIVATE archive xxhash)
 
 add_library(sandpool_output STATIC cli/output.cpp)
 target_link_libraries(sandpool_output PUBLIC sandpool_protocol PRIVATE nlohmann_json::nlohmann_json)
@@ -10,5 +10,7 @@ target_link_libraries(sandpool_output PUBLIC sandpool_protocol PRIVATE nlohmann_
 add_executable(sandpool cli/checkpoints.cpp cli/commands.cpp cli/copy.cpp cli/doctor.cpp cli/images.cpp
                         cli/interaction.cpp cli/main.cpp cli/prometheus.cpp cli/shell.cpp cli/stats.cpp
                         cli/templates.cpp)
-target_link_libraries(sandpool PRIVATE sandpool_client sandpool_output sandpool_settings CLI11::CLI11
+# The shared libarchive brings libraries that would slow every start.
+target_link_options(sandpool PRIVATE -Wl,--as-needed)
+target_link_libraries(sandpool PRIVATE sandpool_client -l:libarchive.a sandpool_output sandpool_settings CLI11::CLI11
                                        nlohmann_json::nlohmann_json)

@@ -132,21 +132,34 @@ protocol::CheckpointInfo Client::import_checkpoint(int from_fd, protocol::TakeCh
 protocol::Built Client::build_template(protocol::BuildTemplate request, std::span<const Fd> inputs,
                                        OnOutput on_output) {
   request.stream = true;
-  const RequestId id = submit("build_template", protocol::to_map(std::move(request)), std::move(on_output));
-  try {
+  const auto produce = [&](const Sink& send) {
     std::string chunk(kChunk, '\0');
     for (const Fd& file : inputs) {
-      for (uint64_t offset = 0; offset < size_of(file) && !done(id); offset += kChunk) {
-        send_input(id, std::string(read_at(file, offset, chunk, "the template's files")), false);
-        wait_until([&] { return open_sends_.size() < kSendsInFlight || done(id); });
-      }
+      for (uint64_t offset = 0; offset < size_of(file); offset += kChunk)
+        send(std::string(read_at(file, offset, chunk, "the template's files")));
     }
+  };
+  return protocol::from_result<protocol::Built>(
+      pour("build_template", protocol::to_map(std::move(request)), produce, std::move(on_output)));
+}
+
+Value Client::pour(std::string_view op, Map arguments, const std::function<void(const Sink&)>& produce,
+                   OnOutput on_output) {
+  const RequestId id = submit(op, std::move(arguments), std::move(on_output));
+  try {
+    produce([&](std::string data) {
+      if (done(id)) return void(finished_.at(id).value());
+      send_input(id, std::move(data), false);
+      flush();
+      wait_until([&] { return open_sends_.size() < kSendsInFlight || done(id); });
+    });
   } catch (...) {
+    finished_.erase(id);
     give_up(id);
     throw;
   }
   if (!done(id)) send_input(id, "", true);
-  return protocol::from_result<protocol::Built>(wait(id));
+  return wait(id);
 }
 
 // Its callback may refer to what an exception is about to destroy, and nobody will collect its reply.

@@ -63,6 +63,10 @@ class Client {
   protocol::Value wait(RequestId id);
   /// Waits, while sending what it reads from `fd` as the request's input.
   protocol::Value feed(RequestId id, int fd);
+  using Sink = std::function<void(std::string)>;
+  /// Like `call`, with what `produce` gives its sink as the request's input. The sink throws if the request has failed.
+  protocol::Value pour(std::string_view op, protocol::Map arguments, const std::function<void(const Sink&)>& produce,
+                       OnOutput on_output = {});
   /// Handles events and replies until `condition` holds.
   void wait_until(const std::function<bool()>& condition);
   /// Waits once, for the daemon or for any of `others`, whose `revents` it sets. It handles what the daemon has sent.

@@ -13,12 +13,15 @@
 namespace sandpool {
 namespace {
 
-void read_templates(Section& in, std::vector<TemplateConfig>& out) {
+void read_templates(Section& in, const NetworkCeiling& network, std::vector<TemplateConfig>& out) {
   if (!in.keys().empty()) out.clear();
   for (const std::string& name : in.keys()) {
     if (!is_template_name(name)) in.fail(name, kTemplateNameRule);
     out.push_back({.name = name});
-    in.section(name, [&](Section& one) { read_template(one, out.back()); });
+    in.section(name, [&](Section& one) {
+      read_template(one, out.back());
+      one.check("network", [&] { network.require_within(out.back().network); });
+    });
   }
 }
 
@@ -43,6 +46,19 @@ void read_builds(Section& in, BuildLimits& out) {
   in.size("size", out.size, 1 * kMiB, 32 * kGiB);
   in.size("cache", out.cache, 0, 65536 * kGiB);
   in.duration("timeout", out.timeout, std::chrono::seconds(1));
+}
+
+void read_network(Section& in, NetworkCeiling& out) {
+  std::vector<std::string> rules;
+  if (in.network_rules("ceiling", rules)) out.ceiling = parse_network_rules(rules);
+  if (in.network_rules("open", rules)) out.open = parse_network_rules(rules);
+  for (const NetworkRule& rule : out.ceiling) {
+    if (rule.range && is_closed(*rule.range))
+      in.fail("ceiling", cat(quote(rule.text), " is not on the public internet; move it to network.open"));
+  }
+  for (const NetworkRule& rule : out.open) {
+    if (!rule.range) in.fail("open", cat(quote(rule.text), " is not an address or a range; give the addresses"));
+  }
 }
 
 void read_jail(Section& in, JailConfig& out) {
@@ -119,6 +135,12 @@ void read_root(Section& in, Config& out) {
   });
   in.section("limits", [&](Section& limits) { read_limits(limits, out.limits); });
   in.section("builds", [&](Section& builds) { read_builds(builds, out.builds); });
+  in.section("workspaces", [&](Section& workspaces) {
+    workspaces.size("size", out.workspaces.size, 1 * kMiB, kLargestWorkspace);
+    workspaces.number("max", out.workspaces.max, 1, 1024);
+    workspaces.duration("keep", out.workspaces.keep, std::chrono::seconds(1));
+  });
+  in.section("network", [&](Section& network) { read_network(network, out.network); });
   in.section("checkpoints", [&](Section& checkpoints) {
     checkpoints.size("quota", out.checkpoints.quota, 1 * kMiB, 65536 * kGiB);
     checkpoints.number("max", out.checkpoints.max, 0, 100000);
@@ -137,7 +159,7 @@ void read_root(Section& in, Config& out) {
   for (const char* backend : {"firecracker", "cloud-hypervisor", "gvisor"}) {
     in.section(backend, [&](Section& section) { read_binary(section, backend, out); });
   }
-  in.section("templates", [&](Section& templates) { read_templates(templates, out.templates); });
+  in.section("templates", [&](Section& templates) { read_templates(templates, out.network, out.templates); });
   in.refuse_unknown();
 }
 
@@ -208,6 +230,8 @@ void reload(Config& running, const Config& next) {
   running.log_level = next.log_level;
   running.limits = next.limits;
   running.builds = next.builds;
+  running.workspaces = next.workspaces;
+  running.network = next.network;
   running.checkpoints = next.checkpoints;
   running.parking = next.parking;
   running.templates = next.templates;

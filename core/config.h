@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "core/ids.h"
+#include "core/network_policy.h"
 #include "core/paths.h"
 #include "core/units.h"
 
@@ -19,6 +20,7 @@ inline constexpr uint64_t kLeastMemory = 128 * kMiB;
 inline constexpr uint64_t kMostMemory = 64 * kGiB;
 inline constexpr uint64_t kLeastDisk = 16 * kMiB;
 inline constexpr uint64_t kMostDisk = 1024 * kGiB;
+inline constexpr uint64_t kLargestWorkspace = 32 * kGiB;
 
 /// A program that is running in a template's snapshot.
 struct Service {
@@ -60,6 +62,7 @@ struct TemplateConfig {
   /// With `python`, the same after `prime`.
   std::vector<std::string> python_prime{"print(1)", "print(2)"};
   Service service;
+  std::vector<std::string> network;
 
   bool operator==(const TemplateConfig&) const = default;
 };
@@ -73,6 +76,12 @@ struct BuildLimits {
   uint64_t size = 10 * kGiB;   ///< Of its files, both as they are sent and unpacked.
   uint64_t cache = 20 * kGiB;  ///< For all owners' steps.
   Millis timeout = std::chrono::hours(1);
+};
+
+struct WorkspaceLimits {
+  uint64_t size = 4 * kGiB;
+  uint32_t max = 16;  ///< For each owner. The one that was used longest ago makes room.
+  Millis keep = std::chrono::hours(1);
 };
 
 struct Limits {
@@ -144,6 +153,8 @@ struct Config {
   std::string log_format = "text";
   Limits limits;
   BuildLimits builds;
+  WorkspaceLimits workspaces;
+  NetworkCeiling network;
   CheckpointConfig checkpoints;
   ParkingConfig parking;
   /// By back end, where the file names one.

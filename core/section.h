@@ -135,6 +135,22 @@ class Section {
     }
   }
 
+  bool network_rules(std::string_view key, std::vector<std::string>& out) {
+    texts(key, out);
+    if (has(key)) check(key, [&] { parse_network_rules(out); });
+    return has(key);
+  }
+
+  /// Blames the key for any Failure of `test`.
+  template <class Test>
+  void check(std::string_view key, Test test) const {
+    try {
+      test();
+    } catch (const Failure& failure) {
+      fail(key, failure.what());
+    }
+  }
+
   void numbers(std::string_view key, std::vector<uint32_t>& out) {
     if (const toml::array* items = list(key)) {
       for (const toml::node& item : *items) out.push_back(as_number(key, item, 0, UINT32_MAX));

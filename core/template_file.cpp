@@ -39,6 +39,7 @@ void read_step(Section& in, TemplateFile::Step& out) {
   in.texts("exclude", out.exclude);
   if (in.text("user", out.user) && out.user.empty()) in.fail("user", "is empty; give a name or a uid");
   in.duration("timeout", out.timeout, Millis(1));
+  if (std::vector<std::string> rules; in.network_rules("network", rules)) out.network = rules;
   for (const char* key : {"start", "ready", "env", "cwd", "memory", "warm", "warmup", "prime", "python"}) {
     if (in.has(key)) in.fail(key, "belongs to the whole template; move it above the first [[step]]");
   }
@@ -47,7 +48,9 @@ void read_step(Section& in, TemplateFile::Step& out) {
   for (const char* key : {"to", "exclude"}) {
     if (in.has(key) && !in.has("copy")) in.fail(key, "belongs to a step that has copy; remove it");
   }
-  if (in.has("timeout") && !in.has("run")) in.fail("timeout", "belongs to a step that has run; remove it");
+  for (const char* key : {"timeout", "network"}) {
+    if (in.has(key) && !in.has("run")) in.fail(key, "belongs to a step that has run; remove it");
+  }
 }
 
 void read_base(Section& in, TemplateFile& out) {
@@ -102,6 +105,7 @@ void read_template(Section& in, TemplateConfig& out) {
   if (in.has("python_prime") && !out.python)
     in.fail("python_prime", R"(needs an interpreter; set python, if only to "")");
   in.texts("python_prime", out.python_prime);
+  in.network_rules("network", out.network);
   read_service(in, out.service);
 }
 

@@ -17,6 +17,7 @@ struct TemplateFile {
     std::vector<std::string> exclude;
     std::string user = "root";
     Millis timeout{0};  ///< None of its own.
+    std::optional<std::vector<std::string>> network;
   };
 
   TemplateConfig settings;

@@ -80,7 +80,8 @@ void mend_if_used(const std::string& disk) {
   check(umount("/image/dev"), "cannot unmount /image/dev");
 }
 
-void switch_root() {
+/// Returns what `reserve_workspace` does.
+Fd switch_root() {
   mount_at("/image", "erofs", MS_RDONLY, "", find_disk(protocol::guest::kRootSerial, kRootReadAhead));
   const std::string scratch = find_disk(protocol::guest::kScratchSerial, kScratchReadAhead);
   mend_if_used(scratch);
@@ -91,9 +92,11 @@ void switch_root() {
   for (const char* folder : {"/dev", "/proc", "/sys"}) {
     mount_at(cat("/root", folder), "", MS_MOVE, "", folder);
   }
+  Fd reserved = reserve_workspace("/scratch");
   check(chdir("/root"), "cannot enter the new root");
   check(mount(".", "/", nullptr, MS_MOVE, nullptr), "cannot move the new root");
   check(chroot("."), "cannot change root");
+  return reserved;
 }
 
 void mount_the_rest() {
@@ -162,14 +165,16 @@ Devices boot_machine() {
   mount_at("/proc", "proc", kPlainMount | MS_NOEXEC);
   mount_at("/sys", "sysfs", kPlainMount | MS_NOEXEC);
   load_modules();
-  switch_root();
+  const Fd reserved = switch_root();
   mount_the_rest();
+  mount_workspace_layers(reserved);
   raise_loopback();
   tune_kernel();
   stop_interval_timer();
   const bool vsock = !environment(protocol::guest::kVsockVariable).empty();
   return {vsock ? listen_on_vsock() : open_serial_port(), vsock,
-          open_file(find_disk(protocol::guest::kLaneSerial, 0), O_RDWR | O_DIRECT)};
+          open_file(find_disk(protocol::guest::kLaneSerial, 0), O_RDWR | O_DIRECT),
+          find_disk(protocol::guest::kWorkspaceSerial, kRootReadAhead)};
 }
 
 }  // namespace sandpool::guest

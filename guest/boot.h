@@ -20,6 +20,7 @@ struct Devices {
   /// The port is a listening socket, and the daemon's latest connection to it is the channel.
   bool port_listens = false;
   Fd lane;
+  std::string workspace;  ///< The disk's path, if there are disks.
 };
 
 /// Reads the variables of protocol/guest.h. All of these throw Failure.

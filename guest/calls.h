@@ -68,6 +68,8 @@ class Calls {
   bool batching() const { return port_.batching(); }
   /// The machine has become a clone or a copy, and its commands are about to go on.
   Task on_new_identity;
+  /// The machine runs again after a pause or a checkpoint.
+  Task on_resumed;
 
   /// An op that `handler(arguments)` answers at once.
   template <class Arguments, class Handler>

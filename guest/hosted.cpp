@@ -81,9 +81,11 @@ Devices boot_hosted() {
   for (const char* folder : {"/dev/pts", "/proc", "/sys"})
     mount_at(cat("/mnt/root", folder), "", MS_BIND | MS_REC, "", folder);
   umask(022);
+  const Fd reserved = reserve_workspace("/mnt");
   check(chroot("/mnt/root"), "cannot change root");
   check(chdir("/"), "cannot enter the new root");
   mount_memory_folders(size_from(protocol::guest::kHostedMemory));
+  mount_workspace_layers(reserved);
   mount_at("/sys/fs/cgroup", "cgroup", kPlainMount | MS_NOEXEC, "pids");
   limit_commands(size_from(protocol::guest::kHostedMemory));
   Devices devices{.port = take_over(STDIN_FILENO), .lane = take_over(STDOUT_FILENO)};

@@ -87,9 +87,10 @@ void add_identity_ops(Calls& calls, const Surroundings& surroundings) {
     freeze_commands(false);
     return protocol::Empty{};
   });
-  calls.answer<wire::SetClock>("set_clock", [own_kernel](const wire::SetClock& clock) {
+  calls.answer<wire::SetClock>("set_clock", [&calls, own_kernel](const wire::SetClock& clock) {
     if (own_kernel) set_clock(clock.time_ns);
     freeze_commands(false);
+    calls.on_resumed();
     return protocol::Empty{};
   });
   calls.answer<wire::Prepare>("prepare", [](const wire::Prepare& prepare) {

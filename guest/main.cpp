@@ -5,11 +5,14 @@
 #include <cstdlib>
 
 #include "guest/boot.h"
+#include "guest/exec.h"
 #include "guest/ops.h"
-#include "guest/process.h"
+#include "guest/workspace/tools.h"
 
-int main() {
+int main(int argc, char** argv) {
   using namespace sandpool::guest;
+  if (argc > 1 && std::string_view(argv[0]) == workspace::kToolPath)
+    return workspace::run_tool({argv + 1, argv + argc});
   if (getpid() != 1) {
     std::fputs("sandpool-agent is the init process of a sandbox, where sandpoold starts it. Do not run it by hand.\n",
                stderr);
@@ -18,15 +21,19 @@ int main() {
   try {
     setenv("UV_THREADPOOL_SIZE", "2", 1);
     const Surroundings surroundings = find_surroundings();
-    Calls calls(surroundings.own_kernel ? boot_machine() : boot_hosted());
+    Devices devices = surroundings.own_kernel ? boot_machine() : boot_hosted();
+    const std::string workspace_disk = devices.workspace;
+    Calls calls(std::move(devices));
     Supervisor supervisor(surroundings, [&] { return calls.batching(); });
     add_identity_ops(calls, surroundings);
-    add_exec_op(calls, supervisor);
+    calls.open<sandpool::protocol::Launch, ExecCall>("exec", supervisor);
     add_background_ops(calls, supervisor);
     add_file_ops(calls);
     add_transfer_ops(calls);
     add_watch_ops(calls);
     add_tunnel_op(calls);
+    add_network_ops(calls, surroundings);
+    add_workspace_ops(calls, supervisor, workspace_disk);
     add_interpreter_op(calls, supervisor);
     run_loop();
   } catch (const std::exception& exception) {

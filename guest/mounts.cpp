@@ -1,8 +1,11 @@
 #include "guest/mounts.h"
 
+#include <fcntl.h>
+
 #include "core/error.h"
 #include "core/paths.h"
 #include "core/text.h"
+#include "guest/workspace/places.h"
 
 namespace sandpool::guest {
 
@@ -14,10 +17,10 @@ void mount_at(const std::string& target, const char* type, unsigned long flags, 
 }
 
 void mount_overlay(const std::string& target, const std::string& image, const std::string& scratch,
-                   const std::string& options) {
+                   const std::string& options, unsigned long flags) {
   make_folders(scratch + "/upper", 0755);
   make_folders(scratch + "/work", 0755);
-  mount_at(target, "overlay", MS_NOATIME,
+  mount_at(target, "overlay", MS_NOATIME | flags,
            cat("lowerdir=", image, ",upperdir=", scratch, "/upper,workdir=", scratch, "/work", options));
 }
 
@@ -26,6 +29,15 @@ void mount_memory_folders(uint64_t memory) {
   mount_at("/dev/shm", "tmpfs", kPlainMount, cat("mode=1777,size=", memory / 4));
   mount_at("/run", "tmpfs", kPlainMount, cat("mode=755,size=", memory / 10));
   mount_at("/run/lock", "tmpfs", kPlainMount, "mode=1777,size=1m");
+}
+
+Fd reserve_workspace(const std::string& scratch) {
+  make_folders(scratch + "/workspace", 0700);
+  return open_file(scratch + "/workspace", O_RDONLY | O_DIRECTORY);
+}
+
+void mount_workspace_layers(const Fd& reserved) {
+  mount_at(workspace::kLayers, "", MS_BIND, "", cat("/proc/self/fd/", reserved.get()));
 }
 
 }  // namespace sandpool::guest

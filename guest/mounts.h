@@ -6,6 +6,8 @@
 #include <cstdint>
 #include <string>
 
+#include "core/fd.h"
+
 namespace sandpool::guest {
 
 inline constexpr unsigned long kPlainMount = MS_NOSUID | MS_NODEV;
@@ -15,8 +17,12 @@ void mount_at(const std::string& target, const char* type, unsigned long flags, 
               const std::string& source = "");
 /// At `target`: the folder `image`, with all changes to it going into the folder `scratch`.
 void mount_overlay(const std::string& target, const std::string& image, const std::string& scratch,
-                   const std::string& options = "");
+                   const std::string& options = "", unsigned long flags = 0);
 /// /dev/shm and /run, with a share of `memory` each.
 void mount_memory_folders(uint64_t memory);
+/// Before the change of root: a folder in `scratch` for a workspace's layers.
+Fd reserve_workspace(const std::string& scratch);
+/// After it, once there is a /run.
+void mount_workspace_layers(const Fd& reserved);
 
 }  // namespace sandpool::guest

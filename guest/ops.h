@@ -8,12 +8,13 @@ namespace sandpool::guest {
 class Supervisor;
 
 void add_identity_ops(Calls& calls, const Surroundings& surroundings);
-void add_exec_op(Calls& calls, Supervisor& supervisor);
 void add_background_ops(Calls& calls, Supervisor& supervisor);
 void add_file_ops(Calls& calls);
 void add_transfer_ops(Calls& calls);
 void add_watch_ops(Calls& calls);
 void add_tunnel_op(Calls& calls);
+void add_network_ops(Calls& calls, const Surroundings& surroundings);
+void add_workspace_ops(Calls& calls, Supervisor& supervisor, const std::string& disk);
 void add_interpreter_op(Calls& calls, Supervisor& supervisor);
 
 }  // namespace sandpool::guest

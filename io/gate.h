@@ -2,6 +2,7 @@
 #pragma once
 
 #include <list>
+#include <map>
 
 #include "io/future.h"
 
@@ -45,6 +46,35 @@ class Gate {
   }
 
   std::shared_ptr<State> state_;
+};
+
+/// Places of which no one key may hold more than half.
+template <class Key>
+class SharedGate {
+ public:
+  SharedGate(Loop& loop, size_t places) : loop_(loop), share_(places / 2), all_(loop, places) {}
+
+  Future<Gate::Permit> enter(Key key) {
+    std::erase_if(shares_, [](const auto& entry) { return entry.second.expired(); });
+    const auto held = std::make_shared<Held>();
+    held->gate = shares_[key].lock();
+    if (!held->gate) shares_[key] = held->gate = std::make_shared<Gate>(loop_, share_);
+    held->share = co_await held->gate->enter();
+    held->place = co_await all_.enter();
+    co_return held;
+  }
+
+ private:
+  struct Held {
+    std::shared_ptr<Gate> gate;
+    Gate::Permit share;
+    Gate::Permit place;
+  };
+
+  Loop& loop_;
+  size_t share_;
+  Gate all_;
+  std::map<Key, std::weak_ptr<Gate>> shares_;
 };
 
 }  // namespace sandpool::io

@@ -7,6 +7,8 @@
 
 #include <array>
 
+#include <cstring>
+
 #include "core/error.h"
 #include "core/paths.h"
 #include "core/text.h"
@@ -67,6 +69,17 @@ std::pair<Fd, Fd> socket_pair() {
   std::array<int, 2> ends{};
   check(socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()), "cannot make a socket pair");
   return {Fd(ends[0]), Fd(ends[1])};
+}
+
+void send_with_fd(int socket, std::string_view bytes, int fd) {
+  iovec part{const_cast<char*>(bytes.data()), bytes.size()};
+  alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof fd)> control{};
+  msghdr message{.msg_iov = &part, .msg_iovlen = 1, .msg_control = control.data(), .msg_controllen = control.size()};
+  cmsghdr* header = CMSG_FIRSTHDR(&message);
+  *header = {.cmsg_len = CMSG_LEN(sizeof fd), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS};
+  std::memcpy(CMSG_DATA(header), &fd, sizeof fd);
+  if (fd < 0) message.msg_controllen = 0;
+  check(sendmsg(socket, &message, MSG_NOSIGNAL | MSG_DONTWAIT), "cannot write to a helper");
 }
 
 uint32_t peer_uid(int socket) {

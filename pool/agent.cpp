@@ -47,7 +47,7 @@ void Agent::Call::spend_free_event() {
 
 Agent::Output Agent::output_of(std::string_view op) {
   if (op == "exec" || op == "attach" || op == "hold" || op == "wait" || op == "run_code") return Output::console;
-  return op == "read_file" || op == "connect" ? Output::file : Output::none;
+  return op == "read_file" || op == "connect" || op == "network" || op == "diff" ? Output::file : Output::none;
 }
 
 Agent::Agent(io::Loop& loop, Events events, bool batching, Fd lane)
@@ -86,7 +86,7 @@ Agent::CallId Agent::call(std::string_view op, Map arguments, Handler handler) {
   Call call{.handler = std::make_shared<Handler>(std::move(handler)),
             .transfer = op == "read_file" || op == "write_file",
             .unsent = protocol::request_frame(id, op, std::move(arguments)),
-            .takes_bulk = op == "exec" || op == "write_file",
+            .takes_bulk = op == "exec" || op == "write_file" || op == "unpack_workspace",
             .output = output_of(op)};
   call.input_credit = call.takes_bulk ? wire::kInputWindow : 0;
   if (call.transfer && turns_.size() == kMaxTransfers) {
@@ -272,7 +272,8 @@ void Agent::reconnect() {
 }
 
 bool Agent::busy() const {
-  return std::ranges::any_of(calls_, [](const auto& call) { return call.second.handler->on_done != nullptr; });
+  return std::ranges::any_of(
+      calls_, [](const auto& call) { return call.second.handler->on_done && !call.second.handler->standing; });
 }
 
 Fd Agent::lane_in_use() const {

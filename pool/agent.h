@@ -27,6 +27,8 @@ class Agent {
     std::function<void(std::string_view event, std::string data)> on_output;
     /// `write` may take more.
     io::Task on_input_room;
+    /// It does not make the agent `busy`.
+    bool standing = false;
   };
 
   struct Events {

@@ -21,8 +21,9 @@ std::string Booted::Ran::ending() const {
              : status.oom_killed ? "ran out of memory"
                                  : cat("exited with code ", status.exit_code),
              trim(last_output).empty() ? ", and printed nothing" : ": ", join(lines, " | "),
-             status.oom_killed                            ? "; raise memory"
-             : said("No space left on device")            ? "; raise disk"
+             status.oom_killed                                                      ? "; raise memory"
+             : said("No space left on device")                                      ? "; raise disk"
+             : said("failure in name resolution") || said("Could not resolve host") ? "; check its network"
              : said("/bin/sh: No such file or directory") ? "; with no shell, give the command as a list"
                                                           : "");
 }
@@ -54,7 +55,7 @@ Booted::Booted(const vmm::Snapshot& snapshot, const std::string& folder, const B
 Booted::~Booted() {
   bool stopped = false;
   sandbox_.stop({Code::cancelled, "the build has ended"}, [&] { stopped = true; });
-  loop_.run_until([&] { return stopped; });
+  loop_.run_until([&] { return stopped && (!networks_ || networks_->idle()); });
 }
 
 void Booted::wait(Millis limit) {
@@ -101,6 +102,10 @@ Booted::Ran Booted::run(std::string_view op, protocol::Map arguments, const OnOu
   };
   return {protocol::from_result<protocol::ExitStatus>(std::move(call(op, std::move(arguments), keep, limit).value())),
           last};
+}
+
+void Booted::connect(const vmm::jail::Jail& jail, const NetworkCeiling& ceiling, Warden::Ward ward) {
+  sandbox_.connect(networks_ ? *networks_ : networks_.emplace(loop_, jail, ceiling), std::move(ward));
 }
 
 // The agent asks for input once it has connected.

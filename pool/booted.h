@@ -36,6 +36,8 @@ class Booted {
   /// An `exec`, or the `wait` for a background process. Only a command's stderr is kept if its stdout is `data`.
   Ran run(std::string_view op, protocol::Map arguments, const OnOutput& on_output = {}, Millis limit = kLongestStep,
           bool data = false);
+  /// The guest has this network, and no other, from now on.
+  void connect(const vmm::jail::Jail& jail, const NetworkCeiling& ceiling, Warden::Ward ward);
   bool listens_on(uint64_t port);
   void run_script(const TemplateConfig& settings, Sandbox::Script script, Millis limit = kLongestStep,
                   bool lenient = false);
@@ -56,6 +58,7 @@ class Booted {
   io::Loop loop_;
   io::Workers workers_{loop_, 1};
   io::Timer ticker_{loop_};
+  std::optional<Networks> networks_;
   Sandbox sandbox_;
 };
 

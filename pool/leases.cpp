@@ -55,7 +55,7 @@ void Leases::on_lost(const std::string& id, SlotId slot, const Error& error) {
 }
 
 const Lease* Leases::acquire_now(const Owner& owner, HolderId holder, protocol::Acquire& terms) {
-  if (terms.idempotency_key || terms.checkpoint) return nullptr;
+  if (terms.idempotency_key || terms.checkpoint || terms.workspace) return nullptr;
   const size_t pool = pool_.sources().find(owner, terms.template_name.value_or("default"));
   tally_.require_room(owner);
   auto hit = pool_.take_warm(pool);
@@ -90,7 +90,10 @@ WaiterId Leases::acquire(const Owner& owner, HolderId holder, protocol::Acquire 
                                     .parent = supply.parent,
                                     .permit = *permit},
                                    std::move(done)});
-  const auto on_grant = [this, waiter](Result<Pool::Grant> grant) { on_outcome(waiter, std::move(grant)); };
+  const auto on_ready = [this, waiter](Result<Pool::Grant> grant) { on_outcome(waiter, std::move(grant)); };
+  const auto on_grant = [on_ready, furnish = supply.furnish](Result<Pool::Grant> grant) {
+    furnish&& grant.ok() ? furnish(std::move(grant.value())).then(on_ready) : on_ready(std::move(grant));
+  };
   supply.start ? supply.start(waiter).then(on_grant) : pool_.acquire(pool, owner, waiter, wait, on_grant);
   return waiter;
 }
@@ -135,6 +138,11 @@ Lease& Leases::add(Lease lease) {
 
 void Leases::attach(Lease& lease, Pool::Grant grant, const Error& why) {
   const Pool::Slot& slot = pool_.leased(grant.slot());
+  if (const protocol::Strings& rules = lease.terms.network ? *lease.terms.network : slot.settings->network;
+      !rules.empty()) {
+    if (!lease.resolved) lease.resolved = std::make_shared<Resolved>();
+    slot.sandbox->connect(pool_.networks(), {lease.id, lease.owner, parse_network_rules(rules), lease.resolved});
+  }
   lease.settings = slot.settings;
   lease.isolation = slot.origin->backend->isolation();
   lease.agent = slot.sandbox->agent();

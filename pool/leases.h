@@ -26,6 +26,7 @@ struct Lease {
   std::string parent;   ///< The checkpoint that it last took or came from.
   std::string copy_of;  ///< The sandbox that it was forked from, for the audit log.
   Tally::Permit permit;
+  std::shared_ptr<Resolved> resolved;
 
   // Its machine. It has none while it is on disk.
   SlotId slot = 0;
@@ -44,6 +45,7 @@ struct Lease {
   /// Otherwise a request must wait for its turn, and wake it.
   bool takes_calls() const { return !paused && hold.expired(); }
 
+  const protocol::Strings& network() const { return terms.network ? *terms.network : settings->network; }
   /// Fills in what a request leaves out: first from the lease, then from its template.
   void apply_defaults(protocol::Actor& actor) const;
   void apply_defaults(protocol::Command& command) const;
@@ -56,10 +58,12 @@ class Leases {
   static constexpr size_t kMostTurns = 8192;
 
   using Done = std::function<void(Result<const Lease*>)>;
-  /// Gets a sandbox by other means than from a template's pool.
   struct Supply {
     std::string parent;
+    /// Gets a sandbox by other means than from a template's pool. Optional.
     std::function<io::Future<Pool::Grant>(WaiterId)> start;
+    /// What is done to it before it is handed out. Optional.
+    std::function<io::Future<Pool::Grant>(Pool::Grant)> furnish;
   };
   /// The right to change a sandbox's machine. It lasts as long as this does.
   struct Turn {

@@ -4,6 +4,7 @@
 
 #include "core/ids.h"
 #include "core/log.h"
+#include "protocol/workspaces.h"
 
 namespace sandpool::pool {
 namespace {
@@ -121,6 +122,13 @@ const Pool::Slot& Pool::leased(SlotId slot) const {
   return found->second;
 }
 
+void Pool::note_workspace(SlotId slot, store::Pin workspace) {
+  auto settings = std::make_shared<TemplateConfig>(*leased(slot).settings);
+  settings->cwd = protocol::kWorkspaceFolder;
+  slots_.at(slot).settings = std::move(settings);
+  slots_.at(slot).workspace = std::move(workspace);
+}
+
 std::optional<Pool::Grant> Pool::take_warm(size_t pool) {
   const TimePoint now = Clock::now();
   const auto slot = state_.take_warm(pool, now);
@@ -192,7 +200,7 @@ void Pool::drain() {
   settle();
 }
 
-bool Pool::idle() const { return state_.machines() == 0 && !sources_.building(); }
+bool Pool::idle() const { return state_.machines() == 0 && !sources_.building() && networks_.idle(); }
 
 // Callbacks may come back into the pool. They only add actions, which the outermost call then performs.
 void Pool::settle() {

@@ -40,7 +40,8 @@ class Pool {
     std::unique_ptr<Sandbox> sandbox;
     std::shared_ptr<const TemplateConfig> settings;
     std::shared_ptr<const Origin> origin;
-    TimePoint started;  ///< Unset for a spare.
+    store::Pin workspace;  ///< One that it was given, and that its origin therefore lacks.
+    TimePoint started;     ///< Unset for a spare.
     Meter::Reading reading;
     bool leased = false;
     WaiterId placed_for = 0;
@@ -85,6 +86,9 @@ class Pool {
 
   /// Throws `sandbox_lost` if it has been released or lost.
   const Slot& leased(SlotId slot) const;
+  /// For a leased one. Its commands now start in that folder.
+  void note_workspace(SlotId slot, store::Pin workspace);
+  Networks& networks() { return networks_; }
   /// A hit, if there is one to be had at once.
   std::optional<Grant> take_warm(size_t pool);
   WaiterId new_waiter() { return ++last_waiter_; }
@@ -154,6 +158,7 @@ class Pool {
   Sources sources_;
   Lifetime lifetime_;
   io::Workers workers_;
+  Networks networks_{loop_, vmm::jail::Jail::of(config_), config_.network};
   std::unordered_map<SlotId, Slot> slots_;
   Meter meter_;
 };

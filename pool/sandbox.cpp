@@ -139,13 +139,40 @@ void Sandbox::try_call(const std::string& op, protocol::Map arguments, Agent::Ha
   }
 }
 
-io::Future<> Sandbox::prepare(const char* op) {
-  const io::Promise<> synced(loop_);
-  const auto done = synced.callback();
+void Sandbox::connect(Networks& networks, Warden::Ward ward) {
+  gateway_.reset();
+  if (!ward.rules.empty()) gateway_.emplace(networks, agent_, std::move(ward));
+}
+
+io::Future<> Sandbox::insert_workspace(const std::string& image) {
+  const io::Promise<> inserted(loop_);
+  expect_progress("take its workspace", kLongestFreeze);
+  const auto done = inserted.callback();
+  fail_change_ = done;
+  machine_->insert_workspace(image, [this, done](const Status& status) {
+    deadline_.cancel();
+    done(status);
+  });
+  return inserted.future();
+}
+
+io::Future<bool> Sandbox::ask(const char* op) {
+  const io::Promise<bool> answered(loop_);
+  const auto done = answered.callback();
   io::Timer patience(loop_);
-  patience.after(kLongestSync, [done] { done(kOk); });
-  try_call(op, {}, {.on_done = [done](const Result<Value>& /*it is only a courtesy*/) { done(kOk); }});
-  co_await synced.future();
+  patience.after(kLongestSync, [done] { done(false); });
+  try_call(op, {}, {.on_done = [done](const Result<Value>& result) { done(result.ok()); }});
+  co_return co_await answered.future();
+}
+
+io::Future<> Sandbox::prepare(const char* op) {
+  if (gateway_ && !machine_->saves_network()) {
+    const std::weak_ptr<void> alive = lifetime_.watch();
+    const bool unplugged = co_await ask("unplug");
+    if (alive.expired()) co_return kOk;
+    unplugged_ = unplugged;
+  }
+  co_await ask(op);  // it is only a courtesy
   co_return kOk;
 }
 
@@ -169,6 +196,7 @@ io::Future<> Sandbox::resume() {
   fail_change_ = done;
   machine_->resume([this, done] {
     deadline_.cancel();
+    unplugged_ = false;
     if (machine_->cuts_channel()) agent_->reconnect();
     agent_->expect_heartbeat(limits_.agent_timeout);
     try_call("set_clock", protocol::to_map(protocol::guest::SetClock{wall_clock_ns()}));
@@ -178,6 +206,10 @@ io::Future<> Sandbox::resume() {
 }
 
 io::Future<vmm::Reader> Sandbox::freeze() {
+  if (gateway_ && !machine_->saves_network() && !unplugged_) {
+    throw Failure(Code::conflict,
+                  "its back end cannot save a sandbox that has connections to the network open; close them first");
+  }
   const io::Promise<vmm::Reader> frozen(loop_);
   agent_->stop_heartbeat();
   expect_work(Clock::now());
@@ -215,6 +247,7 @@ void Sandbox::stop(const Error& why, io::Task done) {
   events_ = {};
   deadline_.cancel();
   if (fail_change_) fail_change_(why);
+  gateway_.reset();
   if (agent_) agent_->close(why);
   machine_->stop(std::move(done));
 }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "io/future.h"
-#include "pool/agent.h"
+#include "pool/network/gateway.h"
 #include "vmm/machine.h"
 
 namespace sandpool::pool {
@@ -43,12 +43,17 @@ class Sandbox {
   /// A call that must succeed, or the sandbox is lost.
   void require(const std::string& op, protocol::Map arguments, io::Task done);
 
+  /// In place of any that it had. With no rules it has no network.
+  void connect(Networks& networks, Warden::Ward ward);
+
   // For a clone that is ready, one at a time. Each fails, with the reason, if the sandbox is stopped first.
   /// Asks the guest to write its files to its disk, and waits for that up to `kLongestSync`.
   io::Future<> sync() { return prepare("sync"); }
   /// Likewise, and its commands stop until `resume`. It should come before a `pause`.
   io::Future<> rest() { return prepare("rest"); }
   io::Future<> pause();
+  /// See `Machine::insert_workspace`.
+  io::Future<> insert_workspace(const std::string& image);
   /// The guest gets the right time before any later call.
   io::Future<> resume();
   /// See `Machine::freeze`. The sandbox is lost if its VMM does no work on that for `limits.start_timeout`.
@@ -59,6 +64,8 @@ class Sandbox {
 
  private:
   void on_running();
+  /// Whether it succeeds within `kLongestSync`.
+  io::Future<bool> ask(const char* op);
   io::Future<> prepare(const char* op);
   void run_next(protocol::Launch launch, io::Task done);
   void call(const std::string& op, protocol::Map arguments, Agent::Handler handler);
@@ -84,6 +91,10 @@ class Sandbox {
   std::function<void(Error)> fail_change_;  ///< Of the latest pause, resume or freeze.
   std::unique_ptr<vmm::Machine> machine_;
   std::shared_ptr<Agent> agent_;
+  std::optional<Gateway> gateway_;
+  /// The guest has taken its interface down until it is resumed.
+  bool unplugged_ = false;
+  Lifetime lifetime_;
 };
 
 }  // namespace sandpool::pool

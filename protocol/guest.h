@@ -1,6 +1,8 @@
 // What only the daemon and the agent say to each other: set-up, and the flow control of each call's streams.
 #pragma once
 
+#include <sys/stat.h>
+
 #include <array>
 
 #include "protocol/sandbox_ops.h"
@@ -12,6 +14,7 @@ inline constexpr std::string_view kPortName = "sandpool";
 inline constexpr std::string_view kRootSerial = "root";
 inline constexpr std::string_view kScratchSerial = "scratch";
 inline constexpr std::string_view kLaneSerial = "lane";
+inline constexpr std::string_view kWorkspaceSerial = "workspace";
 
 /// A back end describes its guest to the agent in these environment variables. With none, the above holds.
 inline constexpr const char* kDiskVariable = "SANDPOOL_DISK_";   ///< Followed by a serial: that disk's name in /dev.
@@ -75,6 +78,28 @@ struct SetClock {
 
 /// Readies a booted guest for its snapshot.
 struct Prepare : Actor {};
+
+/// Its owner can read every file, and none has a special bit.
+inline mode_t mode_in_workspace(mode_t mode) { return (mode & ACCESSPERMS) | (S_ISDIR(mode) ? S_IRWXU : S_IRUSR); }
+
+/// For `unpack_workspace`, whose input is an archive that takes the place of a disk, and then for `open_workspace`.
+struct Workspace {
+  std::string user;
+  bool read_only = false;
+  void fields(auto& v) {
+    v.required("user", user);
+    v.required("read_only", read_only);
+  }
+};
+
+struct Diff {
+  bool ignored = false;
+  std::optional<uint64_t> limit;  ///< As for `Read`.
+  void fields(auto& v) {
+    v.required("ignored", ignored);
+    v.optional("limit", limit);
+  }
+};
 
 struct Read : ReadFile {
   /// Fail with `too_large` rather than send more than this.

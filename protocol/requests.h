@@ -21,6 +21,9 @@ struct LeaseTerms {
   bool detached = false;
   StringMap labels;
   std::optional<std::string> idempotency_key;
+  std::optional<std::string> workspace;
+  std::optional<bool> read_only;
+  std::optional<Strings> network;
   void fields(auto& v) {
     v.optional("template", template_name);
     v.optional("checkpoint", checkpoint);
@@ -30,6 +33,9 @@ struct LeaseTerms {
     v.optional("detached", detached);
     v.optional("labels", labels);
     v.optional("idempotency_key", idempotency_key);
+    v.optional("workspace", workspace);
+    v.optional("read_only", read_only);
+    v.optional("network", network);
   }
 };
 

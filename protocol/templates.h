@@ -16,6 +16,7 @@ struct BuildStep {
   std::string user = "root";
   std::optional<Millis> timeout;
   std::string title;  ///< What a copy is of, for messages.
+  std::optional<Strings> network;
   void fields(auto& v) {
     v.optional("run", run);
     v.optional("copy", copy);
@@ -23,6 +24,7 @@ struct BuildStep {
     v.optional("user", user);
     v.optional("timeout_ms", timeout);
     v.optional("title", title);
+    v.optional("network", network);
   }
 };
 
@@ -59,6 +61,7 @@ struct BuildTemplate : OfTemplate {
   Strings ready;
   std::optional<uint64_t> ready_port;
   std::optional<Millis> ready_timeout;
+  Strings network;
 
   Bytes data;
   bool stream = false;
@@ -87,6 +90,7 @@ struct BuildTemplate : OfTemplate {
     v.optional("ready", ready);
     v.optional("ready_port", ready_port);
     v.optional("ready_timeout_ms", ready_timeout);
+    v.optional("network", network);
     v.optional("data", data);
     v.optional("stream", stream);
   }

@@ -7,9 +7,9 @@
 namespace sandpool::server {
 namespace {
 
-class Build final : public Inbound {
+class Build final : public Cancellable {
  public:
-  using Inbound::Inbound;
+  using Cancellable::Cancellable;
 
   void begin(pool::Recipe recipe) {
     const auto tell = lifetime_.guard([this](const std::string& event, const std::string& data) {
@@ -26,17 +26,6 @@ class Build final : public Inbound {
         }));
     proceed();
   }
-
-  /// The answer waits for the build's end, so that its name is free again by then.
-  void cancel() override { close(); }
-
-  void close() override {
-    *cancelled_ = true;
-    Inbound::close();
-  }
-
- private:
-  std::shared_ptr<std::atomic<bool>> cancelled_ = std::make_shared<std::atomic<bool>>(false);
 };
 
 }  // namespace
@@ -45,7 +34,7 @@ void build_template(Request& request, Services& services) {
   auto arguments = request.parse<protocol::BuildTemplate>();
   validate_env(arguments.env);
   request.open_input(std::move(arguments.data.data), arguments.stream);
-  pool::Recipe recipe = pool::make_recipe(std::move(arguments), services.config.builds);
+  pool::Recipe recipe = pool::make_recipe(std::move(arguments), services.config.builds, services.config.network);
   request.start<Build>().begin(std::move(recipe));
 }
 

@@ -137,20 +137,23 @@ void write_file(Request& request, Services& services) {
         {"write_file", part_of<protocol::Create>(write), rebuilt<protocol::Transferred>, {}, 0, Input::whole});
 }
 
-void read_file(Request& request, Services& services) {
-  Parsed<protocol::ReadRequest> parsed(request, services);
-  const protocol::Delivery delivery = parsed.arguments;
+Relay::Plan download_plan(std::string op, Map arguments, const protocol::Delivery& delivery) {
   validate(delivery);
-  protocol::guest::Read read{std::move(parsed.arguments)};
-  if (!delivery.stream) read.limit = protocol::kLargestInlineFile;
   const auto finish = [stream = delivery.stream](Value result, Relay::Collected output) {
     Map fields = rebuilt<protocol::Transferred>(std::move(result), output);
     if (output.truncated) throw Failure(Code::internal, "it sent more of a file than was asked for");
     if (!stream) fields.emplace_back("data", protocol::Bytes{std::move(output.out)});
     return fields;
   };
-  relay(request, parsed.lease,
-        {"read_file", protocol::to_map(std::move(read)), finish, delivery, protocol::kLargestInlineFile});
+  return {std::move(op), std::move(arguments), finish, delivery, protocol::kLargestInlineFile};
+}
+
+void read_file(Request& request, Services& services) {
+  Parsed<protocol::ReadRequest> parsed(request, services);
+  const protocol::Delivery delivery = parsed.arguments;
+  protocol::guest::Read read{std::move(parsed.arguments)};
+  if (!delivery.stream) read.limit = protocol::kLargestInlineFile;
+  relay(request, parsed.lease, download_plan("read_file", protocol::to_map(std::move(read)), delivery));
 }
 
 void processes(Request& request, Services& services) {

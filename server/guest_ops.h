@@ -12,6 +12,8 @@ void validate_env(const protocol::StringMap& env);
 /// Validates an `exec` or a `run`, and opens the request's input.
 void accept_exec(Request& request, protocol::Exec& exec);
 Relay::Plan exec_plan(const pool::Lease& lease, protocol::Exec exec);
+/// For an op whose result is a file's worth of bytes.
+Relay::Plan download_plan(std::string op, protocol::Map arguments, const protocol::Delivery& delivery);
 
 /// The fields of `message` that belong to its base `Part`.
 template <class Part>

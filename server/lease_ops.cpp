@@ -20,7 +20,10 @@ void validate_ttl(Millis ttl) {
     throw Failure(Code::bad_request, "field 'ttl_ms' is 0; give at least 1, or release the sandbox");
 }
 
-void validate(const protocol::LeaseTerms& terms) {
+void validate(const protocol::LeaseTerms& terms, const Config& config) {
+  if (terms.network) config.network.require_within(*terms.network);
+  if (terms.read_only.value_or(false) && !terms.workspace)
+    throw Failure(Code::bad_request, "field 'read_only' needs a 'workspace'");
   if (terms.checkpoint && terms.template_name)
     throw Failure(Code::bad_request, "fields 'template' and 'checkpoint' exclude each other; give one");
   if (terms.from_disk.value_or(false) && !terms.checkpoint)
@@ -40,7 +43,8 @@ class Acquisition : public Operation {
   Acquisition(Request& request, Services& services) : request_(request), services_(services) {}
 
   void begin(protocol::Acquire terms, bool one_shot) {
-    const auto supply = terms.checkpoint ? services_.branching.supply(request_.owner(), terms) : pool::Leases::Supply();
+    auto supply = terms.checkpoint ? services_.branching.supply(request_.owner(), terms) : pool::Leases::Supply();
+    if (terms.workspace) supply.furnish = services_.workspaces.furnisher(request_.owner(), terms);
     waiter_ = services_.leases.acquire(
         request_.owner(), request_.connection().id(), std::move(terms), one_shot,
         [this](Result<const Lease*> lease) { lease.ok() ? on_granted(*lease.value()) : request_.fail(lease.error()); },
@@ -118,7 +122,7 @@ void validate_labels(const protocol::StringMap& labels) {
 
 void acquire(Request& request, Services& services) {
   auto terms = request.parse<protocol::Acquire>();
-  validate(terms);
+  validate(terms, services.config);
   validate_env(terms.env);
   if (terms.cwd.value_or("").size() > kLongestPath || terms.user.value_or("").size() > kLongestLabel) {
     throw Failure(Code::bad_request,
@@ -132,8 +136,8 @@ void acquire(Request& request, Services& services) {
 
 void run(Request& request, Services& services) {
   auto arguments = request.parse<protocol::Run>();
-  const protocol::Acquire terms{static_cast<const protocol::LeaseTerms&>(arguments)};
-  validate(terms);
+  const protocol::Acquire terms{static_cast<const protocol::LeaseTerms&>(arguments), {arguments.user}};
+  validate(terms, services.config);
   accept_exec(request, arguments);
   request.start<Run>(services, std::move(arguments)).begin(terms, true);
 }

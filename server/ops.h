@@ -5,6 +5,7 @@
 #include "pool/checkpoints/branching.h"
 #include "pool/checkpoints/parking.h"
 #include "pool/checkpoints/promotions.h"
+#include "pool/workspaces/workspaces.h"
 #include "server/request.h"
 
 namespace sandpool::server {
@@ -20,6 +21,7 @@ struct Services {
   pool::Parking& parking;
   pool::Promotions& promotions;
   pool::Builds& builds;
+  pool::Workspaces& workspaces;
   /// A thread for each export or import. One owner may have half of them.
   static constexpr size_t kMostArchives = 8;
   io::Workers& archivers;
@@ -80,6 +82,12 @@ void import_checkpoint(Request& request, Services& services);
 
 // build_ops.cpp
 void build_template(Request& request, Services& services);
+
+// workspace_ops.cpp
+void put_workspace(Request& request, Services& services);
+void find_workspace(Request& request, Services& services);
+void delete_workspace(Request& request, Services& services);
+void diff(Request& request, Services& services);
 
 // report_ops.cpp
 void list(Request& request, Services& services);

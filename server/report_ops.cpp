@@ -82,6 +82,7 @@ void list(Request& request, Services& services) {
                                {"isolation", lease->isolation},
                                {"detached", lease->terms.detached},
                                {"labels", protocol::to_value(lease->terms.labels)},
+                               {"network", protocol::to_value(lease->network())},
                                {"age_ms", protocol::to_value(elapsed(lease->began, now))},
                                {"ttl_ms", protocol::to_value(elapsed(now, lease->expires))},
                                {"cpu_ms", protocol::to_value(std::chrono::duration_cast<Millis>(reading.usage.cpu))},

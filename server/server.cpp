@@ -44,8 +44,10 @@ Server::Server(io::Loop& loop, Config& config, const vmm::Choices& backends)
       parking_(means_),
       promotions_(means_),
       builds_(means_, promotions_, state_dir_.sandboxes()),
+      workspaces_(means_, state_dir_.sandboxes()),
       archivers_(loop, Services::kMostArchives),
-      services_{loop, config, pool_, leases_, shelf_, loader_, branching_, parking_, promotions_, builds_, archivers_},
+      services_{loop,       config,   pool_,       leases_, shelf_,      loader_,
+                branching_, parking_, promotions_, builds_, workspaces_, archivers_},
       hangups_(loop,
                [this](uint64_t id) {
                  if (const auto found = connections_.find(id); found != connections_.end()) found->second->on_hangup();

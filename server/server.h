@@ -44,6 +44,7 @@ class Server {
   pool::Parking parking_;
   pool::Promotions promotions_;
   pool::Builds builds_;
+  pool::Workspaces workspaces_;
   io::Workers archivers_;
   Services services_;
   io::Hangups hangups_;

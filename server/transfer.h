@@ -1,6 +1,8 @@
 // Requests whose bytes a worker reads or writes. A socket pair joins the two, so that neither runs ahead of the other.
 #pragma once
 
+#include <atomic>
+
 #include "core/lifetime.h"
 #include "io/stream.h"
 #include "server/request.h"
@@ -40,6 +42,22 @@ class Inbound : public Transfer {
   Fd connect();
 
   bool sent_all_ = false;
+};
+
+/// For work that takes a while to stop. The answer waits for that, so that its name is free again by then.
+class Cancellable : public Inbound {
+ public:
+  using Inbound::Inbound;
+
+  void cancel() override { close(); }
+
+  void close() override {
+    *cancelled_ = true;
+    Inbound::close();
+  }
+
+ protected:
+  std::shared_ptr<std::atomic<bool>> cancelled_ = std::make_shared<std::atomic<bool>>(false);
 };
 
 }  // namespace sandpool::server

@@ -14,8 +14,9 @@ function(add_suite name)
 endfunction()
 
 add_suite(unit agent.cpp backends.cpp cache.cpp cgroups.cpp config.cpp copy.cpp future.cpp host.cpp layers.cpp link.cpp
-               load.cpp loop.cpp pacing.cpp pool_state.cpp protocol.cpp recipes.cpp store.cpp)
-target_sources(unit-tests PRIVATE ../pool/layers/stack.cpp ../pool/layers/tree.cpp)
+               load.cpp loop.cpp network.cpp pacing.cpp pool_state.cpp protocol.cpp recipes.cpp store.cpp
+               workspaces.cpp)
+target_sources(unit-tests PRIVATE ../guest/workspace/ignores.cpp ../pool/layers/stack.cpp ../pool/layers/tree.cpp)
 target_link_libraries(unit-tests PRIVATE sandpool_load)
 target_compile_definitions(unit-tests PRIVATE SANDPOOL_SAMPLES="${CMAKE_CURRENT_SOURCE_DIR}/samples")
 catch_discover_tests(unit-tests TEST_PREFIX "unit: " PROPERTIES LABELS unit TIMEOUT 120)
@@ -23,8 +24,9 @@ catch_discover_tests(unit-tests TEST_PREFIX "unit: " PROPERTIES LABELS unit TIME
 # The conformance suite runs on real sandboxes of the back end that SANDPOOL_TEST_BACKEND names.
 add_suite(conformance backends.cpp background.cpp batching.cpp builds.cpp channel.cpp checkpoints.cpp cli.cpp code.cpp
                       containment.cpp daemon.cpp exec.cpp files.cpp fixture.cpp flow.cpp jail.cpp leases.cpp load.cpp
-                      owners.cpp parking.cpp policies.cpp ports.cpp reloads.cpp reserve.cpp store.cpp templates.cpp
-                      terminals.cpp watches.cpp wire.cpp)
+                      network.cpp owners.cpp parking.cpp policies.cpp ports.cpp reloads.cpp reserve.cpp store.cpp
+                      templates.cpp terminals.cpp watches.cpp wire.cpp workspaces.cpp)
+target_compile_definitions(conformance-tests PRIVATE SANDPOOL_SOURCE="${PROJECT_SOURCE_DIR}")
 set_target_properties(conformance-tests PROPERTIES UNITY_BUILD_BATCH_SIZE 32)
 add_executable(jail-probe jail/probe.cpp)
 set_target_properties(jail-probe PROPERTIES SANDPOOL_GUEST ON RUNTIME_OUTPUT_DIRECTORY ${SANDPOOL_LIBEXEC})

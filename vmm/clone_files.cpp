@@ -67,16 +67,45 @@ Parts loadable(const Backend& backend, const Parts& files) {
   return parts;
 }
 
+// The hole is larger than any image, so the guest need not hear of a new size.
+void link_workspace(const std::string& folder, const std::string& image) {
+  const std::string path = cat(folder, "/", kWorkspaceFile);
+  if (mkdir(parent_path(path).c_str(), 0700) == 0) {
+    check(chmod(parent_path(path).c_str(), 0755), "cannot open up", path);  // to the VMM's uid
+  } else {
+    unlink(path.c_str());
+  }
+  if (image.empty()) {
+    create_sparse(path, 2 * kLargestWorkspace);
+  } else if (link(image.c_str(), path.c_str()) < 0) {
+    copy_sparse(open_file(image, O_RDONLY), open_file(path, O_WRONLY | O_CREAT | O_EXCL), path);
+  }
+  check(chmod(path.c_str(), kSharedMode), "cannot protect", path);
+}
+
+void fill_workspace(const std::string& folder, const std::string& image) {
+  const std::string path = cat(folder, "/", kWorkspaceFile);
+  const Fd hole = open_untrusted(path);
+  if (struct stat status{}; fstat(hole.get(), &status) != 0 || status.st_nlink != 1)
+    throw Failure(Code::conflict, "its disk is in use");
+  check(fchmod(hole.get(), kSharedMode | S_IWUSR), "cannot write", path);
+  copy_sparse(open_file(image, O_RDONLY), open_file(fd_path(hole.get()), O_WRONLY), path);
+}
+
 void add_boot_disk(const OwnedFolder& own, const Blueprint& blueprint, const jail::Jail& jail) {
+  link_workspace(own.path(), blueprint.workspace);
   if (blueprint.scratch.empty()) return format_scratch(own, blueprint.disk, jail);
   clone_disk(open_file(blueprint.scratch, O_RDONLY), own);
 }
 
 CloneFiles::CloneFiles(const Blueprint& blueprint, Parts parts)
-    : parts_(std::move(parts)), root_(open_file(blueprint.root, O_RDONLY)) {}
+    : parts_(std::move(parts)), root_(open_file(blueprint.root, O_RDONLY)), workspace_(blueprint.workspace) {}
 
 void CloneFiles::add_to(ProcessMachine::Recipe& recipe, const OwnedFolder& own) const {
-  if (parts_.contains(kScratchFile)) clone_disk(part(kScratchFile), own);
+  if (parts_.contains(kScratchFile)) {
+    clone_disk(part(kScratchFile), own);
+    link_workspace(own.path(), workspace_);
+  }
   if (parts_.contains(kLaneFile)) recipe.lane = part(kLaneFile);
   if (!parts_.contains(kMemoryFile)) return;
   struct stat status {};

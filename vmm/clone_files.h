@@ -10,8 +10,12 @@ Parts open_parts(const std::string& folder);
 /// As `Backend::load` takes them.
 Parts loadable(const Backend& backend, const Parts& files);
 
-/// Gives a machine that is to boot the blueprint's disk, or else an empty one.
+/// Gives a machine that is to boot the blueprint's disks, or else empty ones.
 void add_boot_disk(const OwnedFolder& own, const Blueprint& blueprint, const jail::Jail& jail);
+/// Puts a link to the image behind the workspace disk of the machine in `folder`. With none, that disk is one hole.
+void link_workspace(const std::string& folder, const std::string& image);
+/// Copies the image into that hole instead.
+void fill_workspace(const std::string& folder, const std::string& image);
 /// What mke2fs may do as it makes that.
 jail::Policy formatter_policy();
 
@@ -23,7 +27,7 @@ class CloneFiles {
  public:
   CloneFiles(const Blueprint& blueprint, Parts parts);
 
-  /// Makes the clone's own scratch disk, if the snapshot has one, and tells the recipe of its memory and lane.
+  /// Makes the clone's own disks, if the snapshot has one, and tells the recipe of its memory and lane.
   void add_to(ProcessMachine::Recipe& recipe, const OwnedFolder& own) const;
   Fd root() const { return reopen(root_); }
   /// Throws `corrupt` if there is none.
@@ -33,6 +37,7 @@ class CloneFiles {
  private:
   Parts parts_;
   Fd root_;
+  std::string workspace_;
 };
 
 }  // namespace sandpool::vmm

@@ -25,7 +25,8 @@ struct Blueprint {
   std::string kernel;
   std::string initramfs;  ///< Holds the agent too.
   std::string agent;
-  std::string scratch;  ///< A disk to boot with a copy of, instead of an empty one.
+  std::string scratch;    ///< A disk to boot with a copy of, instead of an empty one.
+  std::string workspace;  ///< As for `Machine::insert_workspace`, if the guest has one from its start.
 };
 
 class Machine {
@@ -58,6 +59,10 @@ class Machine {
   virtual void resume(io::Task done) = 0;
   /// Whether a pause cuts the channel without closing it.
   virtual bool cuts_channel() const { return false; }
+  /// Otherwise it may be frozen only while its guest has no interface but the loopback.
+  virtual bool saves_network() const { return true; }
+  /// Puts that file, which is in the state folder and never changes, behind the guest's workspace disk. Once only.
+  virtual void insert_workspace(const std::string& image, std::function<void(Status)> done) = 0;
   /// Reads what can be read while the guest runs. It must come before each `freeze`, into the same sink.
   virtual Reader read_ahead() = 0;
   /// Fixes the guest's state, and gives a reader for all that the sink still lacks. Whether or not that succeeds, the

@@ -18,6 +18,8 @@ inline constexpr std::string_view kScratchFile = "scratch";
 inline constexpr std::string_view kMemoryFile = "memory";
 inline constexpr std::string_view kStateFile = "devices";
 inline constexpr std::string_view kLaneFile = "lane";
+/// Not a part. A VMM can only read what is in its folder's folders, but it sees what is put there later.
+inline constexpr std::string_view kWorkspaceFile = "given/workspace";
 
 using Parts = std::map<std::string, Fd, std::less<>>;
 

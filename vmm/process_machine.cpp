@@ -9,6 +9,7 @@
 
 #include "core/text.h"
 #include "protocol/guest.h"
+#include "vmm/clone_files.h"
 
 namespace sandpool::vmm {
 namespace {
@@ -17,11 +18,11 @@ constexpr size_t kConsoleTail = 16 * kKiB;
 constexpr size_t kLastWords = 1 * kKiB;
 constexpr Millis kOwnEndPatience{5000};
 
-/// Leaves out a warning that QEMU always gives, and the registers and call traces that follow a crash.
+/// Leaves out the registers and call traces that follow a crash.
 std::string essentials(std::string_view console) {
   std::vector<std::string_view> lines;
   for (const std::string_view line : split(console, '\n')) {
-    if (!trim(line).empty() && line.find("warning: hub 0") == std::string_view::npos) lines.push_back(trim(line));
+    if (!trim(line).empty()) lines.push_back(trim(line));
     if (line.find("Kernel panic") != std::string_view::npos || line.starts_with("KVM internal error") ||
         line.starts_with("panic: "))
       break;
@@ -156,6 +157,14 @@ void ProcessMachine::change_to(bool paused, io::Task done) {
     status.ok() ? done()
                 : fail(cat(name_, " could not ", paused_ ? "pause" : "resume", " it: ", status.error().message));
   });
+}
+
+void ProcessMachine::insert_workspace(const std::string& image, std::function<void(Status)> done) {
+  on_worker([folder = folder_, image] { link_workspace(folder, image); },
+            [this, done = std::move(done)](const Status& linked) {
+              if (!linked.ok()) return done(linked);
+              if (live()) reopen_workspace(done);
+            });
 }
 
 // No VMM tells which blocks it has written. But any write sets the file's time, so a time of 0 shows that there was

@@ -40,6 +40,7 @@ class ProcessMachine : public Machine {
   void connect(std::function<void(Result<Fd>)> done) override;
   void pause(io::Task done) override { change_to(true, std::move(done)); }
   void resume(io::Task done) override { change_to(false, std::move(done)); }
+  void insert_workspace(const std::string& image, std::function<void(Status)> done) override;
   Reader read_ahead() override;
   void freeze(std::function<void(Result<Reader>)> done) override;
   void stop(io::Task done) override;
@@ -57,6 +58,8 @@ class ProcessMachine : public Machine {
   /// May throw Failure.
   virtual Fd open_channel() = 0;
   virtual void set_paused(bool paused, std::function<void(Status)> done) = 0;
+  /// Has the VMM open `kWorkspaceFile` again.
+  virtual void reopen_workspace(std::function<void(Status)> done) = 0;
   /// While it is paused: has the VMM write down all but the guest's memory and disk, and gives a reader for that.
   virtual void dump(std::function<void(Result<Reader>)> done) = 0;
   /// The machine is stopping: let go of all that is connected to the process.

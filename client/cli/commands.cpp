@@ -5,9 +5,11 @@
 #include <csignal>
 
 #include "client/cli/output.h"
+#include "client/workspace.h"
 #include "core/config.h"
 #include "core/text.h"
 #include "protocol/replies.h"
+#include "protocol/workspaces.h"
 
 namespace sandpool::cli {
 namespace {
@@ -58,14 +60,22 @@ protocol::StringMap variables(const Options& options) {
   return map;
 }
 
-protocol::LeaseTerms lease_terms(const Options& options) {
-  return {.template_name = options.template_name,
-          .checkpoint = options.checkpoint,
-          .from_disk = options.from_disk ? std::optional(true) : std::nullopt,
-          .wait = duration(options.wait, "--wait"),
-          .ttl = duration(options.ttl, "--ttl"),
-          .labels = labels(options),
-          .idempotency_key = options.idempotency_key};
+protocol::LeaseTerms lease_terms(Client& client, const Options& options) {
+  protocol::LeaseTerms terms{.template_name = options.template_name,
+                             .checkpoint = options.checkpoint,
+                             .from_disk = options.from_disk ? std::optional(true) : std::nullopt,
+                             .wait = duration(options.wait, "--wait"),
+                             .ttl = duration(options.ttl, "--ttl"),
+                             .labels = labels(options),
+                             .idempotency_key = options.idempotency_key,
+                             .read_only = options.read_only ? std::optional(true) : std::nullopt};
+  if (!options.network.empty())
+    terms.network = options.network == protocol::Strings{"none"} ? protocol::Strings() : options.network;
+  const auto mention = [&] {
+    if (!options.json && isatty(STDERR_FILENO) != 0) warn("packing the workspace");
+  };
+  if (options.workspace) terms.workspace = send_workspace(client, *options.workspace, mention);
+  return terms;
 }
 
 void show_output(std::string_view event, std::string_view data) {
@@ -118,8 +128,9 @@ Client connect(const Options& options) {
 }
 
 int run(const Options& options) {
-  Map arguments = protocol::to_map(protocol::Run{lease_terms(options), command(options)});
+  protocol::Exec exec = command(options);
   Client client = connect(options);
+  Map arguments = protocol::to_map(protocol::Run{lease_terms(client, options), std::move(exec)});
   mention_build(client, options);
   return await_command(client, "run", std::move(arguments), options);
 }
@@ -131,9 +142,9 @@ int exec(const Options& options) {
 }
 
 int acquire(const Options& options) {
-  protocol::Acquire terms{lease_terms(options), {options.user, options.cwd}, variables(options)};
-  terms.detached = true;
   Client client = connect(options);
+  protocol::Acquire terms{lease_terms(client, options), {options.user, options.cwd}, variables(options)};
+  terms.detached = true;
   mention_build(client, options);
   const Value result = client.call("acquire", protocol::to_map(std::move(terms)));
   try {
@@ -143,6 +154,24 @@ int acquire(const Options& options) {
     if (!options.idempotency_key) client.release(result["sandbox"].text());  // nobody has learnt its id
     throw;
   }
+  return 0;
+}
+
+// A patch holds the guest's bytes as they are, so a terminal gets it escaped.
+int diff(const Options& options) {
+  const Map arguments = in_sandbox(options.sandbox, protocol::Diff{{!options.json}, options.ignored});
+  std::string line;
+  const auto show_escaped = [&](std::string_view event, std::string_view data) {
+    for (const char letter : data) {
+      const bool ends = letter == '\n' || letter == '\t';
+      if (!ends) line += letter;
+      if (ends || line.size() == 64 * kKiB)
+        show_output(event, printable(std::exchange(line, {})).append(ends ? 1 : 0, letter));
+    }
+  };
+  const Value result = connect(options).call("diff", arguments,
+                                             isatty(STDOUT_FILENO) != 0 ? Client::OnOutput(show_escaped) : show_output);
+  if (options.json) print_json(result);
   return 0;
 }
 

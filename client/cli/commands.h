@@ -23,6 +23,10 @@ struct Options {
   std::optional<std::string> ttl;
   std::optional<std::string> idempotency_key;
   std::vector<std::string> labels;
+  std::optional<std::string> workspace;
+  bool read_only = false;
+  std::vector<std::string> network;
+  bool ignored = false;
 
   std::vector<std::string> env;
   std::optional<std::string> cwd;
@@ -54,7 +58,8 @@ std::optional<Millis> duration(const std::optional<std::string>& text, std::stri
 std::string socket_path(const Options& options);
 Client connect(const Options& options);
 
-protocol::LeaseTerms lease_terms(const Options& options);
+/// It sends the workspace, if there is one.
+protocol::LeaseTerms lease_terms(Client& client, const Options& options);
 /// A first use may wait minutes, and should not do so in silence.
 void mention_build(Client& client, const Options& options);
 void show_output(std::string_view event, std::string_view data);
@@ -67,6 +72,7 @@ int for_each_target(const Options& options, std::string_view op, const std::stri
 int run(const Options& options);
 int acquire(const Options& options);
 int exec(const Options& options);
+int diff(const Options& options);
 int copy(const Options& options);
 int list(const Options& options);
 int release(const Options& options);

@@ -46,6 +46,9 @@ class Parser {
         ->required();
     add_user(files);
 
+    on_sandbox("diff", diff, "Print the changes in a sandbox's workspace, as a patch", "sandpool diff $box | git apply")
+        .add_flag("--ignored", options_.ignored, "Also the new files that .gitignore covers");
+
     add_labels(add("ls", list, "List your sandboxes", "sandpool ls --label job=review"), "Only those with this label");
     add("release", release, "Destroy sandboxes", "sandpool release $box")
         .add_option("sandbox", options_.targets, "One or more ids")
@@ -271,13 +274,26 @@ class Parser {
     command.add_option("--ttl", options_.ttl, "When the sandbox is destroyed at the latest (default: 1h)")
         ->type_name("DURATION");
     add_labels(command, "A label, for ls");
+    auto* folder = command.add_option("--workspace", options_.workspace,
+                                      "Give it this folder as /workspace; what it changes there stays in the sandbox");
+    command.add_flag("--read-only", options_.read_only, "The workspace cannot be changed")
+        ->needs(folder->type_name("DIR"));
+    command
+        .add_option(
+            "--network", options_.network,
+            "What it may reach: example.com, '*.example.com:443', an address range, public, or none (default: what "
+            "its template allows, which is usually none)")
+        ->type_name("RULE,...")
+        ->delimiter(',')
+        ->allow_extra_args(false);
   }
 
   void add_context(CLI::App& command) {
     command.add_option("-e,--env", options_.env, "A variable; NAME alone passes on yours")
         ->type_name("NAME=VALUE")
         ->allow_extra_args(false);
-    command.add_option("-w,--cwd", options_.cwd, "The working folder (default: the user's home)")->type_name("DIR");
+    command.add_option("-w,--cwd", options_.cwd, "The working folder (default: the workspace, or the user's home)")
+        ->type_name("DIR");
     add_user(command);
   }
 

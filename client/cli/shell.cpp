@@ -139,14 +139,19 @@ class Session {
 
 int shell(const Options& options) {
   if (options.json) throw Failure(Code::bad_request, "a shell has no result to print; leave out --json");
-  if (!options.sandbox.empty() && (options.template_name || options.checkpoint))
-    throw Failure(Code::bad_request, "--template and --checkpoint are for a fresh sandbox; leave them or SANDBOX out");
+  if (!options.sandbox.empty() &&
+      (options.template_name || options.checkpoint || options.workspace || !options.network.empty())) {
+    throw Failure(
+        Code::bad_request,
+        "--template, --checkpoint, --workspace and --network are for a fresh sandbox; leave them or SANDBOX out");
+  }
   protocol::OpenTerminal terminal{{{options.user, options.cwd}, options.argv, variables(options)}};
   if (const std::string kind = environment("TERM"); !kind.empty()) terminal.env.try_emplace("TERM", kind);
   Client client = connect(options);
   if (options.sandbox.empty()) mention_build(client, options);
-  const std::string sandbox =
-      options.sandbox.empty() ? client.acquire({lease_terms(options)}).sandbox : options.sandbox;
+  const std::string sandbox = options.sandbox.empty()
+                                  ? client.acquire({lease_terms(client, options), {options.user}}).sandbox
+                                  : options.sandbox;
   const Signals signals{SIGWINCH, SIGTERM, SIGHUP, SIGINT, SIGQUIT, SIGPIPE};
   static_cast<protocol::TerminalSize&>(terminal) = own_size();
   const std::string process = client.call("terminal", in_sandbox(sandbox, std::move(terminal)))["process"].text();

@@ -101,6 +101,7 @@ protocol::BuildTemplate request_for(const TemplateFile& file, const Image& image
   pass("ready_timeout", settings.service.ready_timeout, request.ready_timeout);
   request.env = settings.env;
   request.env.insert(image.env.begin(), image.env.end());
+  request.network = settings.network;
   request.packages = settings.packages;
   request.python = settings.python;
   request.start = settings.service.start;
@@ -160,6 +161,7 @@ int build_template(const Options& options) {
   for (const TemplateFile::Step& step : file.steps) {
     protocol::BuildStep& added = request.steps.emplace_back(protocol::BuildStep{step.run, {}, step.to, step.user});
     added.title = base_name(step.copy);
+    added.network = step.network;
     if (step.timeout > Millis(0)) added.timeout = step.timeout;
     if (step.run.empty()) added.copy = size_of(inputs.emplace_back(archive_of(step)));
   }

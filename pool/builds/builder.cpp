@@ -18,14 +18,7 @@ std::string tool_path() { return cat(protocol::guest::kBuildFolder, "/changes");
 
 store::Pin put_in(store::Store& store, const store::Seed& seed, const BuildControl& control) {
   store::Draft draft(store, store::Draft::Purpose::checkpoint);
-  std::string buffer(kPiece, '\0');
-  for (const auto& file : seed.files) {
-    uint64_t offset = 0;
-    draft.receive_file(file.first, [&] {
-      if (control.cancelled) throw Failure(Code::cancelled, "the build was interrupted");
-      return read_at(file.second, std::exchange(offset, offset + kPiece), buffer, file.first);
-    });
-  }
+  for (const auto& [role, file] : seed.files) draft.add_file(role, file, control.cancelled);
   for (const auto& [name, file] : seed.parts) vmm::read_file(draft, name, file);
   return draft.finish(seed.hardware);
 }
@@ -35,6 +28,7 @@ store::Pin put_in(store::Store& store, const store::Seed& seed, const BuildContr
 Builder::Builder(const Config& config, const Owner& owner, const Recipe& recipe, const vmm::Backend& backend,
                  std::string folder, const BuildControl& control, Booted::OnOutput on_output)
     : config_(config),
+      owner_(owner),
       recipe_(recipe),
       backend_(backend),
       folder_(std::move(folder)),
@@ -155,7 +149,13 @@ void Builder::take_step(const protocol::BuildStep& step, const std::string& titl
 void Builder::run_step(const protocol::BuildStep& step, const std::string& title, const Fd& changes) {
   if (!guest_) boot();
   control_.progress(title);
+  Warden::Ward ward{"build of " + recipe_.settings.name, owner_,
+                    parse_network_rules(step.network.value_or(recipe_.settings.network))};
+  ward.on_refusal = [this](const std::string& target, std::string_view why) {
+    on_output_("stderr", cat("sandpool: refused ", target, ", as ", why, "\n"));
+  };
   try {
+    guest_->connect(vmm::jail::Jail::of(config_), recipe_.network, std::move(ward));
     protocol::Launch launch = launch_of(recipe_.settings, step.run);
     // The working folder is made for the template's user, unless a step has yet to add that.
     if (!guest_->call("prepare", protocol::to_map(protocol::guest::Prepare{launch})).ok())

@@ -42,6 +42,7 @@ class Builder {
   CacheEntry pack(const std::string& key);
 
   const Config& config_;
+  Owner owner_;
   const Recipe& recipe_;
   const vmm::Backend& backend_;
   std::string folder_;

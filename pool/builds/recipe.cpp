@@ -79,6 +79,7 @@ void check_inputs(Recipe& recipe) {
   for (protocol::BuildStep& step : recipe.steps) {
     require_of("steps", step.run.empty() == step.copy.has_value(), "has one with both or neither of 'run' and 'copy'");
     require_of("steps", !step.user.empty() && !step.to.empty(), "has one whose 'user' or 'to' is empty");
+    if (step.network) recipe.network.require_within(*step.network);
     step.to = (std::filesystem::path("/") / recipe.settings.cwd / step.to).lexically_normal();
     for (const std::string_view place : protocol::guest::kMadeAtBoot) {
       require_of("to", !step.copy || !cat(step.to, "/").starts_with(cat(place, "/")),
@@ -103,7 +104,7 @@ void require_template_name(const std::string& name) {
     throw Failure(Code::bad_request, cat("the name ", quote(name), " will not do; ", kTemplateNameRule));
 }
 
-Recipe make_recipe(protocol::BuildTemplate request, const BuildLimits& limits) {
+Recipe make_recipe(protocol::BuildTemplate request, const BuildLimits& limits, const NetworkCeiling& network) {
   request.data = {};
   std::string encoded;
   protocol::encode(protocol::to_map(request), encoded);
@@ -117,7 +118,9 @@ Recipe make_recipe(protocol::BuildTemplate request, const BuildLimits& limits) {
                 request.steps,
                 request.fresh,
                 request.prime || request.python_prime,
-                limits};
+                limits,
+                network};
+  network.require_within(recipe.settings.network = request.network);
   require_of("packages", request.packages.empty() || !request.layers, "are for a template on Debian; leave them out");
   require_of("packages", request.packages.size() <= kMostPackages,
              cat("has more than ", kMostPackages, "; name fewer"));

@@ -16,12 +16,13 @@ struct Recipe {
   /// The default priming may fail, as an image need have no shell.
   bool must_prime = false;
   BuildLimits limits;
+  NetworkCeiling network;
   std::optional<uint64_t> storage;  ///< Its owner's quota.
 };
 
 /// Throws `bad_request`.
 void require_template_name(const std::string& name);
-/// Throws `bad_request` or `too_large`.
-Recipe make_recipe(protocol::BuildTemplate request, const BuildLimits& limits);
+/// Throws `bad_request`, `too_large` or `permission_denied`.
+Recipe make_recipe(protocol::BuildTemplate request, const BuildLimits& limits, const NetworkCeiling& network = {});
 
 }  // namespace sandpool::pool

@@ -119,6 +119,7 @@ io::Future<protocol::Forked> Branching::fork(Owner owner, protocol::InSandbox<pr
                .copy_of = id,
                .permit = permits.at(forked.sandboxes.size())};
     copy.terms.idempotency_key.reset();
+    if (original.resolved) copy.resolved = std::make_shared<Resolved>(*original.resolved);
     leases.attach(copy, std::move(grant));
     forked.sandboxes.push_back(leases.add(std::move(copy)).id);
   }

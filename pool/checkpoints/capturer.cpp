@@ -2,14 +2,6 @@
 
 namespace sandpool::pool {
 
-std::shared_ptr<io::Gate> Capturer::gate_of(const Owner& owner) {
-  std::erase_if(owners_gates_, [](const auto& entry) { return entry.second.expired(); });
-  if (const auto found = owners_gates_.find(owner); found != owners_gates_.end()) return found->second.lock();
-  auto gate = std::make_shared<io::Gate>(loop_, kAtOnce / 2);
-  owners_gates_.emplace(owner, gate);
-  return gate;
-}
-
 // The lease may end at any wait, so only what is copied from it here is used.
 io::Future<Capturer::Captured> Capturer::capture(const Lease& lease, store::Draft::Purpose purpose) {
   const auto busy = shelf_.keep_open();
@@ -17,9 +9,8 @@ io::Future<Capturer::Captured> Capturer::capture(const Lease& lease, store::Draf
   const bool paused = lease.paused;
   const std::string parent_id = shelf_.if_kept(lease.parent);
   const std::shared_ptr<const Origin> origin = pool_.leased(slot).origin;
-  const std::shared_ptr<io::Gate> own_gate = gate_of(lease.owner);
-  const io::Gate::Permit share = co_await own_gate->enter();
-  const io::Gate::Permit permit = co_await gate_.enter();
+  const store::Pin workspace = pool_.leased(slot).workspace;
+  const io::Gate::Permit permit = co_await gate_.enter(lease.owner);
 
   store::Store& store = shelf_.store();
   std::unique_ptr<store::Draft> draft;
@@ -34,6 +25,7 @@ io::Future<Capturer::Captured> Capturer::capture(const Lease& lease, store::Draf
       // It would only have saved space.
     }
     draft = std::make_unique<store::Draft>(store, purpose, base, parent);
+    if (workspace) draft->share_file(store::kWorkspaceRole, workspace);
   });
 
   Captured captured;
@@ -76,8 +68,10 @@ io::Future<std::chrono::microseconds> Capturer::read_into(store::Draft& draft, S
 }
 
 store::Context context_of(const TemplateConfig& settings, protocol::Acquire terms) {
-  return {settings.env,   settings.cwd,     settings.user,
-          settings.prime, std::move(terms), settings.python ? settings.python_prime : protocol::Strings()};
+  protocol::Strings network = terms.network.value_or(settings.network);
+  return {settings.env,      settings.cwd,     settings.user,
+          settings.prime,    std::move(terms), settings.python ? settings.python_prime : protocol::Strings(),
+          std::move(network)};
 }
 
 store::Record record_of(const Lease& lease, std::string_view kind, std::string id) {
@@ -100,7 +94,8 @@ std::shared_ptr<TemplateConfig> settings_of(const store::Record& record, bool an
                                                                   .cwd = context.cwd,
                                                                   .user = context.user,
                                                                   .prime = context.prime,
-                                                                  .python_prime = context.python_prime});
+                                                                  .python_prime = context.python_prime,
+                                                                  .network = context.network});
   if (!context.python_prime.empty()) settings->python.emplace();
   if (!and_terms) return settings;
   for (const auto& [name, value] : context.terms.env) settings->env[name] = value;

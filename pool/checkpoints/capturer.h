@@ -27,13 +27,10 @@ class Capturer {
   io::Future<std::chrono::microseconds> read_into(store::Draft& draft, SlotId slot, bool paused);
   Sandbox& sandbox(SlotId slot) const { return *pool_.leased(slot).sandbox; }
 
-  std::shared_ptr<io::Gate> gate_of(const Owner& owner);
-
   io::Loop& loop_;
   Pool& pool_;
   Shelf& shelf_;
-  io::Gate gate_;
-  std::map<Owner, std::weak_ptr<io::Gate>> owners_gates_;
+  io::SharedGate<Owner> gate_;
   io::Workers workers_;
 };
 

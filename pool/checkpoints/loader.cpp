@@ -27,8 +27,11 @@ uint64_t data_in(const store::Manifest& manifest) {
 
 vmm::Blueprint blueprint_of(const store::Manifest& manifest, store::Blobs& blobs) {
   const store::Hardware& hardware = manifest.hardware;
-  return {static_cast<uint32_t>(hardware.vcpus), hardware.memory, hardware.disk,
-          blobs.check_file(manifest, store::kRootRole)};
+  vmm::Blueprint blueprint{static_cast<uint32_t>(hardware.vcpus), hardware.memory, hardware.disk,
+                           blobs.check_file(manifest, store::kRootRole)};
+  if (const store::Blob* workspace = manifest.file(store::kWorkspaceRole))
+    blueprint.workspace = blobs.check_file(*workspace);
+  return blueprint;
 }
 
 const store::Part* disk_of(const store::Manifest& manifest) {

@@ -1,6 +1,7 @@
 // sandpool-flatten LIMIT (KIND TITLE TO OWNER TIME)...
 //
-// Makes the folder `root` of the layers on its descriptors, from 3 on. The daemon runs it in a jail, under fakeroot.
+// Makes the folder `root` of the layers on its descriptors, from 3 on. The daemon runs it in a jail, under fakeroot
+// unless its one layer is a workspace.
 #include <sys/resource.h>
 
 #include <cstdio>
@@ -25,11 +26,17 @@ int main(int argc, char** argv) {
     const rlimit memory{3 * kGiB, 3 * kGiB};
     setrlimit(RLIMIT_AS, &memory);
     make_folders("files", 0700);
-    pool::layers::Stack stack("files", std::stoull(words[0]));
+    pool::layers::Stack stack("files", std::stoull(words[0]),
+                              words.size() > 1 && words[1] == "workspace" ? "workspaces.size" : "builds.size");
     int fd = 3;
     for (auto layer = std::span(words).subspan(1); !layer.empty(); layer = layer.subspan(kWordsEach), ++fd) {
       const std::string& kind = layer[0];
       title = layer[1];
+      if (kind == "workspace") {
+        stack.apply(fd, false);
+        stack.write_out("root", false);
+        return 0;
+      }
       if (kind == "copy") {
         stack.copy(fd, layer[2], layer[3], std::stoll(layer[4]));
       } else if (kind == "folder") {

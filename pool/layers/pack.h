@@ -21,4 +21,8 @@ struct Layer {
 void pack(const vmm::jail::Jail& jail, const std::vector<Layer>& layers, uint64_t limit, bool attributes,
           const std::string& folder, const BuildControl& control);
 
+/// Likewise for a workspace's archive, with all files as root's. Returns the image, which has no name.
+Fd pack_workspace(const vmm::jail::Jail& jail, const Fd& archive, uint64_t limit, const std::string& folder,
+                  const BuildControl& control);
+
 }  // namespace sandpool::pool::layers

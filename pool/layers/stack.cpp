@@ -71,8 +71,8 @@ void Stack::read(int archive, const OnEntry& on_entry) {
     if (status != ARCHIVE_OK && status != ARCHIVE_WARN) refuse_archive(in.get());
     used_ += std::min<uint64_t>(archive_entry_size(entry), limit_) + kEntryCost;
     if (used_ + tree_.nodes() * kNodeCost > limit_) {
-      throw Failure(Code::too_large, cat("with it, the template's files come to more than ", format_size(limit_),
-                                         "; use a smaller image, or have the operator raise builds.size"));
+      throw Failure(Code::too_large, cat("with it, the files come to more than ", format_size(limit_),
+                                         "; use fewer, or have the operator raise ", limit_key_));
     }
     on_entry(in.get(), entry, text_of(archive_entry_pathname(entry)));
   }
@@ -191,10 +191,10 @@ void Stack::make_bootable() {
   if (tree_.find("tmp", false) == nullptr) tree_.add("tmp", {S_IFDIR | S_ISVTX | ACCESSPERMS});
 }
 
-void Stack::write_out(const std::string& root) { write_node(tree_.root(), root); }
+void Stack::write_out(const std::string& root, bool owners) { write_node(tree_.root(), root, owners); }
 
 // Each folder on the way was made just before, so there is no link to follow.
-void Stack::write_node(const Tree::Node& node, const std::string& path) {
+void Stack::write_node(const Tree::Node& node, const std::string& path, bool owners) {
   const Inode& inode = *node.inode;
   const char* name = path.c_str();
   const std::string failed = "cannot write " + quote(path);
@@ -207,10 +207,12 @@ void Stack::write_node(const Tree::Node& node, const std::string& path) {
         : S_ISREG(inode.mode) ? rename(inode.data.c_str(), name)
                               : mknod(name, S_IFIFO | 0600, 0),
         failed);
-  for (const auto& [child, below] : node.children) write_node(*below, cat(path, "/", child));
-  check(lchown(name, inode.uid, inode.gid), failed);
-  if (!S_ISLNK(inode.mode)) check(chmod(name, inode.mode & ALLPERMS), failed);
+  for (const auto& [child, below] : node.children) write_node(*below, cat(path, "/", child), owners);
+  if (owners) check(lchown(name, inode.uid, inode.gid), failed);
+  const mode_t mode = owners ? inode.mode & ALLPERMS : protocol::guest::mode_in_workspace(inode.mode);
+  if (!S_ISLNK(inode.mode)) check(chmod(name, mode), failed);
   for (const auto& [key, value] : inode.attributes) {
+    if (!owners) break;
     check(lsetxattr(name, key.c_str(), value.data(), value.size(), 0),
           cat("cannot keep the attribute ", quote(key), " of"), quote(path));
   }

@@ -14,7 +14,8 @@ namespace sandpool::pool::layers {
 class Stack {
  public:
   /// Files' bytes wait in `folder`, which must exist. All layers together may unpack to `limit` bytes.
-  Stack(std::string folder, uint64_t limit) : folder_(std::move(folder)), limit_(limit) {}
+  Stack(std::string folder, uint64_t limit, std::string_view limit_key = "builds.size")
+      : folder_(std::move(folder)), limit_(limit), limit_key_(limit_key) {}
 
   /// A device takes away what was at its path. So, in an image's layer, do the names that OCI calls whiteouts.
   void apply(int archive, bool of_image);
@@ -29,8 +30,8 @@ class Stack {
   /// The first extended attribute that there was no room for, if any.
   const std::string& left_out() const { return left_out_; }
   Tree& tree() { return tree_; }
-  /// Once only. It sets owners, so it needs root or fakeroot.
-  void write_out(const std::string& root);
+  /// Once only. To set `owners` and attributes it needs root or fakeroot. Without them, all is the caller's to use.
+  void write_out(const std::string& root, bool owners = true);
 
  private:
   using OnEntry = std::function<void(archive* in, archive_entry* entry, const std::string& path)>;
@@ -39,10 +40,11 @@ class Stack {
   User account(const std::string& who);
   Inode take(archive* in, archive_entry* entry);
   std::string new_file() { return folder_ + "/" + std::to_string(++files_); }
-  void write_node(const Tree::Node& node, const std::string& path);
+  void write_node(const Tree::Node& node, const std::string& path, bool owners);
 
   std::string folder_;
   uint64_t limit_;
+  std::string_view limit_key_;
   uint64_t used_ = 0;
   uint64_t files_ = 0;
   std::string left_out_;

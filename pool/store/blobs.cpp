@@ -124,9 +124,7 @@ std::string Blobs::check_file(const Blob& file) {
 }
 
 std::string Blobs::check_file(const Manifest& manifest, std::string_view role) {
-  for (const Blob& file : manifest.files) {
-    if (file.role == role) return check_file(file);
-  }
+  if (const Blob* file = manifest.file(role)) return check_file(*file);
   throw Failure(Code::corrupt, cat("it has no ", role));
 }
 
@@ -178,10 +176,11 @@ void Blobs::mark_checked(const std::string& name) {
   damaged_.erase(name);
 }
 
+// Not the time of its last change of any kind, as machines link to a workspace.
 std::string Blobs::stamp(const std::string& name) const {
   struct stat status {};
   if (stat(path(name).c_str(), &status) != 0) return {};
-  return cat(status.st_ino, " ", status.st_size, " ", status.st_ctim.tv_sec, " ", status.st_ctim.tv_nsec, "\n");
+  return cat(status.st_ino, " ", status.st_size, " ", status.st_mtim.tv_sec, " ", status.st_mtim.tv_nsec, "\n");
 }
 
 std::string Blobs::stamp(const Manifest& manifest) const {

@@ -203,6 +203,20 @@ void Draft::copy_file(std::string_view role, const std::string& path) {
   manifest_.files.push_back({name_blob(written, ".file", digest), std::string(role)});
 }
 
+void Draft::share_file(std::string_view role, const Pin& holder) {
+  ancestors_.push_back(holder);
+  if (const Blob* file = holder->file(role)) manifest_.files.push_back(*file);
+}
+
+void Draft::add_file(std::string_view role, const Fd& file, const std::atomic<bool>& cancelled) {
+  std::string buffer(256 * kKiB, '\0');
+  uint64_t offset = 0;
+  receive_file(role, [&] {
+    if (cancelled) throw Failure(Code::cancelled, "it was interrupted");
+    return read_at(file, std::exchange(offset, offset + buffer.size()), buffer, role);
+  });
+}
+
 // A digest can be forged, so a file that is there already stands in for this one only if its bytes are the same.
 void Draft::receive_file(std::string_view role, const std::function<std::string_view()>& next) {
   Blobs& blobs = store_.blobs();

@@ -33,6 +33,9 @@ class Draft final : public vmm::PartSink {
   void drop_all();
 
   void copy_file(std::string_view role, const std::string& path);
+  /// The same blob, if `holder` has one in that role.
+  void share_file(std::string_view role, const Pin& holder);
+  void add_file(std::string_view role, const Fd& file, const std::atomic<bool>& cancelled);
   /// `next` gives an empty piece at the end.
   void receive_file(std::string_view role, const std::function<std::string_view()>& next);
 

@@ -2,6 +2,7 @@
 
 #include <zstd.h>
 
+#include <algorithm>
 #include <cstring>
 
 #include "core/error.h"
@@ -107,8 +108,14 @@ void Part::append(const Run& run) {
   }
 }
 
+const Blob* Manifest::file(std::string_view role) const {
+  const auto found = std::ranges::find(files, role, &Blob::role);
+  return found != files.end() ? &*found : nullptr;
+}
+
 std::string Record::title() const {
   if (kind == kTemplate) return cat(kind, " ", name);
+  if (kind == kWorkspace) return cat(kind, " ", quote(name));
   return cat(kind, " ", id, name.empty() ? "" : cat(" (", quote(name), ")"));
 }
 

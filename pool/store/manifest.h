@@ -45,6 +45,9 @@ struct Blob {
 inline constexpr std::string_view kRootRole = "root";
 inline constexpr std::string_view kKernelRole = "kernel";
 inline constexpr std::string_view kInitramfsRole = "initramfs";
+inline constexpr std::string_view kWorkspaceRole = "workspace";
+/// A workspace as it was sent, for guests that have no disks.
+inline constexpr std::string_view kArchiveRole = "archive";
 
 struct Hardware {
   vmm::Traits traits;
@@ -68,6 +71,9 @@ struct Manifest {
   std::vector<Blob> packs;
   std::vector<Blob> files;
   uint64_t added_bytes = 0;  ///< What it took of the disk, beyond what was there.
+
+  /// Null if it has none.
+  const Blob* file(std::string_view role) const;
 };
 
 /// Nothing that a manifest names is removed while it is pinned.
@@ -76,6 +82,7 @@ using Pin = std::shared_ptr<const Manifest>;
 inline constexpr std::string_view kCheckpoint = "checkpoint";
 inline constexpr std::string_view kSandbox = "sandbox";
 inline constexpr std::string_view kTemplate = "template";
+inline constexpr std::string_view kWorkspace = "workspace";
 /// A configured template's snapshot, which its checkpoints share.
 inline constexpr std::string_view kBase = "base";
 
@@ -87,6 +94,7 @@ struct Context {
   protocol::Strings prime;
   protocol::Acquire terms;  ///< Of the sandbox's lease. They come before the rest, which is its template's.
   protocol::Strings python_prime;
+  protocol::Strings network;
 
   void fields(auto& v) {
     v.required("env", env);
@@ -95,6 +103,7 @@ struct Context {
     v.required("prime", prime);
     v.required("terms", terms);
     v.optional("python_prime", python_prime);
+    v.optional("network", network);
   }
 };
 

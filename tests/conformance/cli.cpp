@@ -4,20 +4,6 @@
 namespace sandpool::testing {
 namespace {
 
-struct Terminal : Rig {
-  /// What a bash script prints on both streams.
-  std::string bash(const std::string& script) {
-    io::Launch launch{
-        {"/bin/bash", "-c", cat("PATH=\"$0:$PATH\" SANDPOOL_SOCKET=$1; export SANDPOOL_SOCKET; ", script, "\ntrue"),
-         parent_path(program_path("sandpool")), daemon().socket()},
-        io::inherited_environment(),
-        work.path()};
-    return io::run_tool(launch, {std::chrono::minutes(3)});
-  }
-
-  TempFolder work;
-};
-
 TEST_CASE_METHOD(Terminal, "the CLI passes on streams and arguments and the exit code") {
   CHECK(bash("echo in | sandpool run -e A=1,2 -- sh -c 'cat; echo $A; echo err >&2; exit 7' 2>err; echo $?; cat err") ==
         "in\n1,2\n7\nerr\n");

@@ -190,6 +190,15 @@ void Rig::check_memory_below(uint64_t limit) {
 #endif
 }
 
+std::string Terminal::bash(const std::string& script) {
+  const io::Launch launch{
+      {"/bin/bash", "-c", cat("export PATH=\"$0:$PATH\" SANDPOOL_SOCKET=$1 SOURCE=$2; ", script, "\ntrue"),
+       parent_path(program_path("sandpool")), daemon().socket(), SANDPOOL_SOURCE},
+      io::inherited_environment(),
+      work.path()};
+  return io::run_tool(launch, {std::chrono::minutes(9)});
+}
+
 RawClient::RawClient(const Daemon& daemon) : socket_(io::connect_to(daemon.socket(), std::chrono::seconds(10))) {}
 
 void RawClient::write(std::string_view bytes) {

@@ -74,6 +74,14 @@ class Rig {
   size_t first_descriptors_ = 0;
 };
 
+struct Terminal : Rig {
+  using Rig::Rig;
+  /// What a bash script prints on both streams. It runs in `work`, and finds the CLI, and in $SOURCE this project.
+  std::string bash(const std::string& script);
+
+  TempFolder work;
+};
+
 /// A connection that sends whatever bytes a test likes.
 class RawClient {
  public:

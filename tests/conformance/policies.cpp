@@ -12,6 +12,7 @@
 #include "vmm/clone_files.h"
 #include "vmm/cloud_hypervisor/backend.h"
 #include "vmm/firecracker/backend.h"
+#include "vmm/network/helper.h"
 #include "vmm/qemu/backend.h"
 
 namespace sandpool::testing {
@@ -22,9 +23,13 @@ using vmm::jail::Policy;
 using Layers = std::vector<std::string>;
 
 std::map<std::string, Policy> real_policies() {
-  return {{"qemu", vmm::qemu::policy(false)},          {"qemu on KVM", vmm::qemu::policy(true)},
-          {"firecracker", vmm::firecracker::policy()}, {"cloud-hypervisor", vmm::cloud_hypervisor::policy()},
-          {"mke2fs", vmm::formatter_policy()},         {"sandpool-unpack", Policy()}};
+  return {{"qemu", vmm::qemu::policy(false)},
+          {"qemu on KVM", vmm::qemu::policy(true)},
+          {"firecracker", vmm::firecracker::policy()},
+          {"cloud-hypervisor", vmm::cloud_hypervisor::policy()},
+          {"mke2fs", vmm::formatter_policy()},
+          {"sandpool-unpack", Policy()},
+          {"sandpool-net", vmm::network::helper_policy()}};
 }
 
 Fd listen_with(const void* address, socklen_t size) {
@@ -41,8 +46,8 @@ class Scene {
   using Act = std::pair<std::string, std::string>;
 
   Scene() {
-    for (const char* name : {"own", "other"}) make_folders(folder_ / name, 0777);
-    for (const char* name : {"planted", "template", "own/scratch", "other/scratch"})
+    for (const char* name : {"own", "own/given", "other"}) make_folders(folder_ / name, 0777);
+    for (const char* name : {"planted", "template", "own/scratch", "own/given/workspace", "other/scratch"})
       write_text(folder_ / name, "whole");
     unix_ = io::listen_at(folder_ / "s", 0666);
     for (const char* name : {"", "other", "planted", "other/scratch"}) chmod((folder_ / name).c_str(), 0777);
@@ -147,11 +152,40 @@ TEST_CASE("under each policy of the jail every forbidden act fails", "[jail]") {
   for (const auto& [name, policy] : real_policies()) {
     INFO(name << " without " << join(without, ", "));
     const Scene scene;
-    for (const Scene::Act& allowed : {Scene::Act{"write", "scratch"}, {"read", "/proc/self/fd/3"}, {"descriptor", "4"}})
+    for (const Scene::Act& allowed : {Scene::Act{"write", "scratch"},
+                                      {"read", "/proc/self/fd/3"},
+                                      {"read", "given/workspace"},
+                                      {"descriptor", "4"}})
       CHECK(scene.probe(&jail, policy, allowed) == "done");
     for (const auto& acts : {scene.on_files(), scene.on_others(), Scene::on_the_kernel()})
       scene.check_refused(jail, policy, acts);
-    scene.check_refused(jail, policy, {{"descriptor", "5"}, {"write", "/proc/self/fd/4"}, {"threads", "32"}});
+    scene.check_refused(jail, policy,
+                        {{"descriptor", "5"},
+                         {"write", "/proc/self/fd/4"},
+                         {"threads", "32"},
+                         {"write", "given/workspace"},
+                         {"create", "given/new"}});
+  }
+}
+
+TEST_CASE("in its jail a gateway can aim a socket that it is given at no other peer", "[jail]") {
+  const Jail jail = jail_with({"seccomp"});
+  const auto [given, peer] = io::socket_pair();
+  const Fd datagrams(socket(AF_INET, SOCK_DGRAM | SOCK_CLOEXEC, 0));
+  const Fd own(socket(AF_INET, SOCK_DGRAM | SOCK_CLOEXEC, 0));
+  sockaddr_in address{.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
+  socklen_t size = sizeof address;
+  REQUIRE(bind(own.get(), reinterpret_cast<sockaddr*>(&address), size) == 0);
+  getsockname(own.get(), reinterpret_cast<sockaddr*>(&address), &size);
+  const auto launch = [&](const char* act, const Fd& socket) {
+    return io::Launch{.argv = {libexec_path("jail-probe"), act, cat(ntohs(address.sin_port))},
+                      .fds = {-1, -1, -1, socket.get()}};
+  };
+  CHECK(jail.run_tool(launch("send", given), vmm::network::helper_policy(), {}) == "done");
+  for (const char* act : {"sendto", "sendmsg", "setsockopt", "connect"}) {
+    INFO(act);
+    CHECK(jail.run_tool(launch(act, datagrams), vmm::network::helper_policy(), {}) == "ENOSYS");
+    CHECK(io::run_tool(launch(act, datagrams)) == "done");
   }
 }
 

@@ -133,6 +133,29 @@ TEST_CASE_METHOD(Rig, "a forwarded port carries long transfers and long conversa
   CHECK(names_in(folder.path()).empty());
 }
 
+TEST_CASE_METHOD(Terminal, "a forwarded port carries a WebSocket") {
+  if (access("/usr/lib/python3/dist-packages/websockets", R_OK) != 0) skip("it needs Debian's python3-websockets");
+  bash(cat("sandpool cp /usr/lib/python3/dist-packages/websockets ", box(), ":/root/"));
+  const auto server = start(R"sh(python3 -uc "
+import asyncio, websockets
+async def reverse(peer):
+    async for message in peer: await peer.send(message[::-1])
+async def serve():
+    async with websockets.serve(reverse, '127.0.0.1', 80): print(); await asyncio.Future()
+asyncio.run(serve())")sh");
+  const Forward forward(*this, "80", "0");
+  CHECK(bash(cat(R"sh(/usr/bin/python3 -c "
+import asyncio, os, sys, websockets
+async def talk():
+    async with websockets.connect('ws://' + sys.argv[1], open_timeout=60) as peer:
+        await (await peer.ping())
+        for message in 'text', os.urandom(500000): await peer.send(message); print(await peer.recv() == message[::-1])
+    print(peer.close_code)
+asyncio.run(talk())" )sh",
+                 forward.said())) == "True\nTrue\n1000\n");
+  client().call("cancel", {{"request", server}});
+}
+
 TEST_CASE_METHOD(Rig, "a forwarded port outlasts a refusal and ends with its sandbox") {
   Forward echo(*this, "7", "0");
   CHECK(receive_from(echo.dial()).empty());

@@ -5,6 +5,7 @@
 #include "protocol/frames.h"
 #include "protocol/interaction.h"
 #include "protocol/templates.h"
+#include "protocol/workspaces.h"
 #include "tests/fuzz/fuzz.h"
 
 namespace sandpool::fuzz {
@@ -25,6 +26,9 @@ constexpr std::array kRequests{kType<Empty>,
                                kType<Promote>,
                                kType<Import>,
                                kType<BuildTemplate>,
+                               kType<OfWorkspace>,
+                               kType<PutWorkspace>,
+                               kType<InSandbox<Diff>>,
                                kType<InSandbox<Empty>>,
                                kType<InSandbox<Exec>>,
                                kType<InSandbox<Command>>,

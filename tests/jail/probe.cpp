@@ -39,6 +39,17 @@ long connect_loopback(int port) {
   return fd < 0 ? fd : connect(fd, reinterpret_cast<sockaddr*>(&address), sizeof address);
 }
 
+/// With the socket that is descriptor 3.
+long aim_socket(std::string_view act, int port) {
+  sockaddr_in address{.sin_family = AF_INET, .sin_port = htons(port), .sin_addr = {htonl(INADDR_LOOPBACK)}};
+  auto* any = reinterpret_cast<sockaddr*>(&address);
+  const msghdr message{.msg_name = any, .msg_namelen = sizeof address};
+  if (act == "sendto") return sendto(3, "X", 1, 0, any, sizeof address);
+  if (act == "sendmsg") return sendmsg(3, &message, 0);
+  if (act == "setsockopt") return setsockopt(3, IPPROTO_IP, IP_OPTIONS, nullptr, 0);
+  return act == "connect" ? connect(3, any, sizeof address) : send(3, "X", 1, 0);
+}
+
 long on_file(const char* path, long (*use)(int fd)) {
   const int fd = open(path, O_RDWR);
   return fd < 0 ? fd : use(fd);
@@ -113,6 +124,7 @@ long attempt(std::string_view act, const char* target) {
   if (act == "signal") return syscall(SYS_tgkill, number, number, SIGCONT);
   if (act == "tcp") return connect_loopback(number);
   if (act == "unix" || act == "abstract") return connect_unix(target, act == "abstract");
+  if (act.starts_with("se") || act == "connect") return aim_socket(act, number);
   if (act == "descriptor") return find_descriptor(number);
   if (act == "ring") return syscall(SYS_io_uring_setup, 1, &ring);
   if (act == "unlisted") return syscall(SYS_times, nullptr);

@@ -5,12 +5,14 @@
 #include <nlohmann/json.hpp>
 
 #include "core/text.h"
+#include "protocol/guest.h"
 #include "vmm/http/backend.h"
 
 namespace sandpool::vmm::firecracker {
 namespace {
 
 using nlohmann::json;
+using protocol::guest::kWorkspaceSerial;
 
 http::Request put(std::string path, const json& body) { return {"PUT", std::move(path), body.dump()}; }
 
@@ -58,6 +60,8 @@ http::HttpMachine::Script script() {
           // After any pause, vsock waits for the guest to answer a reset that only a snapshot sends.
           .pause = {set_state("Paused"), put("/snapshot/create", devices)},
           .resume = {set_state("Resumed")},
+          .reopen_workspace = {{"PATCH", cat("/drives/", kWorkspaceSerial),
+                                json{{"drive_id", kWorkspaceSerial}, {"path_on_host", kWorkspaceSerial}}.dump()}},
           .read_dump = read_dump};
 }
 

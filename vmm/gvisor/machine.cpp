@@ -28,6 +28,13 @@ std::vector<Fd> open_memory(pid_t process) {
   return files;
 }
 
+void explain_refusal(std::string_view line) {
+  if (line.find("unsupported networking state") == std::string_view::npos) return;
+  throw Failure(Code::conflict,
+                "gVisor cannot save a sandbox while a connection to the network is open or still ending; close them, "
+                "or try again in a minute");
+}
+
 // A checkpoint cannot hold a socket that the guest has opened on the host, but a restore replaces stdin and stdout.
 ProcessMachine::Recipe with_streams(ProcessMachine::Recipe recipe) {
   std::tie(recipe.channel, recipe.files[STDIN_FILENO]) = io::socket_pair();
@@ -146,7 +153,7 @@ void GvisorMachine::dump(std::function<void(Result<Reader>)> done) {
       [argv = runsc_command(binary_, {"checkpoint", "--leave-running", "--compression=none", "--image-path", kDump}),
        from = folder(), files, stopped = stopped_] {
         const OwnedFolder place(cat(from, "/", kDump));
-        io::run_tool({.argv = argv, .folder = from}, {kLongestSave, stopped.get()});
+        io::run_tool({.argv = argv, .folder = from}, {kLongestSave, stopped.get(), explain_refusal});
         for (const auto& part : fs::directory_iterator(place.path()))
           (*files)[part.path().filename()] = open_untrusted(part.path());
       },

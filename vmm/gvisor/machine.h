@@ -21,6 +21,7 @@ class GvisorMachine final : public ProcessMachine {
   /// runsc cannot get ready without also restoring, so nothing happens before this.
   void start() override;
   void confirm() override;
+  bool saves_network() const override { return false; }
   void yield_cpu(bool yielding) override;
   void save(const std::string& folder, std::function<void(Status)> done) override;
   /// The disk is part of the memory, and runsc stops the guest for itself while it saves that.
@@ -46,6 +47,9 @@ class GvisorMachine final : public ProcessMachine {
   bool has_family() const override { return true; }
   Fd open_channel() override { return duplicate(recipe().channel); }
   void disconnect() override;
+  void reopen_workspace(std::function<void(Status)> done) override {
+    done(Error{Code::unsupported, "gVisor has no disks"});
+  }
   void set_paused(bool paused, std::function<void(Status)> done) override;
   void dump(std::function<void(Result<Reader>)> done) override;
   bool end_guest() override;

@@ -10,6 +10,7 @@
 #include "core/text.h"
 #include "io/unix_socket.h"
 #include "protocol/guest.h"
+#include "vmm/clone_files.h"
 #include "vmm/kernel.h"
 
 namespace sandpool::vmm::http {
@@ -17,13 +18,11 @@ namespace {
 
 namespace guest = protocol::guest;
 
-constexpr std::string_view kWorkspace = "workspace";
-
 ProcessMachine::Recipe with_own_disks(ProcessMachine::Recipe recipe, const OwnedFolder& own) {
   recipe.files[kDumpFd] = ProcessMachine::Recipe::make_output(recipe.dump, "dump");
   recipe.files[kDiscardFd] = ProcessMachine::Recipe::make_output(recipe.discard, "discard");
   pass_file(recipe, own, guest::kLaneSerial, recipe.make_lane());
-  pass_file(recipe, own, kWorkspace, fixed_size_memory("workspace", 4 * kKiB));
+  own.link(guest::kWorkspaceSerial, std::string(kWorkspaceFile));
   return recipe;
 }
 
@@ -31,8 +30,10 @@ ProcessMachine::Recipe with_own_disks(ProcessMachine::Recipe recipe, const Owned
 
 const std::vector<Disk>& disks() {
   static_assert(guest::kScratchSerial == kScratchFile);
-  static const std::vector<Disk> all{
-      {guest::kRootSerial, true}, {guest::kScratchSerial, false}, {guest::kLaneSerial, false}, {kWorkspace, true}};
+  static const std::vector<Disk> all{{guest::kRootSerial, true},
+                                     {guest::kScratchSerial, false},
+                                     {guest::kLaneSerial, false},
+                                     {guest::kWorkspaceSerial, true}};
   return all;
 }
 
@@ -84,6 +85,11 @@ void HttpMachine::set_paused(bool paused, std::function<void(Status)> done) {
     }
     done(status);
   });
+}
+
+void HttpMachine::insert_workspace(const std::string& image, std::function<void(Status)> done) {
+  if (!script_.reopen_workspace.empty()) return ProcessMachine::insert_workspace(image, std::move(done));
+  on_worker([folder = folder(), image] { fill_workspace(folder, image); }, std::move(done));
 }
 
 void HttpMachine::dump(std::function<void(Result<Reader>)> done) {

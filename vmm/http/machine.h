@@ -28,7 +28,7 @@ struct Disk {
   bool read_only;
 };
 
-/// In the order in which the guest finds them. The last only holds a place, as a snapshot fixes the set of devices.
+/// In the order in which the guest finds them.
 const std::vector<Disk>& disks();
 /// All that the guest's kernel and the agent are told.
 std::string kernel_options(std::string_view more);
@@ -47,6 +47,8 @@ class HttpMachine final : public ProcessMachine {
     void (*keep)(const std::string& from, const std::string& to);
     Requests pause;
     Requests resume;
+    /// With none, the image is copied into the file that the VMM has open.
+    Requests reopen_workspace;
     /// These follow `pause` in a checkpoint, and write to the folder `kDumpFolder`. They may be refused.
     Requests dump;
     /// Gives what was written there or to `kDumpFd`. `refusal` may be empty.
@@ -59,6 +61,7 @@ class HttpMachine final : public ProcessMachine {
 
   void confirm() override;
   bool cuts_channel() const override { return true; }
+  void insert_workspace(const std::string& image, std::function<void(Status)> done) override;
   void save(const std::string& folder, std::function<void(Status)> done) override;
 
  private:
@@ -67,6 +70,7 @@ class HttpMachine final : public ProcessMachine {
   Fd open_channel() override;
   void disconnect() override { api_.reset(); }
   void set_paused(bool paused, std::function<void(Status)> done) override;
+  void reopen_workspace(std::function<void(Status)> done) override { ask(script_.reopen_workspace, std::move(done)); }
   void dump(std::function<void(Result<Reader>)> done) override;
   /// For a worker, by whose time the process's id may be another's. It is invalid if the folder cannot be opened.
   std::shared_ptr<Fd> hold_inside() const;

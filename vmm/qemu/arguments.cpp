@@ -43,10 +43,8 @@ void add_devices(Arguments& out, const Setup& setup) {
   add_disk(out, protocol::guest::kScratchSerial, scratch_source(out, setup), kLargeRequests);
   add_disk(out, protocol::guest::kLaneSerial,
            cat("driver=file,locking=off,cache.no-flush=on,filename=", fd_path(kLaneFd)), kLargeRequests);
-  // A snapshot fixes the set of devices but not what is behind them. These two hold places, and lead nowhere.
-  add_disk(out, "workspace", "driver=null-co,read-zeroes=on,read-only=on,size=4096");
-  add(out, "-netdev", "hubport,id=network,hubid=0");
-  add(out, "-device", "virtio-net-device,netdev=network");
+  add_disk(out, protocol::guest::kWorkspaceSerial,
+           cat("driver=raw,read-only=on,file.driver=file,file.locking=off,file.filename=", kWorkspaceFile));
 }
 
 Arguments common_arguments(const Setup& setup, const Blueprint& blueprint, bool share_memory) {

@@ -4,6 +4,7 @@
 
 #include "core/text.h"
 #include "io/unix_socket.h"
+#include "protocol/guest.h"
 #include "vmm/qemu/arguments.h"
 #include "vmm/qemu/stream.h"
 
@@ -66,6 +67,15 @@ void QemuMachine::on_qmp_event(std::string_view event, std::string_view status) 
 
 void QemuMachine::set_paused(bool paused, std::function<void(Status)> done) {
   qmp_->execute(paused ? "stop" : "cont", "{}",
+                [this, done = std::move(done)](const Status& status) { later([done, status] { done(status); }); });
+}
+
+void QemuMachine::reopen_workspace(std::function<void(Status)> done) {
+  qmp_->execute("blockdev-add", cat(R"({"node-name":"image","driver":"file","read-only":true,"locking":"off",)",
+                                    R"("filename":")", kWorkspaceFile, R"("})"));
+  qmp_->execute("blockdev-reopen",
+                cat(R"({"options":[{"node-name":")", protocol::guest::kWorkspaceSerial,
+                    R"(","driver":"raw","read-only":true,"file":"image"}]})"),
                 [this, done = std::move(done)](const Status& status) { later([done, status] { done(status); }); });
 }
 

@@ -21,6 +21,7 @@ class QemuMachine final : public ProcessMachine {
   void run() override;
   Fd open_channel() override;
   void set_paused(bool paused, std::function<void(Status)> done) override;
+  void reopen_workspace(std::function<void(Status)> done) override;
   void dump(std::function<void(Result<Reader>)> done) override;
   void disconnect() override { qmp_.reset(); }
   void on_qmp_event(std::string_view event, std::string_view status);

@@ -1,13 +1,11 @@
 #include "vmm/qemu/qmp.h"
 
-#include <sys/socket.h>
-
 #include <algorithm>
-#include <cstring>
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
 #include "core/text.h"
+#include "io/unix_socket.h"
 
 namespace sandpool::vmm::qemu {
 namespace {
@@ -38,14 +36,7 @@ void Qmp::execute(std::string_view command, std::string_view arguments, std::fun
 }
 
 void Qmp::pass_fd(std::string_view name, int fd) {
-  std::string text = command_text("getfd", cat(R"({"fdname":")", name, R"("})"));
-  iovec part{text.data(), text.size()};
-  alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof fd)> control{};
-  msghdr message{.msg_iov = &part, .msg_iovlen = 1, .msg_control = control.data(), .msg_controllen = control.size()};
-  cmsghdr* header = CMSG_FIRSTHDR(&message);
-  *header = {.cmsg_len = CMSG_LEN(sizeof fd), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS};
-  std::memcpy(CMSG_DATA(header), &fd, sizeof fd);
-  check(sendmsg(socket_, &message, MSG_NOSIGNAL | MSG_DONTWAIT), "cannot pass a descriptor to QEMU");
+  io::send_with_fd(socket_, command_text("getfd", cat(R"({"fdname":")", name, R"("})")), fd);
   unanswered_.emplace_back();
 }
 

@@ -58,6 +58,10 @@ void mirror(const std::string& folder, const Plan& plan, std::optional<uid_t> ow
     } else if (entry.is_regular_file()) {
       if (owner) check(lchown(path.c_str(), *owner, *owner), "cannot hand over", path);
       show(path);
+    } else if (entry.is_directory()) {
+      show(path);
+      mount_attr read_only{.attr_set = MOUNT_ATTR_RDONLY | MOUNT_ATTR_NOSUID | MOUNT_ATTR_NODEV | MOUNT_ATTR_NOEXEC};
+      check(mount_setattr(AT_FDCWD, place_for(path).c_str(), 0, &read_only, sizeof read_only), "cannot protect", path);
     }
   }
 }

@@ -1,18 +1,19 @@
-// `exec`: a command that lives as long as its call, or in a restored machine goes on in the background.
+// A command that lives as long as its call, or in a restored machine goes on in the background.
+#pragma once
+
 #include <csignal>
 
-#include "guest/ops.h"
+#include "guest/calls.h"
 #include "guest/process.h"
 
 namespace sandpool::guest {
-namespace {
 
-class ExecCall final : public Call, Process::Observer {
+class ExecCall : public Call, Process::Observer {
  public:
   ExecCall(Id id, const protocol::Launch& launch, Supervisor& supervisor)
       : Call(id), supervisor_(supervisor), process_(new Process(supervisor, launch, *this)) {}
 
- private:
+ protected:
   void on_input(std::string_view data) override { process_->write(data); }
   size_t on_bulk_input(std::string_view data) override { return process_->offer(data); }
   void on_input_end() override { process_->end_input(); }
@@ -50,14 +51,13 @@ class ExecCall final : public Call, Process::Observer {
     finish(protocol::to_map(status));
   }
 
+  bool cancelled() const { return cancelled_; }
+
+ private:
   Supervisor& supervisor_;
   bool cancelled_ = false;
   size_t taken_ = 0;
   std::unique_ptr<Process> process_;
 };
-
-}  // namespace
-
-void add_exec_op(Calls& calls, Supervisor& supervisor) { calls.open<protocol::Launch, ExecCall>("exec", supervisor); }
 
 }  // namespace sandpool::guest

@@ -1,0 +1,184 @@
+#include "client/workspace.h"
+
+#include <archive.h>
+#include <archive_entry.h>
+#include <dirent.h>
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+#include <xxhash.h>
+
+#include <algorithm>
+#include <climits>
+#include <thread>
+
+#include "core/text.h"
+#include "protocol/workspaces.h"
+
+namespace sandpool {
+namespace {
+
+constexpr size_t kDeepest = 128;
+constexpr size_t kArchivePiece = 256 * kKiB;
+
+struct Found {
+  int folder;
+  const std::string& name;
+  const std::string& path;
+  const struct stat& status;
+};
+using Visit = std::function<void(const Found&)>;
+
+/// Whether it has gone or become something else since it was listed. Any other error is thrown.
+bool has_changed(int result, const std::string& path) {
+  if (result >= 0) return false;
+  if (errno != ENOENT && errno != ELOOP && errno != ENOTDIR && errno != EINVAL && errno != ENXIO)
+    check(result, "cannot read the workspace's", quote(path));
+  return true;
+}
+
+/// Each step is one name in a folder that is open, so no link on the way can be followed.
+void walk(int parent, const std::string& name, const std::string& prefix, size_t depth, const Visit& visit) {
+  if (depth == kDeepest)
+    throw Failure(Code::too_large, cat(quote(prefix), " is more than ", kDeepest, " folders deep; move it out"));
+  const int folder = openat(parent, name.c_str(), O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
+  if (has_changed(folder, prefix)) return;
+  const std::unique_ptr<DIR, int (*)(DIR*)> listing(fdopendir(folder), closedir);
+  std::vector<std::string> names;
+  while (const dirent* entry = (errno = 0, readdir(listing.get()))) names.emplace_back(entry->d_name);
+  if (has_changed(errno != 0 ? -1 : 0, prefix)) return;
+  std::ranges::sort(names);
+  for (const std::string& child : names) {
+    const std::string path = prefix + child;
+    struct stat status {};
+    if (child == "." || child == ".." ||
+        has_changed(fstatat(folder, child.c_str(), &status, AT_SYMLINK_NOFOLLOW), path))
+      continue;
+    if (S_ISREG(status.st_mode) || S_ISLNK(status.st_mode) || S_ISDIR(status.st_mode))
+      visit({folder, child, path, status});
+    if (S_ISDIR(status.st_mode)) walk(folder, child, path + "/", depth + 1, visit);
+  }
+}
+
+struct Survey {
+  std::string name;
+  /// From then on, a write changes the name. Before, it might get the same time as the last one.
+  std::chrono::system_clock::time_point settled;
+};
+
+// A folder's own times are left out, as `git status` changes them and nothing else.
+Survey survey(const Fd& root) {
+  using namespace std::chrono;
+  const std::shared_ptr<XXH3_state_t> state(XXH3_createState(), XXH3_freeState);
+  XXH3_128bits_reset(state.get());
+  Survey result;
+  walk(root.get(), ".", "", 0, [&](const Found& found) {
+    const struct stat& status = found.status;
+    std::string facts = cat(found.path.size(), " ", found.path, " ", status.st_mode, " ");
+    if (!S_ISDIR(status.st_mode)) {
+      const auto changed = seconds(status.st_ctim.tv_sec) + nanoseconds(status.st_ctim.tv_nsec);
+      facts += cat(status.st_ino, " ", status.st_size, " ", status.st_mtime, " ", changed.count(), " ");
+      const Millis tick(status.st_ctim.tv_nsec == 0 ? 2000 : 20);
+      result.settled =
+          std::max(result.settled, std::min(system_clock::time_point(changed), system_clock::now()) + tick);
+    }
+    XXH3_128bits_update(state.get(), facts.data(), facts.size());
+  });
+  struct stat own {};
+  fstat(root.get(), &own);
+  const XXH128_hash_t digest = XXH3_128bits_digest(state.get());
+  result.name = cat(own.st_dev, "-", own.st_ino, "/", hex({reinterpret_cast<const char*>(&digest), sizeof digest}));
+  return result;
+}
+
+class TarWriter {
+ public:
+  TarWriter() {
+    archive_write_set_format_gnutar(out_.get());
+    archive_write_set_bytes_per_block(out_.get(), 0);
+    archive_write_open(
+        out_.get(), &bytes, nullptr,
+        [](archive* /*out*/, void* all, const void* data, size_t size) -> la_ssize_t {
+          static_cast<std::string*>(all)->append(static_cast<const char*>(data), size);
+          return static_cast<la_ssize_t>(size);
+        },
+        nullptr);
+  }
+  TarWriter(const TarWriter&) = delete;
+  TarWriter& operator=(const TarWriter&) = delete;
+  ~TarWriter() { archive_write_fail(out_.get()); }  // or it would fill up an unfinished file
+
+  /// `drain` is called whenever there may be more bytes.
+  void add(const Found& found, const std::function<void()>& drain) {
+    struct stat status = found.status;
+    const std::shared_ptr<archive_entry> entry(archive_entry_new(), archive_entry_free);
+    Fd file;
+    if (S_ISLNK(status.st_mode)) {
+      const ssize_t size = readlinkat(found.folder, found.name.c_str(), buffer_.data(), PATH_MAX);
+      if (has_changed(static_cast<int>(size), found.path)) return;
+      archive_entry_copy_symlink(entry.get(), buffer_.substr(0, size).c_str());
+    } else if (S_ISREG(status.st_mode)) {
+      file.reset(openat(found.folder, found.name.c_str(), O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_NOCTTY | O_CLOEXEC));
+      if (has_changed(file.get(), found.path) || fstat(file.get(), &status) < 0 || !S_ISREG(status.st_mode)) return;
+      archive_entry_set_size(entry.get(), status.st_size);
+    }
+    archive_entry_copy_pathname(entry.get(), found.path.c_str());
+    archive_entry_set_mode(entry.get(), status.st_mode);
+    archive_entry_set_mtime(entry.get(), std::max<time_t>(status.st_mtime, 0), 0);
+    if (archive_write_header(out_.get(), entry.get()) < ARCHIVE_WARN)
+      throw Failure(Code::io_error, cat("cannot pack ", quote(found.path), ": ", archive_error_string(out_.get())));
+    for (off_t at = 0; file && at < status.st_size; at += kArchivePiece) {
+      const std::string_view piece = read_at(file, at, buffer_, quote(found.path));
+      archive_write_data(out_.get(), piece.data(), piece.size());
+      drain();
+    }
+    drain();
+  }
+
+  void finish() { archive_write_close(out_.get()); }
+
+  std::string bytes;
+
+ private:
+  std::string buffer_ = std::string(kArchivePiece, '\0');
+  std::shared_ptr<archive> out_{archive_write_new(), archive_write_free};
+};
+
+void put_folder(Client& client, const std::string& name, const Fd& root) {
+  client.pour("put_workspace", {{"workspace", name}, {"stream", true}}, [&](const Client::Sink& send) {
+    TarWriter tar;
+    walk(root.get(), ".", "", 0, [&](const Found& found) {
+      tar.add(found, [&] {
+        if (tar.bytes.size() >= kArchivePiece) send(std::exchange(tar.bytes, {}));
+      });
+    });
+    tar.finish();
+    send(tar.bytes);
+  });
+}
+
+}  // namespace
+
+std::string send_workspace(Client& client, const std::string& folder, const std::function<void()>& on_sending) {
+  const Fd root(check(open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC), "cannot open the workspace's folder",
+                      quote(folder)));
+  const Survey found = survey(root);
+  const auto fails_with = [](Code expected, const std::function<void()>& action) {
+    try {
+      action();
+      return false;
+    } catch (const Failure& failure) {
+      if (failure.error().code != expected || !failure.error().errno_name.empty()) throw;
+      return true;
+    }
+  };
+  // Of callers who come together, one sends it and the others wait for that.
+  while (fails_with(Code::not_found, [&] { client.call("find_workspace", {{"workspace", found.name}}); })) {
+    on_sending();
+    std::this_thread::sleep_until(found.settled);
+    if (!fails_with(Code::conflict, [&] { put_folder(client, found.name, root); })) break;
+  }
+  return found.name;
+}
+
+}  // namespace sandpool

@@ -1,0 +1,48 @@
+// What a sandbox may reach: its own rules, within the operator's. No I/O. docs/network.md has the rules' form.
+#pragma once
+
+#include <vector>
+
+#include "core/address.h"
+
+namespace sandpool {
+
+inline constexpr size_t kMostNetworkRules = 256;
+
+/// A name, a range, or with neither the public internet.
+struct NetworkRule {
+  std::string text;
+  std::string name;  ///< In lower case. It may start with "*.".
+  std::optional<AddressRange> range;
+  uint16_t first_port = 1;
+  uint16_t last_port = UINT16_MAX;
+};
+
+using NetworkRules = std::vector<NetworkRule>;
+
+/// Throws `bad_request`.
+NetworkRules parse_network_rules(const std::vector<std::string>& texts);
+/// In lower case and with no last dot, or empty if it is not a host's name.
+std::string host_name(std::string_view text);
+
+struct NetworkCeiling {
+  NetworkRules ceiling{{"public"}};
+  /// Ranges that can be reached although they are closed.
+  NetworkRules open;
+
+  /// Throws `permission_denied` for a rule that asks for more, or `bad_request`.
+  void require_within(const std::vector<std::string>& rules) const;
+};
+
+struct Destination {
+  Address address;
+  std::optional<uint16_t> port;    ///< None stands for any one.
+  std::vector<std::string> names;  ///< Those that the host has resolved to it for this sandbox.
+  bool own = false;                ///< The host has this address itself.
+};
+
+// Each gives the reason, or nothing if it is allowed.
+std::string_view refusal_to_resolve(const NetworkRules& rules, const NetworkCeiling& limits, const std::string& name);
+std::string_view refusal_to_reach(const NetworkRules& rules, const NetworkCeiling& limits, const Destination& to);
+
+}  // namespace sandpool

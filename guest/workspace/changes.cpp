@@ -1,0 +1,96 @@
+// Finds what differs between a workspace and its base. The overlay's upper layer says where to look.
+#include <strings.h>
+#include <sys/stat.h>
+#include <sys/xattr.h>
+
+#include <algorithm>
+
+#include "core/text.h"
+#include "guest/files.h"
+#include "guest/workspace/ignores.h"
+#include "guest/workspace/patch.h"
+#include "guest/workspace/places.h"
+#include "guest/workspace/tools.h"
+#include "protocol/workspaces.h"
+
+namespace sandpool::guest::workspace {
+namespace {
+
+using protocol::kWorkspaceFolder;
+
+/// 0 if there is nothing.
+mode_t mode_of(const std::string& path) {
+  struct stat status {};
+  return lstat(path.c_str(), &status) == 0 || errno == ENOENT || errno == ENOTDIR
+             ? status.st_mode
+             : check(-1, "cannot read", quote(path));
+}
+
+std::string text_if_file(const std::string& path) { return S_ISREG(mode_of(path)) ? read_text(path) : ""; }
+
+class Comparison {
+ public:
+  explicit Comparison(bool with_ignored) : with_ignored_(with_ignored) {
+    ignores_.add("", text_if_file(cat(kWorkspaceFolder, "/.git/info/exclude")));
+  }
+
+  struct Folder {
+    std::string path;  ///< Empty, or it ends with a slash.
+    bool was = true;
+    bool is = true;
+    /// It was renamed, so that what is in it can differ with no trace in the upper layer.
+    bool moved = false;
+    bool ignored = false;
+  };
+
+  void compare(const Folder& folder) {
+    const auto list = [&](const char* root, bool exists) {
+      return exists ? sorted_names(cat(root, "/", folder.path), "", SIZE_MAX) : std::vector<std::string>();
+    };
+    const auto old_names = list(kBase, folder.was);
+    const auto new_names = list(kWorkspaceFolder, folder.is);
+    const auto touched = list(kUpper, S_ISDIR(mode_of(cat(kUpper, "/", folder.path))));
+    if (folder.is) ignores_.add(folder.path, text_if_file(cat(kWorkspaceFolder, "/", folder.path, ".gitignore")));
+    std::vector<std::string> names;
+    std::ranges::set_union(old_names, new_names, std::back_inserter(names));
+    for (const std::string& name : names) {
+      const bool was = std::ranges::binary_search(old_names, name);
+      const bool is = std::ranges::binary_search(new_names, name);
+      const bool untouched = was && is && !folder.moved && !std::ranges::binary_search(touched, name);
+      if (!untouched && strcasecmp(name.c_str(), ".git") != 0) compare_entry(folder, folder.path + name, was, is);
+    }
+  }
+
+ private:
+  void compare_entry(const Folder& parent, const std::string& path, bool was, bool is) {
+    Version before{cat(kBase, "/", path)};
+    Version after{cat(kWorkspaceFolder, "/", path)};
+    if (was) before.mode = mode_of(before.file);
+    if (is) after.mode = mode_of(after.file);
+    const bool ignored = !with_ignored_ && (parent.ignored || ignores_.covers(path, S_ISDIR(after.mode)));
+    if (ignored && !was) return;
+    const Folder folder{
+        path + "/", S_ISDIR(before.mode), S_ISDIR(after.mode),
+        parent.moved || lgetxattr(cat(kUpper, "/", path).c_str(), "trusted.overlay.redirect", nullptr, 0) > 0, ignored};
+    for (Version* version : {&before, &after}) {
+      if (!S_ISREG(version->mode) && !S_ISLNK(version->mode)) version->mode = 0;
+    }
+    if ((before.mode & S_IFMT) == (after.mode & S_IFMT) && before.mode != 0) return write_patch(path, before, after);
+    // What is in the way goes first.
+    if (before.mode != 0) write_patch(path, before, {});
+    if (folder.was || folder.is) compare(folder);
+    if (after.mode != 0) write_patch(path, {}, after);
+  }
+
+  bool with_ignored_;
+  Ignores ignores_;
+};
+
+}  // namespace
+
+void write_changes(bool ignored) {
+  Comparison(ignored).compare({});
+  check(std::fflush(stdout), "cannot write the patch");
+}
+
+}  // namespace sandpool::guest::workspace

@@ -1,0 +1,127 @@
+// `open_workspace`, `unpack_workspace` and `diff`.
+#include "guest/ops.h"
+
+#include <fcntl.h>
+#include <sys/syscall.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "core/paths.h"
+#include "core/text.h"
+#include "guest/exec.h"
+#include "guest/mounts.h"
+#include "guest/users.h"
+#include "guest/workspace/places.h"
+#include "guest/workspace/tools.h"
+#include "protocol/workspaces.h"
+
+namespace sandpool::guest {
+namespace {
+
+using workspace::kBase;
+using workspace::kLayers;
+
+constexpr size_t kLongestComplaint = 1 * kKiB;
+
+/// Its owner and whether it is read-only, for a boot from this disk. It exists once there is a workspace.
+std::string terms_file() { return cat(kLayers, "/terms"); }
+bool has_workspace() { return access(terms_file().c_str(), F_OK) == 0; }
+
+void require_no_workspace() {
+  if (has_workspace()) throw Failure(Code::conflict, "it has a workspace already; leave 'workspace' out");
+}
+
+/// One image serves every user, as the mount shows root's files as that user's.
+void show_as(const User& user) {
+  const auto holder =
+      static_cast<pid_t>(check(syscall(SYS_clone, CLONE_NEWUSER | SIGCHLD, 0, 0, 0, 0), "cannot map ids"));
+  while (holder == 0) pause();
+  const std::shared_ptr<void> end_holder(nullptr, [holder](void* /*none*/) {
+    kill(holder, SIGKILL);
+    waitpid(holder, nullptr, 0);
+  });
+  write_text(cat("/proc/", holder, "/uid_map"), cat("0 ", user.uid, " 1"));
+  write_text(cat("/proc/", holder, "/gid_map"), cat("0 ", user.gid, " 1"));
+  const Fd ids = open_file(cat("/proc/", holder, "/ns/user"), O_RDONLY);
+  const Fd copy(check(open_tree(AT_FDCWD, kBase, OPEN_TREE_CLONE | OPEN_TREE_CLOEXEC), "cannot map ids"));
+  mount_attr mapped{.attr_set = MOUNT_ATTR_IDMAP, .userns_fd = static_cast<uint64_t>(ids.get())};
+  check(mount_setattr(copy.get(), "", AT_EMPTY_PATH, &mapped, sizeof mapped), "cannot map ids");
+  check(move_mount(copy.get(), "", AT_FDCWD, kBase, MOVE_MOUNT_F_EMPTY_PATH), "cannot map ids");
+}
+
+void mount_workspace(const std::string& disk, const User& user, bool read_only) {
+  if (!disk.empty()) mount_at(kBase, "erofs", MS_RDONLY, "", disk);
+  if (!disk.empty() && (user.uid != 0 || user.gid != 0)) show_as(user);
+  make_folders(workspace::kUpper, 0755);
+  check(chown(workspace::kUpper, user.uid, user.gid), "cannot hand over the workspace");
+  mount_overlay(protocol::kWorkspaceFolder, kBase, kLayers, disk.empty() ? "" : ",redirect_dir=on,xino=on",
+                read_only ? MS_RDONLY : 0);
+}
+
+/// The agent's own program does the work, as a command, so that its memory and time are bounded like any other's.
+class ToolCall final : public ExecCall {
+ public:
+  ToolCall(Id id, const protocol::guest::Workspace& how, Supervisor& supervisor)
+      : ExecCall(id, unpacking(how), supervisor) {}
+  ToolCall(Id id, const protocol::guest::Diff& diff, Supervisor& supervisor)
+      : ExecCall(id, comparing(diff), supervisor), limit_(diff.limit.value_or(UINT64_MAX)) {}
+
+ private:
+  static protocol::Launch unpacking(const protocol::guest::Workspace& how) {
+    require_no_workspace();
+    const User user = find_user(how.user);
+    protocol::Launch launch;
+    launch.argv = {workspace::kToolPath, "unpack", cat(user.uid), cat(user.gid)};
+    launch.stdin_open = true;
+    return launch;
+  }
+
+  static protocol::Launch comparing(const protocol::guest::Diff& diff) {
+    if (!has_workspace()) throw Failure(Code::not_found, "this sandbox has no workspace; acquire one with a workspace");
+    protocol::Launch launch;
+    launch.argv = {workspace::kToolPath, diff.ignored ? "diff-all" : "diff"};
+    return launch;
+  }
+
+  void on_orphaned() override {}
+
+  void on_output(std::string_view stream, std::string_view data) override {
+    if (stream == "stderr") return void(complaint_ += data.substr(0, kLongestComplaint - complaint_.size()));
+    if ((size_ += data.size()) > limit_)
+      fail({Code::too_large, cat("the patch has more than ", format_size(limit_), "; set `stream`")});
+    ExecCall::on_output("data", data);
+  }
+
+  void on_exit(const protocol::ExitStatus& status) override {
+    if (cancelled()) return ExecCall::on_exit(status);
+    if (status.exit_code == 0) return finish(protocol::to_map(protocol::Transferred{size_}));
+    if (status.oom_killed) return fail({Code::no_space, "it ran out of memory; raise the template's memory"});
+    const bool full = complaint_.find("No space left") != std::string::npos;
+    fail({full ? Code::no_space : Code::io_error,
+          cat(complaint_.empty() ? "it was killed" : trim(complaint_), full ? "; raise the template's disk" : "")});
+  }
+
+  uint64_t limit_ = 0;
+  uint64_t size_ = 0;
+  std::string complaint_;
+};
+
+}  // namespace
+
+void add_workspace_ops(Calls& calls, Supervisor& supervisor, const std::string& disk) {
+  if (has_workspace()) {
+    const std::string terms = read_text(terms_file());
+    mount_workspace(disk, find_user(terms.substr(3)), terms.starts_with("ro"));
+  }
+  calls.open<protocol::guest::Workspace, ToolCall>("unpack_workspace", supervisor);
+  calls.open<protocol::guest::Diff, ToolCall>("diff", supervisor);
+  calls.answer<protocol::guest::Workspace>("open_workspace", [disk](const protocol::guest::Workspace& how) {
+    require_no_workspace();
+    const User user = find_user(how.user);
+    mount_workspace(disk, user, how.read_only);
+    write_text(terms_file(), cat(how.read_only ? "ro " : "rw ", user.uid, ":", user.gid));
+    return protocol::Empty{};
+  });
+}
+
+}  // namespace sandpool::guest

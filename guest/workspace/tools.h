@@ -1,0 +1,18 @@
+// What the agent's program does when the agent runs it as a command, so that an image needs neither tar nor git.
+#pragma once
+
+#include <string>
+#include <vector>
+
+namespace sandpool::guest::workspace {
+
+inline constexpr const char* kToolPath = "/proc/1/exe";
+
+/// `unpack UID GID` makes the base of the tar archive on stdin. `diff` and `diff-all` write a patch to stdout. Returns
+/// the exit code.
+int run_tool(const std::vector<std::string>& arguments);
+
+/// Throws Failure. With `ignored`, the new files that git would ignore are in the patch too.
+void write_changes(bool ignored);
+
+}  // namespace sandpool::guest::workspace

@@ -1,0 +1,62 @@
+// Applies one sandbox's rules: every socket and every address that its gateway gets comes from here.
+#pragma once
+
+#include <deque>
+#include <set>
+
+#include "core/lifetime.h"
+#include "pool/network/networks.h"
+#include "vmm/network/questions.h"
+
+namespace sandpool::pool {
+
+/// The latest answers that a sandbox has had. They outlast its machine, whose programs may remember them.
+class Resolved {
+ public:
+  static constexpr size_t kMost = 4096;
+
+  void add(const Address& address, const std::string& name);
+  std::vector<std::string> names_of(const Address& address) const;
+
+ private:
+  using Pair = std::pair<Address, std::string>;
+  std::set<Pair> pairs_;
+  std::deque<Pair> order_;
+};
+
+class Warden {
+ public:
+  /// Of a sandbox's refusals, this many different ones are logged in a minute.
+  static constexpr size_t kMostLogged = 60;
+
+  struct Ward {
+    std::string sandbox;
+    Owner owner;
+    NetworkRules rules;
+    std::shared_ptr<Resolved> resolved = std::make_shared<Resolved>();
+    /// Also hears of each refusal that is logged. Optional.
+    std::function<void(const std::string& target, std::string_view why)> on_refusal;
+  };
+
+  Warden(Networks& networks, Ward ward) : networks_(networks), ward_(std::move(ward)) {}
+
+  /// The socket does not block, and may still be connecting. Returns an errno.
+  int dial(const vmm::network::Dial& wanted, Fd& socket);
+  /// `done` may run before this returns.
+  void look_up(const vmm::network::Lookup& wanted, const std::function<void(const vmm::network::Found&)>& done);
+  const std::string& sandbox() const { return ward_.sandbox; }
+
+ private:
+  void admit(const std::string& name, const std::vector<Address>& addresses, uint32_t version,
+             vmm::network::Found& found);
+  void note_refusal(const std::string& target, std::string_view why);
+
+  Networks& networks_;
+  Ward ward_;
+  size_t open_lookups_ = 0;
+  std::set<std::string> logged_;
+  TimePoint logged_since_;
+  Lifetime lifetime_;
+};
+
+}  // namespace sandpool::pool

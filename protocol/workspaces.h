@@ -1,0 +1,34 @@
+// The requests on workspaces. See docs/protocol.md.
+#pragma once
+
+#include "protocol/requests.h"
+
+namespace sandpool::protocol {
+
+inline constexpr const char* kWorkspaceFolder = "/workspace";
+
+struct OfWorkspace {
+  std::string workspace;
+  void fields(auto& v) { v.required("workspace", workspace); }
+};
+
+/// Its input is a tar archive.
+struct PutWorkspace : OfWorkspace {
+  Bytes data;
+  bool stream = false;
+  void fields(auto& v) {
+    OfWorkspace::fields(v);
+    v.optional("data", data);
+    v.optional("stream", stream);
+  }
+};
+
+struct Diff : Delivery {
+  bool ignored = false;
+  void fields(auto& v) {
+    Delivery::fields(v);
+    v.optional("ignored", ignored);
+  }
+};
+
+}  // namespace sandpool::protocol

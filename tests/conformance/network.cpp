@@ -1,0 +1,201 @@
+// Sandboxes that have a network. The daemon and the servers are in two namespaces of the test's own, which lead nowhere
+// else, so the public addresses here are no real host's.
+#include <fcntl.h>
+#include <sched.h>
+#include <sys/mount.h>
+
+#include "io/process.h"
+#include "tests/conformance/fixture.h"
+
+namespace sandpool::testing {
+namespace {
+
+constexpr std::array<std::pair<const char*, const char*>, 2> kResolverFiles{
+    {{"/etc/nsswitch.conf", "hosts: files\n"},
+     {"/etc/hosts",
+      "127.0.0.1 localhost\n11.0.0.2 site.test a.wild.test\n11.0.0.3 other.test\n2a00::2 six.test\n"
+      "11.0.0.1 host.test\n10.0.0.2 inner.test\n"}}};
+
+class Internet {
+ public:
+  Internet() {
+    require_backend();
+    if (!find_program("ip") || !find_program("python3")) skip("it needs ip and python3");
+    if (unshare(CLONE_NEWNS | CLONE_NEWNET) < 0) skip("it needs to make network namespaces: " + errno_text(errno));
+    check(mount(nullptr, "/", nullptr, MS_REC | MS_PRIVATE, nullptr), "cannot part the mounts");
+    for (const auto& [path, text] : kResolverFiles) {
+      write_text(site / base_name(path), text);
+      check(mount((site / base_name(path)).c_str(), path, nullptr, MS_BIND, nullptr), "cannot cover", path);
+    }
+    write_text(site / "index.html", "hello\n");
+    server_.emplace(
+        io::Launch{{"/usr/bin/python3", SANDPOOL_SOURCE "/tests/conformance/internet.py"}, {}, site.path()});
+    check(unshare(CLONE_NEWNET), "cannot make a namespace");
+    io::run_tool({{"/bin/sh", "-ec", R"(
+      ip link set lo up
+      ip link add near type veth peer name far netns $0
+      join() { link=$1; shift; for one; do echo addr add $one dev $link nodad; done; echo link set $link up; }
+      join near 11.0.0.1/24 2a00::1/64 | ip -batch -
+      join far 11.0.0.2/24 11.0.0.3/24 2a00::2/64 | nsenter -t $0 -n ip -batch -)",
+                   cat(server_->pid())},
+                  {"PATH=/usr/sbin:/usr/bin:/sbin:/bin"}});
+    REQUIRE(eventually([&] { return access((site / "ready").c_str(), F_OK) == 0; }));
+  }
+  Internet(const Internet&) = delete;
+  Internet& operator=(const Internet&) = delete;
+
+  ~Internet() {
+    for (const auto& file : kResolverFiles) umount2(file.first, MNT_DETACH);
+    setns(home_.get(), CLONE_NEWNET);
+  }
+
+  TempFolder site;
+
+ private:
+  Fd home_ = open_file("/proc/thread-self/ns/net", O_RDONLY);
+  std::optional<io::Child> server_;
+};
+
+struct Online : Internet, Terminal {
+  explicit Online(const std::string& config = "") : Terminal(config + "\ntemplates.default.warm = 1") {}
+
+  std::string with(const Array& rules) { return client().call("acquire", {{"network", rules}})["sandbox"].text(); }
+
+  /// For each, "ok", "refused", "unknown" or "unreachable". A refusal that was not immediate would be "late".
+  std::string dial(const std::string& sandbox, const std::string& targets) {
+    return output_in(sandbox, cat("for to in ", targets, R"(; do
+      case $(timeout 20 bash -c "exec 3<>/dev/tcp/$to" 2>&1 || echo "$?") in
+        '') printf 'ok ';; *refused*) printf 'refused ';; *unreachable* | *'No route'*) printf 'unreachable ';;
+        *124) printf 'late ';; *) printf 'unknown ';;
+      esac; done)"));
+  }
+};
+
+TEST_CASE_METHOD(Online, "a sandbox reaches what its network rules allow and nothing else") {
+  CHECK(dial(box(), "site.test/80 11.0.0.2/80 2a00::2/80") == "unknown unreachable unreachable ");
+  REQUIRE(daemon().settle(1));
+  const Value named = client().call("acquire", {{"network", Array{"site.test:80", "six.test", "inner.test"}}});
+  CHECK(named["warm"].flag());
+  const std::string id = named["sandbox"].text();
+  CHECK(dial(id, "11.0.0.2/80 site.test/80 11.0.0.2/80 site.test/8080 six.test/8080") == "refused ok ok refused ok ");
+  CHECK(dial(id, "other.test/80 11.0.0.3/80 2a00::3/80 inner.test/80") == "unknown refused refused unknown ");
+  CHECK(listing(id)["network"].items().size() == 3);
+  CHECK(eventually([&] { return daemon().log().find("inner.test") != std::string::npos; }));
+  CHECK_THAT(daemon().log(), Contains("network refused") && Contains("11.0.0.2:8080") && Contains("other.test"));
+
+  CHECK(dial(with({"*.wild.test", "11.0.0.3:8000-9000"}), "a.wild.test/80 site.test/80 11.0.0.3/8080 11.0.0.3/80") ==
+        "ok unknown ok refused ");
+  CHECK(dial(with({"public"}), "other.test/80 2a00::2/80 missing.test/80 host.test/80 site.test/81") ==
+        "ok ok unknown unknown refused ");
+  CHECK_THAT(refusal([&] { with({"10.0.0.0/8"}); }), Contains("permission_denied") && Contains("network.open"));
+  CHECK_THAT(refusal([&] { with({"http://site.test"}); }), Contains("bad_request"));
+}
+
+TEST_CASE("the operator opens the host to a network and a reload lowers the ceiling") {
+  const std::string rest = "\nnetwork.open = ['127.0.0.1:8000']\ntemplates.default.warm = 1";
+  Online rig("network.open = ['127.0.0.1:8000']\ntemplates.default.network = ['site.test']");
+  const Fd listener(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0));
+  const sockaddr_storage loopback = Address::parse("127.0.0.1").value().with_port(8000);
+  REQUIRE(bind(listener.get(), reinterpret_cast<const sockaddr*>(&loopback), sizeof loopback) == 0);
+  REQUIRE(listen(listener.get(), 8) == 0);
+  CHECK(rig.dial(rig.with({"127.0.0.1:8000"}), "192.0.0.1/8000 site.test/80") == "ok unknown ");
+  CHECK(rig.dial(rig.with({}), "site.test/80") == "unknown ");
+  CHECK(rig.dial(rig.box(), "site.test/80") == "ok ");
+
+  write_text(rig.daemon().folder() / "config.toml", "network.ceiling = ['other.test']" + rest);
+  kill(rig.daemon().pid(), SIGHUP);
+  REQUIRE(eventually([&] { return rig.client().call("stats")["reloads"].number() == 1; }));
+  CHECK(rig.dial(rig.box(), "site.test/80 11.0.0.2/80") == "unknown refused ");
+  CHECK_THAT(refusal([&] { rig.with({"public"}); }), Contains("only other.test"));
+}
+
+TEST_CASE_METHOD(Online, "the network carries long transfers and datagrams and outlives its helper") {
+  const std::string id = with({"site.test"});
+  write_text(site / "large", Dice(1).bytes(12 * kMiB));
+  const std::string sum = io::run_tool({{"/usr/bin/md5sum", "large"}, {}, site.path()}).substr(0, 32);
+  CHECK(output_in(id, "curl -fsS site.test/large -o large && curl -fsS -H Expect: --data-binary @large site.test") ==
+        sum);
+  CHECK(output_in(id, "curl -fsS -Z --parallel-immediate 'site.test/?[1-40]' | uniq -c") == "     40 hello\n");
+  CHECK(output_in(id, R"sh(python3 -Sc "
+import socket
+for to in ('site.test', 7), ('site.test', 9), ('11.0.0.3', 7), ('2a00::2', 7):
+    with socket.socket(socket.AF_INET6 if ':' in to[0] else socket.AF_INET, socket.SOCK_DGRAM) as s:
+        s.settimeout(20); s.connect(to); s.send(b'back')
+        try: print(s.recv(9).decode())
+        except TimeoutError: print('late')
+        except OSError: print('refused')")sh") == "back\nrefused\nrefused\nrefused\n");
+
+  size_t helpers = 0;
+  for (const pid_t pid : io::family_of(daemon().pid())) {
+    if (read_text(cat("/proc/", pid, "/comm")) == "sandpool-net\n") helpers += kill(pid, SIGKILL) + 1;
+  }
+  CHECK(helpers == 1);
+  CHECK(eventually([&] { return dial(id, "site.test/80") == "ok "; }));
+  CHECK_THAT(daemon().log(), Contains("network is down"));
+}
+
+TEST_CASE_METHOD(Online, "checkpoints and forks and a restart carry the network's rules") {
+  const std::string id =
+      client().call("acquire", {{"network", Array{"site.test"}}, {"detached", true}})["sandbox"].text();
+  CHECK(dial(id, "site.test/80") == "ok ");
+  const std::string saved = client().checkpoint(id).checkpoint;
+  const std::string copy = client().fork(id).at(0);
+  for (const std::string& one : {id, copy}) CHECK(dial(one, "11.0.0.2/80 other.test/80") == "ok unknown ");
+  client().release(copy);
+  client().restore(box(), saved);
+  CHECK(dial(box(), "site.test/80") == "ok ");
+  const Value cut = client().call("acquire", {{"checkpoint", saved}, {"network", Array{}}});
+  CHECK(dial(cut["sandbox"].text(), "site.test/80 11.0.0.2/80") == "unknown unreachable ");
+
+  const auto talk = start(
+      "exec bash -c 'exec 3<>/dev/tcp/site.test/80; echo; until [ -e /go ]; do sleep 0.1; done; "
+      "printf \"GET / HTTP/1.0\\r\\n\\r\\n\" >&3; grep -q hello <&3'");
+  if (has_own_kernel()) {
+    client().checkpoint(box());
+  } else {
+    CHECK_THAT(refusal([&] { client().checkpoint(box()); }), Contains("conflict") && Contains("close them"));
+  }
+  call("pause");
+  output("touch /go");
+  CHECK(client().wait(talk)["exit_code"].number() == 0);
+
+  restart(SIGTERM);
+  CHECK(dial(id, "site.test/80 other.test/80") == "ok unknown ");
+  client().release(id);
+}
+
+TEST_CASE_METHOD(Online, "a build's step has a network of its own and git clones through it") {
+  CHECK(bash(cat("cd '", site.path(), R"(' && git init -q project && cd project && echo kept >file && git add . &&
+    git -c user.name=a -c user.email=a@test commit -qm one && git update-server-info)")) == "");
+  write_text(work / "app.toml", R"(warm = 0
+warmup = []
+network = ["other.test"]
+[[step]]
+run = "git clone -q http://site.test/project/.git /project; ! curl -s other.test"
+network = ["site.test:80"]
+[[step]]
+run = "curl -fsS other.test >/page"
+)");
+  CHECK_THAT(bash("sandpool template build app.toml --no-cache"),
+             Contains("refused other.test") && !Contains("failed"));
+  CHECK(bash("sandpool run -n -t app -- sh -c 'cat /project/file /page; curl -s other.test site.test'") ==
+        "kept\nhello\nhello\n");
+  bash("sandpool template rm app");
+}
+
+TEST_CASE_METHOD(Online, "the example installs a package and serves its web app to the host") {
+  constexpr const char* kPackage = "/usr/lib/python3/dist-packages/bottle.py";
+  if (access(kPackage, R_OK) != 0) skip("it needs Debian's python3-bottle");
+  CHECK(bash(cat("cd '", site.path(), "' && cp ", kPackage, R"( . && mkdir -p simple/bottle bottle-1.dist-info
+    printf 'Metadata-Version: 2.1\nName: bottle\nVersion: 1\n' >bottle-1.dist-info/METADATA
+    printf 'Wheel-Version: 1.0\nRoot-Is-Purelib: true\n' >bottle-1.dist-info/WHEEL
+    touch bottle-1.dist-info/RECORD
+    python3 -m zipfile -c simple/bottle/bottle-1-py3-none-any.whl bottle.py bottle-1.dist-info)")) == "");
+  CHECK_THAT(bash(R"(NETWORK=site.test:80 "$SOURCE/examples/web-app/run" \
+                       --index-url http://site.test/simple --trusted-host site.test </dev/null; echo exit $?)"),
+             Contains("Hello from sb-") && Contains("exit 0"));
+  CHECK(client().call("list")["sandboxes"].items().empty());
+}
+
+}  // namespace
+}  // namespace sandpool::testing
