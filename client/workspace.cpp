@@ -12,6 +12,7 @@
 #include <climits>
 #include <thread>
 
+#include "core/ids.h"
 #include "core/text.h"
 #include "protocol/workspaces.h"
 
@@ -60,36 +61,37 @@ void walk(int parent, const std::string& name, const std::string& prefix, size_t
   }
 }
 
-struct Survey {
-  std::string name;
-  /// From then on, a write changes the name. Before, it might get the same time as the last one.
-  std::chrono::system_clock::time_point settled;
-};
+/// Names a state of a folder. Folders' own times are left out, as `git status` changes them and nothing else.
+class Survey {
+ public:
+  Survey() { XXH3_128bits_reset(state_.get()); }
 
-// A folder's own times are left out, as `git status` changes them and nothing else.
-Survey survey(const Fd& root) {
-  using namespace std::chrono;
-  const std::shared_ptr<XXH3_state_t> state(XXH3_createState(), XXH3_freeState);
-  XXH3_128bits_reset(state.get());
-  Survey result;
-  walk(root.get(), ".", "", 0, [&](const Found& found) {
+  void add(const Found& found) {
+    using namespace std::chrono;
     const struct stat& status = found.status;
     std::string facts = cat(found.path.size(), " ", found.path, " ", status.st_mode, " ");
     if (!S_ISDIR(status.st_mode)) {
       const auto changed = seconds(status.st_ctim.tv_sec) + nanoseconds(status.st_ctim.tv_nsec);
       facts += cat(status.st_ino, " ", status.st_size, " ", status.st_mtime, " ", changed.count(), " ");
+      bytes += status.st_size;
       const Millis tick(status.st_ctim.tv_nsec == 0 ? 2000 : 20);
-      result.settled =
-          std::max(result.settled, std::min(system_clock::time_point(changed), system_clock::now()) + tick);
+      settled = std::max(settled, std::min(system_clock::time_point(changed), system_clock::now()) + tick);
     }
-    XXH3_128bits_update(state.get(), facts.data(), facts.size());
-  });
-  struct stat own {};
-  fstat(root.get(), &own);
-  const XXH128_hash_t digest = XXH3_128bits_digest(state.get());
-  result.name = cat(own.st_dev, "-", own.st_ino, "/", hex({reinterpret_cast<const char*>(&digest), sizeof digest}));
-  return result;
-}
+    XXH3_128bits_update(state_.get(), facts.data(), facts.size());
+  }
+
+  std::string version() const {
+    const XXH128_hash_t digest = XXH3_128bits_digest(state_.get());
+    return hex({reinterpret_cast<const char*>(&digest), sizeof digest});
+  }
+
+  uint64_t bytes = 0;
+  /// From then on, a write changes the version. Before, it might get the same time as the last one.
+  std::chrono::system_clock::time_point settled;
+
+ private:
+  std::shared_ptr<XXH3_state_t> state_{XXH3_createState(), XXH3_freeState};
+};
 
 class TarWriter {
  public:
@@ -144,17 +146,34 @@ class TarWriter {
   std::shared_ptr<archive> out_{archive_write_new(), archive_write_free};
 };
 
-void put_folder(Client& client, const std::string& name, const Fd& root) {
-  client.pour("put_workspace", {{"workspace", name}, {"stream", true}}, [&](const Client::Sink& send) {
+/// Throws `interrupted`, and leaves nothing, if the folder is no longer as `expected`.
+void put_folder(Client& client, const std::string& name, const Fd& root, const Survey* expected) {
+  const protocol::PutWorkspace request{{name}, {}, true, expected != nullptr ? expected->bytes : 0};
+  client.pour("put_workspace", protocol::to_map(request), [&](const Client::Sink& send) {
     TarWriter tar;
+    Survey packed;
     walk(root.get(), ".", "", 0, [&](const Found& found) {
+      packed.add(found);
       tar.add(found, [&] {
         if (tar.bytes.size() >= kArchivePiece) send(std::exchange(tar.bytes, {}));
       });
     });
+    if (expected != nullptr && packed.version() != expected->version())
+      throw Failure(Code::interrupted, "the folder has changed");
     tar.finish();
     send(tar.bytes);
   });
+}
+
+/// Whether the action fails with that code, as the daemon's answer or our own. Any other error is thrown.
+bool fails_with(Code expected, const std::function<void()>& action) {
+  try {
+    action();
+    return false;
+  } catch (const Failure& failure) {
+    if (failure.error().code != expected || !failure.error().errno_name.empty()) throw;
+    return true;
+  }
 }
 
 }  // namespace
@@ -162,23 +181,24 @@ void put_folder(Client& client, const std::string& name, const Fd& root) {
 std::string send_workspace(Client& client, const std::string& folder, const std::function<void()>& on_sending) {
   const Fd root(check(open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC), "cannot open the workspace's folder",
                       quote(folder)));
-  const Survey found = survey(root);
-  const auto fails_with = [](Code expected, const std::function<void()>& action) {
-    try {
-      action();
-      return false;
-    } catch (const Failure& failure) {
-      if (failure.error().code != expected || !failure.error().errno_name.empty()) throw;
-      return true;
+  Survey survey;
+  walk(root.get(), ".", "", 0, [&](const Found& found) { survey.add(found); });
+  struct stat own {};
+  fstat(root.get(), &own);
+  const std::string family = cat(own.st_dev, "-", own.st_ino, "/");
+  std::string name = family + survey.version();
+  // Of callers who come together, one sends it and the others wait for that.
+  const auto find_or_put = [&] {
+    while (fails_with(Code::not_found, [&] { client.call("find_workspace", {{"workspace", name}}); })) {
+      on_sending();
+      std::this_thread::sleep_until(survey.settled);
+      if (!fails_with(Code::conflict, [&] { put_folder(client, name, root, &survey); })) return;
     }
   };
-  // Of callers who come together, one sends it and the others wait for that.
-  while (fails_with(Code::not_found, [&] { client.call("find_workspace", {{"workspace", found.name}}); })) {
-    on_sending();
-    std::this_thread::sleep_until(found.settled);
-    if (!fails_with(Code::conflict, [&] { put_folder(client, found.name, root); })) break;
-  }
-  return found.name;
+  // A folder that is changing may come back to the state that was surveyed, so it gets a name that nobody will ask for.
+  if (fails_with(Code::interrupted, find_or_put))
+    put_folder(client, name = family + hex(random_bytes(12)), root, nullptr);
+  return name;
 }
 
 }  // namespace sandpool

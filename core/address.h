@@ -4,7 +4,6 @@
 #include <sys/socket.h>
 
 #include <array>
-#include <compare>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -25,7 +24,8 @@ struct Address {
   std::string_view wire() const;
   std::string text() const;
 
-  auto operator<=>(const Address&) const = default;
+  bool operator==(const Address&) const = default;
+  bool operator<(const Address& other) const { return bytes < other.bytes; }
 };
 
 struct AddressRange {

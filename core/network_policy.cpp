@@ -10,6 +10,7 @@ namespace sandpool {
 namespace {
 
 constexpr size_t kLongestHostName = 253;
+constexpr size_t kLongestRule = 300;
 constexpr size_t kLongestLabel = 63;
 constexpr std::string_view kNotInRules = "its rules do not allow it";
 constexpr std::string_view kAboveCeiling = "network.ceiling does not allow it";
@@ -31,25 +32,35 @@ void read_ports(std::string_view ports, NetworkRule& rule) {
 }
 
 NetworkRule parse_rule(const std::string& text) {
+  if (text.size() > kLongestRule) refuse_rule(text, cat("has more than ", kLongestRule, " bytes; shorten it"));
   NetworkRule rule{text};
   if (text.find("://") != std::string::npos) refuse_rule(text, "is a URL; give only its host, as in example.com:443");
-  std::string_view place = text;
+  std::string_view place = trim(text);
   const size_t colon = place.rfind(':');
   if (colon != std::string::npos && colon > 0 && (place[colon - 1] == ']' || place.find(':') == colon)) {
     read_ports(place.substr(colon + 1), rule);
     place = place.substr(0, colon);
   }
-  if (place == "public") return rule;
+  if (host_name(place) == "public") return rule;
   const bool bracketed = place.starts_with('[') && place.ends_with(']');
-  if ((rule.range = AddressRange::parse(bracketed ? place.substr(1, place.size() - 2) : place))) return rule;
+  if ((rule.range = AddressRange::parse(bracketed ? place.substr(1, place.size() - 2) : place))) {
+    for (unsigned bit = rule.range->bits; bit < 128; ++bit) {
+      if ((rule.range->base.bytes.at(bit / 8) & 0x80 >> bit % 8) != 0)
+        refuse_rule(text, "does not start where its range does; for one address, leave the length out");
+    }
+    return rule;
+  }
   const std::string_view wildcard = place.starts_with("*.") ? "*." : "";
   const std::string name = host_name(place.substr(wildcard.size()));
   if (name.empty() || name.substr(name.rfind('.') + 1).find_first_not_of("0123456789") == std::string::npos) {
     refuse_rule(text,
-                "is not understood; write public, example.com, *.example.com (in ASCII), 192.0.2.0/24 or "
-                "[2001:db8::/32], and after any of them :PORT");
+                "is not understood; write public, example.com, *.example.com (in ASCII), ADDRESS/BITS or "
+                "[IPV6/BITS], and after each at most one :PORT or :FIRST-LAST");
   }
-  if (place == "none") refuse_rule(text, "would be a host's name; for no network, give no rules");
+  if (wildcard.empty() && std::ranges::count(split("none all any internet", ' '), name) > 0)
+    refuse_rule(text,
+                "would be a host's name; write public for the internet, or for no network --network none alone, or an "
+                "empty list");
   rule.name = cat(wildcard, name);
   return rule;
 }

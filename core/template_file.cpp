@@ -46,10 +46,10 @@ void read_step(Section& in, TemplateFile::Step& out) {
   in.refuse_unknown();
   if (in.has("run") == in.has("copy")) in.fail("run", "a step has either run or copy; give each a [[step]] of its own");
   for (const char* key : {"to", "exclude"}) {
-    if (in.has(key) && !in.has("copy")) in.fail(key, "belongs to a step that has copy; remove it");
+    if (in.has(key) && !in.has("copy")) in.fail(key, "belongs to a step with the key 'copy'; remove it");
   }
   for (const char* key : {"timeout", "network"}) {
-    if (in.has(key) && !in.has("run")) in.fail(key, "belongs to a step that has run; remove it");
+    if (in.has(key) && !in.has("run")) in.fail(key, "belongs to a step with the key 'run'; remove it");
   }
 }
 

@@ -21,9 +21,10 @@ std::string Booted::Ran::ending() const {
              : status.oom_killed ? "ran out of memory"
                                  : cat("exited with code ", status.exit_code),
              trim(last_output).empty() ? ", and printed nothing" : ": ", join(lines, " | "),
-             status.oom_killed                                                      ? "; raise memory"
-             : said("No space left on device")                                      ? "; raise disk"
-             : said("failure in name resolution") || said("Could not resolve host") ? "; check its network"
+             status.oom_killed                 ? "; raise memory"
+             : said("No space left on device") ? "; raise disk"
+             : said("failure in name resolution") || said("Could not resolve host")
+                 ? "; if it needs that host, allow it with the key network"
              : said("/bin/sh: No such file or directory") ? "; with no shell, give the command as a list"
                                                           : "");
 }

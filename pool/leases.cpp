@@ -91,15 +91,20 @@ WaiterId Leases::acquire(const Owner& owner, HolderId holder, protocol::Acquire 
                                     .permit = *permit},
                                    std::move(done)});
   const auto on_ready = [this, waiter](Result<Pool::Grant> grant) { on_outcome(waiter, std::move(grant)); };
-  const auto on_grant = [on_ready, furnish = supply.furnish](Result<Pool::Grant> grant) {
-    furnish&& grant.ok() ? furnish(std::move(grant.value())).then(on_ready) : on_ready(std::move(grant));
+  const auto on_grant = [this, waiter, on_ready, furnish = supply.furnish](Result<Pool::Grant> grant) {
+    if (!furnish || !grant.ok() || !is_waiting(waiter)) return on_ready(std::move(grant));
+    pending_.at(waiter).furnishing = grant.value().slot();
+    furnish(std::move(grant.value())).then(on_ready);
   };
   supply.start ? supply.start(waiter).then(on_grant) : pool_.acquire(pool, owner, waiter, wait, on_grant);
   return waiter;
 }
 
 void Leases::cancel(WaiterId waiter) {
-  if (pending_.erase(waiter) > 0) pool_.cancel(waiter);
+  const auto gone = pending_.extract(waiter);
+  if (!gone) return;
+  const SlotId slot = gone.mapped().furnishing;
+  slot != 0 ? pool_.release(slot, {Code::cancelled, "its caller has gone"}) : pool_.cancel(waiter);
 }
 
 Lease& Leases::begin(Lease lease, Pool::Grant grant) {
@@ -141,7 +146,9 @@ void Leases::attach(Lease& lease, Pool::Grant grant, const Error& why) {
   if (const protocol::Strings& rules = lease.terms.network ? *lease.terms.network : slot.settings->network;
       !rules.empty()) {
     if (!lease.resolved) lease.resolved = std::make_shared<Resolved>();
-    slot.sandbox->connect(pool_.networks(), {lease.id, lease.owner, parse_network_rules(rules), lease.resolved});
+    lease.refused = std::make_shared<Refused>();
+    slot.sandbox->connect(pool_.networks(),
+                          {lease.id, lease.owner, parse_network_rules(rules), lease.resolved, lease.refused});
   }
   lease.settings = slot.settings;
   lease.isolation = slot.origin->backend->isolation();

@@ -26,7 +26,9 @@ struct Lease {
   std::string parent;   ///< The checkpoint that it last took or came from.
   std::string copy_of;  ///< The sandbox that it was forked from, for the audit log.
   Tally::Permit permit;
+  // Only with a network.
   std::shared_ptr<Resolved> resolved;
+  std::shared_ptr<Refused> refused;
 
   // Its machine. It has none while it is on disk.
   SlotId slot = 0;
@@ -116,6 +118,7 @@ class Leases {
   struct Pending {
     Lease lease;
     Done done;
+    SlotId furnishing = 0;
   };
   struct Ended {
     Owner owner;

@@ -144,12 +144,12 @@ void Sandbox::connect(Networks& networks, Warden::Ward ward) {
   if (!ward.rules.empty()) gateway_.emplace(networks, agent_, std::move(ward));
 }
 
-io::Future<> Sandbox::insert_workspace(const std::string& image) {
+io::Future<> Sandbox::insert_workspace(io::Workers& workers, const std::string& image) {
   const io::Promise<> inserted(loop_);
   expect_progress("take its workspace", kLongestFreeze);
   const auto done = inserted.callback();
   fail_change_ = done;
-  machine_->insert_workspace(image, [this, done](const Status& status) {
+  machine_->insert_workspace(workers, image, [this, done](const Status& status) {
     deadline_.cancel();
     done(status);
   });

@@ -45,6 +45,8 @@ class Sandbox {
 
   /// In place of any that it had. With no rules it has no network.
   void connect(Networks& networks, Warden::Ward ward);
+  /// Since the last call.
+  bool used_network() { return gateway_ && gateway_->take_activity(); }
 
   // For a clone that is ready, one at a time. Each fails, with the reason, if the sandbox is stopped first.
   /// Asks the guest to write its files to its disk, and waits for that up to `kLongestSync`.
@@ -53,7 +55,7 @@ class Sandbox {
   io::Future<> rest() { return prepare("rest"); }
   io::Future<> pause();
   /// See `Machine::insert_workspace`.
-  io::Future<> insert_workspace(const std::string& image);
+  io::Future<> insert_workspace(io::Workers& workers, const std::string& image);
   /// The guest gets the right time before any later call.
   io::Future<> resume();
   /// See `Machine::freeze`. The sandbox is lost if its VMM does no work on that for `limits.start_timeout`.

@@ -16,10 +16,12 @@ struct OfWorkspace {
 struct PutWorkspace : OfWorkspace {
   Bytes data;
   bool stream = false;
+  uint64_t size = 0;  ///< At least this much is to come.
   void fields(auto& v) {
     OfWorkspace::fields(v);
     v.optional("data", data);
     v.optional("stream", stream);
+    v.optional("size", size);
   }
 };
 

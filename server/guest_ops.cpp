@@ -82,9 +82,12 @@ Relay::Plan exec_plan(const pool::Lease& lease, protocol::Exec exec) {
   lease.apply_defaults(exec);
   validate(static_cast<const protocol::Command&>(exec));  // again, with the env of its lease and template
   const Input input = exec.stdin_open ? Input::stream : Input::none;
-  const auto finish = [times = lease.exec_times, began = Clock::now()](Value status, Relay::Collected output) {
+  const auto finish = [times = lease.exec_times, began = Clock::now(), refused = lease.refused,
+                       earlier = lease.refused ? lease.refused->count : 0](Value status, Relay::Collected output) {
     times->add(Clock::now() - began);
-    return with_output(std::move(status), std::move(output));
+    Map result = with_output(std::move(status), std::move(output));
+    if (refused) result.emplace_back("network_refused", protocol::to_value(refused->since(earlier)));
+    return result;
   };
   return {"exec", part_of<protocol::Launch>(exec), finish, {exec.stream, exec.window}, exec.max_output, input};
 }

@@ -16,8 +16,7 @@ class Packing final : public Cancellable {
   void begin(pool::Workspaces& workspaces, const std::string& name) {
     workspaces.put({request_.owner(), name, std::make_shared<Fd>(connect()), cancelled_})
         .then(lifetime_.guard([this](Result<uint64_t> bytes) {
-          if (bytes.ok()) return request_.reply(with_bytes(bytes.value()));
-          request_.fail(*cancelled_ ? Error{Code::cancelled, "the request was cancelled"} : bytes.error());
+          bytes.ok() ? request_.reply(with_bytes(bytes.value())) : request_.fail(bytes.error());
         }));
     proceed();
   }
@@ -27,6 +26,7 @@ class Packing final : public Cancellable {
 
 void put_workspace(Request& request, Services& services) {
   auto arguments = request.parse<protocol::PutWorkspace>();
+  pool::require_workspace_fits(arguments.size, services.config.workspaces.size);
   request.open_input(std::move(arguments.data.data), arguments.stream);
   request.start<Packing>().begin(services.workspaces, arguments.workspace);
 }

@@ -62,7 +62,8 @@ class Machine {
   /// Otherwise it may be frozen only while its guest has no interface but the loopback.
   virtual bool saves_network() const { return true; }
   /// Puts that file, which is in the state folder and never changes, behind the guest's workspace disk. Once only.
-  virtual void insert_workspace(const std::string& image, std::function<void(Status)> done) = 0;
+  /// That may take a long copy, which is made on `workers`.
+  virtual void insert_workspace(io::Workers& workers, const std::string& image, std::function<void(Status)> done) = 0;
   /// Reads what can be read while the guest runs. It must come before each `freeze`, into the same sink.
   virtual Reader read_ahead() = 0;
   /// Fixes the guest's state, and gives a reader for all that the sink still lacks. Whether or not that succeeds, the

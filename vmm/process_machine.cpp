@@ -159,12 +159,14 @@ void ProcessMachine::change_to(bool paused, io::Task done) {
   });
 }
 
-void ProcessMachine::insert_workspace(const std::string& image, std::function<void(Status)> done) {
-  on_worker([folder = folder_, image] { link_workspace(folder, image); },
-            [this, done = std::move(done)](const Status& linked) {
-              if (!linked.ok()) return done(linked);
-              if (live()) reopen_workspace(done);
-            });
+void ProcessMachine::insert_workspace(io::Workers& workers, const std::string& image,
+                                      std::function<void(Status)> done) {
+  on(
+      workers, [folder = folder_, image] { link_workspace(folder, image); },
+      [this, done = std::move(done)](const Status& linked) {
+        if (!linked.ok()) return done(linked);
+        if (live()) reopen_workspace(done);
+      });
 }
 
 // No VMM tells which blocks it has written. But any write sets the file's time, so a time of 0 shows that there was
@@ -222,8 +224,8 @@ void ProcessMachine::finish_saving(io::Task job, std::function<void(Status)> don
   on_worker(std::move(job), std::move(done));
 }
 
-void ProcessMachine::on_worker(io::Task job, std::function<void(Status)> done) {
-  runtime_.workers.run(std::move(job), lifetime_.guard([this, done = std::move(done)](const Status& status) {
+void ProcessMachine::on(io::Workers& workers, io::Task job, std::function<void(Status)> done) {
+  workers.run(std::move(job), lifetime_.guard([this, done = std::move(done)](const Status& status) {
     if (!stopping_) done(status);
   }));
 }

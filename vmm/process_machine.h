@@ -40,7 +40,7 @@ class ProcessMachine : public Machine {
   void connect(std::function<void(Result<Fd>)> done) override;
   void pause(io::Task done) override { change_to(true, std::move(done)); }
   void resume(io::Task done) override { change_to(false, std::move(done)); }
-  void insert_workspace(const std::string& image, std::function<void(Status)> done) override;
+  void insert_workspace(io::Workers& workers, const std::string& image, std::function<void(Status)> done) override;
   Reader read_ahead() override;
   void freeze(std::function<void(Result<Reader>)> done) override;
   void stop(io::Task done) override;
@@ -79,7 +79,10 @@ class ProcessMachine : public Machine {
   void finish_saving(io::Task job, std::function<void(Status)> done);
 
   /// Likewise, but the process must go on.
-  void on_worker(io::Task job, std::function<void(Status)> done);
+  void on_worker(io::Task job, std::function<void(Status)> done) {
+    on(runtime_.workers, std::move(job), std::move(done));
+  }
+  void on(io::Workers& workers, io::Task job, std::function<void(Status)> done);
 
   bool live() const { return pid_ != 0 && !stopping_; }
   bool paused() const { return paused_; }

@@ -9,7 +9,6 @@
 #include "core/config.h"
 #include "core/text.h"
 #include "protocol/replies.h"
-#include "protocol/workspaces.h"
 
 namespace sandpool::cli {
 namespace {
@@ -40,6 +39,9 @@ int await_command(Client& client, std::string_view op, Map arguments, const Opti
     warn("the command reached its timeout and was killed");
   } else if (result["oom_killed"].flag()) {
     warn("the command ran out of memory and was killed; raise the template's memory");
+  } else if (result["exit_code"].number() != 0 && !result["network_refused"].is_nil()) {
+    for (const Value& target : result["network_refused"].items())
+      warn(cat("the sandbox was not allowed to reach ", target.text(), "; see --network"));
   }
   return static_cast<int>(std::min<uint64_t>(result["exit_code"].number(), 255));
 }
@@ -154,24 +156,6 @@ int acquire(const Options& options) {
     if (!options.idempotency_key) client.release(result["sandbox"].text());  // nobody has learnt its id
     throw;
   }
-  return 0;
-}
-
-// A patch holds the guest's bytes as they are, so a terminal gets it escaped.
-int diff(const Options& options) {
-  const Map arguments = in_sandbox(options.sandbox, protocol::Diff{{!options.json}, options.ignored});
-  std::string line;
-  const auto show_escaped = [&](std::string_view event, std::string_view data) {
-    for (const char letter : data) {
-      const bool ends = letter == '\n' || letter == '\t';
-      if (!ends) line += letter;
-      if (ends || line.size() == 64 * kKiB)
-        show_output(event, printable(std::exchange(line, {})).append(ends ? 1 : 0, letter));
-    }
-  };
-  const Value result = connect(options).call("diff", arguments,
-                                             isatty(STDOUT_FILENO) != 0 ? Client::OnOutput(show_escaped) : show_output);
-  if (options.json) print_json(result);
   return 0;
 }
 

@@ -35,7 +35,7 @@ void require_no_workspace() {
 void show_as(const User& user) {
   const auto holder =
       static_cast<pid_t>(check(syscall(SYS_clone, CLONE_NEWUSER | SIGCHLD, 0, 0, 0, 0), "cannot map ids"));
-  while (holder == 0) pause();
+  if (holder == 0) _exit(pause());
   const std::shared_ptr<void> end_holder(nullptr, [holder](void* /*none*/) {
     kill(holder, SIGKILL);
     waitpid(holder, nullptr, 0);

@@ -18,7 +18,7 @@ class Capturer {
   };
 
   Capturer(io::Loop& loop, Pool& pool, Shelf& shelf)
-      : loop_(loop), pool_(pool), shelf_(shelf), gate_(loop, kAtOnce), workers_(loop, kAtOnce) {}
+      : pool_(pool), shelf_(shelf), gate_(loop, kAtOnce), workers_(loop, kAtOnce) {}
 
   /// The caller has the lease's turn. The guest is left running or paused as it was, whether or not this succeeds.
   io::Future<Captured> capture(const Lease& lease, store::Draft::Purpose purpose = store::Draft::Purpose::checkpoint);
@@ -27,7 +27,6 @@ class Capturer {
   io::Future<std::chrono::microseconds> read_into(store::Draft& draft, SlotId slot, bool paused);
   Sandbox& sandbox(SlotId slot) const { return *pool_.leased(slot).sandbox; }
 
-  io::Loop& loop_;
   Pool& pool_;
   Shelf& shelf_;
   io::SharedGate<Owner> gate_;

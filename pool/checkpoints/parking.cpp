@@ -164,7 +164,8 @@ void Parking::tick() {
   means_.pool.set_shared_memory(means_.loader.tidy());
   std::vector<std::pair<Owner, std::string>> due;
   means_.leases.for_each([&](Lease& lease) {
-    if (!lease.paused && (lease.agent->busy() || means_.pool.leased(lease.slot).reading.cores > kBusyCores))
+    if (const Pool::Slot* slot = lease.paused ? nullptr : &means_.pool.leased(lease.slot);
+        slot != nullptr && (slot->sandbox->used_network() || lease.agent->busy() || slot->reading.cores > kBusyCores))
       lease.last_used = Clock::now();
     if (!stopping_ && moving_ + due.size() < kMostMoving && lease.hold.expired() && is_due(lease))
       due.emplace_back(lease.owner, lease.id);

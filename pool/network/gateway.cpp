@@ -1,5 +1,7 @@
 #include "pool/network/gateway.h"
 
+#include <algorithm>
+
 #include "core/log.h"
 #include "io/unix_socket.h"
 
@@ -7,6 +9,7 @@ namespace sandpool::pool {
 namespace {
 
 constexpr size_t kMostUnsentFrames = 256 * kKiB;
+constexpr Millis kFirstReplugDelay{250};
 constexpr Millis kLongestReplugDelay = std::chrono::minutes(1);
 
 template <class Plain>
@@ -31,6 +34,7 @@ Gateway::~Gateway() {
 
 void Gateway::plug() {
   link_ = std::make_unique<Link>();
+  plugged_at_ = Clock::now();
   const auto on_done = [this](const Result<protocol::Value>& end) {
     replug(end.ok() ? "its agent ended it" : end.error().message);
   };
@@ -53,11 +57,12 @@ void Gateway::unplug() {
 }
 
 void Gateway::replug(const std::string& why) {
+  if (elapsed(plugged_at_) > kLongestReplugDelay) retry_delay_ = {};
+  retry_delay_ = std::clamp(2 * retry_delay_, kFirstReplugDelay, kLongestReplugDelay);
   log::warning("a sandbox's network is down",
                {{"sandbox", warden_.sandbox()}, {"error", why}, {"retry_in", format_duration(retry_delay_)}});
   unplug();
   retry_.after(retry_delay_, [this] { plug(); });
-  retry_delay_ = std::min(2 * retry_delay_, kLongestReplugDelay);
 }
 
 void Gateway::on_helper(std::shared_ptr<vmm::network::Helper> helper) {
@@ -65,6 +70,7 @@ void Gateway::on_helper(std::shared_ptr<vmm::network::Helper> helper) {
   Link& link = *link_;
   io::Loop& loop = networks_.loop();
   const auto on_data = [this](std::string_view frames) {
+    active_ = true;
     link_->inbound.append(frames);
     to_guest();
   };

@@ -15,6 +15,9 @@ class Gateway {
   Gateway& operator=(const Gateway&) = delete;
   ~Gateway();
 
+  /// Whether anything has gone to the guest since the last call.
+  bool take_activity() { return std::exchange(active_, false); }
+
  private:
   /// One call and one helper. If either ends, both are replaced.
   struct Link {
@@ -44,7 +47,9 @@ class Gateway {
   Warden warden_;
   std::unique_ptr<Link> link_;
   io::Timer retry_;
-  Millis retry_delay_{250};
+  TimePoint plugged_at_;
+  Millis retry_delay_{0};
+  bool active_ = false;
 };
 
 }  // namespace sandpool::pool

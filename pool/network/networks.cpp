@@ -36,10 +36,14 @@ io::Future<std::shared_ptr<vmm::network::Helper>> Networks::start_helper() {
   co_return std::shared_ptr<Helper>(helper.release(), dispose);
 }
 
-io::Future<std::vector<Address>> Networks::resolve(Owner owner, std::string name, std::weak_ptr<void> wanted) {
+io::Future<std::vector<Address>> Networks::resolve(Owner owner, std::string name, io::Future<io::Gate::Permit> own_turn,
+                                                   std::weak_ptr<void> wanted) {
   io::Workers& resolvers = resolvers_ ? *resolvers_ : resolvers_.emplace(loop_, kLookupsAtOnce);
   const auto busy = busy_;
-  const io::Gate::Permit turn = co_await turns_.enter(owner);
+  const TimePoint asked = Clock::now();
+  const io::Gate::Permit first = co_await own_turn;
+  const io::Gate::Permit second = co_await turns_.enter(owner);
+  if (elapsed(asked) > kLongestQueueing) throw Failure(Code::overloaded, "too many lookups are waiting");
   std::vector<Address> addresses;
   if (!wanted.expired()) co_await io::on_worker(resolvers, [&] { addresses = addresses_of(name); });
   co_return addresses;

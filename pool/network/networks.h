@@ -11,6 +11,8 @@ class Networks {
  public:
   /// One owner may have half of them.
   static constexpr size_t kLookupsAtOnce = 32;
+  /// A guest's resolver has given up by then.
+  static constexpr Millis kLongestQueueing{5000};
 
   /// `ceiling` is read anew for each decision.
   Networks(io::Loop& loop, const vmm::jail::Jail& jail, const NetworkCeiling& ceiling)
@@ -21,8 +23,10 @@ class Networks {
 
   /// Its process ends in the background, once it is let go.
   io::Future<std::shared_ptr<vmm::network::Helper>> start_helper();
-  /// Empty if there is no such name, or if `wanted` expires before its turn. Throws if the resolver has no answer.
-  io::Future<std::vector<Address>> resolve(Owner owner, std::string name, std::weak_ptr<void> wanted);
+  /// Empty if there is no such name, or if `wanted` expires before its turn. Throws if the resolver has no answer,
+  /// or its turn comes too late. That follows its sandbox's `own_turn`.
+  io::Future<std::vector<Address>> resolve(Owner owner, std::string name, io::Future<io::Gate::Permit> own_turn,
+                                           std::weak_ptr<void> wanted);
   /// It may be destroyed only then.
   bool idle() const { return busy_.use_count() == 1; }
 

@@ -1,5 +1,6 @@
 #include "pool/network/warden.h"
 
+#include <linux/rtnetlink.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 
@@ -12,16 +13,27 @@ namespace {
 
 using vmm::network::Found;
 
-/// Only to an address of its own can a host send from that address. No packet leaves. In doubt, it is the host's.
+/// Whether the host's routes lead anywhere but to another single host. In doubt, they do.
 bool is_own(const Address& address) {
-  const sockaddr_storage any_port = address.with_port(0);
-  const sockaddr_storage some_port = address.with_port(9);
-  const Fd probe(socket(any_port.ss_family, SOCK_DGRAM | SOCK_CLOEXEC, 0));
-  if (!probe) return errno != EAFNOSUPPORT;
-  if (bind(probe.get(), reinterpret_cast<const sockaddr*>(&any_port), sizeof any_port) < 0)
-    return errno != EADDRNOTAVAIL;
-  return connect(probe.get(), reinterpret_cast<const sockaddr*>(&some_port), sizeof some_port) == 0 ||
-         (errno != ENETUNREACH && errno != EINVAL);
+  const std::string_view bytes = address.wire();
+  struct {
+    nlmsghdr header;
+    rtmsg route;
+    rtattr to;
+    std::array<char, 16> address;
+  } message{
+      {static_cast<uint32_t>(NLMSG_LENGTH(sizeof(rtmsg) + RTA_LENGTH(bytes.size()))), RTM_GETROUTE, NLM_F_REQUEST},
+      {static_cast<uint8_t>(address.is_v4() ? AF_INET : AF_INET6), static_cast<uint8_t>(8 * bytes.size())},
+      {static_cast<uint16_t>(RTA_LENGTH(bytes.size())), RTA_DST}};
+  bytes.copy(message.address.data(), bytes.size());
+  const Fd kernel(socket(AF_NETLINK, SOCK_RAW | SOCK_NONBLOCK | SOCK_CLOEXEC, NETLINK_ROUTE));
+  if (send(kernel.get(), &message, message.header.nlmsg_len, 0) < 0 ||
+      recv(kernel.get(), &message, sizeof message, 0) < 0)
+    return true;
+  if (message.header.nlmsg_type == RTM_NEWROUTE) return message.route.rtm_type != RTN_UNICAST;
+  int error = 0;
+  std::memcpy(&error, &message.route, sizeof error);
+  return error != -ENETUNREACH && error != -EHOSTUNREACH;
 }
 
 Destination destination(const Address& address, std::optional<uint16_t> port, std::vector<std::string> names) {
@@ -31,25 +43,41 @@ Destination destination(const Address& address, std::optional<uint16_t> port, st
 }  // namespace
 
 void Resolved::add(const Address& address, const std::string& name) {
-  if (!pairs_.emplace(address, name).second) return;
-  order_.emplace_back(address, name);
-  if (order_.size() <= kMost) return;
-  pairs_.erase(order_.front());
+  std::vector<std::string>& names = names_[address];
+  if (names.empty()) order_.push_back(address);
+  std::erase(names, name);
+  if (names.size() == kMostNamesEach) names.erase(names.begin());
+  names.push_back(name);
+  if (order_.size() <= kMostAddresses) return;
+  names_.erase(order_.front());
   order_.pop_front();
 }
 
 std::vector<std::string> Resolved::names_of(const Address& address) const {
-  std::vector<std::string> names;
-  for (auto pair = pairs_.lower_bound({address, ""}); pair != pairs_.end() && pair->first == address; ++pair)
-    names.push_back(pair->second);
-  return names;
+  const auto found = names_.find(address);
+  return found != names_.end() ? found->second : std::vector<std::string>();
+}
+
+void Refused::add(const std::string& target) {
+  std::erase_if(latest, [&](const auto& one) { return one.second == target; });
+  if (latest.size() == kMost) latest.pop_front();
+  latest.emplace_back(++count, target);
+}
+
+std::vector<std::string> Refused::since(uint64_t earlier_count) const {
+  std::vector<std::string> targets;
+  for (const auto& [when, target] : latest) {
+    if (when > earlier_count) targets.push_back(target);
+  }
+  return targets;
 }
 
 int Warden::dial(const vmm::network::Dial& wanted, Fd& socket) {
   const Address& address = wanted.address;
   const Destination to = destination(address, wanted.port, ward_.resolved->names_of(address));
   if (const std::string_view why = refusal_to_reach(ward_.rules, networks_.ceiling(), to); !why.empty()) {
-    note_refusal(cat(address.is_v4() ? address.text() : cat("[", address.text(), "]"), ":", wanted.port), why);
+    const std::string number = address.is_v4() ? address.text() : cat("[", address.text(), "]");
+    note_refusal(cat(to.names.empty() ? number : to.names.back(), ":", wanted.port), why);
     return ECONNREFUSED;
   }
   const sockaddr_storage peer = address.with_port(wanted.port);
@@ -79,7 +107,7 @@ void Warden::look_up(const vmm::network::Lookup& wanted, const std::function<voi
   }
   if (open_lookups_ == vmm::network::kMostLookups) return done({wanted.id, Found::failed});
   ++open_lookups_;
-  networks_.resolve(ward_.owner, name, lifetime_.watch())
+  networks_.resolve(ward_.owner, name, lookups_.enter(), lifetime_.watch())
       .then(lifetime_.guard([=, this](Result<std::vector<Address>> addresses) {
         --open_lookups_;
         Found found{wanted.id, addresses.ok() ? Found::unknown : Found::failed};
@@ -104,6 +132,7 @@ void Warden::admit(const std::string& name, const std::vector<Address>& addresse
 }
 
 void Warden::note_refusal(const std::string& target, std::string_view why) {
+  ward_.refused->add(target);
   if (elapsed(logged_since_) >= std::chrono::minutes(1)) {
     logged_.clear();
     logged_since_ = Clock::now();

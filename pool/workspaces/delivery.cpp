@@ -10,19 +10,19 @@ io::Future<> call_guest(io::Loop& loop, std::shared_ptr<Agent> agent, std::strin
                         io::Workers* readers, std::string input) {
   std::optional<Status> outcome;
   std::function<void(Status)> wake = [](const Status& /*nobody waits*/) {};
-  io::Timer stall(loop);
   const auto news = [&] {
     const io::Promise<> heard(loop);
     wake = heard.callback();
-    stall.after(kLongestDeliveryStall, [&] {
-      wake(Error{Code::timeout, "it did nothing for " + format_duration(kLongestDeliveryStall)});
-    });
     return heard.future();
   };
   const auto on_done = [&](const Result<protocol::Value>& result) {
     outcome = result.ok() ? Status(kOk) : result.error();
     wake(kOk);
   };
+  io::Timer deadline(loop);
+  deadline.after(kLongestDelivery, [&] {
+    on_done(Error{Code::timeout, "it took more than " + format_duration(kLongestDelivery)});
+  });
   const Agent::CallId call =
       agent->call(op, protocol::to_map(how), {.on_done = on_done, .on_input_room = [&] { wake(kOk); }});
   const std::shared_ptr<void> abandon(nullptr, [&](void* /*none*/) { agent->abandon(call); });

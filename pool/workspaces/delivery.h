@@ -6,8 +6,7 @@
 
 namespace sandpool::pool {
 
-/// A guest that takes no input and gives no answer for this long fails the call.
-inline constexpr Millis kLongestDeliveryStall = std::chrono::minutes(2);
+inline constexpr Millis kLongestDelivery = std::chrono::minutes(10);
 
 /// With `readers`, the call's input is the file `input`.
 io::Future<> call_guest(io::Loop& loop, std::shared_ptr<Agent> agent, std::string op, protocol::guest::Workspace how,

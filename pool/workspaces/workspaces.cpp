@@ -1,5 +1,6 @@
 #include "pool/workspaces/workspaces.h"
 
+#include <sys/socket.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -20,10 +21,7 @@ Fd receive_archive(const Fd& input, uint64_t limit, const std::string& folder) {
   uint64_t size = 0;
   while (const size_t got =
              check(TEMP_FAILURE_RETRY(read(input.get(), buffer.data(), buffer.size())), "cannot read the input")) {
-    if ((size += got) > limit) {
-      throw Failure(Code::too_large, cat("its files come to more than ", format_size(limit),
-                                         "; send fewer, or have the operator raise workspaces.size"));
-    }
+    require_workspace_fits(size += got, limit);
     write_all(file.get(), {buffer.data(), got}, folder);
   }
   // A reader of tar takes one that is cut off between two files for whole.
@@ -40,13 +38,20 @@ std::string family_of(const std::string& name) { return name.substr(0, name.rfin
 
 }  // namespace
 
+void require_workspace_fits(uint64_t size, uint64_t limit) {
+  if (size <= limit) return;
+  throw Failure(Code::too_large, cat("the files come to more than ", format_size(limit),
+                                     "; send a folder with fewer, or have the operator raise workspaces.size"));
+}
+
 Workspaces::Workspaces(const Means& means, std::string folder)
     : means_(means),
       folder_(std::move(folder)),
       turns_(means.loop, kPackedAtOnce),
+      reading_turns_(means.loop, kPackedAtOnce),
       ticker_(means.loop),
       packers_(means.loop, kPackedAtOnce),
-      readers_(means.loop, 2) {
+      readers_(means.loop, kPackedAtOnce) {
   drop_old();
 }
 
@@ -68,6 +73,9 @@ io::Future<uint64_t> Workspaces::put(Order order) {
   if (order.name.empty() || order.name.size() > kLongestWorkspaceName)
     throw Failure(Code::bad_request, cat("field 'workspace' needs 1 to ", kLongestWorkspaceName, " bytes"));
   const auto key = std::make_pair(order.owner, order.name);
+  const size_t own = std::ranges::count_if(under_way_, [&](const auto& one) { return one.first.first == order.owner; });
+  if (own == kMostPuts && !under_way_.contains(key))
+    throw Failure(Code::overloaded, cat(kMostPuts, " workspaces of yours are being sent; wait for one to end"));
   if (!under_way_.try_emplace(key).second) {
     throw Failure(Code::conflict,
                   cat("workspace ", quote(order.name), " is being sent already; wait for it with `find_workspace`"));
@@ -76,9 +84,19 @@ io::Future<uint64_t> Workspaces::put(Order order) {
     const auto ended = under_way_.extract(key);
     for (const auto& waiter : ended.mapped()) waiter(kOk);
   });
+  bool late = false;
+  io::Timer deadline(means_.loop);
+  deadline.after(kLongestPut, [&] {
+    *order.cancelled = late = true;
+    shutdown(order.input->get(), SHUT_RDWR);
+  });
   try {
     co_return co_await pack(order);
   } catch (const Failure& failure) {
+    if (late)
+      throw Failure(Code::timeout,
+                    cat("the workspace was not packed in ", format_duration(kLongestPut), "; send less"));
+    if (*order.cancelled) throw Failure(Code::cancelled, "the request was cancelled");
     throw Failure(failure.error().code, cat("the workspace cannot be packed: ", failure.what()));
   }
 }
@@ -122,6 +140,8 @@ io::Future<uint64_t> Workspaces::pack(Order order) {
 
 io::Future<uint64_t> Workspaces::find(Owner owner, std::string name) {
   if (const auto putting = under_way_.find({owner, name}); putting != under_way_.end()) {
+    if (putting->second.size() == kMostFinds)
+      throw Failure(Code::overloaded, cat(kMostFinds, " requests are waiting for this workspace; try again later"));
     const io::Promise<> ended(means_.loop);
     putting->second.push_back(ended.callback());
     co_await ended.future();
@@ -136,15 +156,15 @@ io::Future<> Workspaces::remove(const Owner& owner, const std::string& name) {
 // The entry is opened at once, so that it stays however long its caller waits for a sandbox.
 std::function<io::Future<Pool::Grant>(Pool::Grant)> Workspaces::furnisher(const Owner& owner,
                                                                           const protocol::Acquire& terms) {
-  return [this, opening = means_.shelf.open(use(owner, terms.workspace.value())), terms](Pool::Grant grant) {
-    return furnish(std::move(grant), opening, terms);
+  const store::Record record = use(owner, terms.workspace.value());
+  return [this, record, opening = means_.shelf.open(record), terms](Pool::Grant grant) {
+    return furnish(std::move(grant), record, opening, terms);
   };
 }
 
-io::Future<Pool::Grant> Workspaces::furnish(Pool::Grant grant, io::Future<store::Entry> opening,
+io::Future<Pool::Grant> Workspaces::furnish(Pool::Grant grant, store::Record record, io::Future<store::Entry> opening,
                                             protocol::Acquire terms) {
   const auto busy = means_.shelf.keep_open();
-  const store::Entry entry = co_await opening;
   const Pool::Slot& slot = means_.pool.leased(grant.slot());
   if (slot.origin->manifest && slot.origin->manifest->file(store::kWorkspaceRole) != nullptr)
     throw Failure(Code::conflict, "its checkpoint or template has a workspace already; leave 'workspace' out");
@@ -152,20 +172,28 @@ io::Future<Pool::Grant> Workspaces::furnish(Pool::Grant grant, io::Future<store:
   const protocol::guest::Workspace how{terms.user.value_or(slot.settings->user), terms.read_only.value_or(false)};
   const std::shared_ptr<Agent> agent = slot.sandbox->agent();
 
+  io::Gate::Permit turn = co_await reading_turns_.enter(record.owner);
+  store::Entry entry;
   std::string path;
   try {
+    entry = co_await opening;
     co_await io::on_worker(readers_, [&] {
       path = means_.shelf.store().blobs().check_file(*entry.manifest,
                                                      has_disks ? store::kWorkspaceRole : store::kArchiveRole);
     });
   } catch (const Failure& failure) {
-    means_.shelf.erase(entry.record.id);
-    throw Failure(Code::not_found, cat(entry.record.title(), " was dropped, as ", failure.what(), "; send it again"));
+    if (failure.error().code != Code::corrupt && failure.error().code != Code::not_found) throw;
+    means_.shelf.erase(record.id);
+    throw Failure(
+        Code::not_found,
+        cat(record.title(), " was dropped, as it is damaged or is not packed for this back end; send it again"));
   }
+  if (!has_disks) turn.reset();
   try {
-    auto arriving = has_disks ? means_.pool.leased(grant.slot()).sandbox->insert_workspace(path)
+    auto arriving = has_disks ? means_.pool.leased(grant.slot()).sandbox->insert_workspace(readers_, path)
                               : call_guest(means_.loop, agent, "unpack_workspace", how, &readers_, path);
     co_await arriving;
+    turn.reset();
     auto mounting = call_guest(means_.loop, agent, "open_workspace", how);
     co_await mounting;
   } catch (const Failure& failure) {

@@ -5,10 +5,16 @@
 
 namespace sandpool::pool {
 
+/// Throws `too_large`.
+void require_workspace_fits(uint64_t size, uint64_t limit);
+
 class Workspaces {
  public:
   /// One owner may have half of them. The others wait.
   static constexpr size_t kPackedAtOnce = 4;
+  static constexpr size_t kMostPuts = 16;     ///< For one owner, with those that wait.
+  static constexpr size_t kMostFinds = 1024;  ///< That wait for one of those.
+  static constexpr Millis kLongestPut = std::chrono::minutes(15);
   /// A version that has a successor is kept this long after its last use, for callers who have just found it.
   static constexpr Millis kSupersededFor = std::chrono::minutes(1);
 
@@ -35,7 +41,8 @@ class Workspaces {
   const store::Record* lookup(const Owner& owner, const std::string& name) const;
   const store::Record& use(const Owner& owner, const std::string& name);
   io::Future<uint64_t> pack(Order order);
-  io::Future<Pool::Grant> furnish(Pool::Grant grant, io::Future<store::Entry> opening, protocol::Acquire terms);
+  io::Future<Pool::Grant> furnish(Pool::Grant grant, store::Record record, io::Future<store::Entry> opening,
+                                  protocol::Acquire terms);
   void drop_old();
 
   const Means& means_;
@@ -43,6 +50,7 @@ class Workspaces {
   std::map<std::pair<Owner, std::string>, std::vector<std::function<void(Status)>>> under_way_;
   std::map<std::string, TimePoint> last_used_;
   io::SharedGate<Owner> turns_;
+  io::SharedGate<Owner> reading_turns_;
   io::Timer ticker_;
   io::Workers packers_;
   io::Workers readers_;

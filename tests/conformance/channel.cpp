@@ -56,8 +56,8 @@ class CuttingMachine final : public vmm::Machine {
   void save(const std::string& folder, std::function<void(Status)> done) override { real_->save(folder, done); }
   void pause(io::Task done) override { real_->pause(done); }
   void resume(io::Task done) override { real_->resume(done); }
-  void insert_workspace(const std::string& image, std::function<void(Status)> done) override {
-    real_->insert_workspace(image, std::move(done));
+  void insert_workspace(io::Workers& workers, const std::string& image, std::function<void(Status)> done) override {
+    real_->insert_workspace(workers, image, std::move(done));
   }
   vmm::Reader read_ahead() override { return real_->read_ahead(); }
   void freeze(std::function<void(Result<vmm::Reader>)> done) override { real_->freeze(done); }

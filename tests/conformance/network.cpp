@@ -16,6 +16,14 @@ constexpr std::array<std::pair<const char*, const char*>, 2> kResolverFiles{
       "127.0.0.1 localhost\n11.0.0.2 site.test a.wild.test\n11.0.0.3 other.test\n2a00::2 six.test\n"
       "11.0.0.1 host.test\n10.0.0.2 inner.test\n"}}};
 
+Fd listen_on(const char* address, uint16_t port) {
+  const sockaddr_storage place = Address::parse(address).value().with_port(port);
+  Fd listener(socket(place.ss_family, SOCK_STREAM | SOCK_CLOEXEC, 0));
+  REQUIRE(bind(listener.get(), reinterpret_cast<const sockaddr*>(&place), sizeof place) == 0);
+  REQUIRE(listen(listener.get(), 8) == 0);
+  return listener;
+}
+
 class Internet {
  public:
   Internet() {
@@ -33,6 +41,7 @@ class Internet {
     check(unshare(CLONE_NEWNET), "cannot make a namespace");
     io::run_tool({{"/bin/sh", "-ec", R"(
       ip link set lo up
+      ip route add local 2a01::/64 dev lo
       ip link add near type veth peer name far netns $0
       join() { link=$1; shift; for one; do echo addr add $one dev $link nodad; done; echo link set $link up; }
       join near 11.0.0.1/24 2a00::1/64 | ip -batch -
@@ -61,12 +70,12 @@ struct Online : Internet, Terminal {
 
   std::string with(const Array& rules) { return client().call("acquire", {{"network", rules}})["sandbox"].text(); }
 
-  /// For each, "ok", "refused", "unknown" or "unreachable". A refusal that was not immediate would be "late".
+  /// For each, "ok", "refused", "unknown" or "unreachable". One that got no answer would be "late".
   std::string dial(const std::string& sandbox, const std::string& targets) {
     return output_in(sandbox, cat("for to in ", targets, R"(; do
       case $(timeout 20 bash -c "exec 3<>/dev/tcp/$to" 2>&1 || echo "$?") in
         '') printf 'ok ';; *refused*) printf 'refused ';; *unreachable* | *'No route'*) printf 'unreachable ';;
-        *124) printf 'late ';; *) printf 'unknown ';;
+        *'not known'* | *'name resolution'*) printf 'unknown ';; *) printf 'late ';;
       esac; done)"));
   }
 };
@@ -79,14 +88,18 @@ TEST_CASE_METHOD(Online, "a sandbox reaches what its network rules allow and not
   const std::string id = named["sandbox"].text();
   CHECK(dial(id, "11.0.0.2/80 site.test/80 11.0.0.2/80 site.test/8080 six.test/8080") == "refused ok ok refused ok ");
   CHECK(dial(id, "other.test/80 11.0.0.3/80 2a00::3/80 inner.test/80") == "unknown refused refused unknown ");
+  CHECK(bash(cat("sandpool exec -n ", id, " -- curl -s site.test:81")) ==
+        "sandpool: the sandbox was not allowed to reach site.test:81; see --network\n");
   CHECK(listing(id)["network"].items().size() == 3);
   CHECK(eventually([&] { return daemon().log().find("inner.test") != std::string::npos; }));
-  CHECK_THAT(daemon().log(), Contains("network refused") && Contains("11.0.0.2:8080") && Contains("other.test"));
+  CHECK_THAT(daemon().log(), Contains("network refused") && Contains("site.test:8080") && Contains("other.test"));
 
   CHECK(dial(with({"*.wild.test", "11.0.0.3:8000-9000"}), "a.wild.test/80 site.test/80 11.0.0.3/8080 11.0.0.3/80") ==
         "ok unknown ok refused ");
   CHECK(dial(with({"public"}), "other.test/80 2a00::2/80 missing.test/80 host.test/80 site.test/81") ==
         "ok ok unknown unknown refused ");
+  const Fd own = listen_on("::", 80);
+  CHECK(dial(with({"public", "11.0.0.1"}), "11.0.0.1/80 2a00::1/80 2a01::5/80") == "refused refused refused ");
   CHECK_THAT(refusal([&] { with({"10.0.0.0/8"}); }), Contains("permission_denied") && Contains("network.open"));
   CHECK_THAT(refusal([&] { with({"http://site.test"}); }), Contains("bad_request"));
 }
@@ -94,10 +107,7 @@ TEST_CASE_METHOD(Online, "a sandbox reaches what its network rules allow and not
 TEST_CASE("the operator opens the host to a network and a reload lowers the ceiling") {
   const std::string rest = "\nnetwork.open = ['127.0.0.1:8000']\ntemplates.default.warm = 1";
   Online rig("network.open = ['127.0.0.1:8000']\ntemplates.default.network = ['site.test']");
-  const Fd listener(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0));
-  const sockaddr_storage loopback = Address::parse("127.0.0.1").value().with_port(8000);
-  REQUIRE(bind(listener.get(), reinterpret_cast<const sockaddr*>(&loopback), sizeof loopback) == 0);
-  REQUIRE(listen(listener.get(), 8) == 0);
+  const Fd listener = listen_on("127.0.0.1", 8000);
   CHECK(rig.dial(rig.with({"127.0.0.1:8000"}), "192.0.0.1/8000 site.test/80") == "ok unknown ");
   CHECK(rig.dial(rig.with({}), "site.test/80") == "unknown ");
   CHECK(rig.dial(rig.box(), "site.test/80") == "ok ");
@@ -166,7 +176,8 @@ TEST_CASE_METHOD(Online, "checkpoints and forks and a restart carry the network'
 
 TEST_CASE_METHOD(Online, "a build's step has a network of its own and git clones through it") {
   CHECK(bash(cat("cd '", site.path(), R"(' && git init -q project && cd project && echo kept >file && git add . &&
-    git -c user.name=a -c user.email=a@test commit -qm one && git update-server-info)")) == "");
+    git -c user.name=a -c user.email=a@test commit -qm one && git update-server-info)"))
+            .empty());
   write_text(work / "app.toml", R"(warm = 0
 warmup = []
 network = ["other.test"]
@@ -190,7 +201,8 @@ TEST_CASE_METHOD(Online, "the example installs a package and serves its web app 
     printf 'Metadata-Version: 2.1\nName: bottle\nVersion: 1\n' >bottle-1.dist-info/METADATA
     printf 'Wheel-Version: 1.0\nRoot-Is-Purelib: true\n' >bottle-1.dist-info/WHEEL
     touch bottle-1.dist-info/RECORD
-    python3 -m zipfile -c simple/bottle/bottle-1-py3-none-any.whl bottle.py bottle-1.dist-info)")) == "");
+    python3 -m zipfile -c simple/bottle/bottle-1-py3-none-any.whl bottle.py bottle-1.dist-info)"))
+            .empty());
   CHECK_THAT(bash(R"(NETWORK=site.test:80 "$SOURCE/examples/web-app/run" \
                        --index-url http://site.test/simple --trusted-host site.test </dev/null; echo exit $?)"),
              Contains("Hello from sb-") && Contains("exit 0"));

@@ -18,7 +18,8 @@ struct Project : Terminal {
       seq 40 >src/list; echo a >src/deep/a; echo b >old/inner/b; echo c >swap/c; echo d >gone/d; echo e >plain
       printf 'no end' >cut; printf 'one\r\ntwo\r\n' >crlf; printf '\0\1\2' >binary; echo x >tool; : >empty
       ln -s "$PWD/../secret" outside; ln -s src/list link; printf '*.pyc\nbuild/\n' >.gitignore
-      git add .; git -c user.name=a -c user.email=a@test commit -qm 'The first')") == "");
+      git add .; git -c user.name=a -c user.email=a@test commit -qm 'The first')")
+              .empty());
   }
 
   std::string acquire_with(const std::string& workspace, Map more = {}) {
@@ -56,6 +57,7 @@ TEST_CASE_METHOD(Project, "a workspace is the folder and nothing else and is pac
              Catch::StartsWith("e\nroot\n") && Contains("Read-only"));
   CHECK(client().call("diff", {{"sandbox", reader}})["data"].text().empty());
   CHECK(read_text(work / "repo/plain") == "e\n");
+  CHECK(output_in(reader, "stat -c %Y list") == bash("stat -c %Y repo/src/list"));
   CHECK(times_packed() == 1);
 
   CHECK(bash("touch -r repo/plain then; echo E >repo/plain; touch -r then repo/plain; "
@@ -100,10 +102,14 @@ TEST_CASE_METHOD(Project, "the patch of a workspace is right for seeded edits") 
       text.replace(dice.below(text.size() + 1), dice.below(8), lines(dice.below(4)));
     after.push_back({cat("file", i), text});
   }
+  for (const size_t count : {5'000, 30'000}) {  // too far apart to match in one go, and to match at all
+    write_text(work / cat("repo/long", count), lines(count));
+    after.push_back({cat("long", count), lines(count)});
+  }
   const std::string id = acquire_with(sent());
   client().call("exec", {{"sandbox", id}, {"argv", Array{"tar", "-xm"}}, {"stdin", Bytes{tar_of(after)}}});
   write_text(work / "patch", client().call("diff", {{"sandbox", id}})["data"].text());
-  CHECK(bash("git -C repo apply --whitespace=nowarn ../patch") == "");
+  CHECK(bash("git -C repo apply --whitespace=nowarn ../patch").empty());
   for (const TarEntry& file : after) CHECK(read_text(work / ("repo/" + file.path)) == file.data);
 }
 
@@ -123,6 +129,9 @@ TEST_CASE_METHOD(Project, "checkpoints carry a workspace that the daemon has dro
   restart(SIGKILL);
   client().restore(box(), saved);
   check_whole(box());
+  client().call("promote", {{"checkpoint", saved}, {"template", "project"}, {"warm", 0}});
+  check_whole(client().call("acquire", {{"template", "project"}})["sandbox"].text());
+  client().call("delete_template", {{"template", "project"}});
   if (has_own_kernel())
     check_whole(client().call("acquire", {{"checkpoint", saved}, {"from_disk", true}})["sandbox"].text());
   CHECK_THAT(refusal([&] {
@@ -148,6 +157,31 @@ TEST_CASE("a workspace is bounded and whole and its owner's alone") {
   CHECK(rig.output_in(rig.acquire_with("two"), "cat twin; stat -c %a a/b/file") == "text711\n");
 }
 
+TEST_CASE_METHOD(Project, "a file that was there only while a workspace was packed is not in later sandboxes") {
+  send_workspace(client(), work / "repo", [&] { write_text(work / "repo/passing", ""); });
+  unlink((work / "repo/passing").c_str());
+  CHECK(output_in(acquire_with(sent()), "ls -d p*") == "plain\n");
+}
+
+TEST_CASE_METHOD(Project, "requests on a workspace are bounded and can be cancelled at any step") {
+  std::vector<Client::RequestId> puts(17);
+  for (size_t i = 0; i < puts.size(); ++i)
+    puts[i] = client().submit("put_workspace", {{"workspace", cat(i)}, {"stream", true}});
+  CHECK(error_of([&] { client().wait(puts.back()); }).code == Code::overloaded);
+  puts.pop_back();
+  for (const auto put : puts) client().call("cancel", {{"request", put}});
+  for (const auto put : puts) CHECK(error_of([&] { client().wait(put); }).code == Code::cancelled);
+
+  const std::string name = sent();
+  for (int pings = 0; pings < 200; pings = 4 * pings + 1) {
+    REQUIRE(daemon().settle());
+    Client leaving = daemon().connect();
+    leaving.submit("acquire", {{"workspace", name}});
+    for (int i = 0; i <= pings; ++i) leaving.call("ping");
+  }
+  CHECK(daemon().settle());
+}
+
 TEST_CASE_METHOD(Project, "no link is followed out of a workspace that changes while it is read") {
   bash(
       "mkdir private repo/real; echo secret >private/a; echo own | tee repo/real/a >repo/file; "
@@ -163,7 +197,7 @@ TEST_CASE_METHOD(Project, "no link is followed out of a workspace that changes w
   std::string last;
   for (int round = 0; round < 12; ++round) last = sent();
   CHECK(output_in(acquire_with(last), "! grep -r secret . && cat plain") == "e\n");
-  CHECK(bash(cat("cd '", daemon().folder().path(), "'; grep -rlaP '(?<!/)secret\\b' state/checkpoints")) == "");
+  CHECK(bash(cat("cd '", daemon().folder().path(), "'; grep -rlaP '(?<!/)secret\\b' state/checkpoints")).empty());
 }
 
 TEST_CASE_METHOD(Project, "the example reviews a repository in a workspace that it can only read") {

@@ -66,6 +66,7 @@ TEST_CASE("no rule of a client's opens a closed address in any spelling or by an
 
 TEST_CASE("network rules match whole labels and ranges and ports") {
   CHECK(resolves({"Example.COM."}, "eXample.com."));
+  CHECK(resolves({" Public "}, "example.com"));
   CHECK(resolves({"*.example.com"}, "a.b.example.com"));
   for (const char* other : {"example.com", "badexample.com", "a.example.com.evil.test", ".example.com", "*.example.com",
                             "a\\.example.com", "a b.example.com", ""})
@@ -103,9 +104,28 @@ TEST_CASE("the operator's ceiling bounds rules and only its own list opens a clo
 }
 
 TEST_CASE("a bad network rule is refused by name") {
-  for (const char* bad : {"", "*", "*.", "a*.example.com", "https://example.com", "example.com/path", "example.com:0",
-                          "example.com:65536", "example.com:9-8", "example.com:", ":80", "1.2.3", "1.2.3.4/33",
-                          "1.2.3.4/", "[::1", "::ffff:1.2.3.4/8", "bücher.test", "none", "2130706433"})
+  for (const char* bad : {"",
+                          "*",
+                          "*.",
+                          "a*.example.com",
+                          "https://example.com",
+                          "example.com/path",
+                          "example.com:0",
+                          "example.com:65536",
+                          "example.com:9-8",
+                          "example.com:",
+                          ":80",
+                          "1.2.3",
+                          "1.2.3.4/33",
+                          "1.2.3.4/",
+                          "[::1",
+                          "::ffff:1.2.3.4/8",
+                          "bücher.test",
+                          "none",
+                          "None",
+                          "all",
+                          "11.0.0.2/24",
+                          "2130706433"})
     CHECK_THAT(refusal([&] { parse_network_rules({bad}); }), Contains("bad_request") && Contains(quote(bad)));
   CHECK_THAT(refusal([] { parse_network_rules(Rules(257, "public")); }), Contains("256"));
   CHECK_THAT(refusal([] { ceiling_of("open = ['db.test']"); }), Contains("file:2: network.open"));

@@ -87,9 +87,10 @@ void HttpMachine::set_paused(bool paused, std::function<void(Status)> done) {
   });
 }
 
-void HttpMachine::insert_workspace(const std::string& image, std::function<void(Status)> done) {
-  if (!script_.reopen_workspace.empty()) return ProcessMachine::insert_workspace(image, std::move(done));
-  on_worker([folder = folder(), image] { fill_workspace(folder, image); }, std::move(done));
+void HttpMachine::insert_workspace(io::Workers& workers, const std::string& image, std::function<void(Status)> done) {
+  if (!script_.reopen_workspace.empty()) return ProcessMachine::insert_workspace(workers, image, std::move(done));
+  on(
+      workers, [folder = folder(), image] { fill_workspace(folder, image); }, std::move(done));
 }
 
 void HttpMachine::dump(std::function<void(Result<Reader>)> done) {

@@ -61,7 +61,7 @@ class HttpMachine final : public ProcessMachine {
 
   void confirm() override;
   bool cuts_channel() const override { return true; }
-  void insert_workspace(const std::string& image, std::function<void(Status)> done) override;
+  void insert_workspace(io::Workers& workers, const std::string& image, std::function<void(Status)> done) override;
   void save(const std::string& folder, std::function<void(Status)> done) override;
 
  private:

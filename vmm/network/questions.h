@@ -11,7 +11,8 @@ inline constexpr int kDialFd = 3;
 inline constexpr int kLookupFd = 4;
 
 inline constexpr size_t kMostSockets = 1024;
-inline constexpr size_t kMostLookups = 256;
+/// Their answers fit in a socket's buffer together.
+inline constexpr size_t kMostLookups = 128;
 
 /// It is answered at once, with an errno as an int. With 0 comes a socket that is connected, or on its way there.
 struct Dial {
