@@ -27,7 +27,9 @@ add_suite(conformance backends.cpp background.cpp batching.cpp builds.cpp channe
                       network.cpp owners.cpp parking.cpp policies.cpp ports.cpp reloads.cpp reserve.cpp store.cpp
                       templates.cpp terminals.cpp watches.cpp wire.cpp workspaces.cpp)
 target_compile_definitions(conformance-tests PRIVATE SANDPOOL_SOURCE="${PROJECT_SOURCE_DIR}")
-set_target_properties(conformance-tests PROPERTIES UNITY_BUILD_BATCH_SIZE 32)
+# The sanitizers are for the daemon and the libraries, so the tests' own code opts out as the agent does.
+set_target_properties(conformance-tests PROPERTIES UNITY_BUILD_BATCH_SIZE 32 SANDPOOL_GUEST ON)
+target_link_options(conformance-tests PRIVATE $<$<BOOL:${SANDPOOL_SANITIZE}>:-fsanitize=address,undefined>)
 add_executable(jail-probe jail/probe.cpp)
 set_target_properties(jail-probe PROPERTIES SANDPOOL_GUEST ON RUNTIME_OUTPUT_DIRECTORY ${SANDPOOL_LIBEXEC})
 add_dependencies(conformance-tests sandpool-load jail-probe)

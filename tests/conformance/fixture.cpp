@@ -1,5 +1,6 @@
 #include "tests/conformance/fixture.h"
 
+#include <dlfcn.h>
 #include <poll.h>
 #include <sys/socket.h>
 #include <unistd.h>
@@ -183,11 +184,11 @@ Client::RequestId Rig::start(const std::string& script, Map more) {
 // Freed memory is held back by the address sanitizer, so a bound on it says nothing there.
 void Rig::check_memory_below(uint64_t limit) {
   const uint64_t peak = daemon().peak_memory();
-#ifdef __SANITIZE_ADDRESS__
-  WARN("memory is not measured under the sanitizers: " << peak << " against " << limit);
-#else
-  CHECK(peak < limit);
-#endif
+  if (dlsym(RTLD_DEFAULT, "__asan_init") != nullptr) {
+    WARN("memory is not measured under the sanitizers: " << peak << " against " << limit);
+  } else {
+    CHECK(peak < limit);
+  }
 }
 
 std::string Terminal::bash(const std::string& script) {

@@ -189,7 +189,7 @@ run = "curl -fsS other.test >/page"
 )");
   CHECK_THAT(bash("sandpool template build app.toml --no-cache"),
              Contains("refused other.test") && !Contains("failed"));
-  CHECK(bash("sandpool run -n -t app -- sh -c 'cat /project/file /page; curl -s other.test site.test'") ==
+  CHECK(bash("sandpool run -n -t app -- sh -c 'cat /project/file /page; curl -s site.test other.test'") ==
         "kept\nhello\nhello\n");
   bash("sandpool template rm app");
 }
