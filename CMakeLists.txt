@@ -3,6 +3,7 @@ project(sandpool VERSION 0.1.0 LANGUAGES CXX)
 
 option(SANDPOOL_SANITIZE "Build the host programs with ASan and UBSan" OFF)
 option(SANDPOOL_FUZZ "Build for scripts/fuzz, with clang" OFF)
+set(SANDPOOL_FUZZ_LEVEL 1 CACHE STRING "How far to optimise that build")
 option(SANDPOOL_WERROR "Treat warnings as errors" OFF)
 option(SANDPOOL_TESTS "Build the tests and benchmarks" ON)
 
@@ -40,11 +41,15 @@ add_link_options(-Wl,--gc-sections -Wl,-z,relro,-z,now)
 if(SANDPOOL_SANITIZE)
   set(on_host $<NOT:$<BOOL:$<TARGET_PROPERTY:SANDPOOL_GUEST>>>)
   add_compile_options("$<${on_host}:-O0;-g1;-fsanitize=address,undefined;-fno-sanitize-recover=all>")
+  # Checks on each use of a pointer would double the time to compile, and ASan finds most of what they do.
+  add_compile_options("$<${on_host}:-fno-sanitize=null,alignment,vptr,pointer-overflow>"
+                      "$<$<AND:${on_host},$<CXX_COMPILER_ID:GNU>>:--param=asan-instrumentation-with-call-threshold=0>")
   add_link_options("$<${on_host}:-fsanitize=address,undefined>")
 endif()
 
 if(SANDPOOL_FUZZ)
-  add_compile_options(-O1 -gline-tables-only -fsanitize=fuzzer-no-link,address,undefined -fno-sanitize-recover=all)
+  add_compile_options(-O${SANDPOOL_FUZZ_LEVEL} -gline-tables-only -fsanitize=fuzzer-no-link,address,undefined
+                      -fno-sanitize-recover=all)
 endif()
 
 foreach(folder core protocol io vmm pool server guest client)

@@ -32,7 +32,7 @@ set_target_properties(conformance-tests PROPERTIES UNITY_BUILD_BATCH_SIZE 32 SAN
 target_link_options(conformance-tests PRIVATE $<$<BOOL:${SANDPOOL_SANITIZE}>:-fsanitize=address,undefined>)
 add_executable(jail-probe jail/probe.cpp)
 set_target_properties(jail-probe PROPERTIES SANDPOOL_GUEST ON RUNTIME_OUTPUT_DIRECTORY ${SANDPOOL_LIBEXEC})
-add_dependencies(conformance-tests sandpool-load jail-probe)
+add_dependencies(conformance-tests jail-probe)
 catch_discover_tests(conformance-tests TEST_PREFIX "conformance: "
                      PROPERTIES LABELS conformance TIMEOUT 600 SKIP_RETURN_CODE 77)
 
