@@ -15,7 +15,7 @@ class Jobs {
 
   explicit Jobs(Supervisor& supervisor) : supervisor_(supervisor) {}
 
-  protocol::ProcessInfo spawn(const protocol::Launch& launch, const Plumbing& plumbing = {}) {
+  protocol::ProcessInfo spawn(const protocol::Spawn& order, const Plumbing& plumbing = {}) {
     const auto oldest_ended =
         std::ranges::find_if(jobs_, [](const auto& job) { return job.second->status().has_value(); });
     const bool full = jobs_.size() >= kMaxJobs;
@@ -24,7 +24,7 @@ class Jobs {
                     cat("the sandbox already runs ", kMaxJobs, " background processes; end one first"));
     }
     const std::string id = cat("p-", ++started_);
-    auto job = std::make_shared<Job>(id, supervisor_, launch, plumbing);
+    auto job = std::make_shared<Job>(id, supervisor_, order, plumbing);
     if (full) jobs_.erase(oldest_ended);
     return jobs_.emplace_back(id, std::move(job)).second->info();
   }
@@ -114,7 +114,10 @@ class AttachCall : public OutputCall {
       : OutputCall(id, jobs.find(attach.process)), replay_(attach.replay) {}
 
  private:
-  void on_start() override { start_at(replay_ ? job().first() : job().end(), replay_ && job().first() > 0); }
+  void on_start() override {
+    start_at(replay_ ? job().first() : job().end(), replay_ && job().first() > 0);
+    job().meet_reader();
+  }
 
   bool replay_;
 };
@@ -143,7 +146,10 @@ class WaitCall final : public OutputCall {
   }
 
  private:
-  void on_start() override { on_change(); }
+  void on_start() override {
+    job().meet_reader();
+    on_change();
+  }
 
   void on_change() override {
     if (started()) return OutputCall::on_change();
@@ -222,12 +228,12 @@ protocol::Launch on_a_terminal(protocol::Command command) {
 void add_background_ops(Calls& calls, Supervisor& supervisor) {
   static Jobs jobs(supervisor);
   supervisor.adopt = [](std::unique_ptr<Process> process) { jobs.adopt(std::move(process)); };
-  calls.answer<protocol::Launch>("spawn", [](const protocol::Launch& launch) { return jobs.spawn(launch); });
+  calls.answer<protocol::Spawn>("spawn", [](const protocol::Spawn& order) { return jobs.spawn(order); });
   calls.answer<protocol::Empty>("processes", [](protocol::Empty /*none*/) { return jobs.list(); });
   calls.open<protocol::Attach, AttachCall>("attach", jobs);
   calls.open<protocol::Attach, HoldCall>("hold", jobs);
   calls.answer<protocol::OpenTerminal>("terminal", [](const protocol::OpenTerminal& request) {
-    return jobs.spawn(on_a_terminal(request), {.terminal = request});
+    return jobs.spawn({on_a_terminal(request), request.lossless}, {.terminal = request});
   });
   calls.answer<protocol::Resize>("resize", [](const protocol::Resize& request) {
     jobs.find(request.process)->process().resize(request);

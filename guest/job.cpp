@@ -10,8 +10,10 @@ constexpr size_t kMergedChunk = 16 * kKiB;
 
 }  // namespace
 
-Job::Job(std::string id, Supervisor& supervisor, const protocol::Launch& launch, const Plumbing& plumbing)
-    : id_(std::move(id)), process_(new Process(supervisor, launch, *this, plumbing)) {}
+Job::Job(std::string id, Supervisor& supervisor, const protocol::Spawn& spawn, const Plumbing& plumbing)
+    : id_(std::move(id)),
+      awaits_reader_(spawn.lossless.value_or(false)),
+      process_(new Process(supervisor, spawn, *this, plumbing)) {}
 
 Job::Job(std::string id, std::unique_ptr<Process> process) : id_(std::move(id)), process_(std::move(process)) {
   process_->set_observer(*this);
@@ -19,13 +21,21 @@ Job::Job(std::string id, std::unique_ptr<Process> process) : id_(std::move(id)),
 }
 
 protocol::ProcessInfo Job::info() const {
-  return {id_, static_cast<uint64_t>(process_->pid()), process_->shown_argv(), !status_,
-          status_ ? std::optional(status_->exit_code) : std::nullopt};
+  return {id_,
+          static_cast<uint64_t>(process_->pid()),
+          process_->shown_argv(),
+          !status_,
+          status_ ? std::optional(status_->exit_code) : std::nullopt,
+          process_->on_terminal()};
 }
 
 Job::Piece Job::piece_at(uint64_t position) const {
   const Chunk& chunk = *std::prev(std::ranges::upper_bound(chunks_, position, {}, &Chunk::start));
   return {chunk.stream, std::string_view(chunk.data).substr(position - chunk.start)};
+}
+
+void Job::meet_reader() {
+  if (std::exchange(awaits_reader_, false)) process_->resume();
 }
 
 void Job::queue_feeder(Listener& feeder) {
@@ -42,7 +52,7 @@ void Job::remove(Listener& listener) {
 }
 
 uint64_t Job::needed_from() const {
-  uint64_t position = end_;
+  uint64_t position = awaits_reader_ ? 0 : end_;
   for (const Listener* listener : listeners_) position = std::min(position, listener->needs_from());
   return position;
 }

@@ -29,7 +29,7 @@ class Job final : Process::Observer {
     std::string_view data;
   };
 
-  Job(std::string id, Supervisor& supervisor, const protocol::Launch& launch, const Plumbing& plumbing);
+  Job(std::string id, Supervisor& supervisor, const protocol::Spawn& spawn, const Plumbing& plumbing);
   /// Takes over a command that is running.
   Job(std::string id, std::unique_ptr<Process> process);
 
@@ -43,6 +43,8 @@ class Job final : Process::Observer {
   Piece piece_at(uint64_t position) const;
 
   void add(Listener& listener) { listeners_.push_back(&listener); }
+  /// From now on a lossless job drops old output as any other does.
+  void meet_reader();
   /// Feeders take turns, so that each one's bytes stay together and in order.
   void queue_feeder(Listener& feeder);
   void remove(Listener& listener);
@@ -62,6 +64,7 @@ class Job final : Process::Observer {
   size_t cost() const;
 
   std::string id_;
+  bool awaits_reader_ = false;
 
   std::deque<Chunk> chunks_;
   uint64_t end_ = 0;

@@ -115,6 +115,7 @@ class Process {
   void signal(int number);
   /// Throws Failure unless it has a terminal.
   void resize(const protocol::TerminalSize& size);
+  bool on_terminal() const { return on_terminal_; }
   /// Closes its terminal, if it has one.
   void hang_up();
 

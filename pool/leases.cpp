@@ -141,15 +141,25 @@ Lease& Leases::add(Lease lease) {
   return added;
 }
 
+void Leases::connect(Lease& lease, const Pool::Slot& slot, const protocol::Strings& rules) {
+  if (!lease.resolved) lease.resolved = std::make_shared<Resolved>();
+  lease.refused = std::make_shared<Refused>();
+  slot.sandbox->connect(pool_.networks(),
+                        {lease.id, lease.owner, parse_network_rules(rules), lease.resolved, lease.refused});
+}
+
+void Leases::set_network(Lease& lease, protocol::Strings rules) {
+  connect(lease, pool_.leased(lease.slot), rules);
+  lease.terms.network = std::move(rules);
+}
+
 void Leases::attach(Lease& lease, Pool::Grant grant, const Error& why) {
   const Pool::Slot& slot = pool_.leased(grant.slot());
-  if (const protocol::Strings& rules = lease.terms.network ? *lease.terms.network : slot.settings->network;
-      !rules.empty()) {
-    if (!lease.resolved) lease.resolved = std::make_shared<Resolved>();
-    lease.refused = std::make_shared<Refused>();
-    slot.sandbox->connect(pool_.networks(),
-                          {lease.id, lease.owner, parse_network_rules(rules), lease.resolved, lease.refused});
-  }
+  const protocol::Strings& rules = lease.terms.network ? *lease.terms.network : slot.settings->network;
+  if (!rules.empty()) connect(lease, slot, rules);
+  const store::Hardware& hardware =
+      slot.origin->manifest ? slot.origin->manifest->hardware : slot.origin->seed.hardware;
+  lease.size = {hardware.vcpus, hardware.memory, hardware.disk};
   lease.settings = slot.settings;
   lease.isolation = slot.origin->backend->isolation();
   lease.agent = slot.sandbox->agent();

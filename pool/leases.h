@@ -13,6 +13,12 @@ namespace sandpool::pool {
 using HolderId = uint64_t;
 
 struct Lease {
+  struct Size {
+    uint64_t vcpus = 0;
+    uint64_t memory = 0;
+    uint64_t disk = 0;
+  };
+
   std::string id;
   Owner owner;
   HolderId holder = 0;
@@ -23,6 +29,7 @@ struct Lease {
   TimePoint began;
   TimePoint expires;
   std::string isolation;
+  Size size;            ///< All 0 until it has had a machine of this daemon's.
   std::string parent;   ///< The checkpoint that it last took or came from.
   std::string copy_of;  ///< The sandbox that it was forked from, for the audit log.
   Tally::Permit permit;
@@ -89,6 +96,8 @@ class Leases {
 
   /// Gives the lease this machine, and destroys any that it had with `why`. Throws Failure if the new one has ended.
   void attach(Lease& lease, Pool::Grant grant, const Error& why = {});
+  /// For one that is running. Its connections are cut.
+  void set_network(Lease& lease, protocol::Strings rules);
   /// Destroys its machine, and leaves it on disk.
   void detach(Lease& lease, const Error& why);
   /// Turns come in the order of asking. With `hold`, requests to the guest wait from now until the turn's end.
@@ -127,6 +136,7 @@ class Leases {
 
   void on_outcome(WaiterId waiter, Result<Pool::Grant> grant);
   Lease& begin(Lease lease, Pool::Grant grant);
+  void connect(Lease& lease, const Pool::Slot& slot, const protocol::Strings& rules);
   void on_lost(const std::string& id, SlotId slot, const Error& error);
   void hand_again(Lease& lease, HolderId holder, const Done& done);
   void expire_at(Lease& lease, TimePoint when);

@@ -18,7 +18,9 @@ struct TerminalSize {
 
 /// With no `argv`, it runs the user's login shell.
 struct OpenTerminal : Command, TerminalSize {
+  std::optional<bool> lossless;
   void fields(auto& v) {
+    v.optional("lossless", lossless);
     v.optional("argv", argv);
     v.optional("env", env);
     v.optional("timeout_ms", timeout);

@@ -106,6 +106,14 @@ struct ExecResult : ExitStatus {
   }
 };
 
+struct SpawnRequest : Command {
+  std::optional<bool> lossless;
+  void fields(auto& v) {
+    Command::fields(v);
+    v.optional("lossless", lossless);
+  }
+};
+
 struct AttachRequest : Attach {
   std::optional<uint64_t> window;
   bool hang_up = false;
@@ -146,6 +154,20 @@ struct SetTtl {
   void fields(auto& v) { v.required("ttl_ms", ttl); }
 };
 
+struct SetLabels {
+  StringMap labels;
+  Strings remove;
+  void fields(auto& v) {
+    v.optional("labels", labels);
+    v.optional("remove", remove);
+  }
+};
+
+struct SetNetwork {
+  Strings network;
+  void fields(auto& v) { v.required("network", network); }
+};
+
 struct Cancel {
   uint64_t request = 0;
   void fields(auto& v) { v.required("request", request); }
@@ -171,7 +193,11 @@ struct Credit : Cancel {
 
 struct List {
   StringMap labels;
-  void fields(auto& v) { v.optional("labels", labels); }
+  std::optional<std::string> sandbox;
+  void fields(auto& v) {
+    v.optional("labels", labels);
+    v.optional("sandbox", sandbox);
+  }
 };
 
 }  // namespace sandpool::protocol

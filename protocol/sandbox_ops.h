@@ -36,6 +36,15 @@ struct Launch : Command {
   }
 };
 
+/// A background process. A lossless one blocks rather than drop output that nobody has asked for yet.
+struct Spawn : Launch {
+  std::optional<bool> lossless;
+  void fields(auto& v) {
+    Launch::fields(v);
+    v.optional("lossless", lossless);
+  }
+};
+
 struct ExitStatus {
   uint64_t exit_code = 0;
   std::optional<uint64_t> signal;
@@ -57,12 +66,14 @@ struct ProcessInfo {
   Strings argv;
   bool running = true;
   std::optional<uint64_t> exit_code;
+  bool terminal = false;
   void fields(auto& v) {
     v.required("process", process);
     v.required("pid", pid);
     v.required("argv", argv);
     v.required("running", running);
     v.nullable("exit_code", exit_code);
+    v.optional("terminal", terminal);
   }
 };
 

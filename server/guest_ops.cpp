@@ -100,12 +100,12 @@ void exec(Request& request, Services& services) {
 }
 
 void spawn(Request& request, Services& services) {
-  Parsed<protocol::Command> parsed(request, services);
+  Parsed<protocol::SpawnRequest> parsed(request, services);
   parsed.lease.apply_defaults(parsed.arguments);
   validate(parsed.arguments);
-  relay(
-      request, parsed.lease,
-      {"spawn", protocol::to_map(protocol::Launch{std::move(parsed.arguments), true}), rebuilt<protocol::ProcessInfo>});
+  const std::optional<bool> lossless = parsed.arguments.lossless;
+  protocol::Spawn order{{std::move(parsed.arguments), true}, lossless};
+  relay(request, parsed.lease, {"spawn", part_of(order), rebuilt<protocol::ProcessInfo>});
 }
 
 void attach(Request& request, Services& services) {

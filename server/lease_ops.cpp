@@ -153,4 +153,19 @@ void set_ttl(Request& request, Services& services) {
   answer_with(request, services.parking.set_ttl(request.owner(), arguments.sandbox, arguments.ttl));
 }
 
+void set_labels(Request& request, Services& services) {
+  auto arguments = request.parse<protocol::InSandbox<protocol::SetLabels>>();
+  protocol::StringMap labels = services.leases.find(request.owner(), arguments.sandbox).terms.labels;
+  for (const std::string& name : arguments.remove) labels.erase(name);
+  arguments.labels.merge(labels);
+  validate_labels(arguments.labels);
+  answer_with(request, services.parking.set_labels(request.owner(), arguments.sandbox, std::move(arguments.labels)));
+}
+
+void set_network(Request& request, Services& services) {
+  auto arguments = request.parse<protocol::InSandbox<protocol::SetNetwork>>();
+  services.config.network.require_within(arguments.network);
+  answer_with(request, services.parking.set_network(request.owner(), arguments.sandbox, std::move(arguments.network)));
+}
+
 }  // namespace sandpool::server

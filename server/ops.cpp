@@ -59,6 +59,8 @@ constexpr auto kOps = std::to_array<Op>({
     {"credit", credit, Op::winds_down},
     {"cancel", cancel, Op::winds_down},
     {"set_ttl", set_ttl, Op::winds_down},
+    {"set_labels", set_labels, Op::winds_down},
+    {"set_network", set_network},
     {"list", list, Op::winds_down},
     {"stats", stats, Op::winds_down},
     {"write_file", write_file, Op::in_guest},

@@ -64,6 +64,8 @@ void acquire(Request& request, Services& services);
 void run(Request& request, Services& services);
 void release(Request& request, Services& services);
 void set_ttl(Request& request, Services& services);
+void set_labels(Request& request, Services& services);
+void set_network(Request& request, Services& services);
 
 // checkpoint_ops.cpp
 void checkpoint(Request& request, Services& services);

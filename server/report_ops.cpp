@@ -72,7 +72,14 @@ Map summarise(const pool::Pool::Report& report) {
 void list(Request& request, Services& services) {
   const TimePoint now = Clock::now();
   protocol::Array sandboxes;
-  for (const pool::Lease* lease : services.leases.list(request.owner(), request.parse<protocol::List>().labels)) {
+  const auto wanted = request.parse<protocol::List>();
+  const auto known = [](uint64_t figure) { return figure != 0 ? Value(figure) : Value(); };
+  for (const pool::Lease* lease :
+       wanted.sandbox ? std::vector<const pool::Lease*>{&services.leases.find(request.owner(), *wanted.sandbox)}
+                      : services.leases.list(request.owner(), wanted.labels)) {
+    if (!std::ranges::includes(lease->terms.labels, wanted.labels)) continue;
+    protocol::Actor actor;
+    lease->apply_defaults(actor);
     const auto reading = lease->slot != 0 ? services.pool.leased(lease->slot).reading : pool::Meter::Reading();
     sandboxes.emplace_back(Map{{"sandbox", lease->id},
                                {"template", lease->settings->name},
@@ -83,6 +90,11 @@ void list(Request& request, Services& services) {
                                {"detached", lease->terms.detached},
                                {"labels", protocol::to_value(lease->terms.labels)},
                                {"network", protocol::to_value(lease->network())},
+                               {"user", actor.user.value_or("")},
+                               {"cwd", text_or_nil(actor.cwd.value_or(""))},
+                               {"vcpus", known(lease->size.vcpus)},
+                               {"memory", known(lease->size.memory)},
+                               {"disk", known(lease->size.disk)},
                                {"age_ms", protocol::to_value(elapsed(lease->began, now))},
                                {"ttl_ms", protocol::to_value(elapsed(now, lease->expires))},
                                {"cpu_ms", protocol::to_value(std::chrono::duration_cast<Millis>(reading.usage.cpu))},

@@ -148,9 +148,28 @@ io::Future<> Parking::release(Owner owner, std::string id) {
 
 io::Future<> Parking::set_ttl(Owner owner, std::string id, Millis ttl) {
   means_.leases.set_ttl(owner, id, ttl);
-  if (!means_.leases.find(owner, id).saved) co_return kOk;
-  const store::Record record = sandbox_record(means_.leases.find(owner, id));
+  co_return co_await store_terms(means_.leases.find(owner, id));
+}
+
+io::Future<> Parking::set_labels(Owner owner, std::string id, protocol::StringMap labels) {
+  means_.leases.find(owner, id).terms.labels = std::move(labels);
+  co_return co_await store_terms(means_.leases.find(owner, id));
+}
+
+io::Future<> Parking::store_terms(const Lease& lease) {
+  if (!lease.saved) co_return kOk;
+  const store::Record record = sandbox_record(lease);
   co_return co_await means_.shelf.update(record);
+}
+
+io::Future<> Parking::set_network(Owner owner, std::string id, protocol::Strings rules) {
+  const auto busy = means_.shelf.keep_open();
+  const Leases::Turn turn = co_await means_.leases.turn(owner, id, true);
+  if (stopping_) throw Failure(Code::shutting_down, "the daemon is shutting down; try again once it is back");
+  const protocol::Resume as_it_was;
+  co_await go_on(owner, id, as_it_was);
+  means_.leases.set_network(means_.leases.find(owner, id), std::move(rules));
+  co_return kOk;
 }
 
 // A request that is open lives in the daemon too, so its sandbox stays in memory.

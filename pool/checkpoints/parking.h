@@ -22,11 +22,15 @@ class Parking {
   // These take effect at once, and are done when the store knows.
   io::Future<> release(Owner owner, std::string id);
   io::Future<> set_ttl(Owner owner, std::string id, Millis ttl);
+  io::Future<> set_labels(Owner owner, std::string id, protocol::StringMap labels);
+  /// In its turn, and after waking it.
+  io::Future<> set_network(Owner owner, std::string id, protocol::Strings rules);
 
   /// Saves every detached sandbox, as the daemon is stopping.
   io::Future<> put_away();
 
  private:
+  io::Future<> store_terms(const Lease& lease);
   void tick();
   bool is_due(const Lease& lease) const;
   io::Future<> park(Owner owner, std::string id, bool stopping);

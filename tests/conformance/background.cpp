@@ -56,6 +56,21 @@ TEST_CASE_METHOD(Rig, "a background process that nobody reads keeps its latest o
   CHECK(result.out.data.size() <= 256 * kKiB);
 }
 
+TEST_CASE_METHOD(Rig, "a lossless process keeps all its output for its first reader") {
+  const Value process = spawn(*this, "seq 500000", {{"lossless", true}});
+  const Value shown = call("terminal", shell("seq 100000", {{"lossless", true}}));
+  CHECK(shown["terminal"].flag());
+  output("until [ \"$(pgrep -cxr S seq)\" = 2 ]; do sleep 0.1; done; sleep 0.5");
+  std::string seen;
+  CHECK_FALSE(
+      client()
+          .wait(submit("attach", {{"process", process}}, [&](auto /*event*/, auto data) { seen += data; }))["truncated"]
+          .flag());
+  CHECK(seen.starts_with("1\n2\n"));
+  CHECK(seen.size() == 3'388'895);
+  CHECK(call("wait", {{"process", shown["process"]}})["stdout"].text().ends_with("100000\r\n"));
+}
+
 TEST_CASE_METHOD(Rig, "a background process outlives its reader and attaching never shortens a life") {
   const Value process = spawn(*this, "echo up; cat");
   {

@@ -27,6 +27,12 @@ TEST_CASE_METHOD(Rig, "the settings of a caller apply to a warm sandbox") {
   CHECK(client().call("stat", {{"sandbox", box["sandbox"]}, {"path", "bin"}})["type"].text() == "dir");
 }
 
+TEST_CASE_METHOD(Rig, "the processor has what common libraries assume") {
+  CHECK_THAT(output("/lib64/ld-linux-x86-64.so.2 --help"), Contains("x86-64-v2 (supported"));
+  const std::string facts = output("cat /proc/cpuinfo");
+  if (facts.find("QEMU Virtual CPU") != std::string::npos) CHECK_THAT(facts, Contains(" 3dnow "));
+}
+
 TEST_CASE("clones share no randomness or identity or files") {
   Rig rig("templates.default.warm = 3");
   std::set<std::string> seen;

@@ -102,6 +102,14 @@ TEST_CASE_METHOD(Online, "a sandbox reaches what its network rules allow and not
   CHECK(dial(with({"public", "11.0.0.1"}), "11.0.0.1/80 2a00::1/80 2a01::5/80") == "refused refused refused ");
   CHECK_THAT(refusal([&] { with({"10.0.0.0/8"}); }), Contains("permission_denied") && Contains("network.open"));
   CHECK_THAT(refusal([&] { with({"http://site.test"}); }), Contains("bad_request"));
+
+  const auto change = [&](const Array& rules) { client().call("set_network", {{"sandbox", id}, {"network", rules}}); };
+  client().call("pause", {{"sandbox", id}});
+  change({"other.test"});
+  CHECK_THAT(refusal([&] { change({"10.0.0.2"}); }), Contains("permission_denied"));
+  CHECK(dial(id, "11.0.0.2/80 site.test/80 other.test/80") == "refused unknown ok ");
+  change({});
+  CHECK(dial(id, "11.0.0.3/80") == "unreachable ");
 }
 
 TEST_CASE("the operator opens the host to a network and a reload lowers the ceiling") {

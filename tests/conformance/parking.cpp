@@ -133,7 +133,12 @@ TEST_CASE("detached sandboxes are there after a graceful stop") {
   CHECK(listed["on_disk"].flag());
   CHECK(listed["labels"]["job"].text() == "7");
   CHECK(listed["ttl_ms"].number() + listed["age_ms"].number() == Approx(3'600'000).margin(1000));
+  rig.client().call("set_labels", {{"sandbox", kept}, {"labels", Map{{"step", "2"}}}, {"remove", Array{"job"}}});
+  rig.restart(SIGKILL);
+  CHECK((rig.client().call("list", {{"sandbox", kept}})["sandboxes"].items().at(0)["labels"] ==
+         Value(Map{{"step", "2"}})));
   CHECK(rig.output_in(kept, "echo $MODE; cat /dev/shm/note; pgrep -c sleep") == "fast\nhere\n1\n");
+  CHECK(rig.listing(kept)["memory"].number() == 256 * kMiB);
 
   // It has run since it was saved, so that state must not come back.
   rig.restart(SIGKILL);

@@ -53,7 +53,8 @@ Arguments common_arguments(const Setup& setup, const Blueprint& blueprint, bool 
   // One IOAPIC leaves room for 8 devices; the empty places of a second cost memory and time in every clone.
   add(out, "-machine", "microvm,memory-backend=ram,acpi=on,pit=on,pic=on,rtc=on,pcie=off,usb=off,ioapic2=off");
   add(out, "-accel", setup.kvm ? "kvm" : "tcg,tb-size=256");
-  add(out, "-cpu", setup.kvm ? "host,-vmx,-svm" : "qemu64,+arat");
+  // Many images need x86-64-v2. OpenBLAS takes this model for an Opteron, and so uses 3DNow! without asking.
+  add(out, "-cpu", setup.kvm ? "host,-vmx,-svm" : "qemu64,+arat,+ssse3,+sse4.1,+sse4.2,+popcnt,+3dnow,+3dnowext");
   add(out, "-smp", cat(blueprint.vcpus));
   add(out, "-m", cat(blueprint.memory / kMiB, "M"));
   add(out, "-object",
