@@ -39,3 +39,10 @@ catch_discover_tests(conformance-tests TEST_PREFIX "conformance: "
 add_subdirectory(fuzz)
 
 add_test(NAME layering COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/check-layering WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+
+file(GLOB python_tests CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/python python/test_*.py)
+foreach(file ${python_tests})
+  string(REGEX REPLACE "^test_(.*)\\.py$" "python: \\1" name ${file})
+  add_test(NAME ${name} COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/python/run ${CMAKE_BINARY_DIR} ${file})
+  set_tests_properties(${name} PROPERTIES LABELS python TIMEOUT 600 SKIP_RETURN_CODE 77)
+endforeach()

@@ -1,0 +1,103 @@
+"""Run untrusted code in a warm microVM: `with Sandbox() as box: box.run("...")`. docs/python.md is the manual."""
+
+from .blocking import Client, Desktop, Files, Forward, Process, Sandbox, Stream, Tunnel, Watch
+from .client import AsyncClient
+from .desktop import AsyncDesktop
+from .errors import (
+    BadRequest,
+    Cancelled,
+    Conflict,
+    Corrupt,
+    DependencyFailed,
+    Incompatible,
+    Internal,
+    Interrupted,
+    IoError,
+    NoSpace,
+    NotFound,
+    Overloaded,
+    PermissionDenied,
+    QuotaExceeded,
+    SandboxLost,
+    SandpoolError,
+    ShuttingDown,
+    TemplateFailed,
+    Timeout,
+    TooLarge,
+    Unavailable,
+    Unsupported,
+)
+from .files import AsyncFiles, AsyncWatch
+from .ports import AsyncForward, AsyncTunnel
+from .processes import AsyncProcess
+from .results import (
+    Change,
+    Checkpoint,
+    Chunk,
+    CodeResult,
+    CommandFailed,
+    Entry,
+    ProcessInfo,
+    Raised,
+    Result,
+    SandboxInfo,
+    Shown,
+)
+from .sandbox import AsyncSandbox
+from .streams import AsyncStream
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "AsyncClient",
+    "AsyncDesktop",
+    "AsyncFiles",
+    "AsyncForward",
+    "AsyncProcess",
+    "AsyncSandbox",
+    "AsyncStream",
+    "AsyncTunnel",
+    "AsyncWatch",
+    "BadRequest",
+    "Cancelled",
+    "Change",
+    "Checkpoint",
+    "Chunk",
+    "Client",
+    "CodeResult",
+    "CommandFailed",
+    "Conflict",
+    "Corrupt",
+    "DependencyFailed",
+    "Desktop",
+    "Entry",
+    "Files",
+    "Forward",
+    "Incompatible",
+    "Internal",
+    "Interrupted",
+    "IoError",
+    "NoSpace",
+    "NotFound",
+    "Overloaded",
+    "PermissionDenied",
+    "Process",
+    "ProcessInfo",
+    "QuotaExceeded",
+    "Raised",
+    "Result",
+    "Sandbox",
+    "SandboxInfo",
+    "SandboxLost",
+    "SandpoolError",
+    "Shown",
+    "ShuttingDown",
+    "Stream",
+    "TemplateFailed",
+    "Timeout",
+    "TooLarge",
+    "Tunnel",
+    "Unavailable",
+    "Unsupported",
+    "Watch",
+]

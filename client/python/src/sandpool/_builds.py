@@ -1,0 +1,56 @@
+"""Turns a recipe into a `build_template` request and its input."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import tempfile
+from collections.abc import Mapping, Sequence
+from typing import IO, Any
+
+from ._channel import Channel
+from ._core import Map
+from ._folders import archive_of
+from .options import HostPath, OnText, Step, argv_of, fields_of
+from .streams import AsyncStream, notify
+
+
+def _gather(layers: Sequence[HostPath] | None, steps: Sequence[Step], archives: IO[bytes]) -> Map:
+    """The request states each archive's size, so they are all written first."""
+    sizes, described = [], []
+    for layer in layers or ():
+        start = archives.tell()
+        with open(layer, "rb") as file:
+            shutil.copyfileobj(file, archives)
+        sizes.append(archives.tell() - start)
+    for step in steps:
+        fields = fields_of(step)
+        if "run" in step:
+            fields["run"] = argv_of(step["run"])
+        if "copy" in step:
+            start = archives.tell()
+            archives.writelines(archive_of(step["copy"]))
+            fields |= {"copy": archives.tell() - start, "title": os.fspath(step["copy"])}
+        described.append(fields)
+    archives.seek(0)
+    return {"layers": None if layers is None else sizes, "steps": described}
+
+
+async def build(
+    channel: Channel,
+    name: str,
+    layers: Sequence[HostPath] | None,
+    steps: Sequence[Step],
+    recipe: Mapping[str, Any],
+    on_output: OnText | None,
+) -> Map:
+    fields: Map = fields_of(recipe) | {"template": name, "stream": True}
+    if isinstance(fields.get("ready"), int):
+        fields["ready_port"] = fields.pop("ready")
+    fields |= {key: argv_of(fields[key]) for key in ("start", "ready") if key in fields}
+    with tempfile.TemporaryFile() as archives:
+        fields |= await channel.link().offload(lambda: _gather(layers, steps, archives))
+        async with AsyncStream(channel, "build_template", fields, dict, archives) as stream:
+            async for chunk in stream:
+                await notify(on_output, chunk.text + "\n" if chunk.stream == "progress" else chunk.text)
+            return await stream.result()

@@ -1,0 +1,186 @@
+"""One connection to the daemon. The API is written once, as coroutines, over either kind of link."""
+
+from __future__ import annotations
+
+import errno
+import os
+import socket
+import time
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import TypeVar
+
+from ._core import Call, Map, Session
+from .errors import Cancelled, Overloaded, SandpoolError, Timeout, Unavailable
+
+T = TypeVar("T")
+
+READ_SIZE = 64 << 10
+SEND_FLAGS = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+
+
+def default_socket() -> str:
+    """Where the daemon listens unless it is told otherwise."""
+    if path := os.environ.get("SANDPOOL_SOCKET"):
+        return path
+    for variable in ("XDG_RUNTIME_DIR", "XDG_STATE_HOME"):
+        if (folder := os.environ.get(variable, "")).startswith("/"):
+            return f"{folder}/sandpool/sandpool.sock"
+    return os.path.expanduser("~/.local/state/sandpool/sandpool.sock")
+
+
+def _refusal(path: str, error: OSError) -> SandpoolError:
+    if error.errno == errno.EAGAIN:
+        return Overloaded(f"sandpoold at {path} is not taking connections as fast as they come; try again")
+    if error.errno == errno.EACCES:
+        remedy = "run as its user, or have its operator widen socket_mode"
+    else:
+        remedy = "start `sandpoold`, wait if it is restarting, or set SANDPOOL_SOCKET to its socket"
+    return Unavailable(f"cannot reach sandpoold at {path} ({error.strerror or error}); {remedy}")
+
+
+class Link(Session, ABC):
+    def __init__(self, path: str, tenant: str | None, patience: float) -> None:
+        super().__init__(tenant)
+        self.path = path
+        self.patience = patience
+        self.written = 0
+        self.pinged = False
+        self.socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+        # Not before then, as another thread might be just about to use the descriptor's number.
+        weakref.finalize(self, self.socket.close).atexit = False
+        try:
+            self.socket.connect(path)
+        except OSError as error:
+            refusal = _refusal(path, error)
+            refusal.may_have_started = False
+            raise refusal from None
+        _links.add(self)
+
+    @abstractmethod
+    def flush(self) -> None:
+        """Sends what has been posted."""
+
+    @abstractmethod
+    async def wait(self, call: Call) -> None:
+        """Until its inbox has a frame, or it has been abandoned."""
+
+    @abstractmethod
+    async def offload(self, work: Callable[[], T]) -> T:
+        """Runs something that blocks."""
+
+    @abstractmethod
+    def drop(self, call: Call) -> None:
+        """As `abandon`, from anywhere, a finalizer included."""
+
+    @staticmethod
+    def time_left(call: Call, most: float) -> float:
+        left = most if call.deadline is None else call.deadline - time.monotonic()
+        if left <= 0:
+            raise Timeout("the connection in the guest has reached its timeout")
+        return min(left, most)
+
+    def usable(self) -> bool:
+        return self.failure is None
+
+    async def next(self, call: Call) -> Map:
+        if not call.inbox:
+            await self.wait(call)
+        try:
+            return call.inbox.popleft()
+        except IndexError:
+            raise Cancelled("the stream has been closed") from None
+
+    def write_some(self) -> bool:
+        """Whether all has gone. `map` makes the system call, so that no interrupt comes before it is noted."""
+        outbox = self.outbox
+        try:
+            while outbox:
+                piece = outbox[0]
+                size, view = len(piece), memoryview(piece)
+                for sent in map(self.socket.send, (piece,), (SEND_FLAGS,)):
+                    self.written += sent
+                    if sent == size:
+                        del outbox[0]
+                    else:
+                        outbox[0] = view[sent:]
+        except BlockingIOError:
+            return False
+        except ConnectionError:
+            outbox.clear()
+            self.on_broken()
+        except OSError as error:
+            if error.errno != errno.EBADF:  # else it is the parent process's
+                raise
+            outbox.clear()
+        return True
+
+    @abstractmethod
+    def on_broken(self) -> None:
+        """Takes in the daemon's last words, and so finds the end of the connection."""
+
+    def read_some(self, flags: int = 0) -> bool:
+        """Whether anything happened."""
+        data = b""
+        try:
+            for data in map(self.socket.recv, (READ_SIZE,), (flags,)):
+                self.received += data
+        except BlockingIOError:
+            return False
+        except ConnectionError:
+            pass
+        except OSError:
+            if not self.failure:
+                raise
+        self.pinged = False
+        self.take_in()
+        if not data:
+            self.lose("closed the connection, so it has stopped or is restarting")
+        return True
+
+    def take_in(self) -> None:
+        try:
+            self.deliver()
+        except (ValueError, TypeError, KeyError):
+            self.received.clear()
+            self.lose("does not speak sandpool's protocol, so that is some other program's socket")
+
+    def on_silence(self) -> None:
+        """Half of `patience` has passed without a byte."""
+        if self.pinged:
+            self.lose(f"has not answered for {self.patience:g} seconds")
+        else:
+            self.pinged = True
+            self.tell("ping")
+
+    def lose(self, what: str) -> None:
+        self.end(
+            "unavailable",
+            f"sandpoold at {self.path} {what}. Check that it runs, and try again: the next call reconnects. "
+            "Sandboxes that were not detached have ended.",
+        )
+
+    def end(self, code: str = "cancelled", message: str = "the client has been closed") -> None:
+        self.fail({"code": code, "message": message})
+
+    def fail(self, error: Map) -> None:
+        super().fail(error)
+        try:  # noqa: SIM105
+            self.socket.shutdown(socket.SHUT_RDWR)
+        except OSError:
+            pass
+
+
+_links: weakref.WeakSet[Link] = weakref.WeakSet()
+
+
+def _leave_to_parent() -> None:
+    """A forked child must neither read its parent's replies nor keep its parent's sandboxes alive."""
+    for link in list(_links):
+        link.socket.close()
+        link.failure = {"code": "unavailable", "message": "this request belongs to the parent process"}
+    _links.clear()
+
+
+os.register_at_fork(after_in_child=_leave_to_parent)

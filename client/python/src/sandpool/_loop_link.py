@@ -1,0 +1,96 @@
+"""A link for one asyncio loop."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+from ._core import Call, Map
+from ._link import Link, T
+
+
+def _ring(rung: asyncio.Future[None]) -> None:
+    if not rung.done():
+        rung.set_result(None)
+
+
+class LoopLink(Link):
+    def __init__(self, path: str, tenant: str | None, patience: float) -> None:
+        self._loop = asyncio.get_running_loop()
+        super().__init__(path, tenant, patience)
+        self._descriptor = self.socket.fileno()
+        self._awaits_room = False
+        self._heard = False
+        self._watchdog: asyncio.TimerHandle | None = None
+        self._loop.add_reader(self._descriptor, self._on_readable)
+
+    def usable(self) -> bool:
+        if self.failure is None and self._loop is not asyncio.get_running_loop():
+            if not self._loop.is_closed():
+                raise RuntimeError("this AsyncClient belongs to another event loop; make one for each loop")
+            self.end()
+        return self.failure is None
+
+    def _on_readable(self) -> None:
+        self._heard |= self.read_some()
+        if self.outbox:
+            self.flush()
+
+    def flush(self) -> None:
+        done = self.write_some()
+        if self.failure:
+            return
+        if done and self._awaits_room:
+            self._loop.remove_writer(self._descriptor)
+        elif not done and not self._awaits_room:
+            self._loop.add_writer(self._descriptor, self.flush)
+        self._awaits_room = not done
+        if self._watchdog is None:
+            self._heard = False
+            self._watchdog = self._loop.call_later(self.patience / 2, self._check)
+
+    def on_broken(self) -> None:
+        while not self.failure and self.read_some():
+            pass
+        self.lose("closed the connection, so it has stopped or is restarting")
+
+    def _check(self) -> None:
+        self._watchdog = None
+        if self.calls:
+            if not self._heard:
+                self.on_silence()
+            self.flush()
+
+    async def wait(self, call: Call) -> None:
+        if call.bell:
+            raise RuntimeError("two tasks are reading one stream; give it one reader")
+        try:
+            while not call.inbox and not call.abandoned:
+                rung = self._loop.create_future()
+                call.bell = partial(_ring, rung)
+                await (asyncio.wait([rung], timeout=self.time_left(call, self.patience)) if call.deadline else rung)
+        finally:
+            call.bell = None
+
+    def drop(self, call: Call) -> None:
+        if asyncio._get_running_loop() is self._loop:
+            self.abandon(call)
+            self._loop.call_soon(self.flush)  # a finalizer may have interrupted one
+        else:
+            with suppress(RuntimeError):  # the loop has closed
+                self._loop.call_soon_threadsafe(self.drop, call)
+
+    def fail(self, error: Map) -> None:
+        if self._loop.is_closed():
+            self.calls.clear()
+        elif self.failure is None:
+            self._loop.remove_reader(self._descriptor)
+            self._loop.remove_writer(self._descriptor)
+            if self._watchdog:
+                self._watchdog.cancel()
+        super().fail(error)
+
+    async def offload(self, work: Callable[[], T]) -> T:
+        return await asyncio.to_thread(work)

@@ -1,0 +1,128 @@
+"""A link for threads. It has none of its own: one of those that wait reads for them all, which saves a handover."""
+
+from __future__ import annotations
+
+import select
+import socket
+import struct
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from queue import Empty, SimpleQueue
+
+from ._core import Call
+from ._link import Link, T
+
+# An interrupt can cost a sleeper its bell, so each looks for itself this often.
+_LONGEST_SLEEP = 1.0
+
+
+class ThreadLink(Link):
+    def __init__(self, path: str, tenant: str | None, patience: float) -> None:
+        super().__init__(path, tenant, patience)
+        self.socket.setblocking(True)
+        half = struct.pack("ll", *divmod(max(int(patience * 500_000), 1), 1_000_000))
+        self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, half)
+        self._writing = threading.Lock()
+        self._reader: dict[int, object] = {}  # `setdefault` takes the turn in one step
+        self._sleepers: dict[Call, None] = {}
+
+    def flush(self) -> None:
+        while self.outbox:
+            with self._writing:
+                if not self.write_some():
+                    self._write_slowly()
+
+    def _write_slowly(self) -> None:
+        room = select.poll()
+        room.register(self.socket, select.POLLOUT)
+        written, since = self.written, time.monotonic()
+        while not self.write_some():
+            # The daemon may be waiting for its replies to be read.
+            if self._read_unless_taken() or self.written > written:
+                written, since = self.written, time.monotonic()
+            elif time.monotonic() - since > self.patience:
+                self.lose(f"has read nothing for {self.patience:g} seconds")
+            room.poll(20)
+
+    def _read_unless_taken(self) -> bool:
+        me, heard = object(), False
+        try:
+            if self._reader.setdefault(0, me) is me:
+                while not self.failure and self.read_some(socket.MSG_DONTWAIT):
+                    heard = True
+            return heard
+        finally:
+            if 0 in self._reader and self._reader[0] is me:
+                del self._reader[0]
+            self._pass_turn()
+
+    def on_broken(self) -> None:
+        self._read_unless_taken()
+        self.lose("closed the connection, so it has stopped or is restarting")
+
+    async def wait(self, call: Call) -> None:
+        reader = self._reader
+        try:
+            while not call.inbox and not call.abandoned:
+                if self.failure:
+                    self.fail(self.failure)
+                    time.sleep(0.001)  # another thread may be halfway through that
+                elif reader.setdefault(0, call) is not call:
+                    self._sleep(call)
+                else:
+                    self._read(call)
+        finally:
+            if 0 in reader and reader[0] is call:
+                del reader[0]
+            if self._sleepers:
+                self._pass_turn()
+
+    def _read(self, call: Call) -> None:
+        if self.received:  # an interrupt may have left whole frames
+            self.take_in()
+        if not call.inbox and (call.deadline is None or self._readable(call)) and not self.read_some():
+            self.on_silence()
+        self._flush_if_free()
+
+    def _readable(self, call: Call) -> bool:
+        news = select.poll()
+        news.register(self.socket, select.POLLIN)
+        return bool(news.poll(1000 * self.time_left(call, _LONGEST_SLEEP)))
+
+    def _flush_if_free(self) -> None:
+        """Never waits. What is left goes with the next `flush`."""
+        for taken in map(self._writing.acquire, (False,) if self.outbox else ()):
+            if taken:
+                try:
+                    self.write_some()
+                finally:
+                    self._writing.release()
+
+    def _sleep(self, call: Call) -> None:
+        rings: SimpleQueue[None] = SimpleQueue()
+        try:
+            call.bell = partial(rings.put, None)
+            self._sleepers[call] = None
+            if self._reader and not call.inbox and not call.abandoned:
+                with suppress(Empty):
+                    rings.get(timeout=self.time_left(call, _LONGEST_SLEEP))
+        finally:
+            call.bell = None
+            self._sleepers.pop(call, None)
+
+    def _pass_turn(self) -> None:
+        """If the one that is woken leaves instead of reading, it calls this in turn."""
+        for call in () if self._reader else self._sleepers.copy():
+            if bell := call.bell:
+                bell()
+                return
+
+    def drop(self, call: Call) -> None:
+        self.abandon(call)
+        self._flush_if_free()
+
+    async def offload(self, work: Callable[[], T]) -> T:
+        return work()

@@ -1,0 +1,79 @@
+"""Puts the routes together."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+from fastapi import APIRouter, FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import Response
+from starlette.exceptions import HTTPException
+
+from .. import __version__
+from . import arrakis, metrics, view
+from .answers import Json, Map, Refusal, error_response
+from .e2b import code, files, filesystem, lifetime, processes, sandboxes, snapshots
+from .e2b.unserved import why_unserved
+from .guard import Guard
+from .state import Gateway, Tenant
+
+_SCHEMES = {
+    "key": {"type": "apiKey", "in": "header", "name": "X-API-Key"},
+    "bearer": {"type": "http", "scheme": "bearer"},
+    "password": {"type": "http", "scheme": "basic", "description": "Any user, with the key as the password."},
+}
+_ERRORS: dict[int | str, Map] = {
+    "default": {"description": "An error, with a `message` that says what to do. Under /v1 that is inside `error`."}
+}
+
+_own = APIRouter(tags=["gateway"])
+
+
+@_own.get("/openapi.json")
+async def describe(_caller: Tenant, request: Request) -> Map:
+    """This description."""
+    description: Map = request.app.openapi()
+    description["components"]["securitySchemes"] = _SCHEMES
+    return description | {"security": [{name: []} for name in _SCHEMES]}
+
+
+async def _on_bad_fields(request: Request, error: Any) -> Response:
+    faults = [f"{'.'.join(map(str, one['loc'][1:])) or 'the body'}: {one['msg']}" for one in error.errors()[:5]]
+    return error_response(Refusal(400, "; ".join(faults)[:1000] + "; see /openapi.json"), request.scope["path"])
+
+
+async def _on_no_route(request: Request, error: Any) -> Response:
+    path = request.scope["path"]
+    if error.status_code in (404, 405):
+        return error_response(why_unserved(request.method, path), path)
+    return error_response(request.state.exchange.refusal or Refusal(error.status_code, error.detail), path)
+
+
+def make_app(gateway: Gateway) -> FastAPI:
+    @asynccontextmanager
+    async def lifespan(_app: FastAPI) -> AsyncIterator[None]:
+        pausing = asyncio.create_task(lifetime.pause_when_due(gateway))
+        yield
+        pausing.cancel()
+        await asyncio.wait([pausing])
+        gateway.close()
+
+    app = FastAPI(
+        title="sandpool gateway",
+        version=__version__,
+        openapi_url=None,
+        redirect_slashes=False,
+        strict_content_type=False,  # no cookie opens anything here, and `curl -d` states another type
+        default_response_class=Json,
+        responses=_ERRORS,
+        lifespan=lifespan,
+        exception_handlers={RequestValidationError: _on_bad_fields, HTTPException: _on_no_route},
+    )
+    for part in (sandboxes, snapshots, processes, files, filesystem, code, arrakis, metrics, view):
+        app.include_router(part.router)
+    app.include_router(_own)
+    app.add_middleware(Guard, gateway)
+    return app

@@ -1,0 +1,186 @@
+"""E2B's calls for folders, and for watching them."""
+
+from __future__ import annotations
+
+import posixpath
+import stat
+from collections.abc import AsyncGenerator, Iterable
+from contextlib import suppress
+
+from fastapi import APIRouter, Request, Response
+from pydantic import Field
+
+from ... import Change, Entry, NotFound, SandpoolError
+from ..answers import Map, Refusal
+from . import rpc
+from .guest import Guest, Visit
+from .listing import timestamp
+from .unserved import Fields
+
+router = APIRouter(prefix="/filesystem.Filesystem", tags=["E2B, in a sandbox"])
+
+MOST_ENTRIES = 100_000
+_TYPES = {"dir": ("DIRECTORY", stat.S_IFDIR), "symlink": ("SYMLINK", stat.S_IFLNK)}
+_EVENTS = {"created": "CREATE", "written": "WRITE", "attributes": "CHMOD", "removed": "REMOVE", "missed": "WRITE"}
+
+
+class At(Fields):
+    path: str = ""
+
+
+class Listing(At):
+    depth: int = Field(1, ge=0)
+
+
+class Move(Fields):
+    source: str
+    destination: str
+
+
+class NewWatch(At):
+    recursive: bool = False
+
+
+class OfWatch(Fields):
+    watcher_id: str
+
+
+async def _described(guest: Visit, entries: Iterable[tuple[str, Entry]]) -> list[Map]:
+    users = {row[2]: row[0] for row in reversed(await guest.table("/etc/passwd"))}
+    groups = {row[2]: row[0] for row in reversed(await guest.table("/etc/group"))}
+    described = []
+    for path, entry in entries:
+        kind, bits = _TYPES.get(entry.type, ("FILE", stat.S_IFREG))
+        fields = {
+            "name": posixpath.basename(path) or "/",
+            "path": path,
+            "type": f"FILE_TYPE_{kind}",
+            "size": str(min(entry.size, 2**63 - 1)),
+            "mode": entry.mode & 0o777,
+            "permissions": stat.filemode(bits | entry.mode & 0o7777),
+            "owner": users.get(str(entry.uid), str(entry.uid))[:256],
+            "group": groups.get(str(entry.gid), str(entry.gid))[:256],
+            "modifiedTime": timestamp(entry.mtime_ms / 1000),
+        }
+        described.append(fields if entry.target is None else fields | {"symlinkTarget": entry.target})
+    return described
+
+
+async def _entry(guest: Visit, path: str) -> Map:
+    entry = await guest.box.files.stat(path, follow=False, user=guest.user)
+    return {"entry": (await _described(guest, [(path, entry)]))[0]}
+
+
+@router.post("/Stat")
+async def stat_path(guest: Guest, body: At) -> Map:
+    return await _entry(guest, await guest.absolute(body.path))
+
+
+@router.post("/ListDir")
+async def list_dir(guest: Guest, body: Listing) -> Map:
+    found: list[tuple[str, Entry]] = []
+    size, limit = 0, guest.caller.gateway.settings.max_body
+    folders = [(await guest.absolute(body.path), 1)]
+    for folder, depth in folders:
+        try:
+            entries = await guest.box.files.list_dir(folder, limit=MOST_ENTRIES, user=guest.user)
+        except SandpoolError as error:
+            if depth == 1 or error.errno != "ENOENT":
+                raise
+            continue
+        for entry in entries:
+            found.append((path := posixpath.join(folder, entry.name), entry))
+            size += len(path) + len(entry.target or "")
+            if len(found) > MOST_ENTRIES or size > limit:
+                raise Refusal(413, "that listing is too long; give a smaller depth, or use a command")
+            if entry.type == "dir" and depth < body.depth:
+                folders.append((path, depth + 1))
+    return {"entries": await _described(guest, sorted(found, key=lambda one: one[0].split("/")))}
+
+
+@router.post("/MakeDir")
+async def make_dir(guest: Guest, body: At) -> Map:
+    path = await guest.absolute(body.path)
+    with suppress(NotFound):
+        if (await guest.box.files.stat(path, user=guest.user)).type == "dir":
+            raise Refusal(409, f"the folder {path!r} exists", "already_exists")
+        raise Refusal(400, f"{path!r} exists, and is not a folder; remove it first")
+    await guest.box.files.mkdir(path, user=guest.user)
+    return await _entry(guest, path)
+
+
+@router.post("/Move")
+async def move(guest: Guest, body: Move) -> Map:
+    source, destination = await guest.absolute(body.source), await guest.absolute(body.destination)
+    await guest.box.files.stat(source, follow=False, user=guest.user)
+    await guest.box.files.mkdir(posixpath.dirname(destination), user=guest.user)
+    await guest.box.files.move(source, destination, user=guest.user)
+    return await _entry(guest, destination)
+
+
+@router.post("/Remove")
+async def remove(guest: Guest, body: At) -> Map:
+    """With all that it holds. One that is missing is no error."""
+    if not body.path:
+        raise Refusal(400, "name what is to be removed")
+    try:
+        await guest.box.files.remove(await guest.absolute(body.path), recursive=True, user=guest.user)
+    except NotFound as error:
+        if not error.errno:
+            raise
+    return {}
+
+
+def _events(changes: Iterable[Change]) -> list[Map]:
+    """An upload is renamed into place, and E2B's users wait for its write."""
+    return [
+        {"name": change.path, "type": f"EVENT_TYPE_{kind}"}
+        for change in changes
+        for kind in (["CREATE", "WRITE"] if change.kind == "created" and not change.dir else [_EVENTS.get(change.kind)])
+        if kind
+    ]
+
+
+@router.post("/WatchDir")
+async def watch_dir(guest: Guest, request: Request) -> Response:
+    """A Connect stream."""
+    order = await rpc.only_message(request, NewWatch)
+
+    async def events() -> AsyncGenerator[Map, None]:
+        watch = await guest.box.files.watch(
+            await guest.absolute(order.path), recursive=order.recursive, user=guest.user
+        )
+        try:
+            yield {"start": {}}
+            while True:
+                changes = await rpc.until_keepalive(watch.changes())
+                for event in _events(changes or ()):
+                    yield {"filesystem": event}
+                if not changes:
+                    yield {"keepalive": {}}
+                if (await guest.box.info()).state == "paused":  # asking again would wake it
+                    raise Refusal(409, "the sandbox has been paused; connect to it, and watch again")
+        finally:
+            with suppress(SandpoolError):
+                if (await guest.box.info()).state == "running":
+                    await watch.close()
+
+    return rpc.stream_of(events())
+
+
+@router.post("/CreateWatcher")
+async def create_watcher(guest: Guest, body: NewWatch) -> Map:
+    watch = await guest.box.files.watch(await guest.absolute(body.path), recursive=body.recursive, user=guest.user)
+    return {"watcherId": watch.id}
+
+
+@router.post("/GetWatcherEvents")
+async def get_events(guest: Guest, body: OfWatch) -> Map:
+    result = await guest.caller.client.call("changes", sandbox=guest.box.id, watch=body.watcher_id, wait_ms=0)
+    return {"events": _events(map(Change.parse, result["changes"]))}
+
+
+@router.post("/RemoveWatcher")
+async def remove_watcher(guest: Guest, body: OfWatch) -> Map:
+    await guest.caller.client.call("unwatch", sandbox=guest.box.id, watch=body.watcher_id)
+    return {}

@@ -1,0 +1,112 @@
+"""E2B's timeouts and pauses. There a paused sandbox has no timeout, and a request does not wake it."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import time
+from contextlib import suppress
+
+from ... import AsyncSandbox, NotFound, SandboxInfo, SandpoolError, Unavailable
+from ..state import Caller, Gateway
+
+PREFIX = "sandpool."
+TEMPLATE = PREFIX + "e2b.template"
+PAUSED = PREFIX + "e2b.paused"
+AUTO_PAUSE = PREFIX + "e2b.auto_pause"
+AUTO_RESUME = PREFIX + "e2b.auto_resume"
+PAUSE_AT = PREFIX + "e2b.pause_at"
+
+DEFAULT_TIMEOUT = 300
+#: How long a paused sandbox is kept, and the longest timeout.
+KEPT = 30 * 86400
+_SWEEP = 30
+
+
+def is_paused(info: SandboxInfo) -> bool:
+    return PAUSED in info.labels
+
+
+def seconds_left(info: SandboxInfo) -> float:
+    if PAUSE_AT in info.labels and not is_paused(info):
+        with suppress(ValueError):  # its owner may have changed the label
+            return min(max(int(info.labels[PAUSE_AT]) / 1000 - time.time(), 0), KEPT)
+    return info.ttl_ms / 1000
+
+
+async def set_timeout(caller: Caller, box: AsyncSandbox, labels: dict[str, str], seconds: float) -> None:
+    if AUTO_PAUSE not in labels:
+        return await box.set_ttl(max(seconds, 0.001))
+    await box.set_labels({PAUSE_AT: str(int((time.time() + seconds) * 1000))})
+    await box.set_ttl(seconds + KEPT)
+    caller.gateway.rescheduled.set()
+
+
+async def pause(box: AsyncSandbox, info: SandboxInfo) -> None:
+    """Under the sandbox's lock. The label comes first, so that no new request wakes it again."""
+    await box.set_labels({PAUSED: "1"})
+    try:
+        await box.set_ttl(KEPT)
+        await box.pause()
+    except SandpoolError:
+        await box.set_ttl(max(info.ttl_ms / 1000, 0.001))
+        await box.set_labels(remove=[PAUSED])
+        raise
+
+
+async def connect(caller: Caller, box: AsyncSandbox, seconds: float) -> bool:
+    """Gives whether it was paused. A running one's life is never shortened."""
+    async with caller.lock(box.id):
+        info = await box.info()
+        if is_paused(info):
+            await box.resume()
+        if is_paused(info) or seconds > seconds_left(info):
+            await set_timeout(caller, box, info.labels, seconds)
+        if is_paused(info):
+            await box.set_labels(remove=[PAUSED])
+        return is_paused(info)
+
+
+def _due_in(info: SandboxInfo) -> float:
+    if is_paused(info):  # a request that was under way at the pause may have woken it
+        return 0 if info.state == "running" else _SWEEP
+    return seconds_left(info) if PAUSE_AT in info.labels else _SWEEP
+
+
+async def _pause_if_due(caller: Caller, listed: SandboxInfo) -> None:
+    box = AsyncSandbox.from_info(listed, client=caller.client)
+    async with caller.lock(box.id):
+        if _due_in(info := await box.info()) <= 0:
+            await (box.pause() if is_paused(info) else pause(box, info))
+
+
+async def _sweep(gateway: Gateway) -> float:
+    """Gives the time of the next."""
+    next_at = time.monotonic() + _SWEEP
+    for tenant in gateway.keys.tenants():
+        for label in (AUTO_PAUSE, PAUSED):
+            listed = await gateway.own_client.call("list", tenant=tenant, labels={label: "1"})
+            now = time.monotonic()
+            for info, due_in in [(one, _due_in(one)) for one in map(SandboxInfo.of, listed["sandboxes"])]:
+                if due_in > 0:
+                    next_at = min(next_at, now + due_in)
+                    continue
+                try:
+                    await _pause_if_due(Caller(gateway, tenant), info)
+                except NotFound:
+                    pass
+                except SandpoolError as error:
+                    logging.warning("cannot pause %s at its timeout: %r", info.id, str(error))
+    return next_at
+
+
+async def pause_when_due(gateway: Gateway) -> None:
+    while True:
+        gateway.rescheduled.clear()
+        try:
+            next_at = await _sweep(gateway)
+        except SandpoolError as error:
+            next_at = time.monotonic() + (1 if isinstance(error, Unavailable) else _SWEEP)
+        await asyncio.sleep(0.25)  # however often timeouts are set
+        with suppress(TimeoutError):
+            await asyncio.wait_for(gateway.rescheduled.wait(), max(next_at - time.monotonic(), 0))

@@ -1,0 +1,81 @@
+"""What all requests share. Whatever must outlast the gateway is in the daemon, as labels."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+from weakref import WeakValueDictionary
+
+from fastapi import Depends, Request
+
+from .. import AsyncClient
+from .answers import Refusal
+from .keys import Keys
+
+
+@dataclass(frozen=True)
+class Settings:
+    socket: str | None
+    #: The network rules of a sandbox that is to have the internet.
+    internet: list[str]
+    arrakis_template: str
+    max_body: int
+    max_upload: int
+    novnc: Path
+
+
+class Gateway:
+    def __init__(self, settings: Settings, keys: Keys) -> None:
+        self.settings = settings
+        self.keys = keys
+        self.own_client = AsyncClient(settings.socket)
+        #: By API and status.
+        self.answered: Counter[tuple[str, int]] = Counter()
+        #: The tenants of the sandboxes that were used last, since E2B's signed URLs do not name their sandbox.
+        self.recent: dict[str, str] = {}
+        #: Set when a sandbox has a new time at which to pause.
+        self.rescheduled = asyncio.Event()
+        self._clients: dict[str, AsyncClient] = {}
+        self._locks: WeakValueDictionary[tuple[str, str], asyncio.Lock] = WeakValueDictionary()
+
+    def client(self, tenant: str) -> AsyncClient:
+        """Each has its own, so that one cannot use up the limits of another's connection."""
+        if tenant not in self._clients:
+            self._clients[tenant] = AsyncClient(self.settings.socket, tenant=tenant)
+        return self._clients[tenant]
+
+    def lock(self, tenant: str, name: str) -> asyncio.Lock:
+        return self._locks.setdefault((tenant, name), asyncio.Lock())
+
+    def close(self) -> None:
+        for client in (self.own_client, *self._clients.values()):
+            client.close()
+
+
+@dataclass(frozen=True)
+class Caller:
+    gateway: Gateway
+    tenant: str
+    #: If it has only a token and not the key, the one sandbox that it may use.
+    only: str | None = None
+
+    @property
+    def client(self) -> AsyncClient:
+        return self.gateway.client(self.tenant)
+
+    def lock(self, name: str) -> asyncio.Lock:
+        """For changes that take several requests to the daemon."""
+        return self.gateway.lock(self.tenant, name)
+
+
+async def _with_key(request: Request) -> Caller:
+    caller: Caller = request.state.caller
+    if caller.only:
+        raise Refusal(401, "a sandbox's token is not enough here; send the API key in the header X-API-Key")
+    return caller
+
+
+Tenant = Annotated[Caller, Depends(_with_key)]

@@ -1,0 +1,126 @@
+"""The keyword arguments that several methods share. Durations are seconds, and None means the default."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import AsyncIterable, Callable, Iterable, Mapping, Sequence
+from typing import IO, Any, TypedDict
+
+#: A line for `/bin/sh -c`, or a program and its arguments, which no shell sees.
+Command = str | Sequence[str]
+GuestPath = str | os.PathLike[str]
+HostPath = str | os.PathLike[str]
+#: Text is sent as UTF-8. Only asyncio takes an async iterable.
+Data = str | bytes | bytearray | memoryview | IO[bytes] | Iterable[bytes] | AsyncIterable[bytes]
+#: Gets text as it comes. Under asyncio it may be a coroutine function.
+OnText = Callable[[str], object]
+
+
+class Actor(TypedDict, total=False):
+    user: str | None
+    cwd: GuestPath | None
+
+
+class Surroundings(Actor, total=False):
+    env: Mapping[str, str] | None
+
+
+class Launch(Surroundings, total=False):
+    timeout: float | None
+
+
+class Output(TypedDict, total=False):
+    on_stdout: OnText | None
+    on_stderr: OnText | None
+    #: How many bytes of each stream the result keeps: 4 MiB by default.
+    max_output: int | None
+
+
+class RunOptions(Launch, Output, total=False):
+    pass
+
+
+class Terms(Surroundings, total=False):
+    """What a sandbox is acquired with."""
+
+    #: Start from this checkpoint, by its id or name, instead of a template.
+    checkpoint: str | None
+    from_disk: bool | None
+    #: A folder of yours, which the sandbox has at /workspace.
+    workspace: HostPath | None
+    read_only: bool | None
+    #: Rules such as "example.com:443" or "public". By default the template's.
+    network: Sequence[str] | None
+    wait: float | None
+    ttl: float | None
+    #: Whether it outlives this process.
+    detached: bool | None
+    labels: Mapping[str, str] | None
+    idempotency_key: str | None
+
+
+class OneShot(Terms, RunOptions, total=False):
+    pass
+
+
+class Step(TypedDict, total=False):
+    """One step of a template's build: `run` or `copy`."""
+
+    run: Command
+    copy: HostPath
+    to: str
+    user: str
+    timeout: float
+    network: Sequence[str]
+
+
+class Recipe(Surroundings, total=False):
+    """The keys of a template's file. Sizes are bytes."""
+
+    packages: Sequence[str]
+    start: Command
+    ready: Command | int
+    ready_timeout: float
+    warmup: Sequence[str]
+    prime: Sequence[str]
+    python: str
+    python_prime: Sequence[str]
+    network: Sequence[str]
+    backend: str
+    warm: int
+    warm_max: int
+    spare: int
+    max: int
+    vcpus: int
+    memory: int
+    disk: int
+    fresh: bool
+
+
+def argv_of(command: Command) -> list[str]:
+    return ["/bin/sh", "-c", command] if isinstance(command, str) else [os.fspath(word) for word in command]
+
+
+def milliseconds(seconds: float) -> int:
+    if isinstance(seconds, bool) or not isinstance(seconds, int | float):
+        raise TypeError(f"a duration is a number of seconds, not {seconds!r}")
+    if not 0 <= seconds <= 365 * 86400:
+        raise ValueError(f"a duration is from 0 seconds to 365 days, not {seconds!r}")
+    return max(round(seconds * 1000), 1) if seconds else 0
+
+
+def fields_of(options: Mapping[str, Any]) -> dict[str, Any]:
+    """As the protocol has them. The daemon refuses unknown ones by name."""
+    fields: dict[str, Any] = {}
+    for name, value in options.items():
+        if value is None:
+            continue
+        if name in ("timeout", "ttl", "wait", "ready_timeout"):
+            fields[name + "_ms"] = milliseconds(value)
+        elif isinstance(value, str | int | bytes | dict | list):
+            fields[name] = value
+        elif isinstance(value, Mapping):
+            fields[name] = dict(value)
+        else:
+            fields[name] = os.fspath(value) if isinstance(value, os.PathLike) else value
+    return fields

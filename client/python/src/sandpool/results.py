@@ -1,0 +1,215 @@
+"""What requests give back. docs/protocol.md defines the fields."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass, field, fields
+from functools import cached_property
+from typing import Any, Literal, Self
+
+Isolation = Literal["kvm", "gvisor", "emulated"]
+
+
+def _name(value: Any) -> Any:
+    """A name that is not UTF-8 comes as bytes. It is escaped as `os.listdir` does, so it can be given back."""
+    if isinstance(value, list):
+        return [_name(item) for item in value]
+    return value.decode(errors="surrogateescape") if isinstance(value, bytes) else value
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Record:
+    @classmethod
+    def parse(cls, result: dict[str, Any], **given: object) -> Self:
+        known = {one.name: _name(result[one.name]) for one in fields(cls) if one.name in result}
+        return cls(**known | given)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Printed(_Record):
+    stdout_bytes: bytes
+    stderr_bytes: bytes
+    timed_out: bool = False
+    #: Some output was dropped.
+    truncated: bool = False
+
+    @cached_property
+    def stdout(self) -> str:
+        return self.stdout_bytes.decode(errors="replace")
+
+    @cached_property
+    def stderr(self) -> str:
+        return self.stderr_bytes.decode(errors="replace")
+
+    @staticmethod
+    def _output(result: dict[str, Any]) -> dict[str, object]:
+        return {"stdout_bytes": result.get("stdout", b""), "stderr_bytes": result.get("stderr", b"")}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result(_Printed):
+    """How a command ended."""
+
+    exit_code: int
+    signal: int | None = None
+    oom_killed: bool = False
+    network_refused: list[str] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, result: dict[str, Any]) -> Self:
+        return cls.parse(result, **cls._output(result))
+
+    @property
+    def ok(self) -> bool:
+        return self.exit_code == 0
+
+    def check(self) -> Self:
+        """Raises `CommandFailed` unless it exited with 0."""
+        if not self.ok:
+            raise CommandFailed(self)
+        return self
+
+
+class CommandFailed(Exception):
+    def __init__(self, result: Result) -> None:
+        super().__init__(result)
+        self.result = result
+
+    def __str__(self) -> str:
+        result = self.result
+        how = "timed out" if result.timed_out else "ran out of memory" if result.oom_killed else "failed"
+        return f"the command {how}, with the exit code {result.exit_code} and the stderr {result.stderr[-1000:]!r}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shown(_Record):
+    """One object that code showed, in each form that it offers."""
+
+    text: str
+    is_value: bool = False
+    png: bytes | None = field(default=None, repr=False)
+    jpeg: bytes | None = field(default=None, repr=False)
+    svg: str | None = field(default=None, repr=False)
+    html: str | None = field(default=None, repr=False)
+    markdown: str | None = field(default=None, repr=False)
+    latex: str | None = field(default=None, repr=False)
+    table_json: str | None = field(default=None, repr=False)
+
+    @property
+    def table(self) -> dict[str, Any] | None:
+        """For a DataFrame or a Series: `columns`, `index`, `data` and `rows`."""
+        return json.loads(self.table_json) if self.table_json else None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Raised(_Record):
+    name: str
+    message: str
+    traceback: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class CodeResult(_Printed):
+    results: list[Shown]
+    exception: Raised | None
+    fresh: bool = False
+    state_lost: bool = False
+
+    @classmethod
+    def of(cls, result: dict[str, Any]) -> Self:
+        shown = [
+            Shown.parse(one, png=one.get("png"), jpeg=one.get("jpeg"), table_json=one.get("table"))
+            for one in result["results"]
+        ]
+        raised = result["exception"] and Raised.parse(result["exception"])
+        return cls.parse(result, results=shown, exception=raised, **cls._output(result))
+
+    @property
+    def value(self) -> str | None:
+        """The `repr` of the last expression."""
+        return next((one.text for one in self.results if one.is_value), None)
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    """A piece of a stream. `text` holds only whole characters, so it may lag `data` by three bytes."""
+
+    stream: Literal["stdout", "stderr", "data", "progress"]
+    data: bytes
+    text: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Entry(_Record):
+    name: str
+    type: Literal["file", "dir", "symlink", "other"]
+    size: int
+    mode: int
+    uid: int
+    gid: int
+    mtime_ms: int
+    target: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Change(_Record):
+    kind: Literal["created", "written", "attributes", "removed", "missed"]
+    path: str
+    dir: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProcessInfo(_Record):
+    process: str
+    pid: int
+    argv: list[str]
+    running: bool
+    exit_code: int | None
+    terminal: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Checkpoint(_Record):
+    id: str
+    name: str | None
+    parent: str | None
+    labels: dict[str, str]
+    sandbox: str
+    template: str
+    backend: str
+    isolation: Isolation
+    created_ms: int
+    size: int
+    pause_us: int | None = None
+
+    @classmethod
+    def of(cls, result: dict[str, Any]) -> Self:
+        return cls.parse(result, id=result["checkpoint"])
+
+
+@dataclass(frozen=True, kw_only=True)
+class SandboxInfo(_Record):
+    id: str
+    template: str
+    state: Literal["running", "paused"]
+    on_disk: bool
+    checkpoint: str | None
+    isolation: Isolation
+    detached: bool
+    labels: dict[str, str]
+    network: list[str]
+    user: str
+    cwd: str | None
+    vcpus: int | None
+    memory: int | None
+    disk: int | None
+    age_ms: int
+    ttl_ms: int
+    cpu_ms: int
+    cpu_percent: int
+    memory_bytes: int
+    host_pid: int | None
+
+    @classmethod
+    def of(cls, result: dict[str, Any]) -> Self:
+        return cls.parse(result, id=result["sandbox"])

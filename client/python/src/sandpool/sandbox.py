@@ -1,0 +1,191 @@
+"""One sandbox."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, Self, Unpack
+
+from ._channel import Channel
+from ._core import Map
+from .client import AsyncClient, id_of, lease_fields, shared_client
+from .desktop import AsyncDesktop
+from .errors import NotFound, ShuttingDown, Unavailable
+from .files import LARGEST_READ, AsyncFiles, gather
+from .options import Command, Data, HostPath, Launch, RunOptions, Terms, argv_of, fields_of
+from .ports import AsyncForward, AsyncTunnel
+from .processes import AsyncProcess
+from .results import Checkpoint, CodeResult, Isolation, ProcessInfo, Result, SandboxInfo
+from .streams import AsyncStream, collect, streamed
+
+
+class AsyncSandbox:
+    """`async with AsyncSandbox() as box`, or `box = await AsyncSandbox()`, acquires a clean machine.
+
+    It ends with the `with` block, at `release`, at its `ttl`, or, unless it is `detached`, with its client.
+    """
+
+    id: str
+    isolation: Isolation
+    #: Whether it was ready when it was asked for.
+    warm = False
+
+    _channel: Channel
+
+    def __init__(self, template: str | None = None, *, client: AsyncClient | None = None, **terms: Unpack[Terms]):
+        self._wanted: tuple[AsyncClient | None, str | None, Terms] | None = (client, template, terms)
+
+    async def _acquire(self) -> Self:
+        if self._wanted:
+            client, template, terms = self._wanted
+            channel = (client or shared_client())._channel
+            result = await channel.call("acquire", await lease_fields(channel, template, terms))
+            self._bind(channel, result["sandbox"], result["isolation"])
+            self.warm = result["warm"]
+        return self
+
+    def _bind(self, channel: Channel, sandbox: str, isolation: Isolation) -> Self:
+        self._wanted, self._channel, self.id, self.isolation = None, channel, sandbox, isolation
+        return self
+
+    @classmethod
+    def from_info(cls, info: SandboxInfo, *, client: AsyncClient | None = None) -> Self:
+        """One that `sandboxes` has listed."""
+        return cls()._bind((client or shared_client())._channel, info.id, info.isolation)
+
+    @classmethod
+    async def attach(cls, id: str, *, client: AsyncClient | None = None) -> Self:
+        """One of yours that exists. Its time to live stays as it is, and a paused one stays paused."""
+        listed = await (client or shared_client()).call("list", sandbox=str(id))
+        return cls.from_info(SandboxInfo.of(listed["sandboxes"][0]), client=client)
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        return self._acquire().__await__()
+
+    async def __aenter__(self) -> Self:
+        return await self._acquire()
+
+    async def __aexit__(self, *_error: object) -> None:
+        with suppress(Unavailable, ShuttingDown):  # it has ended with its connection, or its time to live will end it
+            await self.release()
+
+    def __repr__(self) -> str:
+        return "<sandbox, not yet acquired>" if self._wanted else f"<sandbox {self.id}, {self.isolation}>"
+
+    def _fields(self, options: Mapping[str, object], **more: object) -> Map:
+        if self._wanted:
+            raise RuntimeError("the sandbox is not acquired yet; use `async with AsyncSandbox()`, or await it")
+        return fields_of({**options, **more, "sandbox": self.id})
+
+    async def _call(self, op: str, **options: object) -> Map:
+        fields = self._fields(options)
+        return await self._channel.call(op, fields)
+
+    @property
+    def files(self) -> AsyncFiles:
+        sandbox = self._fields({})["sandbox"]
+        return AsyncFiles(self._channel, sandbox)
+
+    @property
+    def desktop(self) -> AsyncDesktop:
+        return AsyncDesktop(self)
+
+    async def run(self, command: Command, *, stdin: Data | None = None, **options: Unpack[RunOptions]) -> Result:
+        """Waits for its end. A failure or a timeout is in the result. Cancelling kills all that it started."""
+        fields = self._fields(options, argv=argv_of(command))
+        return Result.of(await collect(self._channel, "exec", fields, stdin))
+
+    def stream(self, command: Command, *, stdin: Data | None = None, **options: Unpack[Launch]) -> AsyncStream[Result]:
+        """Runs a command, and gives its output as it comes. It blocks while you do not read."""
+        fields = streamed(self._fields(options, argv=argv_of(command), stdin_open=stdin is not None))
+        return AsyncStream(self._channel, "exec", fields, Result.of, stdin)
+
+    async def run_code(self, code: str, *, reset: bool = False, **options: Unpack[RunOptions]) -> CodeResult:
+        """Runs Python that keeps its state. A timeout or a cancellation interrupts it, and the state lasts."""
+        fields = self._fields(options, code=code, reset=reset)
+        return CodeResult.of(await collect(self._channel, "run_code", fields))
+
+    def stream_code(self, code: str, *, reset: bool = False, **options: Unpack[Launch]) -> AsyncStream[CodeResult]:
+        fields = streamed(self._fields(options, code=code, reset=reset))
+        return AsyncStream(self._channel, "run_code", fields, CodeResult.of)
+
+    def _process(self, result: Map) -> AsyncProcess:
+        return AsyncProcess(self._channel, self.id, ProcessInfo.parse(result))
+
+    async def spawn(self, command: Command, *, lossless: bool = False, **options: Unpack[Launch]) -> AsyncProcess:
+        """Starts a background process. If `lossless`, it blocks rather than drop output before you attach."""
+        return self._process(await self._call("spawn", argv=argv_of(command), lossless=lossless or None, **options))
+
+    async def terminal(
+        self,
+        command: Command | None = None,
+        *,
+        rows: int = 24,
+        columns: int = 80,
+        lossless: bool = False,
+        **options: Unpack[Launch],
+    ) -> AsyncProcess:
+        """As `spawn`, on a terminal. By default it runs the user's login shell."""
+        more = {"argv": command and argv_of(command), "rows": rows, "columns": columns, "lossless": lossless or None}
+        return self._process(await self._call("terminal", **more, **options))
+
+    async def processes(self) -> list[AsyncProcess]:
+        return [self._process(one) for one in (await self._call("processes"))["processes"]]
+
+    def connect(self, port: int, *, timeout: float | None = None) -> AsyncTunnel:
+        """Dials a port on the guest's loopback, which needs no network. `timeout` is for the whole connection."""
+        sandbox = self._fields({})["sandbox"]
+        return AsyncTunnel(self._channel, sandbox, port, timeout)
+
+    async def forward(self, port: int, local: int | HostPath = 0) -> AsyncForward:
+        """Serves that port on a loopback port, which any user of this host can reach, or on a private Unix socket."""
+        await self.info()
+        return AsyncForward(self._channel, self.id, port, local)
+
+    async def diff(self, *, ignored: bool = False) -> bytes:
+        """The changes in its workspace, as a patch for `git apply` of up to 256 MiB."""
+        fields = streamed(self._fields({}, ignored=ignored))
+        return await gather(AsyncStream(self._channel, "diff", fields, dict), LARGEST_READ, "use `sandpool diff`")
+
+    async def checkpoint(self, name: str | None = None, *, labels: Mapping[str, str] | None = None) -> Checkpoint:
+        """Saves memory, processes and disk, and goes on. The checkpoint lasts until it is deleted."""
+        return Checkpoint.of(await self._call("checkpoint", name=name, labels=labels))
+
+    async def restore(
+        self, checkpoint: Checkpoint | str, *, from_disk: bool = False, wait: float | None = None
+    ) -> None:
+        """Rolls it back. Its open requests end with `Interrupted`."""
+        result = await self._call("restore", checkpoint=id_of(checkpoint), from_disk=from_disk, wait=wait)
+        self.isolation = result["isolation"]
+
+    async def fork(self, count: int = 1, *, wait: float | None = None) -> list[AsyncSandbox]:
+        """Running copies: all that were asked for, or none. Release each by itself."""
+        result = await self._call("fork", count=count, wait=wait)
+        return [AsyncSandbox()._bind(self._channel, copy, result["isolation"]) for copy in result["sandboxes"]]
+
+    async def pause(self) -> bool:
+        """Stops its processes until the next command or file op. Gives whether its state is also in the store."""
+        return bool((await self._call("pause"))["saved"])
+
+    async def resume(self, *, from_disk: bool = False, wait: float | None = None) -> None:
+        await self._call("resume", from_disk=from_disk, wait=wait)
+
+    async def info(self) -> SandboxInfo:
+        return SandboxInfo.of((await self._call("list"))["sandboxes"][0])
+
+    async def set_ttl(self, ttl: float) -> None:
+        """Its time to live, counted from now."""
+        await self._call("set_ttl", ttl=ttl)
+
+    async def set_labels(self, labels: Mapping[str, str] | None = None, *, remove: Sequence[str] = ()) -> None:
+        """Adds or replaces these, and leaves the rest."""
+        await self._call("set_labels", labels=labels, remove=remove)
+
+    async def set_network(self, rules: Sequence[str]) -> None:
+        """Replaces its rules, and cuts its connections to the network."""
+        await self._call("set_network", network=rules)
+
+    async def release(self) -> None:
+        """Destroys it. One that has already ended is no error."""
+        with suppress(NotFound):
+            await self._call("release")

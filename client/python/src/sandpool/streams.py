@@ -1,0 +1,191 @@
+"""Requests whose input or output comes in pieces."""
+
+from __future__ import annotations
+
+import codecs
+import inspect
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterator
+from functools import partial
+from typing import Any, Generic, Self, TypeVar
+
+from ._channel import Channel
+from ._core import Map, result_of
+from ._link import Link
+from .errors import Cancelled
+from .options import Data, OnText
+from .results import Chunk
+
+T = TypeVar("T", covariant=True)
+
+PIECE = 256 << 10
+WINDOW = 1 << 20
+_SENDS_AT_ONCE = 4
+_MOST_OUTPUT = 4 << 20
+
+
+def whole(data: Data) -> bytes | None:
+    if isinstance(data, str):
+        return data.encode(errors="surrogateescape")
+    return bytes(data) if isinstance(data, bytes | bytearray | memoryview) else None
+
+
+class Pieces:
+    """Any kind of `Data`, in pieces that suit a frame."""
+
+    def __init__(self, data: Data) -> None:
+        self._rest = memoryview(b"")
+        self._more: Iterator[Any] | AsyncIterator[bytes]
+        if (all_of_it := whole(data)) is not None:
+            self._rest, self._more = memoryview(all_of_it), iter(())
+        elif hasattr(data, "read") and not inspect.iscoroutinefunction(data.read):
+            self._more = iter(lambda: data.read(PIECE) or None, None)
+        else:
+            self._more = aiter(data) if isinstance(data, AsyncIterable) else iter(data)
+
+    async def next(self, link: Link) -> memoryview | None:
+        while not self._rest:
+            more = self._more
+            piece = await (
+                anext(more, None) if isinstance(more, AsyncIterator) else link.offload(partial(next, more, None))
+            )
+            if piece is None:
+                return None
+            if (converted := whole(piece)) is None:
+                raise TypeError(f"data comes as bytes or text, not as {type(piece).__name__}")
+            self._rest = memoryview(converted)
+        first, self._rest = self._rest[:PIECE], self._rest[PIECE:]
+        return first
+
+
+class AsyncStream(Generic[T]):
+    """Iterate for its chunks, then take its `result`. Closing it early cancels the request. It has one reader."""
+
+    def __init__(
+        self, channel: Channel, op: str, fields: Map, parse: Callable[[Map], T], data: Data | None = None
+    ) -> None:
+        self._over = True
+        self._input = None if data is None else Pieces(data)
+        self._parse = parse
+        self._sending = 0
+        self._owed = 0
+        self._decoders: dict[Any, codecs.IncrementalDecoder] = {}
+        self._link, self._call = channel.open(op, fields)
+        self._over = False
+
+    async def _feed(self) -> None:
+        link, call = self._link, self._call
+        while self._input and self._sending < _SENDS_AT_ONCE and not call.reply and not call.abandoned:
+            try:
+                piece = await self._input.next(link)
+                self._sending += 1
+                link.post(link.request("send", {"request": call.id, "data": piece, "eof": piece is None}), call)
+            except BaseException:
+                self.close()  # input with a gap must never be taken for the whole
+                raise
+            if piece is None:
+                self._input = None
+            link.flush()
+
+    async def _event(self) -> Map | None:
+        link, call = self._link, self._call
+        while not self._over:
+            if not call.inbox:
+                await self._feed()
+            frame = await link.next(call)
+            if frame["id"] != call.id:
+                self._sending -= 1  # if it failed, so has its target
+            elif "event" not in frame:
+                self._over = True
+            elif frame["event"] in ("stdout", "stderr", "data", "progress"):
+                self._owed += len(frame["data"])
+                if self._owed >= WINDOW // 2 and "window" in call.request and not call.reply:
+                    owed, self._owed = self._owed, 0
+                    link.tell("credit", request=call.id, bytes=owed)
+                    link.flush()
+                return frame
+        return None
+
+    def _outcome(self) -> Map:
+        if self._call.abandoned or not self._call.reply:
+            raise Cancelled("the stream was closed before its end")
+        return result_of(self._call.reply)
+
+    async def read(self) -> bytes:
+        """The next bytes, with no decoding, or b"" at the end."""
+        while frame := await self._event():
+            if data := whole(frame["data"]):
+                return data
+        self._outcome()
+        return b""
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Chunk:
+        if frame := await self._event():
+            name, data = frame["event"], whole(frame["data"]) or b""
+            if name not in self._decoders:
+                self._decoders[name] = codecs.getincrementaldecoder("utf-8")("replace")
+            return Chunk(name, data, self._decoders[name].decode(data))
+        while self._decoders:
+            name, decoder = self._decoders.popitem()
+            if tail := decoder.decode(b"", True):
+                return Chunk(name, b"", tail)
+        self._outcome()
+        raise StopAsyncIteration
+
+    async def result(self) -> T:
+        """Waits for the end, and drops the chunks that have not been taken."""
+        while await self._event():
+            pass
+        return self._parse(self._outcome())
+
+    def close(self) -> None:
+        if not self._over:
+            self._over = True
+            self._link.drop(self._call)
+
+    __del__ = close
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_error: object) -> None:
+        self.close()
+
+
+def streamed(fields: Map) -> Map:
+    return {**fields, "stream": True, "window": WINDOW}
+
+
+async def pour(channel: Channel, op: str, fields: Map, data: Data) -> Map:
+    async with AsyncStream(channel, op, {**fields, "stream": True}, dict, data) as stream:
+        return await stream.result()
+
+
+async def notify(listener: OnText | None, text: str) -> None:
+    if listener and text and inspect.isawaitable(pending := listener(text)):
+        await pending
+
+
+async def collect(channel: Channel, op: str, fields: Map, stdin: Data | None = None) -> Map:
+    """Runs a command or code, with its output in the result. `fields` may have the listeners of `Output`."""
+    listeners = {name: fields.pop(f"on_{name}", None) for name in ("stdout", "stderr")}
+    if stdin is not None and (short := whole(stdin)) is not None and len(short) <= PIECE:
+        fields["stdin"], stdin = short, None
+    if stdin is not None:
+        fields["stdin_open"] = True
+    if not any(listeners.values()):
+        if stdin is None:
+            return await channel.call(op, fields)
+        async with AsyncStream(channel, op, fields, dict, stdin) as stream:
+            return await stream.result()
+    room, kept, dropped = fields.get("max_output", _MOST_OUTPUT), {name: bytearray() for name in listeners}, False
+    async with AsyncStream(channel, op, streamed(fields), dict, stdin) as stream:
+        async for chunk in stream:
+            left = room - len(kept[chunk.stream])
+            kept[chunk.stream] += chunk.data[:left]
+            dropped |= len(chunk.data) > left
+            await notify(listeners[chunk.stream], chunk.text)
+        result = await stream.result()
+    return result | {name: bytes(data) for name, data in kept.items()} | {"truncated": result["truncated"] or dropped}

@@ -1,0 +1,100 @@
+"""The `data` and `desktop` templates, as they are shipped. SANDPOOL_SCREENSHOTS names a folder for the pictures."""
+
+import asyncio
+import base64
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+from harness import SOURCE, Daemon, Gateway, eventually, pixel
+from model import model_of
+from sandpool import Client, Sandbox
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
+
+PAGE = """<!doctype html><meta charset="utf-8"><title>Order</title>
+<body style="margin: 0; height: 3000px; background: #ddeeff; font: 40px sans-serif">
+<form action="/" onsubmit="document.body.style.background = '#ffdddd'; return false" style="padding: 40px">
+<p>Name<p><input name="name" style="font: inherit; width: 1100px; height: 200px"><p><button style="font: inherit">Send
+"""
+
+
+def test_charts_and_tables_reach_mcp_and_e2b(monkeypatch):
+    import e2b_code_interpreter
+
+    async def chart():
+        async with model_of(daemon.socket, "--template", "data") as model:
+            return await model.content("run_code", sandbox=await model.id("start_sandbox"), code="plt.plot([1, 4, 9])")
+
+    with Daemon((SOURCE / "examples/data.toml").read_text()) as daemon, Gateway(daemon) as gateway:
+        assert base64.b64decode(asyncio.run(chart())[1].data).startswith(b"\x89PNG")
+        for name, value in gateway.for_e2b().items():
+            monkeypatch.setenv(name, value)
+        with e2b_code_interpreter.Sandbox.create() as box:
+            ran = box.run_code("plt.plot([1, 4]); plt.show(); pd.DataFrame({'a': [1.5, None], 'b': ['x', 'é']})")
+        assert base64.b64decode(ran.results[0].png).startswith(b"\x89PNG")
+        assert ran.results[1].data == {"a": [1.5, None], "b": ["x", "é"]}
+
+
+def test_a_form_is_filled_in_changed_and_restored(tmp_path):
+    playwright = pytest.importorskip("playwright.sync_api")
+    if not shutil.which("chromium") or not Path("/usr/share/novnc").is_dir():
+        pytest.skip("it needs Debian's chromium and novnc")
+    pictures = Path(os.environ.get("SANDPOOL_SCREENSHOTS", tmp_path))
+
+    def shows(colour):
+        eventually(lambda: pixel(box.desktop.screenshot(), 20, 700) == colour, 300)
+
+    def in_page(script):
+        with box.forward(9222) as debugging:
+            browser = drivers.chromium.connect_over_cdp(debugging.url, timeout=300_000)
+            value = browser.contexts[0].pages[0].evaluate(script)
+            browser.close()
+            return value
+
+    def holds(text, picture):
+        eventually(lambda: in_page("document.forms[0].name.value") == text, 300)
+        in_page("new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(() => done())))")
+        (pictures / picture).write_bytes(box.desktop.screenshot())
+
+    with (
+        Daemon((SOURCE / "examples/desktop.toml").read_text()) as daemon,
+        Gateway(daemon) as gateway,
+        Client(daemon.socket, tenant="ann") as client,
+        Sandbox("desktop", client=client, wait=300) as box,
+        playwright.sync_playwright() as drivers,
+    ):
+        (pictures / "0-start.png").write_bytes(box.desktop.screenshot())
+        box.files.write("site/index.html", PAGE)
+        with box.spawn("python3 -um http.server -b 127.0.0.1 8000", cwd="site").attach() as server:
+            next(server)
+        box.desktop.key("ctrl+l")
+        box.desktop.type("127.0.0.1:8000\n")
+        shows("ddeeff")
+        box.desktop.click(600, 380)
+        box.desktop.type("Zoë Ωmega")
+        holds("Zoë Ωmega", "1-filled.png")
+        saved = box.checkpoint()
+
+        box.desktop.key("ctrl+a")
+        box.desktop.type("a mistake\n")
+        shows("ffdddd")
+        box.desktop.scroll(600, 600, down=1)
+        eventually(lambda: in_page("scrollY") > 0)
+        holds("a mistake", "2-changed.png")
+
+        box.restore(saved)
+        shows("ddeeff")
+        holds("Zoë Ωmega", "3-restored.png")
+
+        flags = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--disable-quic"]
+        viewer = drivers.chromium.launch(executable_path=shutil.which("chromium"), args=flags).new_page()
+        viewer.goto(gateway.http().post(f"/desktops/{box.id}/view").json()["url"])
+        corner = "[...document.querySelector('canvas')?.getContext('2d').getImageData(20, 700, 1, 1).data ?? []]"
+        eventually(lambda: viewer.evaluate(corner)[:3] == pytest.approx([0xDD, 0xEE, 0xFF], abs=3))
+        viewer.mouse.click(900, 340)
+        viewer.keyboard.type(", live")
+        holds("Zoë Ωmega, live", "4-typed-in-the-view.png")
+        viewer.screenshot(path=pictures / "5-view.png")
