@@ -1,6 +1,6 @@
 """Times a warm acquire through the Python SDK, beside a `ping` on a bare socket from the same Python.
 
-    sdk.py SANDPOOLD [OPTIONS FOR IT]
+sdk.py SANDPOOLD [OPTIONS FOR IT]
 """
 
 from __future__ import annotations
@@ -14,7 +14,6 @@ import tempfile
 import time
 
 import msgpack
-
 from sandpool import AsyncClient, AsyncSandbox, Client, Sandbox, Unavailable
 
 ROUNDS = 12

@@ -66,7 +66,9 @@ def presses(box, action, count):
 
     def told():
         text = box.files.read("/tmp/events", offset=start).decode(errors="replace")
-        found = re.findall(r"Press event.*?root:\((\d+,\d+)\).*?state (\w+), (?:button (\d)|.*?keysym (\w+))", text, re.S)
+        found = re.findall(
+            r"Press event.*?root:\((\d+,\d+)\).*?state (\w+), (?:button (\d)|.*?keysym (\w+))", text, re.S
+        )
         return len(found) >= count and found
 
     return eventually(told)
@@ -121,7 +123,9 @@ def test_the_tools_of_mcp(daemon, programs):
             await model.text("scroll", x=100, y=120, down=-1, **own)
             await model.text("type_text", text="q", **own)
             await model.text("press_key", keys="F5", **own)
-            script = "until grep -q F5 /tmp/events; do sleep .1; done; grep -oE 'button .|, (q|F5)\\)' /tmp/events | uniq"
+            script = (
+                "until grep -q F5 /tmp/events; do sleep .1; done; grep -oE 'button .|, (q|F5)\\)' /tmp/events | uniq"
+            )
             return await model.text("run_command", command=script, **own)
 
     assert asyncio.run(main()).endswith("stdout:\nbutton 1\nbutton 4\n, q)\n, F5)\n")

@@ -21,7 +21,9 @@ from sandpool import BadRequest, NotFound, Sandbox
 
 def python(daemon, code):
     env = os.environ | {"SANDPOOL_SOCKET": daemon.socket}
-    return subprocess.run([sys.executable, "-Werror", "-c", textwrap.dedent(code)], env=env, capture_output=True, text=True)
+    return subprocess.run(
+        [sys.executable, "-Werror", "-c", textwrap.dedent(code)], env=env, capture_output=True, text=True
+    )
 
 
 def test_the_example_of_the_readme(daemon):

@@ -69,7 +69,9 @@ def test_a_cancelled_read_loses_nothing_and_a_cancelled_write_leaves_the_old_fil
         with pytest.raises(TimeoutError):
             await asyncio.wait_for(twin.files.write("file", stalling()), 0.3)
         assert await twin.files.read("file") == b"old"
-        await twin.spawn("python3 -c 'import socket, time; s = socket.create_server((\"\", 7)); open(\"up\", \"w\"); time.sleep(99)'")
+        await twin.spawn(
+            'python3 -c \'import socket, time; s = socket.create_server(("", 7)); open("up", "w"); time.sleep(99)\''
+        )
         await asyncio.to_thread(eventually, lambda: box.files.exists("up"))
         async with twin.connect(7, timeout=0.2) as silent:
             with pytest.raises(Timeout):

@@ -38,7 +38,11 @@ def test_builds_exports_and_imports(client, tmp_path):
     (tmp_path / "app").mkdir()
     (tmp_path / "app/a").write_text("one")
     (tmp_path / "b").write_text("two")
-    steps = [{"copy": tmp_path / "app", "to": "/app"}, {"copy": tmp_path / "b", "to": "/app/"}, {"run": "cat ? | tee c"}]
+    steps = [
+        {"copy": tmp_path / "app", "to": "/app"},
+        {"copy": tmp_path / "b", "to": "/app/"},
+        {"run": "cat ? | tee c"},
+    ]
     heard = []
     client.build_template("app", steps, cwd="/app", warm=0, start="sleep 500", ready="true", on_output=heard.append)
     assert "onetwo" in "".join(heard)

@@ -10,7 +10,7 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, Header, Request, Response
 from pydantic import BeforeValidator, Field
 
-from ... import AsyncProcess, Conflict, SandpoolError
+from ... import AsyncProcess, Conflict
 from ...options import Launch
 from ..answers import STREAM_TYPE, Map, Refusal, envelope, unless_client_leaves
 from . import rpc
