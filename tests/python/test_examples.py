@@ -73,7 +73,8 @@ def test_a_form_is_filled_in_changed_and_restored(tmp_path):
         box.desktop.key("ctrl+l")
         box.desktop.type("127.0.0.1:8000\n")
         shows("ddeeff")
-        box.desktop.click(600, 380)
+        # Chromium shows the background first, and takes no input until it has drawn the rest.
+        eventually(lambda: box.desktop.click(600, 380) or in_page("document.activeElement.name") == "name", 300)
         box.desktop.type("Zoë Ωmega")
         holds("Zoë Ωmega", "1-filled.png")
         saved = box.checkpoint()

@@ -114,7 +114,7 @@ class AsyncDesktop:
         text = text.replace("\r\n", "\n")
         keysyms = {character: keysym_of(character) for character in text}
         for batch in _batches(text):
-            await self._press(b"".join(key_event(keysyms[one], down) for one in batch for down in (True, False)))
-            if not batch.isascii():
+            if not batch.isascii():  # as late as can be, since a slow program reads its keys by the layout of now
                 await self._box._channel.link().offload(partial(time.sleep, _TIME_TO_READ_KEYS))
                 (await self._box.run(["setxkbmap", "-display", ":0", "us"], timeout=_LONGEST_ACTION)).check()
+            await self._press(b"".join(key_event(keysyms[one], down) for one in batch for down in (True, False)))
