@@ -56,8 +56,11 @@ foreach(folder core protocol io vmm pool server guest client)
   add_subdirectory(${folder})
 endforeach()
 
+add_subdirectory(bench/load)
+
 if(SANDPOOL_TESTS)
   enable_testing()
   add_subdirectory(tests)
   add_subdirectory(bench)
 endif()
+add_subdirectory(deploy)

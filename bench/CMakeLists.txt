@@ -2,5 +2,3 @@ add_executable(sandpool-bench batching.cpp checkpoints.cpp containers.cpp jail.c
                               scale.cpp workspaces.cpp)
 target_link_libraries(sandpool-bench PRIVATE sandpool_test_support sandpool_pool sandpool_load)
 set_target_properties(sandpool-bench PROPERTIES EXCLUDE_FROM_ALL ${SANDPOOL_SANITIZE})
-
-add_subdirectory(load)

@@ -8,8 +8,8 @@ add_library(sandpool_output STATIC cli/output.cpp)
 target_link_libraries(sandpool_output PUBLIC sandpool_protocol PRIVATE nlohmann_json::nlohmann_json)
 
 add_executable(sandpool cli/checkpoints.cpp cli/commands.cpp cli/copy.cpp cli/diff.cpp cli/doctor.cpp
-                        cli/images.cpp cli/interaction.cpp cli/main.cpp cli/prometheus.cpp cli/shell.cpp
-                        cli/stats.cpp cli/templates.cpp)
+                        cli/images.cpp cli/interaction.cpp cli/main.cpp cli/node.cpp cli/prometheus.cpp
+                        cli/shell.cpp cli/stats.cpp cli/templates.cpp)
 # The shared libarchive brings libraries that would slow every start.
 target_link_options(sandpool PRIVATE -Wl,--as-needed)
 target_link_libraries(sandpool PRIVATE sandpool_client -l:libarchive.a sandpool_output sandpool_settings CLI11::CLI11

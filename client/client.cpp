@@ -26,8 +26,9 @@ Fd connect_to_daemon(const std::string& path) {
     return io::connect_to(path, kConnectPatience);
   } catch (const Failure& failure) {
     const bool denied = failure.error().code == Code::permission_denied;
-    throw Failure(Code::unavailable, cat(failure.what(), denied ? "; run as the daemon's user, or widen its socket_mode"
-                                                                : "; start sandpoold, or set SANDPOOL_SOCKET"));
+    throw Failure(Code::unavailable,
+                  cat(failure.what(), denied ? "; join the socket's group, or widen the daemon's socket_mode"
+                                             : "; start sandpoold, or set SANDPOOL_SOCKET"));
   }
 }
 

@@ -24,7 +24,7 @@ class Client {
   using OnOutput = std::function<void(std::string_view event, std::string_view data)>;
 
   /// Sandboxes that were not acquired as `detached` end with this object.
-  explicit Client(const std::string& socket_path = default_socket());
+  explicit Client(const std::string& socket_path = socket_for_clients());
 
   /// A call fails with `timeout` if the daemon says nothing for this long. By default it waits for ever.
   void set_timeout(Millis silence) { timeout_ = silence; }

@@ -13,6 +13,8 @@
 namespace sandpool {
 namespace {
 
+constexpr const char* kServiceSocket = "/run/sandpool/sandpool.sock";
+
 std::string xdg_folder(const char* variable, std::string_view under_home) {
   const std::string folder = environment(variable);
   if (folder.starts_with('/')) return folder + "/sandpool";
@@ -34,7 +36,8 @@ std::string_view without_trailing_slashes(std::string_view path) {
 std::string installed_in() {
   std::array<char, PATH_MAX> self{};
   check(readlink("/proc/self/exe", self.data(), self.size() - 1), "cannot read /proc/self/exe");
-  return parent_path(parent_path(self.data()));
+  const std::string folder = parent_path(self.data());
+  return parent_path(folder.ends_with("/libexec/sandpool") ? parent_path(folder) : folder);
 }
 
 }  // namespace
@@ -48,6 +51,12 @@ std::string default_socket() {
   if (std::string path = environment("SANDPOOL_SOCKET"); !path.empty()) return path;
   const std::string runtime = environment("XDG_RUNTIME_DIR");
   return (runtime.starts_with('/') ? runtime + "/sandpool" : default_state_dir()) + "/sandpool.sock";
+}
+
+std::string socket_for_clients(const std::string& configured) {
+  if (std::string path = environment("SANDPOOL_SOCKET"); !path.empty()) return path;
+  const bool has_own = configured != default_socket() || access(configured.c_str(), F_OK) == 0;
+  return has_own || access(kServiceSocket, F_OK) != 0 ? configured : kServiceSocket;
 }
 
 std::string default_state_dir() { return xdg_folder("XDG_STATE_HOME", ".local/state"); }

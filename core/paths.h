@@ -12,6 +12,8 @@ std::string environment(const char* name);
 
 /// SANDPOOL_SOCKET, or sandpool.sock in the runtime folder; without one, in the state folder.
 std::string default_socket();
+/// SANDPOOL_SOCKET, or `configured`; if that is the default and is not there, the system service's socket.
+std::string socket_for_clients(const std::string& configured = default_socket());
 std::string default_state_dir();
 std::string default_cache_dir();
 std::string default_config_file();

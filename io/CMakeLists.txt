@@ -4,8 +4,17 @@ pkg_check_modules(URING REQUIRED IMPORTED_TARGET liburing)
 add_library(sandpool_system STATIC child.cpp host.cpp process.cpp unix_socket.cpp)
 target_link_libraries(sandpool_system PUBLIC sandpool_core)
 
-add_library(sandpool_io STATIC asio.cpp channel.cpp hangups.cpp lane.cpp loop.cpp stream.cpp workers.cpp)
+# Asio chooses its engine as it is compiled. A program gets io_uring unless it has the property SANDPOOL_EPOLL.
+set(sources asio.cpp channel.cpp hangups.cpp lane.cpp loop.cpp stream.cpp workers.cpp)
+foreach(engine uring epoll)
+  add_library(sandpool_${engine} STATIC EXCLUDE_FROM_ALL ${sources})
+  target_compile_definitions(sandpool_${engine} PRIVATE ASIO_SEPARATE_COMPILATION ASIO_NO_DEPRECATED)
+  target_link_libraries(sandpool_${engine} PUBLIC sandpool_system sandpool_protocol Threads::Threads)
+endforeach()
 set_source_files_properties(asio.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
-target_compile_definitions(sandpool_io PRIVATE ASIO_SEPARATE_COMPILATION ASIO_NO_DEPRECATED ASIO_HAS_IO_URING
-                                               ASIO_DISABLE_EPOLL)
-target_link_libraries(sandpool_io PUBLIC sandpool_system sandpool_protocol Threads::Threads PRIVATE PkgConfig::URING)
+target_compile_definitions(sandpool_uring PRIVATE ASIO_HAS_IO_URING ASIO_DISABLE_EPOLL)
+target_link_libraries(sandpool_uring PRIVATE PkgConfig::URING)
+
+add_library(sandpool_io INTERFACE)
+target_link_libraries(sandpool_io INTERFACE
+                      $<IF:$<BOOL:$<TARGET_PROPERTY:SANDPOOL_EPOLL>>,sandpool_epoll,sandpool_uring>)

@@ -1,7 +1,8 @@
 // Asio's own implementation, compiled once.
-#include <liburing.h>
-
 #include <utility>
+
+#ifdef ASIO_HAS_IO_URING
+#include <liburing.h>
 
 namespace {
 
@@ -16,4 +17,6 @@ io_uring_sqe* get_cleared_sqe(io_uring* ring) {
 }  // namespace
 
 #define io_uring_get_sqe get_cleared_sqe
+#endif
+
 #include <asio/impl/src.hpp>

@@ -71,7 +71,9 @@ std::string kvm_problem() {
 
 std::string io_uring_problem() {
   io_uring_params parameters{};
-  if (Fd(static_cast<int>(syscall(SYS_io_uring_setup, 1, &parameters)))) return {};
+  constexpr unsigned kEntries = 16384;  // as Asio asks for
+  if (Fd(static_cast<int>(syscall(SYS_io_uring_setup, kEntries, &parameters)))) return {};
+  if (errno == ENOMEM) return "there is no memory for an io_uring; raise the limit on locked memory (ulimit -l)";
   return cat("io_uring is not available (", errno_text(errno),
              "); set the sysctl kernel.io_uring_disabled to 0, or in a container allow the io_uring system calls in "
              "its seccomp profile");

@@ -1,4 +1,4 @@
-// The daemon's end of a sandbox's bulk lane: a file in memory, read and written through the loop's ring.
+// The daemon's end of a sandbox's bulk lane: a file in memory, read and written through the loop's ring if it has one.
 #pragma once
 
 #include "core/error.h"

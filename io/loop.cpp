@@ -10,21 +10,23 @@
 
 #include "core/error.h"
 #include "core/text.h"
-#include "io/host.h"
 
 namespace sandpool::io {
 
 using Executor = asio::io_context::executor_type;
 using AsioTimer = asio::basic_waitable_timer<Clock, asio::wait_traits<Clock>, Executor>;
 
+#ifdef ASIO_HAS_IO_URING
+std::string_view engine() { return "io_uring"; }
+#else
+std::string_view engine() { return "epoll"; }
+#endif
+
 Loop::Loop() : context_(std::make_unique<asio::io_context>(1)) {
   try {
     const AsioTimer first_user_sets_up_the_ring(*context_);
   } catch (const std::system_error& error) {
-    const std::string problem = io_uring_problem();
-    throw Failure(Code::unsupported, problem.empty() ? cat("cannot set up io_uring (", error.what(),
-                                                           "); raise the limit on locked memory (ulimit -l)")
-                                                     : problem);
+    throw Failure(Code::unsupported, cat("cannot set up ", engine(), " (", error.what(), "); run `sandpool doctor`"));
   }
 }
 

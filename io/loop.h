@@ -17,9 +17,12 @@ namespace sandpool::io {
 
 using Task = std::function<void()>;
 
+/// What this program was linked with: "io_uring" or "epoll".
+std::string_view engine();
+
 class Loop {
  public:
-  /// Throws Failure if the host does not offer io_uring.
+  /// Throws Failure if the host does not offer that.
   Loop();
   ~Loop();
 

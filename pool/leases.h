@@ -121,6 +121,7 @@ class Leases {
   void for_each(const std::function<void(Lease&)>& visit);
 
   /// Oldest first.
+  size_t count() const { return leases_.size(); }
   std::vector<const Lease*> list(const Owner& owner, const protocol::StringMap& labels) const;
 
  private:

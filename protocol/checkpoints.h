@@ -122,8 +122,10 @@ struct Promote : OfCheckpoint, OfTemplate {
 struct Import : TakeCheckpoint {
   Bytes data;
   bool stream = false;
+  std::optional<std::string> for_tenant;
   void fields(auto& v) {
     TakeCheckpoint::fields(v);
+    v.optional("for_tenant", for_tenant);
     v.optional("data", data);
     v.optional("stream", stream);
   }

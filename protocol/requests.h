@@ -59,6 +59,11 @@ struct Acquired {
   }
 };
 
+struct Drain {
+  bool undo = false;
+  void fields(auto& v) { v.optional("undo", undo); }
+};
+
 /// Adds `sandbox` to the arguments of an op.
 template <class Arguments>
 struct InSandbox : Arguments {

@@ -1,9 +1,24 @@
 find_package(CLI11 REQUIRED)
+pkg_check_modules(SYSTEMD REQUIRED IMPORTED_TARGET libsystemd)
 add_library(sandpool_server STATIC archive_ops.cpp build_ops.cpp checkpoint_ops.cpp connection.cpp guest_ops.cpp
                                    interaction_ops.cpp lease_ops.cpp listener.cpp ops.cpp relay.cpp report_ops.cpp
-                                   request.cpp server.cpp state_dir.cpp trail.cpp transfer.cpp workspace_ops.cpp)
-target_link_libraries(sandpool_server PUBLIC sandpool_pool)
+                                   request.cpp server.cpp service.cpp state_dir.cpp trail.cpp transfer.cpp
+                                   workspace_ops.cpp)
+target_link_libraries(sandpool_server PUBLIC sandpool_pool PRIVATE PkgConfig::SYSTEMD)
 
-add_executable(sandpoold main.cpp)
-target_link_libraries(sandpoold PRIVATE sandpool_server CLI11::CLI11)
+add_library(sandpool_daemon OBJECT main.cpp)
+target_link_libraries(sandpool_daemon PUBLIC sandpool_server PRIVATE CLI11::CLI11)
+
+# Where io_uring is forbidden, the first hands over to the second, which has the same name among the processes.
+foreach(program sandpoold sandpoold-epoll)
+  add_executable(${program})
+  target_link_libraries(${program} PRIVATE sandpool_daemon)
+endforeach()
+set_target_properties(sandpoold-epoll PROPERTIES SANDPOOL_EPOLL ON OUTPUT_NAME sandpoold
+                                                 RUNTIME_OUTPUT_DIRECTORY ${SANDPOOL_LIBEXEC})
 add_dependencies(sandpoold sandpool-agent sandpool-changes)
+if(NOT SANDPOOL_SANITIZE)
+  add_dependencies(sandpoold sandpoold-epoll)
+else()
+  set_target_properties(sandpoold-epoll PROPERTIES EXCLUDE_FROM_ALL ON)
+endif()

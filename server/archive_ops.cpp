@@ -1,6 +1,4 @@
 // `export_checkpoint` and `import_checkpoint`.
-#include <unistd.h>
-
 #include "core/text.h"
 #include "pool/store/archive.h"
 #include "server/connection.h"
@@ -86,8 +84,8 @@ class Import final : public Inbound {
  public:
   using Inbound::Inbound;
 
-  void begin(const protocol::TakeCheckpoint& naming) {
-    read(request_.connection().services(), request_.shared_from_this(), naming, with_place(request_, connect()))
+  void begin(const Owner& owner, const protocol::TakeCheckpoint& naming) {
+    read(request_.connection().services(), request_.shared_from_this(), owner, naming, with_place(request_, connect()))
         .then(lifetime_.guard([this](Result<store::Record> record) {
           record.ok() ? request_.reply(protocol::to_map(describe(record.value()))) : request_.fail(record.error());
         }));
@@ -99,7 +97,7 @@ class Import final : public Inbound {
   }
 
  private:
-  static io::Future<store::Record> read(Services& services, std::shared_ptr<Request> request,
+  static io::Future<store::Record> read(Services& services, std::shared_ptr<Request> request, Owner owner,
                                         protocol::TakeCheckpoint naming, std::shared_ptr<Fd> from) {
     const auto busy = services.shelf.keep_open();
     store::Entry entry;
@@ -113,7 +111,7 @@ class Import final : public Inbound {
     validate(naming);
     record.id = new_checkpoint_id();
     record.kind = store::kCheckpoint;
-    record.owner = request->owner();
+    record.owner = owner;
     record.name = naming.name.value_or("");
     record.labels = naming.labels;
     record.bytes = entry.manifest->added_bytes;
@@ -135,14 +133,16 @@ void import_checkpoint(Request& request, Services& services) {
   auto arguments = request.parse<protocol::Import>();
   validate(arguments);
   // A VMM trusts a saved state as it trusts its own options, and some name the host's files in it.
-  if ((request.owner().uid != 0 && request.owner().uid != geteuid()) || !request.owner().tenant.empty())
+  if (!is_operator(request.owner()))
     throw Failure(Code::permission_denied,
                   "only root and the daemon's own user may import a checkpoint, and for no tenant, as it is trusted "
                   "like a program");
-  services.shelf.require_room(request.owner(), store::kCheckpoint, arguments.name.value_or(""));
+  if (arguments.for_tenant) validate_tenant(*arguments.for_tenant);
+  const Owner owner{request.owner().uid, arguments.for_tenant.value_or("")};
+  services.shelf.require_room(owner, store::kCheckpoint, arguments.name.value_or(""));
   request.open_input(std::move(arguments.data.data), arguments.stream);
   require_place(request, services);
-  request.start<Import>().begin(arguments);
+  request.start<Import>().begin(owner, arguments);
 }
 
 }  // namespace sandpool::server

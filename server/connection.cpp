@@ -11,7 +11,6 @@ namespace {
 
 /// After this many frames a client yields the loop to the others.
 constexpr int kFramesPerTurn = 256;
-constexpr size_t kLongestTenant = 256;
 
 template <class T>
 std::optional<T> take_field(protocol::Map& frame, std::string_view name) {
@@ -108,6 +107,8 @@ void Connection::pump() {
   finish_if_done();
 }
 
+bool Connection::is_proxy() const { return std::ranges::count(services_.config.proxy_uids, uid_) > 0; }
+
 void Connection::admit(Result<protocol::Map> frame) {
   const bool crowded = at_limits(1);
   admitted_ = true;
@@ -133,12 +134,12 @@ void Connection::admit(Result<protocol::Map> frame) {
     const auto tenant = take_field<std::string>(fields, "tenant");
 
     const size_t cost = protocol::footprint(fields);
-    const bool is_proxy = tenant && std::ranges::count(services_.config.proxy_uids, uid_) > 0;
+    const bool may_name = tenant && bound_.empty() && is_proxy();
     // A tenant that is about to be refused must not reach the audit log.
-    Owner owner{uid_, is_proxy && tenant->size() <= kLongestTenant ? *tenant : ""};
+    Owner owner{uid_, may_name && tenant->size() <= kLongestTenant ? *tenant : bound_};
     request = std::make_shared<Request>(*this, *id, *op, std::move(owner), std::move(fields), cost);
     requests_.emplace(*id, Open{request});
-    if (is_new_work(*op) && services_.draining)
+    if (is_new_work(*op) && services_.stopping)
       throw Failure(Code::shutting_down,
                     "the daemon is shutting down and takes no new work; try again once it is back");
     if (is_new_work(*op) && crowded) {
@@ -146,12 +147,11 @@ void Connection::admit(Result<protocol::Map> frame) {
                     cat("this connection has ", kMaxOpenRequests, " requests open or ", format_size(kMaxHeldInput),
                         " of their input, and none is ending; cancel some, or send fewer at once"));
     }
-    if (tenant && !is_proxy) {
+    if (tenant && !bound_.empty())
+      throw Failure(Code::permission_denied, "this connection is bound to a tenant; leave out the field 'tenant'");
+    if ((tenant || !bound_.empty()) && !is_proxy())
       throw Failure(Code::permission_denied, cat("uid ", uid_, " may not name a tenant; add it to proxy_uids"));
-    }
-    if (tenant && (tenant->empty() || tenant->size() > kLongestTenant))
-      throw Failure(Code::bad_request,
-                    cat("a tenant has 1 to ", kLongestTenant, " bytes; leave it out to act for none"));
+    if (tenant) validate_tenant(*tenant);
     if (may_hold_input) queue_input(*request);
     if (after.is_nil()) return dispatch(*request);
     uint64_t earlier = 0;

@@ -42,6 +42,8 @@ class Connection {
   void close();
 
   // The rest is for this connection's requests.
+  /// All that arrives from now on is for this tenant.
+  void bind(const std::string& tenant) { bound_ = tenant; }
   std::shared_ptr<Request> find(uint64_t request) const;
   /// Whether a recent request succeeded.
   std::optional<bool> outcome(uint64_t request) const;
@@ -71,6 +73,7 @@ class Connection {
   bool at_limits(size_t times) const;
   bool full() const;
   void watch_for_stall();
+  bool is_proxy() const;
   void admit(Result<protocol::Map> frame);
   void lose_input(std::optional<uint64_t> target);
   void order(const std::shared_ptr<Request>& request, uint64_t after);
@@ -80,6 +83,7 @@ class Connection {
   Services& services_;
   uint64_t id_;
   uint32_t uid_;
+  std::string bound_;
   io::Task on_closed_;
   protocol::FrameReader frames_;
   std::map<uint64_t, Open> requests_;

@@ -43,6 +43,10 @@ class Acquisition : public Operation {
   Acquisition(Request& request, Services& services) : request_(request), services_(services) {}
 
   void begin(protocol::Acquire terms, bool one_shot) {
+    if (services_.draining) {
+      throw Failure(Code::shutting_down,
+                    "this daemon is draining and hands out no sandboxes; use another, or `sandpool drain --undo`");
+    }
     auto supply = terms.checkpoint ? services_.branching.supply(request_.owner(), terms) : pool::Leases::Supply();
     if (terms.workspace) supply.furnish = services_.workspaces.furnisher(request_.owner(), terms);
     waiter_ = services_.leases.acquire(

@@ -10,7 +10,8 @@ namespace sandpool::server {
 class Listener {
  public:
   /// Replaces a socket that a dead daemon left. Throws Failure for a live one, and for any other kind of file.
-  Listener(io::Loop& loop, std::string path, mode_t mode, std::function<void(Fd)> on_client);
+  /// A `given` socket is used instead. Its file stays its maker's, so that clients queue there through a restart.
+  Listener(io::Loop& loop, Fd given, std::string path, mode_t mode, std::function<void(Fd)> on_client);
   Listener(const Listener&) = delete;
   Listener& operator=(const Listener&) = delete;
   ~Listener();
@@ -23,7 +24,7 @@ class Listener {
   std::string path_;
   std::function<void(Fd)> on_client_;
   Fd socket_;
-  ino_t inode_ = 0;
+  std::optional<ino_t> inode_;
   std::optional<io::Watch> watch_;
   io::Timer rest_;
 };

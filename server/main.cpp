@@ -9,7 +9,10 @@
 #include <cstdio>
 
 #include "core/audit.h"
+#include "core/manual.h"
+#include "io/host.h"
 #include "server/server.h"
+#include "server/service.h"
 
 namespace sandpool::server {
 namespace {
@@ -170,22 +173,35 @@ void print_templates(const Config& config, const vmm::Choices& backends) {
   }
 }
 
-void serve(const Options& options, Config& config, const vmm::Choices& backends, Fd signals) {
+void serve(const Options& options, Config& config, const vmm::Choices& backends, Fd signals, Fd activated) {
   raise_descriptor_limit();
   keep_freed_buffers();
   if (!config.audit_log.empty()) audit::start(config.audit_log);
   io::Loop loop;
-  Server server(loop, config, backends);
-  log::info("listening", {{"socket", config.socket}, {"version", SANDPOOL_VERSION}});
+  const std::string place = activated ? "from the service manager" : config.socket;
+  Server server(loop, config, backends, std::move(activated));
+  log::info("listening", {{"socket", place}, {"version", SANDPOOL_VERSION}, {"event_loop", io::engine()}});
+  if (const std::string why = io::engine() == "epoll" ? io::io_uring_problem() : ""; !why.empty())
+    log::warning("running on epoll", {{"why", why}});
   log_choices(config, backends);
   const io::Watch watch(loop, std::move(signals), [&] {
     const uint32_t signal = read_signal(watch.fd());
     if (signal == SIGHUP) server.reload([options] { return configure_again(options); });
-    if (asks_to_stop(signal)) server.shut_down();
+    if (!asks_to_stop(signal)) return;
+    tell_manager("STOPPING=1");
+    server.shut_down();
   });
+  tell_manager("READY=1");
   io::wake_promptly();
   loop.run_until([&] { return server.finished(); });
   log::info("stopped");
+}
+
+/// Before the configuration is read, as that may come from a pipe.
+void use_epoll_if_need_be(char** argv) {
+  if (io::engine() == "epoll" || io::io_uring_problem().empty()) return;
+  const std::string twin = libexec_path("sandpoold");
+  check(execv(twin.c_str(), argv), "io_uring is not available, and the daemon for epoll does not start:", twin);
 }
 
 int run_daemon(int argc, char** argv) {
@@ -195,11 +211,14 @@ int run_daemon(int argc, char** argv) {
       "sandpoold");
   Options options;
   declare(app, options);
+  manual::offer(app, 8);
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : 2;
   }
+  if (!options.survey && !options.check) use_epoll_if_need_be(argv);
+  Fd activated = take_activated_socket();
   Config config = configure(options);
   if (options.survey) {
     for (const vmm::Finding& finding : vmm::survey(config))
@@ -216,7 +235,7 @@ int run_daemon(int argc, char** argv) {
   log::start(config.log_level, config.log_format);
   const vmm::Choices backends = vmm::choose_backends(config);
   options.prepare ? prepare(config, backends, std::move(signals))
-                  : serve(options, config, backends, std::move(signals));
+                  : serve(options, config, backends, std::move(signals), std::move(activated));
   return 0;
 }
 

@@ -1,7 +1,10 @@
 #include "server/ops.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 
+#include "core/log.h"
 #include "core/text.h"
 #include "server/connection.h"
 
@@ -41,6 +44,21 @@ void credit(Request& request, Services& /*services*/) {
 
 void send(Request& request, Services& /*services*/) { request.give_input(); }
 
+void bind_tenant(Request& request, Services& /*services*/) {
+  request.parse<protocol::Empty>();
+  if (request.owner().tenant.empty()) throw Failure(Code::bad_request, "field 'tenant' is required");
+  request.connection().bind(request.owner().tenant);
+  request.reply({});
+}
+
+void drain(Request& request, Services& services) {
+  const bool undo = request.parse<protocol::Drain>().undo;
+  if (!is_operator(request.owner()))
+    throw Failure(Code::permission_denied, "only root and the daemon's own user may drain it, and for no tenant");
+  if (std::exchange(services.draining, !undo) == undo) log::info(undo ? "no longer draining" : "draining");
+  request.reply({{"sandboxes", services.leases.count()}});
+}
+
 struct Op {
   enum Trait { winds_down = 1, in_guest = 2 };
 
@@ -63,6 +81,8 @@ constexpr auto kOps = std::to_array<Op>({
     {"set_network", set_network},
     {"list", list, Op::winds_down},
     {"stats", stats, Op::winds_down},
+    {"bind_tenant", bind_tenant, Op::winds_down},
+    {"drain", drain, Op::winds_down},
     {"write_file", write_file, Op::in_guest},
     {"read_file", read_file, Op::in_guest},
     {"stat", stat_path, Op::in_guest},
@@ -126,6 +146,13 @@ class Unstoppable final : public Operation {
 };
 
 }  // namespace
+
+void validate_tenant(const std::string& tenant) {
+  if (tenant.empty() || tenant.size() > kLongestTenant)
+    throw Failure(Code::bad_request, cat("a tenant has 1 to ", kLongestTenant, " bytes; leave it out to act for none"));
+}
+
+bool is_operator(const Owner& owner) { return (owner.uid == 0 || owner.uid == geteuid()) && owner.tenant.empty(); }
 
 bool is_new_work(const std::string& op) { return (find_op(op).traits & Op::winds_down) == 0; }
 

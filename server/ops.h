@@ -28,7 +28,8 @@ struct Services {
   std::multiset<Owner> archives;
   TimePoint began = Clock::now();
   size_t connections = 0;
-  bool draining = false;
+  bool stopping = false;
+  bool draining = false;  ///< The operator wants no new sandboxes here.
   uint64_t reloads = 0;
   std::string reload_failure;  ///< Of the latest.
 };
@@ -55,6 +56,10 @@ inline void answer_with(Request& request, io::Future<> work) {
   answer_with(request, std::move(work), [](std::monostate /*done*/) { return protocol::Map(); });
 }
 
+inline constexpr size_t kLongestTenant = 256;
+void validate_tenant(const std::string& tenant);
+/// Root or the daemon's own user, acting for no tenant.
+bool is_operator(const Owner& owner);
 void validate_labels(const protocol::StringMap& labels);
 void validate(const protocol::TakeCheckpoint& naming);
 protocol::CheckpointInfo describe(const pool::store::Record& record);

@@ -127,6 +127,8 @@ void stats(Request& request, Services& services) {
                  {"backend", weakest.settings->backend},
                  {"isolation", weakest.isolation},
                  {"missing_layers", std::move(lacks)},
+                 {"draining", services.draining || services.stopping},
+                 {"event_loop", std::string(io::engine())},
                  {"batching", services.config.batching},
                  {"connections", services.connections},
                  {"reloads", services.reloads},

@@ -28,11 +28,11 @@ void turn_away(const Fd& socket, const Error& error) {
 
 }  // namespace
 
-Server::Server(io::Loop& loop, Config& config, const vmm::Choices& backends)
+Server::Server(io::Loop& loop, Config& config, const vmm::Choices& backends, Fd activated)
     : config_(config),
       state_dir_(config.state_dir),
       shelf_(loop, config, config.state_dir + "/checkpoints"),
-      listener_(std::in_place, loop, config.socket, config.socket_mode,
+      listener_(std::in_place, loop, std::move(activated), config.socket, config.socket_mode,
                 [this](Fd socket) { accept(std::move(socket)); }),
       loader_(loop, config, backends, shelf_, state_dir_.sandboxes()),
       pool_(loop, config, backends, state_dir_.sandboxes()),
@@ -119,7 +119,7 @@ void Server::reload(const std::function<Config()>& read) {
   };
   reloader_.run(prepare, lifetime_.guard([this, read, next](const Status& status) {
     reloading_ = false;
-    if (services_.draining) return;
+    if (services_.stopping) return;
     ++services_.reloads;
     services_.reload_failure = status.ok() ? "" : status.error().message;
     if (status.ok()) {
@@ -136,7 +136,7 @@ void Server::reload(const std::function<Config()>& read) {
 }
 
 void Server::shut_down() {
-  const bool again = std::exchange(services_.draining, true);
+  const bool again = std::exchange(services_.stopping, true);
   const Millis patience = again ? Millis(0) : services_.config.limits.drain;
   log::info("shutting down", {{"drain", format_duration(patience)}});
   drain_deadline_ = Clock::now() + patience;

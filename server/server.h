@@ -12,7 +12,7 @@ namespace sandpool::server {
 class Server {
  public:
   /// Listens at once; templates are built in the background. Throws Failure if the daemon cannot start.
-  Server(io::Loop& loop, Config& config, const vmm::Choices& backends);
+  Server(io::Loop& loop, Config& config, const vmm::Choices& backends, Fd activated);
   Server(const Server&) = delete;
   Server& operator=(const Server&) = delete;
   ~Server();

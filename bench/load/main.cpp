@@ -10,6 +10,7 @@
 #include "client/cli/output.h"
 #include "core/config.h"
 #include "core/fd.h"
+#include "core/manual.h"
 #include "core/paths.h"
 #include "core/text.h"
 
@@ -106,6 +107,7 @@ class Program {
     add("--backend", "NAME", cat("For chaos: ", join(backend_names(), ", "), " (default: ", usual.backend, ")"));
     add("--svg", "FILE", "Also plot the latencies");
     app_.add_flag("--json")->description("Print the report, or the error, as one line of JSON");
+    manual::offer(app_, 1);
   }
 
   int run(int argc, char** argv) {
@@ -220,7 +222,8 @@ class Program {
     if (plan.scenario == Scenario::chaos) return plan;
     plan.socket = values_.at("--socket");
     if (plan.socket.empty())
-      plan.socket = environment("SANDPOOL_SOCKET").empty() ? load_config("").socket : default_socket();
+      plan.socket =
+          environment("SANDPOOL_SOCKET").empty() ? socket_for_clients(load_config("").socket) : default_socket();
     return plan;
   }
 

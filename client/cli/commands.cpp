@@ -120,7 +120,8 @@ std::string show_labels(const protocol::StringMap& labels) {
 
 std::string socket_path(const Options& options) {
   if (!options.socket.empty()) return options.socket;
-  return environment("SANDPOOL_SOCKET").empty() ? load_config(options.config).socket : default_socket();
+  return environment("SANDPOOL_SOCKET").empty() ? socket_for_clients(load_config(options.config).socket)
+                                                : default_socket();
 }
 
 Client connect(const Options& options) {

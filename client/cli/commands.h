@@ -36,6 +36,7 @@ struct Options {
   bool reset = false;
   bool recursive = false;
   bool quiet = false;
+  bool undo = false;
   std::vector<std::string> argv;
 
   std::string sandbox;
@@ -80,6 +81,8 @@ int stats(const Options& options);
 /// A sentence for each reason why the daemon's jail lacks layers.
 std::vector<std::string> missing_layers(const protocol::Value& stats);
 int doctor(const Options& options);
+int health(const Options& options);
+int drain(const Options& options);
 
 int shell(const Options& options);
 int forward(const Options& options);

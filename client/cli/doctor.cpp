@@ -39,7 +39,7 @@ Finding check_kernel() {
 
 Finding check_io_uring() {
   const std::string cause = io::io_uring_problem();
-  return cause.empty() ? ok("available") : problem(cause);
+  return cause.empty() ? ok("available") : warning("the daemon will run on epoll, as " + cause);
 }
 
 using Findings = std::vector<std::pair<std::string, Finding>>;
@@ -82,7 +82,8 @@ Finding check_tools() {
 
 Finding check_agent() {
   for (const char* name : {"sandpool-agent", "sandpool-jail", "sandpool-unpack", "build-debian-image"}) {
-    if (!find_program(libexec_path(name))) return problem(cat(libexec_path(name), " is missing; run scripts/build"));
+    if (!find_program(libexec_path(name)))
+      return problem(cat(libexec_path(name), " is missing; install sandpool again, or run scripts/build"));
   }
   return ok(libexec_path("sandpool-agent"));
 }
@@ -154,7 +155,8 @@ int doctor(const Options& options) {
       return ok(config.audit_log);
     });
   }
-  examine("daemon", [&] { return check_daemon(options.socket.empty() ? config.socket : options.socket); });
+  examine("daemon",
+          [&] { return check_daemon(options.socket.empty() ? socket_for_clients(config.socket) : options.socket); });
 
   bool healthy = true;
   protocol::Array findings;

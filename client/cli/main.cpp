@@ -3,6 +3,7 @@
 
 #include "client/cli/commands.h"
 #include "client/cli/output.h"
+#include "core/manual.h"
 #include "core/text.h"
 
 namespace sandpool::cli {
@@ -19,6 +20,7 @@ class Parser {
     app_.require_subcommand(0, 1);
     app_.footer("Example:\n  sandpool run -- python3 -c 'print(6*7)'\n\nEach command has its own --help.");
     add_common(app_);
+    manual::offer(app_, 1);
 
     CLI::App& once = add("run", cli::run, "Run a command in a fresh sandbox, then destroy it",
                          "sandpool run --timeout 10s -- python3 -c 'print(6*7)'");
@@ -74,6 +76,12 @@ class Parser {
     checks.add_option("--config", options_.config, "The daemon's configuration, if it is not in the default place")
         ->type_name("FILE");
     checks.add_option("--backend", options_.backend, "The daemon's --backend, if it is given one")->type_name("NAME");
+    add("health", health, "Exit with 0 if the daemon is ready to hand out sandboxes, or with 1 and the reason",
+        "sandpool health");
+    CLI::App& out = add("drain", drain, "Have the daemon hand out no more sandboxes; those that it has go on",
+                        "sandpool drain --wait 30m");
+    auto* wait = out.add_option("--wait", options_.wait, "Wait this long for them to end; exits with 1 if any is left");
+    out.add_flag("--undo", options_.undo, "Hand them out again")->excludes(wait->type_name("DURATION"));
   }
 
   int run(std::vector<std::string> words) {

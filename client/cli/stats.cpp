@@ -53,6 +53,8 @@ void print_stats(const Value& stats) {
                         " saved sandboxes in ", size("bytes"), " of ", size("quota_bytes"), ", their templates in ",
                         size("base_bytes"), "; ", size("memory_bytes"), " of memory"));
   }
+  if (stats["draining"] == Value(true)) notes.emplace_back("draining: it hands out no sandboxes");
+  if (stats["event_loop"] == Value("epoll")) notes.emplace_back("running on epoll, as io_uring is not available");
   if (!stats["reload_failure"].is_nil())
     notes.push_back("the configuration was not reloaded: " + stats["reload_failure"].text());
   for (const std::string& lack : missing_layers(stats)) notes.push_back(lack);

@@ -114,7 +114,7 @@ TEST_CASE("a stream resumes without loss after cuts in the middle of frames") {
               feed});
   feed();
   loop.run_until([&] { return ended || !lost.empty(); });
-  CHECK_THAT(lost, Catch::Equals(""));
+  CHECK_THAT(lost, Equals(""));
   CHECK((echoed == data));
   CHECK(agent.counters().connections > (lane ? 5 : 20));
   CHECK((agent.counters().lane_bytes >= data.size()) == lane);

@@ -165,7 +165,7 @@ TEST_CASE_METHOD(Rig, "sandpool code prints results and saves images") {
       "$0" code "$2" 'print(1); [P(), 2]'; "$0" code "$2" --save "$3" 'display(P()); P()' 2>/dev/null
       "$0" code "$2" '1/0'; echo $?)sh",
                                           program_path("sandpool"), daemon().socket(), box(), folder / "new"}});
-  CHECK_THAT(said, Catch::StartsWith("1\n[P, 2]\nP\nP\nTraceback") && Catch::EndsWith("by zero\n1\n"));
+  CHECK_THAT(said, StartsWith("1\n[P, 2]\nP\nP\nTraceback") && EndsWith("by zero\n1\n"));
   CHECK(read_text(folder / "new/result-2.png") == "png");
 }
 

@@ -34,7 +34,6 @@ void skip(const std::string& reason) {
 }
 
 std::shared_ptr<const vmm::Backend> require_backend(const std::string& name) {
-  if (const std::string problem = io::io_uring_problem(); !problem.empty()) skip(problem);
   try {
     return vmm::choose_backend({}, name).backend;
   } catch (const Failure& failure) {

@@ -103,7 +103,7 @@ TEST_CASE_METHOD(Rig, "a machine that Linux kills at its limit on memory says so
   require_layer(*this, "memory");
   output("true");
   const auto own = cgroup_of(*this, "memory");
-  REQUIRE_THAT(base_name(own.folder), Catch::StartsWith(cat("sandpool-", daemon().pid(), "-")));
+  REQUIRE_THAT(base_name(own.folder), StartsWith(cat("sandpool-", daemon().pid(), "-")));
   if (read_text("/proc/swaps").find("\n/") != std::string::npos) skip("this host would swap instead");
   const uint64_t used =
       std::stoull(read_text(own.folder + (own.unified ? "/memory.current" : "/memory.usage_in_bytes")));
@@ -162,7 +162,7 @@ TEST_CASE("a layer that the jail lacks is named and can be insisted on") {
       said,
       Contains("the jail lacks cpu, io, landlock, memory, namespaces, pids, seccomp, uid: jail.enabled is false") &&
           Contains("sandpool_jail_layer{layer=\"uid\"} 0") && Contains("require_layers lists memory") &&
-          Contains(R"(sandpool_template_jail_layer{template="default",layer="uid"} 0)") && Catch::EndsWith("\n1\n"));
+          Contains(R"(sandpool_template_jail_layer{template="default",layer="uid"} 0)") && EndsWith("\n1\n"));
   CHECK(std::regex_search(said, std::regex("jail.memory +problem +jail.enabled is false\njail.pids +warning")));
 }
 

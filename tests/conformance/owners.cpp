@@ -111,7 +111,7 @@ TEST_CASE("the CLI acts for a tenant") {
       echo sent | "$0" cp --tenant acme - "$box:/file"; "$0" exec --tenant acme -n "$box" cat /file
       "$0" ls --tenant ''; "$0" release --tenant acme "$box")",
                                           program_path("sandpool"), rig.daemon().socket()}});
-  CHECK_THAT(said, Catch::StartsWith("0\n1\nsent\n") && Contains("a tenant has 1 to 256 bytes"));
+  CHECK_THAT(said, StartsWith("0\n1\nsent\n") && Contains("a tenant has 1 to 256 bytes"));
 }
 
 TEST_CASE("a uid has its own quota of connections") {
@@ -158,7 +158,7 @@ TEST_CASE("the audit log says who did what and holds no payload") {
   const std::string who = cat(R"("uid":)", geteuid(), R"(,"tenant":"a\\n\"b",)");
   const std::string what = cat(R"("sandbox":")", box.text(), R"(",)");
   CHECK_THAT(read_text(folder / "old"),
-             Catch::StartsWith(R"({"version":1,"time_ms":)") &&
+             StartsWith(R"({"version":1,"time_ms":)") &&
                  Contains(cat(R"("event":"lease_began",)", who, what, R"("template":"default")")) &&
                  Contains(cat(R"("op":"acquire",)", what, R"("outcome":"ok")")) &&
                  Contains(cat(R"("op":"exec",)", what, R"("outcome":"ok")")) && !Contains("secret") &&

@@ -101,7 +101,7 @@ class Scene {
   void check_refused(const Jail& jail, const Policy& policy, const std::vector<Act>& acts) const {
     for (const Act& act : acts) {
       INFO(act.first << " " << act.second);
-      CHECK_THAT(probe(&jail, policy, act), Catch::StartsWith("E"));
+      CHECK_THAT(probe(&jail, policy, act), StartsWith("E"));
     }
     for (const char* name : {"planted", "template", "other/scratch"}) CHECK(read_text(folder_ / name) == "whole");
   }

@@ -36,7 +36,7 @@ void start_servers(Rig& rig) {
   rig.client().wait_until([&] { return said.ends_with('\n'); });
   rig.client().forget(attached);
   rig.client().call("cancel", {{"request", attached}});
-  REQUIRE_THAT(said, Catch::StartsWith("ready"));
+  REQUIRE_THAT(said, StartsWith("ready"));
 }
 
 class Forward {

@@ -72,7 +72,7 @@ TEST_CASE_METHOD(Rig, "a terminal loses no output or input and lasts through a r
   Screen lines(*this, shell("seq 20000"));
   CHECK(lines.end()["exit_code"].number() == 0);
   CHECK(std::ranges::count(lines.shown, '\n') == 20000);
-  CHECK_THAT(lines.shown, Catch::EndsWith("20000\r\n"));
+  CHECK_THAT(lines.shown, EndsWith("20000\r\n"));
 
   Screen reopened(*this, shell("own=$(tty); exec </dev/null >/dev/null 2>&1; sleep 0.2; echo back >$own"));
   reopened.end();
@@ -176,7 +176,7 @@ TEST_CASE_METHOD(Rig, "a shell is hung up when its client leaves in any way") {
   const std::string piped =
       io::run_tool({{"/bin/sh", "-c", R"(printf 'a\n~.' | "$0" shell --socket "$1" "$2" -- wc -c)",
                      program_path("sandpool"), daemon().socket(), box()}});
-  CHECK_THAT(piped, Catch::EndsWith("5\r\n"));
+  CHECK_THAT(piped, EndsWith("5\r\n"));
   CHECK_NOTHROW(io::run_tool({{"/bin/sh", "-c", R"(echo cat | "$0" shell --socket "$1" "$2")", program_path("sandpool"),
                                daemon().socket(), box()}},
                              {std::chrono::minutes(2)}));

@@ -53,7 +53,7 @@ TEST_CASE_METHOD(Rig, "a watch says what it has missed and what it cannot do") {
   const Value watch = call("watch", {{"path", "/w"}})["watch"];
   CHECK_THAT(refusal([&] { news_of(*this, watch, {{"from", 5}}); }), Contains("at most 0"));
   output("cd /w; : >a; : >b; python3 -c 'import os\nfor i in range(6000): os.chmod(\"ab\"[i % 2], 0o600)'");
-  CHECK_THAT(news_of(*this, watch), Catch::StartsWith("missed ./, attributes"));
+  CHECK_THAT(news_of(*this, watch), StartsWith("missed ./, attributes"));
   output("mkdir -p /above/inner");
   const Value moved = call("watch", {{"path", "/above/inner"}, {"recursive", true}})["watch"];
   output("mv /above /aside; mkdir /aside/inner/new; chmod 700 /aside/inner");

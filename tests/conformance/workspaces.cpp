@@ -54,7 +54,7 @@ TEST_CASE_METHOD(Project, "a workspace is the folder and nothing else and is pac
 
   const std::string reader = acquire_with(sent(), {{"read_only", true}, {"cwd", "src"}});
   CHECK_THAT(output_in(reader, "cat ../plain; stat -c %U list; ! touch new list 2>&1"),
-             Catch::StartsWith("e\nroot\n") && Contains("Read-only"));
+             StartsWith("e\nroot\n") && Contains("Read-only"));
   CHECK(client().call("diff", {{"sandbox", reader}})["data"].text().empty());
   CHECK(read_text(work / "repo/plain") == "e\n");
   CHECK(output_in(reader, "stat -c %Y list") == bash("stat -c %Y repo/src/list"));
@@ -122,7 +122,7 @@ TEST_CASE_METHOD(Project, "checkpoints carry a workspace that the daemon has dro
   CHECK_THAT(refusal([&] { acquire_with(name); }), Contains("not_found") && Contains("put_workspace"));
   const auto check_whole = [&](const std::string& one) {
     CHECK(output_in(one, "cat plain old/inner/b; stat -c %U cut") == "e\nf\nb\nuser\n");
-    CHECK_THAT(client().call("diff", {{"sandbox", one}})["data"].text(), Catch::EndsWith(" e\n+f\n"));
+    CHECK_THAT(client().call("diff", {{"sandbox", one}})["data"].text(), EndsWith(" e\n+f\n"));
     client().release(one);
   };
   check_whole(client().fork(id).at(0));

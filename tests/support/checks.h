@@ -1,7 +1,11 @@
 // Small helpers that both suites use.
 #pragma once
 
+#if __has_include(<catch2/catch_all.hpp>)
+#include <catch2/catch_all.hpp>
+#else
 #include <catch2/catch.hpp>
+#endif
 #include <cstring>
 #include <functional>
 #include <random>
@@ -11,7 +15,16 @@
 
 namespace sandpool::testing {
 
+using Catch::Matchers::EndsWith;
+using Catch::Matchers::Equals;
+using Catch::Matchers::StartsWith;
+#if CATCH_VERSION_MAJOR >= 3
+using Catch::Approx;
+// NOLINTNEXTLINE(readability-identifier-naming): its name in version 2
+inline auto Contains(const std::string& part) { return Catch::Matchers::ContainsSubstring(part); }
+#else
 using Catch::Matchers::Contains;
+#endif
 
 /// The error that `action` throws. The test fails if it throws none.
 inline Error error_of(const std::function<void()>& action) {

@@ -1,0 +1,51 @@
+// `sandpool health` and `sandpool drain`: for schedulers, and for taking a machine out of service.
+#include <thread>
+
+#include "client/cli/commands.h"
+#include "client/cli/output.h"
+#include "core/text.h"
+
+namespace sandpool::cli {
+namespace {
+
+constexpr Millis kProbePatience{10'000};
+constexpr Millis kDrainPoll{200};
+
+std::string why_unready(const protocol::Value& stats) {
+  if (stats["draining"] == protocol::Value(true)) return "the daemon is draining";
+  for (const protocol::Value& pool : stats["pools"].items()) {
+    if (pool["kind"].text() != "configured" || pool["state"].text() == "ready") continue;
+    const bool failed = pool["state"].text() == "failed";
+    return cat("template ", pool["template"].text(), failed ? " failed; see `sandpool stats`" : " is being built");
+  }
+  return {};
+}
+
+}  // namespace
+
+int health(const Options& options) {
+  Client client = connect(options);
+  client.set_timeout(kProbePatience);
+  const std::string why = why_unready(client.call("stats"));
+  options.json ? print_json(protocol::Map{{"ready", why.empty()}, {"why", why.empty() ? protocol::Value() : why}})
+               : print_line(why.empty() ? "ready" : printable(why));
+  return why.empty() ? 0 : 1;
+}
+
+int drain(const Options& options) {
+  const TimePoint deadline = Clock::now() + duration(options.wait, "--wait").value_or(Millis(0));
+  Client client = connect(options);
+  client.set_timeout(kProbePatience);
+  const auto ask = [&] { return client.call("drain", {{"undo", options.undo}})["sandboxes"].number(); };
+  uint64_t left = ask();
+  while (left > 0 && Clock::now() < deadline) {
+    std::this_thread::sleep_for(kDrainPoll);
+    if (!client.call("stats")["draining"].flag()) throw Failure(Code::cancelled, "somebody has undone the drain");
+    left = ask();
+  }
+  options.json ? print_json(protocol::Map{{"draining", !options.undo}, {"sandboxes", left}})
+               : print_line(cat(options.undo ? "serving" : "draining", "; sandboxes: ", left));
+  return options.wait && left > 0 ? 1 : 0;
+}
+
+}  // namespace sandpool::cli
