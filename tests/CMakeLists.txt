@@ -1,4 +1,4 @@
-find_package(Catch2 2 REQUIRED)
+find_package(Catch2 REQUIRED)
 include(Catch)
 
 add_library(sandpool_test_support STATIC support/daemon.cpp support/tar.cpp)
@@ -41,6 +41,7 @@ add_subdirectory(fuzz)
 add_test(NAME layering COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/check-layering WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
 
 file(GLOB python_tests CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/python python/test_*.py)
+list(REMOVE_ITEM python_tests test_examples.py test_kubernetes.py test_nomad.py)  # these have scripts of their own
 foreach(file ${python_tests})
   string(REGEX REPLACE "^test_(.*)\\.py$" "python: \\1" name ${file})
   add_test(NAME ${name} COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/python/run ${CMAKE_BINARY_DIR} ${file})

@@ -40,12 +40,12 @@ def pixel(png, x, y):
 class Daemon:
     """Its guests can reach nothing but the host's loopback."""
 
-    def __init__(self, config="[templates.default]\nwarm = 1"):
+    def __init__(self, config="[templates.default]\nwarm = 1", wrapper=()):
         self.folder = Path(tempfile.mkdtemp(prefix="sandpool é "))
         self.socket = str(self.folder / "socket")
         file = self.folder / "config.toml"
         file.write_text(f"proxy_uids = [{os.geteuid()}]\nnetwork = {{ceiling = [], open = ['127.0.0.1']}}\n{config}")
-        self.command = [BUILD / "bin/sandpoold", "--config", file, "--backend", BACKEND]
+        self.command = [*wrapper, BUILD / "bin/sandpoold", "--config", file, "--backend", BACKEND]
         check = subprocess.run([*self.command, "--check"], capture_output=True, text=True)
         if check.returncode == 1:
             shutil.rmtree(self.folder)
@@ -70,6 +70,9 @@ class Daemon:
     def stop(self, number=signal.SIGTERM):
         self.process.send_signal(number)
         return self.process.wait(60)
+
+    def cli(self, *words):
+        return subprocess.run([BUILD / "bin/sandpool", "--socket", self.socket, *words], capture_output=True, text=True)
 
     def count(self, field):
         with Client(self.socket) as client:
@@ -105,7 +108,7 @@ class Gateway:
             command = [*self.command, *self.options, "--port", str(self.port)]
             self.process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True)
         self.url = self.process.stdout.readline().strip()
-        assert self.url.startswith("http://127.0.0.1:"), (self.folder / "log").read_text()
+        assert "://127.0.0.1:" in self.url, (self.folder / "log").read_text()
         self.port = int(self.url.rpartition(":")[2])
 
     def stop(self):

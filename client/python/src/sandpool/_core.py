@@ -13,7 +13,7 @@ from typing import Any
 
 import msgpack
 
-from .errors import TooLarge, error_from
+from .errors import SandpoolError, TooLarge, error_from
 
 Map = dict[str, Any]
 
@@ -41,6 +41,16 @@ def result_of(reply: Map) -> Map:
         raise error_from(reply["error"])
     result: Map = reply["result"]
     return result
+
+
+def framed(message: Map) -> bytes:
+    body: bytes = msgpack.packb(message)
+    return len(body).to_bytes(4, "big") + body
+
+
+def farewell(error: SandpoolError) -> bytes:
+    """All that a connection gets if it never reaches the daemon."""
+    return framed({"id": None, "error": {"code": error.code, "message": str(error), "may_have_started": False}})
 
 
 class Session:
@@ -136,10 +146,11 @@ class Session:
     def fail(self, error: Map) -> None:
         """Answers every open call, and all later ones, with this error."""
         self.failure = error = self.failure or error
+        started = error.get("may_have_started") is not False
         for number, call in self.calls.copy().items():
             if self.calls.pop(number, None) and number == call.id and not call.reply:
                 runs = call.request["op"] in ("exec", "run", "spawn", "terminal", "run_code")
-                call.reply = {"id": number, "error": {**error, "may_have_started": True if runs else None}}
+                call.reply = {"id": number, "error": {**error, "may_have_started": started if runs else None}}
                 call.inbox.append(call.reply)
                 if bell := call.bell:
                     bell()

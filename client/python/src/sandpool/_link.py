@@ -16,14 +16,33 @@ from .errors import Cancelled, Overloaded, SandpoolError, Timeout, Unavailable
 
 T = TypeVar("T")
 
+_SERVICE_SOCKET = "/run/sandpool/sandpool.sock"
 READ_SIZE = 64 << 10
 SEND_FLAGS = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 
 
+class Remote(ABC):
+    """A daemon on another host. The ids of its sandboxes end in `@` and its name."""
+
+    name: str
+
+    @abstractmethod
+    def dial(self) -> socket.socket:
+        """Never waits. A failure comes as a frame without an id."""
+
+
+Place = str | Remote
+
+
 def default_socket() -> str:
-    """Where the daemon listens unless it is told otherwise."""
+    """SANDPOOL_SOCKET, or else this user's daemon, or else the system service."""
     if path := os.environ.get("SANDPOOL_SOCKET"):
         return path
+    own = _own_socket()
+    return _SERVICE_SOCKET if not os.path.exists(own) and os.path.exists(_SERVICE_SOCKET) else own
+
+
+def _own_socket() -> str:
     for variable in ("XDG_RUNTIME_DIR", "XDG_STATE_HOME"):
         if (folder := os.environ.get(variable, "")).startswith("/"):
             return f"{folder}/sandpool/sandpool.sock"
@@ -34,28 +53,34 @@ def _refusal(path: str, error: OSError) -> SandpoolError:
     if error.errno == errno.EAGAIN:
         return Overloaded(f"sandpoold at {path} is not taking connections as fast as they come; try again")
     if error.errno == errno.EACCES:
-        remedy = "run as its user, or have its operator widen socket_mode"
+        remedy = "join the socket's group, or have its operator widen socket_mode"
     else:
         remedy = "start `sandpoold`, wait if it is restarting, or set SANDPOOL_SOCKET to its socket"
     return Unavailable(f"cannot reach sandpoold at {path} ({error.strerror or error}); {remedy}")
 
 
+def _connect(path: str) -> socket.socket:
+    connection = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+    try:
+        connection.connect(path)
+    except OSError as error:
+        connection.close()
+        refusal = _refusal(path, error)
+        refusal.may_have_started = False
+        raise refusal from None
+    return connection
+
+
 class Link(Session, ABC):
-    def __init__(self, path: str, tenant: str | None, patience: float) -> None:
+    def __init__(self, path: Place, tenant: str | None, patience: float) -> None:
         super().__init__(tenant)
         self.path = path
         self.patience = patience
         self.written = 0
         self.pinged = False
-        self.socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+        self.socket = _connect(path) if isinstance(path, str) else path.dial()
         # Not before then, as another thread might be just about to use the descriptor's number.
         weakref.finalize(self, self.socket.close).atexit = False
-        try:
-            self.socket.connect(path)
-        except OSError as error:
-            refusal = _refusal(path, error)
-            refusal.may_have_started = False
-            raise refusal from None
         _links.add(self)
 
     @abstractmethod

@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import partial
 
 from ._core import Call, Map
-from ._link import Link, T
+from ._link import Link, Place, T
 
 
 def _ring(rung: asyncio.Future[None]) -> None:
@@ -17,7 +17,7 @@ def _ring(rung: asyncio.Future[None]) -> None:
 
 
 class LoopLink(Link):
-    def __init__(self, path: str, tenant: str | None, patience: float) -> None:
+    def __init__(self, path: Place, tenant: str | None, patience: float) -> None:
         self._loop = asyncio.get_running_loop()
         super().__init__(path, tenant, patience)
         self._descriptor = self.socket.fileno()

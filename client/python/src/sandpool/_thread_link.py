@@ -13,14 +13,14 @@ from functools import partial
 from queue import Empty, SimpleQueue
 
 from ._core import Call
-from ._link import Link, T
+from ._link import Link, Place, T
 
 # An interrupt can cost a sleeper its bell, so each looks for itself this often.
 _LONGEST_SLEEP = 1.0
 
 
 class ThreadLink(Link):
-    def __init__(self, path: str, tenant: str | None, patience: float) -> None:
+    def __init__(self, path: Place, tenant: str | None, patience: float) -> None:
         super().__init__(path, tenant, patience)
         self.socket.setblocking(True)
         half = struct.pack("ll", *divmod(max(int(patience * 500_000), 1), 1_000_000))

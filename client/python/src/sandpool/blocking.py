@@ -206,6 +206,7 @@ class Client(_Over[AsyncClient], _Closing):
     call = _blocking(AsyncClient.call)
     ping = _blocking(AsyncClient.ping)
     stats = _blocking(AsyncClient.stats)
+    drain = _blocking(AsyncClient.drain)
     run = _blocking(AsyncClient.run)
     sandboxes = _blocking(AsyncClient.sandboxes)
     checkpoints = _blocking(AsyncClient.checkpoints)

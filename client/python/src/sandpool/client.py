@@ -12,7 +12,7 @@ from ._builds import build
 from ._channel import Channel
 from ._core import Map
 from ._folders import send_workspace
-from ._link import Link
+from ._link import Link, Place, Remote
 from ._loop_link import LoopLink
 from .files import save
 from .options import Command, Data, HostPath, OneShot, OnText, Recipe, Step, argv_of, fields_of
@@ -42,12 +42,15 @@ class AsyncClient:
     `tenant`. A daemon that answers nothing for `patience` seconds, not even a ping, is given up.
     """
 
-    _link_type: Callable[[str, str | None, float], Link] = LoopLink
+    _link_type: Callable[[Place, str | None, float], Link] = LoopLink
 
-    def __init__(self, socket: HostPath | None = None, *, tenant: str | None = None, patience: float = 60) -> None:
+    def __init__(
+        self, socket: HostPath | Remote | None = None, *, tenant: str | None = None, patience: float = 60
+    ) -> None:
         if not patience > 0:
             raise ValueError(f"patience is a number of seconds above 0, not {patience!r}")
-        self._channel = Channel(type(self)._link_type, None if socket is None else os.fspath(socket), tenant, patience)
+        place = socket if socket is None or isinstance(socket, Remote) else os.fspath(socket)
+        self._channel = Channel(type(self)._link_type, place, tenant, patience)
 
     async def call(self, op: str, /, **fields: object) -> dict[str, Any]:
         """Any op that has no streams, with the protocol's own fields and result."""
@@ -60,6 +63,10 @@ class AsyncClient:
         """The protocol's result, whose `pools` are the templates that you can use."""
         return await self._channel.call("stats", {})
 
+    async def drain(self, *, undo: bool = False) -> int:
+        """For the daemon's operator: it hands out no more sandboxes. Gives how many it still has."""
+        return int((await self._channel.call("drain", {"undo": undo}))["sandboxes"])
+
     async def run(
         self, command: Command, template: str | None = None, *, stdin: Data | None = None, **options: Unpack[OneShot]
     ) -> Result:
@@ -70,7 +77,7 @@ class AsyncClient:
     async def sandboxes(self, labels: Mapping[str, str] | None = None) -> list[SandboxInfo]:
         """Yours that have all these labels, oldest first."""
         result = await self._channel.call("list", fields_of({"labels": labels}))
-        return [SandboxInfo.of(one) for one in result["sandboxes"]]
+        return [SandboxInfo.of(one | {"sandbox": self._channel.full_id(one["sandbox"])}) for one in result["sandboxes"]]
 
     async def checkpoints(
         self, labels: Mapping[str, str] | None = None, *, sandbox: str | None = None
@@ -95,9 +102,14 @@ class AsyncClient:
             return await save(stream, file, 0o600)
 
     async def import_checkpoint(
-        self, file: HostPath, *, name: str | None = None, labels: Mapping[str, str] | None = None
+        self,
+        file: HostPath,
+        *,
+        name: str | None = None,
+        labels: Mapping[str, str] | None = None,
+        for_tenant: str | None = None,
     ) -> Checkpoint:
-        fields = fields_of({"name": name, "labels": labels})
+        fields = fields_of({"name": name, "labels": labels, "for_tenant": for_tenant})
         with open(file, "rb") as source:
             return Checkpoint.of(await pour(self._channel, "import_checkpoint", fields, source))
 

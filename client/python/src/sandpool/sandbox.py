@@ -45,7 +45,7 @@ class AsyncSandbox:
         return self
 
     def _bind(self, channel: Channel, sandbox: str, isolation: Isolation) -> Self:
-        self._wanted, self._channel, self.id, self.isolation = None, channel, sandbox, isolation
+        self._wanted, self._channel, self.id, self.isolation = None, channel, channel.full_id(sandbox), isolation
         return self
 
     @classmethod
@@ -171,7 +171,7 @@ class AsyncSandbox:
         await self._call("resume", from_disk=from_disk, wait=wait)
 
     async def info(self) -> SandboxInfo:
-        return SandboxInfo.of((await self._call("list"))["sandboxes"][0])
+        return SandboxInfo.of((await self._call("list"))["sandboxes"][0] | {"sandbox": self.id})
 
     async def set_ttl(self, ttl: float) -> None:
         """Its time to live, counted from now."""

@@ -76,6 +76,8 @@ def api_of(path: str) -> str:
         return "e2b_rpc"
     if path.startswith(("/files", "/health", "/execute", "/contexts")):
         return "e2b_guest"
+    if path.startswith(("/cluster/", "/ready")):
+        return "cluster"
     return "own" if path.startswith(("/metrics", "/openapi", "/view", "/desktops")) else "e2b"
 
 
@@ -109,6 +111,14 @@ def error_response(error: Refusal | SandpoolError, path: str) -> Response:
         return Response(envelope({"error": refusal.for_rpc()}, last=True), media_type=STREAM_TYPE)
     if api == "arrakis":
         body: Map = {"error": {"message": str(refusal)}}
+    elif api == "cluster":
+        known = (
+            code for code, status in _STATUS.items() if status == (403 if refusal.status == 401 else refusal.status)
+        )
+        body = {
+            "code": error.code if isinstance(error, SandpoolError) else next(known, "bad_request"),
+            "message": str(error),
+        }
     else:
         body = refusal.for_rpc() if api == "e2b_rpc" else {"code": refusal.status, "message": str(refusal)}
     return Json(body, refusal.status, {"WWW-Authenticate": "Bearer"} if refusal.status == 401 else None)

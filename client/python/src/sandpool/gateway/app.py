@@ -15,6 +15,7 @@ from starlette.exceptions import HTTPException
 from .. import __version__
 from . import arrakis, metrics, view
 from .answers import Json, Map, Refusal, error_response
+from .cluster import checkpoints, node
 from .e2b import code, files, filesystem, lifetime, processes, sandboxes, snapshots
 from .e2b.unserved import why_unserved
 from .guard import Guard
@@ -73,6 +74,8 @@ def make_app(gateway: Gateway) -> FastAPI:
         exception_handlers={RequestValidationError: _on_bad_fields, HTTPException: _on_no_route},
     )
     for part in (sandboxes, snapshots, processes, files, filesystem, code, arrakis, metrics, view):
+        app.include_router(part.router)
+    for part in (node, checkpoints) if gateway.settings.cluster else ():
         app.include_router(part.router)
     app.include_router(_own)
     app.add_middleware(Guard, gateway)

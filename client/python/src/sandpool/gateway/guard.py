@@ -78,7 +78,10 @@ class Guard:
             return await self._app(scope, receive, send)
         request.state.exchange = exchange = _Exchange(self._gateway, scope, receive, send)
         try:
-            request.state.caller = identify(self._gateway, request)
+            if self._gateway.settings.cluster and scope["path"] == "/ready":
+                request.state.gateway = self._gateway
+            else:
+                request.state.caller = identify(self._gateway, request)
             exchange.require_room(int(request.headers.get("content-length", 0)))
             await self._app(scope, exchange.receive, exchange.send)
         except (Refusal, SandpoolError) as error:

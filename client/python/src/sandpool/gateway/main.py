@@ -9,9 +9,11 @@ import re
 import resource
 import socket
 import sys
+from dataclasses import fields
 from pathlib import Path
 
 from .. import Client, PermissionDenied, SandpoolError, Unavailable, __version__
+from .._urls import is_loopback
 from . import keys
 
 MOST_CONNECTIONS = 2048
@@ -47,6 +49,8 @@ def _parser() -> argparse.ArgumentParser:
     option("--max-body", type=_size, metavar="SIZE", default="16MiB", help="of a request")
     option("--max-upload", type=_size, metavar="SIZE", default="1GiB", help="of E2B's uploads, which are streamed")
     option("--novnc", type=Path, metavar="DIR", default="/usr/share/novnc", help="where noVNC is")
+    option("--cluster", action="store_true", help="serve the SDK's cluster client, and /ready without a key")
+    option("--store", metavar="URL", help="https://HOST/BUCKET, where a cluster's nodes share checkpoints")
     key = parser.add_subparsers(metavar="[key]").add_parser("key", help="manage API keys instead of serving")
     actions = key.add_subparsers(dest="action", required=True)
     for name, about in (("add", "print a new key for a tenant"), ("rm", "revoke its key"), ("ls", "list the tenants")):
@@ -73,6 +77,7 @@ def _serve(options: argparse.Namespace) -> None:
     import uvicorn
 
     from .app import make_app
+    from .cluster.store import Store
     from .state import Gateway, Settings
 
     known = keys.Keys(options.keys)
@@ -81,9 +86,12 @@ def _serve(options: argparse.Namespace) -> None:
     _check_daemon(options.socket, known.tenants()[0])
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    settings = Settings(
-        options.socket, options.internet, options.arrakis_template, options.max_body, options.max_upload, options.novnc
-    )
+    try:
+        store = Store(options.store) if options.store else None
+    except ValueError as error:
+        sys.exit(f"sandpool-gateway: cannot use --store: {error}")
+    given = {one.name: getattr(options, one.name) for one in fields(Settings) if one.name != "store"}
+    settings = Settings(**given, store=store)
     config = uvicorn.Config(
         make_app(Gateway(settings, known)),
         log_config=None,
@@ -94,6 +102,7 @@ def _serve(options: argparse.Namespace) -> None:
         timeout_keep_alive=120,
         timeout_graceful_shutdown=DRAIN,
         ws_max_size=1 << 20,
+        ws_ping_interval=None,  # a pong would wait behind output that the client has not read; TCP finds dead peers
         ws_per_message_deflate=False,
         ssl_certfile=options.tls_cert,
         ssl_keyfile=options.tls_key,
@@ -108,8 +117,13 @@ def _serve(options: argparse.Namespace) -> None:
     except (OSError, OverflowError) as error:
         sys.exit(f"sandpool-gateway: cannot listen: {error}; choose another --host or --port")
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for option, value in ((socket.TCP_KEEPIDLE, 30), (socket.TCP_KEEPINTVL, 10), (socket.TCP_KEEPCNT, 3)):
+        listener.setsockopt(socket.IPPROTO_TCP, option, value)
     host, port = listener.getsockname()[:2]
-    if not options.tls_cert and not host.startswith("127.") and host != "::1":
+    if not options.tls_cert and not is_loopback(host):
+        if options.cluster:
+            sys.exit("sandpool-gateway: --cluster needs --tls-cert, unless it listens on the loopback")
         keys.log.warning("keys will cross the network in the clear; give --tls-cert")
     print(f"{'https' if options.tls_cert else 'http'}://{f'[{host}]' if six else host}:{port}", flush=True)
     uvicorn.Server(config).run([listener])
@@ -120,6 +134,8 @@ def main() -> None:
     options = parser.parse_args()
     if options.tls_key and not options.tls_cert:
         parser.error("--tls-key needs --tls-cert")
+    if options.store and not options.cluster:
+        parser.error("--store needs --cluster")
     logging.basicConfig(format="sandpool-gateway: %(message)s")
     try:
         match getattr(options, "action", None):

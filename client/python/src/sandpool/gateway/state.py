@@ -13,6 +13,7 @@ from fastapi import Depends, Request
 
 from .. import AsyncClient
 from .answers import Refusal
+from .cluster.store import Store
 from .keys import Keys
 
 
@@ -25,6 +26,8 @@ class Settings:
     max_body: int
     max_upload: int
     novnc: Path
+    cluster: bool
+    store: Store | None
 
 
 class Gateway:

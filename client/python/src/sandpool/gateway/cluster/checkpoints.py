@@ -1,0 +1,105 @@
+"""Saves checkpoints to the shared store, and fetches them. A node keeps the latest as checkpoints with a label.
+
+A tenant never supplies the bytes of one, since a VMM trusts them: only gateways write to the store.
+"""
+
+from __future__ import annotations
+
+import re
+import secrets
+import time
+from collections.abc import AsyncIterator
+from contextlib import closing, suppress
+
+from fastapi import APIRouter
+
+from ... import AsyncSandbox, AsyncStream, NoSpace, NotFound, SandpoolError, Unsupported
+from ...streams import pour
+from ..answers import Map
+from ..state import Caller, Tenant
+from .store import Store
+
+router = APIRouter(prefix="/cluster", tags=["cluster"])
+
+LABEL = "sandpool.shared"
+MOST_SAVED = 1000
+MOST_COPIES = 8
+
+
+def _store(caller: Caller, saved: str | None = None) -> Store:
+    if not (store := caller.gateway.settings.store):
+        raise Unsupported("this node has no shared store; start its gateway with --store")
+    if saved is not None and not re.fullmatch(r"saved-[0-9a-f]{32}", saved):
+        raise NotFound(f"{saved[:80]!r} is not an id that `save` gives; other checkpoints work only on their own node")
+    return store
+
+
+async def _drop(caller: Caller, checkpoint: str) -> None:
+    with suppress(NotFound):
+        await caller.client.delete_checkpoint(checkpoint)
+
+
+async def _make_room(caller: Caller) -> None:
+    copies = [one for one in await caller.client.checkpoints() if LABEL in one.labels]
+    for copy in copies[: 1 - MOST_COPIES]:
+        if not caller.lock(copy.labels[LABEL]).locked():
+            await _drop(caller, copy.id)
+
+
+@router.post("/sandboxes/{sandbox}/save")
+async def save(caller: Tenant, sandbox: str) -> Map:
+    """Takes a checkpoint, and answers with its id once the shared store has it."""
+    store = _store(caller)
+    box = await AsyncSandbox.attach(sandbox, client=caller.client)
+    saved = f"saved-{time.time_ns() // 1_000_000:012x}{secrets.token_hex(10)}"
+    async with caller.lock(saved), caller.lock("the shared store"):
+        if len(await store.names(caller.tenant)) >= MOST_SAVED:
+            raise NoSpace(f"you have {MOST_SAVED} checkpoints in the shared store; delete some")
+        await _make_room(caller)
+        copy = await box.checkpoint(labels={LABEL: saved})
+        try:
+            with closing(caller.client._channel.apart()) as channel:
+                export = AsyncStream(channel, "export_checkpoint", {"checkpoint": copy.id}, dict)
+
+                async def pieces() -> AsyncIterator[bytes]:
+                    while piece := await export.read():
+                        yield piece
+
+                await store.put(caller.tenant, saved, pieces())
+        except SandpoolError:
+            await _drop(caller, copy.id)
+            raise
+    return {"checkpoint": saved}
+
+
+@router.post("/checkpoints/{saved}/fetch")
+async def fetch(caller: Tenant, saved: str) -> Map:
+    """Answers with the id of this node's copy, which it gets first if need be."""
+    store = _store(caller, saved)
+    async with caller.lock(saved):
+        await store.require(caller.tenant, saved)
+        if copies := await caller.client.checkpoints({LABEL: saved}):
+            return {"checkpoint": copies[0].id}
+        await _make_room(caller)
+        with closing(caller.gateway.own_client._channel.apart()) as channel:
+            copy = await pour(
+                channel, "import_checkpoint", {"for_tenant": caller.tenant}, store.get(caller.tenant, saved)
+            )
+    return {"checkpoint": copy["checkpoint"]}
+
+
+@router.get("/checkpoints")
+async def names(caller: Tenant) -> Map:
+    """The ids of the caller's checkpoints in the shared store, oldest first."""
+    return {"checkpoints": await _store(caller).names(caller.tenant)}
+
+
+@router.delete("/checkpoints/{saved}")
+async def delete(caller: Tenant, saved: str) -> Map:
+    """From the shared store and from this node. One that has gone already is no error."""
+    store = _store(caller, saved)
+    async with caller.lock(saved):
+        await store.delete(caller.tenant, saved)
+        for copy in await caller.client.checkpoints({LABEL: saved}):
+            await _drop(caller, copy.id)
+    return {}

@@ -1,0 +1,83 @@
+"""What a cluster needs besides its nodes: certificates, and SeaweedFS as the shared store, on the loopback."""
+
+import json
+import shutil
+import socket
+import ssl
+import subprocess
+from contextlib import ExitStack, contextmanager, suppress
+
+import httpx
+import pytest
+
+from harness import eventually
+
+STORE_KEY = {"AWS_ACCESS_KEY_ID": "nodes", "AWS_SECRET_ACCESS_KEY": 'se cr/et+="$x'}
+
+
+def require(*programs):
+    for program in programs:
+        if not shutil.which(program):
+            pytest.skip(f"it needs {program} on the PATH")
+
+
+def require_no_network():
+    if subprocess.check_output(["ip", "-oneline", "link", "show", "up"]).count(b"\n") != 1:
+        pytest.skip("it runs only in a network namespace with nothing but a loopback")
+
+
+def free_ports(count):
+    with ExitStack() as held:
+        return [held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+
+
+def certify(folder):
+    """Makes ca.pem, and cert.pem and key.pem for the loopback."""
+    require("openssl")
+    new = ["openssl", "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes", "-days", "2"]
+    authority = ["-subj", "/CN=ca", "-addext", "keyUsage=keyCertSign", "-keyout", "ca.key", "-out", "ca.pem"]
+    node = ["-subj", "/CN=node", "-CA", "ca.pem", "-CAkey", "ca.key", "-keyout", "key.pem", "-out", "cert.pem"]
+    node += ["-addext", "subjectAltName=IP:127.0.0.1", "-addext", "basicConstraints=CA:FALSE"]
+    for words in (authority, node):
+        subprocess.run([*new, *words], cwd=folder, check=True, capture_output=True)
+    return ssl.create_default_context(cafile=folder / "ca.pem")
+
+
+@contextmanager
+def running(command, log, **options):
+    with log.open("a") as out, subprocess.Popen(command, stdout=out, stderr=out, **options) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def answers(url, **options):
+    with suppress(httpx.TransportError):
+        return httpx.get(url, trust_env=False, **options)
+
+
+@contextmanager
+def shared_store(folder):
+    """Gives a bucket's address. It uses the certificate in `folder`."""
+    require("weed")
+    (data := folder / "store").mkdir()
+    key = {"accessKey": STORE_KEY["AWS_ACCESS_KEY_ID"], "secretKey": STORE_KEY["AWS_SECRET_ACCESS_KEY"]}
+    (data / "s3.json").write_text(
+        json.dumps({"identities": [{"name": "a", "credentials": [key], "actions": ["Admin"]}]})
+    )
+    names = [f"{part}.port{kind}" for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")]
+    ports = dict(zip(names, free_ports(len(names)), strict=True))
+    command = ["weed", "server", "-s3", "-ip=127.0.0.1", "-dir=.", "-master.telemetry=false", "-master.peers=none"]
+    command += ["-s3.config=s3.json", "-s3.cert.file=../cert.pem", "-s3.key.file=../key.pem", "-s3.port.iceberg=0"]
+    command += [
+        "-filer.localSocket=filer.sock",
+        "-s3.localSocket=s3.sock",
+        "-volume.minFreeSpace=1GiB",
+        "-volume.max=32",
+    ]
+    with running([*command, *(f"-{name}={port}" for name, port in ports.items())], data / "log", cwd=data):
+        url = f"https://127.0.0.1:{ports['s3.port']}"
+        eventually(lambda: answers(url, verify=ssl.create_default_context(cafile=folder / "ca.pem")))
+        httpx.post(f"http://127.0.0.1:{ports['filer.port']}/buckets/checkpoints/", trust_env=False).raise_for_status()
+        yield f"{url}/checkpoints"
