@@ -40,10 +40,8 @@ add_subdirectory(fuzz)
 
 add_test(NAME layering COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/check-layering WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
 
-file(GLOB python_tests CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/python python/test_*.py)
-list(REMOVE_ITEM python_tests test_examples.py test_kubernetes.py test_nomad.py)  # these have scripts of their own
-foreach(file ${python_tests})
-  string(REGEX REPLACE "^test_(.*)\\.py$" "python: \\1" name ${file})
-  add_test(NAME ${name} COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/python/run ${CMAKE_BINARY_DIR} ${file})
-  set_tests_properties(${name} PROPERTIES LABELS python TIMEOUT 600 SKIP_RETURN_CODE 77)
+# The other files have scripts of their own.
+foreach(name arrakis cluster desktop e2b e2b_javascript gateway links mcp sdk sdk_asyncio sdk_state service)
+  add_test(NAME "python: ${name}" COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/python/run ${CMAKE_BINARY_DIR} test_${name}.py)
+  set_tests_properties("python: ${name}" PROPERTIES LABELS python TIMEOUT 600 SKIP_RETURN_CODE 77)
 endforeach()
