@@ -85,11 +85,14 @@ job "sandpool" {
       # For moving detached sandboxes to disk. The client's max_kill_timeout must allow as much.
       kill_timeout = "10m"
 
+      env {
+        SANDPOOL_SOCKET = "${var.data}/sandpool.sock"
+      }
+
       config {
         command = var.daemon
         args = [
           "--config", "${var.settings}/node.toml",
-          "--socket", "${var.data}/sandpool.sock",
           "--state-dir", "${var.data}/state",
           "--cache-dir", "${var.data}/cache",
         ]
@@ -102,7 +105,7 @@ job "sandpool" {
 
       action "drain" {
         command = var.cli
-        args    = ["drain", "--wait", "1h", "--socket", "${var.data}/sandpool.sock"]
+        args    = ["drain", "--wait", "1h"]
       }
     }
 

@@ -22,7 +22,7 @@ def kubectl(tmp_path):
     server = ["kube-apiserver", "--etcd-servers=http://127.0.0.1:2379", "--bind-address=127.0.0.1"]
     server += ["--advertise-address=127.0.0.1", "--endpoint-reconciler-type=none", "--allow-privileged"]
     server += ["--tls-cert-file=cert.pem", "--tls-private-key-file=key.pem", "--token-auth-file=tokens"]
-    server += ["--service-account-key-file=ca.key", "--service-account-signing-key-file=ca.key"]
+    server += ["--service-account-key-file=ca.pem", "--service-account-signing-key-file=ca.key"]
     server += ["--service-account-issuer=https://127.0.0.1", "--authorization-mode=RBAC"]
 
     def run(*words, **options):

@@ -49,7 +49,7 @@ plugin "raw_exec" {
 """
 # Killing its first process ends all of a node at once. It leaves the host's cgroups alone.
 MACHINE = ["unshare", "--pid", "--mount-proc", "--kill-child", "sh", "-c"]
-MACHINE += ['mount -t tmpfs none /sys/fs/cgroup && "$@"; exit', "-"]
+MACHINE += ['umount -l /sys/fs/cgroup && "$@"; exit', "-"]
 
 
 def nomad(*words):
