@@ -1,7 +1,11 @@
+import os
+import re
+import subprocess
+
 import httpx
 import pytest
 
-from harness import BACKEND, eventually
+from harness import BACKEND, SOURCE, eventually
 
 
 @pytest.fixture
@@ -64,3 +68,11 @@ def test_host_paths_are_refused(api, field):
     refused = api.post("/vms", json={"vmName": "vm", field: "/boot/file"})
     assert refused.status_code == 400 and field in refused.json()["error"]["message"]
     assert api.get("/vms").json() == {"vms": []}
+
+
+def test_the_manuals_curl_commands(gateway):
+    script = re.search(r"```sh\n(api=.*?)```", (SOURCE / "docs/gateway.md").read_text(), re.S)[1]
+    script = script.replace(":7070", f":{gateway.port}").replace("curl", "curl -sS --fail-with-body")
+    env = os.environ | {"E2B_API_KEY": gateway.keys["ann"]}
+    said = subprocess.check_output(["sh", "-ec", script], env=env, text=True)
+    assert '"output"' in said and said.endswith('{"snapshotId":"clean"}{"success":true}')

@@ -59,7 +59,7 @@ def box(client, programs):
         yield started
 
 
-def presses(box, action, count):
+def presses(box, action, count, last=None):
     """What xev is told of that action's buttons and keys."""
     start = box.files.stat("/tmp/events").size
     action()
@@ -69,7 +69,7 @@ def presses(box, action, count):
         found = re.findall(
             r"Press event.*?root:\((\d+,\d+)\).*?state (\w+), (?:button (\d)|.*?keysym (\w+))", text, re.S
         )
-        return len(found) >= count and found
+        return len(found) >= count and last in (None, found[-1][3]) and found
 
     return eventually(told)
 
@@ -94,14 +94,14 @@ def test_the_mouse(box):
 
 
 def test_the_keyboard(box):
-    def keys(action, count):
-        return [(int(state, 16), int(keysym, 16)) for _, state, _, keysym in presses(box, action, count)]
+    def keys(*terms):
+        return [(int(state, 16), int(keysym, 16)) for _, state, _, keysym in presses(box, *terms)]
 
     box.desktop.move(100, 120)
     assert keys(lambda: box.desktop.key("Ctrl+Shift+t"), 3) == [(0, 0xFFE3), (4, 0xFFE1), (5, ord("T"))]
     assert keys(lambda: box.desktop.key("ctrl+L"), 2)[1] == (4, ord("l"))
     text = "aB$é日本語の文字を入力してみる試験です"
-    typed = [keysym & 0xFFFF for _, keysym in keys(lambda: box.desktop.type(text + "\n"), len(text) + 1)]
+    typed = [keysym & 0xFFFF for _, keysym in keys(lambda: box.desktop.type(text + "\n"), 1, "0xff0d")]
     assert "".join(chr(keysym) for keysym in typed if keysym < 0xFE00) == text
     with pytest.raises(ValueError, match="no key 'Entre'"):
         box.desktop.key("Entre")

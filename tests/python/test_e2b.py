@@ -82,11 +82,11 @@ def test_commands(box):
     heard = []
     result = box.commands.run("echo $MODE $MORE $PWD ~; echo oh >&2; cat", envs={"MORE": "x"}, on_stdout=heard.append)
     assert (result.stdout, result.stderr, heard) == ("é x /home/user /home/user\n", "oh\n", [result.stdout])
-    assert box.commands.run("whoami; pwd", user="user", cwd="/usr").stdout == "user\n/usr\n"
+    assert box.commands.run("whoami; pwd", user="root", cwd="/usr").stdout == "root\n/usr\n"
     assert box.commands.run("seq 300000").stdout == "".join(f"{n}\n" for n in range(1, 300001))
     with pytest.raises(e2b.CommandExitException) as error:
-        box.commands.run("exit 3")
-    assert error.value.exit_code == 3
+        box.commands.run("whoami; exit 3")
+    assert (error.value.exit_code, error.value.stdout, error.value.stderr) == (3, "user\n", "")
     with pytest.raises(e2b.TimeoutException):
         box.commands.run("sleep 500", timeout=1)
     eventually(lambda: not box.commands.list())

@@ -9,6 +9,7 @@ import pytest
 from openapi_spec_validator import validate
 
 from harness import BUILD, Gateway, eventually
+from sandpool import Client
 from sandpool.gateway import keys
 
 
@@ -125,3 +126,15 @@ def test_the_daemon_and_the_gateway_may_each_restart(gateway, daemon, made):
     gateway.start()
     daemon.start()
     assert gateway.http(None).get("/files?path=/etc/hostname", headers=made).text == made["E2b-Sandbox-Id"] + "\n"
+
+
+def test_a_repeated_create_gives_one_sandbox_which_pauses_though_its_key_is_revoked(gateway):
+    gateway.keys["dee"] = gateway.manage("add", "dee").stdout.strip()
+    with gateway.http("dee") as dee, Client(gateway.daemon.socket, tenant="dee") as client:
+        headers, body = {"Idempotency-Key": "one"}, {"autoPause": True, "timeout": 4}
+        first, again = (dee.post("/sandboxes", json=body, headers=headers).json()["sandboxID"] for _ in range(2))
+        assert first == again and dee.post("/sandboxes", json={}, headers=headers).status_code == 409
+        assert dee.post("/sandboxes", content=rb'{"envVars": {"A": "\ud83d"}}').status_code == 400
+        assert "stay" in gateway.manage("rm", "dee").stderr
+        eventually(lambda: client.sandboxes()[0].state == "paused")
+        client.call("release", sandbox=first)

@@ -25,6 +25,8 @@ async def work(model, box):
     await model.text("write_file", sandbox=box, path="a/png", content=encoded, encoding="base64")
     assert (await model.content("read_file", sandbox=box, path="a/png"))[0].data == encoded
     assert await model.text("list_files", sandbox=box, path="a") == f"png  {len(PNG)}\ntext  1200"
+    assert "write the path out" in await model.error("write_file", sandbox=box, path="~/a", content="")
+    assert "takes: sandbox, command, cwd" in await model.error("run_command", sandbox=box, command="", dir="/")
     assert "not text" in await model.error("read_file", sandbox=box, path="/bin/sh")
     assert "/none" in await model.error("read_file", sandbox=box, path="/none")
 

@@ -3,6 +3,7 @@
 import hashlib
 import io
 import os
+import queue
 import random
 import re
 import socket
@@ -218,3 +219,29 @@ def test_a_forked_child_leaves_its_parents_connection_alone(daemon):
         """,
     )
     assert (ran.stdout, ran.stderr) == ("child\nparent\n", "")
+
+
+def test_input_may_wait_for_output_or_never_come(box):
+    lines = queue.SimpleQueue()
+    with box.stream("cat", stdin=iter(lines.get, None)) as stream:
+        for line in ("one", "two"):
+            lines.put(line)
+            assert next(stream).text == line
+        lines.put(None)
+        assert stream.result().ok
+    assert box.run("cat", stdin=iter(lines.get, None), timeout=0.2).timed_out
+    lines.put(None)
+    with pytest.raises(ZeroDivisionError):
+        box.run("cat", stdin=(b"x" * (1 // n) for n in (1, 0)))
+
+
+def test_what_is_no_data_or_no_file(box, tmp_path):
+    for wrong in (None, {"a": 1}, 7):
+        with pytest.raises(TypeError, match="iterable of bytes"):
+            box.files.write("wrong", wrong)
+    assert not box.files.exists("wrong") and not box.files.exists("/etc/passwd/x")
+    (private := tmp_path / "private").touch(0o600)
+    box.files.download("/etc/passwd", private)
+    assert private.stat().st_mode & 0o777 == 0o600
+    with pytest.raises(FileNotFoundError, match="none/file"):
+        box.files.download("/etc/passwd", tmp_path / "none/file")

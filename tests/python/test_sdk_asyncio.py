@@ -65,6 +65,9 @@ def test_a_cancelled_read_loses_nothing_and_a_cancelled_write_leaves_the_old_fil
             yield b"new"
             await asyncio.sleep(500)
 
+        assert (await twin.run("cat", stdin=stalling(), timeout=0.2)).timed_out
+        async with twin.stream("cat", stdin=stalling()) as echo:
+            assert await echo.read() == b"new"
         await twin.files.write("file", "old")
         with pytest.raises(TimeoutError):
             await asyncio.wait_for(twin.files.write("file", stalling()), 0.3)

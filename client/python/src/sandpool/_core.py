@@ -13,7 +13,7 @@ from typing import Any
 
 import msgpack
 
-from .errors import SandpoolError, TooLarge, error_from
+from .errors import BadRequest, SandpoolError, TooLarge, error_from
 
 Map = dict[str, Any]
 
@@ -21,7 +21,7 @@ LARGEST_FRAME = 16 << 20
 
 
 class Call:
-    """A request. Its inbox gets its events, the replies to its sends, and then its own reply."""
+    """A request. Its inbox gets its events, and then its reply."""
 
     __slots__ = ("abandoned", "bell", "deadline", "id", "inbox", "reply", "request")
 
@@ -68,15 +68,18 @@ class Session:
         """Nothing is sent until `post`, so the caller holds the call before there is anything to undo."""
         return Call({**fields, "id": next(self._ids), "op": op})
 
-    def post(self, call: Call, reply_to: Call | None = None) -> None:
+    def post(self, call: Call) -> None:
         request = call.request
         if self._tenant is not None:
             request["tenant"] = self._tenant
-        body = msgpack.packb(request, unicode_errors="surrogateescape")
+        try:
+            body = msgpack.packb(request, unicode_errors="surrogateescape")
+        except UnicodeEncodeError as error:
+            raise BadRequest(f"some text has half a character, {error.object[error.start]!a}; remove it") from None
         if len(body) > LARGEST_FRAME:
             raise TooLarge(f"this {request['op']} takes {len(body)} bytes, and a frame has 16 MiB; send less at once")
         frame = len(body).to_bytes(4, "big") + body
-        self.calls[call.id] = reply_to or call
+        self.calls[call.id] = call
         self.outbox += (frame,)
         if self.failure:
             self.fail(self.failure)
@@ -106,8 +109,7 @@ class Session:
             if "event" not in frame:
                 if number in self.calls:
                     del self.calls[number]
-                if number == call.id:
-                    call.reply = frame
+                call.reply = frame
             if not call.abandoned:
                 call.inbox += (frame,)
             if call.abandoned and frame is call.reply:
@@ -148,7 +150,7 @@ class Session:
         self.failure = error = self.failure or error
         started = error.get("may_have_started") is not False
         for number, call in self.calls.copy().items():
-            if self.calls.pop(number, None) and number == call.id and not call.reply:
+            if self.calls.pop(number, None) and not call.reply:
                 runs = call.request["op"] in ("exec", "run", "spawn", "terminal", "run_code")
                 call.reply = {"id": number, "error": {**error, "may_have_started": started if runs else None}}
                 call.inbox.append(call.reply)

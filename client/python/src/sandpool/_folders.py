@@ -14,9 +14,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from ._channel import Channel
+from ._input import PIECE
 from .errors import Conflict, NotFound, TooLarge
 from .options import HostPath
-from .streams import PIECE, pour
+from .streams import pour
 
 _DEEPEST = 128
 

@@ -8,8 +8,8 @@ import socket
 import time
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
 
 from ._core import Call, Map, Session
 from .errors import Cancelled, Overloaded, SandpoolError, Timeout, Unavailable
@@ -94,6 +94,10 @@ class Link(Session, ABC):
     @abstractmethod
     async def offload(self, work: Callable[[], T]) -> T:
         """Runs something that blocks."""
+
+    @abstractmethod
+    def alongside(self, work: Coroutine[Any, Any, None]) -> Callable[[], object]:
+        """Starts it, and gives a way to stop it if it can be stopped."""
 
     @abstractmethod
     def drop(self, call: Call) -> None:

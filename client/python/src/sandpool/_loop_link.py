@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
 from ._core import Call, Map
 from ._link import Link, Place, T
@@ -94,3 +95,7 @@ class LoopLink(Link):
 
     async def offload(self, work: Callable[[], T]) -> T:
         return await asyncio.to_thread(work)
+
+    def alongside(self, work: Coroutine[Any, Any, None]) -> Callable[[], object]:
+        task = self._loop.create_task(work)
+        return lambda: self._loop.is_closed() or self._loop.call_soon_threadsafe(task.cancel)

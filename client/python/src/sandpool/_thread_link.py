@@ -7,16 +7,27 @@ import socket
 import struct
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from functools import partial
 from queue import Empty, SimpleQueue
+from typing import Any
 
 from ._core import Call
 from ._link import Link, Place, T
 
 # An interrupt can cost a sleeper its bell, so each looks for itself this often.
 _LONGEST_SLEEP = 1.0
+
+
+def drive(steps: Coroutine[Any, Any, T]) -> T:
+    try:
+        steps.send(None)
+    except StopIteration as end:
+        value: T = end.value
+        return value
+    steps.close()
+    raise TypeError("an async callback or iterable needs AsyncSandbox or AsyncClient")
 
 
 class ThreadLink(Link):
@@ -126,3 +137,7 @@ class ThreadLink(Link):
 
     async def offload(self, work: Callable[[], T]) -> T:
         return work()
+
+    def alongside(self, work: Coroutine[Any, Any, None]) -> Callable[[], object]:
+        threading.Thread(target=drive, args=(work,), name="sandpool-stdin", daemon=True).start()
+        return lambda: None

@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack
 
 from ._loop_link import LoopLink
-from ._thread_link import ThreadLink
+from ._thread_link import ThreadLink, drive
 from .client import AsyncClient
 from .desktop import AsyncDesktop
 from .files import AsyncFiles, AsyncWatch
@@ -29,20 +29,10 @@ S = TypeVar("S")
 Twin = TypeVar("Twin")
 
 
-def _drive(steps: Coroutine[Any, Any, R]) -> R:
-    try:
-        steps.send(None)
-    except StopIteration as end:
-        value: R = end.value
-        return value
-    steps.close()
-    raise TypeError("an async callback or iterable needs AsyncSandbox or AsyncClient")
-
-
 def _blocking(method: Callable[Concatenate[Any, P], Coroutine[Any, Any, R]]) -> Callable[Concatenate[Any, P], R]:
     @functools.wraps(method, assigned=("__name__", "__doc__"))
     def call(self: Any, /, *arguments: P.args, **options: P.kwargs) -> R:
-        return _drive(method(self._twin, *arguments, **options))
+        return drive(method(self._twin, *arguments, **options))
 
     return call
 
@@ -92,13 +82,13 @@ class Stream(_Over[AsyncStream[R]], _Closing):
 
     def __next__(self) -> Chunk:
         try:
-            return _drive(self._twin.__anext__())
+            return drive(self._twin.__anext__())
         except StopAsyncIteration:
             raise StopIteration from None
 
     def result(self) -> R:
         """Waits for the end, and drops the chunks that have not been taken."""
-        return _drive(self._twin.result())
+        return drive(self._twin.result())
 
 
 class Tunnel(_Over[AsyncTunnel], _Closing):
@@ -237,7 +227,7 @@ class Sandbox(_Over[AsyncSandbox]):
     """
 
     def __init__(self, template: str | None = None, *, client: Client | None = None, **terms: Unpack[Terms]) -> None:
-        self._twin = _drive(AsyncSandbox(template, client=(client or _shared)._twin, **terms)._acquire())
+        self._twin = drive(AsyncSandbox(template, client=(client or _shared)._twin, **terms)._acquire())
 
     @classmethod
     def _over(cls, twin: AsyncSandbox) -> Self:
@@ -253,13 +243,13 @@ class Sandbox(_Over[AsyncSandbox]):
     @classmethod
     def attach(cls, id: str, *, client: Client | None = None) -> Self:
         """One of yours that exists. Its time to live stays as it is, and a paused one stays paused."""
-        return cls._over(_drive(AsyncSandbox.attach(id, client=(client or _shared)._twin)))
+        return cls._over(drive(AsyncSandbox.attach(id, client=(client or _shared)._twin)))
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_error: object) -> None:
-        _drive(self._twin.__aexit__())
+        drive(self._twin.__aexit__())
 
     @property
     def id(self) -> str:

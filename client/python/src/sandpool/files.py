@@ -11,10 +11,11 @@ from typing import Any, Self, Unpack
 
 from ._channel import Channel
 from ._core import Map
-from .errors import NotFound, TooLarge
+from ._input import PIECE, whole
+from .errors import NotFound, SandpoolError, TooLarge
 from .options import Actor, Data, GuestPath, HostPath, fields_of
 from .results import Change, Entry
-from .streams import PIECE, AsyncStream, pour, streamed, whole
+from .streams import AsyncStream, pour, streamed
 
 LARGEST_READ = 256 << 20
 MOST_ENTRIES = 1_000_000
@@ -37,13 +38,17 @@ async def save(stream: AsyncStream[Any], path: HostPath, mode: int = 0o666) -> i
         draft = os.path.join(os.path.dirname(path), f".sandpool-{secrets.token_hex(8)}")
         try:
             with open(draft, "xb", opener=partial(os.open, mode=mode)) as file:
+                with suppress(FileNotFoundError):
+                    os.fchmod(file.fileno(), os.stat(path).st_mode & (mode | 0o111 if mode & 0o077 else mode))
                 while piece := await stream.read():
                     file.write(piece)
                 size = file.tell()
             os.replace(draft, path)
             return size
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, os.fspath(path)) from None
         finally:
-            with suppress(FileNotFoundError):
+            with suppress(OSError):
                 os.unlink(draft)
 
 
@@ -123,8 +128,8 @@ class AsyncFiles:
     async def exists(self, path: GuestPath, **actor: Unpack[Actor]) -> bool:
         try:
             await self.stat(path, **actor)
-        except NotFound as error:
-            if error.errno is None:  # it is the sandbox that is missing
+        except SandpoolError as error:
+            if error.errno not in ("ENOENT", "ENOTDIR"):
                 raise
             return False
         return True

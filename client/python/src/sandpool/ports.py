@@ -11,9 +11,10 @@ from typing import Self
 
 from ._channel import Channel
 from ._core import result_of
+from ._input import PIECE
 from .errors import Conflict, NotFound, SandpoolError
 from .options import HostPath
-from .streams import PIECE, WINDOW, AsyncStream
+from .streams import WINDOW, AsyncStream
 
 _MOST_CONNECTIONS = 256
 
@@ -74,6 +75,8 @@ class AsyncForward:
     """Serves a guest's port on this host until it is closed. It carries 256 connections at once, and more wait."""
 
     def __init__(self, channel: Channel, sandbox: str, port: int, local: int | HostPath) -> None:
+        if not 0 < port < 65536:
+            raise ValueError(f"a port is from 1 to 65535, not {port!r}")
         self._target = channel, sandbox, port
         if isinstance(local, int):
             self._listener = socket.create_server(("127.0.0.1", local))

@@ -6,9 +6,10 @@ import signal as signals
 
 from ._channel import Channel
 from ._core import Map
+from ._input import Pieces
 from .options import Data, fields_of
 from .results import ProcessInfo, Result
-from .streams import WINDOW, AsyncStream, Pieces
+from .streams import WINDOW, AsyncStream
 
 
 class AsyncProcess:

@@ -4,57 +4,20 @@ from __future__ import annotations
 
 import codecs
 import inspect
-from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterator
-from functools import partial
+from collections.abc import Callable
 from typing import Any, Generic, Self, TypeVar
 
 from ._channel import Channel
 from ._core import Map, result_of
-from ._link import Link
+from ._input import PIECE, Feeder, Pieces, whole
 from .errors import Cancelled
 from .options import Data, OnText
 from .results import Chunk
 
 T = TypeVar("T", covariant=True)
 
-PIECE = 256 << 10
 WINDOW = 1 << 20
-_SENDS_AT_ONCE = 4
 _MOST_OUTPUT = 4 << 20
-
-
-def whole(data: Data) -> bytes | None:
-    if isinstance(data, str):
-        return data.encode(errors="surrogateescape")
-    return bytes(data) if isinstance(data, bytes | bytearray | memoryview) else None
-
-
-class Pieces:
-    """Any kind of `Data`, in pieces that suit a frame."""
-
-    def __init__(self, data: Data) -> None:
-        self._rest = memoryview(b"")
-        self._more: Iterator[Any] | AsyncIterator[bytes]
-        if (all_of_it := whole(data)) is not None:
-            self._rest, self._more = memoryview(all_of_it), iter(())
-        elif hasattr(data, "read") and not inspect.iscoroutinefunction(data.read):
-            self._more = iter(lambda: data.read(PIECE) or None, None)
-        else:
-            self._more = aiter(data) if isinstance(data, AsyncIterable) else iter(data)
-
-    async def next(self, link: Link) -> memoryview | None:
-        while not self._rest:
-            more = self._more
-            piece = await (
-                anext(more, None) if isinstance(more, AsyncIterator) else link.offload(partial(next, more, None))
-            )
-            if piece is None:
-                return None
-            if (converted := whole(piece)) is None:
-                raise TypeError(f"data comes as bytes or text, not as {type(piece).__name__}")
-            self._rest = memoryview(converted)
-        first, self._rest = self._rest[:PIECE], self._rest[PIECE:]
-        return first
 
 
 class AsyncStream(Generic[T]):
@@ -64,38 +27,30 @@ class AsyncStream(Generic[T]):
         self, channel: Channel, op: str, fields: Map, parse: Callable[[Map], T], data: Data | None = None
     ) -> None:
         self._over = True
-        self._input = None if data is None else Pieces(data)
+        pieces = None if data is None else Pieces(data)
         self._parse = parse
-        self._sending = 0
         self._owed = 0
         self._decoders: dict[Any, codecs.IncrementalDecoder] = {}
         self._link, self._call = channel.open(op, fields)
+        self._feeder = self._unfed = pieces and Feeder(self._link, self._call, pieces)
+        self._stop_feeder: Callable[[], object] = tuple
         self._over = False
-
-    async def _feed(self) -> None:
-        link, call = self._link, self._call
-        while self._input and self._sending < _SENDS_AT_ONCE and not call.reply and not call.abandoned:
-            try:
-                piece = await self._input.next(link)
-                self._sending += 1
-                link.post(link.request("send", {"request": call.id, "data": piece, "eof": piece is None}), call)
-            except BaseException:
-                self.close()  # input with a gap must never be taken for the whole
-                raise
-            if piece is None:
-                self._input = None
-            link.flush()
+        if self._feeder and "stdin_open" in fields:  # a command's input may depend on its output, or never come
+            self._unfed, self._stop_feeder = None, self._link.alongside(self._feeder.feed())
 
     async def _event(self) -> Map | None:
         link, call = self._link, self._call
+        if feeder := self._unfed:
+            self._unfed = None
+            await feeder.feed()
         while not self._over:
-            if not call.inbox:
-                await self._feed()
-            frame = await link.next(call)
-            if frame["id"] != call.id:
-                self._sending -= 1  # if it failed, so has its target
-            elif "event" not in frame:
+            try:
+                frame = await link.next(call)
+            except Cancelled as closed:
+                raise (self._feeder and self._feeder.failure) or closed from None
+            if "event" not in frame:
                 self._over = True
+                self._stop_feeder()
             elif frame["event"] in ("stdout", "stderr", "data", "progress"):
                 self._owed += len(frame["data"])
                 if self._owed >= WINDOW // 2 and "window" in call.request and not call.reply:
@@ -144,6 +99,7 @@ class AsyncStream(Generic[T]):
         if not self._over:
             self._over = True
             self._link.drop(self._call)
+            self._stop_feeder()
 
     __del__ = close
 
@@ -155,10 +111,14 @@ class AsyncStream(Generic[T]):
 
 
 def streamed(fields: Map) -> Map:
+    if "on_stdout" in fields or "on_stderr" in fields:
+        raise TypeError("a stream takes no callbacks; iterate over it, or use `run`")
     return {**fields, "stream": True, "window": WINDOW}
 
 
 async def pour(channel: Channel, op: str, fields: Map, data: Data) -> Map:
+    if data is None:
+        raise TypeError("data is text, bytes, a binary file or an iterable of bytes, not None")
     async with AsyncStream(channel, op, {**fields, "stream": True}, dict, data) as stream:
         return await stream.result()
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from ..blocking import Client, Sandbox, _blocking, _Closing, _drive, _giving, _Over, _plain, _ThreadClient
+from .._thread_link import drive
+from ..blocking import Client, Sandbox, _blocking, _Closing, _giving, _Over, _plain, _ThreadClient
 from ..client import AsyncClient
 from ..options import HostPath
 from .cluster import AsyncCluster, Directory, T
@@ -42,15 +43,15 @@ class Cluster(_Over[AsyncCluster], _Closing):
 
     def save(self, sandbox: Sandbox | str) -> str:
         """Takes a checkpoint into the shared store, and gives an id that works on every node until it is deleted."""
-        return _drive(self._twin.save(_id_of(sandbox)))
+        return drive(self._twin.save(_id_of(sandbox)))
 
     def restore(self, sandbox: Sandbox | str, saved: str, *, from_disk: bool = False) -> None:
         """Rolls it back, wherever that was saved."""
-        _drive(self._twin.restore(_id_of(sandbox), saved, from_disk=from_disk))
+        drive(self._twin.restore(_id_of(sandbox), saved, from_disk=from_disk))
 
     def move(self, sandbox: Sandbox | str) -> Sandbox:
         """Goes on with it on another node, under a new id. Nothing else should use it meanwhile."""
-        return Sandbox._over(_drive(self._twin.move(_id_of(sandbox))))
+        return Sandbox._over(drive(self._twin.move(_id_of(sandbox))))
 
     sandbox = _giving(Sandbox._over, _blocking(AsyncCluster.sandbox))
     attach = _giving(Sandbox._over, _blocking(AsyncCluster.attach))

@@ -67,7 +67,7 @@ def make_app(gateway: Gateway) -> FastAPI:
         version=__version__,
         openapi_url=None,
         redirect_slashes=False,
-        strict_content_type=False,  # no cookie opens anything here, and `curl -d` states another type
+        strict_content_type=False,  # no cookie opens anything here
         default_response_class=Json,
         responses=_ERRORS,
         lifespan=lifespan,

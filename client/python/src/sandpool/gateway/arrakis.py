@@ -215,6 +215,7 @@ async def snapshot_vm(caller: Tenant, name: str, body: Snapshot) -> Snapshot:
 async def run_command(caller: Tenant, request: Request, name: str, body: Command) -> Output:
     """Runs it in bash, with both of its streams in `output`."""
     box = await _running(caller, name)
+    await box.files.mkdir(FOLDER, cwd="/")  # an earlier command may have removed it
     if body.blocking is False:
         process = await box.spawn(["bash", "-c", body.cmd])
         await process.close_stdin()

@@ -14,6 +14,8 @@ from .state import Gateway
 
 LONGEST_SILENCE = 60
 _UPLOADS = ("/files", "/process.Process/StreamInput")
+# `curl -d` says this of JSON too.
+_CURLS_TYPE = (b"content-type", b"application/x-www-form-urlencoded")
 _HEADERS = [
     (b"x-content-type-options", b"nosniff"),
     (b"referrer-policy", b"no-referrer"),
@@ -69,6 +71,8 @@ class Guard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
             return await self._app(scope, receive, send)
+        if scope["path"] not in _UPLOADS:
+            scope["headers"] = [header for header in scope["headers"] if header != _CURLS_TYPE]
         request = HTTPConnection(scope)
         if scope["type"] == "websocket":
             try:

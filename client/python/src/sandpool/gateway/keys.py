@@ -17,7 +17,9 @@ from pathlib import Path
 MOST_KEYS = 1000
 _LARGEST_FILE = 1 << 20
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
-_HASH = re.compile(r"sha256:[0-9a-f]{64}")
+# Such a tenant's sandboxes must still be paused at their timeouts.
+_REVOKED = "revoked"
+_HASH = re.compile(rf"sha256:[0-9a-f]{{64}}|{_REVOKED}")
 
 log = logging.getLogger("sandpool.gateway")
 
@@ -40,6 +42,10 @@ def _check_name(name: str) -> None:
         raise KeysError(f"{name!r} cannot name a tenant; use up to 64 letters, digits, _ and -")
 
 
+def in_force(hashes: dict[str, str]) -> dict[str, str]:
+    return {name: digest for name, digest in hashes.items() if digest != _REVOKED}
+
+
 def _parse(data: bytes) -> dict[str, str]:
     if len(data) > _LARGEST_FILE:
         raise KeysError("it is larger than 1 MiB, so it is some other file")
@@ -53,7 +59,7 @@ def _parse(data: bytes) -> dict[str, str]:
         _check_name(name)
         if not isinstance(digest, str) or not _HASH.fullmatch(digest):
             raise KeysError(f"{name} does not have the hash of a key; delete that line, and use `key add {name}`")
-    if len(set(hashes.values())) < len(hashes):
+    if len(set(in_force(hashes).values())) < len(in_force(hashes)):
         raise KeysError("two tenants have the same key; delete one's line, and use `key add`")
     if len(hashes) > MOST_KEYS:
         raise KeysError(f"it has more than {MOST_KEYS} keys; remove some")
@@ -98,18 +104,21 @@ def add(file: Path, name: str) -> str:
     _check_name(name)
     key = "e2b_" + secrets.token_hex(20)  # some versions of E2B's SDK take no other form
     with _edited(file) as hashes:
-        if name in hashes:
+        if name in in_force(hashes):
             raise KeysError(f"{name} has a key; to replace it, use `key rm {name}` first")
-        if len(hashes) >= MOST_KEYS:
+        if len(in_force(hashes)) >= MOST_KEYS:
             raise KeysError(f"there are {MOST_KEYS} keys already; remove some")
+        if len(hashes) >= MOST_KEYS and name not in hashes:
+            del hashes[next(one for one in hashes if hashes[one] == _REVOKED)]
         hashes[name] = _hash(key)
     return key
 
 
 def remove(file: Path, name: str) -> None:
     with _edited(file) as hashes:
-        if not hashes.pop(name, None):
+        if name not in in_force(hashes):
             raise KeysError(f"{name!r} has no key in {file}; `key ls` shows who has")
+        hashes[name] = _REVOKED
 
 
 class Keys:
@@ -128,8 +137,8 @@ class Keys:
         return status.st_ino, status.st_ctime_ns, status.st_size
 
     def _take(self, hashes: dict[str, str]) -> None:
-        self._hashes = hashes
-        self._tenants = {digest: name for name, digest in hashes.items()}
+        self._names, self._hashes = list(hashes), in_force(hashes)
+        self._tenants = {digest: name for name, digest in self._hashes.items()}
 
     def refresh(self) -> None:
         if (stamp := self._read_stamp()) != self._stamp:
@@ -140,7 +149,8 @@ class Keys:
                 log.error("%s; the old keys stay in force", error)
 
     def tenants(self) -> list[str]:
-        return list(self._hashes)
+        """Also those whose keys are revoked."""
+        return self._names
 
     def tenant_of(self, key: str) -> str | None:
         return self._tenants.get(_hash(key))

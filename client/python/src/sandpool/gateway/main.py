@@ -143,8 +143,9 @@ def main() -> None:
                 print(keys.add(options.keys, options.tenant))
             case "rm":
                 keys.remove(options.keys, options.tenant)
+                keys.log.warning("its sandboxes and checkpoints stay; see `sandpool --tenant %s ls`", options.tenant)
             case "ls":
-                print("".join(f"{tenant}\n" for tenant in keys.read(options.keys)), end="")
+                print("".join(f"{tenant}\n" for tenant in keys.in_force(keys.read(options.keys))), end="")
             case _:
                 _serve(options)
     except (keys.KeysError, SandpoolError, OSError) as error:

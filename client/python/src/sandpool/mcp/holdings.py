@@ -68,7 +68,7 @@ class Holdings:
             box = await AsyncSandbox(
                 template or (None if checkpoint else settings.template),
                 client=self.client,
-                checkpoint=checkpoint and self.checkpoint(checkpoint),
+                checkpoint=self.checkpoint(checkpoint) if checkpoint else None,
                 workspace=None if checkpoint else settings.workspace,
                 network=settings.network,
                 ttl=IDLE_LIFE,

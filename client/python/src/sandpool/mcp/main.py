@@ -6,13 +6,11 @@ import argparse
 import asyncio
 import os
 import signal
-from typing import Any
-
-from mcp.server.mcpserver import MCPServer
 
 from .. import __version__
 from .desktop_tools import add_desktop_tools
 from .holdings import Holdings, Settings
+from .registry import StrictServer
 from .sandbox_tools import add_sandbox_tools
 from .work_tools import add_work_tools
 
@@ -47,7 +45,7 @@ def _settings() -> Settings:
 
 async def _serve(settings: Settings) -> None:
     held = Holdings(settings)
-    server: MCPServer[Any] = MCPServer("sandpool", instructions=_INSTRUCTIONS, version=__version__, log_level="WARNING")
+    server = StrictServer("sandpool", instructions=_INSTRUCTIONS, version=__version__, log_level="WARNING")
     for add_tools in (add_sandbox_tools, add_work_tools, add_desktop_tools):
         add_tools(server, held)
     serving, signalled = asyncio.create_task(server.run_stdio_async()), asyncio.Event()

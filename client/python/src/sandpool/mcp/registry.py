@@ -18,6 +18,17 @@ Tool = Callable[..., Awaitable[Any]]
 SandboxId = Annotated[str, Field(description="The id that start_sandbox or fork gave, such as sb-1a2b…")]
 
 
+class StrictServer(MCPServer[Any]):
+    """A model that has made an argument up must not believe that it took effect."""
+
+    async def call_tool(self, name: str, arguments: dict[str, Any], context: Any = None) -> Any:
+        for one in await self.list_tools():
+            known = one.input_schema.get("properties", {})
+            if one.name == name and (unknown := arguments.keys() - known):
+                raise ToolError(f"{name} has no argument {min(unknown)!r}; it takes: {', '.join(known) or 'none'}")
+        return await super().call_tool(name, arguments, context)
+
+
 def tool(server: MCPServer[Any], *, reads_only: bool = False) -> Callable[[Tool], None]:
     def register(function: Tool) -> None:
         @functools.wraps(function)

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from mcp.server.mcpserver import Image, MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from . import replies
 from .holdings import Holdings
@@ -15,7 +15,18 @@ from .registry import SandboxId, tool
 
 LARGEST_IMAGE = 4 << 20
 
-Path = Annotated[str, Field(description="A path in the sandbox. A relative one starts where commands do.")]
+
+def _without_tilde(path: str) -> str:
+    if path.partition("/")[0] == "~":
+        raise ValueError("only a shell knows ~; write the path out, such as /root/notes.txt")
+    return path
+
+
+Path = Annotated[
+    str,
+    Field(description="A path in the sandbox. A relative one starts where commands do."),
+    AfterValidator(_without_tilde),
+]
 Seconds = Annotated[float, Field(description="In seconds.", gt=0, le=3600)]
 
 
@@ -97,5 +108,7 @@ def add_work_tools(server: MCPServer[Any], held: Holdings) -> None:
         async def show_changes(sandbox: SandboxId) -> str:
             """Get the changes in the sandbox's /workspace as a patch. The user's own folder never changes, so give them
             this patch when you are done."""
-            patch = (await (await held.use(sandbox)).diff()).decode(errors="replace")
+            exact = await (await held.use(sandbox)).diff()
+            if (patch := exact.decode(errors="replace")).encode() != exact:
+                patch = f"[not exact: some files are not UTF-8; read those with run_command and base64]\n{patch}"
             return str(replies.Trimmed(8 * limit, patch)) or "Nothing has changed."

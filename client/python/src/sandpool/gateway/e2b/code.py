@@ -56,7 +56,7 @@ async def execute(guest: Guest, body: Code) -> Response:
         raise why_unserved("POST", "/contexts")
 
     async def lines() -> AsyncGenerator[bytes, None]:
-        async with guest.box.stream_code(body.code, env=body.env_vars) as stream:
+        async with guest.box.stream_code(body.code, env=body.env_vars, user=guest.code_user) as stream:
             async for chunk in stream:
                 if chunk.text:
                     yield _line(type=chunk.stream, text=chunk.text, timestamp=time.time_ns())
@@ -77,5 +77,5 @@ async def list_contexts(guest: Guest) -> list[Map]:
 
 @router.post(f"/contexts/{CONTEXT}/restart")
 async def restart_context(guest: Guest) -> Map:
-    await guest.box.run_code("", reset=True)
+    await guest.box.run_code("", reset=True, user=guest.code_user)
     return {}

@@ -25,6 +25,11 @@ class Visit:
     info: SandboxInfo
     user: str | None
 
+    @property
+    def code_user(self) -> str | None:
+        """In E2B's own templates code runs as root, which also has the interpreter that is ready."""
+        return "root" if self.info.cwd == HOME else None
+
     async def table(self, path: str) -> list[list[str]]:
         """The lines of /etc/passwd or /etc/group, which an image need not have."""
         try:
@@ -36,7 +41,7 @@ class Visit:
         return [fields for line in text.splitlines() if len(fields := line.split(":")) >= 3]
 
     async def _home(self) -> str:
-        if self.info.cwd == HOME:
+        if self.info.cwd == HOME and not self.user:
             return HOME
         user = (self.user or self.info.user).partition(":")[0]
         return next((one[5] for one in await self.table("/etc/passwd") if len(one) > 5 and user in one[:3:2]), "/")

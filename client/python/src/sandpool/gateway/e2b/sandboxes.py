@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+import secrets
 import time
 from contextlib import suppress
 from datetime import datetime
@@ -33,6 +35,7 @@ MOST_METADATA = 26
 _GUEST_SERVER_VERSION = "0.5.7"
 # With no E2B_SANDBOX_URL, the SDK would otherwise send the sandbox's token to E2B's domain.
 _DOMAIN = "set-e2b-sandbox-url.invalid"
+_REQUEST = PREFIX + "e2b.request."
 
 Seconds = Annotated[int, Field(ge=0, le=KEPT)]
 
@@ -77,6 +80,10 @@ class Pause(Fields):
 class Fork(Fields):
     timeout: Seconds = DEFAULT_TIMEOUT
     count: int = Field(default=1, ge=1, le=256)
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
 def _require_memory(memory: bool | None) -> None:
@@ -131,7 +138,7 @@ async def _acquire(caller: Caller, name: str, terms: Terms) -> AsyncSandbox:
     if snapshot := await snapshots.find(caller, name):
         start: Terms = {"checkpoint": snapshot.id, "from_disk": snapshots.DISK_ONLY in snapshot.labels}
         return await AsyncSandbox(client=caller.client, **terms | start)
-    at_home: Terms = {"cwd": HOME, "env": {"HOME": HOME, **(terms["env"] or {})}}
+    at_home: Terms = {"cwd": HOME, "user": "user"}
     for template in STOCK.get(name, ()):
         with suppress(NotFound):
             return await AsyncSandbox(template, client=caller.client, **terms | at_home)
@@ -155,11 +162,20 @@ async def create(
         "network": rules_of(body.network or Network(), body.allow_internet_access, caller.gateway.settings.internet),
         "ttl": body.timeout + (1 if body.auto_pause else 0) or 0.001,
         "detached": True,
-        "idempotency_key": idempotency_key,
     }
-    box = await unless_client_leaves(request.receive, _acquire(caller, body.template, terms))
-    if body.auto_pause:
-        await lifetime.set_timeout(caller, box, labels, body.timeout)
+    # Not the daemon's own key, which would not know a sandbox again once its labels have changed.
+    mark = _REQUEST + _digest(idempotency_key or secrets.token_hex())
+    async with caller.lock(mark):
+        if idempotency_key:
+            labels[mark] = _digest(repr(body))
+            for info in await caller.client.sandboxes():
+                if info.labels.get(mark) == labels[mark]:
+                    return _handle(caller, info.id, body.template)
+                if mark in info.labels:
+                    raise Refusal(409, "that Idempotency-Key is in use with another body; choose a new one")
+        box = await unless_client_leaves(request.receive, _acquire(caller, body.template, terms))
+        if body.auto_pause:
+            await lifetime.set_timeout(caller, box, labels, body.timeout)
     return _handle(caller, box.id, body.template)
 
 
@@ -265,6 +281,7 @@ async def fork(caller: Tenant, sandbox: str, body: Fork | None = None) -> list[M
         info = await _running(box := await _box(caller, sandbox))
         copies = await box.fork(body.count)
     for copy in copies:
+        await copy.set_labels(remove=[name for name in info.labels if name.startswith((_REQUEST, PREFIX + "arrakis."))])
         await lifetime.set_timeout(caller, copy, info.labels, body.timeout)
     return [{"sandbox": _handle(caller, copy.id, _template_of(info))} for copy in copies]
 

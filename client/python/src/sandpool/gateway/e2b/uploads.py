@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
 
-from ...streams import PIECE
+from ..._input import PIECE
 from ..answers import Refusal
 from ..guard import too_large
 
