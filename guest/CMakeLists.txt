@@ -30,7 +30,7 @@ set_target_properties(sandpool-agent PROPERTIES SANDPOOL_GUEST ON RUNTIME_OUTPUT
 target_link_libraries(sandpool-agent PRIVATE ${shared} ${UV_LIBRARIES} ${ARCHIVE_LIBRARIES} ${NETTLE_LIBRARIES} z)
 # libuv refers to these name lookups, which a static C library cannot do and the agent never asks for.
 target_link_options(sandpool-agent PRIVATE -static -s -Wl,--build-id=none
-                    -Wl,--defsym=getpwuid_r=abort,--defsym=getaddrinfo=abort)
+                    -Wl,--defsym=getpwuid_r=abort,--defsym=getgrgid_r=abort,--defsym=getaddrinfo=abort)
 
 add_executable(sandpool-changes changes/main.cpp)
 set_target_properties(sandpool-changes PROPERTIES SANDPOOL_GUEST ON RUNTIME_OUTPUT_DIRECTORY ${SANDPOOL_LIBEXEC})
