@@ -135,7 +135,7 @@ void import_checkpoint(Request& request, Services& services) {
   // A VMM trusts a saved state as it trusts its own options, and some name the host's files in it.
   if (!is_operator(request.owner()))
     throw Failure(Code::permission_denied,
-                  "only root and the daemon's own user may import a checkpoint, and for no tenant, as it is trusted "
+                  "only root and the daemon's own user may import a checkpoint, and not as a tenant, as it is trusted "
                   "like a program");
   if (arguments.for_tenant) validate_tenant(*arguments.for_tenant);
   const Owner owner{request.owner().uid, arguments.for_tenant.value_or("")};

@@ -54,7 +54,7 @@ void bind_tenant(Request& request, Services& /*services*/) {
 void drain(Request& request, Services& services) {
   const bool undo = request.parse<protocol::Drain>().undo;
   if (!is_operator(request.owner()))
-    throw Failure(Code::permission_denied, "only root and the daemon's own user may drain it, and for no tenant");
+    throw Failure(Code::permission_denied, "only root and the daemon's own user may drain it, and not as a tenant");
   if (std::exchange(services.draining, !undo) == undo) log::info(undo ? "no longer draining" : "draining");
   request.reply({{"sandboxes", services.leases.count()}});
 }

@@ -52,6 +52,9 @@ Arguments common_arguments(const Setup& setup, const Blueprint& blueprint, bool 
   // Debian's kernel finds virtio devices only through ACPI. It stops its tick when idle only with a PIT and ARAT.
   // One IOAPIC leaves room for 8 devices; the empty places of a second cost memory and time in every clone.
   add(out, "-machine", "microvm,memory-backend=ram,acpi=on,pit=on,pic=on,rtc=on,pcie=off,usb=off,ioapic2=off");
+  // Where SeaBIOS is the default, it puts the ACPI tables at the top of memory, and some sizes of initramfs overwrite
+  // them.
+  add(out, "-bios", "qboot.rom");
   add(out, "-accel", setup.kvm ? "kvm" : "tcg,tb-size=256");
   // Many images need x86-64-v2. OpenBLAS takes this model for an Opteron, and so uses 3DNow! without asking.
   add(out, "-cpu", setup.kvm ? "host,-vmx,-svm" : "qemu64,+arat,+ssse3,+sse4.1,+sse4.2,+popcnt,+3dnow,+3dnowext");

@@ -30,8 +30,7 @@ jail::Policy policy_for(const Program& qemu, bool kvm) {
   std::vector<fs::path> data;
   io::run_tool({.argv = {qemu.path, "-L", "help"}},
                {.on_line = [&](std::string_view line) { data.emplace_back(line); }});
-  for (const char* name : {"bios-microvm.bin", "qboot.rom", "kvmvapic.bin", "linuxboot_dma.bin", "pvh.bin"})
-    allow_first(data, name);
+  for (const char* name : {"qboot.rom", "kvmvapic.bin", "linuxboot_dma.bin", "pvh.bin"}) allow_first(data, name);
   if (kvm) return allowed.allow_device("/dev/kvm");
   const fs::path prefix = fs::canonical(qemu.path).parent_path().parent_path();
   allow_first({prefix / "lib/x86_64-linux-gnu/qemu", prefix / "lib64/qemu", prefix / "lib/qemu"},
