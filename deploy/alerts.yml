@@ -14,7 +14,7 @@ groups:
         expr: increase(sandpool_failures_total[10m]) > 3
         annotations: {summary: "Machines die before they are leased. Run `sandpool doctor`."}
       - alert: SandpoolReserveTooSmall
-        expr: rate(sandpool_misses_total[10m]) > 0.1 * rate(sandpool_hits_total[10m]) > 0.1
+        expr: rate(sandpool_misses_total[10m]) > 0.1 * rate(sandpool_hits_total[10m]) + 0.01
         for: 15m
         annotations: {summary: "Callers often find no warm sandbox. Raise warm_max or limits.memory, or add a node."}
       - alert: SandpoolNearlyFull
