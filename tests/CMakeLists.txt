@@ -19,7 +19,7 @@ add_suite(unit agent.cpp backends.cpp cache.cpp cgroups.cpp config.cpp copy.cpp 
 target_sources(unit-tests PRIVATE ../guest/workspace/ignores.cpp ../pool/layers/stack.cpp ../pool/layers/tree.cpp)
 target_link_libraries(unit-tests PRIVATE sandpool_load)
 target_compile_definitions(unit-tests PRIVATE SANDPOOL_SAMPLES="${CMAKE_CURRENT_SOURCE_DIR}/samples")
-catch_discover_tests(unit-tests TEST_PREFIX "unit: " PROPERTIES LABELS unit TIMEOUT 120)
+catch_discover_tests(unit-tests TEST_PREFIX "unit: " PROPERTIES LABELS unit TIMEOUT 120 SKIP_RETURN_CODE 77)
 
 # The conformance suite runs on real sandboxes of the back end that SANDPOOL_TEST_BACKEND names.
 add_suite(conformance backends.cpp background.cpp batching.cpp builds.cpp channel.cpp checkpoints.cpp cli.cpp code.cpp

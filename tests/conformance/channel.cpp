@@ -80,7 +80,7 @@ TEST_CASE("a stream resumes without loss after cuts in the middle of frames") {
   const pool::Template source = pool::prepare_template(config, {}, backend, {never, [](std::string_view /*step*/) {}});
 
   const TempFolder folder;
-  io::Loop loop;
+  io::Loop loop = loop_or_skip();
   io::Workers workers(loop, 1);
   bool ready = false;
   std::string lost;

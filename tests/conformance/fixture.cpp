@@ -27,16 +27,6 @@ std::set<pid_t> watched_by(pid_t watcher) {
 
 }  // namespace
 
-void skip(const std::string& reason) {
-  std::puts(("skipped: " + reason).c_str());
-  std::fflush(stdout);
-#if CATCH_VERSION_MAJOR >= 3
-  std::_Exit(4);  // its CMake module puts this in place of our SKIP_RETURN_CODE
-#else
-  std::_Exit(77);
-#endif
-}
-
 std::shared_ptr<const vmm::Backend> require_backend(const std::string& name) {
   try {
     return vmm::choose_backend({}, name).backend;

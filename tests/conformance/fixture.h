@@ -1,8 +1,8 @@
 // A daemon with real sandboxes for one test, and the check that the test leaked nothing.
 #pragma once
 
-#include "tests/support/checks.h"
 #include "tests/support/daemon.h"
+#include "tests/support/skips.h"
 #include "vmm/backends.h"
 
 namespace sandpool::testing {
@@ -13,8 +13,6 @@ using protocol::ExecResult;
 using protocol::Map;
 using protocol::Value;
 
-/// Ends the test program with the code that CTest reports as a skip.
-[[noreturn]] void skip(const std::string& reason);
 /// Skips if it cannot run here.
 std::shared_ptr<const vmm::Backend> require_backend(const std::string& name = backend_under_test());
 /// Whether the guests under test run Linux.

@@ -6,7 +6,7 @@
 
 #include "io/unix_socket.h"
 #include "protocol/replies.h"
-#include "tests/support/checks.h"
+#include "tests/support/skips.h"
 #include "vmm/storage.h"
 
 namespace sandpool::testing {
@@ -60,7 +60,7 @@ struct ScriptedGuest {
   }
   pool::Agent& host() { return agent.value(); }
 
-  io::Loop loop;
+  io::Loop loop = loop_or_skip();
   Fd lane = vmm::fixed_size_memory("lane", wire::kLaneSize);
   protocol::Link link{protocol::Link::Role::guest};
   protocol::FrameReader frames;
@@ -159,7 +159,7 @@ TEST_CASE_METHOD(ScriptedGuest, "a guest that was lost is not connected to again
 }
 
 TEST_CASE("a guest that greets and hangs up does not set the pace of connections") {
-  io::Loop loop;
+  io::Loop loop = loop_or_skip();
   std::optional<io::Watch> guest;
   protocol::Link link(protocol::Link::Role::guest);
   const auto greet = [&] {

@@ -3,8 +3,8 @@
 
 #include "io/host.h"
 #include "io/unix_socket.h"
-#include "tests/support/checks.h"
 #include "tests/support/daemon.h"
+#include "tests/support/skips.h"
 #include "vmm/http/client.h"
 #include "vmm/program.h"
 #include "vmm/qemu/qmp.h"
@@ -108,7 +108,7 @@ TEST_CASE("a VMM's answers are read however they are cut up and never without li
 }
 
 TEST_CASE("a QEMU that floods its control socket is heard only at a bounded rate") {
-  io::Loop loop;
+  io::Loop loop = loop_or_skip();
   auto [ours, theirs] = io::socket_pair();
   set_nonblocking(theirs.get());
   std::string flood;

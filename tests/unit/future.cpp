@@ -1,6 +1,6 @@
 // Futures, promises and gates.
 #include "io/gate.h"
-#include "tests/support/checks.h"
+#include "tests/support/skips.h"
 
 namespace sandpool::testing {
 namespace {
@@ -12,7 +12,7 @@ io::Future<int> pass_through(io::Gate& gate, io::Future<int> inside, std::vector
 }
 
 TEST_CASE("a gate keeps its order and a dropped promise frees its waiter") {
-  io::Loop loop;
+  io::Loop loop = loop_or_skip();
   io::Gate gate(loop, 1);
   std::vector<int> order;
   std::vector<std::string> results;

@@ -3,13 +3,13 @@
 
 #include <unistd.h>
 
-#include "tests/support/checks.h"
+#include "tests/support/skips.h"
 
 namespace sandpool::testing {
 namespace {
 
 TEST_CASE("a cancelled wait wakes no other once the ring has wrapped round") {
-  io::Loop loop;
+  io::Loop loop = loop_or_skip();
   Pipe busy = make_pipe();
   set_nonblocking(busy.read.get());
   int wakes = 0;
