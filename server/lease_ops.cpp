@@ -49,14 +49,21 @@ class Acquisition : public Operation {
     }
     auto supply = terms.checkpoint ? services_.branching.supply(request_.owner(), terms) : pool::Leases::Supply();
     if (terms.workspace) supply.furnish = services_.workspaces.furnisher(request_.owner(), terms);
+    count_as_waiting(true);
     waiter_ = services_.leases.acquire(
         request_.owner(), request_.connection().id(), std::move(terms), one_shot,
-        [this](Result<const Lease*> lease) { lease.ok() ? on_granted(*lease.value()) : request_.fail(lease.error()); },
+        [this](Result<const Lease*> lease) {
+          count_as_waiting(false);
+          lease.ok() ? on_granted(*lease.value()) : request_.fail(lease.error());
+        },
         supply);
   }
 
   void cancel() override { request_.fail({Code::cancelled, "the request was cancelled"}); }
-  void close() override { services_.leases.cancel(waiter_); }
+  void close() override {
+    count_as_waiting(false);
+    services_.leases.cancel(waiter_);
+  }
 
  protected:
   Request& request() const { return request_; }
@@ -65,8 +72,13 @@ class Acquisition : public Operation {
   virtual void on_granted(const Lease& lease) { request_.reply(describe(lease)); }
 
  private:
+  void count_as_waiting(bool waiting) {
+    if (std::exchange(waiting_, waiting) != waiting) waiting ? ++services_.acquiring : --services_.acquiring;
+  }
+
   Request& request_;
   Services& services_;
+  bool waiting_ = false;
   pool::WaiterId waiter_ = 0;
 };
 

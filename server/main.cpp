@@ -206,8 +206,8 @@ void use_epoll_if_need_be(char** argv) {
 
 int run_daemon(int argc, char** argv) {
   CLI::App app(
-      "Keeps a warm pool of microVMs and hands them out over a Unix socket. Runs in the foreground; SIGTERM drains it, "
-      "and SIGHUP reloads its configuration.",
+      "Keeps a warm pool of microVMs and hands them out over a Unix socket. Runs in the foreground; SIGTERM stops it "
+      "gracefully, and SIGHUP reloads its configuration.",
       "sandpoold");
   Options options;
   declare(app, options);

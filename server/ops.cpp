@@ -56,7 +56,7 @@ void drain(Request& request, Services& services) {
   if (!is_operator(request.owner()))
     throw Failure(Code::permission_denied, "only root and the daemon's own user may drain it, and not as a tenant");
   if (std::exchange(services.draining, !undo) == undo) log::info(undo ? "no longer draining" : "draining");
-  request.reply({{"sandboxes", services.leases.count()}});
+  request.reply({{"sandboxes", services.leases.count() + services.acquiring}});
 }
 
 struct Op {

@@ -30,6 +30,7 @@ struct Services {
   size_t connections = 0;
   bool stopping = false;
   bool draining = false;  ///< The operator wants no new sandboxes here.
+  size_t acquiring = 0;   ///< Callers who have no sandbox yet.
   uint64_t reloads = 0;
   std::string reload_failure;  ///< Of the latest.
 };

@@ -12,8 +12,9 @@ import httpx
 import pytest
 
 from harness import Daemon, Gateway, eventually
-from sandpool import NotFound, PermissionDenied, SandpoolError, Unavailable
+from sandpool import NotFound, Overloaded, PermissionDenied, Sandbox, SandpoolError, Unavailable
 from sandpool.cluster import AsyncCluster, Cluster, Nomad
+from sandpool.gateway import state
 from services import STORE_KEY, answers, certify, require, shared_store
 
 
@@ -27,7 +28,9 @@ def site(tmp_path_factory):
             patch.setenv(name, value)
         options = ["--cluster", "--tls-cert", folder / "cert.pem", "--tls-key", folder / "key.pem"]
         options += ["--store", held.enter_context(shared_store(folder))] if shutil.which("weed") else []
-        cold = held.enter_context(Gateway(held.enter_context(Daemon("[templates.default]\nwarm = 0")), *options))
+        cold = held.enter_context(
+            Gateway(held.enter_context(Daemon("[templates.default]\nwarm = 0\n[quota]\ncheckpoints = 1")), *options)
+        )
         warm = held.enter_context(Gateway(held.enter_context(Daemon()), *options))
         shutil.copy(warm.folder / "keys.toml", cold.folder)
         urls = {"cold": cold.url, "warm": warm.url}
@@ -132,6 +135,45 @@ def test_a_sandbox_moves_off_a_draining_node(site, cluster):
     finally:
         site.warm.daemon.cli("drain", "--undo")
     assert cluster.saved() == [] == cluster.client("warm").checkpoints() == cluster.client("cold").checkpoints()
+
+
+def test_a_failed_move_keeps_the_last_copy_and_copies_make_room(site, cluster, monkeypatch):
+    require("weed")
+    box = Sandbox(client=cluster.client("cold"))
+    box.files.write("note", "kept")
+    first = cluster.save(box)
+
+    async def both_fail(*_arguments, **_options):
+        box.release()
+        raise Unavailable("no node")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(AsyncCluster, "_acquire", both_fail)
+        with pytest.raises(Unavailable, match="is saved as") as failed:
+            cluster.move(box)
+    last = str(failed.value).split()[-1]
+    assert cluster.saved() == [first, last]
+    with cluster.sandbox(checkpoint=last) as heir:
+        assert (node_of(heir), heir.files.read("note")) == ("cold", b"kept")
+    for saved in (first, last):
+        cluster.delete(saved)
+    for wrong in (None, "", "cp-1", first):
+        with pytest.raises(NotFound):
+            cluster.restore(heir, wrong)
+
+
+def test_one_tenant_cannot_take_all_connections():
+    gateway = state.Gateway(SimpleNamespace(socket=None), None)
+    with ExitStack() as held:
+        for tenant in ("ann", "bob"):
+            for _ in range(state.MOST_SOCKETS // 2):
+                held.enter_context(gateway.place_for_socket(tenant))
+            with pytest.raises(Overloaded):
+                held.enter_context(gateway.place_for_socket(tenant))
+        with pytest.raises(Overloaded):
+            held.enter_context(gateway.place_for_socket("cy"))
+    with gateway.place_for_socket("ann"):
+        pass
 
 
 def test_a_failed_node_is_passed_over(site, cluster):

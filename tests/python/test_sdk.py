@@ -239,6 +239,11 @@ def test_what_is_no_data_or_no_file(box, tmp_path):
     for wrong in (None, {"a": 1}, 7):
         with pytest.raises(TypeError, match="iterable of bytes"):
             box.files.write("wrong", wrong)
+    with pytest.raises(TypeError, match="NoneType"):
+        box.files.write("wrong", [b"a", None, b"b"])
+    with open("/dev/null", "rb", opener=lambda path, flags: os.open(path, flags | os.O_NONBLOCK)) as hasty:  # noqa: SIM117
+        with pytest.raises(TypeError, match="end early"):
+            box.files.write("wrong", hasty)
     assert not box.files.exists("wrong") and not box.files.exists("/etc/passwd/x")
     (private := tmp_path / "private").touch(0o600)
     box.files.download("/etc/passwd", private)

@@ -100,3 +100,19 @@ def test_clients_prefer_their_users_daemon_to_the_service(monkeypatch, tmp_path)
     assert _link.default_socket() == str(service)
     own.mkdir(parents=True)
     assert _link.default_socket() == str(own)
+
+
+def test_a_drain_counts_those_who_still_wait():
+    with (
+        Daemon("templates.default = {warm = 1, max = 1}") as daemon,
+        Client(daemon.socket) as client,
+        ThreadPoolExecutor() as pool,
+    ):
+        first = Sandbox(client=client)
+        second = pool.submit(Sandbox, client=client)
+        eventually(lambda: daemon.count("waiting") == 1)
+        assert client.drain() == 2
+        first.release()
+        assert client.drain() == 1
+        second.result().release()
+        assert client.drain() == 0

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import os
 from collections import deque
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator, Mapping
 from functools import partial
@@ -22,6 +23,16 @@ def whole(data: Data) -> bytes | None:
     return bytes(data) if isinstance(data, bytes | bytearray | memoryview) else None
 
 
+_END = object()
+
+
+def _blocks(file: Any) -> bool:
+    try:
+        return os.get_blocking(file.fileno())
+    except (AttributeError, OSError):
+        return True
+
+
 class Pieces:
     """Any kind of `Data`, in pieces that suit a frame."""
 
@@ -31,8 +42,10 @@ class Pieces:
         if (all_of_it := whole(data)) is not None:
             self._rest, self._more = memoryview(all_of_it), iter(())
         elif hasattr(data, "read") and not inspect.iscoroutinefunction(data.read):
+            if not _blocks(data):
+                raise TypeError("a file that does not block would seem to end early; call os.set_blocking on it")
             read = getattr(data, "read1", data.read)  # what a pipe has now, rather than a whole piece
-            self._more = iter(lambda: read(PIECE) or None, None)
+            self._more = iter(lambda: read(PIECE) or _END, _END)
         elif isinstance(data, Mapping) or not isinstance(data, Iterable | AsyncIterable):
             raise TypeError(f"data is text, bytes, a binary file or an iterable of bytes, not {type(data).__name__}")
         else:
@@ -41,10 +54,10 @@ class Pieces:
     async def next(self, link: Link) -> memoryview | None:
         while not self._rest:
             more = self._more
-            piece = await (
-                anext(more, None) if isinstance(more, AsyncIterator) else link.offload(partial(next, more, None))
+            piece: Any = await (
+                anext(more, _END) if isinstance(more, AsyncIterator) else link.offload(partial(next, more, _END))
             )
-            if piece is None:
+            if piece is _END:
                 return None
             if (converted := whole(piece)) is None:
                 raise TypeError(f"data comes as bytes or text, not as {type(piece).__name__}")

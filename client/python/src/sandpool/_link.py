@@ -165,7 +165,7 @@ class Link(Session, ABC):
         self.pinged = False
         self.take_in()
         if not data:
-            self.lose("closed the connection, so it has stopped or is restarting")
+            self.lose_to_peer()
         return True
 
     def take_in(self) -> None:
@@ -182,6 +182,10 @@ class Link(Session, ABC):
         else:
             self.pinged = True
             self.tell("ping")
+
+    def lose_to_peer(self) -> None:
+        more = ", or your key is revoked" if isinstance(self.path, Remote) else ""
+        self.lose(f"closed the connection, so it has stopped or is restarting{more}")
 
     def lose(self, what: str) -> None:
         self.end(

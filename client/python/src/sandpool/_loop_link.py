@@ -55,7 +55,7 @@ class LoopLink(Link):
     def on_broken(self) -> None:
         while not self.failure and self.read_some():
             pass
-        self.lose("closed the connection, so it has stopped or is restarting")
+        self.lose_to_peer()
 
     def _check(self) -> None:
         self._watchdog = None

@@ -72,7 +72,7 @@ class ThreadLink(Link):
 
     def on_broken(self) -> None:
         self._read_unless_taken()
-        self.lose("closed the connection, so it has stopped or is restarting")
+        self.lose_to_peer()
 
     async def wait(self, call: Call) -> None:
         reader = self._reader

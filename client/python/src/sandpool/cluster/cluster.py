@@ -16,12 +16,15 @@ from .._urls import web_address
 from ..client import AsyncClient
 from ..errors import (
     Incompatible,
+    NoSpace,
     NotFound,
     Overloaded,
     PermissionDenied,
+    QuotaExceeded,
     SandpoolError,
     ShuttingDown,
     TemplateFailed,
+    Timeout,
     Unavailable,
     error_from,
 )
@@ -39,7 +42,16 @@ _AT_ONCE = 8
 _MOST_TRIED = 32
 _LIST_LASTS = 5.0
 _SURVEY = 2.0
-_ANOTHER_MAY_DO = (Unavailable, ShuttingDown, Overloaded, TemplateFailed, Incompatible, NotFound, PermissionDenied)
+_ANOTHER_MAY_DO = (
+    *(Unavailable, ShuttingDown, Overloaded, QuotaExceeded, NoSpace),
+    *(TemplateFailed, Incompatible, NotFound, PermissionDenied),
+)
+
+
+def _checked(saved: object) -> str:
+    if not isinstance(saved, str) or not saved.startswith("saved-"):
+        raise NotFound(f"{saved!r:.80} is not an id that `save` gives; other checkpoints work only on their own node")
+    return saved
 
 
 class AsyncCluster:
@@ -67,6 +79,8 @@ class AsyncCluster:
             self._tls = ssl.create_default_context(cafile=ca)
         except OSError as error:
             raise ValueError(f"cannot use {ca} ({error}); `ca` is a file of PEM certificates") from None
+        if not patience > 0:
+            raise ValueError(f"patience is a number of seconds above 0, not {patience!r}")
         self._patience = patience
         self._directory = Nomad() if nodes is None else nodes
         #: One that has left the list is kept, as its sandboxes may live on.
@@ -100,7 +114,7 @@ class AsyncCluster:
             try:
                 if found := await self._offload(self._directory):
                     self._take(found)
-            except SandpoolError:
+            except (SandpoolError, OSError, ValueError):
                 if not self._listed:
                     raise
         if not self._listed:
@@ -149,7 +163,11 @@ class AsyncCluster:
             async for node in candidates:
                 try:
                     return await work(node)
-                except _ANOTHER_MAY_DO as error:
+                except SandpoolError as error:
+                    if not isinstance(error, _ANOTHER_MAY_DO) and not (
+                        isinstance(error, Timeout) and terms.get("wait") == 0
+                    ):
+                        raise
                     errors.append(error)
                     if isinstance(error, Unavailable | ShuttingDown):
                         node.learn(error)
@@ -162,7 +180,7 @@ class AsyncCluster:
         return await self._offload(lambda: node.request(method, "/".join(quote(part, safe="") for part in path)))
 
     async def _fetch(self, node: Node, saved: str) -> str:
-        return str((await self._request(node, "POST", "checkpoints", saved, "fetch"))["checkpoint"])
+        return str((await self._request(node, "POST", "checkpoints", _checked(saved), "fetch"))["checkpoint"])
 
     async def _acquire(self, template: str | None, terms: Terms, besides: Node | None = None) -> AsyncSandbox:
         async def acquire(node: Node) -> AsyncSandbox:
@@ -176,6 +194,8 @@ class AsyncCluster:
 
     async def sandbox(self, template: str | None = None, **terms: Unpack[Terms]) -> AsyncSandbox:
         """From a node that has one warm, if any has. `checkpoint` is an id from `save`."""
+        if terms.get("checkpoint") is not None:
+            _checked(terms["checkpoint"])
         return await self._acquire(template, terms)
 
     async def attach(self, id: str) -> AsyncSandbox:
@@ -184,7 +204,7 @@ class AsyncCluster:
 
     async def client(self, node: str) -> AsyncClient:
         """For what belongs to one node, such as building a template there."""
-        return (await self._node_of(f"the node@{node}"))[0].client
+        return (await self._node_of(f"what it has@{node or '?'}"))[0].client
 
     async def nodes(self) -> list[NodeInfo]:
         await self._survey(nodes := await self._list(afresh=True))
@@ -220,9 +240,14 @@ class AsyncCluster:
 
     async def delete(self, saved: str) -> None:
         """From the shared store, and from the nodes that answer. Sandboxes that came from it go on."""
+        _checked(saved)
         await self._on_best(lambda node: self._request(node, "DELETE", "checkpoints", saved), None, {})
         for node in await self._holders(await self._list(), saved):
             await self._request(node, "DELETE", "checkpoints", saved)
+
+    async def _forget(self, saved: str) -> None:
+        with suppress(SandpoolError):  # `saved` still lists it
+            await self.delete(saved)
 
     async def move(self, sandbox: AsyncSandbox | str) -> AsyncSandbox:
         """Goes on with it on another node, under a new id. Nothing else should use it meanwhile."""
@@ -233,9 +258,15 @@ class AsyncCluster:
             was = await old.info()
             terms = Terms(checkpoint=saved, labels=was.labels, detached=was.detached, ttl=max(was.ttl_ms, 1) / 1000)
             new = await self._acquire(None, terms, besides=node)
-        finally:
-            with suppress(SandpoolError):  # `saved` still lists it
-                await self.delete(saved)
+        except SandpoolError as error:
+            try:
+                await old.info()
+            except SandpoolError:
+                message = f"{error}. The sandbox has gone meanwhile, but is saved as {saved}"
+                raise error_from({"code": error.code, "message": message}) from None
+            await self._forget(saved)
+            raise
+        await self._forget(saved)
         with suppress(Unavailable):
             await old.release()
         if was.state == "paused":

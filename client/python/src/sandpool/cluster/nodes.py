@@ -74,7 +74,7 @@ class Node:
     def request(self, method: str, path: str) -> Any:
         """Blocks, on one of the gateway's routes for shared checkpoints."""
         at = self.address
-        remedy = f"check that node {at.name} is up"
+        remedy = f"check that node {at.name} is up, and that `ca` is its authority"
         status, body = fetch(method, f"{at.url}/cluster/{path}", at.headers, at.tls, _LONGEST_TRANSFER, remedy)
         if status == 200 and isinstance(body, dict):
             return body

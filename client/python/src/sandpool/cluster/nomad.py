@@ -53,7 +53,11 @@ class Nomad:
             raise PermissionDenied(f"Nomad at {self._address} refuses; set NOMAD_TOKEN to a token with read-job")
         if status == 200 and isinstance(found, list):
             with suppress(TypeError, KeyError):
-                return {one["NodeID"][:13]: _url_of(one) for one in sorted(found, key=itemgetter("CreateIndex"))}
+                return {
+                    one["NodeID"][:13]: _url_of(one)
+                    for one in sorted(found, key=itemgetter("CreateIndex"))
+                    if one["Address"] and one["Port"]
+                }
         raise Unavailable(f"{self._address} gives no list of services (status {status}); {remedy}")
 
     def __str__(self) -> str:

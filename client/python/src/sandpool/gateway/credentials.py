@@ -84,5 +84,5 @@ def identify(gateway: Gateway, request: HTTPConnection) -> Caller:
     raise Refusal(
         401,
         f"{'this gateway does not know that API key' if key else 'the request has no API key'}. Its operator makes one "
-        "with `sandpool-gateway key add NAME`; put that in E2B_API_KEY, or in the header X-API-Key",
+        "with `sandpool-gateway key add NAME`; put that in E2B_API_KEY or SANDPOOL_API_KEY, or in the header X-API-Key",
     )

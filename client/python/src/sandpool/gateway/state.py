@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import asyncio
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
@@ -11,10 +13,12 @@ from weakref import WeakValueDictionary
 
 from fastapi import Depends, Request
 
-from .. import AsyncClient
+from .. import AsyncClient, Overloaded
 from .answers import Refusal
 from .cluster.store import Store
 from .keys import Keys
+
+MOST_SOCKETS = 1024
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,7 @@ class Gateway:
         self.recent: dict[str, str] = {}
         #: Set when a sandbox has a new time at which to pause.
         self.rescheduled = asyncio.Event()
+        self._sockets: Counter[str] = Counter()
         self._clients: dict[str, AsyncClient] = {}
         self._locks: WeakValueDictionary[tuple[str, str], asyncio.Lock] = WeakValueDictionary()
 
@@ -49,6 +54,17 @@ class Gateway:
         if tenant not in self._clients:
             self._clients[tenant] = AsyncClient(self.settings.socket, tenant=tenant)
         return self._clients[tenant]
+
+    @contextmanager
+    def place_for_socket(self, tenant: str) -> Iterator[None]:
+        """WebSockets last, so they must leave room for other tenants' and for requests."""
+        if self._sockets[tenant] >= MOST_SOCKETS // 2 or self._sockets.total() >= MOST_SOCKETS:
+            raise Overloaded("this gateway has too many connections, or too many of yours; share one, or close some")
+        self._sockets[tenant] += 1
+        try:
+            yield
+        finally:
+            self._sockets[tenant] -= 1
 
     def lock(self, tenant: str, name: str) -> asyncio.Lock:
         return self._locks.setdefault((tenant, name), asyncio.Lock())

@@ -8,14 +8,15 @@ from __future__ import annotations
 import re
 import secrets
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import closing, suppress
+from functools import partial
 
 from fastapi import APIRouter
 
-from ... import AsyncSandbox, AsyncStream, NoSpace, NotFound, SandpoolError, Unsupported
+from ... import AsyncSandbox, AsyncStream, NoSpace, NotFound, QuotaExceeded, SandpoolError, Unsupported
 from ...streams import pour
-from ..answers import Map
+from ..answers import Map, T
 from ..state import Caller, Tenant
 from .store import Store
 
@@ -39,11 +40,20 @@ async def _drop(caller: Caller, checkpoint: str) -> None:
         await caller.client.delete_checkpoint(checkpoint)
 
 
-async def _make_room(caller: Caller) -> None:
+async def _with_room(caller: Caller, store: Store, add: Callable[[], Awaitable[T]]) -> T:
+    """Copies are only a cache. Those that the store has lost go, and then the oldest, for the count or the quota."""
     copies = [one for one in await caller.client.checkpoints() if LABEL in one.labels]
-    for copy in copies[: 1 - MOST_COPIES]:
-        if not caller.lock(copy.labels[LABEL]).locked():
-            await _drop(caller, copy.id)
+    idle = [one for one in copies if not caller.lock(one.labels[LABEL]).locked()]
+    names = set(await store.names(caller.tenant))
+    spare = sorted(idle, key=lambda one: one.labels[LABEL] not in names)
+    while True:
+        if not spare or (len(spare) < MOST_COPIES and spare[-1].labels[LABEL] in names):
+            try:
+                return await add()
+            except (NoSpace, QuotaExceeded):
+                if not spare:
+                    raise
+        await _drop(caller, spare.pop(0 if spare[-1].labels[LABEL] in names else -1).id)
 
 
 @router.post("/sandboxes/{sandbox}/save")
@@ -55,8 +65,7 @@ async def save(caller: Tenant, sandbox: str) -> Map:
     async with caller.lock(saved), caller.lock("the shared store"):
         if len(await store.names(caller.tenant)) >= MOST_SAVED:
             raise NoSpace(f"you have {MOST_SAVED} checkpoints in the shared store; delete some")
-        await _make_room(caller)
-        copy = await box.checkpoint(labels={LABEL: saved})
+        copy = await _with_room(caller, store, lambda: box.checkpoint(labels={LABEL: saved}))
         try:
             with closing(caller.client._channel.apart()) as channel:
                 export = AsyncStream(channel, "export_checkpoint", {"checkpoint": copy.id}, dict)
@@ -80,11 +89,9 @@ async def fetch(caller: Tenant, saved: str) -> Map:
         await store.require(caller.tenant, saved)
         if copies := await caller.client.checkpoints({LABEL: saved}):
             return {"checkpoint": copies[0].id}
-        await _make_room(caller)
         with closing(caller.gateway.own_client._channel.apart()) as channel:
-            copy = await pour(
-                channel, "import_checkpoint", {"for_tenant": caller.tenant}, store.get(caller.tenant, saved)
-            )
+            bring = partial(pour, channel, "import_checkpoint", {"for_tenant": caller.tenant})
+            copy = await _with_room(caller, store, lambda: bring(store.get(caller.tenant, saved)))
     return {"checkpoint": copy["checkpoint"]}
 
 

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import asyncio
 import os
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Awaitable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import TYPE_CHECKING
 
 from ..._urls import web_address
-from ...errors import NotFound, SandpoolError, Unavailable
+from ...errors import IoError, NotFound, SandpoolError
+from ..answers import T
 from ..keys import log
 
 if TYPE_CHECKING:
@@ -17,6 +19,7 @@ if TYPE_CHECKING:
 
 _PIECE = 1 << 20
 _PART = 8 << 20
+_LONGEST_SILENCE = 20
 
 
 def _open(url: str) -> S3Store:
@@ -51,8 +54,12 @@ def _explained(saved: str = "") -> Iterator[None]:
     except Exception as error:
         if saved and isinstance(error, FileNotFoundError):
             raise NotFound(f"the shared store has no checkpoint {saved} of yours; `saved()` lists them") from None
-        log.error("the shared store failed: %s", str(error).partition("\n\nDebug source")[0])
-        raise Unavailable("the shared store failed; try again, or have the operator read the gateway's log") from None
+        log.error("the shared store failed: %s", str(error).partition("\n\nDebug source")[0] or "it is silent")
+        raise IoError("the shared store failed; try again, or have the operator read the gateway's log") from None
+
+
+def _soon(step: Awaitable[T]) -> Awaitable[T]:
+    return asyncio.wait_for(step, _LONGEST_SILENCE)
 
 
 class Store:
@@ -67,17 +74,20 @@ class Store:
 
     async def require(self, tenant: str, saved: str) -> None:
         with _explained(saved):
-            await self._bucket.head_async(f"{tenant}/{saved}")
+            await _soon(self._bucket.head_async(f"{tenant}/{saved}"))
 
     async def get(self, tenant: str, saved: str) -> AsyncIterator[bytes]:
         with _explained(saved):
-            async for piece in (await self._bucket.get_async(f"{tenant}/{saved}")).stream(_PIECE):
+            pieces = aiter((await _soon(self._bucket.get_async(f"{tenant}/{saved}"))).stream(_PIECE))
+            while (piece := await _soon(anext(pieces, None))) is not None:
                 yield bytes(piece)
 
     async def delete(self, tenant: str, saved: str) -> None:
         with _explained():
-            await self._bucket.delete_async(f"{tenant}/{saved}")
+            await _soon(self._bucket.delete_async(f"{tenant}/{saved}"))
 
     async def names(self, tenant: str) -> list[str]:
         with _explained():
-            return sorted(one["path"].rpartition("/")[2] for one in await self._bucket.list(tenant).collect_async())
+            return sorted(
+                one["path"].rpartition("/")[2] for one in await _soon(self._bucket.list(tenant).collect_async())
+            )
