@@ -3,14 +3,14 @@ project(sandpool VERSION 0.1.0 LANGUAGES CXX)
 
 option(SANDPOOL_SANITIZE "Build the host programs with ASan and UBSan" OFF)
 option(SANDPOOL_FUZZ "Build for scripts/fuzz, with clang" OFF)
-set(SANDPOOL_FUZZ_LEVEL 1 CACHE STRING "How far to optimise that build")
+set(SANDPOOL_OPTIMISE 2 CACHE STRING "How far to optimise: what follows -O")
 option(SANDPOOL_WERROR "Treat warnings as errors" OFF)
 option(SANDPOOL_TESTS "Build the tests and benchmarks" ON)
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
 endif()
-set(CMAKE_CXX_FLAGS_RELEASE "-O2")
+set(CMAKE_CXX_FLAGS_RELEASE "-O${SANDPOOL_OPTIMISE}")
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
@@ -48,8 +48,7 @@ if(SANDPOOL_SANITIZE)
 endif()
 
 if(SANDPOOL_FUZZ)
-  add_compile_options(-O${SANDPOOL_FUZZ_LEVEL} -gline-tables-only -fsanitize=fuzzer-no-link,address,undefined
-                      -fno-sanitize-recover=all)
+  add_compile_options(-gline-tables-only -fsanitize=fuzzer-no-link,address,undefined -fno-sanitize-recover=all)
 endif()
 
 foreach(folder core protocol io vmm pool server guest client)

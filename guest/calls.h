@@ -74,7 +74,7 @@ class Calls {
   /// An op that `handler(arguments)` answers at once.
   template <class Arguments, class Handler>
   void answer(const std::string& op, Handler handler) {
-    handlers_[op] = [this, handler](uint64_t id, protocol::Map fields) {
+    handlers_[op] = [this, handler = std::move(handler)](uint64_t id, protocol::Map fields) {
       reply(id, protocol::to_map(handler(protocol::from_map<Arguments>(std::move(fields)))));
     };
   }

@@ -115,7 +115,7 @@ Value to_value(T message) {
   return to_map(std::move(message));
 }
 template <class T>
-Value to_value(std::vector<T> items) {
+Value to_value(std::vector<T> items) {  // NOLINT(performance-unnecessary-value-param): most items are moved
   Array array;
   array.reserve(items.size());
   for (T& item : items) array.push_back(to_value(std::move(item)));

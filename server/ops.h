@@ -48,7 +48,7 @@ std::function<void(Result<protocol::Map>)> answer_later(Request& request);
 /// Answers with `describe` of what `work` gives.
 template <class T, class Describe>
 void answer_with(Request& request, io::Future<T> work, Describe describe) {
-  work.then([answer = answer_later(request), describe](Result<T> result) {
+  work.then([answer = answer_later(request), describe = std::move(describe)](Result<T> result) {
     result.ok() ? answer(describe(result.value())) : answer(result.error());
   });
 }

@@ -35,7 +35,7 @@ struct OwnDisk {
     state = rig.emplace().daemon().folder() / "state";
   }
 
-  ~OwnDisk() {
+  ~OwnDisk() {  // NOLINT(bugprone-exception-escape): that fails the test, as it should
     if (rig->daemon().running()) rig->daemon().stop(SIGTERM);
     umount2(state.c_str(), MNT_DETACH);
     std::filesystem::remove_all(state);
