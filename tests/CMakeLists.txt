@@ -5,27 +5,24 @@ add_library(sandpool_test_support STATIC support/daemon.cpp support/tar.cpp)
 target_link_libraries(sandpool_test_support PUBLIC sandpool_client PRIVATE ${ARCHIVE_LIBRARIES})
 add_dependencies(sandpool_test_support sandpoold sandpool)
 
+# A suite is every source file in its folder, so that none can be left out by mistake.
 function(add_suite name)
-  list(TRANSFORM ARGN PREPEND ${name}/ OUTPUT_VARIABLE sources)
+  file(GLOB sources ${name}/*.cpp)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${name})
   add_executable(${name}-tests ${sources})
   set_target_properties(${name}-tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
   target_compile_options(${name}-tests PRIVATE -O0)  # they wait far more than they compute
   target_link_libraries(${name}-tests PRIVATE sandpool_test_support sandpool_pool Catch2::Catch2WithMain)
 endfunction()
 
-add_suite(unit agent.cpp backends.cpp cache.cpp cgroups.cpp config.cpp copy.cpp future.cpp host.cpp layers.cpp link.cpp
-               load.cpp loop.cpp network.cpp pacing.cpp pool_state.cpp protocol.cpp recipes.cpp store.cpp
-               workspaces.cpp)
+add_suite(unit)
 target_sources(unit-tests PRIVATE ../guest/workspace/ignores.cpp ../pool/layers/stack.cpp ../pool/layers/tree.cpp)
 target_link_libraries(unit-tests PRIVATE sandpool_load)
 target_compile_definitions(unit-tests PRIVATE SANDPOOL_SAMPLES="${CMAKE_CURRENT_SOURCE_DIR}/samples")
 catch_discover_tests(unit-tests TEST_PREFIX "unit: " PROPERTIES LABELS unit TIMEOUT 120 SKIP_RETURN_CODE 77)
 
 # The conformance suite runs on real sandboxes of the back end that SANDPOOL_TEST_BACKEND names.
-add_suite(conformance backends.cpp background.cpp batching.cpp builds.cpp channel.cpp checkpoints.cpp cli.cpp code.cpp
-                      containment.cpp daemon.cpp exec.cpp files.cpp fixture.cpp flow.cpp jail.cpp leases.cpp load.cpp
-                      network.cpp owners.cpp parking.cpp policies.cpp ports.cpp reloads.cpp reserve.cpp store.cpp
-                      templates.cpp terminals.cpp watches.cpp wire.cpp workspaces.cpp)
+add_suite(conformance)
 target_compile_definitions(conformance-tests PRIVATE SANDPOOL_SOURCE="${PROJECT_SOURCE_DIR}")
 # The sanitizers are for the daemon and the libraries, so the tests' own code opts out as the agent does.
 set_target_properties(conformance-tests PROPERTIES UNITY_BUILD_BATCH_SIZE 32 SANDPOOL_GUEST ON)
