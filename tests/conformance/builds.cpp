@@ -162,6 +162,11 @@ TEST_CASE_METHOD(Workshop, "a build honours an image's settings and layers where
   const int first = registry.blobs_served;
   REQUIRE_THAT(build(from_registry), Contains("exit 0"));
   CHECK(registry.blobs_served - first < first - 2);  // no layer again
+  const auto pinned = [&](const std::string& digest) {
+    return build(cat("env.B = 'file'\nimage = '", registry.host, "/app:1@sha256:", digest, "'"));
+  };
+  CHECK_THAT(pinned(sha256(manifest)), Contains("exit 0"));
+  CHECK_THAT(pinned(sha256("another")), Contains("does not match") && Contains("exit 125"));
 
   bash(
       "ln -s lay:out layout; skopeo copy oci:layout docker-archive:saved.tar; gzip -1 saved.tar; tar -cf packed.tar -C "
