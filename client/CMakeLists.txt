@@ -1,7 +1,8 @@
 find_package(CLI11 REQUIRED)
 find_package(nlohmann_json REQUIRED)
 
-add_library(sandpool_client STATIC client.cpp forward.cpp workspace.cpp)
+add_library(sandpool_client STATIC client.cpp folders.cpp forward.cpp git.cpp git_config.cpp git_index.cpp history.cpp
+                                   repository.cpp selection.cpp workspace.cpp)
 target_link_libraries(sandpool_client PUBLIC sandpool_protocol sandpool_system PRIVATE archive xxhash)
 
 add_library(sandpool_output STATIC cli/output.cpp)

@@ -2,7 +2,6 @@
 
 #include <archive.h>
 #include <archive_entry.h>
-#include <dirent.h>
 #include <fcntl.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -12,6 +11,7 @@
 #include <climits>
 #include <thread>
 
+#include "client/selection.h"
 #include "core/ids.h"
 #include "core/text.h"
 #include "protocol/workspaces.h"
@@ -19,49 +19,12 @@
 namespace sandpool {
 namespace {
 
-constexpr size_t kDeepest = 128;
+using folders::Found;
+using folders::has_changed;
+
 constexpr size_t kArchivePiece = 256 * kKiB;
 
-struct Found {
-  int folder;
-  const std::string& name;
-  const std::string& path;
-  const struct stat& status;
-};
-using Visit = std::function<void(const Found&)>;
-
-/// Whether it has gone or become something else since it was listed. Any other error is thrown.
-bool has_changed(int result, const std::string& path) {
-  if (result >= 0) return false;
-  if (errno != ENOENT && errno != ELOOP && errno != ENOTDIR && errno != EINVAL && errno != ENXIO)
-    check(result, "cannot read the workspace's", quote(path));
-  return true;
-}
-
-/// Each step is one name in a folder that is open, so no link on the way can be followed.
-void walk(int parent, const std::string& name, const std::string& prefix, size_t depth, const Visit& visit) {
-  if (depth == kDeepest)
-    throw Failure(Code::too_large, cat(quote(prefix), " is more than ", kDeepest, " folders deep; move it out"));
-  const int folder = openat(parent, name.c_str(), O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
-  if (has_changed(folder, prefix)) return;
-  const std::unique_ptr<DIR, int (*)(DIR*)> listing(fdopendir(folder), closedir);
-  std::vector<std::string> names;
-  while (const dirent* entry = (errno = 0, readdir(listing.get()))) names.emplace_back(entry->d_name);
-  if (has_changed(errno != 0 ? -1 : 0, prefix)) return;
-  std::ranges::sort(names);
-  for (const std::string& child : names) {
-    const std::string path = prefix + child;
-    struct stat status {};
-    if (child == "." || child == ".." ||
-        has_changed(fstatat(folder, child.c_str(), &status, AT_SYMLINK_NOFOLLOW), path))
-      continue;
-    if (S_ISREG(status.st_mode) || S_ISLNK(status.st_mode) || S_ISDIR(status.st_mode))
-      visit({folder, child, path, status});
-    if (S_ISDIR(status.st_mode)) walk(folder, child, path + "/", depth + 1, visit);
-  }
-}
-
-/// Names a state of a folder. Folders' own times are left out, as `git status` changes them and nothing else.
+/// Names a state of a folder. Folders' own times are left out, as files that are not sent change them too.
 class Survey {
  public:
   Survey() { XXH3_128bits_reset(state_.get()); }
@@ -77,8 +40,10 @@ class Survey {
       const Millis tick(status.st_ctim.tv_nsec == 0 ? 2000 : 20);
       settled = std::max(settled, std::min(system_clock::time_point(changed), system_clock::now()) + tick);
     }
-    XXH3_128bits_update(state_.get(), facts.data(), facts.size());
+    add(facts);
   }
+
+  void add(std::string_view facts) { XXH3_128bits_update(state_.get(), facts.data(), facts.size()); }
 
   std::string version() const {
     const XXH128_hash_t digest = XXH3_128bits_digest(state_.get());
@@ -147,19 +112,25 @@ class TarWriter {
 };
 
 /// Throws `interrupted`, and leaves nothing, if the folder is no longer as `expected`.
-void put_folder(Client& client, const std::string& name, const Fd& root, const Survey* expected) {
+void put_folder(Client& client, const std::string& name, Selection& selection, const Survey* expected) {
+  selection.make_git_folders();  // first, as the daemon does not wait long for a client that sends nothing
   const protocol::PutWorkspace request{{name}, {}, true, expected != nullptr ? expected->bytes : 0};
   client.pour("put_workspace", protocol::to_map(request), [&](const Client::Sink& send) {
     TarWriter tar;
     Survey packed;
-    walk(root.get(), ".", "", 0, [&](const Found& found) {
-      packed.add(found);
+    const auto pack = [&](const Found& found) {
       tar.add(found, [&] {
         if (tar.bytes.size() >= kArchivePiece) send(std::exchange(tar.bytes, {}));
       });
+    };
+    selection.walk([&](const Found& found) {
+      packed.add(found);
+      pack(found);
     });
+    packed.add(selection.state());
     if (expected != nullptr && packed.version() != expected->version())
       throw Failure(Code::interrupted, "the folder has changed");
+    selection.walk_made(pack);
     tar.finish();
     send(tar.bytes);
   });
@@ -178,11 +149,14 @@ bool fails_with(Code expected, const std::function<void()>& action) {
 
 }  // namespace
 
-std::string send_workspace(Client& client, const std::string& folder, const std::function<void()>& on_sending) {
+std::string send_workspace(Client& client, const std::string& folder, const WorkspaceFiles& files,
+                           const std::function<void()>& on_sending) {
   const Fd root(check(open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC), "cannot open the workspace's folder",
                       quote(folder)));
   Survey survey;
-  walk(root.get(), ".", "", 0, [&](const Found& found) { survey.add(found); });
+  Selection selection(root, files);
+  selection.walk([&](const Found& found) { survey.add(found); });
+  survey.add(selection.state());
   struct stat own {};
   fstat(root.get(), &own);
   const std::string family = cat(own.st_dev, "-", own.st_ino, "/");
@@ -192,12 +166,12 @@ std::string send_workspace(Client& client, const std::string& folder, const std:
     while (fails_with(Code::not_found, [&] { client.call("find_workspace", {{"workspace", name}}); })) {
       on_sending();
       std::this_thread::sleep_until(survey.settled);
-      if (!fails_with(Code::conflict, [&] { put_folder(client, name, root, &survey); })) return;
+      if (!fails_with(Code::conflict, [&] { put_folder(client, name, selection, &survey); })) return;
     }
   };
   // A folder that is changing may come back to the state that was surveyed, so it gets a name that nobody will ask for.
   if (fails_with(Code::interrupted, find_or_put))
-    put_folder(client, name = family + hex(random_bytes(12)), root, nullptr);
+    put_folder(client, name = family + hex(random_bytes(12)), selection, nullptr);
   return name;
 }
 

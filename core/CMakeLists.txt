@@ -1,5 +1,5 @@
 # Needs only the standard library, so the static agent can use it.
-add_library(sandpool_core STATIC accounts.cpp address.cpp error.cpp fd.cpp ids.cpp latencies.cpp paths.cpp
+add_library(sandpool_core STATIC accounts.cpp address.cpp error.cpp fd.cpp ids.cpp ignores.cpp latencies.cpp paths.cpp
                                  text.cpp units.cpp)
 target_compile_definitions(sandpool_core PUBLIC SANDPOOL_VERSION="${PROJECT_VERSION}")
 

@@ -7,6 +7,12 @@ namespace sandpool::protocol {
 
 inline constexpr const char* kWorkspaceFolder = "/workspace";
 
+/// What the patch needs to know of the host's repositories, as a file in the archive. See docs/workspaces.md.
+inline constexpr std::string_view kWorkspaceNotes = ".git/sandpool";
+inline constexpr std::string_view kWorkspaceNotesVersion = "sandpool workspace 1\n";
+/// A larger file is written as a binary one is, which takes little memory.
+inline constexpr size_t kLargestTextInPatch = 4 * kMiB;
+
 struct OfWorkspace {
   std::string workspace;
   void fields(auto& v) { v.required("workspace", workspace); }

@@ -16,7 +16,7 @@ function(add_suite name)
 endfunction()
 
 add_suite(unit)
-target_sources(unit-tests PRIVATE ../guest/workspace/ignores.cpp ../pool/layers/stack.cpp ../pool/layers/tree.cpp)
+target_sources(unit-tests PRIVATE ../pool/layers/stack.cpp ../pool/layers/tree.cpp)
 target_link_libraries(unit-tests PRIVATE sandpool_load)
 target_compile_definitions(unit-tests PRIVATE SANDPOOL_SAMPLES="${CMAKE_CURRENT_SOURCE_DIR}/samples")
 catch_discover_tests(unit-tests TEST_PREFIX "unit: " PROPERTIES LABELS unit TIMEOUT 120 SKIP_RETURN_CODE 77)
@@ -38,7 +38,7 @@ add_subdirectory(fuzz)
 add_test(NAME layering COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/check-layering WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
 
 # The other files have scripts of their own.
-foreach(name arrakis cluster desktop e2b e2b_javascript gateway links mcp sdk sdk_asyncio sdk_state service)
+foreach(name arrakis cluster desktop e2b e2b_javascript gateway links mcp sdk sdk_asyncio sdk_repositories sdk_state service)
   add_test(NAME "python: ${name}" COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/python/run ${CMAKE_BINARY_DIR} test_${name}.py)
   set_tests_properties("python: ${name}" PROPERTIES LABELS python TIMEOUT 600 SKIP_RETURN_CODE 77)
 endforeach()

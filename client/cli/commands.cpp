@@ -76,7 +76,8 @@ protocol::LeaseTerms lease_terms(Client& client, const Options& options) {
   const auto mention = [&] {
     if (!options.json && isatty(STDERR_FILENO) != 0) warn("packing the workspace");
   };
-  if (options.workspace) terms.workspace = send_workspace(client, *options.workspace, mention);
+  const WorkspaceFiles files{options.ignored, options.include, options.exclude};
+  if (options.workspace) terms.workspace = send_workspace(client, *options.workspace, files, mention);
   return terms;
 }
 

@@ -27,6 +27,8 @@ struct Options {
   bool read_only = false;
   std::vector<std::string> network;
   bool ignored = false;
+  std::vector<std::string> include;
+  std::vector<std::string> exclude;
 
   std::vector<std::string> env;
   std::optional<std::string> cwd;

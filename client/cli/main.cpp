@@ -49,7 +49,7 @@ class Parser {
     add_user(files);
 
     on_sandbox("diff", diff, "Print the changes in a sandbox's workspace, as a patch", "sandpool diff $box | git apply")
-        .add_flag("--ignored", options_.ignored, "Also the new files that .gitignore covers");
+        .add_flag("--ignored", options_.ignored, "Also the files that git ignores");
 
     add_labels(add("ls", list, "List your sandboxes", "sandpool ls --label job=review"), "Only those with this label");
     add("release", release, "Destroy sandboxes", "sandpool release $box")
@@ -286,6 +286,18 @@ class Parser {
                                       "Give it this folder as /workspace; what it changes there stays in the sandbox");
     command.add_flag("--read-only", options_.read_only, "The workspace cannot be changed")
         ->needs(folder->type_name("DIR"));
+    command.add_flag("--ignored", options_.ignored, "The workspace also has the files that git ignores")->needs(folder);
+    const auto add_patterns = [&](const char* name, std::vector<std::string>& patterns, const char* help) {
+      // CLI11 would take a pattern in brackets for a list.
+      command
+          .add_option_function<std::string>(
+              name, [&patterns](const std::string& one) { patterns.push_back(one); }, help)
+          ->trigger_on_parse()
+          ->type_name("PATTERN")
+          ->needs(folder);
+    };
+    add_patterns("--include", options_.include, "It also has the ignored files that match this line of a .gitignore");
+    add_patterns("--exclude", options_.exclude, "It has no files that match this; .git leaves out the history");
     command
         .add_option(
             "--network", options_.network,

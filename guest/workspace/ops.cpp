@@ -11,6 +11,7 @@
 #include "guest/exec.h"
 #include "guest/mounts.h"
 #include "guest/users.h"
+#include "guest/workspace/notes.h"
 #include "guest/workspace/places.h"
 #include "guest/workspace/tools.h"
 #include "protocol/workspaces.h"
@@ -54,6 +55,7 @@ void mount_workspace(const std::string& disk, const User& user, bool read_only) 
   if (!disk.empty() && (user.uid != 0 || user.gid != 0)) show_as(user);
   make_folders(workspace::kUpper, 0755);
   check(chown(workspace::kUpper, user.uid, user.gid), "cannot hand over the workspace");
+  workspace::hide_lone_notes();
   mount_overlay(protocol::kWorkspaceFolder, kBase, kLayers, disk.empty() ? "" : ",redirect_dir=on,xino=on",
                 read_only ? MS_RDONLY : 0);
 }

@@ -1,7 +1,7 @@
 #include "guest/workspace/patch.h"
 
 #include <fcntl.h>
-#include <nettle/sha1.h>
+#include <nettle/nettle-meta.h>
 #include <sys/stat.h>
 #include <zlib.h>
 
@@ -17,32 +17,52 @@
 #include "core/text.h"
 #include "core/units.h"
 #include "guest/files.h"
+#include "protocol/workspaces.h"
 
 namespace sandpool::guest::workspace {
 namespace {
 
-/// A larger file is written as a binary one is, which takes little memory.
-constexpr size_t kLargestText = 4 * kMiB;
 constexpr size_t kContext = 3;
 /// Matching lines can take the square of this in time. Beyond it, all between the first and last change is replaced.
 constexpr size_t kMostMatchedLines = 40'000;
 
 void put(std::string_view text) { std::fwrite(text.data(), 1, text.size(), stdout); }
 
+class Hasher {
+ public:
+  explicit Hasher(const nettle_hash& kind) : kind_(kind), state_(kind.context_size / sizeof(uint64_t) + 1) {
+    kind.init(state_.data());
+  }
+  void add(std::string_view piece) {
+    kind_.update(state_.data(), piece.size(), reinterpret_cast<const uint8_t*>(piece.data()));
+  }
+  void add_blob_header(uint64_t size) { add(cat("blob ", size, std::string(1, '\0'))); }
+
+  std::string finish() {
+    std::string digest(kind_.digest_size, '\0');
+    kind_.digest(state_.data(), digest.size(), reinterpret_cast<uint8_t*>(digest.data()));
+    return hex(digest);
+  }
+
+ private:
+  const nettle_hash& kind_;
+  std::vector<uint64_t> state_;
+};
+
 /// The bytes of a file or of a link, or none.
 class Contents {
  public:
-  explicit Contents(const Version& version) : name_(quote(version.file)) {
+  Contents(const Version& version, const nettle_hash& hash) : hash_(hash), name_(quote(version.file)) {
     if (S_ISLNK(version.mode)) bytes_ = link_target(version.file);
     if (S_ISREG(version.mode)) file_ = open_file(version.file, O_RDONLY | O_NOFOLLOW | O_NONBLOCK);
     size = file_ ? size_of(file_) : bytes_.size();
-    if (file_ && size <= kLargestText) {
+    if (file_ && size <= protocol::kLargestTextInPatch) {
       std::string whole;
       each_piece([&](std::string_view piece) { whole += piece; });
       bytes_ = std::move(whole);
       file_.reset();
     }
-    id = version.mode != 0 ? blob_id() : std::string(2 * size_t{SHA1_DIGEST_SIZE}, '0');
+    id = version.mode != 0 ? blob_id() : std::string(2 * size_t{hash.digest_size}, '0');
   }
 
   template <class Take>
@@ -67,23 +87,31 @@ class Contents {
     return all;
   }
 
+  /// The id of what Git LFS makes of it.
+  std::string pointer_id() const {
+    constexpr std::string_view kStart = "version https://git-lfs.github.com/spec/v1\n";
+    if (size == 0 || (size < kKiB && bytes_.starts_with(kStart))) return id;
+    Hasher whole(nettle_sha256);
+    each_piece([&](std::string_view piece) { whole.add(piece); });
+    const std::string pointer = cat(kStart, "oid sha256:", whole.finish(), "\nsize ", size, "\n");
+    Hasher blob(hash_);
+    blob.add_blob_header(pointer.size());
+    blob.add(pointer);
+    return blob.finish();
+  }
+
   uint64_t size = 0;
   std::string id;
 
  private:
   std::string blob_id() const {
-    sha1_ctx state{};
-    sha1_init(&state);
-    const auto add = [&](std::string_view piece) {
-      sha1_update(&state, piece.size(), reinterpret_cast<const uint8_t*>(piece.data()));
-    };
-    add(cat("blob ", size, std::string(1, '\0')));
-    each_piece(add);
-    std::string digest(SHA1_DIGEST_SIZE, '\0');
-    sha1_digest(&state, digest.size(), reinterpret_cast<uint8_t*>(digest.data()));
-    return hex(digest);
+    Hasher blob(hash_);
+    blob.add_blob_header(size);
+    each_piece([&](std::string_view piece) { blob.add(piece); });
+    return blob.finish();
   }
 
+  const nettle_hash& hash_;
   std::string name_;
   Fd file_;
   std::string bytes_;
@@ -183,20 +211,27 @@ void write_literal(const Contents& contents) {
 
 }  // namespace
 
-void write_patch(const std::string& path, const Version& before, const Version& after) {
-  const Contents old_bytes(before);
-  const Contents new_bytes(after);
+void write_patch(const Notes& notes, const std::string& path, const Version& before, const Version& after) {
+  const nettle_hash& hash = notes.sha256 ? nettle_sha256 : nettle_sha1;
+  const Contents old_bytes(before, hash);
+  const Contents new_bytes(after, hash);
+  // The host's git passes the old file through its filter first. Only a binary part can name the result by its id
+  // alone.
+  std::string old_id = old_bytes.id;
+  if (const auto known = notes.cleaned.find(path); known != notes.cleaned.end() && S_ISREG(before.mode))
+    old_id = known->second == "lfs" ? old_bytes.pointer_id() : known->second;
+  const bool same_bytes = new_bytes.id == old_bytes.id || new_bytes.id == old_id;
   const bool both = before.mode != 0 && after.mode != 0;
   const bool same_mode = both && git_mode(before.mode) == git_mode(after.mode);
-  if (same_mode && old_bytes.id == new_bytes.id) return;
-  const std::string old_name = quoted_path("a/" + path);
-  const std::string new_name = quoted_path("b/" + path);
+  if (same_mode && same_bytes) return;
+  const std::string old_name = quoted_path(cat("a/", notes.prefix, path));
+  const std::string new_name = quoted_path(cat("b/", notes.prefix, path));
   put(cat("diff --git ", old_name, " ", new_name, "\n"));
   if (before.mode != 0 && !same_mode) put(cat(both ? "old" : "deleted file", " mode ", git_mode(before.mode), "\n"));
   if (after.mode != 0 && !same_mode) put(cat(both ? "new" : "new file", " mode ", git_mode(after.mode), "\n"));
-  if (old_bytes.id == new_bytes.id) return;
-  put(cat("index ", old_bytes.id, "..", new_bytes.id, same_mode ? " " + git_mode(after.mode) : "", "\n"));
-  if (!old_bytes.is_text() || !new_bytes.is_text()) return write_literal(new_bytes);
+  if (same_bytes) return;
+  put(cat("index ", old_id, "..", new_bytes.id, same_mode ? " " + git_mode(after.mode) : "", "\n"));
+  if (old_id != old_bytes.id || !old_bytes.is_text() || !new_bytes.is_text()) return write_literal(new_bytes);
   if (old_bytes.size + new_bytes.size == 0) return;
   put(cat("--- ", before.mode != 0 ? old_name : "/dev/null", "\n+++ ", after.mode != 0 ? new_name : "/dev/null", "\n"));
   write_hunks(old_bytes.lines(), new_bytes.lines());

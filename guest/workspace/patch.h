@@ -5,6 +5,8 @@
 
 #include <string>
 
+#include "guest/workspace/notes.h"
+
 namespace sandpool::guest::workspace {
 
 struct Version {
@@ -13,6 +15,6 @@ struct Version {
 };
 
 /// To stdout, and nothing if they are the same to git. If both exist, they are of one kind. Throws Failure.
-void write_patch(const std::string& path, const Version& before, const Version& after);
+void write_patch(const Notes& notes, const std::string& path, const Version& before, const Version& after);
 
 }  // namespace sandpool::guest::workspace

@@ -12,7 +12,7 @@ inline constexpr const char* kToolPath = "/proc/1/exe";
 /// the exit code.
 int run_tool(const std::vector<std::string>& arguments);
 
-/// Throws Failure. With `ignored`, the new files that git would ignore are in the patch too.
+/// Throws Failure. With `ignored`, the files that git ignores are in the patch too.
 void write_changes(bool ignored);
 
 }  // namespace sandpool::guest::workspace

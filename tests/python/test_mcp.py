@@ -1,5 +1,6 @@
 import asyncio
 import base64
+import subprocess
 
 from harness import eventually
 from model import model_of
@@ -51,14 +52,22 @@ async def branch(model, box):
 
 
 def test_a_whole_session(daemon, client, box, tmp_path):
+    subprocess.run(["git", "init", "-q", tmp_path], check=True)
+    for name in (".env", ".gitignore", "wanted", "unwanted"):
+        (tmp_path / name).write_text(".env\nwanted\n")
+
     async def main():
         options = ["--max-output", "1000", "--max-sandboxes", "2", "--workspace", str(tmp_path)]
+        options += ["--include", "wanted", "--exclude", "unwanted"]
         async with model_of(daemon.socket, *options) as model:
             for tool in (await model.client.list_tools()).tools:
                 assert len(tool.description) > 40
                 assert all(field["description"] for field in tool.input_schema["properties"].values()), tool.name
             assert "no sandbox" in await model.error("run_command", sandbox=box.id, command="true")
             own = await model.id("start_sandbox")
+            assert "[.git .gitignore wanted]" in await model.text(
+                "run_command", sandbox=own, command='echo "[$(ls -A | xargs)]"'
+            )
             await model.text("write_file", sandbox=own, path="new", content="line\n")
             assert "+line" in await model.text("show_changes", sandbox=own)
             await work(model, own)
@@ -66,7 +75,7 @@ def test_a_whole_session(daemon, client, box, tmp_path):
 
     asyncio.run(main())
     eventually(lambda: len(client.sandboxes()) == 1)
-    assert client.checkpoints() == list(tmp_path.iterdir()) == []
+    assert client.checkpoints() == [] and not (tmp_path / "new").exists()
 
 
 def test_a_daemon_that_is_down(tmp_path):

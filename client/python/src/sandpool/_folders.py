@@ -1,29 +1,28 @@
-"""Packs this host's folders for workspaces and builds. No link is followed, even while the folder changes."""
+"""Reads and packs this host's folders. No link is followed, even while the folder changes."""
 
 from __future__ import annotations
 
 import errno
-import hashlib
 import os
-import secrets
 import stat
 import tarfile
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 
-from ._channel import Channel
 from ._input import PIECE
-from .errors import Conflict, NotFound, TooLarge
+from .errors import TooLarge
 from .options import HostPath
-from .streams import pour
 
 _DEEPEST = 128
+#: An index of some millions of files.
+_LARGEST_READ = 1 << 30
 
 
 @dataclass(frozen=True, slots=True)
-class _Found:
+class Found:
+    """A plain file, a link or a folder, by its name in a folder that is open."""
+
     folder: int | None
     name: str
     path: str
@@ -41,31 +40,79 @@ def _unless_changed(path: str) -> Iterator[None]:
             raise
 
 
-def _walk(folder: int, prefix: str = "") -> Iterator[_Found]:
-    """It owns `folder`. Each step is one name in a folder that is open."""
+@contextmanager
+def open_path(path: HostPath, flags: int = os.O_RDONLY) -> Iterator[int]:
+    """A folder that the user has named, so its path may have links."""
+    descriptor = os.open(path, flags | os.O_DIRECTORY)
     try:
-        if prefix.count("/") >= _DEEPEST:
-            raise TooLarge(f"{prefix!r} is more than {_DEEPEST} folders deep; move it out")
-        for name in sorted(os.listdir(folder)):
-            status, inner = None, None
-            with _unless_changed(prefix + name):
-                status = os.stat(name, dir_fd=folder, follow_symlinks=False)
-            if status and stat.S_IFMT(status.st_mode) in (stat.S_IFREG, stat.S_IFLNK, stat.S_IFDIR):
-                yield _Found(folder, name, prefix + name, status)
-            if status and stat.S_ISDIR(status.st_mode):
-                with _unless_changed(prefix + name):
-                    inner = os.open(name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=folder)
-            if inner is not None:
-                yield from _walk(inner, f"{prefix}{name}/")
+        yield descriptor
     finally:
-        os.close(folder)
+        os.close(descriptor)
 
 
-def _walk_path(folder: HostPath) -> Iterator[_Found]:
-    yield from _walk(os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
+@contextmanager
+def _open_inside(folder: int | None, path: str, flags: int) -> Iterator[int | None]:
+    with ExitStack() as opened:
+        *way, last = path.split("/")
+        descriptor = None
+        with _unless_changed(path):
+            for name in way:
+                folder = os.open(name, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=folder)
+                opened.callback(os.close, folder)
+            descriptor = os.open(last, flags | os.O_RDONLY | os.O_NOFOLLOW, dir_fd=folder)
+            opened.callback(os.close, descriptor)
+        yield descriptor
 
 
-def _member(found: _Found) -> Iterator[bytes]:
+def open_folder(folder: int | None, path: str) -> AbstractContextManager[int | None]:
+    """None if the path is missing, is of another kind, or has a link anywhere in it."""
+    return _open_inside(folder, path, os.O_DIRECTORY)
+
+
+def read_file(folder: int | None, path: str) -> bytes | None:
+    """None if the path is missing, is of another kind, or has a link anywhere in it."""
+    with _open_inside(folder, path, os.O_NONBLOCK | os.O_NOCTTY) as descriptor:
+        if descriptor is None or not stat.S_ISREG((status := os.fstat(descriptor)).st_mode):
+            return None
+        if status.st_size > _LARGEST_READ:
+            raise TooLarge(f"{path!r} has more than 1 GiB; move it out")
+        with open(descriptor, "rb", closefd=False) as file:
+            return file.read(status.st_size)
+
+
+def path_of(folder: int) -> str:
+    """Where it is now, with no links."""
+    return os.readlink(f"/proc/self/fd/{folder}")
+
+
+def listing(folder: int, prefix: str) -> Iterator[Found]:
+    """By name, and with `prefix` before each path."""
+    if prefix.count("/") >= _DEEPEST:
+        raise TooLarge(f"{prefix!r} is more than {_DEEPEST} folders deep; move it out")
+    for name in sorted(os.listdir(folder)):
+        status = None
+        with _unless_changed(prefix + name):
+            status = os.stat(name, dir_fd=folder, follow_symlinks=False)
+        if status and stat.S_IFMT(status.st_mode) in (stat.S_IFREG, stat.S_IFLNK, stat.S_IFDIR):
+            yield Found(folder, name, prefix + name, status)
+
+
+def walk(starts: Iterable[Found]) -> Iterator[Found]:
+    """Each of them, and all that is in it."""
+    for found in starts:
+        yield found
+        if stat.S_ISDIR(found.status.st_mode):
+            with open_folder(found.folder, found.name) as inner:
+                if inner is not None:
+                    yield from walk(listing(inner, found.path + "/"))
+
+
+def walk_path(folder: HostPath, prefix: str = "") -> Iterator[Found]:
+    with open_path(folder) as opened:
+        yield from walk(listing(opened, prefix))
+
+
+def _member(found: Found) -> Iterator[bytes]:
     member = tarfile.TarInfo(found.path)
     member.mode, member.mtime = found.status.st_mode & 0o777, max(int(found.status.st_mtime), 0)
     if stat.S_ISDIR(found.status.st_mode):
@@ -95,7 +142,7 @@ def _member(found: _Found) -> Iterator[bytes]:
         os.close(descriptor)
 
 
-def _archive(members: Iterator[_Found]) -> Iterator[bytes]:
+def archive(members: Iterator[Found]) -> Iterator[bytes]:
     pending = bytearray()
     for found in members:
         for piece in _member(found):
@@ -111,65 +158,10 @@ def archive_of(source: HostPath) -> Iterator[bytes]:
     real = os.path.realpath(source, strict=True)
     status = os.stat(real)
     if not stat.S_ISDIR(status.st_mode):
-        return _archive(iter([_Found(None, real, os.path.basename(source), status)]))
+        return archive(iter([Found(None, real, os.path.basename(source), status)]))
 
-    def members() -> Iterator[_Found]:
-        yield _Found(None, real, ".", status)
-        yield from _walk_path(real)
+    def members() -> Iterator[Found]:
+        yield Found(None, real, ".", status)
+        yield from walk_path(real)
 
-    return _archive(members())
-
-
-class _Survey:
-    """Names a state of a folder. Folders' own times are left out, as `git status` changes them and nothing else."""
-
-    def __init__(self) -> None:
-        self.digest = hashlib.sha256()
-        #: From then on, a write changes the digest. Before, it might get the same time as the last one.
-        self.settled = 0.0
-
-    def over(self, folder: HostPath) -> Iterator[_Found]:
-        for found in _walk_path(folder):
-            status = found.status
-            facts: tuple[object, ...] = (found.path, status.st_mode)
-            if not stat.S_ISDIR(status.st_mode):
-                facts += (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-                tick = 0.02 if status.st_ctime_ns % 1_000_000_000 else 2
-                self.settled = max(self.settled, min(status.st_ctime, time.time()) + tick)
-            self.digest.update(repr(facts).encode())
-            yield found
-
-
-class _Changed(Exception):
-    pass
-
-
-async def send_workspace(channel: Channel, folder: HostPath) -> str:
-    """Sends it only if the daemon lacks this version, and gives its name there."""
-    own, survey = os.stat(folder), _Survey()
-    await channel.link().offload(lambda: all(survey.over(folder)))
-    family = f"{own.st_dev}-{own.st_ino}/"
-    name = family + survey.digest.hexdigest()[:32]
-
-    def as_surveyed() -> Iterator[_Found]:
-        time.sleep(max(survey.settled - time.time(), 0))
-        yield from (again := _Survey()).over(folder)
-        if again.digest.digest() != survey.digest.digest():
-            raise _Changed
-
-    while True:
-        try:
-            await channel.call("find_workspace", {"workspace": name})
-            return name
-        except NotFound:
-            pass
-        try:
-            await pour(channel, "put_workspace", {"workspace": name}, _archive(as_surveyed()))
-            return name
-        except Conflict as error:  # of callers who come together, one sends it and the others wait for that
-            if error.errno:
-                raise
-        except _Changed:  # it may come back to the surveyed state, so it gets a name that nobody will ask for
-            name = family + secrets.token_hex(12)
-            await pour(channel, "put_workspace", {"workspace": name}, _archive(_walk_path(folder)))
-            return name
+    return archive(members())

@@ -11,9 +11,9 @@ from typing import Any, Self, Unpack
 from ._builds import build
 from ._channel import Channel
 from ._core import Map
-from ._folders import send_workspace
 from ._link import Link, Place, Remote
 from ._loop_link import LoopLink
+from ._workspace import send_workspace
 from .files import save
 from .options import Command, Data, HostPath, OneShot, OnText, Recipe, Step, argv_of, fields_of
 from .results import Checkpoint, Result, SandboxInfo
@@ -30,8 +30,11 @@ async def lease_fields(channel: Channel, template: str | None, terms: Mapping[st
         fields["template"] = template
     if "checkpoint" in fields:
         fields["checkpoint"] = id_of(fields["checkpoint"])
+    chosen = {name: value for name in ("ignored", "include", "exclude") if (value := fields.pop(name, None))}
     if "workspace" in fields:
-        fields["workspace"] = await send_workspace(channel, fields["workspace"])
+        fields["workspace"] = await send_workspace(channel, fields["workspace"], **chosen)
+    elif chosen:
+        raise ValueError(f"`{next(iter(chosen))}` chooses the files of a workspace; give `workspace` too")
     return fields
 
 

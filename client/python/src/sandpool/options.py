@@ -46,8 +46,14 @@ class Terms(Surroundings, total=False):
     #: Start from this checkpoint, by its id or name, instead of a template.
     checkpoint: str | None
     from_disk: bool | None
-    #: A folder of yours, which the sandbox has at /workspace.
+    #: A folder of yours, which the sandbox has at /workspace. Of a git repository, it has no ignored files.
     workspace: HostPath | None
+    #: Whether the workspace has all the files that git ignores too.
+    ignored: bool | None
+    #: Patterns, as in a .gitignore, for the ignored files that it has too.
+    include: Sequence[str] | None
+    #: Patterns for files that it never has. ".git" leaves out the history.
+    exclude: Sequence[str] | None
     read_only: bool | None
     #: Rules such as "example.com:443" or "public". By default the template's.
     network: Sequence[str] | None

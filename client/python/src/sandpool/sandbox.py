@@ -143,7 +143,7 @@ class AsyncSandbox:
         return AsyncForward(self._channel, self.id, port, local)
 
     async def diff(self, *, ignored: bool = False) -> bytes:
-        """The changes in its workspace, as a patch for `git apply` of up to 256 MiB."""
+        """The changes in its workspace, as a patch for `git apply` of up to 256 MiB. `ignored` adds ignored files."""
         fields = streamed(self._fields({}, ignored=ignored))
         return await gather(AsyncStream(self._channel, "diff", fields, dict), LARGEST_READ, "use `sandpool diff`")
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from mcp.server.mcpserver.exceptions import ToolError
 
 from .. import AsyncClient, AsyncSandbox, Checkpoint, NotFound, SandboxLost, SandpoolError, Unavailable
+from ..options import Terms
 
 #: A sandbox ends this long after its last use.
 IDLE_LIFE = 4 * 3600
@@ -21,6 +22,9 @@ class Settings:
     template: str
     network: list[str] | None
     workspace: str | None
+    ignored: bool
+    include: list[str]
+    exclude: list[str]
     max_sandboxes: int
     max_output: int
 
@@ -63,15 +67,20 @@ class Holdings:
 
     async def start(self, template: str | None, checkpoint: str | None) -> AsyncSandbox:
         settings = self.settings
+        terms = Terms(network=settings.network, ttl=IDLE_LIFE)
+        if checkpoint:
+            terms["checkpoint"] = self.checkpoint(checkpoint)
+        else:
+            terms |= Terms(
+                workspace=settings.workspace,
+                ignored=settings.ignored,
+                include=settings.include,
+                exclude=settings.exclude,
+            )
         async with self._growing:
             await self._require_room(1)
             box = await AsyncSandbox(
-                template or (None if checkpoint else settings.template),
-                client=self.client,
-                checkpoint=self.checkpoint(checkpoint) if checkpoint else None,
-                workspace=None if checkpoint else settings.workspace,
-                network=settings.network,
-                ttl=IDLE_LIFE,
+                template or (None if checkpoint else settings.template), client=self.client, **terms
             )
             self.boxes[box.id] = box
             return box

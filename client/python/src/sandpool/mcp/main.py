@@ -8,6 +8,7 @@ import os
 import signal
 
 from .. import __version__
+from .._selection import patterns_of
 from .desktop_tools import add_desktop_tools
 from .holdings import Holdings, Settings
 from .registry import StrictServer
@@ -31,6 +32,9 @@ def _settings() -> Settings:
     option("--template", metavar="NAME", default="default", help="for when the model names none")
     option("--network", metavar="RULES", help="what sandboxes may reach, or none; by default the template's rules")
     option("--workspace", metavar="DIR", help="a folder of which each sandbox gets a private copy")
+    option("--ignored", action="store_true", help="the copy also has the files that git ignores")
+    option("--include", metavar="PATTERN", action="append", default=[], help="it also has ignored files that match")
+    option("--exclude", metavar="PATTERN", action="append", default=[], help="it has no files that match")
     option("--max-sandboxes", type=int, metavar="N", default=8, help="at once; by default 8")
     option("--max-output", type=int, metavar="N", default=16000, help="characters of each output; by default 16000")
     options = parser.parse_args()
@@ -38,6 +42,12 @@ def _settings() -> Settings:
         parser.error("--max-sandboxes is at least 1, and --max-output at least 100")
     if options.workspace and not os.path.isdir(options.workspace):
         parser.error(f"--workspace {options.workspace!r} is not a folder; give its absolute path")
+    if (options.ignored or options.include or options.exclude) and not options.workspace:
+        parser.error("--ignored, --include and --exclude choose the files of a workspace; give --workspace too")
+    try:
+        patterns_of(options.include + options.exclude)
+    except ValueError as error:
+        parser.error(str(error))
     if options.network is not None:
         options.network = [] if options.network == "none" else [rule.strip() for rule in options.network.split(",")]
     return Settings(**vars(options))

@@ -1,0 +1,208 @@
+"""Chooses what of a folder is sent as a workspace."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import stat
+import tempfile
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+from . import _git
+from ._folders import Found, listing, open_folder, open_path, path_of, read_file, walk_path
+from ._history import make_git_folder
+from ._ignores import Ignores
+from ._repository import Repository, has_entry, is_bare_repository, is_git_folder
+from .errors import SandpoolError
+from .options import HostPath
+
+_NOTES_VERSION = "sandpool workspace 1\n"
+_NO_RULES = Ignores()
+
+
+def patterns_of(patterns: Sequence[str]) -> Ignores:
+    lines = []
+    for given in [patterns] if isinstance(patterns, str) else patterns:
+        pattern = given[1:] if given.startswith("./") else given
+        if not pattern.strip("/ ") or "\n" in pattern or ".." in pattern.split("/"):
+            raise ValueError(
+                f"the pattern {given!r} names nothing in the workspace; write it like a line of .gitignore"
+            )
+        lines.append("\\" + pattern if pattern.startswith("#") else pattern)
+    return _NO_RULES.plus(os.fsencode("\n".join(lines)))
+
+
+@contextmanager
+def _in_repository(repository: Repository) -> Iterator[None]:
+    try:
+        yield
+    except SandpoolError as error:
+        raise type(error)(f"cannot send the git repository {repository.work_tree!r}: {error}") from None
+
+
+@dataclass(slots=True)
+class _Folder:
+    #: Empty, or it ends with a slash.
+    path: str
+    includes: Ignores
+    excludes: Ignores
+    included: bool
+    repository: Repository | None = None
+    #: How much of the path leads to that.
+    repository_start: int = 0
+    rules: Ignores = _NO_RULES
+    #: Those that the sandbox may see.
+    sent_rules: Ignores = _NO_RULES
+    ignored: bool = False
+    #: Otherwise it is only searched for what `includes` names.
+    sent: bool = True
+    #: It is among the ignored paths of the notes, or a folder above it is.
+    noted: bool = False
+
+
+class Selection:
+    def __init__(self, root: HostPath, ignored: bool, include: Sequence[str], exclude: Sequence[str]) -> None:
+        self._root = root
+        self._first = _Folder("", patterns_of(include), patterns_of(exclude), ignored)
+        self._repositories: dict[str, Repository] = {}
+        self._cleaned: dict[str, dict[str, str]] = {}
+        self._ignored: list[str] = []
+        self._remove_scratch: weakref.finalize[..., Selection] | None = None
+
+    @cached_property
+    def _scratch(self) -> Path:
+        path = tempfile.mkdtemp(prefix="sandpool-")
+        self._remove_scratch = weakref.finalize(self, shutil.rmtree, path, ignore_errors=True)
+        return Path(path).absolute()
+
+    def close(self) -> None:
+        """Removes its temporary folder, which otherwise goes when this object does."""
+        if self._remove_scratch:
+            self._remove_scratch()
+
+    def walk(self) -> Iterator[Found]:
+        """The folder's own files that are sent. Each repository is read when a walk first meets it."""
+        self._ignored = []
+        with open_path(self._root) as root:
+            self._enter_repository_above(root)
+            yield from self._walk(root, replace(self._first))
+
+    def state(self) -> bytes:
+        """It differs whenever what `walk_made` gives would, for the same files."""
+        each = [(path, one.state.digest(), sorted(one.excluded)) for path, one in self._repositories.items()]
+        return repr((self._notes(), each)).encode()
+
+    def make_git_folders(self) -> None:
+        """The slow part of `walk_made`."""
+        applier = self._repositories[""].config if "" in self._repositories else _git.Config()
+        for path, repository in self._repositories.items():
+            if path not in self._cleaned:
+                with _in_repository(repository):
+                    self._cleaned[path] = make_git_folder(repository, applier)
+
+    def walk_made(self) -> Iterator[Found]:
+        """What is sent besides: a new .git for each repository, and the notes for the patch."""
+        self.make_git_folders()
+        notes = self._notes()
+        for path, repository in self._repositories.items():
+            notes += [("cleaned", path + file, id) for file, id in self._cleaned[path].items()]
+            if repository.with_history:
+                yield from walk_path(repository.scratch / "out", path if repository.bare else path + ".git/")
+        if notes:
+            text = _NOTES_VERSION + "".join(field + "\0" for note in notes for field in note)
+            _git.write_file(self._scratch / "notes/sandpool", text)
+            yield from walk_path(self._scratch / "notes", ".git/")
+
+    def _notes(self) -> list[tuple[str, str, str]]:
+        notes = []
+        for path, repository in self._repositories.items():
+            if not repository.bare and not path:
+                notes.append(("prefix", repository.prefix, repository.config.get("extensions.objectformat")))
+            if not repository.bare and (path or not repository.prefix or self._first.repository):
+                kind = "repository-any-case" if repository.rules.any_case else "repository"
+                notes.append((kind, path, os.fsdecode(repository.sent_rules.text())))
+        return notes + [("ignored", path, "") for path in self._ignored]
+
+    def _enter_repository_above(self, root: int) -> None:
+        """As git does, it looks no further than the folder's own file system."""
+        if "" in self._repositories or has_entry(root, ".git") or is_bare_repository(root):
+            return
+        path = Path(path_of(root))
+        for parent in path.parents:
+            with open_path(parent, os.O_PATH) as above, open_folder(above, ".git") as git_folder:
+                if os.stat(above).st_dev != os.stat(root).st_dev:
+                    return
+                if has_entry(above, ".git") and (git_folder is None or is_git_folder(git_folder)):
+                    repository = self._enter_repository(self._first, above, prefix=f"{path.relative_to(parent)}/")
+                    # A folder that is ignored as a whole is no part of that repository, and was asked for by name.
+                    if repository.ignored and not repository.tracked:
+                        self._first.repository = None
+                    return
+
+    def _enter_repository(self, folder: _Folder, top: int, *, bare: bool = False, prefix: str = "") -> Repository:
+        if not (repository := self._repositories.get(folder.path)):
+            with_history = not folder.excludes.covers(".git", True)
+            scratch = self._scratch / str(len(self._repositories))
+            repository = Repository(top, scratch, bare=bare, prefix=prefix, with_history=with_history)
+            if folder.repository and folder.path[folder.repository_start : -1] not in folder.repository.tracked:
+                repository.rules, repository.sent_rules = folder.rules, folder.sent_rules
+            with _in_repository(repository):
+                repository.read(top, with_history or not (bare or (self._first.included and not _git.program())))
+            self._repositories[folder.path] = repository
+        folder.repository, folder.repository_start = repository, len(folder.path)
+        folder.rules, folder.sent_rules, folder.ignored = repository.rules, repository.sent_rules, repository.ignored
+        return repository
+
+    def _walk(self, opened: int, folder: _Folder) -> Iterator[Found]:
+        by_name = {found.name: found for found in listing(opened, folder.path)}
+        tracked = folder.repository and folder.path[folder.repository_start :] in folder.repository.tracked
+        if "HEAD" in by_name and ".git" not in by_name and not tracked and is_bare_repository(opened):
+            if folder.sent:
+                self._enter_repository(folder, opened, bare=True)
+            return
+        if by_name.pop(".git", None) and folder.sent:
+            self._enter_repository(folder, opened)
+        if folder.repository and not folder.ignored and ".gitignore" in by_name:
+            text = read_file(opened, ".gitignore") or b""
+            folder.rules, folder.sent_rules = folder.rules.plus(text), folder.sent_rules.plus(text)
+        if self._remove_scratch:  # the temporary folder may lie in the workspace
+            by_name.pop(self._scratch.name, None)
+        for found in by_name.values():
+            yield from self._consider(folder, found)
+
+    def _consider(self, folder: _Folder, found: Found) -> Iterator[Found]:
+        repository, name, inner = folder.repository, found.name, found.path[folder.repository_start :]
+        is_folder = stat.S_ISDIR(found.status.st_mode)
+        if folder.excludes.covers(name, is_folder):
+            if repository:
+                repository.excluded.add(inner)
+            return
+        tracked = repository is not None and inner + "/" * is_folder in repository.tracked
+        may_be_ignored = repository is not None and (is_folder or not tracked)
+        ignored = may_be_ignored and (folder.ignored or folder.rules.covers(name, is_folder))
+        included = folder.included or folder.includes.covers(name, is_folder)
+        sent = tracked or not ignored or included
+        noted = sent and ignored and not tracked
+        if noted and not folder.noted:
+            self._ignored.append(found.path)
+        if sent:
+            yield found
+        if sent and repository and stat.S_ISREG(found.status.st_mode):
+            repository.sent_files[inner] = found.status
+        if not is_folder:
+            return
+        includes = folder.includes.inside(name)
+        if not sent and not (includes.rules and os.access(name, os.R_OK | os.X_OK, dir_fd=found.folder)):
+            return
+        below = _Folder(found.path + "/", includes, folder.excludes.inside(name), included, repository)
+        below.rules, below.sent_rules = folder.rules.inside(name), folder.sent_rules.inside(name)
+        below.repository_start, below.ignored = folder.repository_start, ignored
+        below.sent, below.noted = sent, noted or folder.noted
+        with open_folder(found.folder, name) as opened:
+            if opened is not None:
+                yield from self._walk(opened, below)
