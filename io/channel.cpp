@@ -65,7 +65,15 @@ void Channel::attach(Fd socket) {
   stream_->output();
 }
 
+void Channel::set_quiet(bool quiet) {
+  quiet_ = quiet;
+  if (!stream_) return;
+  stream_->pause_reading(paused_ || quiet_);
+  stream_->output();
+}
+
 void Channel::gather(std::string& wire) {
+  if (quiet_) return;
   if (!queued_.empty() && link_.unsent() == 0) {
     link_.send(queued_.front());
     queued_bytes_ -= queued_.front().size();
@@ -121,12 +129,12 @@ void Channel::receive(std::string_view wire) {
       events_.on_frame(std::move(frame->value()));
       if (alive.expired()) return;
     }
-    if (stream_) stream_->pause_reading(paused_);
-  } catch (const Failure& failure) {
+    if (stream_) stream_->pause_reading(paused_ || quiet_);
+  } catch (const std::exception& exception) {
     if (alive.expired()) return;
     stream_.reset();
     retry_.cancel();
-    std::exchange(events_.on_violation, nullptr)(failure.what());
+    std::exchange(events_.on_violation, nullptr)(exception.what());
   }
 }
 

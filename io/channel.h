@@ -44,6 +44,9 @@ class Channel {
   /// No frame is delivered until `resume`, which may deliver some at once.
   void pause() { paused_ = true; }
   void resume();
+  /// While it is quiet it starts no read or write, and frames wait. A write that has begun goes on.
+  void set_quiet(bool quiet);
+  bool writing() const { return stream_ && stream_->backlog() > 0; }
   /// Drops the connection and opens another. No frame is lost.
   void reconnect();
   const Counters& counters() const { return counters_; }
@@ -66,6 +69,7 @@ class Channel {
   std::list<std::string> queued_;  // only without batching
   size_t queued_bytes_ = 0;
   bool paused_ = false;
+  bool quiet_ = false;
   std::optional<Stream> stream_;
   Timer retry_;
   Millis retry_delay_{1};

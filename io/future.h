@@ -97,6 +97,13 @@ class Promise {
   std::shared_ptr<State> state_ = std::make_shared<State>();
 };
 
+inline Future<> sleep(Loop& loop, Millis time) {
+  const Promise<> over(loop);
+  Timer timer(loop);
+  timer.after(time, [done = over.callback()] { done(kOk); });
+  co_return co_await over.future();
+}
+
 /// The awaiting coroutine outlives the job, which may therefore use its variables.
 inline Future<> on_worker(Workers& workers, Task job) {
   const auto state = std::make_shared<Future<>::State>();

@@ -271,6 +271,10 @@ void Agent::reconnect() {
   if (channel_) channel_->reconnect();
 }
 
+void Agent::set_quiet(bool quiet) {
+  if (channel_) channel_->set_quiet(quiet);
+}
+
 bool Agent::busy() const {
   return std::ranges::any_of(
       calls_, [](const auto& call) { return call.second.handler->on_done && !call.second.handler->standing; });

@@ -61,6 +61,9 @@ class Agent {
   /// For a guest that is paused.
   void stop_heartbeat();
   void reconnect();
+  /// See `Channel::set_quiet`.
+  void set_quiet(bool quiet);
+  bool writing() const { return channel_ && channel_->writing(); }
   /// Whether any caller waits for an answer.
   bool busy() const;
   /// The lane's file, if it holds input that the guest has not finished with.

@@ -183,6 +183,7 @@ io::Future<> Sandbox::pause() {
   const auto done = paused.callback();
   fail_change_ = done;
   machine_->pause([this, done] {
+    paused_ = true;
     deadline_.cancel();
     done(kOk);
   });
@@ -196,7 +197,7 @@ io::Future<> Sandbox::resume() {
   fail_change_ = done;
   machine_->resume([this, done] {
     deadline_.cancel();
-    unplugged_ = false;
+    paused_ = unplugged_ = false;
     if (machine_->cuts_channel()) agent_->reconnect();
     agent_->expect_heartbeat(limits_.agent_timeout);
     try_call("set_clock", protocol::to_map(protocol::guest::SetClock{wall_clock_ns()}));
@@ -205,21 +206,37 @@ io::Future<> Sandbox::resume() {
   return resumed.future();
 }
 
+// A write that has begun ends as soon as the guest reads on, and one that is paused never does.
+io::Future<> Sandbox::quieten_channel() {
+  const std::shared_ptr<Agent> agent = agent_;
+  io::Loop& loop = loop_;
+  agent->set_quiet(true);
+  const TimePoint deadline = Clock::now() + (paused_ ? Millis(0) : kLongestSync);
+  while (agent->writing() && Clock::now() < deadline) co_await io::sleep(loop, Millis(1));
+  co_return kOk;
+}
+
 io::Future<vmm::Reader> Sandbox::freeze() {
   if (gateway_ && !machine_->saves_network() && !unplugged_) {
     throw Failure(Code::conflict,
                   "its back end cannot save a sandbox that has connections to the network open; close them first");
   }
-  const io::Promise<vmm::Reader> frozen(loop_);
   agent_->stop_heartbeat();
+  if (machine_->needs_quiet_channel()) {
+    const std::weak_ptr<void> alive = lifetime_.watch();
+    co_await quieten_channel();
+    if (alive.expired() || !events_.on_lost) throw Failure(Code::sandbox_lost, "the sandbox has ended");
+  }
+  const io::Promise<vmm::Reader> frozen(loop_);
   expect_work(Clock::now());
   const auto done = frozen.callback();
   fail_change_ = done;
   machine_->freeze([this, done](Result<vmm::Reader> reader) {
     deadline_.cancel();
+    agent_->set_quiet(false);
     done(std::move(reader));
   });
-  return frozen.future();
+  co_return co_await frozen.future();
 }
 
 void Sandbox::expect_progress(const char* what, Millis limit) {

@@ -69,6 +69,7 @@ class Sandbox {
   /// Whether it succeeds within `kLongestSync`.
   io::Future<bool> ask(const char* op);
   io::Future<> prepare(const char* op);
+  io::Future<> quieten_channel();
   void run_next(protocol::Launch launch, io::Task done);
   void call(const std::string& op, protocol::Map arguments, Agent::Handler handler);
   void expect_progress(const char* what, Millis limit);
@@ -83,6 +84,7 @@ class Sandbox {
   Events events_;
   bool batching_ = true;
   bool lenient_ = false;
+  bool paused_ = false;
   struct Step {
     std::string text;
     bool python = false;

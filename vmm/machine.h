@@ -61,6 +61,8 @@ class Machine {
   virtual bool cuts_channel() const { return false; }
   /// Otherwise it may be frozen only while its guest has no interface but the loopback.
   virtual bool saves_network() const { return true; }
+  /// Whether nothing may pass on its channel, either way, during a `freeze`.
+  virtual bool needs_quiet_channel() const { return false; }
   /// Puts that file, which is in the state folder and never changes, behind the guest's workspace disk. Once only.
   /// That may take a long copy, which is made on `workers`.
   virtual void insert_workspace(io::Workers& workers, const std::string& image, std::function<void(Status)> done) = 0;

@@ -22,6 +22,9 @@ class GvisorMachine final : public ProcessMachine {
   void start() override;
   void confirm() override;
   bool saves_network() const override { return false; }
+  /// Releases before 2026 go on handling a host socket's events while they write down their state. An event in the
+  /// middle of that leaves the socket marked as ready but on no list, and no `epoll_wait` ever reports it again.
+  bool needs_quiet_channel() const override { return true; }
   void yield_cpu(bool yielding) override;
   void save(const std::string& folder, std::function<void(Status)> done) override;
   /// The disk is part of the memory, and runsc stops the guest for itself while it saves that.
