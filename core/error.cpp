@@ -74,6 +74,8 @@ Error errno_error(std::string_view what, int number) {
 
 Error to_error(const std::exception& exception) {
   if (const auto* failure = dynamic_cast<const Failure*>(&exception)) return failure->error();
+  if (dynamic_cast<const std::bad_alloc*>(&exception) != nullptr)
+    return {Code::overloaded, "there is no memory left for this; try again later, or with less data at a time"};
   if (const auto* system = dynamic_cast<const std::system_error*>(&exception)) {
     // As from std::filesystem. A host that has run out of something is no fault in sandpool.
     const std::error_condition cause = system->code().default_error_condition();

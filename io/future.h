@@ -19,7 +19,7 @@ class Future {
     Task next;
 
     void notify() {
-      if (next) std::exchange(next, nullptr)();
+      if (next) contain(std::exchange(next, nullptr));
     }
   };
 

@@ -22,6 +22,17 @@ std::string_view engine() { return "io_uring"; }
 std::string_view engine() { return "epoll"; }
 #endif
 
+namespace {
+thread_local std::function<void(const std::exception&)> stray_handler;
+}
+
+void on_stray_exception(std::function<void(const std::exception&)> handler) { stray_handler = std::move(handler); }
+
+void report_stray(const std::exception& exception) {
+  if (!stray_handler) throw;
+  stray_handler(exception);
+}
+
 Loop::Loop() : context_(std::make_unique<asio::io_context>(1)) {
   try {
     const AsioTimer first_user_sets_up_the_ring(*context_);
@@ -35,7 +46,7 @@ Loop::~Loop() = default;
 void Loop::run_until(const std::function<bool()>& finished) {
   context_->restart();
   const auto keep_waiting = asio::make_work_guard(*context_);
-  while (!finished()) context_->run_one();
+  while (!finished()) contain([this] { context_->run_one(); });
 }
 
 void Loop::post(Task task) { asio::post(*context_, std::move(task)); }
@@ -76,7 +87,7 @@ struct Watch::State {
   // The handler keeps the descriptor open until the ring has let go of it.
   static void wait(const std::shared_ptr<State>& state) {
     state->descriptor.async_wait(asio::posix::descriptor_base::wait_read, [state](std::error_code /*cancelled*/) {
-      if (!state->closed) state->on_readable();
+      if (!state->closed) contain(state->on_readable);
       if (!state->closed) wait(state);
     });
   }

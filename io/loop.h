@@ -20,6 +20,21 @@ using Task = std::function<void()>;
 /// What this program was linked with: "io_uring" or "epoll".
 std::string_view engine();
 
+/// From now on, an exception that one of this thread's callbacks lets out goes to `handler`, and the loop goes on.
+void on_stray_exception(std::function<void(const std::exception&)> handler);
+/// For a `catch` block. Gives the exception to that handler, or throws it again if there is none.
+void report_stray(const std::exception& exception);
+
+/// Runs one of several callbacks, whose failure must not keep the others from running.
+template <class Callback>
+void contain(const Callback& callback) {
+  try {
+    callback();
+  } catch (const std::exception& exception) {
+    report_stray(exception);
+  }
+}
+
 class Loop {
  public:
   /// Throws Failure if the host does not offer that.

@@ -20,9 +20,9 @@ void Meter::measure() {
         for (const auto& machine : machines) usages->push_back(machine.second());
       },
       lifetime_.guard([this, machines, usages](const Status& /*what was read counts*/) {
+        timer_.after(kInterval, [this] { measure(); });
         for (size_t i = 0; i < usages->size(); ++i) events_.on_reading(machines[i].first, usages->at(i));
         events_.on_round();
-        timer_.after(kInterval, [this] { measure(); });
       }));
 }
 

@@ -210,7 +210,7 @@ void Pool::settle() {
     state_.advance(Clock::now());
     const auto action = state_.next_action();
     if (!action) break;
-    perform(*action);
+    io::contain([&] { perform(*action); });
   }
   settling_ = false;
   if (anybody_waits()) hurry();

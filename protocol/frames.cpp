@@ -13,13 +13,18 @@ constexpr size_t kPrefix = sizeof(uint32_t);
 
 void append_frame(std::string& out, const Map& message, size_t limit) {
   const size_t start = out.size();
-  out.append(kPrefix, '\0');
-  encode(message, out);
-  const size_t size = out.size() - start - kPrefix;
-  if (size > limit) {
-    out.resize(start);
-    throw Failure(Code::too_large, cat("the message takes ", size, " bytes and the limit is ", format_size(limit),
-                                       "; send or ask for less at a time"));
+  size_t size = 0;
+  try {
+    out.append(kPrefix, '\0');
+    encode(message, out);
+    size = out.size() - start - kPrefix;
+    if (size > limit) {
+      throw Failure(Code::too_large, cat("the message takes ", size, " bytes and the limit is ", format_size(limit),
+                                         "; send or ask for less at a time"));
+    }
+  } catch (const std::exception&) {
+    out.resize(start);  // or the stream would go on with half a frame
+    throw;
   }
   const uint32_t prefix = htobe32(static_cast<uint32_t>(size));
   std::memcpy(out.data() + start, &prefix, kPrefix);
@@ -47,8 +52,8 @@ std::optional<Result<Map>> FrameReader::next() {
   std::optional<Result<Map>> frame;
   try {
     frame.emplace(decode(bytes_.view().substr(kPrefix, size), max_elements_));
-  } catch (const Failure& failure) {
-    frame.emplace(failure.error());
+  } catch (const std::exception& exception) {
+    frame.emplace(to_error(exception));
   }
   bytes_.consume(kPrefix + size);
   return frame;

@@ -35,19 +35,19 @@ class Export final : public Transfer {
   void begin(const store::Record& record) {
     Fd end = connect({.on_data =
                           [this](std::string_view bytes) {
-                            unsent_ += bytes;
-                            proceed();
+                            request_.attempt([&] { unsent_ += bytes; });
+                            request_.proceed();
                           },
                       .on_end =
                           [this] {
                             read_all_ = true;
-                            proceed();
+                            request_.proceed();
                           },
                       .on_broken = [] {}});
     write(request_.connection().services(), record, with_place(request_, std::move(end)))
         .then(lifetime_.guard([this](const Status& status) {
           written_ = true;
-          status.ok() ? proceed() : request_.fail(status.error());
+          status.ok() ? request_.proceed() : request_.fail(status.error());
         }));
   }
 
@@ -87,7 +87,7 @@ class Import final : public Inbound {
   void begin(const Owner& owner, const protocol::TakeCheckpoint& naming) {
     read(request_.connection().services(), request_.shared_from_this(), owner, naming, with_place(request_, connect()))
         .then(lifetime_.guard([this](Result<store::Record> record) {
-          record.ok() ? request_.reply(protocol::to_map(describe(record.value()))) : request_.fail(record.error());
+          request_.attempt([&] { request_.reply(protocol::to_map(describe(record.value()))); });
         }));
     proceed();
   }

@@ -13,16 +13,12 @@ class Build final : public Cancellable {
 
   void begin(pool::Recipe recipe) {
     const auto tell = lifetime_.guard([this](const std::string& event, const std::string& data) {
-      try {
-        if (!request_.ended()) request_.emit(event, data);
-      } catch (const Failure& failure) {
-        request_.fail(failure.error());
-      }
+      if (!request_.ended()) request_.attempt([&] { request_.emit(event, data); });
     });
     pool::Builds& builds = request_.connection().services().builds;
     builds.build({request_.owner(), std::move(recipe), std::make_shared<Fd>(connect()), cancelled_, tell})
         .then(lifetime_.guard([this](Result<protocol::Built> built) {
-          built.ok() ? request_.reply(protocol::to_map(built.value())) : request_.fail(built.error());
+          request_.attempt([&] { request_.reply(protocol::to_map(built.value())); });
         }));
     proceed();
   }

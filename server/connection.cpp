@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/log.h"
 #include "core/text.h"
 #include "io/unix_socket.h"
 #include "server/ops.h"
@@ -30,7 +31,7 @@ Connection::Connection(Services& services, uint64_t id, Fd socket, io::Task on_c
       stream_(services.loop, std::move(socket),
               {.on_data =
                    [this](std::string_view bytes) {
-                     frames_.feed(bytes);
+                     attempt([&] { frames_.feed(bytes); });
                      pump();
                    },
                .on_end =
@@ -39,7 +40,16 @@ Connection::Connection(Services& services, uint64_t id, Fd socket, io::Task on_c
                      pump();
                    },
                .on_broken = [this] { on_hangup(); },
-               .on_written = [this] { on_written(); }}) {}
+               .on_written = [this] { attempt([this] { on_written(); }); }}) {}
+
+void Connection::attempt(const std::function<void()>& step) {
+  try {
+    step();
+  } catch (const std::exception& exception) {
+    log::error("a connection failed unexpectedly", {{"error", exception.what()}});
+    close();
+  }
+}
 
 bool Connection::at_limits(size_t times) const {
   return requests_.size() >= times * kMaxOpenRequests || held_ >= times * kMaxHeldInput;
@@ -66,8 +76,12 @@ void Connection::schedule_pump() {
   }));
 }
 
-// Requests start only here and never from within another's ending, so a long chain of `after` needs no deep stack.
 void Connection::pump() {
+  attempt([this] { start_requests(); });
+}
+
+// Requests start only here and never from within another's ending, so a long chain of `after` needs no deep stack.
+void Connection::start_requests() {
   bool drained = false;
   for (int turns = 0; !closed_ && !drained; ++turns) {
     if (turns == kFramesPerTurn) {
@@ -157,11 +171,11 @@ void Connection::admit(Result<protocol::Map> frame) {
     uint64_t earlier = 0;
     protocol::read_field(after, "after", earlier);
     order(request, earlier);
-  } catch (const Failure& failure) {
+  } catch (const std::exception& exception) {
     if (request) {
-      request->fail(failure.error());
+      request->fail_with(exception);
     } else {
-      send(protocol::error_frame(id, failure.error()));
+      send(protocol::error_frame(id, to_error(exception)));
       if (id) on_ended(*id, false);
     }
     if (may_hold_input) lose_input(target);

@@ -68,7 +68,10 @@ class Connection {
     bool awaits_room = false;
   };
 
+  /// An exception that belongs to no one request ends this connection, and no other.
+  void attempt(const std::function<void()>& step);
   void pump();
+  void start_requests();
   void schedule_pump();
   bool at_limits(size_t times) const;
   bool full() const;

@@ -131,11 +131,7 @@ const Op& find_op(const std::string& name) {
 }
 
 void handle(Request& request, const Op& op) {
-  try {
-    op.handler(request, request.connection().services());
-  } catch (const std::exception& exception) {
-    request.fail(to_error(exception));
-  }
+  request.attempt([&] { op.handler(request, request.connection().services()); });
 }
 
 class Unstoppable final : public Operation {
@@ -178,20 +174,24 @@ void dispatch(Request& request) {
   });
 }
 
-std::function<void(Result<protocol::Map>)> answer_later(Request& request) {
+std::function<void(const std::function<protocol::Map()>&)> answer_later(Request& request) {
   request.start<Unstoppable>();
   Services& services = request.connection().services();
   const bool had_lease = services.leases.lookup(request.owner(), request.sandbox()) != nullptr;
-  return [&services, had_lease, weak = request.weak_from_this()](Result<protocol::Map> result) {
+  return [&services, had_lease, weak = request.weak_from_this()](const std::function<protocol::Map()>& make) {
+    Result<protocol::Map> result = protocol::Map();
+    try {
+      result = make();  // even if nobody waits for it, as it may have to undo something then
+    } catch (const std::exception& exception) {
+      result = to_error(exception);
+    }
     const auto request = weak.lock();
     if (!request || request->ended()) return;
-    try {
+    request->attempt([&] {
       // If its sandbox has ended, that is the cause, and the error only a result of it.
       if (!result.ok() && had_lease) services.leases.find(request->owner(), request->sandbox());
       request->reply(std::move(result.value()));
-    } catch (const Failure& failure) {
-      request->fail(failure.error());
-    }
+    });
   };
 }
 

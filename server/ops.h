@@ -42,14 +42,14 @@ void queue_input(Request& request);
 /// Runs the request's handler, and answers with any error that it throws.
 void dispatch(Request& request);
 
-/// Keeps the request open, whatever a `cancel` says, until the result is called with its answer.
-std::function<void(Result<protocol::Map>)> answer_later(Request& request);
+/// Keeps the request open, whatever a `cancel` says, until the result is called with what makes its answer or throws.
+std::function<void(const std::function<protocol::Map()>&)> answer_later(Request& request);
 
 /// Answers with `describe` of what `work` gives.
 template <class T, class Describe>
 void answer_with(Request& request, io::Future<T> work, Describe describe) {
   work.then([answer = answer_later(request), describe = std::move(describe)](Result<T> result) {
-    result.ok() ? answer(describe(result.value())) : answer(result.error());
+    answer([&] { return describe(result.value()); });
   });
 }
 

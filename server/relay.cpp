@@ -27,9 +27,10 @@ void Relay::begin() {
   if (plan_.input == Plan::Input::none) request_.open_input({}, false);
   call_ = agent_->call(
       plan_.op, std::move(plan_.arguments),
-      {.on_done = [this](Result<protocol::Value> outcome) { on_done(std::move(outcome)); },
-       .on_output = [this](std::string_view event, std::string data) { on_output(event, std::move(data)); },
-       .on_input_room = [this] { feed_input(); }});
+      {.on_done = [this](Result<protocol::Value> outcome) { request_.attempt([&] { on_done(std::move(outcome)); }); },
+       .on_output = [this](std::string_view event,
+                           std::string data) { request_.attempt([&] { on_output(event, std::move(data)); }); },
+       .on_input_room = [this] { request_.attempt([this] { feed_input(); }); }});
   request_.mark_started();
   feed_input();
 }

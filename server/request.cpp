@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/log.h"
 #include "core/text.h"
 #include "server/connection.h"
 
@@ -42,12 +43,16 @@ const std::string& Request::sandbox() {
 }
 
 void Request::reply(protocol::Map result) {
-  const protocol::Map frame = protocol::result_frame(id_, std::move(result));
-  try {
+  attempt([&] {
+    const protocol::Map frame = protocol::result_frame(id_, std::move(result));
     end(true, &frame);
-  } catch (const Failure& unsent) {
-    fail(unsent.error());
-  }
+  });
+}
+
+void Request::fail_with(const std::exception& exception) {
+  if (dynamic_cast<const Failure*>(&exception) == nullptr)
+    log::error("a request failed unexpectedly", {{"op", op_}, {"error", exception.what()}});
+  fail(to_error(exception));
 }
 
 void Request::fail(Error error) {
@@ -79,13 +84,13 @@ void Request::emit(std::string_view event, std::string data) {
 }
 
 void Request::cancel() {
-  if (operation_) return operation_->cancel();
+  if (operation_) return attempt([this] { operation_->cancel(); });
   if (op_ == "send") return;  // taking its data back would leave a gap in the stream
   fail({Code::cancelled, "the request was cancelled"});
 }
 
 void Request::proceed() {
-  if (operation_ && !ended_) operation_->proceed();
+  if (operation_ && !ended_) attempt([this] { operation_->proceed(); });
 }
 
 void Request::open_input(std::string first, bool more_follows) {

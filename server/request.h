@@ -33,6 +33,7 @@ class Request : public std::enable_shared_from_this<Request> {
   const std::string& op() const { return op_; }
   const Owner& owner() const { return owner_; }
   bool ended() const { return ended_; }
+  TimePoint arrived() const { return arrived_; }
 
   /// The sandbox that it names, if it does so properly. Empty after `parse`, unless this was called before.
   const std::string& sandbox();
@@ -44,6 +45,16 @@ class Request : public std::enable_shared_from_this<Request> {
 
   void reply(protocol::Map result);
   void fail(Error error);
+  /// Runs a step of this request's work. Any exception ends this request, and nothing else.
+  template <class Step>
+  void attempt(const Step& step) {
+    try {
+      step();
+    } catch (const std::exception& exception) {
+      fail_with(exception);
+    }
+  }
+  void fail_with(const std::exception& exception);
   /// Ends it with no answer, as its client has gone.
   void abandon();
   void emit(std::string_view event, std::string data);
@@ -96,6 +107,7 @@ class Request : public std::enable_shared_from_this<Request> {
   protocol::Map arguments_;
   std::string sandbox_;
   size_t held_;
+  TimePoint arrived_ = Clock::now();
   std::unique_ptr<Trail> trail_;
   std::unique_ptr<Operation> operation_;
   std::list<Chunk> input_;

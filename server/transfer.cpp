@@ -41,7 +41,7 @@ Fd Inbound::connect() {
   return Transfer::connect({.on_data = [](std::string_view /*none*/) {},
                             .on_end = [] {},
                             .on_broken = [] {},
-                            .on_written = [this] { proceed(); }});
+                            .on_written = [this] { request_.proceed(); }});
 }
 
 void Inbound::proceed() {
