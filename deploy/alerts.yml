@@ -21,6 +21,9 @@ groups:
         expr: sandpool_machines{phase="leased"} > ignoring (phase) 0.9 * sandpool_machines_max
         for: 10m
         annotations: {summary: "A template is near its max. Raise that, or add a node."}
+      - alert: SandpoolDiskFull
+        expr: sandpool_disk_full == 1
+        annotations: {summary: "Sandboxes that write are waiting. Free some space under the state folder."}
       - alert: SandpoolStoreNearlyFull
         expr: sandpool_store_bytes > 0.9 * sandpool_store_quota_bytes
         for: 10m

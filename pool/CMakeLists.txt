@@ -26,11 +26,12 @@ target_link_libraries(sandpool-flatten PRIVATE PkgConfig::ARCHIVE)
 
 add_library(sandpool_pool STATIC agent.cpp booted.cpp cache.cpp demand.cpp meter.cpp image.cpp image_stages.cpp
                                  leases.cpp pool.cpp sandbox.cpp quotas.cpp sources.cpp state.cpp templates.cpp
+                                 admission.cpp disk_watch.cpp
                                  upload.cpp builds/builder.cpp builds/builds.cpp builds/recipe.cpp layers/pack.cpp
                                  checkpoints/branching.cpp checkpoints/capturer.cpp checkpoints/loader.cpp
                                  checkpoints/parking.cpp checkpoints/promotions.cpp checkpoints/shelf.cpp
                                  checkpoints/starter.cpp network/gateway.cpp network/networks.cpp network/warden.cpp
                                  workspaces/delivery.cpp workspaces/workspaces.cpp)
-set_target_properties(sandpool_pool PROPERTIES UNITY_BUILD_BATCH_SIZE 32)
+set_target_properties(sandpool_pool PROPERTIES UNITY_BUILD_BATCH_SIZE 40)
 target_link_libraries(sandpool_pool PUBLIC sandpool_store PRIVATE PkgConfig::ARCHIVE PkgConfig::NETTLE)
 add_dependencies(sandpool_pool sandpool-flatten)

@@ -51,7 +51,7 @@ Agent::Output Agent::output_of(std::string_view op) {
 }
 
 Agent::Agent(io::Loop& loop, Events events, bool batching, Fd lane)
-    : on_lost_(std::move(events.on_lost)), heartbeat_(loop) {
+    : on_lost_(std::move(events.on_lost)), may_be_held_up_(std::move(events.may_be_held_up)), heartbeat_(loop) {
   channel_.emplace(
       loop,
       io::Channel::Events{
@@ -287,6 +287,7 @@ Fd Agent::lane_in_use() const {
 
 // Counting beats rather than time means that a daemon that was itself stopped does not blame its guests.
 void Agent::beat(Millis timeout) {
+  if (silent_beats_ > 1 && may_be_held_up_ && may_be_held_up_()) silent_beats_ = 1;
   if (silent_beats_ == kBeatsPerTimeout)
     return on_lost_(cat("its agent did not answer for ", format_duration(timeout)));
   if (silent_beats_++ == 0) {

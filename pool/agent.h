@@ -35,6 +35,8 @@ class Agent {
     std::function<void(std::function<void(Result<Fd>)>)> connect;
     /// The agent broke the protocol or fell silent. The owner should close it.
     std::function<void(std::string)> on_lost;
+    /// While this holds, its silence does not count against it. Optional.
+    std::function<bool()> may_be_held_up;
   };
 
   /// Without a `lane`, bulk bytes go in frames too.
@@ -105,6 +107,7 @@ class Agent {
   void beat(Millis timeout);
 
   std::function<void(std::string)> on_lost_;
+  std::function<bool()> may_be_held_up_;
   std::optional<io::Channel> channel_;
   std::optional<io::Lane> lane_;
   std::optional<Upload> upload_;

@@ -1,6 +1,7 @@
 #include "pool/booted.h"
 
 #include "core/text.h"
+#include "pool/disk_watch.h"
 #include "protocol/interaction.h"
 
 namespace sandpool::pool {
@@ -29,8 +30,9 @@ std::string Booted::Ran::ending() const {
                                                           : "");
 }
 
-Booted::Booted(const Make& make, const BuildControl& control)
+Booted::Booted(const Make& make, const std::string& folder, const BuildControl& control)
     : control_(control),
+      parent_folder_(parent_path(folder)),
       sandbox_(loop_, "sandpool", Limits{.start_timeout = kLongestBoot, .agent_timeout = kLongestStep},
                [&](vmm::Machine::Events events) {
                  return make({loop_, workers_}, std::move(events));
@@ -39,19 +41,19 @@ Booted::Booted(const Make& make, const BuildControl& control)
                   failure_ = {Code::template_failed, why};
                 }}) {
   sandbox_.start();
-  watch_for_cancellation();
+  keep_watch();
 }
 
 Booted::Booted(const vmm::Backend& backend, const vmm::Blueprint& blueprint, const std::string& folder,
                const BuildControl& control)
     : Booted([&](vmm::Runtime runtime,
                  vmm::Machine::Events events) { return backend.boot(runtime, blueprint, folder, std::move(events)); },
-             control) {}
+             folder, control) {}
 
 Booted::Booted(const vmm::Snapshot& snapshot, const std::string& folder, const BuildControl& control)
     : Booted([&](vmm::Runtime runtime,
                  vmm::Machine::Events events) { return snapshot.restore(runtime, folder, std::move(events)); },
-             control) {}
+             folder, control) {}
 
 Booted::~Booted() {
   bool stopped = false;
@@ -143,10 +145,13 @@ void Booted::save(const std::string& folder) {
   wait();
 }
 
-void Booted::watch_for_cancellation() {
+void Booted::keep_watch() {
   ticker_.after(Millis(100), [this] {
     if (control_.cancelled) failure_ = {Code::cancelled, "the build was interrupted"};
-    watch_for_cancellation();
+    // Its guest would wait for room, but a build can simply be tried again.
+    if (disk_space(parent_folder_).full)
+      failure_ = {Code::no_space, cat("the host's disk is full at ", parent_folder_, "; free some space there")};
+    keep_watch();
   });
 }
 

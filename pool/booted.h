@@ -45,14 +45,15 @@ class Booted {
   void save(const std::string& folder);
 
  private:
-  Booted(const Make& make, const BuildControl& control);
+  Booted(const Make& make, const std::string& folder, const BuildControl& control);
 
   io::Task step_done() {
     return [this] { done_ = true; };
   }
-  void watch_for_cancellation();
+  void keep_watch();
 
   const BuildControl& control_;
+  std::string parent_folder_;
   bool done_ = false;
   std::optional<Error> failure_;
   io::Loop loop_;

@@ -157,13 +157,12 @@ void Leases::attach(Lease& lease, Pool::Grant grant, const Error& why) {
   const Pool::Slot& slot = pool_.leased(grant.slot());
   const protocol::Strings& rules = lease.terms.network ? *lease.terms.network : slot.settings->network;
   if (!rules.empty()) connect(lease, slot, rules);
-  const store::Hardware& hardware =
-      slot.origin->manifest ? slot.origin->manifest->hardware : slot.origin->seed.hardware;
+  const store::Hardware& hardware = slot.origin->hardware();
   lease.size = {hardware.vcpus, hardware.memory, hardware.disk};
   lease.settings = slot.settings;
   lease.isolation = slot.origin->backend->isolation();
   lease.agent = slot.sandbox->agent();
-  lease.exec_times = &pool_.timings(slot.pool).exec;
+  lease.timings = &pool_.timings(slot.pool);
   lease.pid = slot.sandbox->machine().pid();
   lease.paused = false;
   lease.last_used = Clock::now();
@@ -267,6 +266,10 @@ void Leases::end_held_by(HolderId holder) {
     if (next == by_holder_.end() || next->first != holder) return;
     end(std::string(next->second->id), "ended with the connection that acquired it, as it was not detached");
   }
+}
+
+void Leases::end_attached() {
+  while (!by_holder_.empty()) end(std::string(by_holder_.begin()->second->id), "ended because the daemon shut down");
 }
 
 void Leases::end_all() {

@@ -40,7 +40,7 @@ struct Lease {
   // Its machine. It has none while it is on disk.
   SlotId slot = 0;
   std::shared_ptr<Agent> agent;
-  Latencies* exec_times = nullptr;
+  Timings* timings = nullptr;
   int pid = 0;
 
   bool paused = false;
@@ -113,6 +113,8 @@ class Leases {
   /// Does nothing if the lease has already ended. `how` completes "sandbox X ...".
   void end(const std::string& id, std::string_view how);
   void end_held_by(HolderId holder);
+  /// All that are not detached, as the daemon is stopping.
+  void end_attached();
   /// A saved one that is detached is only forgotten, and stays in the store.
   void end_all();
   /// A lease that was saved has ended.

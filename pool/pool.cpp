@@ -26,6 +26,7 @@ Pool::Pool(io::Loop& loop, const Config& config, const vmm::Choices& backends, s
       config_(config),
 
       folder_(std::move(folder)),
+      disk_(loop, folder_),
       state_(config.limits.parallel_starts > 0 ? config.limits.parallel_starts : io::usable_cores(),
              config.limits.queue),
       wakeup_(loop),
@@ -52,7 +53,8 @@ Pool::Pool(io::Loop& loop, const Config& config, const vmm::Choices& backends, s
 
 void Pool::reconfigure(const vmm::Choices& backends) {
   backends_ = backends;
-  memory_budget_ = config_.limits.memory > 0 ? config_.limits.memory : io::host_memory() / 2;
+  memory_budget_ = config_.limits.memory > 0 ? config_.limits.memory : io::host_memory() / 4 * 3;
+  state_.set_memory_limit(memory_budget_);
   state_.set_queue_limit(config_.limits.queue);
   for (size_t i = 0; i < backends.size(); ++i) {
     Version version = sources_.from_config(config_.templates[i], backends[i].backend);
@@ -111,7 +113,8 @@ std::vector<Pool::Report> Pool::reports(const Owner& owner) const {
 
 void Pool::on_template_outcome(size_t pool) {
   const std::optional<Error>& failure = sources_[pool].failure;
-  failure ? state_.template_failed(pool, *failure) : state_.template_ready(pool);
+  failure ? state_.template_failed(pool, *failure)
+          : state_.template_ready(pool, sources_[pool].built.value().origin->hardware().memory + kMemoryAllowance);
   settle();
 }
 
@@ -134,7 +137,6 @@ std::optional<Pool::Grant> Pool::take_warm(size_t pool) {
   const auto slot = state_.take_warm(pool, now);
   if (!slot) return {};
   slots_.at(*slot).leased = true;
-  sources_[pool].timings.acquire.add(Clock::now() - now);
   const bool can_wait =
       state_.counts(pool).in(Phase::warm) > 0 && wakeup_at_ && *wakeup_at_ <= now + PoolState::kRefillDelay;
   if (!can_wait) settle_after_replies();
@@ -147,17 +149,15 @@ void Pool::acquire(size_t pool, const Owner& owner, WaiterId waiter, std::option
   if (auto hit = take_warm(pool)) return done(std::move(*hit));
   const TimePoint now = Clock::now();
   const Millis usual = source.built ? config_.limits.wait : std::max(kBuildWait, config_.limits.wait);
-  waiters_.emplace(waiter, Waiter{std::move(done), now});
+  waiters_.emplace(waiter, std::move(done));
   state_.acquire(pool, waiter, wait.value_or(usual), now, owner);
   settle();
 }
 
-void Pool::reserve(size_t pool, const Owner& owner, WaiterId waiter, std::optional<Millis> wait, SlotId replaces,
-                   OnGrant done) {
-  const TimePoint now = Clock::now();
-  state_.place(pool, waiter, wait.value_or(config_.limits.wait),
-               slots_.contains(replaces) && slots_.at(replaces).pool == pool, now, owner);
-  waiters_.emplace(waiter, Waiter{std::move(done), now});
+void Pool::reserve(size_t pool, const Owner& owner, WaiterId waiter, std::optional<Millis> wait, Rooms rooms,
+                   OnRooms done) {
+  state_.place(pool, waiter, wait.value_or(config_.limits.wait), rooms, Clock::now(), owner);
+  room_waiters_.emplace(waiter, std::move(done));
   settle();
 }
 
@@ -167,7 +167,7 @@ void Pool::start_in(Grant room, const std::string& id, std::shared_ptr<const Tem
   if (!state_.is_restoring(slot)) return done(Slot().ending);
   launch(state_.pool_of(slot), slot, id, from);
   slots_.at(slot).settings = std::move(settings);
-  waiters_.emplace(slots_.at(slot).placed_for = new_waiter(), Waiter{std::move(done), Clock::now()});
+  waiters_.emplace(slots_.at(slot).placed_for = new_waiter(), std::move(done));
   start(slot);
 }
 
@@ -181,8 +181,9 @@ void Pool::settle_after_replies() {
 }
 
 void Pool::cancel(WaiterId waiter) {
-  waiters_.erase(waiter);
+  if (waiters_.erase(waiter) + room_waiters_.erase(waiter) == 0) return;
   state_.cancel(waiter);
+  settle_after_replies();  // it may have held others up
 }
 
 void Pool::release(SlotId slot, const Error& why) {
@@ -198,6 +199,10 @@ void Pool::drain() {
   sources_.stop();
   state_.drain();
   settle();
+}
+
+bool Pool::is_stopping_any() const {
+  return std::ranges::any_of(slots_, [this](const auto& slot) { return state_.phase(slot.first) == Phase::stopping; });
 }
 
 bool Pool::idle() const { return state_.machines() == 0 && !sources_.building() && networks_.idle(); }
@@ -235,8 +240,7 @@ void Pool::perform(const Action& action) {
       yield_cpu(slot, true);
       return start(slot);
     case Action::Kind::place:
-      if (const auto waiter = waiters_.extract(action.waiter)) return waiter.mapped().done(Grant(*this, slot, false));
-      return state_.release(slot);
+      return give_rooms(action);
     case Action::Kind::prime: {
       priming_[slot] = false;
       // A tenant may have removed anything from the checkpoint behind a template of its own.
@@ -246,11 +250,10 @@ void Pool::perform(const Action& action) {
           source.owner.has_value());
     }
     case Action::Kind::grant:
-      if (waiters_.contains(action.waiter))
-        sources_[action.pool].timings.acquire.add(Clock::now() - waiters_.at(action.waiter).since);
       return grant(slot, action.waiter, action.hit);
     case Action::Kind::refuse:
-      if (const auto waiter = waiters_.extract(action.waiter)) waiter.mapped().done(action.error);
+      if (const auto waiter = waiters_.extract(action.waiter)) waiter.mapped()(action.error);
+      if (const auto waiter = room_waiters_.extract(action.waiter)) waiter.mapped()(action.error);
       return;
     case Action::Kind::stop:
       return stop(slot);
@@ -267,7 +270,8 @@ void Pool::launch(size_t pool, SlotId slot, const std::string& id, const Templat
                   .sandbox = std::make_unique<Sandbox>(
                       loop_, id, config_.limits, restore,
                       Sandbox::Events{[this, slot] { on_restored(slot); },
-                                      [this, pool, slot](const std::string& why) { lose(pool, slot, why); }}),
+                                      [this, pool, slot](const std::string& why) { lose(pool, slot, why); },
+                                      [this] { return disk_.look().full; }}),
                   .settings = sources_[pool].settings,
                   .origin = from.origin,
                   .reading = {.taken = Clock::now()}};
@@ -279,12 +283,19 @@ void Pool::start(SlotId slot) {
   slots_.at(slot).sandbox->start(config_.batching);
 }
 
+void Pool::give_rooms(const Action& action) {
+  std::vector<Grant> rooms;
+  rooms.reserve(action.count);
+  for (uint32_t i = 0; i < action.count; ++i) rooms.emplace_back(*this, action.slot + i, false);
+  if (const auto waiter = room_waiters_.extract(action.waiter)) waiter.mapped()(std::move(rooms));
+}
+
 void Pool::grant(SlotId slot, WaiterId waiter, bool hit) {
   const auto node = waiters_.extract(waiter);
   if (!node) return state_.release(slot);  // it has been cancelled
   slots_.at(slot).leased = true;
   yield_cpu(slot, false);
-  node.mapped().done(Grant(*this, slot, hit));
+  node.mapped()(Grant(*this, slot, hit));
 }
 
 void Pool::on_restored(SlotId slot) {
@@ -310,7 +321,7 @@ void Pool::on_primed(SlotId slot) {
 void Pool::stop(SlotId slot) {
   if (!slots_.contains(slot)) return state_.stopped(slot);  // it was never launched
   Slot& stopping = slots_.at(slot);
-  if (const auto waiter = waiters_.extract(stopping.placed_for)) waiter.mapped().done(stopping.ending);
+  if (const auto waiter = waiters_.extract(stopping.placed_for)) waiter.mapped()(stopping.ending);
   add_traffic(sources_[stopping.pool].past_traffic, *stopping.sandbox);
   priming_.erase(slot);
   yield_cpu(slot, !draining_);
@@ -349,14 +360,38 @@ void Pool::hurry() {
 }
 
 void Pool::budget_reserves() {
-  uint64_t left = memory_budget_ - std::min(memory_budget_, shared_memory_);
+  uint64_t left = state_.free_memory() - std::min(state_.free_memory(), shared_memory_);
   for (const auto& [id, slot] : slots_) {
-    if (slot.leased || slot.started == TimePoint()) left -= std::min(left, slot.reading.usage.memory);
+    if (slot.started == TimePoint()) left -= std::min(left, slot.reading.usage.memory);
   }
   state_.set_memory_for_reserves(left);
 }
 
+// Charges leave out an unpacked checkpoint, gVisor's files, and an emulator that translates unusually much code.
+void Pool::keep_within_memory() {
+  uint64_t held = 0;
+  uint64_t uncharged = 0;
+  std::pair<uint64_t, SlotId> furthest_over;
+  std::set<const Origin*> origins;
+  for (const auto& [id, slot] : slots_) {
+    if (!slot.leased) continue;
+    const uint64_t own = slot.reading.usage.memory;
+    const uint64_t over = own - std::min(own, state_.charge_of(id));
+    held += own;
+    uncharged += over + (origins.insert(slot.origin.get()).second ? slot.origin->shared_bytes : 0);
+    furthest_over = std::max(furthest_over, {over, id});
+  }
+  state_.set_uncharged_memory(uncharged);
+  memory_ceiling_ = std::max(memory_budget_, std::min(memory_ceiling_, held));
+  const auto [over, id] = furthest_over;
+  if (held <= memory_ceiling_ || over == 0) return;
+  lose(slots_.at(id).pool, id,
+       cat("all sandboxes together passed limits.memory, which is ", format_size(memory_budget_), ", and it held ",
+           format_size(over), " more than its share; raise that limit, or its template's memory"));
+}
+
 void Pool::on_metered() {
+  keep_within_memory();
   for (const auto& [slot, since] : std::map(yielding_)) {
     if (elapsed(since) >= kLongestYield) yield_cpu(slot, false);
   }

@@ -1,6 +1,7 @@
 // Carries out the pool state machine's actions on real sandboxes.
 #pragma once
 
+#include "pool/disk_watch.h"
 #include "pool/meter.h"
 #include "pool/sandbox.h"
 #include "pool/sources.h"
@@ -16,6 +17,9 @@ class Pool {
 
   /// Refill and teardown yield the CPU for this long, and up to a `Meter::kInterval` more, so they cannot starve.
   static constexpr Millis kLongestYield{1000};
+
+  /// A sandbox is charged its guest's memory, and this much for its VMM and its lane.
+  static constexpr uint64_t kMemoryAllowance = 96 * kMiB;
 
   /// A leased sandbox that nobody holds yet, or room for one. It is given up unless it is taken.
   class Grant {
@@ -34,6 +38,7 @@ class Pool {
     bool warm_;
   };
   using OnGrant = std::function<void(Result<Grant>)>;
+  using OnRooms = std::function<void(Result<std::vector<Grant>>)>;
 
   struct Slot {
     size_t pool = 0;
@@ -81,6 +86,8 @@ class Pool {
   std::vector<Report> reports(const Owner& owner) const;
   Timings& timings(size_t pool) { return sources_[pool].timings; }
   uint64_t memory_budget() const { return memory_budget_; }
+  uint64_t free_memory() const { return state_.free_memory(); }
+  DiskWatch& disk() { return disk_; }
   /// Memory that no machine's own figure includes, and that the reserves must leave room for.
   void set_shared_memory(uint64_t bytes) { shared_memory_ = bytes; }
 
@@ -94,9 +101,8 @@ class Pool {
   WaiterId new_waiter() { return ++last_waiter_; }
   // `done` may run before these return.
   void acquire(size_t pool, const Owner& owner, WaiterId waiter, std::optional<Millis> wait, OnGrant done);
-  /// Room for a sandbox from a snapshot of its own. It needs none if it `replaces` a machine of the same pool.
-  void reserve(size_t pool, const Owner& owner, WaiterId waiter, std::optional<Millis> wait, SlotId replaces,
-               OnGrant done);
+  /// Room for sandboxes from a snapshot of their own.
+  void reserve(size_t pool, const Owner& owner, WaiterId waiter, std::optional<Millis> wait, Rooms rooms, OnRooms done);
   void start_in(Grant room, const std::string& id, std::shared_ptr<const TemplateConfig> settings, const Template& from,
                 OnGrant done);
   void cancel(WaiterId waiter);
@@ -107,15 +113,11 @@ class Pool {
   void on_lost(OnLost callback) { on_lost_ = std::move(callback); }
 
   void drain();
+  bool is_stopping_any() const;
   /// No machine is left and no build is running.
   bool idle() const;
 
  private:
-  struct Waiter {
-    OnGrant done;
-    TimePoint since;
-  };
-
   Sizes sizes_of(const Version& version) const;
   void on_template_outcome(size_t pool);
   void settle();
@@ -124,6 +126,7 @@ class Pool {
   void launch(size_t pool, SlotId slot, const std::string& id, const Template& from);
   void start(SlotId slot);
 
+  void give_rooms(const Action& action);
   void grant(SlotId slot, WaiterId waiter, bool hit);
   void on_restored(SlotId slot);
   void on_primed(SlotId slot);
@@ -132,6 +135,7 @@ class Pool {
   bool anybody_waits() const;
   void hurry();
   void budget_reserves();
+  void keep_within_memory();
   void on_metered();
   void lose(size_t pool, SlotId slot, const std::string& reason);
 
@@ -140,14 +144,18 @@ class Pool {
 
   vmm::Choices backends_;
   std::string folder_;
+  DiskWatch disk_;
   PoolState state_;
   bool draining_ = false;
   bool settling_ = false;
   bool settle_due_ = false;
   WaiterId last_waiter_ = 0;
   OnLost on_lost_;
-  std::unordered_map<WaiterId, Waiter> waiters_;
+  std::unordered_map<WaiterId, OnGrant> waiters_;
+  std::unordered_map<WaiterId, OnRooms> room_waiters_;
   uint64_t memory_budget_ = 0;
+  /// The budget; or, after that was lowered, as much as leased machines have held ever since.
+  uint64_t memory_ceiling_ = 0;
   uint64_t shared_memory_ = 0;
   /// Machines that nobody waits for, and since when.
   std::map<SlotId, TimePoint> yielding_;

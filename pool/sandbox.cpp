@@ -55,7 +55,8 @@ void Sandbox::start(bool batching) {
 void Sandbox::on_running() {
   agent_ = std::make_shared<Agent>(loop_,
                                    Agent::Events{.connect = [this](auto done) { machine_->connect(std::move(done)); },
-                                                 .on_lost = [this](const std::string& why) { lose(why); }},
+                                                 .on_lost = [this](const std::string& why) { lose(why); },
+                                                 .may_be_held_up = events_.disk_is_full},
                                    batching_, machine_->take_lane());
   const protocol::guest::Init init{id_, {random_bytes(kEntropyBytes)}, wall_clock_ns(), batching_, agent_->has_lane()};
   require("init", protocol::to_map(init), [this] {

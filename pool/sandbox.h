@@ -23,6 +23,8 @@ class Sandbox {
     io::Task on_ready;
     /// At most once. The owner should then stop the sandbox.
     std::function<void(std::string)> on_lost;
+    /// Whether the host's disk is full, which may hold the agent up for any time. Optional.
+    std::function<bool()> disk_is_full;
   };
 
   /// Its VMM gets ready, and then waits for `start`.

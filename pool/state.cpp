@@ -39,8 +39,9 @@ void PoolState::resize(size_t pool, Sizes sizes) {
   while (resized.spares.size() > sizes.spare) stop(resized.spares.front());
 }
 
-void PoolState::template_ready(size_t pool) {
+void PoolState::template_ready(size_t pool, uint64_t charge) {
   Pool& renewed = pools_.at(pool);
+  renewed.charge = charge;
   renewed.counts.ready = true;
   renewed.back_off = Millis(0);
   renewed.resting_until.reset();
@@ -59,10 +60,12 @@ void PoolState::template_failed(size_t pool, const Error& error) {
 
 std::optional<SlotId> PoolState::take_warm(size_t pool, TimePoint now) {
   Pool& wanted = pools_.at(pool);
-  if (wanted.warm.empty()) return {};  // otherwise nobody is waiting
+  if (wanted.warm.empty() || !wanted.queue.empty()) return {};
+  if (short_of_memory_ || memory_promised_ + wanted.charge > free_memory()) return {};
   wanted.demand.on_caller(now);
   const SlotId slot = wanted.warm.front();
   move(slot, Phase::leased);
+  charge(slot, wanted.charge);
   ++wanted.counts.hits;
   if (!wanted.refill_at) wanted.refill_at = now + kRefillDelay;
   return slot;
@@ -85,9 +88,10 @@ bool PoolState::may_queue(size_t pool, WaiterId waiter, const Owner& owner) {
   return false;
 }
 
-Place PoolState::enqueue(size_t pool, WaiterId waiter, Millis wait, TimePoint now, const Owner& owner, bool replaces) {
+Place PoolState::enqueue(size_t pool, WaiterId waiter, Millis wait, TimePoint now, const Owner& owner,
+                         std::optional<Rooms> rooms) {
   const Place place = pools_[pool].turns.join(owner, waiter);
-  waiters_.emplace(waiter, Waiter{pool, wait, now + wait, owner, place, replaces});
+  waiters_.emplace(waiter, Waiter{pool, wait, now + wait, owner, place, rooms});
   deadlines_.emplace(now + wait, waiter);
   return place;
 }
@@ -100,19 +104,23 @@ void PoolState::acquire(size_t pool, WaiterId waiter, Millis wait, TimePoint now
     ++wanted.counts.misses;
   }
   if (!may_queue(pool, waiter, owner)) return;
-  wanted.queue.insert(enqueue(pool, waiter, wait, now, owner, false));
+  wanted.queue.insert(enqueue(pool, waiter, wait, now, owner, {}));
   ++wanted.counts.waiting;
 }
 
-void PoolState::place(size_t pool, WaiterId waiter, Millis wait, bool replaces, TimePoint now, const Owner& owner) {
+bool PoolState::replaces_in_its_pool(const Waiter& waiter) const {
+  const auto replaced = slots_.find(waiter.rooms->replaces);
+  return replaced != slots_.end() && replaced->second.pool == waiter.pool;
+}
+
+void PoolState::place(size_t pool, WaiterId waiter, Millis wait, Rooms rooms, TimePoint now, const Owner& owner) {
   Pool& wanted = pools_.at(pool);
   const PoolCounts& counts = wanted.counts;
-  const bool has_room =
-      replaces ||
-      counts.in(Phase::leased) + counts.in(Phase::restoring) + counts.waiting + counts.placing < counts.sizes.max;
-  if ((draining_ || !has_room) && !may_queue(pool, waiter, owner)) return;
-  wanted.placements.insert(enqueue(pool, waiter, wait, now, owner, replaces));
-  ++wanted.counts.placing;
+  const uint32_t taken = counts.in(Phase::leased) + counts.in(Phase::restoring) + counts.waiting + counts.placing;
+  const bool has_room = replaces_in_its_pool({.pool = pool, .rooms = rooms}) || taken + rooms.count <= counts.sizes.max;
+  if ((draining_ || !has_room || short_of_memory_) && !may_queue(pool, waiter, owner)) return;
+  wanted.placements.insert(enqueue(pool, waiter, wait, now, owner, rooms));
+  wanted.counts.placing += rooms.count;
 }
 
 void PoolState::cancel(WaiterId waiter) {
@@ -123,7 +131,7 @@ void PoolState::cancel(WaiterId waiter) {
   const Place place = node.mapped().place;
   pool.turns.leave(node.mapped().owner, place);
   pool.counts.waiting -= pool.queue.erase(place);
-  pool.counts.placing -= pool.placements.erase(place);
+  if (pool.placements.erase(place) > 0) pool.counts.placing -= node.mapped().rooms->count;
 }
 
 void PoolState::release(SlotId slot) { stop(slot); }
@@ -158,6 +166,7 @@ void PoolState::failed(SlotId slot, const std::string& reason, TimePoint now) {
 }
 
 void PoolState::stopped(SlotId slot) {
+  memory_charged_ -= slots_.at(slot).charge;
   --pools_[slots_.at(slot).pool].counts.phases.at(static_cast<size_t>(Phase::stopping));
   slots_.erase(slot);
 }
@@ -177,15 +186,27 @@ void PoolState::drain() {
 }
 
 void PoolState::advance(TimePoint now) {
-  for (size_t i = 0; i < pools_.size(); ++i) serve_placements(i);
+  admit_callers();
+  for (size_t i = 0; i < pools_.size(); ++i) {
+    // Callers wait beside a warm sandbox only for memory.
+    while (!pools_[i].warm.empty() && grant_to_first(pools_[i].warm.front())) {
+    }
+    serve_placements(i);
+  }
+  const size_t waiting = waiters_.size();
   while (!deadlines_.empty() && deadlines_.begin()->first <= now) {
     const WaiterId id = deadlines_.begin()->second;
     const Waiter waiter = waiters_.at(id);
     cancel(id);
-    Error late{Code::timeout, cat("no sandbox was free within ", format_duration(waiter.wait),
-                                  "; wait longer, release one, or raise max. ", describe(waiter.pool))};
+    Error late{Code::timeout,
+               cat("no sandbox was free within ", format_duration(waiter.wait), "; wait longer, release one, or raise ",
+                   short_of_memory_ ? cat("limits.memory, of whose ", format_size(memory_limit_),
+                                          " the leased sandboxes leave ", format_size(free_memory()))
+                                    : "max",
+                   ". ", describe(waiter.pool))};
     actions_.push_back({Kind::refuse, waiter.pool, 0, id, false, std::move(late)});
   }
+  if (waiters_.size() < waiting) return advance(now);  // they may have held others up
   size_reserves(now);
   uint32_t starting = 0;
   uint32_t priming = 0;
@@ -219,23 +240,34 @@ void PoolState::serve_placements(size_t index) {
   for (auto next = pool.placements.begin(); next != pool.placements.end();) {
     const WaiterId id = next++->waiter;
     const Waiter waiter = waiters_.at(id);
+    const Rooms rooms = waiter.rooms.value();
+    const bool replaces = replaces_in_its_pool(waiter);
+    deadlines_.emplace(waiter.deadline, id);
+    if (!waiter.admitted) continue;
     // Room is kept for those who came earlier for a sandbox of the template.
     const auto earlier = static_cast<uint32_t>(std::distance(pool.queue.begin(), pool.queue.lower_bound(waiter.place)));
-    const auto taken = [&] { return counts.total() + promised + earlier - std::min(earlier, counts.on_the_way()); };
-    const auto is_coming = [&] { return taken() - counts.in(Phase::stopping) < counts.sizes.max; };
-    if (!waiter.replaces && taken() >= counts.sizes.max) {
+    const auto wanted = [&] {
+      return counts.total() + promised + earlier - std::min(earlier, counts.on_the_way()) + rooms.count;
+    };
+    const auto is_coming = [&] { return wanted() - counts.in(Phase::stopping) <= counts.sizes.max; };
+    if (!replaces && wanted() > counts.sizes.max) {
       while (!is_coming() && make_room(index, earlier)) {
       }
-      if (!is_coming()) continue;
-      deadlines_.erase({waiter.deadline, id});  // it waits only for machines to end, and no later caller can pass it
-      ++promised;
+      // Then it waits only for machines to end, and no later caller can pass it.
+      if (is_coming()) deadlines_.erase({waiter.deadline, id});
+      promised += rooms.count;
       continue;
     }
-    if (!waiter.replaces) pool.turns.serve(waiter.place);
+    if (!replaces) pool.turns.serve(waiter.place);
+    memory_promised_ -= std::min(memory_promised_, memory_needed(waiter));
     cancel(id);
-    slots_.emplace(++last_slot_, Slot{index, Phase::restoring});
-    ++counts.phases.at(static_cast<size_t>(Phase::restoring));
-    actions_.push_back({Kind::place, index, last_slot_, id});
+    actions_.push_back(
+        {.kind = Kind::place, .pool = index, .slot = last_slot_ + 1, .waiter = id, .count = rooms.count});
+    for (uint32_t i = 0; i < rooms.count; ++i) {
+      slots_.emplace(++last_slot_, Slot{index, Phase::restoring});
+      charge(last_slot_, rooms.charge);
+    }
+    counts.phases.at(static_cast<size_t>(Phase::restoring)) += rooms.count;
   }
 }
 
@@ -293,16 +325,17 @@ std::optional<size_t> PoolState::neediest_pool(uint32_t busy) const {
     const PoolCounts& counts = pool.counts;
     const uint32_t supply = counts.on_the_way() + counts.in(Phase::warm);
     const uint32_t starting = counts.in(Phase::starting);
-    const bool reserve = starting >= counts.waiting;
+    const uint32_t waiting = std::min(counts.waiting, pool.admitted);
+    const bool reserve = starting >= waiting;
     if (!counts.ready || pool.resting_until || pool.refill_at ||
         (counts.total() >= counts.sizes.max && pool.spares.empty()))
       continue;
     if (!pool.placements.empty() && (reserve || *std::next(pool.queue.begin(), starting) > *pool.placements.begin()))
       continue;
     const bool reserves_too = busy + (counts.sizes.of_client ? counts.in(Phase::priming) : 0) < parallel_starts_;
-    if (reserve && (!reserves_too || supply >= counts.target + counts.waiting)) continue;
-    const std::pair<bool, uint64_t> rank{
-        reserve, reserve ? supply - counts.waiting : std::next(pool.queue.begin(), starting)->waiter};
+    if (reserve && (!reserves_too || supply >= counts.target + waiting)) continue;
+    const std::pair<bool, uint64_t> rank{reserve,
+                                         reserve ? supply - waiting : std::next(pool.queue.begin(), starting)->waiter};
     if (!best || rank < best_rank) {
       best = i;
       best_rank = rank;
@@ -353,6 +386,11 @@ void PoolState::stop(SlotId slot) {
 bool PoolState::grant_to_first(SlotId slot) {
   const size_t pool = slots_.at(slot).pool;
   if (pools_[pool].queue.empty()) return false;
+  admit_callers();
+  if (pools_[pool].admitted == 0) return false;
+  --pools_[pool].admitted;
+  memory_promised_ -= pools_[pool].charge;
+  charge(slot, pools_[pool].charge);
   const WaiterId waiter = pools_[pool].queue.begin()->waiter;
   pools_[pool].turns.serve(*pools_[pool].queue.begin());
   cancel(waiter);

@@ -3,7 +3,8 @@
 //   (spare ->) starting -> priming -> warm -> leased -> stopping
 //
 // A machine may go from any phase to stopping, and straight from starting to leased when a caller is waiting.
-// One that is placed for a single caller, from a checkpoint, goes from restoring to leased.
+// One that is placed for a single caller, from a checkpoint, goes from restoring to leased. From the moment that a
+// machine is a caller's until it has stopped, it is charged the memory that it can grow to.
 #pragma once
 
 #include <array>
@@ -25,7 +26,8 @@ using SlotId = uint64_t;
 enum class Phase { starting, priming, warm, leased, stopping, spare, restoring };
 
 struct Action {
-  /// `launch` makes a machine, and `start` loads a guest into one. `place` gives a waiter room for one of its own.
+  /// `launch` makes a machine, and `start` loads a guest into one. `place` gives a waiter room for `count` of its own,
+  /// from `slot` on.
   enum class Kind { launch, start, place, prime, grant, refuse, stop };
   Kind kind;
   size_t pool = 0;
@@ -33,6 +35,14 @@ struct Action {
   WaiterId waiter = 0;
   bool hit = false;
   Error error{};
+  uint32_t count = 1;
+};
+
+/// What a caller needs for machines of its own. It gets all of it at once, or none.
+struct Rooms {
+  uint32_t count = 1;
+  uint64_t charge = 0;  ///< For each.
+  SlotId replaces = 0;  ///< A machine that will make way, and whose room counts as free.
 };
 
 struct Sizes {
@@ -52,7 +62,7 @@ struct PoolCounts {
   bool ready = false;
   std::array<uint32_t, 7> phases{};
   uint32_t waiting = 0;
-  uint32_t placing = 0;  ///< Callers who wait for room, and not for a sandbox of the template.
+  uint32_t placing = 0;  ///< Rooms that callers wait for, rather than for a sandbox of the template.
   uint64_t hits = 0;
   uint64_t misses = 0;
   uint64_t failures = 0;
@@ -85,7 +95,7 @@ class PoolState {
   void resize(size_t pool, Sizes sizes);
   void set_queue_limit(uint32_t limit) { queue_limit_ = limit; }
   /// Machines of an earlier version are stopped, unless they are leased. Those who wait get the new one.
-  void template_ready(size_t pool);
+  void template_ready(size_t pool, uint64_t charge = 0);
   /// Refuses those who wait for it, unless an earlier version still serves.
   void template_failed(size_t pool, const Error& error);
 
@@ -93,9 +103,8 @@ class PoolState {
   void acquire(size_t pool, WaiterId waiter, Millis wait, TimePoint now, const Owner& owner = {});
   /// An `acquire` that needs no waiter and no action. Nothing happens unless it is a hit.
   std::optional<SlotId> take_warm(size_t pool, TimePoint now);
-  /// Waits for room, which the reserve gives up. A machine that `replaces` another needs none. The waiter gets a
-  /// `place` or a refusal.
-  void place(size_t pool, WaiterId waiter, Millis wait, bool replaces, TimePoint now, const Owner& owner = {});
+  /// Waits for room, which the reserve gives up. The waiter gets a `place` or a refusal.
+  void place(size_t pool, WaiterId waiter, Millis wait, Rooms rooms, TimePoint now, const Owner& owner = {});
   void cancel(WaiterId waiter);
   void release(SlotId slot);
 
@@ -106,6 +115,11 @@ class PoolState {
 
   /// A machine became warm this long after its start, and takes this much memory.
   void measured(size_t pool, Millis refill, uint64_t memory);
+  /// Callers wait unless all charges, and the memory that leased machines hold beyond theirs, fit in the limit.
+  void set_memory_limit(uint64_t bytes) { memory_limit_ = bytes; }
+  void set_uncharged_memory(uint64_t bytes) { memory_uncharged_ = bytes; }
+  /// What that leaves.
+  uint64_t free_memory() const;
   /// What all reserves together may take.
   void set_memory_for_reserves(uint64_t bytes) { memory_for_reserves_ = bytes; }
 
@@ -120,6 +134,7 @@ class PoolState {
   const PoolCounts& counts(size_t pool) const { return pools_.at(pool).counts; }
   std::optional<Millis> refill_time(size_t pool) const { return pools_.at(pool).demand.refill_time(); }
   Phase phase(SlotId slot) const { return slots_.at(slot).phase; }
+  uint64_t charge_of(SlotId slot) const { return slots_.at(slot).charge; }
   bool refilling() const;
   uint32_t parallel_starts() const { return parallel_starts_; }
   size_t pool_of(SlotId slot) const { return slots_.at(slot).pool; }
@@ -133,6 +148,8 @@ class PoolState {
     PoolCounts counts;
     Demand demand;
     uint64_t memory_each = 0;
+    uint64_t charge = 0;
+    uint32_t admitted = 0;  ///< There is room and memory for this many of the first in `queue`.
     std::deque<SlotId> spares;
     std::deque<SlotId> warm;
     Turns turns;
@@ -146,6 +163,7 @@ class PoolState {
   struct Slot {
     size_t pool;
     Phase phase;
+    uint64_t charge = 0;
   };
   struct Waiter {
     size_t pool;
@@ -153,12 +171,21 @@ class PoolState {
     TimePoint deadline;
     Owner owner;
     Place place;
-    bool replaces = false;
+    std::optional<Rooms> rooms;
+    bool admitted = false;  ///< There is memory for its `rooms`.
   };
 
+  // admission.cpp
+  void admit_callers();
+  std::vector<WaiterId> callers_within_max() const;
+  uint64_t memory_needed(const Waiter& waiter) const;
+  void charge(SlotId slot, uint64_t memory);
+
+  bool replaces_in_its_pool(const Waiter& waiter) const;
   void size_reserves(TimePoint now);
   bool may_queue(size_t pool, WaiterId waiter, const Owner& owner);
-  Place enqueue(size_t pool, WaiterId waiter, Millis wait, TimePoint now, const Owner& owner, bool replaces);
+  Place enqueue(size_t pool, WaiterId waiter, Millis wait, TimePoint now, const Owner& owner,
+                std::optional<Rooms> rooms);
   void serve_placements(size_t index);
   /// Stops a machine that no caller counts on, if there is one.
   bool make_room(size_t index, uint32_t earlier_callers);
@@ -173,6 +200,11 @@ class PoolState {
   uint32_t parallel_starts_;
   uint32_t queue_limit_;
   uint64_t memory_for_reserves_ = UINT64_MAX;
+  uint64_t memory_limit_ = UINT64_MAX;
+  uint64_t memory_charged_ = 0;
+  uint64_t memory_uncharged_ = 0;
+  uint64_t memory_promised_ = 0;  ///< To callers who are admitted.
+  bool short_of_memory_ = false;  ///< Somebody waits for it.
   bool draining_ = false;
   SlotId last_slot_ = 0;
   std::vector<Pool> pools_;

@@ -15,6 +15,8 @@ struct Origin {
   store::Seed seed;
   /// For one from the store: the memory that its machines share.
   uint64_t shared_bytes = 0;
+
+  const store::Hardware& hardware() const { return manifest ? manifest->hardware : seed.hardware; }
 };
 
 struct Template {

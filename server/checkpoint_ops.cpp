@@ -72,8 +72,8 @@ void fork_sandbox(Request& request, Services& services) {
 
 void pause_sandbox(Request& request, Services& services) {
   answer_with(request, services.parking.pause(request.owner(), request.parse<InSandbox<protocol::Empty>>().sandbox),
-              [](const std::string& why) {
-                return Map{{"saved", why.empty()}, {"why_not", why.empty() ? protocol::Value() : why}};
+              [](bool saved) {
+                return Map{{"saved", saved}, {"why_not", saved ? protocol::Value() : "it is not detached"}};
               });
 }
 

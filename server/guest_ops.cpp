@@ -82,7 +82,7 @@ Relay::Plan exec_plan(const pool::Lease& lease, protocol::Exec exec) {
   lease.apply_defaults(exec);
   validate(static_cast<const protocol::Command&>(exec));  // again, with the env of its lease and template
   const Input input = exec.stdin_open ? Input::stream : Input::none;
-  const auto finish = [times = lease.exec_times, began = Clock::now(), refused = lease.refused,
+  const auto finish = [times = &lease.timings->exec, began = Clock::now(), refused = lease.refused,
                        earlier = lease.refused ? lease.refused->count : 0](Value status, Relay::Collected output) {
     times->add(Clock::now() - began);
     Map result = with_output(std::move(status), std::move(output));
@@ -135,6 +135,9 @@ void write_file(Request& request, Services& services) {
   auto& write = parsed.arguments;
   if (!write.data && !write.stream)
     throw Failure(Code::bad_request, "field 'data' is required, unless `stream` is set");
+  // It would succeed as far as the guest's cache, and then hold the guest up.
+  if (services.pool.leased(parsed.lease.slot).origin->backend->has_own_kernel())
+    services.pool.disk().require_room("the file was not written");
   request.open_input(write.data ? std::move(write.data->data) : "", write.stream);
   relay(request, parsed.lease,
         {"write_file", part_of<protocol::Create>(write), rebuilt<protocol::Transferred>, {}, 0, Input::whole});

@@ -35,6 +35,16 @@ void validate(const protocol::LeaseTerms& terms, const Config& config) {
   }
 }
 
+void refuse_if_draining(const Services& services) {
+  if (!services.draining) return;
+  throw Failure(Code::shutting_down,
+                "this daemon is draining and hands out no sandboxes; use another, or `sandpool drain --undo`");
+}
+
+void note_acquire_time(const Request& request, const Lease& lease) {
+  lease.timings->acquire.add(Clock::now() - request.arrived());
+}
+
 Map describe(const Lease& lease) { return protocol::to_map(protocol::Acquired{lease.id, lease.warm, lease.isolation}); }
 
 /// Waits for a sandbox.
@@ -43,10 +53,6 @@ class Acquisition : public Operation {
   Acquisition(Request& request, Services& services) : request_(request), services_(services) {}
 
   void begin(protocol::Acquire terms, bool one_shot) {
-    if (services_.draining) {
-      throw Failure(Code::shutting_down,
-                    "this daemon is draining and hands out no sandboxes; use another, or `sandpool drain --undo`");
-    }
     auto supply = terms.checkpoint ? services_.branching.supply(request_.owner(), terms) : pool::Leases::Supply();
     if (terms.workspace) supply.furnish = services_.workspaces.furnisher(request_.owner(), terms);
     count_as_waiting(true);
@@ -54,7 +60,11 @@ class Acquisition : public Operation {
         request_.owner(), request_.connection().id(), std::move(terms), one_shot,
         [this](Result<const Lease*> lease) {
           count_as_waiting(false);
-          lease.ok() ? on_granted(*lease.value()) : request_.fail(lease.error());
+          request_.attempt([&] {
+            // A retry may be handed a sandbox that is on disk.
+            if (lease.value()->slot != 0) note_acquire_time(request_, *lease.value());
+            on_granted(*lease.value());
+          });
         },
         supply);
   }
@@ -103,19 +113,15 @@ class Run final : public Acquisition {
  private:
   void on_granted(const Lease& lease) override {
     sandbox_ = lease.id;
-    try {
-      Relay::Plan plan = exec_plan(lease, std::move(exec_));
-      plan.finish = [warm = lease.warm, isolation = lease.isolation, exec_result = plan.finish](
-                        protocol::Value status, Relay::Collected output) {
-        Map result = exec_result(std::move(status), std::move(output));
-        result.emplace_back("warm", warm);
-        result.emplace_back("isolation", isolation);
-        return result;
-      };
-      relay_.emplace(request(), lease.agent, std::move(plan)).begin();
-    } catch (const Failure& failure) {
-      request().fail(failure.error());
-    }
+    Relay::Plan plan = exec_plan(lease, std::move(exec_));
+    plan.finish = [warm = lease.warm, isolation = lease.isolation, exec_result = plan.finish](protocol::Value status,
+                                                                                              Relay::Collected output) {
+      Map result = exec_result(std::move(status), std::move(output));
+      result.emplace_back("warm", warm);
+      result.emplace_back("isolation", isolation);
+      return result;
+    };
+    relay_.emplace(request(), lease.agent, std::move(plan)).begin();
   }
 
   protocol::Exec exec_;
@@ -144,9 +150,12 @@ void acquire(Request& request, Services& services) {
     throw Failure(Code::bad_request,
                   cat("field 'cwd' has at most ", kLongestPath, " bytes, and 'user' ", kLongestLabel));
   }
+  refuse_if_draining(services);
   request.open_input({}, false);
-  if (const Lease* lease = services.leases.acquire_now(request.owner(), request.connection().id(), terms))
+  if (const Lease* lease = services.leases.acquire_now(request.owner(), request.connection().id(), terms)) {
+    note_acquire_time(request, *lease);
     return request.reply(describe(*lease));
+  }
   request.start<Acquisition>(services).begin(std::move(terms), false);
 }
 
@@ -155,6 +164,7 @@ void run(Request& request, Services& services) {
   const protocol::Acquire terms{static_cast<const protocol::LeaseTerms&>(arguments), {arguments.user}};
   validate(terms, services.config);
   accept_exec(request, arguments);
+  refuse_if_draining(services);
   request.start<Run>(services, std::move(arguments)).begin(terms, true);
 }
 

@@ -193,8 +193,12 @@ void serve(const Options& options, Config& config, const vmm::Choices& backends,
   });
   tell_manager("READY=1");
   io::wake_promptly();
+  io::on_stray_exception([](const std::exception& exception) {
+    log::error("an unexpected error was contained; please report it", {{"error", exception.what()}});
+  });
   loop.run_until([&] { return server.finished(); });
   log::info("stopped");
+  server.outcome().value();
 }
 
 /// Before the configuration is read, as that may come from a pipe.

@@ -120,6 +120,7 @@ void stats(Request& request, Services& services) {
                   {"base_bytes", usage.base_bytes},
                   {"quota_bytes", services.config.checkpoints.quota},
                   {"memory_bytes", services.loader.shared_bytes()}};
+  const pool::DiskSpace disk = services.pool.disk().look();
   Map lacks;
   for (const auto& [layer, why] : vmm::jail::Jail::of(services.config).lacks()) lacks.emplace_back(layer, why);
   request.reply({{"pools", std::move(pools)},
@@ -128,12 +129,15 @@ void stats(Request& request, Services& services) {
                  {"isolation", weakest.isolation},
                  {"missing_layers", std::move(lacks)},
                  {"draining", services.draining || services.stopping},
+                 {"disk_full", disk.full},
+                 {"disk_free_bytes", disk.free_bytes},
                  {"event_loop", std::string(io::engine())},
                  {"batching", services.config.batching},
                  {"connections", services.connections},
                  {"reloads", services.reloads},
                  {"reload_failure", text_or_nil(services.reload_failure)},
                  {"memory_budget_bytes", services.pool.memory_budget()},
+                 {"memory_free_bytes", services.pool.free_memory()},
                  {"daemon_memory_bytes", io::usage_of(getpid()).memory},
                  {"uptime_ms", protocol::to_value(elapsed(services.began))}});
 }

@@ -157,7 +157,11 @@ void Server::continue_draining() {
     return;
   }
   stage_ = Stage::saving;
-  parking_.put_away().then([this](const Status& /*each failure is logged*/) {
+  parking_.put_away().then([this](Result<pool::Parking::Losses> losses) {
+    std::vector<std::string> lines{"these detached sandboxes could not be saved, and are lost:"};
+    for (const auto& [id, why] : losses.ok() ? losses.value() : pool::Parking::Losses{{"any", losses.error().message}})
+      lines.push_back(cat(id, ": ", printable(why)));
+    if (lines.size() > 1) outcome_ = Error{Code::io_error, join(lines, "\n  ")};
     leases_.end_all();
     stage_ = Stage::ending;
     drain_deadline_ = Clock::now() + kLastReplies;

@@ -23,6 +23,8 @@ class Server {
   void shut_down();
   /// Every connection and machine is gone.
   bool finished() const { return stage_ == Stage::ending && connections_.empty() && pool_.idle() && shelf_.idle(); }
+  /// Once it has finished: an error if that has lost any sandbox that it should have kept.
+  Status outcome() const { return outcome_; }
 
  private:
   void accept(Fd socket);
@@ -52,6 +54,7 @@ class Server {
   std::unordered_map<uint64_t, std::unique_ptr<Connection>> connections_;
   uint64_t last_connection_ = 0;
   enum class Stage { serving, draining, saving, ending } stage_ = Stage::serving;
+  Status outcome_ = kOk;
   TimePoint drain_deadline_;
   io::Timer drain_timer_;
   io::Timer trim_timer_;

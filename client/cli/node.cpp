@@ -13,6 +13,7 @@ constexpr Millis kDrainPoll{200};
 
 std::string why_unready(const protocol::Value& stats) {
   if (stats["draining"] == protocol::Value(true)) return "the daemon is draining";
+  if (stats["disk_full"] == protocol::Value(true)) return "the disk of the state folder is full; free some space there";
   for (const protocol::Value& pool : stats["pools"].items()) {
     if (pool["kind"].text() != "configured" || pool["state"].text() == "ready") continue;
     const bool failed = pool["state"].text() == "failed";

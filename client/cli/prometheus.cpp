@@ -99,8 +99,13 @@ std::string prometheus_text(const Value& stats) {
   out.of_daemon("uptime_seconds", "Time since the daemon started.", "", seconds(stats["uptime_ms"].number() * 1000));
   out.of_daemon("connections", "Open connections.", "", cat(stats["connections"].number()));
   out.of_daemon("daemon_memory_bytes", "The daemon's private memory.", "", cat(stats["daemon_memory_bytes"].number()));
-  out.of_daemon("memory_budget_bytes", "Reserves shrink to keep machines within this.", "",
+  out.of_daemon("memory_budget_bytes", "The most memory for all machines together.", "",
                 cat(stats["memory_budget_bytes"].number()));
+  out.of_daemon("memory_free_bytes", "What is left of that for new sandboxes.", "",
+                cat(stats["memory_free_bytes"].number()));
+  out.of_daemon("disk_free_bytes", "Free space on the disk of the state folder.", "",
+                cat(stats["disk_free_bytes"].number()));
+  out.of_daemon("disk_full", "Whether that disk is full.", "", stats["disk_full"].flag() ? "1" : "0");
   for (const auto& [field, help] : {std::pair("checkpoints", "Checkpoints in the store."),
                                     {"sandboxes", "Sandboxes that are saved in the store."},
                                     {"bytes", "The space that counts against the store's quota."},

@@ -54,6 +54,8 @@ void print_stats(const Value& stats) {
                         size("base_bytes"), "; ", size("memory_bytes"), " of memory"));
   }
   if (stats["draining"] == Value(true)) notes.emplace_back("draining: it hands out no sandboxes");
+  if (stats["disk_full"] == Value(true))
+    notes.emplace_back("the disk of the state folder is full: sandboxes that write wait until you free some space");
   if (stats["event_loop"] == Value("epoll")) notes.emplace_back("running on epoll, as io_uring is not available");
   if (!stats["reload_failure"].is_nil())
     notes.push_back("the configuration was not reloaded: " + stats["reload_failure"].text());

@@ -40,11 +40,11 @@ io::Future<std::string> Branching::restore(Owner owner, protocol::InSandbox<prot
   const Leases::Turn turn = co_await leases.turn(owner, id, true);
   const store::Entry entry =
       co_await means_.shelf.open(means_.shelf.find(owner, store::kCheckpoint, request.checkpoint));
-  Pool::Grant room =
-      co_await means_.starter.room(means_.pool.new_waiter(), entry.record, request.wait, leases.find(owner, id).slot);
+  auto room =
+      co_await means_.starter.rooms(means_.pool.new_waiter(), entry, request.wait, 1, leases.find(owner, id).slot);
   const Template from = co_await means_.loader.load(entry, request.from_disk);
   const auto settings = settings_of(entry.record, false);
-  auto starting = means_.starter.start(std::move(room), id, settings, from, entry.record.title());
+  auto starting = means_.starter.start(std::move(room.front()), id, settings, from, entry.record.title());
   Pool::Grant grant = co_await starting;
   auto swapping =
       means_.take_over(owner, id, std::move(grant),
@@ -76,18 +76,7 @@ io::Future<protocol::Forked> Branching::fork(Owner owner, protocol::InSandbox<pr
   turn = {};
   co_await means_.shelf.claim(owner, entry.manifest);
 
-  std::vector<std::pair<WaiterId, io::Future<Pool::Grant>>> asked;
-  for (uint64_t i = 0; i < request.count; ++i) {
-    const WaiterId waiter = means_.pool.new_waiter();
-    asked.emplace_back(waiter, means_.starter.room(waiter, entry.record, request.wait));
-  }
-  std::vector<Pool::Grant> rooms;
-  try {
-    for (auto& one : asked) rooms.push_back(co_await one.second);
-  } catch (const Failure&) {
-    for (const auto& one : asked) means_.pool.cancel(one.first);
-    throw;
-  }
+  auto rooms = co_await means_.starter.rooms(means_.pool.new_waiter(), entry, request.wait, request.count);
   leases.find(owner, id);
   const Template from = co_await means_.loader.load(entry, false, false);
   std::vector<io::Future<Pool::Grant>> starts;
@@ -133,12 +122,16 @@ Leases::Supply Branching::supply(const Owner& owner, const protocol::LeaseTerms&
 
 io::Future<Pool::Grant> Branching::start_new(WaiterId waiter, store::Record record, protocol::LeaseTerms terms) {
   const auto busy = means_.shelf.keep_open();
-  Pool::Grant room = co_await means_.starter.room(waiter, record, terms.wait);
+  const auto require_caller = [&] {
+    if (!means_.leases.is_waiting(waiter)) throw Failure(Code::cancelled, "its caller has gone");
+  };
   const store::Entry entry = co_await means_.shelf.open(record);
+  require_caller();
+  auto room = co_await means_.starter.rooms(waiter, entry, terms.wait);
   const Template from = co_await means_.loader.load(entry, terms.from_disk.value_or(false));
-  if (!means_.leases.is_waiting(waiter)) throw Failure(Code::cancelled, "its caller has gone");
-  auto starting =
-      means_.starter.start(std::move(room), new_sandbox_id(), settings_of(entry.record, true), from, record.title());
+  require_caller();
+  auto starting = means_.starter.start(std::move(room.front()), new_sandbox_id(), settings_of(entry.record, true), from,
+                                       record.title());
   co_return co_await starting;
 }
 

@@ -11,6 +11,7 @@ io::Future<Capturer::Captured> Capturer::capture(const Lease& lease, store::Draf
   const std::shared_ptr<const Origin> origin = pool_.leased(slot).origin;
   const store::Pin workspace = pool_.leased(slot).workspace;
   const io::Gate::Permit permit = co_await gate_.enter(lease.owner);
+  if (purpose != store::Draft::Purpose::rescue) pool_.disk().require_room("the sandbox was not saved");
 
   store::Store& store = shelf_.store();
   std::unique_ptr<store::Draft> draft;

@@ -64,7 +64,6 @@ io::Future<> Parking::halt(Owner owner, std::string id) {
 
 io::Future<> Parking::save(Owner owner, std::string id, Purpose purpose) {
   Leases& leases = means_.leases;
-  if (leases.find(owner, id).saved) co_return kOk;
   const Capturer::Captured captured = co_await means_.capturer.capture(leases.find(owner, id), purpose);
   const store::Record record = sandbox_record(leases.find(owner, id));
   leases.find(owner, id).saved = true;  // already, so that its end or a new time to live follows this into the store
@@ -77,6 +76,24 @@ io::Future<> Parking::save(Owner owner, std::string id, Purpose purpose) {
     throw;
   }
   co_return kOk;
+}
+
+io::Future<> Parking::halt_and_save(Owner owner, std::string id, Purpose purpose) {
+  const Lease& lease = means_.leases.find(owner, id);
+  if (lease.saved) co_return kOk;
+  // Before the guest is asked to write its files out, which would hold it up until there is room.
+  if (purpose != Purpose::rescue) means_.pool.disk().require_room("the sandbox was not saved");
+  const bool stays_paused = lease.paused || purpose == Purpose::rescue;
+  Status saved = kOk;
+  try {
+    co_await halt(owner, id);
+    co_await save(owner, id, purpose);
+  } catch (const Failure& failure) {
+    saved = failure.error();
+  }
+  const protocol::Resume as_it_was;
+  if (!saved.ok() && !stays_paused) co_await go_on(owner, id, as_it_was);
+  co_return saved.value();
 }
 
 // What is in the store goes before anybody hears that the sandbox runs, so that a crash cannot bring back its past.
@@ -92,10 +109,11 @@ io::Future<> Parking::go_on(Owner owner, std::string id, protocol::Resume how) {
     co_return kOk;
   }
   const store::Record record = sandbox_record(leases.find(owner, id));
-  Pool::Grant room = co_await means_.starter.room(means_.pool.new_waiter(), record, how.wait);
   const store::Entry entry = co_await means_.shelf.open(record);
+  auto room = co_await means_.starter.rooms(means_.pool.new_waiter(), entry, how.wait);
   const Template from = co_await means_.loader.load(entry, how.from_disk, false);
-  auto starting = means_.starter.start(std::move(room), id, leases.find(owner, id).settings, from, record.title());
+  auto starting =
+      means_.starter.start(std::move(room.front()), id, leases.find(owner, id).settings, from, record.title());
   Pool::Grant grant = co_await starting;
   auto waking = means_.take_over(owner, id, std::move(grant), {});
   co_await waking;
@@ -103,18 +121,18 @@ io::Future<> Parking::go_on(Owner owner, std::string id, protocol::Resume how) {
   co_return kOk;
 }
 
-io::Future<std::string> Parking::pause(Owner owner, std::string id) {
+io::Future<bool> Parking::pause(Owner owner, std::string id) {
   const auto busy = means_.shelf.keep_open();
   const Leases::Turn turn = co_await means_.leases.turn(owner, id, true);
-  if (Lease& lease = means_.leases.find(owner, id); !lease.paused) lease.last_used = Clock::now();
-  co_await halt(owner, id);
-  std::string why = "it is not detached";
-  try {
-    if (means_.leases.find(owner, id).terms.detached) co_await save(owner, id, Purpose::checkpoint);
-  } catch (const Failure& failure) {
-    log::warning("a paused sandbox is not saved", {{"sandbox", id}, {"error", why = failure.what()}});
+  Lease& lease = means_.leases.find(owner, id);
+  if (!lease.paused) lease.last_used = Clock::now();
+  const bool saves = lease.terms.detached;
+  if (saves) {
+    co_await halt_and_save(owner, id, Purpose::checkpoint);
+  } else {
+    co_await halt(owner, id);
   }
-  co_return means_.leases.find(owner, id).saved ? std::string() : why;
+  co_return saves;
 }
 
 io::Future<> Parking::wake(Owner owner, std::string id, std::optional<protocol::Resume> how) {
@@ -180,6 +198,7 @@ bool Parking::is_due(const Lease& lease) const {
 }
 
 void Parking::tick() {
+  ticker_.after(kTick, [this] { tick(); });
   means_.pool.set_shared_memory(means_.loader.tidy());
   std::vector<std::pair<Owner, std::string>> due;
   means_.leases.for_each([&](Lease& lease) {
@@ -193,7 +212,6 @@ void Parking::tick() {
     ++moving_;
     park(owner, id, false).then([this](const Status& /*it is logged*/) { --moving_; });
   }
-  ticker_.after(kTick, [this] { tick(); });
 }
 
 io::Future<> Parking::park(Owner owner, std::string id, bool stopping) {
@@ -201,42 +219,63 @@ io::Future<> Parking::park(Owner owner, std::string id, bool stopping) {
   Leases& leases = means_.leases;
   const Leases::Turn turn = co_await leases.turn(owner, id, true);
   if (!stopping && !is_due(leases.find(owner, id))) co_return kOk;
-  const bool was_paused = leases.find(owner, id).paused;
   try {
-    co_await halt(owner, id);
-    co_await save(owner, id, stopping ? Purpose::rescue : Purpose::checkpoint);
-    leases.detach(leases.find(owner, id),
-                  {Code::shutting_down,
-                   cat("the daemon is shutting down, and sandbox ", id,
-                       " has moved to disk; once it is back, `processes` lists the commands that were running")});
-    log::info("sandbox moved to disk", {{"sandbox", id}});
-    co_return kOk;
+    co_await halt_and_save(owner, id, stopping ? Purpose::rescue : Purpose::checkpoint);
   } catch (const Failure& failure) {
     leases.find(owner, id).stays_until = Clock::now() + kRetryAfter;
     log::error("cannot move a sandbox to disk", {{"sandbox", id}, {"error", failure.what()}});
+    throw;
   }
-  const protocol::Resume as_it_was;
-  if (!was_paused && !stopping) co_await go_on(owner, id, as_it_was);
+  leases.detach(leases.find(owner, id),
+                {Code::shutting_down,
+                 cat("the daemon is shutting down, and sandbox ", id,
+                     " has moved to disk; once it is back, `processes` lists the commands that were running")});
+  log::info("sandbox moved to disk", {{"sandbox", id}});
   co_return kOk;
 }
 
-io::Future<> Parking::put_away() {
-  stopping_ = true;
-  std::vector<std::pair<Owner, std::string>> detached;
+std::vector<std::pair<Owner, std::string>> Parking::detached(bool only_in_memory) const {
+  std::vector<std::pair<Owner, std::string>> found;
   means_.leases.for_each([&](const Lease& lease) {
-    if (lease.terms.detached && means_.config.parking.on_stop) detached.emplace_back(lease.owner, lease.id);
+    if (lease.terms.detached && (lease.slot != 0 || !only_in_memory)) found.emplace_back(lease.owner, lease.id);
   });
-  std::vector<io::Future<>> moves;
-  moves.reserve(detached.size());
-  for (const auto& [owner, id] : detached) moves.push_back(park(owner, id, true));
-  for (io::Future<>& move : moves) {
+  return found;
+}
+
+io::Future<> Parking::let_machines_stop() {
+  while (means_.pool.is_stopping_any()) co_await io::sleep(means_.loop, Millis(10));
+  co_return kOk;
+}
+
+// All are tried at once, and those that fail again one by one: each machine that ends gives back its disk's space.
+io::Future<Parking::Losses> Parking::put_away() {
+  stopping_ = true;
+  Losses losses;
+  if (!means_.config.parking.on_stop) co_return losses;
+  const auto note = [&](const std::string& id, const Error& error) {
+    if (error.code != Code::not_found) losses[id] = error.message;  // otherwise it was released, or its time was up
+  };
+  means_.leases.end_attached();
+  std::vector<std::pair<std::string, io::Future<>>> moves;
+  for (const auto& [owner, id] : detached(false)) moves.emplace_back(id, park(owner, id, true));
+  for (auto& move : moves) {
     try {
-      co_await move;
-    } catch (const Failure&) {
-      // It has ended meanwhile.
+      co_await move.second;
+    } catch (const Failure& failure) {
+      note(move.first, failure.error());
     }
   }
-  co_return kOk;
+  for (const auto& left : detached(true)) {
+    co_await let_machines_stop();
+    losses.erase(left.second);
+    try {
+      co_await park(left.first, left.second, true);
+    } catch (const Failure& failure) {
+      note(left.second, failure.error());
+      means_.leases.end(left.second, "could not be saved when the daemon shut down");
+    }
+  }
+  co_return losses;
 }
 
 }  // namespace sandpool::pool

@@ -15,8 +15,8 @@ class Parking {
   /// Takes over the sandboxes that an earlier daemon left on disk.
   explicit Parking(const Means& means);
 
-  /// A detached sandbox is saved too. Gives why it is not saved, or nothing.
-  io::Future<std::string> pause(Owner owner, std::string id);
+  /// Gives whether it is detached, and so has been saved too. If that fails, the sandbox is as it was.
+  io::Future<bool> pause(Owner owner, std::string id);
   /// Does nothing but wait for its turn if the sandbox is running. `how` is for an explicit `resume`.
   io::Future<> wake(Owner owner, std::string id, std::optional<protocol::Resume> how = {});
   // These take effect at once, and are done when the store knows.
@@ -26,15 +26,20 @@ class Parking {
   /// In its turn, and after waking it.
   io::Future<> set_network(Owner owner, std::string id, protocol::Strings rules);
 
+  /// By id, why each sandbox could not be saved.
+  using Losses = std::map<std::string, std::string>;
   /// Saves every detached sandbox, as the daemon is stopping.
-  io::Future<> put_away();
+  io::Future<Losses> put_away();
 
  private:
   io::Future<> store_terms(const Lease& lease);
   void tick();
   bool is_due(const Lease& lease) const;
   io::Future<> park(Owner owner, std::string id, bool stopping);
+  std::vector<std::pair<Owner, std::string>> detached(bool only_in_memory) const;
+  io::Future<> let_machines_stop();
   // The caller has its turn.
+  io::Future<> halt_and_save(Owner owner, std::string id, store::Draft::Purpose purpose);
   io::Future<> halt(Owner owner, std::string id);
   io::Future<> save(Owner owner, std::string id, store::Draft::Purpose purpose);
   io::Future<> go_on(Owner owner, std::string id, protocol::Resume how);

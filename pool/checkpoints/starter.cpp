@@ -4,11 +4,12 @@
 
 namespace sandpool::pool {
 
-io::Future<Pool::Grant> Starter::room(WaiterId waiter, const store::Record& record, std::optional<Millis> wait,
-                                      SlotId replaces) {
-  const io::Promise<Pool::Grant> reserved(loop_);
-  pool_.reserve(pool_.home_of(record.owner, record.template_name), record.owner, waiter, wait, replaces,
-                reserved.callback());
+io::Future<std::vector<Pool::Grant>> Starter::rooms(WaiterId waiter, const store::Entry& entry,
+                                                    std::optional<Millis> wait, uint32_t count, SlotId replaces) {
+  const store::Record& record = entry.record;
+  const io::Promise<std::vector<Pool::Grant>> reserved(loop_);
+  pool_.reserve(pool_.home_of(record.owner, record.template_name), record.owner, waiter, wait,
+                {count, entry.manifest->hardware.memory + Pool::kMemoryAllowance, replaces}, reserved.callback());
   return reserved.future();
 }
 

@@ -23,17 +23,17 @@ TEST_CASE("the reserve follows demand") {
   CHECK(rig.daemon().count("refill_ms") > 0);
 }
 
-TEST_CASE("the reserve gives way when leased sandboxes use up the memory budget") {
-  Rig rig("limits.memory = '96M'\ntemplates.default = {warm = 1, spare = 0}");
-  const auto hog = rig.start("python3 -uc 'x = b\"x\" * (110 << 20); print(1); input()'", {{"stdin_open", true}});
+TEST_CASE("the reserve gives way to a leased sandbox that may use up the memory limit") {
+  Rig rig("limits.memory = '360M'\ntemplates.default = {warm = 1, spare = 0}");
+  rig.start("python3 -uc 'x = b\"x\" * (110 << 20); print(1); input()'", {{"stdin_open", true}});
   CHECK(eventually([&] { return rig.daemon().count("warm_target") + rig.daemon().count("warm") == 0; }));
   const auto listed = [&](const char* field) {
     return rig.client().call("list")["sandboxes"].items().at(0)[field].number();
   };
   CHECK(eventually([&] { return listed("memory_bytes") > 100 * kMiB; }));
   CHECK(listed("cpu_ms") > 0);
-  CHECK(rig.client().call("run", shell("echo served"))["stdout"].text() == "served\n");
-  CHECK_FALSE(rig.client().done(hog));
+  rig.client().release(rig.box());
+  CHECK(eventually([&] { return rig.daemon().count("warm") == 1; }));
 }
 
 TEST_CASE("an empty pool gives its caller a VMM that was started ahead") {

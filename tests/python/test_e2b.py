@@ -13,7 +13,7 @@ import httpx
 import pytest
 from e2b import Sandbox
 
-from harness import Gateway, eventually
+from harness import Daemon, Gateway, eventually
 
 
 @pytest.fixture(scope="module")
@@ -195,6 +195,18 @@ def test_pause_connect_snapshots_and_forks():
             assert copy.files.read("note") == "two"
             assert clone.commands.run("cat note; echo $A; pgrep -c sleep").stdout == "two1\n1\n"
     assert [Sandbox.delete_snapshot(snapshot.snapshot_id) for _ in range(2)] == [True, False]
+
+
+def test_a_pause_that_cannot_be_saved_is_an_error(monkeypatch):
+    with Daemon("checkpoints.quota = '1MiB'\ntemplates.default.warm = 0") as daemon, Gateway(daemon) as gateway:
+        for name, value in gateway.for_e2b().items():
+            monkeypatch.setenv(name, value)
+        with Sandbox.create(timeout=600) as box:
+            box.commands.run("head -c 4M /dev/urandom >/dev/shm/data")
+            with pytest.raises(e2b.SandboxException, match=r"checkpoints\.quota"):
+                box.pause()
+            assert box.is_running() and seconds_left(box) <= 600
+            assert box.commands.run("wc -c </dev/shm/data").stdout == "4194304\n"
 
 
 def test_a_sandbox_can_pause_at_its_timeout_and_resume_by_itself(gateway):

@@ -13,18 +13,25 @@ struct World {
   struct Machine {
     size_t pool;
     Phase phase;
+    uint64_t charge = 0;
   };
   struct Caller {
     size_t pool;
     TimePoint deadline;
     bool places = false;
+    Rooms rooms;
   };
 
   World(uint32_t parallel_starts, uint32_t queue)
       : state(parallel_starts, queue), parallel(parallel_starts), queue_limit(queue) {}
 
-  void add_pool(Sizes sizes) { state.template_ready(state.add_pool(cat("t", pools++), sizes)); }
+  void add_pool(Sizes sizes, uint64_t charge = 0) {
+    state.template_ready(state.add_pool(cat("t", pools++), sizes), charge);
+    charges.push_back(charge);
+  }
   void add_pool(uint32_t target, uint32_t max) { add_pool({target, target, 0, max}); }
+
+  void limit_memory(uint64_t bytes) { state.set_memory_limit(memory_limit = bytes); }
 
   static void expect(bool rule, const char* name) {
     if (!rule) FAIL(name);
@@ -39,7 +46,11 @@ struct World {
       const auto caller = callers.extract(action.waiter);
       expect(caller && caller.mapped().places && caller.mapped().pool == action.pool,
              "only who asks is placed, and once");
-      expect(machines.emplace(action.slot, Machine{action.pool, Phase::restoring}).second, "a slot is used once");
+      const Rooms rooms = caller.mapped().rooms;
+      expect(action.count == rooms.count, "a caller gets all its rooms at once");
+      for (SlotId slot = action.slot; slot < action.slot + action.count; ++slot)
+        expect(machines.emplace(slot, Machine{action.pool, Phase::restoring, rooms.charge}).second,
+               "a slot is used once");
     } else if (action.kind == Kind::prime) {
       expect(std::exchange(machines.at(action.slot).phase, Phase::priming) == Phase::starting,
              "only a new machine is primed");
@@ -67,6 +78,7 @@ struct World {
     for (const auto& [id, other] : callers)
       expect(other.pool != machine.pool || other.places || id > action.waiter, "first come, first served");
     machine.phase = Phase::leased;
+    machine.charge = charges.at(machine.pool);
     held.insert(action.slot);
   }
 
@@ -83,9 +95,13 @@ struct World {
       expect(
           counts.total() <= counts.sizes.max && counts.target <= counts.sizes.warm_max && counts.waiting <= queue_limit,
           "the limits hold");
-      expect(counts.waiting == 0 || counts.in(Phase::warm) == 0, "nobody waits beside a warm sandbox");
+      expect(counts.waiting == 0 || counts.in(Phase::warm) == 0 || counts.placing > 0 || memory_limit < UINT64_MAX,
+             "nobody waits beside a warm sandbox for nothing");
       busy += counts.in(Phase::starting);
     }
+    uint64_t charged = 0;
+    for (const auto& entry : machines) charged += entry.second.charge;
+    expect(charged <= memory_limit && state.free_memory() == memory_limit - charged, "the memory limit holds");
     expect(busy <= parallel, "starts are bounded");
     for (const auto& entry : callers)
       expect((entry.second.places && state.counts(entry.second.pool).in(Phase::stopping) > 0) ||
@@ -100,9 +116,9 @@ struct World {
     return last_caller;
   }
 
-  WaiterId place(size_t pool, Millis wait) {
-    callers[++last_caller] = {pool, now + wait, true};
-    state.place(pool, last_caller, wait, false, now);
+  WaiterId place(size_t pool, Millis wait, Rooms rooms = {}) {
+    callers[++last_caller] = {pool, now + wait, true, rooms};
+    state.place(pool, last_caller, wait, rooms, now);
     settle();
     return last_caller;
   }
@@ -155,6 +171,8 @@ struct World {
   uint32_t parallel;
   uint32_t queue_limit;
   size_t pools = 0;
+  std::vector<uint64_t> charges;
+  uint64_t memory_limit = UINT64_MAX;
   TimePoint now;
   WaiterId last_caller = 0;
   std::map<SlotId, Machine> machines;
@@ -170,7 +188,8 @@ void random_event(World& world, Dice& dice) {
   };
   const size_t choice = dice.below(20);
   if (choice < 1) {
-    world.place(dice.below(world.pools), Millis(dice.below(500)));
+    world.place(dice.below(world.pools), Millis(dice.below(500)),
+                {static_cast<uint32_t>(1 + dice.below(3)), dice.below(40)});
   } else if (choice < 4) {
     world.acquire(dice.below(world.pools), Millis(dice.below(3) * dice.below(500)));
   } else if (choice < 5 && !world.callers.empty()) {
@@ -197,8 +216,10 @@ TEST_CASE("the pool keeps its promises under seeded random schedules") {
     const uint32_t max = 1 + dice.below(6);
     const uint32_t warm = dice.below(max + 1);
     world.add_pool({warm, static_cast<uint32_t>(warm + dice.below(max - warm + 1)),
-                    static_cast<uint32_t>(dice.below(3)), max, Millis(2000)});
+                    static_cast<uint32_t>(dice.below(3)), max, Millis(2000)},
+                   dice.below(40));
   }
+  if (seed % 2 == 0) world.limit_memory(30 + dice.below(100));
   const bool drain = seed % 3 == 0;
   for (int i = 0; i < 600; ++i) {
     if (drain && i == 550) {
@@ -240,6 +261,37 @@ TEST_CASE("a later caller cannot take the room that placements wait for") {
   for (const SlotId slot : {1, 2, 3}) world.step(slot);
   CHECK(world.state.counts(0).in(Phase::restoring) == 3);
   CHECK(world.state.counts(0).waiting == 1);
+}
+
+TEST_CASE("memory goes to callers in their order whatever their templates") {
+  World world(4, 8);
+  world.limit_memory(100);
+  world.add_pool({2, 2, 0, 8}, 30);
+  world.add_pool({1, 1, 0, 8}, 80);
+  world.run_to_rest();
+  world.acquire(0, Millis(0));
+  const SlotId small = *world.held.begin();
+  const WaiterId large = world.acquire(1, Millis(1000));
+  const WaiterId later = world.acquire(0, Millis(1000));
+  CHECK(world.callers.size() == 2);  // though each has a warm sandbox, and the later would fit
+  world.step(small);
+  world.step(small);
+  CHECK_FALSE(world.callers.contains(large));
+  CHECK(world.callers.contains(later));
+  world.now += Millis(1000);
+  world.settle();
+  CHECK_THAT(world.refusals.at(0).message, Contains("limits.memory"));
+}
+
+TEST_CASE("a caller who waits for its template's max holds no memory back from another template") {
+  World world(4, 8);
+  world.limit_memory(100);
+  world.add_pool({1, 1, 0, 1}, 40);
+  world.add_pool({1, 1, 0, 1}, 40);
+  world.run_to_rest();
+  for (int i = 0; i < 4; ++i) world.acquire(0, Millis(1000));
+  CHECK_FALSE(world.callers.contains(world.acquire(1, Millis(1000))));
+  CHECK(world.held.size() == 2);
 }
 
 TEST_CASE("a retired pool empties and gives up its place") {

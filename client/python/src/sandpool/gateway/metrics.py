@@ -47,6 +47,8 @@ def _of_daemon(stats: Map) -> Iterator[str]:
     yield from _family("connections", "Open connections.", [("", stats["connections"])])
     yield from _family("store_bytes", "The space that counts against the quota.", [("", stats["store"]["bytes"])])
     yield from _family("store_quota_bytes", "The store's quota.", [("", stats["store"]["quota_bytes"])])
+    yield from _family("disk_free_bytes", "Free space under the state folder.", [("", stats["disk_free_bytes"])])
+    yield from _family("disk_full", "Whether that disk is full.", [("", int(stats["disk_full"]))])
     phases = ("spare", "starting", "warm", "leased", "stopping")
     machines = [(f'{{{label},phase="{phase}"}}', pool[phase]) for label, pool in labelled for phase in phases]
     yield from _family("machines", "Machines in each phase.", machines)
