@@ -6,6 +6,7 @@
 #include "pool/sandbox.h"
 #include "vmm/clone_files.h"
 #include "vmm/qemu/arguments.h"
+#include "vmm/qemu/backend.h"
 #include "vmm/qemu/machine.h"
 
 namespace sandpool::bench {
@@ -25,7 +26,10 @@ qemu::QemuMachine::Recipe plain_recipe(std::vector<std::string> argv, uint64_t m
   return recipe;
 }
 
-qemu::Setup plain_setup() { return {qemu_program(), io::kvm_problem().empty()}; }
+qemu::Setup plain_setup() {
+  static const vmm::Program program = qemu::find_qemu({});
+  return {.binary = program.path, .kvm = io::kvm_problem().empty(), .release = program.release};
+}
 
 }  // namespace
 
@@ -94,7 +98,8 @@ void Machines::save_plainly() {
   };
   run(
       [&](vmm::Runtime runtime, vmm::Machine::Events events) {
-        return std::make_unique<qemu::QemuMachine>(runtime, folder_ / "machine", nullptr, prepare, std::move(events));
+        return std::make_unique<qemu::QemuMachine>(runtime, folder_ / "machine", setup, nullptr, prepare,
+                                                   std::move(events));
       },
       folder_.path());
 }
@@ -108,9 +113,9 @@ Machines::Make Machines::plain_clone(bool limited) {
     write_text(own / vmm::kMemoryFile, "");
     return plain_recipe(argv, blueprint_.memory, {blueprint_.root, folder_ / vmm::kStateFile});
   };
-  return [this, prepare](vmm::Runtime runtime, vmm::Machine::Events events) {
-    return std::make_unique<qemu::QemuMachine>(runtime, folder_ / "machine", std::make_shared<std::string>(), prepare,
-                                               std::move(events));
+  return [this, prepare, setup = plain_setup()](vmm::Runtime runtime, vmm::Machine::Events events) {
+    return std::make_unique<qemu::QemuMachine>(runtime, folder_ / "machine", setup, std::make_shared<std::string>(),
+                                               prepare, std::move(events));
   };
 }
 

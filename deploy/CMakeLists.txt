@@ -4,11 +4,12 @@ set(CMAKE_INSTALL_DEFAULT_COMPONENT_NAME sandpool)
 
 install(TARGETS sandpoold sandpool sandpool-load DESTINATION bin)
 install(TARGETS sandpoold-epoll sandpool-agent sandpool-changes sandpool-flatten sandpool-jail sandpool-net
-                sandpool-unpack DESTINATION libexec/sandpool)
+                sandpool-qemu-flags sandpool-unpack DESTINATION libexec/sandpool)
 install(PROGRAMS ../guest/image/build-debian-image DESTINATION libexec/sandpool)
 install(FILES systemd/sandpool.service systemd/sandpool.socket DESTINATION lib/systemd/system)
 install(FILES systemd/sandpool.conf DESTINATION lib/sysusers.d)
 install(FILES sandpool.toml DESTINATION share/sandpool)
+install(DIRECTORY apparmor DESTINATION share/sandpool)
 install(FILES ../README.md ../LICENSE DESTINATION share/doc/sandpool)
 install(DIRECTORY ../docs ../examples DESTINATION share/doc/sandpool USE_SOURCE_PERMISSIONS)
 install(DIRECTORY kubernetes nomad DESTINATION share/doc/sandpool/deploy)

@@ -8,7 +8,7 @@ add_library(sandpool_vmm STATIC backends.cpp clone_files.cpp parts.cpp process_m
                                 qemu/arguments.cpp qemu/backend.cpp qemu/machine.cpp qemu/qmp.cpp qemu/stream.cpp)
 target_link_libraries(sandpool_vmm PUBLIC sandpool_io sandpool_settings
                       PRIVATE nlohmann_json::nlohmann_json PkgConfig::SECCOMP)
-add_dependencies(sandpool_vmm sandpool-jail sandpool-net)
+add_dependencies(sandpool_vmm sandpool-jail sandpool-net sandpool-qemu-flags)
 
 # Static, as every machine's start waits for it.
 add_executable(sandpool-jail jail/jailer/keeper.cpp jail/jailer/landlock.cpp jail/jailer/main.cpp jail/jailer/root.cpp)
@@ -20,3 +20,9 @@ target_link_options(sandpool-jail PRIVATE -static)
 add_executable(sandpool-net network/stack/main.cpp network/stack/names.cpp network/stack/sockets.cpp)
 set_target_properties(sandpool-net PROPERTIES SANDPOOL_GUEST ON RUNTIME_OUTPUT_DIRECTORY ${SANDPOOL_LIBEXEC})
 target_link_libraries(sandpool-net PRIVATE $<IF:$<BOOL:${SANDPOOL_SANITIZE}>,sandpool_guest_shared,sandpool_core> slirp)
+
+# QEMU loads it, so it has no sanitizers, and needs nothing but the C library.
+add_library(sandpool-qemu-flags MODULE qemu/preload/flags.cpp)
+set_target_properties(sandpool-qemu-flags PROPERTIES SANDPOOL_GUEST ON PREFIX "" LIBRARY_OUTPUT_DIRECTORY ${SANDPOOL_LIBEXEC})
+target_compile_options(sandpool-qemu-flags PRIVATE -fno-exceptions -U_GLIBCXX_ASSERTIONS)
+target_link_options(sandpool-qemu-flags PRIVATE -Wl,--as-needed)

@@ -10,7 +10,15 @@ struct Setup {
   bool kvm = false;
   uint64_t disk_rate = 0;  ///< 0 means no limit, on either.
   uint64_t disk_ops = 0;
+  std::string release = "7.2";
+
+  /// Later versions refuse a plain file's descriptor for a migration, and earlier ones take nothing else.
+  bool migrates_by_path() const { return !is_older(release, "8.2"); }
+  /// Its emulation of cmpxchg8b and cmpxchg16b corrupts the guest's flags, unless `kFlagsLibrary` is loaded.
+  bool corrupts_flags() const { return !kvm && is_older(release, "8.0"); }
 };
+
+inline constexpr std::string_view kFlagsLibrary = "sandpool-qemu-flags.so";
 
 /// Descriptor numbers in QEMU.
 inline constexpr int kQmpFd = 3;
@@ -22,6 +30,7 @@ inline constexpr int kStateFd = 8;      ///< A clone's.
 inline constexpr int kDumpFd = 9;       ///< Likewise.
 inline constexpr int kKernelFd = 8;     ///< A booting machine's.
 inline constexpr int kInitramfsFd = 9;  ///< Likewise.
+inline constexpr int kFlagsLibraryFd = 10;
 
 std::vector<std::string> boot_arguments(const Setup& setup, const Blueprint& blueprint, uint64_t tsc_khz);
 /// Stored checkpoints are restored with these too. A change that the guest can see needs a new `Traits::layout`.

@@ -42,7 +42,8 @@ class QemuSnapshot final : public Snapshot, public std::enable_shared_from_this<
  public:
   // QEMU opens the memory file for writing even to map it privately. The seals are what protect the template.
   QemuSnapshot(const Setup& setup, jail::Cell cell, const Blueprint& blueprint, Parts parts)
-      : argv_(restore_arguments(setup, blueprint)),
+      : setup_(setup),
+        argv_(restore_arguments(setup, blueprint)),
         cell_(std::move(cell)),
         files_(blueprint, std::move(parts)),
         stream_(std::make_shared<std::string>(read_text(fd_path(files_.part(kStateFile).get())))) {}
@@ -57,10 +58,11 @@ class QemuSnapshot final : public Snapshot, public std::enable_shared_from_this<
       recipe.files[kDumpFd] = QemuMachine::Recipe::make_output(recipe.dump, "dump");
       return recipe;
     };
-    return std::make_unique<QemuMachine>(runtime, folder, stream_, prepare, std::move(events));
+    return std::make_unique<QemuMachine>(runtime, folder, setup_, stream_, prepare, std::move(events));
   }
 
  private:
+  Setup setup_;
   std::vector<std::string> argv_;
   jail::Cell cell_;
   CloneFiles files_;
@@ -71,7 +73,8 @@ class QemuBackend final : public Backend {
  public:
   QemuBackend(const Program& qemu, const jail::Jail& jail, bool kvm)
       : Backend(qemu, jail, policy_for(qemu, kvm)),
-        setup_{qemu.path, kvm, jail.config().enabled ? jail.config().disk_rate : 0, jail.config().disk_ops} {}
+        setup_{qemu.path, kvm, jail.config().enabled ? jail.config().disk_rate : 0, jail.config().disk_ops,
+               qemu.release} {}
 
   std::string_view name() const override { return "qemu"; }
   std::string_view isolation() const override { return setup_.kvm ? "kvm" : "emulated"; }
@@ -97,7 +100,7 @@ class QemuBackend final : public Backend {
       recipe.files[kInitramfsFd] = open_file(blueprint.initramfs, O_RDONLY);
       return recipe;
     };
-    return std::make_unique<QemuMachine>(runtime, folder, nullptr, prepare, std::move(events));
+    return std::make_unique<QemuMachine>(runtime, folder, setup_, nullptr, prepare, std::move(events));
   }
 
   std::shared_ptr<const Snapshot> load(const Blueprint& blueprint, Parts parts) const override {
@@ -117,8 +120,10 @@ jail::Policy policy(bool kvm) {
   return kvm ? allowed.allow_kvm() : allowed;
 }
 
+Program find_qemu(const Config& config) { return find_vmm(config, kQemu); }
+
 std::unique_ptr<Backend> make_backend(const Config& config) {
-  const Program program = find_vmm(config, kQemu);
+  const Program program = find_qemu(config);
   // Children inherit this. Huge pages would round each of QEMU's small heaps and stacks up to 2 MiB.
   prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0);
   const bool try_kvm = config.qemu_accel != "emulated";

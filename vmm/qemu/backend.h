@@ -5,6 +5,8 @@
 
 namespace sandpool::vmm::qemu {
 
+/// As `find_vmm`.
+Program find_qemu(const Config& config);
 std::unique_ptr<Backend> make_backend(const Config& config);
 /// Without its own files and /dev/kvm.
 jail::Policy policy(bool kvm);

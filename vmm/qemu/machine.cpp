@@ -2,10 +2,10 @@
 
 #include <fcntl.h>
 
+#include "core/paths.h"
 #include "core/text.h"
 #include "io/unix_socket.h"
 #include "protocol/guest.h"
-#include "vmm/qemu/arguments.h"
 #include "vmm/qemu/stream.h"
 
 namespace sandpool::vmm::qemu {
@@ -30,11 +30,33 @@ ProcessMachine::Recipe with_connections(ProcessMachine::Recipe recipe, const Own
   return recipe;
 }
 
+// A copy needs no place in the jail, and has a name that LD_PRELOAD can hold wherever sandpool is installed.
+void preload_flags_library(ProcessMachine::Recipe& recipe) {
+  const Fd& copy = recipe.files[kFlagsLibraryFd] = memory_file(kFlagsLibrary);
+  write_all(copy.get(), read_text(libexec_path(kFlagsLibrary)), "QEMU's library");
+  seal(copy);
+  recipe.env.push_back("LD_PRELOAD=" + fd_path(kFlagsLibraryFd));
+}
+
 }  // namespace
 
-QemuMachine::QemuMachine(Runtime runtime, const std::string& folder, Origin origin, Prepare prepare, Events events)
-    : ProcessMachine(runtime, "QEMU", folder, std::move(events)), origin_(std::move(origin)) {
-  launch([prepare = std::move(prepare)](const OwnedFolder& own) { return with_connections(prepare(own), own); });
+QemuMachine::QemuMachine(Runtime runtime, const std::string& folder, Setup setup, Origin origin, Prepare prepare,
+                         Events events)
+    : ProcessMachine(runtime, "QEMU", folder, std::move(events)), setup_(std::move(setup)), origin_(std::move(origin)) {
+  launch([prepare = std::move(prepare), boots = !origin_, preloads = setup_.corrupts_flags()](const OwnedFolder& own) {
+    Recipe recipe = with_connections(prepare(own), own);
+    if (boots) create_sparse(own / kStateFile, 0);  // for `save`, as a jailed QEMU cannot make a file
+    if (preloads) preload_flags_library(recipe);
+    return recipe;
+  });
+}
+
+// The loader goes on without a library that it cannot preload, and a static program has no loader.
+void QemuMachine::confirm() {
+  if (origin_ || !setup_.corrupts_flags()) return;
+  if (io::text_or_nothing(cat("/proc/", pid(), "/maps")).find(kFlagsLibrary) != std::string::npos) return;
+  throw Failure(Code::unsupported, cat("this QEMU has not loaded ", kFlagsLibrary,
+                                       ", without which its guests crash; use Debian's build, or QEMU 8.0 or later"));
 }
 
 void QemuMachine::on_launched() {
@@ -48,7 +70,8 @@ void QemuMachine::on_launched() {
 
 void QemuMachine::run() {
   if (!origin_) return report_running();
-  if (qmp_) qmp_->execute("migrate-incoming", cat(R"({"uri":"fd:)", kStateFd, R"("})"));
+  const std::string source = setup_.migrates_by_path() ? "file:" + fd_path(kStateFd) : cat("fd:", kStateFd);
+  if (qmp_) qmp_->execute("migrate-incoming", cat(R"({"uri":")", source, R"("})"));
 }
 
 void QemuMachine::on_qmp_event(std::string_view event, std::string_view status) {
@@ -60,7 +83,7 @@ void QemuMachine::on_qmp_event(std::string_view event, std::string_view status) 
   if (status != "completed") return;
   finish_saving(
       [from = folder(), to = save_folder_] {
-        for (const std::string_view name : {kMemoryFile, kScratchFile}) keep_file(from, to, name);
+        for (const std::string_view name : {kStateFile, kMemoryFile, kScratchFile}) keep_file(from, to, name);
       },
       std::exchange(on_saved_, nullptr));
 }
@@ -97,13 +120,14 @@ Fd QemuMachine::open_channel() {
 // The machine is saved while it runs, so that its clones start running without being told to.
 void QemuMachine::save(const std::string& folder, std::function<void(Status)> done) {
   try {
-    qmp_->pass_fd("state", open_file(cat(folder, "/", kStateFile), O_WRONLY | O_CREAT | O_EXCL).get());
+    if (!setup_.migrates_by_path())
+      qmp_->pass_fd(kStateFile, open_file(cat(this->folder(), "/", kStateFile), O_WRONLY | O_NOFOLLOW).get());
   } catch (const Failure& failure) {
     return done(failure.error());
   }
   save_folder_ = folder;
   on_saved_ = std::move(done);
-  qmp_->execute("migrate", R"({"uri":"fd:state"})");
+  qmp_->execute("migrate", cat(R"({"uri":")", setup_.migrates_by_path() ? "file:" : "fd:", kStateFile, R"("})"));
 }
 
 }  // namespace sandpool::vmm::qemu

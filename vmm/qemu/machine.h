@@ -2,6 +2,7 @@
 #pragma once
 
 #include "vmm/process_machine.h"
+#include "vmm/qemu/arguments.h"
 #include "vmm/qemu/qmp.h"
 
 namespace sandpool::vmm::qemu {
@@ -12,8 +13,9 @@ class QemuMachine final : public ProcessMachine {
   using Origin = std::shared_ptr<const std::string>;
 
   /// `prepare` gives the command line and the files from `kMemoryFd` on.
-  QemuMachine(Runtime runtime, const std::string& folder, Origin origin, Prepare prepare, Events events);
+  QemuMachine(Runtime runtime, const std::string& folder, Setup setup, Origin origin, Prepare prepare, Events events);
 
+  void confirm() override;
   void save(const std::string& folder, std::function<void(Status)> done) override;
 
  private:
@@ -26,6 +28,7 @@ class QemuMachine final : public ProcessMachine {
   void disconnect() override { qmp_.reset(); }
   void on_qmp_event(std::string_view event, std::string_view status);
 
+  Setup setup_;
   Origin origin_;
   std::optional<Qmp> qmp_;
   std::string save_folder_;
