@@ -4,6 +4,8 @@
 #include <sched.h>
 #include <sys/mount.h>
 
+#include <thread>
+
 #include "io/process.h"
 #include "tests/conformance/fixture.h"
 
@@ -150,6 +152,46 @@ for to in ('site.test', 7), ('site.test', 9), ('11.0.0.3', 7), ('2a00::2', 7):
   CHECK(helpers == 1);
   CHECK(eventually([&] { return dial(id, "site.test/80") == "ok "; }));
   CHECK_THAT(daemon().log(), Contains("network is down"));
+}
+
+TEST_CASE("one UDP socket talks to several peers at once and the rules hold for each") {
+  Online rig("network.open = ['127.0.0.1:7']");
+  const sockaddr_storage place = Address::parse("127.0.0.1").value().with_port(7);
+  const Fd own(socket(AF_INET, SOCK_DGRAM | SOCK_CLOEXEC, 0));
+  REQUIRE(bind(own.get(), reinterpret_cast<const sockaddr*>(&place), sizeof place) == 0);
+  const std::string id = rig.with({"11.0.0.2:1000-1198", "[2a00::2]:1000-1198", "127.0.0.1:7"});
+  // The host's loopback answers the first datagram once a second has come, by when it is no longer the latest peer.
+  const std::jthread host([&] {
+    std::array<sockaddr_in, 2> askers{};
+    for (sockaddr_in& asker : askers) {
+      socklen_t size = sizeof asker;
+      eventually([&] {
+        return recvfrom(own.get(), nullptr, 0, MSG_DONTWAIT, reinterpret_cast<sockaddr*>(&asker), &size) == 0;
+      });
+    }
+    sendto(own.get(), "host", 4, 0, reinterpret_cast<const sockaddr*>(askers.data()), sizeof(sockaddr_in));
+  });
+  const Value result = rig.client().call("exec", shell(R"sh(python3 -Sc "
+import socket
+for family, host, count in (socket.AF_INET6, '2a00::2', 3), (socket.AF_INET, '11.0.0.2', 100):
+    s = socket.socket(family, socket.SOCK_DGRAM)
+    s.settimeout(60)
+    ports = [*range(1000, 1000 + count), 1000]
+    for port in ports: s.sendto(b'later', (host, port))
+    s.sendto(b'later', (host, 1199))
+    s.sendto(b'now', (host, 1198))
+    answers = [s.recvfrom(9) for _ in range(count + 2)]
+    print(sorted(peer[:2] for _, peer in answers) == [(host, port) for port in sorted(ports + [1198])],
+          len({seen_as for seen_as, peer in answers if peer[1] == 1000}))
+s.sendto(b'first', ('192.0.0.1', 7))
+s.sendto(b'now', (host, 1198))
+s.recv(9)
+socket.socket(family, socket.SOCK_DGRAM).sendto(b'go', ('192.0.0.1', 7))
+print(s.recvfrom(9))")sh",
+                                                       {{"sandbox", id}}));
+  INFO(result["stderr"].text());
+  CHECK(result["stdout"].text() == "True 1\nTrue 1\n(b'host', ('192.0.0.1', 7))\n");
+  CHECK(result["network_refused"] == Value(Array{"[2a00::2]:1199", "11.0.0.2:1199"}));
 }
 
 TEST_CASE_METHOD(Online, "checkpoints and forks and a restart carry the network's rules") {

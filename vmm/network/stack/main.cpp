@@ -15,6 +15,7 @@
 #include "core/units.h"
 #include "protocol/ethernet.h"
 #include "vmm/network/stack/names.h"
+#include "vmm/network/stack/sockets.h"
 
 namespace sandpool::vmm::network {
 namespace {
@@ -76,7 +77,7 @@ class Stack {
         .timer_free = [](void* /*timer*/, void* /*self*/) {},
         .timer_mod = [](void* /*timer*/, int64_t /*when*/, void* /*self*/) {},
         .register_poll_fd = [](int /*fd*/, void* /*self*/) {},
-        .unregister_poll_fd = [](int /*fd*/, void* /*self*/) {},
+        .unregister_poll_fd = [](int fd, void* /*self*/) { close_other_peers(fd); },
         .notify = [](void* /*self*/) {}};
     const SlirpConfig config = link_settings();
     slirp_ = slirp_new(&config, &kCallbacks, this);
@@ -88,7 +89,7 @@ class Stack {
     watched_ = {{kFramesFd, POLLIN, 0}, {kLookupFd, POLLIN, 0}};
     uint32_t patience = INT32_MAX;
     slirp_pollfds_fill(slirp_, &patience, watch, this);
-    const bool failed = poll(watched_.data(), watched_.size(), static_cast<int>(patience)) < 0;
+    const bool failed = poll_all_peers(watched_, static_cast<int>(patience)) < 0;
     slirp_pollfds_poll(slirp_, failed ? 1 : 0, events_of, this);
     if (watched_[1].revents != 0) {
       Found found;
