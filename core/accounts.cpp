@@ -38,7 +38,7 @@ User user_named(std::string_view name, const ReadTable& read) {
     if (!uid || !gid || (wanted ? uid != wanted : parts[0] != name)) continue;
     return with_groups({std::string(parts[0]), std::string(parts[5]), *uid, *gid}, read("/etc/group"));
   }
-  if (wanted) return {std::string(name), "/", *wanted, *wanted};
+  if (wanted) return {std::string(name), "/", *wanted, 0, {0}};  // as in Docker
   throw Failure(Code::bad_request,
                 cat("the sandbox has no user ", quote(name), "; use a name from its /etc/passwd, or a uid"));
 }

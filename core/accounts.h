@@ -21,7 +21,8 @@ struct User {
 /// Gives the text of the file at that path, or nothing.
 using ReadTable = std::function<std::string(const char* path)>;
 
-/// `who` is USER or USER:GROUP. Each is a name, or a number, which needs no entry. Throws `bad_request`.
+/// `who` is USER or USER:GROUP. Each is a name, or a number, which needs no entry. A uid with no entry
+/// has the group 0. Throws `bad_request`.
 User find_account(std::string_view who, const ReadTable& read);
 
 }  // namespace sandpool

@@ -100,7 +100,9 @@ TEST_CASE_METHOD(Rig, "a command has its env and cwd and user") {
   CHECK(output("echo $A $PWD $HOME; id -un", {{"env", Map{{"A", "b=c"}}}, {"cwd", "/tmp"}}) ==
         "b=c /tmp /root\nroot\n");
   CHECK(output("echo $PWD $USER > /dev/stdout; id -G", {{"user", "user"}}) == "/home/user user\n1000\n");
-  CHECK(output("id -u", {{"user", "4242"}}) == "4242\n");
+  CHECK(output("id -u; id -G", {{"user", "4242"}}) == "4242\n0\n");
+  call("write_file", {{"path", "/tmp/bare"}, {"data", Bytes{"x"}}, {"user", "4242"}});
+  CHECK(output("stat -c %u:%g /tmp/bare") == "4242:0\n");
   CHECK(sh("touch /etc/x", {{"user", "user"}}).exit_code == 1);
   CHECK(output("ls /proc/$$/fd") == "0\n1\n2\n");
   CHECK(output("exec ps -o comm= -s $$") == "ps\n");

@@ -175,6 +175,7 @@ TEST_CASE("a user is found by name or number and with another group") {
   };
   CHECK(found("app") == "7:8 /home/app 8 50");
   CHECK(found("7:web") == "7:33 /home/app 33");
+  CHECK(found("9") == "9:0 / 0");
   CHECK(found("9:10") == "9:10 / 10");
   CHECK(found("root:staff") == "0:50 /root 50");
   CHECK_THAT(refusal([&] { found("app:none"); }), Contains("no group 'none'"));
