@@ -33,6 +33,22 @@ struct Service {
   bool operator==(const Service&) const = default;
 };
 
+/// A command that runs in each copy before it is handed out. It has its template's surroundings, whatever a lease sets.
+struct AfterCopy {
+  std::vector<std::string> argv;
+  std::map<std::string, std::string> env;
+  std::string cwd;
+  std::string user;
+
+  bool operator==(const AfterCopy&) const = default;
+  void fields(auto& v) {
+    v.required("argv", argv);
+    v.required("env", env);
+    v.required("cwd", cwd);
+    v.required("user", user);
+  }
+};
+
 struct TemplateConfig {
   std::string name = "default";
   std::string backend;  ///< Empty means the daemon's.
@@ -63,6 +79,7 @@ struct TemplateConfig {
   std::vector<std::string> python_prime{"print(1)", "print(2)"};
   Service service;
   std::vector<std::string> network;
+  std::optional<AfterCopy> after_copy;
 
   bool operator==(const TemplateConfig&) const = default;
 };

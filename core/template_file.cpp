@@ -40,7 +40,8 @@ void read_step(Section& in, TemplateFile::Step& out) {
   if (in.text("user", out.user) && out.user.empty()) in.fail("user", "is empty; give a name or a uid");
   in.duration("timeout", out.timeout, Millis(1));
   if (std::vector<std::string> rules; in.network_rules("network", rules)) out.network = rules;
-  for (const char* key : {"start", "ready", "env", "cwd", "memory", "warm", "warmup", "prime", "python"}) {
+  for (const char* key :
+       {"start", "ready", "env", "cwd", "memory", "warm", "warmup", "prime", "python", "after_copy"}) {
     if (in.has(key)) in.fail(key, "belongs to the whole template; move it above the first [[step]]");
   }
   in.refuse_unknown();
@@ -107,6 +108,8 @@ void read_template(Section& in, TemplateConfig& out) {
   in.texts("python_prime", out.python_prime);
   in.network_rules("network", out.network);
   read_service(in, out.service);
+  if (std::vector<std::string> argv; in.command("after_copy", argv))
+    out.after_copy = {argv, out.env, out.cwd, out.user};
 }
 
 TemplateFile parse_template_file(std::string_view text, const std::string& file) {

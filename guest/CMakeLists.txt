@@ -14,7 +14,8 @@ if(SANDPOOL_SANITIZE)
   set(shared sandpool_guest_shared)
 endif()
 
-add_executable(sandpool-agent background.cpp boot.cpp calls.cpp cgroups.cpp closings.cpp events.cpp files.cpp hosted.cpp
+add_executable(sandpool-agent background.cpp boot.cpp calls.cpp cgroups.cpp closings.cpp events.cpp files.cpp
+                              generators.cpp hold.cpp hosted.cpp namespaces.cpp proc.cpp process_memory.cpp
                               identity.cpp interface.cpp interpreter.cpp job.cpp lane.cpp main.cpp memory_guard.cpp
                               mounts.cpp network.cpp port.cpp process.cpp remove.cpp spawn.cpp terminal.cpp
                               transfers.cpp tunnel.cpp users.cpp watch.cpp workspace/changes.cpp workspace/notes.cpp
@@ -26,7 +27,7 @@ file(CONFIGURE OUTPUT interpreter_source.h @ONLY
      CONTENT "inline constexpr const char* kInterpreterSource = R\"python(@interpreter@)python\";\n")
 target_include_directories(sandpool-agent PRIVATE ${PROJECT_BINARY_DIR})
 set_target_properties(sandpool-agent PROPERTIES SANDPOOL_GUEST ON RUNTIME_OUTPUT_DIRECTORY ${SANDPOOL_LIBEXEC}
-                                                UNITY_BUILD_BATCH_SIZE 32)
+                                                UNITY_BUILD_BATCH_SIZE 64)
 target_link_libraries(sandpool-agent PRIVATE ${shared} ${UV_LIBRARIES} ${ARCHIVE_LIBRARIES} ${NETTLE_LIBRARIES} z)
 # libuv refers to these name lookups, which a static C library cannot do and the agent never asks for.
 target_link_options(sandpool-agent PRIVATE -static -s -Wl,--build-id=none

@@ -1,6 +1,9 @@
 #include "guest/calls.h"
 
+#include <algorithm>
+
 #include "core/text.h"
+#include "guest/hold.h"
 #include "protocol/replies.h"
 
 namespace sandpool::guest {
@@ -61,7 +64,7 @@ void Call::end(const Map& last_frame) {
 
 Calls::Calls(Devices devices)
     : port_(std::move(devices.port), devices.port_listens,
-            {.on_frame = [this](Map frame) { dispatch(std::move(frame)); },
+            {.on_frame = [this](Map frame) { receive(std::move(frame)); },
              .on_new_epoch = [this] { forget_all(); },
              .on_relief = [this] { offer_room(); }}),
       lane_(std::move(devices.lane)) {
@@ -89,6 +92,19 @@ Calls::Calls(Devices devices)
 void Calls::configure(const protocol::guest::Init& init) {
   port_.set_batching(init.batching);
   lane_.enable(init.lane);
+}
+
+// A command that started while the others are held would be in the snapshot, running. So all else waits, in its order.
+void Calls::receive(Map frame) {
+  const auto is_for_snapshots = [](const auto& field) {
+    static constexpr std::array kOps{"init",        "set_clock", "ping", "hold_processes",
+                                     "rolled_back", "rest",      "sync", "unplug"};
+    return field.first == "op" && std::ranges::count(kOps, field.second.text()) > 0;
+  };
+  if (processes_are_held() && std::ranges::none_of(frame, is_for_snapshots))
+    return postponed_.push_back(std::move(frame));
+  dispatch(std::move(frame));
+  for (; !postponed_.empty() && !processes_are_held(); postponed_.pop_front()) dispatch(std::move(postponed_.front()));
 }
 
 void Calls::dispatch(Map frame) {
@@ -158,6 +174,7 @@ void Calls::offer_room() {
 
 void Calls::forget_all() {
   arrivals_.clear();
+  postponed_.clear();
   lane_.reset();
   while (!open_.empty()) {
     Call& call = *open_.begin()->second;

@@ -91,6 +91,7 @@ class Calls {
  private:
   friend class Call;
 
+  void receive(protocol::Map frame);
   void dispatch(protocol::Map frame);
   void reply(uint64_t id, protocol::Map result);
   void keep(uint64_t id, std::unique_ptr<Call> call);
@@ -108,6 +109,8 @@ class Calls {
     std::optional<std::string_view> untaken{};  ///< Once it is loaded.
   };
   std::deque<Arrival> arrivals_;
+  /// What came while the processes were held. The daemon's limits on calls and their credit bound it.
+  std::deque<protocol::Map> postponed_;
   std::string chunk_ = std::string(protocol::guest::kMaxChunk, '\0');
   std::map<std::string, std::function<void(uint64_t, protocol::Map)>> handlers_;
   std::map<uint64_t, std::unique_ptr<Call>> open_;

@@ -2,7 +2,6 @@
 #include <fcntl.h>
 #include <linux/random.h>
 #include <sys/ioctl.h>
-#include <sys/mount.h>
 #include <unistd.h>
 
 #include <array>
@@ -12,6 +11,9 @@
 #include "core/paths.h"
 #include "core/text.h"
 #include "guest/cgroups.h"
+#include "guest/generators.h"
+#include "guest/hold.h"
+#include "guest/mounts.h"
 #include "guest/ops.h"
 #include "guest/users.h"
 
@@ -29,8 +31,8 @@ void write_identity(const std::string& hostname, const std::string& random) {
              cat("127.0.0.1 localhost\n::1 localhost ip6-localhost\n127.0.1.1 ", hostname, "\n"));
   write_text(cat(kFolder, "/machine-id"), hex(random.substr(0, 16)) + "\n");
   const std::string id = hex(random.substr(16));
-  write_text(cat(kFolder, "/boot_id"), cat(id.substr(0, 8), "-", id.substr(8, 4), "-4", id.substr(13, 3), "-8",
-                                           id.substr(17, 3), "-", id.substr(20), "\n"));
+  write_text(kBootIdFile, cat(id.substr(0, 8), "-", id.substr(8, 4), "-4", id.substr(13, 3), "-8", id.substr(17, 3),
+                              "-", id.substr(20), "\n"));
 }
 
 // The files live in memory, so that naming a clone writes nothing to its disk.
@@ -43,8 +45,7 @@ void link_identity() {
     unlink(path.c_str());
     check(symlink(cat(kFolder, "/", name).c_str(), path.c_str()), "cannot link", path);
   }
-  check(mount(cat(kFolder, "/boot_id").c_str(), "/proc/sys/kernel/random/boot_id", nullptr, MS_BIND, nullptr),
-        "cannot replace the boot id");
+  mount_boot_id();
 }
 
 void reseed(const std::string& entropy) {
@@ -69,11 +70,15 @@ void set_clock(uint64_t nanoseconds) {
 
 void add_identity_ops(Calls& calls, const Surroundings& surroundings) {
   const bool own_kernel = surroundings.own_kernel;
+  const auto hold = [surroundings] {
+    for (const pid_t process : hold_processes(surroundings)) expire_generators(process);
+  };
   link_identity();
   calls.answer<protocol::Empty>("ping", [](protocol::Empty none) { return none; });
-  calls.answer<wire::Init>("init", [&calls, own_kernel](const wire::Init& init) {
+  calls.answer<wire::Init>("init", [&calls, own_kernel, hold](const wire::Init& init) {
     static std::string name;  // a sandbox that wakes or is rolled back stays who it was
     calls.configure(init);
+    hold();  // only a machine that had to be saved without an answer is not held already
     if (own_kernel) {
       set_clock(init.time_ns);
       reseed(init.entropy.data);
@@ -84,14 +89,25 @@ void add_identity_ops(Calls& calls, const Surroundings& surroundings) {
       write_identity(name, random_bytes(32));
       calls.on_new_identity();
     }
-    freeze_commands(false);
+    release_processes();
     return protocol::Empty{};
   });
   calls.answer<wire::SetClock>("set_clock", [&calls, own_kernel](const wire::SetClock& clock) {
     if (own_kernel) set_clock(clock.time_ns);
-    freeze_commands(false);
+    release_processes();
     calls.on_resumed();
     return protocol::Empty{};
+  });
+  // The last thing before a snapshot. The work is done here, once, rather than in each copy. The machine that goes on
+  // reseeds too, which does it no harm.
+  calls.answer<protocol::Empty>("hold_processes", [hold](protocol::Empty none) {
+    hold();
+    return none;
+  });
+  // It comes before the `init` of a copy that keeps its name.
+  calls.answer<protocol::Empty>("rolled_back", [&calls](protocol::Empty none) {
+    calls.on_new_identity();
+    return none;
   });
   calls.answer<wire::Prepare>("prepare", [](const wire::Prepare& prepare) {
     const User user = find_user(prepare.user);

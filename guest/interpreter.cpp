@@ -7,6 +7,7 @@
 
 #include "core/paths.h"
 #include "core/text.h"
+#include "guest/hold.h"
 #include "guest/interpreter_source.h"
 #include "guest/ops.h"
 #include "guest/process.h"
@@ -26,12 +27,6 @@ constexpr int kInterrupts = 5;
 constexpr int kReseedSignal = 63;
 /// Leaves room for the envelope of the agent's own frame.
 constexpr size_t kLargestAnswer = protocol::guest::kMaxFrame - 64 * kKiB;
-
-std::string own_name() {
-  std::array<char, 256> name{};
-  gethostname(name.data(), name.size() - 1);
-  return name.data();
-}
 
 class Interpreter;
 
@@ -85,11 +80,13 @@ class Interpreter final : Process::Observer {
 
   /// Code and threads that are running have no next request to learn this from.
   void on_new_identity() {
+    ++copies_;
     if (ready_ && !exited_) kill(process_->pid(), kReseedSignal);
   }
 
  private:
   void advance() {
+    if (processes_are_held()) return after_hold_.after(Millis(10), [this] { advance(); });
     const auto resets = [](const CodeCall* call) { return !call->ended() && call->request.reset; };
     // Nothing else could stop code that has no caller.
     if (busy_ && current_ == nullptr && std::ranges::any_of(waiting_, resets)) process_->signal(SIGKILL);
@@ -116,7 +113,7 @@ class Interpreter final : Process::Observer {
     if (std::exchange(call.request.reset, false) || !process_) start(call.request);
     if (!ready_) return;
     cwd_ = cwd;
-    std::string body = cat(call.request.code, std::string(1, '\0'), own_name(), std::string(1, '\0'), cwd);
+    std::string body = cat(call.request.code, std::string(1, '\0'), copies_, std::string(1, '\0'), cwd);
     for (const auto& [name, value] : environment_for(call.request.env, call.user))
       body.append(1, '\0').append(cat(name, "=", value));
     const uint32_t size = htobe32(body.size());
@@ -265,6 +262,9 @@ class Interpreter final : Process::Observer {
   ByteQueue unsent_;
   std::optional<protocol::FrameReader> frames_;
   Timer timer_;
+  Timer after_hold_;
+  /// How often its machine has become a copy.
+  uint64_t copies_ = 0;
   std::string cwd_;
   /// It waits here until the output that came before it has been passed on.
   std::optional<protocol::CodeOutcome> answer_;

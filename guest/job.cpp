@@ -22,7 +22,7 @@ Job::Job(std::string id, std::unique_ptr<Process> process) : id_(std::move(id)),
 
 protocol::ProcessInfo Job::info() const {
   return {id_,
-          static_cast<uint64_t>(process_->pid()),
+          static_cast<uint64_t>(process_->shown_pid()),
           process_->shown_argv(),
           !status_,
           status_ ? std::optional(status_->exit_code) : std::nullopt,

@@ -6,6 +6,7 @@
 
 #include "guest/boot.h"
 #include "guest/exec.h"
+#include "guest/namespaces.h"
 #include "guest/ops.h"
 #include "guest/workspace/tools.h"
 
@@ -13,6 +14,7 @@ int main(int argc, char** argv) {
   using namespace sandpool::guest;
   if (argc > 1 && std::string_view(argv[0]) == workspace::kToolPath)
     return workspace::run_tool({argv + 1, argv + argc});
+  if (argc > 0 && std::string_view(argv[0]) == kReaperName) run_reaper();
   if (getpid() != 1) {
     std::fputs("sandpool-agent is the init process of a sandbox, where sandpoold starts it. Do not run it by hand.\n",
                stderr);

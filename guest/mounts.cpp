@@ -31,6 +31,10 @@ void mount_memory_folders(uint64_t memory) {
   mount_at("/run/lock", "tmpfs", kPlainMount, "mode=1777,size=1m");
 }
 
+void mount_boot_id() {
+  check(mount(kBootIdFile, "/proc/sys/kernel/random/boot_id", nullptr, MS_BIND, nullptr), "cannot replace the boot id");
+}
+
 Fd reserve_workspace(const std::string& scratch) {
   make_folders(scratch + "/workspace", 0700);
   return open_file(scratch + "/workspace", O_RDONLY | O_DIRECTORY);

@@ -20,6 +20,9 @@ void mount_overlay(const std::string& target, const std::string& image, const st
                    const std::string& options = "", unsigned long flags = 0);
 /// /dev/shm and /run, with a share of `memory` each.
 void mount_memory_folders(uint64_t memory);
+/// The file that `mount_boot_id` shows as the kernel's boot id, which is the same in all clones.
+inline constexpr const char* kBootIdFile = "/run/sandpool/boot_id";
+void mount_boot_id();
 /// Before the change of root: a folder in `scratch` for a workspace's layers.
 Fd reserve_workspace(const std::string& scratch);
 /// After it, once there is a /run.

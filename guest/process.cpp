@@ -8,6 +8,8 @@
 #include <unistd.h>
 
 #include "core/text.h"
+#include "guest/hold.h"
+#include "guest/namespaces.h"
 #include "guest/spawn.h"
 #include "protocol/guest.h"
 
@@ -61,11 +63,22 @@ void Supervisor::reap() {
   int status = 0;
   const TimePoint deadline = Clock::now() + kLongestReaping;
   do {
-    const pid_t pid = waitpid(-1, &status, WNOHANG);
+    const pid_t pid = reap_child(status);
     if (pid <= 0) return;
-    if (const auto node = running_.extract(pid)) node.mapped()->on_reaped(status);
+    if (WIFSTOPPED(status)) {
+      on_thread_stopped(pid);
+    } else if (const auto node = running_.extract(pid)) {
+      node.mapped()->on_reaped(status);
+    }
   } while (Clock::now() < deadline);
   more_to_reap_.after(Millis(0), [this] { reap(); });
+}
+
+std::vector<pid_t> Supervisor::shown_pids() const {
+  std::vector<pid_t> pids;
+  pids.reserve(running_.size());
+  for (const auto& [pid, process] : running_) pids.push_back(process->shown_pid());
+  return pids;
 }
 
 Supervisor::OutputPipe::OutputPipe(Pipe pipe) : ours(std::move(pipe.read), [] {}), theirs(std::move(pipe.write)) {
@@ -106,7 +119,9 @@ Process::Process(Supervisor& supervisor, const protocol::Launch& launch, Observe
   cgroup_ = supervisor.cgroups_.take();
 
   try {
-    pid_ = spawn(launch, user, stdio, cgroup_->entrance(), on_terminal_);
+    const Spawned spawned = spawn(launch, user, stdio, cgroup_->entrance(), on_terminal_, supervisor.shown_pids());
+    pid_ = spawned.pid;
+    shown_pid_ = spawned.own_pid;
   } catch (const Failure&) {
     supervisor.cgroups_.give_back(std::exchange(cgroup_, nullptr));
     throw;

@@ -41,6 +41,7 @@ class Supervisor {
   };
 
   void reap();
+  std::vector<pid_t> shown_pids() const;
   /// Makes the next command's pipes and finds its cgroup while nobody waits for that.
   void get_ready();
   /// Reads a pipe to its end, so that what a command left running is neither blocked nor killed by SIGPIPE.
@@ -94,6 +95,8 @@ class Process {
   ~Process();
 
   pid_t pid() const { return pid_; }
+  /// What it and its user's other commands know it by. No two running commands have the same.
+  pid_t shown_pid() const { return shown_pid_; }
   /// The start of its command line.
   const protocol::Strings& shown_argv() const { return shown_argv_; }
   void set_observer(Observer& observer) { observer_ = &observer; }
@@ -151,6 +154,7 @@ class Process {
   Cgroup* cgroup_ = nullptr;
 
   pid_t pid_ = 0;
+  pid_t shown_pid_ = 0;
   std::array<Output, 2> outputs_{Output{"stdout"}, Output{"stderr"}};
   std::optional<Poll> input_;
   std::optional<Terminal> terminal_;

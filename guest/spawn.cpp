@@ -5,12 +5,14 @@
 #include <sys/uio.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <csignal>
 #include <cstring>
 
 #include "core/error.h"
 #include "core/paths.h"
 #include "core/text.h"
+#include "guest/namespaces.h"
 
 namespace sandpool::guest {
 namespace {
@@ -23,6 +25,7 @@ struct Plan {
   const std::array<int, 3>& stdio;
   int cgroup_entrance;
   bool on_terminal;
+  const std::vector<pid_t>& taken;
   std::string cwd;
   bool cwd_is_default;
   bool searched;
@@ -32,6 +35,9 @@ struct Plan {
   std::vector<char*> env;
   const char* volatile failed_step = nullptr;
   volatile int error = 0;
+  volatile pid_t own_pid = 0;
+
+  bool pid_is_taken() const { return std::ranges::count(taken, pid_t{own_pid}) > 0; }
 };
 
 constexpr const char* kEnterCwd = "cannot enter the working folder";
@@ -79,13 +85,12 @@ int execute(Plan& plan) {
   return error == ENOENT ? 127 : 126;
 }
 
-// fork costs far more when emulated.
-[[gnu::noinline]] pid_t start(Plan& plan) {
-  const pid_t pid = vfork();
-  if (pid != 0) return pid;
+int run_child(Plan& plan) {
+  plan.own_pid = getpid();
+  if (plan.pid_is_taken()) return 0;
   plan.failed_step = prepare(plan);
   plan.error = errno;
-  _exit(plan.failed_step != nullptr ? 126 : execute(plan));
+  return plan.failed_step != nullptr ? 126 : execute(plan);
 }
 
 }  // namespace
@@ -98,13 +103,14 @@ protocol::StringMap environment_for(protocol::StringMap env, const User& user) {
   return env;
 }
 
-pid_t spawn(const protocol::Command& command, const User& user, const std::array<int, 3>& stdio, int cgroup_entrance,
-            bool on_terminal) {
+Spawned spawn(const protocol::Command& command, const User& user, const std::array<int, 3>& stdio, int cgroup_entrance,
+              bool on_terminal, const std::vector<pid_t>& taken) {
   const std::string& name = command.argv.at(0);
   Plan plan{user,
             stdio,
             cgroup_entrance,
             on_terminal,
+            taken,
             resolve_path(user.home, command.cwd.value_or("")),
             !command.cwd,
             name.find('/') == std::string::npos};
@@ -124,11 +130,12 @@ pid_t spawn(const protocol::Command& command, const User& user, const std::array
     for (const std::string_view folder : split(env["PATH"], ':')) plan.candidates.push_back(resolve_path(folder, name));
   }
 
-  const pid_t pid = check(start(plan), "cannot start a process");
+  pid_t pid = 0;
+  while (pid == 0 || plan.pid_is_taken()) pid = start_child(user.uid, [&] { return run_child(plan); });
   if (const char* step = plan.failed_step) {
     throw Failure(errno_error(step == kEnterCwd ? cat(step, " ", quote(plan.cwd)) : step, plan.error));
   }
-  return pid;
+  return {pid, plan.own_pid};
 }
 
 }  // namespace sandpool::guest

@@ -139,6 +139,7 @@ class ReadCall final : public Call {
     check(stat(path_.c_str(), &status), "cannot read", quote(path_));
     require_regular(status, path_);
     file_ = Fd(check(open(path_.c_str(), O_RDONLY | O_NONBLOCK | O_NOCTTY | O_CLOEXEC), "cannot read", quote(path_)));
+    actor.require_own_variables(file_, path_);
     const auto size = static_cast<uint64_t>(status.st_size);
     expected_ = std::min(left_, size - std::min(size, offset_));
     if (expected_ > limit_) too_large();

@@ -1,7 +1,9 @@
 #include "guest/users.h"
 
 #include <fcntl.h>
+#include <linux/magic.h>
 #include <sys/stat.h>
+#include <sys/statfs.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -11,6 +13,8 @@
 #include "core/fd.h"
 #include "core/paths.h"
 #include "core/text.h"
+#include "guest/files.h"
+#include "guest/namespaces.h"
 
 namespace sandpool::guest {
 namespace {
@@ -64,6 +68,16 @@ ActingAs::ActingAs(const protocol::Actor& actor)
 
 ActingAs::~ActingAs() {
   if (!is_root()) act_as_root();
+}
+
+void ActingAs::require_own_variables(const Fd& file, const std::string& path) const {
+  struct statfs system {};
+  struct stat status {};
+  if (user_.uid == 0 || !kernel_shows_variables()) return;
+  if (fstatfs(file.get(), &system) == 0 && system.f_type != PROC_SUPER_MAGIC) return;
+  if (fstat(file.get(), &status) == 0 && status.st_uid == user_.uid) return;
+  if (link_target(cat("/proc/self/fd/", file.get())).find("/environ") != std::string::npos)
+    throw Failure(errno_error("cannot read " + quote(path), EACCES));
 }
 
 std::string ActingAs::resolve(const std::string& path) const {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/accounts.h"
+#include "core/fd.h"
 #include "protocol/sandbox_ops.h"
 
 namespace sandpool::guest {
@@ -22,6 +23,8 @@ class ActingAs {
 
   /// Makes a path absolute, from the actor's `cwd` or home.
   std::string resolve(const std::string& path) const;
+  /// Throws Failure if that open file holds another user's variables, which not every kernel refuses.
+  void require_own_variables(const Fd& file, const std::string& path) const;
   bool is_root() const { return user_.uid == 0 && user_.gid == 0; }
 
  private:

@@ -78,7 +78,8 @@ io::Channel::Counters Agent::counters() const {
 
 Agent::CallId Agent::call(std::string_view op, Map arguments, Handler handler) {
   if (closed_) throw Failure(*closed_);
-  if (op != "ping" && op != "set_clock" && (calls_.size() >= kMaxCalls || channel_->backlog() > kMaxBacklog)) {
+  if (op != "ping" && op != "set_clock" && op != "hold_processes" &&
+      (calls_.size() >= kMaxCalls || channel_->backlog() > kMaxBacklog)) {
     throw Failure(Code::overloaded, cat("the sandbox has ", calls_.size(), " requests open and ",
                                         format_size(channel_->backlog()), " unread; wait for some to end"));
   }

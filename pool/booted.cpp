@@ -130,6 +130,11 @@ void Booted::run_script(const TemplateConfig& settings, Sandbox::Script script, 
   wait(limit);
 }
 
+void Booted::run_after_copy(const AfterCopy& command, Millis limit) {
+  sandbox_.run_after_copy(command, limit, step_done());
+  wait(limit);
+}
+
 void Booted::rest(Millis time) {
   io::Timer timer(loop_);
   timer.after(time, step_done());
@@ -138,6 +143,8 @@ void Booted::rest(Millis time) {
 
 void Booted::save(const std::string& folder) {
   call("sync", {}).value();
+  // A boot from a saved disk has the agent of that time, and no processes.
+  if (auto held = call("hold_processes", {}); !held.ok() && held.error().code != Code::unsupported) held.value();
   sandbox_.machine().save(folder, [this](const Status& status) {
     if (!status.ok()) failure_ = status.error();
     done_ = true;
@@ -153,11 +160,6 @@ void Booted::keep_watch() {
       failure_ = {Code::no_space, cat("the host's disk is full at ", parent_folder_, "; free some space there")};
     keep_watch();
   });
-}
-
-std::string title_of(const protocol::Strings& argv) {
-  const bool script = argv.size() == 3 && argv[0] == "/bin/sh" && argv[1] == "-c";
-  return quote(script ? std::string(trim(argv[2])) : join(argv, " "));
 }
 
 }  // namespace sandpool::pool

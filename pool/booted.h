@@ -41,6 +41,7 @@ class Booted {
   bool listens_on(uint64_t port);
   void run_script(const TemplateConfig& settings, Sandbox::Script script, Millis limit = kLongestStep,
                   bool lenient = false);
+  void run_after_copy(const AfterCopy& command, Millis limit);
   void rest(Millis time);
   void save(const std::string& folder);
 
@@ -62,8 +63,5 @@ class Booted {
   std::optional<Networks> networks_;
   Sandbox sandbox_;
 };
-
-/// A command as a user wrote it, for messages.
-std::string title_of(const protocol::Strings& argv);
 
 }  // namespace sandpool::pool

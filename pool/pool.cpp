@@ -162,13 +162,13 @@ void Pool::reserve(size_t pool, const Owner& owner, WaiterId waiter, std::option
 }
 
 void Pool::start_in(Grant room, const std::string& id, std::shared_ptr<const TemplateConfig> settings,
-                    const Template& from, OnGrant done) {
+                    const Template& from, Memory memory, OnGrant done) {
   const SlotId slot = room.take();
   if (!state_.is_restoring(slot)) return done(Slot().ending);
   launch(state_.pool_of(slot), slot, id, from);
   slots_.at(slot).settings = std::move(settings);
   waiters_.emplace(slots_.at(slot).placed_for = new_waiter(), std::move(done));
-  start(slot);
+  start(slot, memory);
 }
 
 // Refill takes system calls and wakes threads, and a caller who has a sandbox should not wait for that.
@@ -278,9 +278,9 @@ void Pool::launch(size_t pool, SlotId slot, const std::string& id, const Templat
   yield_cpu(slot, state_.phase(slot) != Phase::restoring);
 }
 
-void Pool::start(SlotId slot) {
+void Pool::start(SlotId slot, Memory memory) {
   slots_.at(slot).started = Clock::now();
-  slots_.at(slot).sandbox->start(config_.batching);
+  slots_.at(slot).sandbox->start(config_.batching, memory, slots_.at(slot).settings->after_copy);
 }
 
 void Pool::give_rooms(const Action& action) {

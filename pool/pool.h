@@ -104,7 +104,7 @@ class Pool {
   /// Room for sandboxes from a snapshot of their own.
   void reserve(size_t pool, const Owner& owner, WaiterId waiter, std::optional<Millis> wait, Rooms rooms, OnRooms done);
   void start_in(Grant room, const std::string& id, std::shared_ptr<const TemplateConfig> settings, const Template& from,
-                OnGrant done);
+                Memory memory, OnGrant done);
   void cancel(WaiterId waiter);
   /// Destroys the sandbox if it is still leased, and fails its open calls with `why`.
   void release(SlotId slot, const Error& why);
@@ -124,7 +124,7 @@ class Pool {
   void settle_after_replies();
   void perform(const Action& action);
   void launch(size_t pool, SlotId slot, const std::string& id, const Template& from);
-  void start(SlotId slot);
+  void start(SlotId slot, Memory memory = Memory::copied);
 
   void give_rooms(const Action& action);
   void grant(SlotId slot, WaiterId waiter, bool hit);

@@ -40,13 +40,20 @@ protocol::Launch launch_of(const TemplateConfig& settings, protocol::Strings arg
   return launch;
 }
 
+std::string title_of(const protocol::Strings& argv) {
+  const bool script = argv.size() == 3 && argv[0] == "/bin/sh" && argv[1] == "-c";
+  return quote(script ? std::string(trim(argv[2])) : join(argv, " "));
+}
+
 Sandbox::Sandbox(io::Loop& loop, std::string id, const Limits& limits, const MakeMachine& make_machine, Events events)
     : loop_(loop), id_(std::move(id)), limits_(limits), events_(std::move(events)), deadline_(loop) {
   machine_ =
       make_machine({.on_running = [this] { on_running(); }, .on_exit = [this](const std::string& why) { lose(why); }});
 }
 
-void Sandbox::start(bool batching) {
+void Sandbox::start(bool batching, Memory memory, const std::optional<AfterCopy>& after_copy) {
+  memory_ = memory;
+  if (memory != Memory::own) after_copy_ = after_copy;
   batching_ = batching;
   machine_->start();
   expect_progress("start", limits_.start_timeout);
@@ -58,6 +65,7 @@ void Sandbox::on_running() {
                                                  .on_lost = [this](const std::string& why) { lose(why); },
                                                  .may_be_held_up = events_.disk_is_full},
                                    batching_, machine_->take_lane());
+  if (memory_ == Memory::rolled_back) try_call("rolled_back", {});  // an older agent does not know it
   const protocol::guest::Init init{id_, {random_bytes(kEntropyBytes)}, wall_clock_ns(), batching_, agent_->has_lane()};
   require("init", protocol::to_map(init), [this] {
     deadline_.cancel();
@@ -69,7 +77,10 @@ void Sandbox::on_running() {
     agent_->expect_heartbeat(limits_.agent_timeout);
     // A guest is slow to read its first message, so that time was stale. Calls run in order: nobody need wait for this.
     require("set_clock", protocol::to_map(protocol::guest::SetClock{wall_clock_ns()}), [] {});
-    if (const io::Task ready = events_.on_ready) ready();
+    const auto report_ready = [this] {
+      if (const io::Task ready = events_.on_ready) ready();
+    };
+    after_copy_ ? run_after_copy(*after_copy_, limits_.start_timeout, report_ready) : report_ready();
   });
 }
 
@@ -93,12 +104,21 @@ void Sandbox::run_script(const TemplateConfig& settings, Script script, Millis l
   expect_progress("finish its set-up commands", limit);
   script_.clear();
   script_key_ = script == Script::warmup ? "warmup" : "prime";
-  for (const std::string& text : script == Script::warmup ? settings.warmup : settings.prime) script_.push_back({text});
+  for (const std::string& text : script == Script::warmup ? settings.warmup : settings.prime)
+    script_.push_back({{"/bin/sh", "-c", text}});
   if (settings.python) {
     for (const std::string& text : script == Script::warmup ? std::vector{*settings.python} : settings.python_prime)
-      script_.push_back({text, true});
+      script_.push_back({{text}, true});
   }
   run_next(launch_of(settings, {}), std::move(done));
+}
+
+void Sandbox::run_after_copy(const AfterCopy& command, Millis limit, io::Task done) {
+  lenient_ = false;
+  expect_progress("finish its after_copy command", limit);
+  script_key_ = "after_copy";
+  script_ = {{command.argv}};
+  run_next(launch_of({.env = command.env, .cwd = command.cwd, .user = command.user}, {}), std::move(done));
 }
 
 void Sandbox::run_next(protocol::Launch launch, io::Task done) {
@@ -110,26 +130,26 @@ void Sandbox::run_next(protocol::Launch launch, io::Task done) {
                    });
   }
   const Step step = script_.front();
-  launch.argv = {"/bin/sh", "-c", step.text};
+  launch.argv = step.argv;
   script_.erase(script_.begin());
   auto output = std::make_shared<std::string>();
   const Agent::CallId id = agent_->next_id();
-  call(
-      step.python ? "run_code" : "exec",
-      step.python ? protocol::to_map(protocol::RunCode{launch, step.text, launch.env}) : protocol::to_map(launch),
-      {.on_done =
-           [=, this](Result<Value> result) {
-             if (lenient_ && events_.on_lost) return run_next(launch, done);
-             const std::string fault = fault_in(result, step.python, *output);
-             if (fault.empty()) return run_next(launch, done);
-             lose(cat(step.python ? "the code " : cat("the ", script_key_, " command "), quote(step.text), " ", fault));
-           },
-       .on_output =
-           [this, id, output](std::string_view /*stream*/, const std::string& data) {
-             *output += data;
-             output->erase(0, output->size() - std::min(output->size(), kQuotedOutput));
-             agent_->consumed(id, data.size());
-           }});
+  call(step.python ? "run_code" : "exec",
+       step.python ? protocol::to_map(protocol::RunCode{launch, step.argv[0], launch.env}) : protocol::to_map(launch),
+       {.on_done =
+            [=, this](Result<Value> result) {
+              if (lenient_ && events_.on_lost) return run_next(launch, done);
+              const std::string fault = fault_in(result, step.python, *output);
+              if (fault.empty()) return run_next(launch, done);
+              lose(cat(step.python ? "the code " : cat("the ", script_key_, " command "), title_of(step.argv), " ",
+                       fault));
+            },
+        .on_output =
+            [this, id, output](std::string_view /*stream*/, const std::string& data) {
+              *output += data;
+              output->erase(0, output->size() - std::min(output->size(), kQuotedOutput));
+              agent_->consumed(id, data.size());
+            }});
 }
 
 void Sandbox::try_call(const std::string& op, protocol::Map arguments, Agent::Handler handler) {
@@ -175,6 +195,32 @@ io::Future<> Sandbox::prepare(const char* op) {
   }
   co_await ask(op);  // it is only a courtesy
   co_return kOk;
+}
+
+// The agent answers nothing else while it looks through a large process.
+io::Future<> Sandbox::hold() {
+  const io::Promise<> held(loop_);
+  const auto done = held.callback();
+  const auto fail = [this, done](const Error& error) {
+    if (events_.on_lost) {
+      agent_->expect_heartbeat(limits_.agent_timeout);
+      try_call("set_clock", protocol::to_map(protocol::guest::SetClock{wall_clock_ns()}));
+    }
+    done(error);
+  };
+  const auto on_answer = [this, done, fail](const Result<Value>& result) {
+    deadline_.cancel();
+    // An older agent cannot do it.
+    result.ok() || result.error().code == Code::unsupported ? done(kOk) : fail(result.error());
+  };
+  const Agent::CallId id = agent_->call("hold_processes", {}, {.on_done = on_answer});
+  agent_->stop_heartbeat();
+  deadline_.after(limits_.start_timeout, [this, id, fail] {
+    agent_->abandon(id);
+    fail({Code::timeout, cat("the guest did not get its processes ready to be saved within ",
+                             format_duration(limits_.start_timeout), "; try again, or raise limits.start_timeout")});
+  });
+  return held.future();
 }
 
 io::Future<> Sandbox::pause() {

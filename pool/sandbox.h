@@ -10,6 +10,16 @@ namespace sandpool::pool {
 /// With the template's variables, user and folder.
 protocol::Launch launch_of(const TemplateConfig& settings, protocol::Strings argv);
 
+/// A command as a user wrote it, for messages.
+std::string title_of(const protocol::Strings& argv);
+
+/// What a machine's memory is to the sandbox that starts with it.
+enum class Memory {
+  copied,       ///< From a template, a checkpoint or another sandbox.
+  rolled_back,  ///< A copy too, for a sandbox that keeps its name.
+  own,          ///< It wakes, or was booted from a disk.
+};
+
 class Sandbox {
  public:
   static constexpr Millis kLongestSync{5000};
@@ -19,7 +29,7 @@ class Sandbox {
 
   /// Neither is called after `stop`.
   struct Events {
-    /// The guest has fresh randomness, the right time and its name.
+    /// The guest has fresh randomness, the right time and its name, and has run its `after_copy`.
     io::Task on_ready;
     /// At most once. The owner should then stop the sandbox.
     std::function<void(std::string)> on_lost;
@@ -29,8 +39,8 @@ class Sandbox {
 
   /// Its VMM gets ready, and then waits for `start`.
   Sandbox(io::Loop& loop, std::string id, const Limits& limits, const MakeMachine& make_machine, Events events);
-  /// `limits.start_timeout` bounds it.
-  void start(bool batching = true);
+  /// `limits.start_timeout` bounds it, and then again `after_copy`, which only a copy runs.
+  void start(bool batching = true, Memory memory = Memory::own, const std::optional<AfterCopy>& after_copy = {});
 
   const std::string& id() const { return id_; }
   /// Null until the sandbox is ready. It may be kept longer than the sandbox; its calls then fail.
@@ -40,6 +50,8 @@ class Sandbox {
   enum class Script { warmup, prime };
   /// Runs a template's shell commands and then its Python. The sandbox is lost if one fails, unless it is `lenient`.
   void run_script(const TemplateConfig& settings, Script script, Millis limit, io::Task done, bool lenient = false);
+  /// The sandbox is lost if it fails.
+  void run_after_copy(const AfterCopy& command, Millis limit, io::Task done);
   /// The script ends after the command that it is running.
   void cut_script_short() { script_.clear(); }
   /// A call that must succeed, or the sandbox is lost.
@@ -55,6 +67,9 @@ class Sandbox {
   io::Future<> sync() { return prepare("sync"); }
   /// Likewise, and its commands stop until `resume`. It should come before a `pause`.
   io::Future<> rest() { return prepare("rest"); }
+  /// Its processes stop, and their random generators reseed when they go on: after `resume`, or in a copy once that has
+  /// fresh randomness. Calls wait until then too. It must come last before a `pause` or a `freeze`.
+  io::Future<> hold();
   io::Future<> pause();
   /// See `Machine::insert_workspace`.
   io::Future<> insert_workspace(io::Workers& workers, const std::string& image);
@@ -85,10 +100,12 @@ class Sandbox {
   Limits limits_;
   Events events_;
   bool batching_ = true;
+  Memory memory_ = Memory::own;
+  std::optional<AfterCopy> after_copy_;
   bool lenient_ = false;
   bool paused_ = false;
   struct Step {
-    std::string text;
+    protocol::Strings argv;  ///< For Python, only the code.
     bool python = false;
   };
   std::vector<Step> script_;

@@ -119,6 +119,7 @@ void try_template(const Template& built, const TemplateConfig& settings, Millis 
   control.progress("trying a sandbox");
   Booted guest(*built.snapshot, machine_folder, control);
   guest.wait();
+  if (settings.after_copy) guest.run_after_copy(*settings.after_copy, limit);
   guest.run_script(settings, Sandbox::Script::prime, limit, lenient);
 }
 

@@ -62,6 +62,7 @@ struct BuildTemplate : OfTemplate {
   std::optional<uint64_t> ready_port;
   std::optional<Millis> ready_timeout;
   Strings network;
+  std::optional<Strings> after_copy;
 
   Bytes data;
   bool stream = false;
@@ -91,6 +92,7 @@ struct BuildTemplate : OfTemplate {
     v.optional("ready_port", ready_port);
     v.optional("ready_timeout_ms", ready_timeout);
     v.optional("network", network);
+    v.optional("after_copy", after_copy);
     v.optional("data", data);
     v.optional("stream", stream);
   }

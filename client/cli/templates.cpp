@@ -104,6 +104,7 @@ protocol::BuildTemplate request_for(const TemplateFile& file, const Image& image
   request.network = settings.network;
   request.packages = settings.packages;
   request.python = settings.python;
+  if (settings.after_copy) request.after_copy = settings.after_copy->argv;
   request.start = settings.service.start;
   request.ready = settings.service.ready;
   if (settings.service.ready_port != 0) request.ready_port = settings.service.ready_port;

@@ -1,7 +1,8 @@
 """The interpreter behind `run_code`. The agent starts it with a socket as stdin, and reads its output from pipes.
 
-Each message is a 4-byte big-endian length and a body. A request is text in fields that NUL separates: the code, the
-sandbox's name, the working folder, and any variables. An answer is a MessagePack map, and an empty one says "ready".
+Each message is a 4-byte big-endian length and a body. A request is text in fields that NUL separates: the code, how
+often the sandbox has been copied, the working folder, and any variables. An answer is a MessagePack map, and an empty
+one says "ready".
 """
 
 from __future__ import annotations
@@ -49,12 +50,10 @@ def pack(value: object) -> bytes:
 
 
 def reseed() -> None:
-    """Generators that the code made for itself are its own business."""
+    """The agent sees to OpenSSL. Generators that the code made for itself are its own business."""
     for module, name in (("random", "seed"), ("numpy.random", "seed"), ("torch", "seed")):
         with contextlib.suppress(Exception):
             getattr(sys.modules[module], name)()
-    with contextlib.suppress(Exception):
-        sys.modules["ssl"].RAND_add(os.urandom(48), 48.0)
     if "tempfile" in sys.modules:
         vars(sys.modules["tempfile"])["_name_sequence"] = None
 
@@ -148,7 +147,7 @@ class Interpreter:
         self.running = False
         self.interrupted = False
         self.flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
-        self.sandbox = ""
+        self.copies: str | None = None
         self.cwd = ""
         self.env: dict[str, str] = {}
         self.loop: Any = None
@@ -179,14 +178,15 @@ class Interpreter:
         if self.running:
             raise KeyboardInterrupt
 
-    def belong_to(self, sandbox: str) -> None:
-        if sandbox != self.sandbox:
-            reseed()
-            self.sandbox = sandbox
+    def on_copied(self, *_signal: object) -> None:
+        reseed()
+        self.copies = None
 
-    def settle_in(self, sandbox: str, cwd: str, variables: list[str]) -> None:
+    def settle_in(self, copies: str, cwd: str, variables: list[str]) -> None:
         """Applies only what differs from the last request, so that the code's own changes last."""
-        self.belong_to(sandbox)
+        if self.copies not in (None, copies):  # the code has taken the signal for itself
+            reseed()
+        self.copies = copies
         if getattr(sys.stdin, "closed", False):  # as exit() leaves it
             sys.stdin = open(os.devnull)  # noqa: SIM115
         env = {name: value for name, _, value in (variable.partition("=") for variable in variables)}
@@ -226,7 +226,7 @@ class Interpreter:
             self.results.show(value, is_value=True)
 
     def answer(self, request: bytes) -> dict[str, object]:
-        source, sandbox, cwd, *variables = request.decode("utf-8", "surrogateescape").split("\0")
+        source, copies, cwd, *variables = request.decode("utf-8", "surrogateescape").split("\0")
         self.results = results = Results()
         raised = None
         try:
@@ -234,7 +234,7 @@ class Interpreter:
                 self.running = True
                 if self.interrupted:
                     raise KeyboardInterrupt
-                self.settle_in(sandbox, cwd, variables)
+                self.settle_in(copies, cwd, variables)
                 try:
                     self.execute(source.lstrip("\ufeff"))
                 finally:
@@ -275,7 +275,7 @@ def main() -> None:
         stream.reconfigure(encoding="utf-8", errors="backslashreplace", line_buffering=True)
     interpreter = Interpreter()
     signal.signal(signal.SIGINT, interpreter.interrupt)
-    signal.signal(RESEED_SIGNAL, lambda *_signal: interpreter.belong_to(os.uname().nodename))
+    signal.signal(RESEED_SIGNAL, interpreter.on_copied)
     vars(builtins)["display"] = interpreter.display
     finders: list[Any] = sys.meta_path
     finders.insert(0, interpreter)

@@ -68,6 +68,10 @@ void take_context(const protocol::BuildTemplate& request, TemplateConfig& out) {
   require_of("python_prime", request.python || !request.python_prime,
              R"(needs an interpreter; set python, if only to "")");
   out.python_prime = request.python_prime.value_or(out.python_prime);
+  if (!request.after_copy) return;
+  require_of("after_copy", !request.after_copy->empty() && !request.after_copy->front().empty(),
+             "names no program; give one, or leave it out");
+  out.after_copy = {*request.after_copy, out.env, out.cwd, out.user};
 }
 
 void check_inputs(Recipe& recipe) {

@@ -44,7 +44,8 @@ io::Future<std::string> Branching::restore(Owner owner, protocol::InSandbox<prot
       co_await means_.starter.rooms(means_.pool.new_waiter(), entry, request.wait, 1, leases.find(owner, id).slot);
   const Template from = co_await means_.loader.load(entry, request.from_disk);
   const auto settings = settings_of(entry.record, false);
-  auto starting = means_.starter.start(std::move(room.front()), id, settings, from, entry.record.title());
+  auto starting = means_.starter.start(std::move(room.front()), id, settings, from, entry.record.title(),
+                                       request.from_disk ? Memory::own : Memory::rolled_back);
   Pool::Grant grant = co_await starting;
   auto swapping =
       means_.take_over(owner, id, std::move(grant),
@@ -131,7 +132,7 @@ io::Future<Pool::Grant> Branching::start_new(WaiterId waiter, store::Record reco
   const Template from = co_await means_.loader.load(entry, terms.from_disk.value_or(false));
   require_caller();
   auto starting = means_.starter.start(std::move(room.front()), new_sandbox_id(), settings_of(entry.record, true), from,
-                                       record.title());
+                                       record.title(), terms.from_disk.value_or(false) ? Memory::own : Memory::copied);
   co_return co_await starting;
 }
 

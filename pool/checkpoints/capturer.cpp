@@ -52,6 +52,7 @@ io::Future<std::chrono::microseconds> Capturer::read_into(store::Draft& draft, S
   const TimePoint start = Clock::now();
   Status read = kOk;
   try {
+    if (!paused) co_await sandbox(slot).hold();
     const vmm::Reader rest = co_await sandbox(slot).freeze();
     // A copy's guest may read on from the lane before it learns that it is a copy.
     const Fd lane = sandbox(slot).agent()->lane_in_use();
@@ -70,9 +71,9 @@ io::Future<std::chrono::microseconds> Capturer::read_into(store::Draft& draft, S
 
 store::Context context_of(const TemplateConfig& settings, protocol::Acquire terms) {
   protocol::Strings network = terms.network.value_or(settings.network);
-  return {settings.env,      settings.cwd,     settings.user,
-          settings.prime,    std::move(terms), settings.python ? settings.python_prime : protocol::Strings(),
-          std::move(network)};
+  return {settings.env,       settings.cwd,       settings.user,
+          settings.prime,     std::move(terms),   settings.python ? settings.python_prime : protocol::Strings(),
+          std::move(network), settings.after_copy};
 }
 
 store::Record record_of(const Lease& lease, std::string_view kind, std::string id) {
@@ -96,7 +97,8 @@ std::shared_ptr<TemplateConfig> settings_of(const store::Record& record, bool an
                                                                   .user = context.user,
                                                                   .prime = context.prime,
                                                                   .python_prime = context.python_prime,
-                                                                  .network = context.network});
+                                                                  .network = context.network,
+                                                                  .after_copy = context.after_copy});
   if (!context.python_prime.empty()) settings->python.emplace();
   if (!and_terms) return settings;
   for (const auto& [name, value] : context.terms.env) settings->env[name] = value;

@@ -57,6 +57,11 @@ io::Future<> Parking::halt(Owner owner, std::string id) {
   if (lease.paused) co_return kOk;
   const SlotId slot = lease.slot;
   co_await means_.pool.leased(slot).sandbox->rest();
+  try {
+    co_await means_.pool.leased(slot).sandbox->hold();  // it may be saved or copied while it is paused
+  } catch (const Failure&) {
+    if (!stopping_) throw;  // or it would be lost; its agent makes up for this when it starts again
+  }
   co_await means_.pool.leased(slot).sandbox->pause();
   means_.leases.find(owner, id).paused = true;
   co_return kOk;
@@ -112,8 +117,8 @@ io::Future<> Parking::go_on(Owner owner, std::string id, protocol::Resume how) {
   const store::Entry entry = co_await means_.shelf.open(record);
   auto room = co_await means_.starter.rooms(means_.pool.new_waiter(), entry, how.wait);
   const Template from = co_await means_.loader.load(entry, how.from_disk, false);
-  auto starting =
-      means_.starter.start(std::move(room.front()), id, leases.find(owner, id).settings, from, record.title());
+  auto starting = means_.starter.start(std::move(room.front()), id, leases.find(owner, id).settings, from,
+                                       record.title(), Memory::own);
   Pool::Grant grant = co_await starting;
   auto waking = means_.take_over(owner, id, std::move(grant), {});
   co_await waking;

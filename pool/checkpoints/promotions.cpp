@@ -12,6 +12,7 @@ std::string new_template_id() { return cat("tp-", hex(random_bytes(12))); }
 void take_context(const store::Record& record, TemplateConfig& settings) {
   const std::shared_ptr<TemplateConfig> stored = settings_of(record, true);
   settings.network = stored->network;
+  settings.after_copy = stored->after_copy;
   std::tie(settings.env, settings.cwd, settings.user, settings.prime, settings.python, settings.python_prime) =
       std::tie(stored->env, stored->cwd, stored->user, stored->prime, stored->python, stored->python_prime);
 }

@@ -14,12 +14,12 @@ io::Future<std::vector<Pool::Grant>> Starter::rooms(WaiterId waiter, const store
 }
 
 io::Future<Pool::Grant> Starter::start(Pool::Grant room, std::string id, std::shared_ptr<const TemplateConfig> settings,
-                                       Template from, std::string title) {
+                                       Template from, std::string title, Memory memory) {
   io::Gate::Permit turn = co_await turns_.enter();
   io::Timer end_of_turn(loop_);
   end_of_turn.after(kLongestTurn, [&turn] { turn.reset(); });
   const io::Promise<Pool::Grant> started(loop_);
-  pool_.start_in(std::move(room), id, settings, from, started.callback());
+  pool_.start_in(std::move(room), id, settings, from, memory, started.callback());
   try {
     co_return co_await started.future();
   } catch (const Failure& failure) {

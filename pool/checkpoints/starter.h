@@ -20,7 +20,7 @@ class Starter {
                                              uint32_t count = 1, SlotId replaces = 0);
   /// Errors name `title`.
   io::Future<Pool::Grant> start(Pool::Grant room, std::string id, std::shared_ptr<const TemplateConfig> settings,
-                                Template from, std::string title);
+                                Template from, std::string title, Memory memory = Memory::copied);
 
  private:
   io::Loop& loop_;

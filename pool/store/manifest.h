@@ -3,6 +3,7 @@
 
 #include <memory>
 
+#include "core/config.h"
 #include "core/ids.h"
 #include "protocol/requests.h"
 #include "vmm/traits.h"
@@ -95,6 +96,7 @@ struct Context {
   protocol::Acquire terms;  ///< Of the sandbox's lease. They come before the rest, which is its template's.
   protocol::Strings python_prime;
   protocol::Strings network;
+  std::optional<AfterCopy> after_copy;
 
   void fields(auto& v) {
     v.required("env", env);
@@ -104,6 +106,7 @@ struct Context {
     v.required("terms", terms);
     v.optional("python_prime", python_prime);
     v.optional("network", network);
+    v.optional("after_copy", after_copy);
   }
 };
 

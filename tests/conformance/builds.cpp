@@ -239,6 +239,8 @@ TEST_CASE_METHOD(Workshop, "a build with no shell has its service running in eve
   client().release(box.text());
   CHECK(bash("sandpool run -n -t app ls /made /bin") == "/made\n\n/bin:\nls\nsleep\ntouch\n");
 
+  CHECK_THAT(build(root + "after_copy = ['ls', '/absent']"),
+             Contains("the after_copy command 'ls /absent' exited with code 2: ls: cannot access"));
   CHECK_THAT(build(root + "start = ['ls', '/absent']\nready = 80"),
              Contains("the start command 'ls /absent' exited with code 2: ls: cannot access"));
   CHECK_THAT(build(root + "start = ['sleep', '500']\nready = 80\nready_timeout = '1s'"),

@@ -12,7 +12,7 @@ import pytest
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
-from harness import Gateway, eventually, pixel
+from harness import SOURCE, Daemon, Gateway, eventually, pixel
 from model import model_of
 from sandpool import Client, Internal, Sandbox
 from sandpool._screen import Screen
@@ -24,6 +24,17 @@ xev -geometry 160x240+0+0 -event keyboard -event button >/tmp/events &
 xmessage -geometry 160x240+160+0 -bg '#336699' -buttons '' ' ' &
 """
 ENV = {"DISPLAY": ":0", "LANG": "C.UTF-8"}
+# Prints the random number, and then the session id, of the hello that the browser sends to a server in its sandbox.
+HELLO = """
+import socket, urllib.request
+with socket.create_server(("127.0.0.1", 0)) as server:
+    page = f"https://127.0.0.1:{server.getsockname()[1]}/"
+    urllib.request.urlopen(urllib.request.Request(f"http://127.0.0.1:9222/json/new?{page}", method="PUT"))
+    hello = b""
+    while len(hello) < 76:
+        hello = server.accept()[0].recv(76, socket.MSG_WAITALL)
+    print(hello[11:43].hex(), hello[44:].hex())
+"""
 
 
 @pytest.fixture(scope="module")
@@ -151,6 +162,22 @@ def test_the_live_view_is_behind_its_link(daemon, box, tmp_path):
             pass
         brief = gateway.http().post(f"/desktops/{box.id}/view?seconds=1").json()["url"]
         eventually(lambda: browser.get(brief).status_code == 401)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+def test_copies_of_the_browser_send_different_hellos():
+    def hello(box: Sandbox) -> list[str]:
+        return box.run(["python3", "-c", HELLO], timeout=600).check().stdout.split()
+
+    with Daemon((SOURCE / "examples/desktop.toml").read_text()) as daemon, Client(daemon.socket) as client:
+        with Sandbox("desktop", client=client, wait=300) as box:
+            sent = hello(box)
+        with Sandbox("desktop", client=client, wait=300) as box:
+            sent += hello(box)
+            (copy,) = box.fork()
+            sent += hello(box) + hello(copy)
+    assert len(set(sent)) == 8
 
 
 @pytest.mark.parametrize(

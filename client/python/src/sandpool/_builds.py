@@ -47,7 +47,7 @@ async def build(
     fields: Map = fields_of(recipe) | {"template": name, "stream": True}
     if isinstance(fields.get("ready"), int):
         fields["ready_port"] = fields.pop("ready")
-    fields |= {key: argv_of(fields[key]) for key in ("start", "ready") if key in fields}
+    fields |= {key: argv_of(fields[key]) for key in ("start", "ready", "after_copy") if key in fields}
     with tempfile.TemporaryFile() as archives:
         fields |= await channel.link().offload(lambda: _gather(layers, steps, archives))
         async with AsyncStream(channel, "build_template", fields, dict, archives) as stream:

@@ -87,6 +87,7 @@ class Recipe(Surroundings, total=False):
     start: Command
     ready: Command | int
     ready_timeout: float
+    after_copy: Command
     warmup: Sequence[str]
     prime: Sequence[str]
     python: str
