@@ -102,11 +102,6 @@ job "sandpool" {
         cpu    = var.cpu
         memory = var.memory
       }
-
-      action "drain" {
-        command = var.cli
-        args    = ["drain", "--wait", "1h"]
-      }
     }
 
     task "gateway" {
@@ -140,6 +135,13 @@ job "sandpool" {
       resources {
         cpu    = 200
         memory = 1024
+      }
+
+      # Nomad starts an action in its task's cgroup. With cgroup v2 the daemon's can hold no process, as it hands its
+      # controllers down to the sandboxes.
+      action "drain" {
+        command = var.cli
+        args    = ["drain", "--socket", "${var.data}/sandpool.sock", "--wait", "1h"]
       }
     }
   }

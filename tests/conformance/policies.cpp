@@ -292,6 +292,45 @@ TEST_CASE("the jail ends what a dead daemon has left in its cgroups", "[jail]") 
   CHECK_FALSE(std::filesystem::exists(cgroup));
 }
 
+TEST_CASE("on cgroup v2 the daemon can start beside a probe and again in the cgroup that it has left", "[jail]") {
+  const auto own = vmm::jail::locate_controllers(read_text("/proc/self/mountinfo"), read_text("/proc/self/cgroup"));
+  if (geteuid() != 0 || !own.contains("memory") || !own.at("memory").unified ||
+      io::text_or_nothing(own.at("memory").folder + "/cgroup.controllers").find("memory") == std::string::npos ||
+      std::filesystem::exists(own.at("memory").folder + "/cgroup.type"))
+    skip("it needs root at the top of cgroup v2, as scripts/on-kvm gives in its emulated host");
+  const TempFolder folder;
+  write_text(folder / "config",
+             cat("backend = '", backend_under_test(), "'\ntemplates.default = {warm = 0, spare = 0}"));
+  // Nomad starts a task again in the same cgroup. A container's runtime starts its programs from outside, as nsenter
+  // does.
+  const char* const script = R"sh(
+    export SANDPOOL_SOCKET=$PWD/socket PATH=$0:$PATH task=$1/task-$$
+    echo +memory >"$1/cgroup.subtree_control"
+    mkdir "$task"
+    enter='echo 0 >"$task/cgroup.procs" && exec "$@"'
+    start() {
+      "$@" sh -c "$enter" - sandpoold --config config --state-dir state >>log 2>&1 &
+      until sandpool stats >/dev/null 2>&1; do kill -0 $! 2>/dev/null || { echo failed; return; }; sleep 0.1; done
+      grep -o memory "$task/cgroup.subtree_control" || echo unlimited
+    }
+    emptied() { until grep -q 'populated 0' "$task/cgroup.events"; do sleep 0.1; done; }
+    for signal in KILL TERM KILL; do start; kill -$signal $! 2>/dev/null; wait $! 2>/dev/null; emptied; done
+
+    rmdir "$task"/*/ "$task" && mkdir "$task"
+    unshare --pid --mount-proc --kill-child sh -c 'touch paused; exec sleep 600' 2>/dev/null &
+    pod=$!
+    until [ -e paused ]; do sleep 0.1; done
+    inside="nsenter --pid=/proc/$pod/ns/pid_for_children --mount=/proc/$pod/ns/mnt --wd=."
+    $inside sh -c "$enter" - sleep 600 &
+    until grep -q . "$task/cgroup.procs"; do sleep 0.1; done
+    start $inside
+    kill -KILL $pod; emptied; wait 2>/dev/null; find "$task" -depth -type d -delete)sh";
+  CHECK(io::run_tool({{"/bin/sh", "-c", script, parent_path(program_path("sandpoold")), own.at("memory").folder},
+                      io::inherited_environment(),
+                      folder.path()},
+                     {.timeout = std::chrono::minutes(8)}) == "memory\nmemory\nmemory\nmemory\n");
+}
+
 TEST_CASE("the jail's cgroup ends a process that takes too much memory", "[jail]") {
   const Jail jail = jail_with({"memory", "pids"}, {"uid", "namespaces"});
   const Scene scene;

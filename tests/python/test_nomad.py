@@ -149,7 +149,7 @@ def test_load_spreads_a_node_dies_and_another_is_drained(site):
             cluster.sandbox(checkpoint=saved)
 
     leaving = node_of(heir)
-    action = ["nomad", "action", "-job=sandpool", "-task=daemon", f"-alloc={allocation_on(leaving)}", "drain"]
+    action = ["nomad", "action", "-job=sandpool", "-task=gateway", f"-alloc={allocation_on(leaving)}", "drain"]
     with Cluster() as cluster, subprocess.Popen(action, stdin=subprocess.DEVNULL) as draining:
         eventually(lambda: check_of(leaving) == ["failure"])
         moved = cluster.move(heir.id)

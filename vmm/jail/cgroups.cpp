@@ -15,6 +15,7 @@
 #include "core/paths.h"
 #include "core/text.h"
 #include "core/units.h"
+#include "io/child.h"
 #include "io/process.h"
 
 namespace sandpool::vmm::jail {
@@ -46,6 +47,21 @@ std::string_view remedy_for(const Controller& controller) {
 
 bool is_top(const Controller& controller) { return access((controller.folder + "/cgroup.type").c_str(), F_OK) != 0; }
 
+/// The last value in that line of /proc/PID/status.
+std::string status_field(const std::string& pid, std::string_view name) {
+  const std::string status = io::text_or_nothing(cat("/proc/", pid, "/status"));
+  for (const std::string_view line : split(status, '\n')) {
+    if (line.starts_with(name)) return std::string(split(line, '\t').back());
+  }
+  return {};
+}
+
+/// Whether a container's runtime has started it from outside, as it does a probe. One that has ended counts too.
+bool is_visitor(pid_t pid) {
+  const std::string parent = status_field(cat(pid), "PPid:");
+  return parent.empty() ? kill(pid, 0) < 0 && errno == ESRCH : parent == "0" && pid != 1;
+}
+
 // Below the top, version 2 gives controllers to a cgroup's children only while it has no process itself. The parent
 // process does not count, as that is `sandpool doctor` when the question is only asked.
 std::string problem_with(std::string_view name, const Controller& controller) {
@@ -55,7 +71,7 @@ std::string problem_with(std::string_view name, const Controller& controller) {
   if (!controller.unified) return {};
   if (!lists(io::text_or_nothing(folder + "/cgroup.controllers"), ' ', name))
     return cat(folder, " is not given this controller; ", kDelegate);
-  const auto is_other = [](pid_t pid) { return pid != getpid() && pid != getppid(); };
+  const auto is_other = [](pid_t pid) { return pid != getpid() && pid != getppid() && !is_visitor(pid); };
   if (is_top(controller) || std::ranges::none_of(members_of(folder), is_other)) return {};
   return cat("other processes share ", folder, "; ", kDelegate);
 }
@@ -69,16 +85,9 @@ void remove_cgroup(const std::string& path, bool and_members, TimePoint deadline
 
 /// A daemon in a PID namespace of its own names its cgroups by an id that means nothing here.
 bool has_maker_elsewhere(const std::string& cgroup, pid_t maker) {
-  const auto field = [](const std::string& pid, std::string_view name) {
-    const std::string status = io::text_or_nothing(cat("/proc/", pid, "/status"));
-    for (const std::string_view line : split(status, '\n')) {
-      if (line.starts_with(name)) return std::string(split(line, '\t').back());
-    }
-    return std::string();
-  };
   return std::ranges::any_of(members_of(cgroup), [&](pid_t member) {
-    const std::string parent = field(cat(member), "PPid:");
-    return parent != cat(maker) && field(parent, "NSpid:") == cat(maker);
+    const std::string parent = status_field(cat(member), "PPid:");
+    return parent != cat(maker) && status_field(parent, "NSpid:") == cat(maker);
   });
 }
 
@@ -93,14 +102,50 @@ void sweep(const std::string& folder, TimePoint deadline) {
   }
 }
 
-void enable(std::string_view name, const Controller& controller) {
-  if (!is_top(controller)) {
-    if (std::ranges::count(members_of(controller.folder), getppid()) > 0)
-      throw Failure(Code::conflict, cat("the daemon's parent shares ", controller.folder));
-    make_folders(controller.folder + "/sandpoold", 0755);
-    write_text(controller.folder + "/sandpoold/cgroup.procs", "0");
+/// No process can start in a cgroup that hands controllers down, and Nomad restarts a task in the same one. So a shell
+/// takes the controllers back when its input ends, which is when the daemon does, even by SIGKILL. It first kills the
+/// machines that are left, which would otherwise lose their limits.
+class Restorer {
+ public:
+  explicit Restorer(const std::string& cgroup)
+      : shell_({.argv = {"/bin/sh", "-c", kScript, "sandpool-cgroups", cat(kCgroupPrefix, getpid(), "-")},
+                .folder = cgroup,
+                .fds = {input_.read.get(), -1, -1},
+                .death_signal = 0}) {}
+  Restorer(const Restorer&) = delete;
+  Restorer& operator=(const Restorer&) = delete;
+  ~Restorer() { input_.write.reset(); }
+
+ private:
+  static constexpr const char* kScript = R"(trap '' HUP INT TERM; read -r nothing
+for machine in "$1"*; do echo 1 >"$machine/cgroup.kill"; done
+read -r names <cgroup.subtree_control; for name in $names; do echo "-$name" >cgroup.subtree_control; done)";
+
+  Pipe input_ = make_pipe();
+  io::Child shell_;
+};
+
+void enable(std::string_view name, const Controller& controller, TimePoint deadline) {
+  const auto hand_down = [&] { write_text(controller.folder + "/cgroup.subtree_control", cat("+", name)); };
+  if (is_top(controller)) return hand_down();
+  if (std::ranges::count(members_of(controller.folder), getppid()) > 0)
+    throw Failure(Code::conflict, cat("the daemon's parent shares ", controller.folder));
+  const std::string own_list = controller.folder + "/sandpoold/cgroup.procs";
+  make_folders(parent_path(own_list), 0755);
+  write_text(own_list, "0");
+  static const Restorer restorer(controller.folder);
+  // A probe may arrive at any time. Once this has worked, its runtime puts it beside the daemon by itself.
+  for (;; std::this_thread::sleep_for(Millis(2))) {
+    try {
+      for (const pid_t pid : members_of(controller.folder)) {
+        if (is_visitor(pid)) write_text(own_list, cat(pid));
+      }
+      return hand_down();
+    } catch (const Failure& failure) {
+      const std::string& error = failure.error().errno_name;
+      if ((error != "EBUSY" && error != "ESRCH") || Clock::now() > deadline) throw;
+    }
   }
-  write_text(controller.folder + "/cgroup.subtree_control", cat("+", name));
 }
 
 }  // namespace
@@ -148,7 +193,7 @@ void claim_controllers(Controllers& controllers, Lacks& lacks) {
   const TimePoint deadline = Clock::now() + kLongestRemoval;
   for (const auto& [name, controller] : Controllers(controllers)) {
     try {
-      if (controller.unified) enable(name, controller);
+      if (controller.unified) enable(name, controller, deadline);
       sweep(controller.folder, deadline);
       const Cgroup trial({{name, controller}}, {.memory = kGiB, .tasks = 1});
     } catch (const Failure& failure) {
