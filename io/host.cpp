@@ -6,17 +6,20 @@
 #include <sys/ioctl.h>
 #include <sys/mount.h>
 #include <sys/syscall.h>
+#include <sys/utsname.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <csignal>
+#include <cstring>
 #include <thread>
 
 #include "core/error.h"
 #include "core/fd.h"
 #include "core/text.h"
 #include "core/units.h"
+#include "io/process.h"
 
 namespace sandpool::io {
 namespace {
@@ -38,6 +41,38 @@ Reading read_both_clocks() {
     narrowest = std::min(narrowest, width);
   }
   return best;
+}
+
+std::string setting_at(const std::string& path) { return std::string(trim(text_or_nothing(path))); }
+
+Advice advise_on_smt(const std::string& root) {
+  if (setting_at(root + "/sys/devices/system/cpu/smt/active") != "1") return {"smt", true, "each core runs one thread"};
+  return {"smt", false,
+          "sandboxes can share a core, and so spy on each other by timing; if tenants distrust each other, add nosmt "
+          "to the kernel's command line"};
+}
+
+Advice advise_on_ksm(const std::string& root) {
+  if (setting_at(root + "/sys/kernel/mm/ksm/run") != "1") return {"ksm", true, "equal pages are not merged"};
+  return {"ksm", false,
+          "Linux merges equal pages, which can show one process what another holds; write 2 to /sys/kernel/mm/ksm/run, "
+          "and disable ksmtuned"};
+}
+
+// KVM gives each new machine a thread and moves it between cgroups, which has been slow since Linux 6.0.
+Advice advise_on_cgroup_moves(const std::string& root) {
+  const auto mentions = [&](const char* file, const char* text) {
+    return text_or_nothing(root + file).find(text) != std::string::npos;
+  };
+  if (mentions("/proc/self/mounts", "favordynmods")) return {"favordynmods", true, "on"};
+  if (strverscmp(setting_at(root + "/proc/sys/kernel/osrelease").c_str(), "6.0") < 0 ||
+      mentions("/sys/module/kvm/parameters/nx_huge_pages", "never"))
+    return {"favordynmods", true, "off, and not needed on this host"};
+  return {"favordynmods", false,
+          cat("KVM may be slow to create each machine; ",
+              mentions("/proc/self/mounts", " /sys/fs/cgroup cgroup2 ")
+                  ? "add favordynmods to the mount options of /sys/fs/cgroup"
+                  : "add cgroup_favordynmods=true to the kernel's command line")};
 }
 
 }  // namespace
@@ -86,8 +121,24 @@ std::string namespace_problem() {
   if (int status = 0; child > 0)
     error = TEMP_FAILURE_RETRY(waitpid(static_cast<pid_t>(child), &status, 0)) > 0 ? WEXITSTATUS(status) : 0;
   if (error == 0) return {};
-  return cat("user namespaces are not available (", errno_text(error),
-             "); raise the sysctl user.max_user_namespaces, or allow them in this host's AppArmor or seccomp profile");
+  return cat("user namespaces are not available (", errno_text(error), "); ", namespace_remedy());
+}
+
+std::string namespace_remedy() {
+  if (setting_at("/proc/sys/kernel/apparmor_restrict_unprivileged_userns") == "1") {
+    return "AppArmor restricts them on this host, so install sandpool's profile, as the manual's page on operations "
+           "says";
+  }
+  return "raise the sysctl user.max_user_namespaces, or allow user namespaces and mounts in this host's AppArmor or "
+         "container profile";
+}
+
+std::string kernel_series() {
+  utsname host{};
+  uname(&host);
+  char* rest = nullptr;
+  const unsigned long major = std::strtoul(host.release, &rest, 10);
+  return cat(major, ".", *rest == '.' ? std::strtoul(rest + 1, nullptr, 10) : 0);
 }
 
 std::string cpu_identity() {
@@ -107,6 +158,12 @@ uint64_t measure_tsc_khz() {
   const Reading last = read_both_clocks();
   const std::chrono::duration<double, std::milli> passed = last.time - first.time;
   return static_cast<uint64_t>(static_cast<double>(last.ticks - first.ticks) / passed.count());
+}
+
+std::vector<Advice> host_advice(bool uses_kvm, const std::string& root) {
+  std::vector<Advice> advice{advise_on_smt(root), advise_on_ksm(root)};
+  if (uses_kvm) advice.push_back(advise_on_cgroup_moves(root));
+  return advice;
 }
 
 }  // namespace sandpool::io

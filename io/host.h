@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace sandpool::io {
 
@@ -14,9 +15,23 @@ std::string kvm_problem();
 std::string io_uring_problem();
 /// Likewise for making a user namespace, and using its rights.
 std::string namespace_problem();
+/// What to change on a host that refuses those.
+std::string namespace_remedy();
+/// The first two numbers of the kernel's version.
+std::string kernel_series();
 /// The processor's model and features.
 std::string cpu_identity();
 /// Takes 20 ms.
 uint64_t measure_tsc_khz();
+
+/// Of a setting that sandpool runs with either way, but less safely or more slowly with the wrong one.
+struct Advice {
+  std::string_view setting;
+  bool followed = true;
+  std::string detail;
+};
+
+/// On `smt`, `ksm` and, if guests run on KVM, `favordynmods`. It reads /proc and /sys below `root`.
+std::vector<Advice> host_advice(bool uses_kvm, const std::string& root = "");
 
 }  // namespace sandpool::io

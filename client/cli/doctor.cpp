@@ -3,6 +3,7 @@
 #include <sys/utsname.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstring>
 
 #include "client/cli/commands.h"
@@ -144,6 +145,10 @@ int doctor(const Options& options) {
   } catch (const Failure& failure) {
     all.emplace_back("backend", problem(failure.what()));
   }
+  const bool uses_kvm =
+      std::ranges::any_of(all, [](const auto& one) { return one.first == "kvm" && one.second.status == "ok"; });
+  for (const io::Advice& advice : io::host_advice(uses_kvm))
+    all.emplace_back(advice.setting, advice.followed ? ok(advice.detail) : warning(advice.detail));
   examine("priority", check_priority);
   examine("tools", check_tools);
   examine("agent", check_agent);

@@ -1,6 +1,7 @@
 """The daemon under a service manager, where io_uring is forbidden, and as an operator's to drain."""
 
 import os
+import shutil
 import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -116,3 +117,11 @@ def test_a_drain_counts_those_who_still_wait():
         assert client.drain() == 1
         second.result().release()
         assert client.drain() == 0
+
+
+def test_apparmor_accepts_the_profile() -> None:
+    if not shutil.which("apparmor_parser") or not os.path.exists("/etc/apparmor.d/abi/4.0"):
+        pytest.skip("it needs the parser of AppArmor 4 or later")
+    offline = ["apparmor_parser", "--skip-kernel-load", "--skip-cache", "--kernel-features=/etc/apparmor.d/abi/4.0"]
+    compiled = subprocess.check_output([*offline, "--stdout", SOURCE / "deploy/apparmor/sandpool"])
+    assert b"sandpool\0" in compiled

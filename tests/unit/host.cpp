@@ -36,6 +36,34 @@ TEST_CASE("KVM counts only with hardware virtualisation") {
   CHECK_FALSE(io::has_hardware_virtualisation("model name\t: svm\nflags\t\t: fpu svm_lock hypervisor\n"));
 }
 
+TEST_CASE("a host is advised on SMT and KSM and favordynmods by its own settings") {
+  const TempFolder root;
+  const auto set = [&](const std::string& file, const char* text) {
+    make_folders(parent_path(root / file), 0755);
+    write_text(root / file, text);
+  };
+  const auto warnings = [&](bool uses_kvm = true) {
+    std::string text;
+    for (const io::Advice& advice : io::host_advice(uses_kvm, root.path()))
+      text += advice.followed ? "" : cat(advice.setting, ": ", advice.detail, "\n");
+    return text;
+  };
+  set("proc/sys/kernel/osrelease", "5.15.0-91-generic\n");
+  set("sys/devices/system/cpu/smt/active", "0\n");
+  CHECK(warnings().empty());
+  set("proc/sys/kernel/osrelease", "6.1.0-37-amd64\n");
+  CHECK_THAT(warnings(), Contains("cgroup_favordynmods=true"));
+  CHECK(warnings(false).empty());
+  set("proc/self/mounts", "cgroup2 /sys/fs/cgroup cgroup2 rw,nsdelegate 0 0\n");
+  CHECK_THAT(warnings(), Contains("mount options"));
+  GENERATE(true, false) ? set("proc/self/mounts", "cgroup2 /sys/fs/cgroup cgroup2 rw,favordynmods 0 0\n")
+                        : set("sys/module/kvm/parameters/nx_huge_pages", "never\n");
+  CHECK(warnings().empty());
+  set("sys/devices/system/cpu/smt/active", "1\n");
+  set("sys/kernel/mm/ksm/run", "1\n");
+  CHECK_THAT(warnings(false), StartsWith("smt: ") && Contains("\nksm: "));
+}
+
 TEST_CASE("a sealed copy cannot be changed through a writable descriptor") {
   const Fd sealed = vmm::memory_file("memory");
   write_at(sealed, 0, "template", "memory");

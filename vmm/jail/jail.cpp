@@ -8,6 +8,7 @@
 #include <filesystem>
 
 #include "core/text.h"
+#include "io/host.h"
 #include "protocol/codec.h"
 #include "vmm/storage.h"
 
@@ -130,9 +131,7 @@ void Jail::try_layers() {
   if (!can_keep_other_uids()) give_up("uid", "the daemon is not root, so its VMMs have its uid; run it as root");
   if (!has("uid") || lacks("uid", {.namespaces = true, .first_uid = config_.first_uid},
                            "give the daemon all of root's rights, and a jail.first_uid that exists for it")) {
-    lacks("namespaces", {.namespaces = true},
-          "raise the sysctl user.max_user_namespaces, or allow user namespaces and mounts in this host's AppArmor or "
-          "container profile");
+    lacks("namespaces", {.namespaces = true}, io::namespace_remedy());
   }
   lacks("landlock", {.landlock = true}, "add landlock to the kernel's lsm= option");
   lacks("seccomp", {.filter = {Policy().compile()}}, "use a kernel with CONFIG_SECCOMP_FILTER");
