@@ -139,7 +139,8 @@ Traits Backend::traits() const {
           .isolation = std::string(isolation()),
           .release = program_.release,
           .cpu = cpu,
-          .tsc_khz = tsc_khz};
+          .tsc_khz = tsc_khz,
+          .kernel = needs_same_kernel() ? std::optional(io::kernel_series()) : std::nullopt};
 }
 
 Choice choose_backend(const Config& config, const std::string& name) {

@@ -116,6 +116,8 @@ class Backend {
   virtual bool has_own_kernel() const { return true; }
   /// Whether a machine can do any of its work before `start`, so that spares are of use.
   virtual bool starts_ahead() const { return true; }
+  /// Whether what it saves can be restored only on the same series of the host's kernel.
+  virtual bool needs_same_kernel() const { return false; }
   /// What an operator should know of it, if anything.
   virtual std::string caveat() const { return {}; }
   /// All that a snapshot depends on besides the guest's files: a snapshot is reused only while this stays the same.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 
 namespace sandpool::vmm {
@@ -14,6 +15,8 @@ struct Traits {
   uint64_t layout = 1;
   std::string cpu;
   uint64_t tsc_khz = 0;
+  /// The series of the host's kernel, such as 6.1, if the back end needs the same one. Older manifests never have it.
+  std::optional<std::string> kernel;
 
   void fields(auto& v) {
     v.required("backend", backend);
@@ -22,6 +25,7 @@ struct Traits {
     v.required("layout", layout);
     v.required("cpu", cpu);
     v.required("tsc_khz", tsc_khz);
+    v.optional("kernel", kernel);
   }
 };
 

@@ -3,6 +3,7 @@
 
 #include "io/host.h"
 #include "io/unix_socket.h"
+#include "protocol/fields.h"
 #include "tests/support/daemon.h"
 #include "tests/support/skips.h"
 #include "vmm/http/client.h"
@@ -88,6 +89,25 @@ TEST_CASE_METHOD(StandIns, "an isolation that is not required is refused for any
   config.backend = "gvisor";
   CHECK(vmm::choose_backends(config).size() == 2);
   CHECK(vmm::survey(config).back().status == "ok");
+}
+
+TEST_CASE("a new kernel on the host keeps saved memory usable unless the back end needs the same one") {
+  const vmm::Traits before{"qemu", "kvm", "7.2", 1, "model\t: 1\nflags\t: fpu invpcid_single pti invpcid vnmi\n"};
+  vmm::Traits after = before;
+  after.cpu = "model\t: 1\nflags\t: fpu invpcid user_shstk\n";
+  CHECK(vmm::misfit(before, after).empty());
+  CHECK(vmm::misfit(after, before).empty());
+  after.cpu = "model\t: 1\nflags\t: fpu\n";
+  CHECK_THAT(vmm::misfit(before, after), Contains("'invpcid'"));
+
+  const auto stored_on = [&](std::optional<std::string> kernel) {
+    vmm::Traits traits = before;
+    traits.kernel = std::move(kernel);
+    return protocol::from_map<vmm::Traits>(protocol::to_map(traits));
+  };
+  CHECK(vmm::misfit(stored_on("6.1"), stored_on("6.1")).empty());
+  CHECK(vmm::misfit(stored_on({}), stored_on("6.1")).empty());
+  CHECK_THAT(vmm::misfit(stored_on("6.1"), stored_on("6.12")), Contains("Linux 6.1, this host has 6.12"));
 }
 
 TEST_CASE("a VMM's answers are read however they are cut up and never without limit") {

@@ -1,6 +1,7 @@
 #include "vmm/cloud_hypervisor/backend.h"
 
 #include <fcntl.h>
+#include <linux/kvm.h>
 #include <sys/prctl.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -87,6 +88,27 @@ void read_dump(PartSink& sink, const std::string& folder, const Fd& /*file*/, co
   read_bytes(sink, kDevices, devices);
 }
 
+// With the time of day in its saved clock, KVM moves the guest's clocks on by the snapshot's age, the monotonic one
+// included. Every timeout in a checkpoint would then run out as it starts. The agent sets the time of day by itself.
+void stop_clock(Parts& parts) {
+  const auto part = parts.find(kDevices);
+  if (part == parts.end()) return;
+  try {
+    json state = json::parse(read_text(fd_path(part->second.get())), no_deeper);
+    json& text = state.at("/snapshot_data/state"_json_pointer);
+    json machine = json::parse(text.get<std::string>(), no_deeper);
+    json& flags = machine.at("clock").at("Kvm").at(offsetof(kvm_clock_data, flags));  // it is a list of bytes
+    flags = flags.get<uint8_t>() & ~KVM_CLOCK_REALTIME;
+    text = machine.dump();
+    part->second = memory_file(kDevices);
+    write_at(part->second, 0, state.dump(), "its saved devices");
+    seal(part->second);
+  } catch (const json::exception& exception) {
+    throw Failure(Code::unsupported, cat("Cloud Hypervisor saved its clock in an unknown form (",
+                                         printable(exception.what()), "); use a version that the manual names"));
+  }
+}
+
 http::HttpMachine::Script script() {
   return {.name = "Cloud Hypervisor",
           .restore = {call("restore", {{"source_url", kOwnFolder}, {"resume", true}})},
@@ -108,12 +130,13 @@ jail::Policy policy() {
 }
 
 std::unique_ptr<Backend> make_backend(const Config& config) {
-  static const http::Vmm vmm{{"cloud-hypervisor", "cloud-hypervisor", "cloud-hypervisor v", "53",
-                              "put a release of Cloud Hypervisor on the PATH"},
-                             {"--api-socket", cat("path=", http::kApiSocket)},
-                             boot_requests,
-                             script(),
-                             policy()};
+  static const http::Vmm vmm{.requirement = {"cloud-hypervisor", "cloud-hypervisor", "cloud-hypervisor v", "53",
+                                             "put a release of Cloud Hypervisor on the PATH"},
+                             .options = {"--api-socket", cat("path=", http::kApiSocket)},
+                             .boot = boot_requests,
+                             .script = script(),
+                             .policy = policy(),
+                             .adapt = stop_clock};
   return http::make_backend(config, vmm);
 }
 

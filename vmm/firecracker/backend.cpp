@@ -16,9 +16,22 @@ using protocol::guest::kWorkspaceSerial;
 
 http::Request put(std::string path, const json& body) { return {"PUT", std::move(path), body.dump()}; }
 
+/// Firecracker passes on whatever KVM offers, and KVM's code for nested guests is a large target.
+json without_nested_virtualisation() {
+  const auto clear = [](const char* leaf, size_t bit) {
+    const json in_ecx{{"register", "ecx"},
+                      {"bitmap", cat("0b", std::string(31 - bit, 'x'), "0", std::string(bit, 'x'))}};
+    return json{{"leaf", leaf}, {"subleaf", "0x0"}, {"flags", 0}, {"modifiers", json::array({in_ecx})}};
+  };
+  constexpr size_t kVmx = 5;
+  constexpr size_t kSvm = 2;
+  return {{"cpuid_modifiers", json::array({clear("0x1", kVmx), clear("0x80000001", kSvm)})}};
+}
+
 http::Requests boot_requests(const Blueprint& blueprint, const std::string& limiter) {
   http::Requests requests{
       put("/machine-config", {{"vcpu_count", blueprint.vcpus}, {"mem_size_mib", blueprint.memory / kMiB}}),
+      put("/cpu-config", without_nested_virtualisation()),
       put("/boot-source", {{"kernel_image_path", http::kKernelFile},
                            {"initrd_path", http::kInitramfsFile},
                            {"boot_args", http::kernel_options("reboot=k pci=off")}})};
@@ -73,11 +86,14 @@ jail::Policy policy() {
 
 std::unique_ptr<Backend> make_backend(const Config& config) {
   static const http::Vmm vmm{
-      {"firecracker", "firecracker", "Firecracker v", "1.16.1", "put a release of Firecracker on the PATH"},
-      {"--api-sock", std::string(http::kApiSocket), "--level", "Error"},
-      boot_requests,
-      script(),
-      policy()};
+      .requirement = {"firecracker", "firecracker", "Firecracker v", "1.16.1",
+                      "put a release of Firecracker on the PATH"},
+      .options = {"--api-sock", std::string(http::kApiSocket), "--level", "Error"},
+      .boot = boot_requests,
+      .script = script(),
+      .policy = policy(),
+      // Its makers do not support a snapshot on another kernel, where KVM's saved state may mean something else.
+      .needs_same_kernel = true};
   return http::make_backend(config, vmm);
 }
 

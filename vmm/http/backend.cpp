@@ -4,6 +4,7 @@
 #include <sys/mman.h>
 
 #include "core/text.h"
+#include "io/host.h"
 #include "protocol/guest.h"
 #include "vmm/clone_files.h"
 
@@ -59,9 +60,11 @@ class HttpBackend final : public Backend {
 
   std::string_view name() const override { return vmm_.requirement.backend; }
   std::string_view isolation() const override { return "kvm"; }
+  bool needs_same_kernel() const override { return vmm_.needs_same_kernel; }
 
   std::string fingerprint(const Blueprint& blueprint) const override {
-    return cat(program().fingerprint(), describe(vmm_.boot(blueprint, limiter_)), "disk ", blueprint.disk);
+    return cat(program().fingerprint(), describe(vmm_.boot(blueprint, limiter_)), "disk ", blueprint.disk,
+               needs_same_kernel() ? "\nLinux " + io::kernel_series() : "");
   }
 
   std::unique_ptr<Machine> boot(Runtime runtime, const Blueprint& blueprint, const std::string& folder,
@@ -82,6 +85,7 @@ class HttpBackend final : public Backend {
   }
 
   std::shared_ptr<const Snapshot> load(const Blueprint& blueprint, Parts parts) const override {
+    if (vmm_.adapt != nullptr) vmm_.adapt(parts);
     return std::make_shared<HttpSnapshot>(vmm_, argv_, cell(bounds_for(blueprint, kCopies)), blueprint,
                                           std::move(parts));
   }

@@ -14,6 +14,10 @@ struct Vmm {
   Requests (*boot)(const Blueprint& blueprint, const std::string& limiter);
   HttpMachine::Script script;
   jail::Policy policy;
+  /// See `Backend::needs_same_kernel`.
+  bool needs_same_kernel = false;
+  /// Alters a snapshot as it is loaded. Optional.
+  void (*adapt)(Parts& parts) = nullptr;
 };
 
 /// What both need, but for /dev/kvm.
