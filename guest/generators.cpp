@@ -9,7 +9,7 @@
 namespace sandpool::guest {
 namespace {
 
-/// The limits in the middle of each of OpenSSL's generators. They are the same from 1.1.1 to 3.
+/// The limits in the middle of each of OpenSSL's generators. They are the same from 1.1.1 to 4.0.
 struct Limits {
   uint64_t strength;
   uint64_t most_output;
@@ -21,7 +21,8 @@ struct Limits {
   uint64_t most_input;
 };
 
-/// What comes before those. The fork id is the id of the process that last used the generator.
+/// What comes before those: the fields with a 1 in version 1.1.1, and those with a 3 from version 3 on. The fork id is
+/// the id of the process that last used the generator.
 struct Head {
   uint32_t is_secure_1;
   uint32_t cipher_1;

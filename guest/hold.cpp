@@ -11,6 +11,7 @@
 
 #include "core/paths.h"
 #include "core/text.h"
+#include "core/units.h"
 #include "guest/cgroups.h"
 #include "guest/namespaces.h"
 #include "guest/proc.h"

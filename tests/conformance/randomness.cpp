@@ -154,7 +154,7 @@ TEST_CASE("after_copy runs in each copy before it is handed out") {
   Rig rig(R"([templates.default]
     warm = 0
     env = {WHOSE = "template's"}
-    after_copy = 'sleep 0.2; test ! -e /tmp/refuse || { echo no more; exit 3; }; echo $WHOSE $USER $(hostname) >>/ran')");
+    after_copy = 'sleep 0.2; ! [ -e /tmp/bad ] || { echo no more; exit 3; }; echo $WHOSE $USER $(hostname) >>/ran')");
   Client& client = rig.client();
   protocol::Acquire terms;
   terms.user = "user";
@@ -176,7 +176,7 @@ TEST_CASE("after_copy runs in each copy before it is handed out") {
   CHECK(ran_in(first) == lines({first, first}));
   client.call("promote", {{"checkpoint", saved}, {"template", "promoted"}, {"warm", uint64_t{0}}});
 
-  rig.output_in(first, ": >/tmp/refuse");
+  rig.output_in(first, ": >/tmp/bad");
   CHECK_THAT(error_of([&] { client.fork(first); }).message,
              Contains("the after_copy command") && Contains("exited with code 3: no more"));
 
