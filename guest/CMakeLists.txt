@@ -17,7 +17,8 @@ endif()
 add_executable(sandpool-agent background.cpp boot.cpp calls.cpp cgroups.cpp closings.cpp events.cpp files.cpp
                               generators.cpp hold.cpp hosted.cpp namespaces.cpp proc.cpp process_memory.cpp
                               identity.cpp interface.cpp interpreter.cpp job.cpp lane.cpp main.cpp memory_guard.cpp
-                              mounts.cpp network.cpp port.cpp process.cpp remove.cpp spawn.cpp terminal.cpp
+                              mounts.cpp network.cpp patient_disk.cpp
+                              port.cpp process.cpp remove.cpp spawn.cpp terminal.cpp
                               transfers.cpp tunnel.cpp users.cpp watch.cpp workspace/changes.cpp workspace/notes.cpp
                               workspace/ops.cpp workspace/patch.cpp workspace/tools.cpp)
 # The agent carries the interpreter, so that any image with Python can run it.

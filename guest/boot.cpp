@@ -8,13 +8,11 @@
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
 // This needs <sys/socket.h> before it.
 #include <linux/vm_sockets.h>
 
-#include <array>
 #include <thread>
 
 #include "core/error.h"
@@ -22,6 +20,7 @@
 #include "core/text.h"
 #include "guest/files.h"
 #include "guest/mounts.h"
+#include "guest/patient_disk.h"
 #include "protocol/guest.h"
 
 namespace sandpool::guest {
@@ -54,37 +53,26 @@ std::string find_device(const std::string& folder, const char* attribute, std::s
   throw Failure(Code::not_found, cat("no device in ", folder, " has the ", attribute, " ", wanted));
 }
 
+void set_read_ahead(const std::string& device, size_t bytes) {
+  write_text(cat("/sys/block/", base_name(device), "/queue/read_ahead_kb"), cat(bytes / kKiB));
+}
+
 /// Each request costs the same exits whatever its size, so requests may be as large as a slot of the lane.
 std::string find_disk(std::string_view serial, size_t read_ahead) {
   const std::string named = environment(cat(protocol::guest::kDiskVariable, serial).c_str());
   std::string device = named.empty() ? find_device("/sys/block", "serial", serial) : "/dev/" + named;
   const std::string queue = cat("/sys/block/", base_name(device), "/queue/");
   write_text(queue + "max_sectors_kb", cat(protocol::guest::kLaneSlot / kKiB));
-  write_text(queue + "read_ahead_kb", cat(read_ahead / kKiB));
+  set_read_ahead(device, read_ahead);
   write_text(queue + "scheduler", "none");  // the host schedules; neighbouring requests still merge
   return device;
-}
-
-/// A disk that was saved while it was mounted has no journal to mend it. An image with no e2fsck does without.
-void mend_if_used(const std::string& disk) {
-  constexpr uint64_t kStateOffset = 1024 + 58;
-  std::array<char, 1> state{};
-  if (read_at(open_file(disk, O_RDONLY), kStateOffset, state, disk) == "\1") return;
-  mount_at("/image/dev", "", MS_BIND, "", "/dev");
-  const pid_t child = check(fork(), "cannot start e2fsck");
-  if (child == 0) {
-    if (chroot("/image") == 0 && chdir("/") == 0) execl("/sbin/e2fsck", "e2fsck", "-y", disk.c_str(), nullptr);
-    _exit(127);
-  }
-  waitpid(child, nullptr, 0);
-  check(umount("/image/dev"), "cannot unmount /image/dev");
 }
 
 /// Returns what `reserve_workspace` does.
 Fd switch_root() {
   mount_at("/image", "erofs", MS_RDONLY, "", find_disk(protocol::guest::kRootSerial, kRootReadAhead));
-  const std::string scratch = find_disk(protocol::guest::kScratchSerial, kScratchReadAhead);
-  mend_if_used(scratch);
+  const std::string scratch = make_patient(find_disk(protocol::guest::kScratchSerial, 0));
+  set_read_ahead(scratch, kScratchReadAhead);
   // Zeroing inode tables would fill every clone's sparse disk, to no purpose: holes read as zeros.
   mount_at("/scratch", "ext4", MS_NOATIME, "noinit_itable,no_prefetch_block_bitmaps,discard", scratch);
   // Without xino, files and folders would report different devices, and walks that stay on one would skip files.

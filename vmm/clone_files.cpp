@@ -4,6 +4,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <filesystem>
 
 #include "core/text.h"
@@ -16,19 +17,26 @@ void clone_disk(const Fd& from, const OwnedFolder& own) {
   copy_sparse(from, open_file(path, O_WRONLY | O_CREAT | O_EXCL), path);
 }
 
-// Raw ext4, because that is the one disk format that every VMM reads. The disk is saved together with its machine's
-// memory, so it needs no journal and no spare superblocks.
+// Raw ext4, because that is the one disk format that every VMM reads. Its journal is what keeps it whole when it is
+// booted without its machine's memory. That is small, as checkpoints store whatever part of it has been written.
 void format_scratch(const OwnedFolder& own, uint64_t size, const jail::Jail& jail) {
   const auto mke2fs = find_program("mke2fs");
   if (!mke2fs) throw Failure(Code::unsupported, "mke2fs is missing; install the Debian package e2fsprogs");
   create_sparse(own / kScratchFile, size);
-  jail.run_tool(
-      {.argv = {*mke2fs, "-q", "-t", "ext4", "-b", "4096", "-I", "256", "-i", "8192", "-m", "0", "-O",
-                "^has_journal,^resize_inode,sparse_super2", "-E",
-                "lazy_itable_init=1,nodiscard,num_backup_sb=0,root_owner=0:0", "--", std::string(kScratchFile)},
-       .env = {"EXT2FS_NO_MTAB_OK=1"},
-       .folder = own.path()},
-      formatter_policy(), {.largest_file = size});
+  const uint64_t journal = std::clamp<uint64_t>(size / 128, 4 * kMiB, 64 * kMiB);
+  jail.run_tool({.argv = {*mke2fs, "-q",
+                          "-t",    "ext4",
+                          "-b",    "4096",
+                          "-I",    "256",
+                          "-i",    "8192",
+                          "-m",    "0",
+                          "-O",    "has_journal,^resize_inode,sparse_super2",
+                          "-J",    cat("size=", journal / kMiB),
+                          "-E",    "lazy_itable_init=1,lazy_journal_init=1,nodiscard,num_backup_sb=0,root_owner=0:0",
+                          "--",    std::string(kScratchFile)},
+                 .env = {"EXT2FS_NO_MTAB_OK=1"},
+                 .folder = own.path()},
+                formatter_policy(), {.largest_file = size});
 }
 
 }  // namespace

@@ -2,7 +2,6 @@
 #include "pool/store/store.h"
 
 #include <fcntl.h>
-#include <sched.h>
 #include <sys/ioctl.h>
 #include <sys/mount.h>
 
@@ -10,7 +9,7 @@
 #include <thread>
 
 #include "pool/store/draft.h"
-#include "tests/conformance/fixture.h"
+#include "tests/conformance/own_disk.h"
 
 namespace sandpool::testing {
 namespace {
@@ -26,24 +25,6 @@ std::vector<std::string> own_blobs(const Daemon& daemon) {
 std::string run_from(Client& client, const std::string& checkpoint, const std::string& script) {
   return client.call("run", shell(script, {{"checkpoint", checkpoint}}))["stdout"].text();
 }
-
-/// A daemon whose state folder is a file system that only this test sees.
-struct OwnDisk {
-  OwnDisk() {
-    if (unshare(CLONE_NEWNS) != 0 || mount(nullptr, "/", nullptr, MS_REC | MS_PRIVATE, nullptr) != 0)
-      skip("mounting a disk needs root");
-    state = rig.emplace().daemon().folder() / "state";
-  }
-
-  ~OwnDisk() {  // NOLINT(bugprone-exception-escape): that fails the test, as it should
-    if (rig->daemon().running()) rig->daemon().stop(SIGTERM);
-    umount2(state.c_str(), MNT_DETACH);
-    std::filesystem::remove_all(state);
-  }
-
-  std::optional<Rig> rig;
-  std::string state;
-};
 
 TEST_CASE_METHOD(Rig, "a damaged checkpoint is refused by name and its sandbox is untouched") {
   output("head -c 1M /dev/urandom >/data; echo then >/note");
@@ -129,6 +110,24 @@ TEST_CASE_METHOD(Rig, "memory from another VMM is refused and its disk can be bo
   CHECK(run_from(client(), client().checkpoint(box()).checkpoint, "cat /work/new") == "new\n");
 }
 
+TEST_CASE_METHOD(Rig, "a file that is replaced safely is old or new in a boot from a saved disk") {
+  if (!has_own_kernel()) skip("this back end boots no disks");
+  start(R"(exec python3 -c '
+import itertools, os
+for version in itertools.count():
+    with open("/new", "wb") as file:
+        file.write(b"%15d\n" % version * 8192)
+        file.flush()
+        os.fsync(file.fileno())
+    os.rename("/new", "/file")
+    if version == 0:
+        print(flush=True)')");
+  for (int round = 0; round < 4; ++round) {
+    const Map from_disk{{"checkpoint", client().checkpoint(box()).checkpoint}, {"from_disk", true}};
+    CHECK(client().call("run", shell("wc -c </file; uniq /file | wc -l", from_disk))["stdout"].text() == "131072\n1\n");
+  }
+}
+
 TEST_CASE_METHOD(Rig, "no VMM can write to the memory of a template or a checkpoint") {
   if (!has_own_kernel()) skip("this back end maps no shared memory");
   for (const std::string& sandbox : {box(), client().fork(box()).at(0)}) {
@@ -159,22 +158,20 @@ TEST_CASE("the quota refuses a checkpoint and a deletion makes room") {
 }
 
 TEST_CASE_METHOD(OwnDisk, "a host disk that is full fails the checkpoint and leaves the sandbox running") {
-  rig->restart(SIGTERM, [&] { REQUIRE(mount("small", state.c_str(), "tmpfs", 0, "size=600m") == 0); });
+  mount_small();
   const std::string earlier = rig->client().checkpoint(rig->box()).checkpoint;
   const std::string spare = rig->client().checkpoint(rig->box()).checkpoint;
-  const std::string sum = rig->output("head -c 8M /dev/urandom >/dev/shm/data; md5sum </dev/shm/data");
+  const std::string sum = rig->output("head -c 24M /dev/urandom >/dev/shm/data; md5sum </dev/shm/data");
   REQUIRE(rig->daemon().settle(1));
   const std::vector<std::string> before = own_blobs(rig->daemon());
-  for (const off_t room : {2 * kMiB, size_t{0}}) {
-    const Fd filler = open_file(state + "/filler", O_WRONLY | O_CREAT | O_TRUNC);
-    const auto free = static_cast<off_t>(std::filesystem::space(state).free);
-    REQUIRE(fallocate(filler.get(), 0, 0, free - room) == 0);
+  for (const uint64_t room : {20 * kMiB, uint64_t{0}}) {
+    fill(room);
     CHECK_THAT(refusal([&] { rig->client().checkpoint(rig->box()); }), Contains("no_space"));
     CHECK(rig->output("md5sum </dev/shm/data") == sum);
     CHECK(own_blobs(rig->daemon()) == before);
   }
   rig->client().call("delete_checkpoint", {{"checkpoint", spare}});
-  unlink((state + "/filler").c_str());
+  make_room();
   CHECK(run_from(rig->client(), rig->client().checkpoint(rig->box()).checkpoint, "md5sum </dev/shm/data") == sum);
   CHECK(rig->client().checkpoints().at(0).checkpoint == earlier);
 }

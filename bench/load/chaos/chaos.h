@@ -22,9 +22,9 @@ inline constexpr std::array<std::string_view, 11> kFaultNames{
     "kill",          "stop",        "stop_and_continue", "drop_mid_frame",   "drop_mid_upload", "drop_mid_stream",
     "drop_mid_fork", "drop_queued", "descriptor_limit",  "connection_flood", "disk_full"};
 
-enum class Job : uint8_t { run, agent, files, checkpoint, fork, pause, detached };
-inline constexpr std::array<std::string_view, 7> kJobNames{"run",  "agent", "files",   "checkpoint",
-                                                           "fork", "pause", "detached"};
+enum class Job : uint8_t { run, agent, files, disk, checkpoint, fork, pause, detached };
+inline constexpr std::array<std::string_view, 8> kJobNames{"run",        "agent", "files", "disk",
+                                                           "checkpoint", "fork",  "pause", "detached"};
 
 struct Strike {
   Millis at{};  ///< From the start of the faults.

@@ -74,6 +74,8 @@ std::optional<Fault> Tenant::work(Job job, uint64_t key) {
         return agent();
       case Job::files:
         return round_trip();
+      case Job::disk:
+        return write_through();
       case Job::checkpoint:
         return go_back();
       case Job::fork:
@@ -119,6 +121,17 @@ void Tenant::round_trip() {
   }
   const std::string input = contents(key_, 0, roll(kMiB));
   expect_exit(call_inside("exec", {{"argv", Array{"cat"}}, {"stdin", Bytes{input}}}), 0, input, "");
+}
+
+// Each file takes new space on the host, and is read back from there and not from the guest's cache.
+void Tenant::write_through() {
+  take();
+  for (int file = 0; file < 6; ++file) {
+    const std::string data = contents(key_ + file, 0, 1 + roll(kMiB));
+    const Array command{"sh", "-c", "cat >$0 && sync && dd if=$0 iflag=nocache count=0 status=none && cat $0",
+                        cat(kFile, file)};
+    expect_exit(call_inside("exec", {{"argv", command}, {"stdin", Bytes{data}}}), 0, data, "");
+  }
 }
 
 void Tenant::go_back() {

@@ -37,6 +37,7 @@ class Tenant : public Caller {
   uint64_t roll(uint64_t sides);
 
   void round_trip();
+  void write_through();
   void go_back();
   void branch();
   void suspend();

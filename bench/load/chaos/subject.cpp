@@ -24,7 +24,7 @@ constexpr Millis kOrphanPatience = std::chrono::seconds(10);
 // Of the template, only the counts are set, so that the snapshot in the cache fits.
 std::string configuration(uint64_t most_machines) {
   return cat("templates.default = {warm = 2, max = ", most_machines, "}\n",
-             "limits = {agent_timeout = '5s', start_timeout = '10s', drain = '1s', connections = ",
+             "limits = {memory = '1T', agent_timeout = '5s', start_timeout = '10s', drain = '1s', connections = ",
              Subject::kMostClients, "}\n", "parking = {paused_after = '1s', on_stop = false}\n");
 }
 
