@@ -5,7 +5,6 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-#include <ctime>
 #include <fstream>
 
 #include "io/host.h"
@@ -13,14 +12,6 @@
 
 namespace sandpool::testing {
 namespace {
-
-/// Before `main`, as a test that has begun would leave its folders and mounts behind.
-[[gnu::constructor]] void skip_if_late() {
-  const char* until = std::getenv("SANDPOOL_TEST_UNTIL");
-  if (until == nullptr) return;
-  if (std::time(nullptr) > std::strtoll(until, nullptr, 10)) skip("the time in SANDPOOL_TEST_UNTIL has passed");
-  unsetenv("SANDPOOL_TEST_UNTIL");
-}
 
 /// The processes for which it has a pidfd.
 std::set<pid_t> watched_by(pid_t watcher) {

@@ -59,7 +59,7 @@ class Node:
     def rank(self, template: str | None, *, from_checkpoint: bool, has_copy: bool) -> tuple[bool | float, ...]:
         """Lower is better."""
         pools = self.stats.get("pools", ()) if from_checkpoint else list(filter(None, [self._pool(template)]))
-        if not pools or self.stats.get("draining"):
+        if not pools or self.stats.get("draining") or self.stats.get("disk_full"):
             return (True, bool(self.error))
         load = sum(one["leased"] + one["waiting"] for one in pools) / sum(one["max"] for one in pools)
         if from_checkpoint:

@@ -27,11 +27,11 @@ _KEY_CHECK = 1
 
 @router.get("/ready")
 async def ready(request: Request) -> Json:
-    """200 if the daemon has its templates and is not draining, or else 503. It needs no key."""
+    """200 if the daemon has its templates and room on its disk, and is not draining, or else 503. It needs no key."""
     try:
         async with asyncio.timeout(_PROBE_PATIENCE):
             stats = await request.state.gateway.own_client.stats()
-        well = not stats["draining"] and all(
+        well = not (stats["draining"] or stats["disk_full"]) and all(
             one["state"] == "ready" for one in stats["pools"] if one["kind"] == "configured"
         )
     except (SandpoolError, TimeoutError):
