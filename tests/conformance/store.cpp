@@ -124,7 +124,8 @@ for version in itertools.count():
         print(flush=True)')");
   for (int round = 0; round < 4; ++round) {
     const Map from_disk{{"checkpoint", client().checkpoint(box()).checkpoint}, {"from_disk", true}};
-    CHECK(client().call("run", shell("wc -c </file; uniq /file | wc -l", from_disk))["stdout"].text() == "131072\n1\n");
+    const Value lines = client().call("run", shell("uniq -c /file | cut -c -8", from_disk))["stdout"];
+    CHECK(lines.text() == "   8192 \n");
   }
 }
 
