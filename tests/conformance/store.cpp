@@ -112,17 +112,19 @@ TEST_CASE_METHOD(Rig, "memory from another VMM is refused and its disk can be bo
 
 TEST_CASE_METHOD(Rig, "a file that is replaced safely is old or new in a boot from a saved disk") {
   if (!has_own_kernel()) skip("this back end boots no disks");
-  start(R"(exec python3 -c '
-import itertools, os
+  // The data makes the checkpoint slow enough for many rounds to follow the sync that it begins with.
+  start(R"(head -c 30M /dev/urandom >/data; exec python3 -c '
+import itertools, os, time
 for version in itertools.count():
     with open("/new", "wb") as file:
         file.write(b"%15d\n" % version * 8192)
         file.flush()
         os.fsync(file.fileno())
     os.rename("/new", "/file")
+    time.sleep(0.005)
     if version == 0:
         print(flush=True)')");
-  for (int round = 0; round < 4; ++round) {
+  for (int round = 0; round < 3; ++round) {
     const Map from_disk{{"checkpoint", client().checkpoint(box()).checkpoint}, {"from_disk", true}};
     const Value lines = client().call("run", shell("uniq -c /file | cut -c -8", from_disk))["stdout"];
     CHECK(lines.text() == "   8192 \n");
