@@ -94,7 +94,7 @@ void add_identity_ops(Calls& calls, const Surroundings& surroundings) {
   });
   calls.answer<wire::SetClock>("set_clock", [&calls, own_kernel](const wire::SetClock& clock) {
     if (own_kernel) set_clock(clock.time_ns);
-    release_processes();
+    const std::shared_ptr<void> release(nullptr, [](void* /*none*/) { release_processes(); });
     calls.on_resumed();
     return protocol::Empty{};
   });

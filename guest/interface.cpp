@@ -12,6 +12,7 @@
 #include <linux/rtnetlink.h>
 
 #include <algorithm>
+#include <optional>
 
 #include "core/address.h"
 #include "core/error.h"
@@ -72,6 +73,17 @@ std::string in_tables(const char* address, std::optional<uint16_t> port) {
   return text;
 }
 
+/// Of TCP, with the interface's address. `state` is that column of the tables, and no other has its form.
+bool any_socket(std::optional<uint16_t> port, std::string_view state) {
+  const std::string tables = read_text("/proc/net/tcp") + read_text("/proc/net/tcp6");
+  const std::string four = in_tables(ethernet::kGuest, port);
+  const std::string six = in_tables(ethernet::kGuest6, port);
+  return std::ranges::any_of(split(tables, '\n'), [&](std::string_view line) {
+    const auto has = [&](std::string_view part) { return line.find(part) != std::string_view::npos; };
+    return (has(four) || has(six)) && has(state);
+  });
+}
+
 }  // namespace
 
 Fd make_interface() {
@@ -97,11 +109,7 @@ Fd make_interface() {
   return tap;
 }
 
-bool interface_in_use(std::optional<uint16_t> port) {
-  std::string tables;
-  for (const char* name : {"tcp", "tcp6", "udp", "udp6"}) tables += read_text(cat("/proc/net/", name));
-  return tables.find(in_tables(ethernet::kGuest, port)) != std::string::npos ||
-         tables.find(in_tables(ethernet::kGuest6, port)) != std::string::npos;
-}
+bool port_is_open(uint16_t port) { return any_socket(port, ""); }
+bool any_is_connecting() { return any_socket({}, " 02 "); }
 
 }  // namespace sandpool::guest

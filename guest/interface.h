@@ -1,7 +1,7 @@
 // The guest's one network interface, eth0: a TAP device whose other end is the agent.
 #pragma once
 
-#include <optional>
+#include <cstdint>
 
 #include "core/fd.h"
 
@@ -9,7 +9,9 @@ namespace sandpool::guest {
 
 /// With its addresses and routes. It lasts as long as the descriptor, which does not block. Throws Failure.
 Fd make_interface();
-/// Whether any socket has the interface's address, and that port. gVisor counts only those that a program has open.
-bool interface_in_use(std::optional<uint16_t> port = {});
+/// Whether a program has a TCP socket open at that port of the interface.
+bool port_is_open(uint16_t port);
+/// Whether one is making a connection through the interface.
+bool any_is_connecting();
 
 }  // namespace sandpool::guest

@@ -163,6 +163,7 @@ void Sandbox::try_call(const std::string& op, protocol::Map arguments, Agent::Ha
 void Sandbox::connect(Networks& networks, Warden::Ward ward) {
   gateway_.reset();
   if (!ward.rules.empty()) gateway_.emplace(networks, agent_, std::move(ward));
+  had_network_ = had_network_ || gateway_;
 }
 
 io::Future<> Sandbox::insert_workspace(io::Workers& workers, const std::string& image) {
@@ -177,23 +178,48 @@ io::Future<> Sandbox::insert_workspace(io::Workers& workers, const std::string& 
   return inserted.future();
 }
 
-io::Future<bool> Sandbox::ask(const char* op) {
-  const io::Promise<bool> answered(loop_);
+io::Future<Value> Sandbox::ask(const char* op, Millis limit) {
+  const io::Promise<Value> answered(loop_);
   const auto done = answered.callback();
   io::Timer patience(loop_);
-  patience.after(kLongestSync, [done] { done(false); });
-  try_call(op, {}, {.on_done = [done](const Result<Value>& result) { done(result.ok()); }});
+  patience.after(limit, [done, limit] {
+    done(Error{Code::timeout, "the guest did not answer within " + format_duration(limit)});
+  });
+  agent_->call(op, {}, {.on_done = done});
   co_return co_await answered.future();
 }
 
 io::Future<> Sandbox::prepare(const char* op) {
-  if (gateway_ && !machine_->saves_network()) {
-    const std::weak_ptr<void> alive = lifetime_.watch();
-    const bool unplugged = co_await ask("unplug");
-    if (alive.expired()) co_return kOk;
-    unplugged_ = unplugged;
+  try {
+    co_await ask(op, kLongestSync);
+  } catch (const Failure&) {
+    // It is only a courtesy.
   }
-  co_await ask(op);  // it is only a courtesy
+  co_return kOk;
+}
+
+// A guest that is paused must run for this, but its processes stay held.
+io::Future<> Sandbox::unplug() {
+  const std::weak_ptr<void> alive = lifetime_.watch();
+  const auto require_alive = [&] {
+    if (alive.expired() || !events_.on_lost) throw Failure(Code::sandbox_lost, "the sandbox has ended");
+  };
+  const bool was_paused = paused_;
+  if (was_paused) co_await set_running();
+  require_alive();
+  Result<Value> answer = Value();
+  try {
+    answer = co_await ask("unplug", protocol::guest::kLongestUnplug + kLongestSync);
+  } catch (const Failure& failure) {
+    answer = Error{failure.error().code, cat("the sandbox was not saved, as its back end must first reset its "
+                                             "connections: ",
+                                             failure.what(), "; close them, and try again")};
+  }
+  require_alive();
+  if (was_paused) co_await pause();
+  require_alive();
+  save_needs_trial_ = protocol::from_result<protocol::guest::Unplugged>(std::move(answer.value())).has_datagram_sockets;
+  unplugged_ = true;
   co_return kOk;
 }
 
@@ -237,20 +263,27 @@ io::Future<> Sandbox::pause() {
   return paused.future();
 }
 
-io::Future<> Sandbox::resume() {
+io::Future<> Sandbox::set_running(io::Task then) {
   const io::Promise<> resumed(loop_);
   expect_progress("resume", limits_.start_timeout);
   const auto done = resumed.callback();
   fail_change_ = done;
-  machine_->resume([this, done] {
+  machine_->resume([this, done, then = std::move(then)] {
     deadline_.cancel();
-    paused_ = unplugged_ = false;
+    paused_ = false;
     if (machine_->cuts_channel()) agent_->reconnect();
-    agent_->expect_heartbeat(limits_.agent_timeout);
-    try_call("set_clock", protocol::to_map(protocol::guest::SetClock{wall_clock_ns()}));
+    if (then) then();
     done(kOk);
   });
   return resumed.future();
+}
+
+io::Future<> Sandbox::resume() {
+  return set_running([this] {
+    unplugged_ = false;
+    agent_->expect_heartbeat(limits_.agent_timeout);
+    try_call("set_clock", protocol::to_map(protocol::guest::SetClock{wall_clock_ns()}));
+  });
 }
 
 // A write that has begun ends as soon as the guest reads on, and one that is paused never does.
@@ -264,10 +297,7 @@ io::Future<> Sandbox::quieten_channel() {
 }
 
 io::Future<vmm::Reader> Sandbox::freeze() {
-  if (gateway_ && !machine_->saves_network() && !unplugged_) {
-    throw Failure(Code::conflict,
-                  "its back end cannot save a sandbox that has connections to the network open; close them first");
-  }
+  if (had_network_ && !machine_->saves_network() && !unplugged_) co_await unplug();
   agent_->stop_heartbeat();
   if (machine_->needs_quiet_channel()) {
     const std::weak_ptr<void> alive = lifetime_.watch();

@@ -77,14 +77,17 @@ class Sandbox {
   io::Future<> resume();
   /// See `Machine::freeze`. The sandbox is lost if its VMM does no work on that for `limits.start_timeout`.
   io::Future<vmm::Reader> freeze();
+  /// After a `freeze`: whether the guest may have had something that its back end saves but cannot restore.
+  bool save_needs_trial() const { return save_needs_trial_; }
 
   /// Fails open calls with `why`.
   void stop(const Error& why, io::Task done);
 
  private:
   void on_running();
-  /// Whether it succeeds within `kLongestSync`.
-  io::Future<bool> ask(const char* op);
+  io::Future<protocol::Value> ask(const char* op, Millis limit);
+  io::Future<> set_running(io::Task then = {});
+  io::Future<> unplug();
   io::Future<> prepare(const char* op);
   io::Future<> quieten_channel();
   void run_next(protocol::Launch launch, io::Task done);
@@ -117,6 +120,8 @@ class Sandbox {
   std::optional<Gateway> gateway_;
   /// The guest has taken its interface down until it is resumed.
   bool unplugged_ = false;
+  bool had_network_ = false;
+  bool save_needs_trial_ = false;
   Lifetime lifetime_;
 };
 

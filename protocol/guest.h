@@ -76,6 +76,16 @@ struct SetClock {
   void fields(auto& v) { v.required("time_ns", time_ns); }
 };
 
+/// Only time ends a connection over IPv6 that is in TIME-WAIT, and that takes a minute.
+inline constexpr Millis kLongestUnplug{65'000};
+
+/// The result of `unplug`.
+struct Unplugged {
+  /// An agent that does not say has not looked.
+  bool has_datagram_sockets = true;
+  void fields(auto& v) { v.optional("has_datagram_sockets", has_datagram_sockets); }
+};
+
 /// Readies a booted guest for its snapshot.
 struct Prepare : Actor {};
 

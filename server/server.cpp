@@ -37,7 +37,7 @@ Server::Server(io::Loop& loop, Config& config, const vmm::Choices& backends, Fd 
       loader_(loop, config, backends, shelf_, state_dir_.sandboxes()),
       pool_(loop, config, backends, state_dir_.sandboxes()),
       leases_(loop, pool_, config),
-      capturer_(loop, pool_, shelf_),
+      capturer_(loop, pool_, shelf_, loader_),
       starter_(loop, pool_),
       means_{loop, config, pool_, leases_, shelf_, loader_, capturer_, starter_},
       branching_(means_),

@@ -31,8 +31,10 @@ io::Future<Capturer::Captured> Capturer::capture(const Lease& lease, store::Draf
 
   Captured captured;
   Status read = kOk;
+  bool needs_trial = false;
   try {
     captured.pause = co_await read_into(*draft, slot, paused);
+    needs_trial = sandbox(slot).save_needs_trial();
   } catch (const Failure& failure) {
     read = failure.error();
   }
@@ -40,6 +42,12 @@ io::Future<Capturer::Captured> Capturer::capture(const Lease& lease, store::Draf
     const std::unique_ptr<store::Draft> ends_here = std::move(draft);
     read.value();
     captured.manifest = ends_here->finish(hardware);
+    try {
+      if (needs_trial) loader_.try_out(captured.manifest);
+    } catch (const Failure& failure) {
+      // A sandbox that is about to end is better saved untried.
+      if (failure.error().code == Code::conflict || purpose != store::Draft::Purpose::rescue) throw;
+    }
   });
   co_return captured;
 }

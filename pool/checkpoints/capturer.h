@@ -1,7 +1,7 @@
 // Copies a sandbox's state into the store, with as little of the work as possible done while its guest waits.
 #pragma once
 
-#include "pool/checkpoints/shelf.h"
+#include "pool/checkpoints/loader.h"
 #include "pool/leases.h"
 #include "pool/store/draft.h"
 
@@ -17,8 +17,8 @@ class Capturer {
     std::chrono::microseconds pause{0};
   };
 
-  Capturer(io::Loop& loop, Pool& pool, Shelf& shelf)
-      : pool_(pool), shelf_(shelf), gate_(loop, kAtOnce), workers_(loop, kAtOnce) {}
+  Capturer(io::Loop& loop, Pool& pool, Shelf& shelf, Loader& loader)
+      : pool_(pool), shelf_(shelf), loader_(loader), gate_(loop, kAtOnce), workers_(loop, kAtOnce) {}
 
   /// The caller has the lease's turn. The guest is left running or paused as it was, whether or not this succeeds.
   io::Future<Captured> capture(const Lease& lease, store::Draft::Purpose purpose = store::Draft::Purpose::checkpoint);
@@ -29,6 +29,7 @@ class Capturer {
 
   Pool& pool_;
   Shelf& shelf_;
+  Loader& loader_;
   io::SharedGate<Owner> gate_;
   io::Workers workers_;
 };

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "core/log.h"
+#include "pool/booted.h"
 #include "pool/store/draft.h"
 #include "vmm/clone_files.h"
 
@@ -200,6 +201,21 @@ Template Loader::unpack(const store::Pin& manifest) {
     snapshot.reset();
   };
   return {{same, std::move(dispose)}, std::make_shared<Origin>(std::move(origin))};
+}
+
+void Loader::try_out(const store::Pin& manifest) {
+  const std::atomic<bool> never = false;  // a daemon that is stopping needs this too
+  const BuildControl control{never, [](std::string_view /*step*/) {}};
+  const Template saved = unpack(manifest);
+  Booted guest(*saved.snapshot, cat(folder_, "/", new_sandbox_id()), control);
+  try {
+    guest.wait();
+  } catch (const Failure& failure) {
+    if (failure.error().code != Code::template_failed) throw;
+    throw Failure(Code::conflict, cat("the sandbox was not saved, as its back end could not restore it. Close any "
+                                      "socket that is in a multicast group, and try again. The cause: ",
+                                      failure.what()));
+  }
 }
 
 // The booted guest is saved and cloned like any other, so that it can be checkpointed like any other.

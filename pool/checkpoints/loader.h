@@ -22,6 +22,9 @@ class Loader {
   io::Future<Template> load(store::Entry entry, bool from_disk, bool keep = true);
   /// Gets it ready in the background, if it fits, when nothing else is being loaded. Only the latest is remembered.
   void prefetch(const store::Record& record);
+  /// Starts a machine from it, with no network, and throws `conflict` if that does not answer. Any other error means
+  /// that it could not be tried. Blocks.
+  void try_out(const store::Pin& manifest);
   void forget(const std::string& id);
   /// Interrupts boots, and fetches nothing more.
   void stop();

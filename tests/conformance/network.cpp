@@ -1,6 +1,7 @@
 // Sandboxes that have a network. The daemon and the servers are in two namespaces of the test's own, which lead nowhere
 // else, so the public addresses here are no real host's.
 #include <fcntl.h>
+#include <netinet/in.h>
 #include <sched.h>
 #include <sys/mount.h>
 
@@ -194,6 +195,95 @@ print(s.recvfrom(9))")sh",
   CHECK(result["network_refused"] == Value(Array{"[2a00::2]:1199", "11.0.0.2:1199"}));
 }
 
+/// Holds sockets of every kind, and opens new connections without a break. The end of its input makes it say which
+/// still work.
+constexpr const char* kSocketHolder = R"(
+import socket, sys, threading
+def dial(to, kind=socket.SOCK_STREAM):
+    one = socket.socket(socket.AF_INET6 if ":" in to[0] else socket.AF_INET, kind)
+    one.settimeout(30)
+    one.connect(to)
+    return one
+def get(one):
+    one.sendall(b"GET / HTTP/1.0\r\n\r\n")
+    return one.recv(1)
+def echo(one):
+    one.send(b"x")
+    return one.recv(1)
+def outcome(action, *arguments):
+    try: return "ok" if action(*arguments) else "closed"
+    except ConnectionError: return "reset"
+def redial():
+    while True:
+        try: get(dial(("11.0.0.2", 8080)))
+        except OSError: pass
+streams = [dial(("11.0.0.2", 80)), dial(("2a00::2", 80))]
+finished = dial(("11.0.0.2", 80))
+finished.shutdown(socket.SHUT_WR)
+finished.recv(1)
+server = socket.create_server(("127.0.0.1", 0))
+near, far = dial(server.getsockname()), server.accept()[0]
+datagrams = [dial((host, 7), socket.SOCK_DGRAM) for host in ("11.0.0.2", "::ffff:11.0.0.2")]
+bound = socket.socket(type=socket.SOCK_DGRAM)
+bound.bind(("192.0.0.2", 5000))
+bound.connect(("11.0.0.2", 7))
+threading.Thread(target=redial, daemon=True).start()
+open("/ready", "w").close()
+sys.stdin.read()
+near.send(b"x")
+said = [outcome(get, one) for one in streams] + [outcome(far.recv, 1), outcome(get, dial(("11.0.0.2", 80)))]
+print(*said, *(outcome(echo, one) for one in datagrams + [bound]))
+)";
+
+TEST_CASE_METHOD(Online, "a sandbox with open connections can be saved and keeps all else") {
+  const auto with_sockets = [&](bool detached) {
+    const Map terms{{"network", Array{"11.0.0.2", "2a00::2"}}, {"detached", detached}};
+    const std::string id = client().call("acquire", terms)["sandbox"].text();
+    client().call("spawn", {{"sandbox", id}, {"argv", Array{"python3", "-c", kSocketHolder}}});
+    output_in(id, "timeout 100 sh -c 'until [ -e /ready ]; do sleep 0.1; done'");
+    return id;
+  };
+  const auto ask = [&](const std::string& id) {
+    CHECK(dial(id, "11.0.0.2/80") == "ok ");
+    const Value process = client().call("processes", {{"sandbox", id}})["processes"].items().at(0)["process"];
+    client().call("input", {{"sandbox", id}, {"process", process}, {"eof", true}});
+    const Value said = client().call("wait", {{"sandbox", id}, {"process", process}});
+    return said["stdout"].text() + said["stderr"].text();
+  };
+  const std::string cut = "reset reset ok ok ok ok ok\n";
+  const std::string original = with_sockets(false);
+  const std::string copy = client().fork(original).at(0);
+  CHECK(ask(copy) == cut);
+  CHECK(ask(original) == (has_own_kernel() ? "ok ok ok ok ok ok ok\n" : cut));
+  for (const std::string& id : {copy, original}) client().release(id);
+
+  const std::string paused = with_sockets(false);
+  client().call("pause", {{"sandbox", paused}});
+  client().restore(paused, client().checkpoint(paused).checkpoint);
+  CHECK(ask(paused) == cut);
+  client().release(paused);
+
+  const std::string detached = with_sockets(true);
+  const std::string cut_off = with_sockets(true);
+  client().call("set_network", {{"sandbox", cut_off}, {"network", Array{}}});
+  restart(SIGTERM);
+  CHECK(ask(detached) == cut);
+  CHECK(output_in(cut_off, "pgrep -c python3") == "1\n");
+  for (const std::string& id : {detached, cut_off}) client().release(id);
+}
+
+TEST_CASE_METHOD(Online, "a sandbox in a multicast group gets a checkpoint that starts or an error") {
+  const std::string id = with({"site.test"});
+  output_in(id, R"(python3 -c '
+import os, socket, time
+member = socket.socket(type=socket.SOCK_DGRAM)
+member.setsockopt(socket.IPPROTO_IP, socket.IP_ADD_MEMBERSHIP, socket.inet_aton("239.1.2.3") + bytes(4))
+if os.fork() == 0: time.sleep(500)' >/dev/null 2>&1)");
+  if (has_own_kernel()) return client().restore(id, client().checkpoint(id).checkpoint);
+  CHECK_THAT(refusal([&] { client().checkpoint(id); }), Contains("conflict") && Contains("multicast"));
+  CHECK(dial(id, "site.test/80") == "ok ");
+}
+
 TEST_CASE_METHOD(Online, "checkpoints and forks and a restart carry the network's rules") {
   const std::string id =
       client().call("acquire", {{"network", Array{"site.test"}}, {"detached", true}})["sandbox"].text();
@@ -210,11 +300,7 @@ TEST_CASE_METHOD(Online, "checkpoints and forks and a restart carry the network'
   const auto talk = start(
       "exec bash -c 'exec 3<>/dev/tcp/site.test/80; echo; until [ -e /go ]; do sleep 0.1; done; "
       "printf \"GET / HTTP/1.0\\r\\n\\r\\n\" >&3; grep -q hello <&3'");
-  if (has_own_kernel()) {
-    client().checkpoint(box());
-  } else {
-    CHECK_THAT(refusal([&] { client().checkpoint(box()); }), Contains("conflict") && Contains("close them"));
-  }
+  if (has_own_kernel()) client().checkpoint(box());
   call("pause");
   output("touch /go");
   CHECK(client().wait(talk)["exit_code"].number() == 0);
