@@ -96,7 +96,9 @@ void Calls::configure(const protocol::guest::Init& init) {
 
 // A command that started while the others are held would be in the snapshot, running. So all else waits, in its order.
 void Calls::receive(Map frame) {
-  const auto is_for_snapshots = [](const auto& field) {
+  const auto is_for_snapshots = [this](const auto& field) {
+    if (const auto call = field.first == "id" ? open_.find(field.second.number()) : open_.end(); call != open_.end())
+      return call->second->goes_on_while_held();
     static constexpr std::array kOps{"init",        "set_clock", "ping", "hold_processes",
                                      "rolled_back", "rest",      "sync", "unplug"};
     return field.first == "op" && std::ranges::count(kOps, field.second.text()) > 0;

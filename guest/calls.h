@@ -39,6 +39,9 @@ class Call {
   virtual void on_orphaned() {}
   virtual void on_cancel() { fail({Code::cancelled, "the request was cancelled"}); }
 
+  /// Otherwise its frames wait while the guest's processes are held.
+  virtual bool goes_on_while_held() const { return false; }
+
   bool ended() const { return ended_; }
   bool can_emit() const;
   /// Where to put some of `waiting` bytes of output: more than `kMaxChunk` if the lane is free. Empty if it must wait.

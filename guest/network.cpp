@@ -71,6 +71,9 @@ class NetworkCall final : public Call {
   }
 
  private:
+  /// A reset needs the gateway to answer for its hardware address.
+  bool goes_on_while_held() const override { return sockets_.has_value(); }
+
   void on_start() override {
     current = this;
     plug();
