@@ -13,6 +13,7 @@
 #include "core/text.h"
 #include "core/units.h"
 #include "guest/counters.h"
+#include "guest/timeout.h"
 
 namespace sandpool::guest {
 namespace {
@@ -24,6 +25,7 @@ constexpr uint64_t kMostTasks = 30000;
 }  // namespace
 
 void freeze_commands(bool frozen) {
+  Timeout::suspend_all(frozen);
   static bool now = false;
   if (std::exchange(now, frozen) == frozen) return;
   const Fd setting(open(cat(kCommandsCgroup, "/cgroup.freeze").c_str(), O_WRONLY | O_CLOEXEC));

@@ -15,6 +15,7 @@
 #include "guest/cgroups.h"
 #include "guest/namespaces.h"
 #include "guest/proc.h"
+#include "guest/timeout.h"
 
 namespace sandpool::guest {
 namespace {
@@ -84,6 +85,7 @@ void let_go(pid_t thread) {
 }  // namespace
 
 std::vector<pid_t> hold_processes(const Surroundings& surroundings) {
+  Timeout::suspend_all(true);
   if (std::exchange(the_hold().active, true) || !has_children()) return {};
   if (surroundings.own_kernel) {
     freeze_commands(true);

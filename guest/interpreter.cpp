@@ -12,6 +12,7 @@
 #include "guest/ops.h"
 #include "guest/process.h"
 #include "guest/spawn.h"
+#include "guest/timeout.h"
 #include "protocol/frames.h"
 #include "protocol/interaction.h"
 
@@ -261,7 +262,7 @@ class Interpreter final : Process::Observer {
   std::optional<Poll> control_;
   ByteQueue unsent_;
   std::optional<protocol::FrameReader> frames_;
-  Timer timer_;
+  Timeout timer_;
   Timer after_hold_;
   /// How often its machine has become a copy.
   uint64_t copies_ = 0;

@@ -13,6 +13,7 @@
 #include "guest/memory_guard.h"
 #include "guest/pacer.h"
 #include "guest/terminal.h"
+#include "guest/timeout.h"
 
 namespace sandpool::guest {
 
@@ -166,7 +167,7 @@ class Process {
   bool killed_ = false;
   enum class Phase { running, dying, draining, finished } phase_ = Phase::running;
   protocol::ExitStatus status_;
-  Timer timer_;
+  Timeout timer_;
 };
 
 }  // namespace sandpool::guest

@@ -1,4 +1,4 @@
-// What a guest's programs see of the processor.
+// What a guest's programs see of the processor and its clocks.
 #include <cmath>
 #include <thread>
 
@@ -71,6 +71,24 @@ TEST_CASE_METHOD(Rig, "the monotonic clock of a virtual machine leaves out the t
   client().restore(box(), "then");
   const Millis counted = uptime() - before;
   CHECK(counted <= elapsed(start) - kAway);
+}
+
+TEST_CASE_METHOD(Rig, "a command's timeout stands still in a pause and in a checkpoint") {
+  constexpr Millis kTimeout{8000};
+  const auto spawn = [&] {
+    return call("spawn", {{"argv", Array{"sleep", "500"}}, {"timeout_ms", kTimeout.count()}})["process"];
+  };
+  const auto away = [&](const std::function<void()>& leave, const std::function<void()>& come_back) {
+    const TimePoint start = Clock::now();
+    const Value process = spawn();
+    leave();
+    std::this_thread::sleep_for(kTimeout);
+    come_back();
+    CHECK(call("wait", {{"process", process}})["timed_out"].flag());
+    CHECK(elapsed(start) >= 2 * kTimeout);
+  };
+  away([&] { call("pause"); }, [&] { call("resume"); });
+  away([&] { client().checkpoint(box(), {"then"}); }, [&] { client().restore(box(), "then"); });
 }
 
 }  // namespace
