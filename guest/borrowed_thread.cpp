@@ -1,6 +1,7 @@
 #include "guest/borrowed_thread.h"
 
 #include <sys/ptrace.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <csignal>
@@ -19,6 +20,9 @@ constexpr long kSystemCallInstruction = 0x050f;
 /// None of the calls that are made this way waits for anything.
 constexpr Millis kLongestCall{5000};
 
+/// From ERESTARTSYS to ERESTART_RESTARTBLOCK, which only a kernel and a debugger ever see.
+bool was_interrupted(const user_regs_struct& registers) { return -registers.rax >= 512 && -registers.rax <= 516; }
+
 }  // namespace
 
 BorrowedThread::BorrowedThread(pid_t process) : process_(process) {
@@ -31,6 +35,12 @@ BorrowedThread::BorrowedThread(pid_t process) : process_(process) {
 }
 
 BorrowedThread::~BorrowedThread() {
+  // gVisor takes up an interrupted call again only if the thread's latest call has failed.
+  try {
+    if (was_interrupted(saved_)) call(SYS_close, -1);
+  } catch (const std::exception&) {
+    // It has been killed.
+  }
   for (const auto& [address, word] : overwritten_) ptrace(PTRACE_POKEDATA, thread_, address, word);
   ptrace(PTRACE_SETREGS, thread_, nullptr, &saved_);
   // Back to the kind of stop that it was in, before it runs an instruction.
