@@ -1,6 +1,7 @@
 // What differs between back ends, and what the daemon says of it.
 #include <filesystem>
 
+#include "io/process.h"
 #include "tests/conformance/fixture.h"
 
 namespace sandpool::testing {
@@ -9,6 +10,14 @@ namespace {
 pid_t host_pid(Rig& rig) {
   rig.box();
   return static_cast<pid_t>(rig.client().call("list")["sandboxes"].items().at(0)["host_pid"].number());
+}
+
+/// Of the process or thread with that folder in /proc. It is 0 for one that has ended.
+unsigned seccomp_filters(const std::string& folder) {
+  constexpr std::string_view kField = "\nSeccomp_filters:";
+  const std::string status = io::text_or_nothing(folder + "/status");
+  const size_t at = status.find(kField);
+  return at == std::string::npos ? 0 : std::stoi(status.substr(at + kField.size()));
 }
 
 TEST_CASE_METHOD(Rig, "stats say truly whether a clone shares its template's memory") {
@@ -23,27 +32,39 @@ TEST_CASE_METHOD(Rig, "stats say truly whether a clone shares its template's mem
   CHECK(pool["backend"].text() == require_backend()->name());
   CHECK(pool["shares_memory"].flag() == mapped_privately);
   CHECK(client().call("list")["sandboxes"].items().at(0)["memory_bytes"].number() < 64 * kMiB);
-  for (const char* command : {"stats", "doctor"}) {
-    const std::string said = io::run_tool(
+  for (const auto& [command, sign] : {std::pair("stats", "HITS"), {"doctor", "answers at"}}) {
+    std::string said;  // line by line, as a tool's result is only the end of its output
+    io::run_tool(
         {{"/bin/sh", "-c", R"("$0" "$1" --socket "$2" || true)", program_path("sandpool"), command, daemon().socket()},
-         io::inherited_environment()});
+         io::inherited_environment()},
+        {.on_line = [&](std::string_view line) { said += cat(line, "\n"); }});
+    CHECK_THAT(said, Contains(sign));
     CHECK((said.find("is copied for each sandbox") == std::string::npos) == mapped_privately);
   }
 }
 
 TEST_CASE_METHOD(Rig, "the process that holds a guest runs under its own seccomp filter") {
-  const std::string threads = cat("/proc/", host_pid(*this), "/task");
+  const pid_t pid = host_pid(*this);
   output("true");
-  size_t filtered = 0;
-  for (const std::string& thread : names_in(threads)) {
-    const std::string status = read_text(cat(threads, "/", thread, "/status"));
-    const bool confined = status.find("Seccomp:\t2") != std::string::npos;
-    filtered += confined ? 1 : 0;
+  // The jail leaves gVisor to confine itself.
+  const unsigned of_jail = has_own_kernel() && client().call("stats")["missing_layers"]["seccomp"].is_nil() ? 1 : 0;
+  const unsigned inherited = seccomp_filters(cat("/proc/", daemon().pid()));
+  const std::vector<std::string> threads = names_in(cat("/proc/", pid, "/task"));
+  REQUIRE(threads.size() > 1);
+  unsigned most = 0;
+  for (const std::string& thread : threads) {
+    const std::string folder = cat("/proc/", pid, "/task/", thread);
+    const unsigned filters = seccomp_filters(folder);
+    if (filters == 0 && !std::filesystem::exists(folder)) continue;  // it has ended
     // Cloud Hypervisor's first thread only waits for the others.
-    INFO(status.substr(0, status.find('\n')));
-    CHECK((confined || threads == cat("/proc/", thread, "/task")));
+    const unsigned own = thread == cat(pid) && require_backend()->name() == "cloud-hypervisor" ? 0 : 1;
+    INFO(io::text_or_nothing(folder + "/comm"));
+    CHECK(filters >= inherited + of_jail + own);
+    most = std::max(most, filters);
   }
-  CHECK(filtered > 0);
+  // The daemon refuses a VMM without filters by this question, which the jail's filter must not satisfy either.
+  CHECK(io::has_own_filter(pid, of_jail));
+  CHECK_FALSE(io::has_own_filter(pid, most - inherited));
 }
 
 TEST_CASE_METHOD(Rig, "a machine that is killed under a command is reported as lost") {

@@ -151,6 +151,7 @@ TEST_CASE_METHOD(Rig, "copies share no randomness or identity or disk and have t
                   "| md5sum; cat /etc/machine-id /proc/sys/kernel/random/boot_id");
     const auto lines = split(facts, '\n');
     CHECK(std::stoull(std::string(lines.at(0))) + 1500 > before);
+    CHECK(std::stoll(std::string(lines.at(0))) < wall_clock().count() + 1500);
     CHECK(lines.at(1) == "fast user /tmp " + copy);
     for (const size_t i : {2, 3, 4}) CHECK(seen.emplace(lines.at(i)).second);
     CHECK(counter.next(copy) == 2);

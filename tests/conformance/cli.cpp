@@ -62,8 +62,8 @@ TEST_CASE_METHOD(Terminal, "cp copies folders both ways and follows no link out"
     sandpool cp $box:/work back && diff -r --no-dereference src back && stat -c %a back/run
     echo piped | sandpool cp - $box:note && sandpool cp $box:note - && sandpool cp $box:note back && cat back/note
     sandpool exec $box -- sh -c 'rm /work/link; mkdir /work/link; touch /work/link/planted'
-    sandpool cp $box:/work/. back 2>/dev/null; echo $?; ls outside
-    sandpool cp $box:/nope back/note 2>/dev/null; cat back/note)")) == "hi\n755\npiped\npiped\n125\npiped\n");
+    sandpool cp $box:/work/. back 2>said; echo $?; grep -c "onto the file or link 'link'" said; ls outside
+    sandpool cp $box:/nope back/note 2>/dev/null; cat back/note)")) == "hi\n755\npiped\npiped\n125\n1\npiped\n");
 }
 
 TEST_CASE_METHOD(Terminal, "the CLI explains itself and its own failures") {
@@ -78,7 +78,8 @@ TEST_CASE_METHOD(Terminal, "the CLI explains itself and its own failures") {
   CHECK_THAT(bash("sandpool --json rnu"), Contains(R"({"error":)"));
   CHECK_THAT(bash("sandpool release --json sb-0"),
              Contains(R"("failed":[{"sandbox":"sb-0","error":{"code":"not_found")"));
-  CHECK_THAT(bash("sandpool acquire >/dev/full; sandpool ls --json"), Contains(R"({"sandboxes":[]})"));
+  CHECK_THAT(bash("sandpool acquire >/dev/full; sandpool ls --json"),
+             Contains("No space left") && Contains(R"({"sandboxes":[]})"));
   CHECK_THAT(bash("sandpoold --config /dev/null --check --backend kvm; echo $?"),
              Contains("firecracker") && Contains("\n2\n"));
   CHECK_THAT(bash("sandpool ls --socket nowhere"), Contains("start sandpoold"));

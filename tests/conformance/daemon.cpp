@@ -1,4 +1,5 @@
 // The daemon's own life: its socket, its machines' deaths, and its own.
+#include <poll.h>
 #include <sys/stat.h>
 
 #include <list>
@@ -57,10 +58,19 @@ TEST_CASE("a frozen machine is given up") {
 
 TEST_CASE("nothing is orphaned when the daemon is killed") {
   Rig rig("templates.default.warm = 1");
-  for (int i = 0; i < 3; ++i) rig.client().call("acquire", {{"detached", true}});
+  // gVisor's kernel is not among `machines()`, as it leaves the sandbox's folder.
+  std::vector<Fd> holders;
+  for (int i = 0; i < 3; ++i) {
+    const Value listed = rig.listing(rig.client().acquire({{.detached = true}}).sandbox);
+    REQUIRE(holders.emplace_back(io::open_process(static_cast<pid_t>(listed["host_pid"].number()))));
+  }
   write_text(rig.daemon().folder() / "state/sandboxes/notes", "");
   CHECK(rig.daemon().stop(SIGKILL) == 137);
   CHECK(eventually([&] { return rig.daemon().machines().empty(); }));
+  for (const Fd& holder : holders) {
+    pollfd ended{holder.get(), POLLIN, 0};
+    CHECK(eventually([&] { return poll(&ended, 1, 0) == 1; }));
+  }
   CHECK(rig.daemon().machine_folders().size() >= 4);
 
   rig.daemon().start();

@@ -4,12 +4,23 @@
 namespace sandpool::testing {
 namespace {
 
+/// Waits for as long as the daemon takes in more. In a fixed time, a slow guest could not send enough to matter.
+void await_standstill(Rig& rig) {
+  uint64_t before = 0;
+  do {
+    before = rig.daemon().peak_memory();
+    rig.output("sleep 1");
+  } while (rig.daemon().peak_memory() > before + 256 * kKiB);
+}
+
 TEST_CASE_METHOD(Rig, "a reader that stalls holds up only its own stream") {
   constexpr size_t kSize = 100 * kMiB;
   RawClient stalled(daemon());
   stalled.send(shell(cat("touch began; head -c ", kSize, " /dev/zero; touch ended"),
                      {{"id", 1}, {"op", "exec"}, {"sandbox", box()}, {"stream", true}}));
-  CHECK(output("until [ -e began ]; do sleep 0.05; done; sleep 2; ls") == "began\n");
+  output("until [ -e began ]; do sleep 0.05; done");
+  await_standstill(*this);
+  CHECK(output("ls") == "began\n");
   size_t received = 0;
   for (Value frame = stalled.receive(); !frame["event"].is_nil(); frame = stalled.receive())
     received += frame["data"].text().size();
@@ -60,7 +71,7 @@ TEST_CASE_METHOD(Rig, "reads that nobody collects wait in the guest") {
   RawClient stalled(daemon());
   for (int id = 0; id < 600; ++id)
     stalled.send({{"id", id}, {"op", "read_file"}, {"sandbox", box()}, {"path", "file"}, {"stream", true}});
-  output("sleep 3");
+  await_standstill(*this);
   size_t whole = 0;
   for (int id = 0; id < 600; ++id) whole += stalled.reply_to(id)["result"]["size"].number() == 200'000 ? 1 : 0;
   CHECK(whole == 600);

@@ -1,5 +1,8 @@
 // Real machines in their jails: what they have, what they are limited to, and a host that lacks a layer.
+#include <grp.h>
+#include <linux/landlock.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <filesystem>
@@ -26,14 +29,48 @@ vmm::jail::Controller cgroup_of(Rig& rig, const std::string& layer) {
   return vmm::jail::locate_controllers(read_text("/proc/self/mountinfo"), membership).at(layer);
 }
 
+/// A setting of the sandbox's cgroup, which the two versions name differently.
+std::string cgroup_setting(Rig& rig, const std::string& layer, const char* in_version_2, const char* in_version_1) {
+  const auto own = cgroup_of(rig, layer);
+  return read_text(cat(own.folder, "/", own.unified ? in_version_2 : in_version_1));
+}
+
 std::string status_line(const std::string& process, const std::string& name) {
   const std::string status = read_text(process + "/status");
   const size_t start = status.find(cat("\n", name, ":")) + name.size() + 2;
   return std::string(trim(status.substr(start, status.find('\n', start) - start)));
 }
 
+// The other tests skip where the jail says that it lacks a layer, and a layer that is broken looks just the same.
+TEST_CASE("the jail has every layer that other programs can use on this host") {
+  const auto works = [](const std::string& script) {
+    return io::run_tool({{"/bin/sh", "-c", script + " >/dev/null 2>&1; echo $?"}, {"PATH=/usr/bin:/bin"}}) == "0\n";
+  };
+  const Config config;
+  const std::string apart = "unshare --mount --pid --ipc --uts --net --cgroup --fork --mount-proc";
+  const uint32_t uid = config.jail.first_uid;
+  std::map<std::string, bool> offered{
+      {"namespaces", works(apart + " --map-root-user true")},
+      {"uid", works(cat(apart, " setpriv --clear-groups --reuid ", uid, " --regid ", uid, " unshare --user true"))},
+      {"landlock", syscall(SYS_landlock_create_ruleset, nullptr, 0, LANDLOCK_CREATE_RULESET_VERSION) > 0},
+      {"seccomp", read_text("/proc/self/status").find("\nSeccomp_filters:") != std::string::npos}};
+  // Version 2 also depends on who else is in the cgroup.
+  for (const auto& [layer, own] :
+       vmm::jail::locate_controllers(read_text("/proc/self/mountinfo"), read_text("/proc/self/cgroup")))
+    offered[layer] = layer != "io" && !own.unified && access(own.folder.c_str(), W_OK) == 0;
+
+  vmm::jail::Jail jail(config);
+  jail.claim_cgroups();
+  for (const auto& [layer, why] : jail.lacks()) {
+    INFO(layer << ": " << why);
+    CHECK_FALSE(offered[layer]);
+  }
+}
+
 TEST_CASE("each VMM has a jail of its own") {
   if (!has_own_kernel()) skip("gVisor keeps its own confinement");
+  // Root is often in no group, and then a VMM would have none to leave.
+  if (const gid_t group = 0; geteuid() == 0) setgroups(1, &group);
   Rig rig;
   require_layer(rig, "namespaces");
   const std::string one = process_of(rig, rig.box());
@@ -47,9 +84,12 @@ TEST_CASE("each VMM has a jail of its own") {
   for (const char* set : {"CapInh", "CapPrm", "CapEff", "CapBnd", "CapAmb"})
     CHECK(status_line(one, set) == "0000000000000000");
   CHECK(status_line(one, "NoNewPrivs") == "1");
-  CHECK(status_line(one, "Seccomp") == "2");
+  CHECK(std::regex_search(read_text(one + "/limits"), std::regex("Max core file size +0 +0 ")));
+  if (rig.client().call("stats")["missing_layers"]["pids"].is_nil())
+    CHECK(cgroup_setting(rig, "pids", "pids.max", "pids.max") == "130\n");
   if (rig.client().call("stats")["missing_layers"]["uid"].is_nil()) {
-    CHECK(std::set{status_line(one, "Uid"), status_line(other, "Uid"), status_line("/proc/self", "Uid")}.size() == 3);
+    for (const char* id : {"Uid", "Gid"})
+      CHECK(std::set{status_line(one, id), status_line(other, id), status_line("/proc/self", id)}.size() == 3);
     CHECK(status_line(one, "Groups").empty());
   }
   const std::string root = one + "/root";
@@ -69,7 +109,8 @@ TEST_CASE("a sandbox gets no more of the CPU than its limit") {
   Rig rig("jail.cpu_percent = 60\ntemplates.default.warm = 0");
   require_layer(rig, "cpu");
   const auto used = [&] { return Millis(rig.listing(rig.box())["cpu_ms"].number()); };
-  rig.box();
+  // A busy host would hold it back as well, so the time alone proves little.
+  CHECK_THAT(cgroup_setting(rig, "cpu", "cpu.max", "cpu.cfs_quota_us"), Equals("60000 100000\n") || Equals("60000\n"));
   const TimePoint start = Clock::now();
   const Millis before = used();
   rig.start("echo; while :; do :; done & while :; do :; done");
@@ -84,11 +125,16 @@ TEST_CASE("a sandbox writes no faster than its disk's limit") {
   const TimePoint start = Clock::now();
   rig.output("dd if=/dev/zero of=/file bs=1M count=40 conv=fsync");
   CHECK(elapsed(start) > std::chrono::seconds(2));
-  // That may have been the VMM's own doing.
+  // Either limit could have done that alone, and so could a slow emulator.
+  if (require_backend()->name() == "qemu") {
+    CHECK_THAT(read_text(process_of(rig, rig.box()) + "/cmdline"),
+               Contains(cat(R"("bps-total":)", 16 * kMiB, R"(,"iops-total":50000)")) && Contains("driver=throttle"));
+  }
   if (!rig.client().call("stats")["missing_layers"]["io"].is_nil()) return;
-  const auto own = cgroup_of(rig, "io");
-  CHECK_THAT(read_text(own.folder + (own.unified ? "/io.max" : "/blkio.throttle.write_bps_device")),
-             Contains(cat(16 * kMiB)));
+  for (const char* file : {"blkio.throttle.read_bps_device", "blkio.throttle.write_bps_device"})
+    CHECK_THAT(cgroup_setting(rig, "io", "io.max", file), Contains(cat(16 * kMiB)));
+  for (const char* file : {"blkio.throttle.read_iops_device", "blkio.throttle.write_iops_device"})
+    CHECK_THAT(cgroup_setting(rig, "io", "io.max", file), Contains("50000"));
 }
 
 TEST_CASE("a jailed VMM can zero a range of its disk") {
@@ -104,6 +150,9 @@ TEST_CASE_METHOD(Rig, "a machine that Linux kills at its limit on memory says so
   output("true");
   const auto own = cgroup_of(*this, "memory");
   REQUIRE_THAT(base_name(own.folder), StartsWith(cat("sandpool-", daemon().pid(), "-")));
+  const uint64_t copies = require_backend()->name() == "qemu" ? 2 : 3;
+  CHECK(std::stoull(cgroup_setting(*this, "memory", "memory.max", "memory.limit_in_bytes")) ==
+        (has_own_kernel() ? copies * 256 + 384 : 2 * 256 + 2048 + 256) * kMiB);
   if (read_text("/proc/swaps").find("\n/") != std::string::npos) skip("this host would swap instead");
   const uint64_t used =
       std::stoull(read_text(own.folder + (own.unified ? "/memory.current" : "/memory.usage_in_bytes")));

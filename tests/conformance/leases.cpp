@@ -50,7 +50,9 @@ TEST_CASE("clones share no randomness or identity or files") {
 
 TEST_CASE("a clone has the right time and a clean disk after an earlier tenant") {
   Rig rig("templates.default = {warm = 0, max = 1}");
-  rig.client().call("run", shell("date -s 2001-01-01; echo x > /etc/passwd; echo x > /dev/vda; sync"));
+  const Value earlier = rig.client().call(
+      "run", shell("date -s 2001-01-01 >/dev/null; echo x > /etc/passwd; echo x > /dev/vda; sync; cat /etc/passwd"));
+  REQUIRE(earlier["stdout"].text() == "x\n");
   const auto seconds = [] { return std::chrono::system_clock::to_time_t(std::chrono::system_clock::now()); };
   const time_t before = seconds();
   const time_t guest = std::stoll(rig.output("grep -q ^root: /etc/passwd && date +%s"));
@@ -127,13 +129,21 @@ TEST_CASE("an idempotency key gives the same sandbox again") {
 
 TEST_CASE("a tenant sees only its own sandboxes") {
   Rig rig(cat("proxy_uids = [", getuid(), "]\ntemplates.default.warm = 1"));
-  const Value box = rig.client().call("acquire", {{"tenant", "a"}})["sandbox"];
+  const Value box = rig.client().call("acquire", {{"tenant", "a"}, {"idempotency_key", "k"}})["sandbox"];
   CHECK(listed(rig.client(), {{"tenant", "a"}}) == 1);
   CHECK(listed(rig.client(), {{"tenant", "b"}}) == 0);
   CHECK(error_of([&] { rig.client().call("release", {{"sandbox", box}}); }).code == Code::not_found);
   CHECK(error_of([&] {
           rig.client().call("exec", shell("true", {{"sandbox", box}, {"tenant", "b"}}));
         }).code == Code::not_found);
+  CHECK(rig.client().call("acquire", {{"tenant", "b"}, {"idempotency_key", "k"}})["sandbox"].text() != box.text());
+
+  rig.client().call("release", {{"sandbox", box}, {"tenant", "a"}});
+  const auto told = [&](const char* tenant) {
+    return refusal([&] { rig.client().call("processes", {{"sandbox", box}, {"tenant", tenant}}); });
+  };
+  CHECK_THAT(told("a"), Contains("was released"));
+  CHECK_THAT(told("b"), Contains("not_found") && !Contains("was released"));
 }
 
 TEST_CASE_METHOD(Rig, "run acquires and executes and releases") {

@@ -165,7 +165,8 @@ TEST_CASE("the audit log says who did what and holds no payload") {
                  !Contains("stats"));
   CHECK_THAT(read_text(folder / "audit"), Contains(cat(R"("op":"read_file",)", what, R"("outcome":"not_found")")) &&
                                               Contains(cat(R"("event":"lease_ended",)", who, what)) &&
-                                              !Contains("secret"));
+                                              Contains(R"("op":"release","sandbox":"?")") &&
+                                              Contains(R"("op":"list")") && !Contains("secret"));
 }
 
 }  // namespace

@@ -50,6 +50,7 @@ TEST_CASE_METHOD(Reloading, "a reloaded template takes over with no gap and only
   CHECK(reload("templates.default = {warm = 1, spare = 0, prime = ['echo unfit; false']}").empty());
   REQUIRE(eventually([&] { return pool()["update_failed"].flag(); }));
   CHECK_THAT(pool()["last_failure"].text(), Contains("the new version") && Contains("unfit"));
+  CHECK_THAT(daemon().log(), Contains("trying a sandbox"));  // the words that the test above must not find
   CHECK(output("echo old") == "old\n");
 
   CHECK(reload(R"(

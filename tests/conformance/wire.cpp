@@ -30,6 +30,9 @@ TEST_CASE_METHOD(Rig, "an unreadable frame gets an error and disturbs nobody") {
 }
 
 TEST_CASE_METHOD(Rig, "a length that is merely claimed allocates nothing") {
+  // Memory that is allocated and never touched is not resident, so this is the size of the address space.
+  const auto mapped = [&] { return std::stoull(read_text(cat("/proc/", daemon().pid(), "/statm"))) * 4 * kKiB; };
+  const uint64_t before = mapped();
   std::vector<RawClient> claimants;
   for (int i = 0; i < 100; ++i) claimants.emplace_back(daemon()).write("\x01\0\0\0\x81"s);
   RawClient huge(daemon());
@@ -37,6 +40,7 @@ TEST_CASE_METHOD(Rig, "a length that is merely claimed allocates nothing") {
   CHECK_THAT(huge.receive()["error"]["message"].text(), Contains("4294967295"));
   claimants[0].half_close();
   CHECK_THAT(claimants[0].receive()["error"]["message"].text(), Contains("middle of a frame"));
+  CHECK(mapped() < before + 800 * kMiB);  // half of what they claim
   check_memory_below(40 * kMiB);
 }
 

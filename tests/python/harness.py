@@ -41,15 +41,15 @@ class Daemon:
     """Its guests can reach nothing but the host's loopback."""
 
     def __init__(self, config="[templates.default]\nwarm = 1", wrapper=()):
+        # Without the test's configuration and wrapper, since a fault that those bring out must fail it and not skip it.
+        plain = [BUILD / "bin/sandpoold", "--config", "/dev/null", "--backend", BACKEND, "--check"]
+        if (check := subprocess.run(plain, capture_output=True, text=True)).returncode == 1:
+            pytest.skip(check.stderr)
         self.folder = Path(tempfile.mkdtemp(prefix="sandpool é "))
         self.socket = str(self.folder / "socket")
         file = self.folder / "config.toml"
         file.write_text(f"proxy_uids = [{os.geteuid()}]\nnetwork = {{ceiling = [], open = ['127.0.0.1']}}\n{config}")
         self.command = [*wrapper, BUILD / "bin/sandpoold", "--config", file, "--backend", BACKEND]
-        check = subprocess.run([*self.command, "--check"], capture_output=True, text=True)
-        if check.returncode == 1:
-            shutil.rmtree(self.folder)
-            pytest.skip(check.stderr)
         subprocess.run([*self.command, "--prepare"], check=True)
         self.start()
 

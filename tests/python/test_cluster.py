@@ -89,6 +89,9 @@ def test_keys_and_certificates_are_checked(site, monkeypatch):
         stranger.sandbox()
     with Cluster(site.urls, key=site.keys["ann"]) as wary, pytest.raises(Unavailable, match="is not trusted"):
         wary.sandboxes()
+    renamed = {"warm": site.warm.url.replace("127.0.0.1", "localhost")}
+    with Cluster(renamed, key=site.keys["ann"], ca=site.ca) as wary, pytest.raises(Unavailable, match="is not trusted"):
+        wary.sandboxes()
     with Cluster(site.urls, key=site.warm.manage("add", "cy").stdout, ca=site.ca) as cy:
         with cy.sandbox().stream("echo up; sleep 600") as stream:
             next(stream)

@@ -39,9 +39,10 @@ def test_every_route_is_described_and_needs_a_key(gateway, made):
         for headers in ({}, {"X-API-Key": "e2b_wrong"}, {"Authorization": "Bearer"}, {"Authorization": "Basic Og=="}):
             refused = nobody.request(method, url, headers=headers)
             assert refused.status_code == 401 and "sandpool-gateway key add" in refused.text, path
-        if description["paths"].get(path, {}).get(method, {}).get("tags") not in (["E2B, in a sandbox"], None):
+        if path != "/nothing" and description["paths"][path][method].get("tags") != ["E2B, in a sandbox"]:
             assert nobody.request(method, url, headers=made).status_code == 401, path
-    for path in ("/view/", "/view/a.1.ann.00/", "/view/é/view.js", "/files?path=/etc/passwd&signature=v1_x"):
+    unexpired = f"/view/{made['E2b-Sandbox-Id']}.9999999999.{made['X-Access-Token']}/"
+    for path in ("/view/", unexpired, "/view/é/view.js", "/files?path=/etc/passwd&signature=v1_x"):
         assert nobody.get(path).status_code == 401
 
 
@@ -50,7 +51,8 @@ def test_a_tenant_has_only_its_own(gateway, made):
     assert gateway.http(None).get("/health", headers=made).status_code == 204
     assert bob.get("/v2/sandboxes").json() == []
     assert bob.get(f"/sandboxes/{sandbox}").status_code == bob.delete(f"/sandboxes/{sandbox}").status_code == 404
-    assert bob.get("/files?path=/etc/passwd", headers={"E2b-Sandbox-Id": sandbox}).status_code == 502
+    for client, status in ((gateway.http("ann"), 200), (bob, 502)):
+        assert client.get("/files?path=/etc/passwd", headers={"E2b-Sandbox-Id": sandbox}).status_code == status
     for change in ({"E2b-Sandbox-Id": "sb-other"}, {"X-Access-Token": made["X-Access-Token"].replace("ann", "bob")}):
         assert gateway.http(None).get("/health", headers=made | change).status_code == 401
 

@@ -32,8 +32,11 @@ struct ScriptedGuest {
                                       .on_end = [] {},
                                       .on_broken = [] {},
                                       .gather = [this](std::string& out) { link.take_wire(out); }});
+    host_end = std::move(ends.first);
     agent.emplace(loop,
-                  pool::Agent::Events{[&](const auto& done) { done(std::move(ends.first)); },
+                  pool::Agent::Events{[this](const auto& done) {
+                                        if (++dials == 1) done(std::move(host_end));
+                                      },
                                       [this](const std::string& why) { lost = why; }},
                   true, Fd(dup(lane.get())));
   }
@@ -66,6 +69,8 @@ struct ScriptedGuest {
   protocol::FrameReader frames;
   std::vector<protocol::Value> heard;
   std::string lost;
+  Fd host_end;
+  int dials = 0;
   std::optional<io::Stream> stream;
   std::optional<pool::Agent> agent;
 };
@@ -155,7 +160,7 @@ TEST_CASE_METHOD(ScriptedGuest, "a guest that was lost is not connected to again
   why_lost();
   host().reconnect();
   pass(loop, Millis(20));
-  CHECK(host().counters().connections == 1);
+  CHECK(dials == 1);
 }
 
 TEST_CASE("a guest that greets and hangs up does not set the pace of connections") {

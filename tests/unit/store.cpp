@@ -156,6 +156,7 @@ TEST_CASE("a store that is killed at a seeded point keeps what it had acknowledg
     return model;
   };
   Store scratch(folder / "scratch", kNoQuota);
+  size_t survivors = 0;
   for (int seed = 0; seed < 30; ++seed) {
     CAPTURE(seed);
     const std::string path = folder / cat(seed);
@@ -195,7 +196,9 @@ TEST_CASE("a store that is killed at a seeded point keeps what it had acknowledg
     if (last_added >= 0) CHECK(found.contains(last_added));
     if (acknowledged % 2 == 0) CHECK_FALSE(found.contains(last_added - 1));
     CHECK(names_in(path + "/blobs").empty());
+    survivors += found.size();
   }
+  CHECK(survivors > 15);  // a child that always failed at once would pass all of the above
 }
 
 TEST_CASE("an archive with any byte changed or missing is refused and leaves nothing") {
@@ -298,10 +301,15 @@ TEST_CASE("a manifest that passes its checksum but makes no sense is corrupt") {
 
 TEST_CASE("a pack whose index points outside it is corrupt") {
   const TempFolder folder;
-  const std::array<uint64_t, 4> index{UINT64_MAX, 0, 0, 1};  // a frame's end, a page's hash and the count
-  const std::string_view bytes(reinterpret_cast<const char*>(index.data()), sizeof index);
-  write_text(folder / "pack", cat("sandpool pack 1\n", bytes));
-  CHECK(error_of([&] { store::Pack(folder / "pack", hex(store::hash_of(bytes).bytes())); }).code == Code::corrupt);
+  const auto open_with = [&](uint64_t frame_end) {
+    const std::array<uint64_t, 4> index{frame_end, 0, 0, 1};  // then a page's hash, and the count
+    const std::string_view bytes(reinterpret_cast<const char*>(index.data()), sizeof index);
+    write_text(folder / "pack", cat("sandpool pack 1\nframe", bytes));
+    const store::Pack pack(folder / "pack", hex(store::hash_of(bytes).bytes()));
+  };
+  CHECK_NOTHROW(open_with(21));
+  for (const uint64_t outside : {uint64_t{15}, uint64_t{22}, UINT64_MAX})
+    CHECK(error_of([&] { open_with(outside); }).code == Code::corrupt);
 }
 
 TEST_CASE("an export whose reader has gone fails") {
@@ -404,8 +412,15 @@ TEST_CASE("saved memory fits only the same VMM and a processor that can run it")
 }
 
 TEST_CASE("a dump of QEMU's devices in an unknown form is refused") {
-  for (const char* dump : {"", "QEVM", "something else"})
-    CHECK(error_of([&] { vmm::qemu::with_devices("QEVM", dump); }).code == Code::unsupported);
+  using namespace std::string_literals;
+  const std::string header = "QEVM\0\0\0\3"s;
+  const std::string device = "\4\0\0\0\1\5timer\0\0\0\0\0\0\0\2"s;  // a section's number, name, instance and version
+  const std::string stream = header + "memory" + device + "old\0"s;
+  CHECK_THAT(vmm::qemu::with_devices(stream, header + device + "new\0"s),
+             StartsWith(header + "memory" + device + "new"));
+  for (const std::string& dump : {""s, header, "QEVM\0\0\0\4"s + device + "new\0"s, header + device + "cut short",
+                                  header + "\4\0\0\0\1\5other\0\0\0\0\0\0\0\2\0"s})
+    CHECK(error_of([&] { vmm::qemu::with_devices(stream, dump); }).code == Code::unsupported);
 }
 
 }  // namespace
