@@ -241,7 +241,9 @@ io::Future<> Sandbox::hold() {
   };
   const Agent::CallId id = agent_->call("hold_processes", {}, {.on_done = on_answer});
   agent_->stop_heartbeat();
-  deadline_.after(limits_.start_timeout, [this, id, fail] {
+  deadline_.after(limits_.start_timeout, [this, id, fail, before = machine_->gauge()().cpu] {
+    if (machine_->gauge()().cpu == before && !(events_.disk_is_full && events_.disk_is_full()))
+      return lose("the guest did not run at all for " + format_duration(limits_.start_timeout));
     agent_->abandon(id);
     fail({Code::timeout, cat("the guest did not get its processes ready to be saved within ",
                              format_duration(limits_.start_timeout), "; try again, or raise limits.start_timeout")});
