@@ -113,7 +113,6 @@ class TarWriter {
 
 /// Throws `interrupted`, and leaves nothing, if the folder is no longer as `expected`.
 void put_folder(Client& client, const std::string& name, Selection& selection, const Survey* expected) {
-  selection.make_git_folders();  // first, as the daemon does not wait long for a client that sends nothing
   const protocol::PutWorkspace request{{name}, {}, true, expected != nullptr ? expected->bytes : 0};
   client.pour("put_workspace", protocol::to_map(request), [&](const Client::Sink& send) {
     TarWriter tar;
@@ -161,13 +160,16 @@ std::string send_workspace(Client& client, const std::string& folder, const Work
   fstat(root.get(), &own);
   const std::string family = cat(own.st_dev, "-", own.st_ino, "/");
   std::string name = family + survey.version();
-  // Of callers who come together, one sends it and the others wait for that.
+  const auto is_missing = [&] {
+    return fails_with(Code::not_found, [&] { client.call("find_workspace", {{"workspace", name}}); });
+  };
+  if (!is_missing()) return name;
+  on_sending();
+  selection.make_git_folders();  // now, as the daemon does not wait long for a client that sends nothing
+  std::this_thread::sleep_until(survey.settled);
+  // Of callers who come together, one sends it and the others wait for that. It may have done so by now.
   const auto find_or_put = [&] {
-    while (fails_with(Code::not_found, [&] { client.call("find_workspace", {{"workspace", name}}); })) {
-      on_sending();
-      std::this_thread::sleep_until(survey.settled);
-      if (!fails_with(Code::conflict, [&] { put_folder(client, name, selection, &survey); })) return;
-    }
+    while (is_missing() && fails_with(Code::conflict, [&] { put_folder(client, name, selection, &survey); })) continue;
   };
   // A folder that is changing may come back to the state that was surveyed, so it gets a name that nobody will ask for.
   if (fails_with(Code::interrupted, find_or_put))

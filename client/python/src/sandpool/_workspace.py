@@ -70,17 +70,21 @@ async def _find_or_put(channel: Channel, selection: Selection, family: str) -> s
             raise _Changed
 
     async def put(name: str, files: Iterator[Found]) -> str:
-        # First, as the daemon does not wait long for a client that sends nothing.
-        await channel.link().offload(selection.make_git_folders)
         await pour(channel, "put_workspace", {"workspace": name}, archive(chain(files, selection.walk_made())))
         return name
 
-    while True:
+    async def is_missing() -> bool:
         try:
             await channel.call("find_workspace", {"workspace": name})
-            return name
         except NotFound:
-            pass
+            return True
+        return False
+
+    if not await is_missing():
+        return name
+    # Now, as the daemon does not wait long for a client that sends nothing. Another caller may send it meanwhile.
+    await channel.link().offload(selection.make_git_folders)
+    while await is_missing():
         try:
             return await put(name, as_surveyed())
         except Conflict as error:  # of callers who come together, one sends it and the others wait for that
@@ -88,3 +92,4 @@ async def _find_or_put(channel: Channel, selection: Selection, family: str) -> s
                 raise
         except _Changed:  # it may come back to the surveyed state, so it gets a name that nobody will ask for
             return await put(family + secrets.token_hex(12), selection.walk())
+    return name
