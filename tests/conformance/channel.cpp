@@ -44,7 +44,7 @@ class CuttingMachine final : public vmm::Machine {
       if (!guest.ok()) return done(guest.error());
       auto ends = io::socket_pair();
       relays_.emplace_back(relay, std::move(ends.second), std::move(guest.value()),
-                           lane_ ? 33'000 + dice_.below(size_t{64} << dice_.below(14)) : dice_.below(1'500'000));
+                           sparse_ ? 33'000 + dice_.below(size_t{64} << dice_.below(14)) : dice_.below(1'500'000));
       done(std::move(ends.first));
     });
   }
@@ -67,6 +67,8 @@ class CuttingMachine final : public vmm::Machine {
 
  private:
   bool lane_;
+  /// Whether the lane takes nearly all bytes off the connection. On gVisor, most output comes in pieces too small for it.
+  bool sparse_ = lane_ && has_own_kernel();
   Dice dice_{5};
   std::vector<std::jthread> relays_;
   std::unique_ptr<vmm::Machine> real_;

@@ -82,13 +82,18 @@ TEST_CASE("copies share no state of OpenSSL") {
 }
 
 TEST_CASE_METHOD(Rig, "copies share no state of the OpenSSL inside Node") {
-  const auto node = find_program("node");
-  if (!node) skip("this host has no Node.js to copy into a sandbox");
   protocol::Create file;
   file.path = "/node";
   file.mode = 0755;
-  client().upload(box(), file, open_file(*node, O_RDONLY).get());
-  if (sh("/node --version").exit_code != 0) skip("this host's Node.js needs libraries that a sandbox lacks");
+  const auto has_node_that_runs = [&](std::string_view folder) {
+    const std::string node = cat(folder, "/node");
+    if (access(node.c_str(), X_OK) != 0) return false;
+    client().upload(box(), file, open_file(node, O_RDONLY).get());
+    return sh("/node --version").exit_code == 0;
+  };
+  const std::string path = environment("PATH");
+  if (std::ranges::none_of(split(path, ':'), has_node_that_runs))
+    skip("this host has no Node.js with its libraries built in, to copy into a sandbox");
   client().write_file(box(), "/drawer.js", kNodeDrawer);
   output(start_drawer("node", "UV_THREADPOOL_SIZE=1 /node /drawer.js") + draw_from("node"));
   Draws draws;
