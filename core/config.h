@@ -105,7 +105,7 @@ struct Limits {
   uint32_t parallel_starts = 0;  ///< 0 means one for each core.
   uint32_t queue = 1024;
   uint32_t connections = 4096;
-  uint64_t memory = 0;  ///< 0 means half of the host's.
+  uint64_t memory = 0;  ///< 0 means three quarters of the host's.
   Millis shrink_after = std::chrono::minutes(1);
   Millis wait = std::chrono::seconds(30);
   Millis ttl = std::chrono::hours(1);

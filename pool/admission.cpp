@@ -17,30 +17,39 @@ void PoolState::charge(SlotId slot, uint64_t memory) {
 
 uint64_t PoolState::memory_needed(const Waiter& waiter) const {
   if (!waiter.rooms) return pools_[waiter.pool].charge;
-  const auto replaced = slots_.find(waiter.rooms->replaces);
   const uint64_t all = waiter.rooms->count * waiter.rooms->charge;
-  return all - std::min(all, replaced != slots_.end() ? replaced->second.charge : 0);
+  return all - std::min(all, charge_of(waiter.rooms->replaces));
 }
 
-/// A caller who must wait for its template's `max` anyway holds no memory back from other templates.
+uint64_t PoolState::least_limit_for(const Waiter& waiter) const {
+  if (!waiter.rooms) return pools_[waiter.pool].charge;
+  return waiter.rooms->count * waiter.rooms->charge + charge_of(waiter.rooms->beside);
+}
+
+/// A caller who must wait for its template's `max` anyway holds no memory back from other templates. A template's
+/// callers keep the order in which they get machines, or the first could wait for memory that the second cannot use.
 std::vector<WaiterId> PoolState::callers_within_max() const {
-  std::vector<WaiterId> callers;
+  std::vector<std::pair<WaiterId, WaiterId>> callers;  // the newest id up to each caller, and its own
   for (const Pool& pool : pools_) {
     const PoolCounts& counts = pool.counts;
     int64_t room = int64_t{counts.sizes.max} - counts.in(Phase::leased)-counts.in(Phase::restoring);
     auto next = pool.queue.begin();
+    WaiterId latest = 0;
+    const auto add = [&](WaiterId id) { callers.emplace_back(latest = std::max(latest, id), id); };
     const auto add_queue_before = [&](Place place) {
-      for (; next != pool.queue.end() && *next < place && room > 0; --room) callers.push_back(next++->waiter);
+      for (; next != pool.queue.end() && *next < place && room > 0; --room) add(next++->waiter);
     };
     for (const Place place : pool.placements) {
       add_queue_before(place);
       const Waiter& waiter = waiters_.at(place.waiter);
-      if (replaces_in_its_pool(waiter) || (room -= waiter.rooms->count) >= 0) callers.push_back(place.waiter);
+      if (replaces_in_its_pool(waiter) || (room -= waiter.rooms->count) >= 0) add(place.waiter);
     }
     add_queue_before({UINT64_MAX, 0});
   }
-  std::ranges::sort(callers);
-  return callers;
+  std::ranges::stable_sort(callers, {}, &std::pair<WaiterId, WaiterId>::first);
+  std::vector<WaiterId> ids(callers.size());
+  std::ranges::transform(callers, ids.begin(), &std::pair<WaiterId, WaiterId>::second);
+  return ids;
 }
 
 // Nobody who needs memory passes one who waits for it, or a large request would never be served.
@@ -54,9 +63,9 @@ void PoolState::admit_callers() {
   for (const WaiterId id : callers_within_max()) {
     Waiter& waiter = waiters_.at(id);
     const uint64_t needed = memory_needed(waiter);
-    if (needed > memory_limit_) {
+    if (needed > 0 && least_limit_for(waiter) > memory_limit_) {
       refuse(id,
-             {Code::too_large, cat("this needs ", format_size(needed),
+             {Code::too_large, cat("this needs ", format_size(least_limit_for(waiter)),
                                    " of memory for its sandboxes to grow into, and limits.memory is ",
                                    format_size(memory_limit_), "; raise that, or ask for fewer or smaller sandboxes")});
     } else if (needed > 0 && (short_of_memory_ || memory_promised_ + needed > free_memory())) {

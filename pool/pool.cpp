@@ -212,10 +212,18 @@ void Pool::settle() {
   if (std::exchange(settling_, true)) return;
   while (true) {
     budget_reserves();
-    state_.advance(Clock::now());
+    io::contain([&] { state_.advance(Clock::now()); });  // the meter's next round tries again
     const auto action = state_.next_action();
     if (!action) break;
-    io::contain([&] { perform(*action); });
+    bool performed = false;
+    io::contain([&] {
+      perform(*action);
+      performed = true;
+    });
+    // Or the machine would hold its place for good.
+    const Action::Kind kind = action->kind;
+    if (!performed && (kind == Action::Kind::launch || kind == Action::Kind::start || kind == Action::Kind::prime))
+      state_.failed(action->slot, "the daemon failed to start it; see its log", Clock::now());
   }
   settling_ = false;
   if (anybody_waits()) hurry();
@@ -382,11 +390,11 @@ void Pool::keep_within_memory() {
     furthest_over = std::max(furthest_over, {over, id});
   }
   state_.set_uncharged_memory(uncharged);
-  memory_ceiling_ = std::max(memory_budget_, std::min(memory_ceiling_, held));
+  memory_ceiling_ = held <= memory_budget_ ? memory_budget_ : std::max(memory_budget_, memory_ceiling_);
   const auto [over, id] = furthest_over;
   if (held <= memory_ceiling_ || over == 0) return;
   lose(slots_.at(id).pool, id,
-       cat("all sandboxes together passed limits.memory, which is ", format_size(memory_budget_), ", and it held ",
+       cat("all sandboxes together passed limits.memory, which is ", format_size(memory_ceiling_), ", and it held ",
            format_size(over), " more than its share; raise that limit, or its template's memory"));
 }
 

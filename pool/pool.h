@@ -154,7 +154,7 @@ class Pool {
   std::unordered_map<WaiterId, OnGrant> waiters_;
   std::unordered_map<WaiterId, OnRooms> room_waiters_;
   uint64_t memory_budget_ = 0;
-  /// The budget; or, after that was lowered, as much as leased machines have held ever since.
+  /// The budget; or, after that was lowered, the earlier one until leased machines fit in the new.
   uint64_t memory_ceiling_ = 0;
   uint64_t shared_memory_ = 0;
   /// Machines that nobody waits for, and since when.

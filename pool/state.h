@@ -43,6 +43,7 @@ struct Rooms {
   uint32_t count = 1;
   uint64_t charge = 0;  ///< For each.
   SlotId replaces = 0;  ///< A machine that will make way, and whose room counts as free.
+  SlotId beside = 0;    ///< A machine that the caller keeps meanwhile, so its memory cannot come free.
 };
 
 struct Sizes {
@@ -134,7 +135,7 @@ class PoolState {
   const PoolCounts& counts(size_t pool) const { return pools_.at(pool).counts; }
   std::optional<Millis> refill_time(size_t pool) const { return pools_.at(pool).demand.refill_time(); }
   Phase phase(SlotId slot) const { return slots_.at(slot).phase; }
-  uint64_t charge_of(SlotId slot) const { return slots_.at(slot).charge; }
+  uint64_t charge_of(SlotId slot) const { return slots_.contains(slot) ? slots_.at(slot).charge : 0; }
   bool refilling() const;
   uint32_t parallel_starts() const { return parallel_starts_; }
   size_t pool_of(SlotId slot) const { return slots_.at(slot).pool; }
@@ -179,6 +180,7 @@ class PoolState {
   void admit_callers();
   std::vector<WaiterId> callers_within_max() const;
   uint64_t memory_needed(const Waiter& waiter) const;
+  uint64_t least_limit_for(const Waiter& waiter) const;
   void charge(SlotId slot, uint64_t memory);
 
   bool replaces_in_its_pool(const Waiter& waiter) const;

@@ -40,8 +40,8 @@ io::Future<std::string> Branching::restore(Owner owner, protocol::InSandbox<prot
   const Leases::Turn turn = co_await leases.turn(owner, id, true);
   const store::Entry entry =
       co_await means_.shelf.open(means_.shelf.find(owner, store::kCheckpoint, request.checkpoint));
-  auto room =
-      co_await means_.starter.rooms(means_.pool.new_waiter(), entry, request.wait, 1, leases.find(owner, id).slot);
+  const Rooms wanted{.replaces = leases.find(owner, id).slot};
+  auto room = co_await means_.starter.rooms(means_.pool.new_waiter(), entry, request.wait, wanted);
   const Template from = co_await means_.loader.load(entry, request.from_disk);
   const auto settings = settings_of(entry.record, false);
   auto starting = means_.starter.start(std::move(room.front()), id, settings, from, entry.record.title(),
@@ -77,7 +77,8 @@ io::Future<protocol::Forked> Branching::fork(Owner owner, protocol::InSandbox<pr
   turn = {};
   co_await means_.shelf.claim(owner, entry.manifest);
 
-  auto rooms = co_await means_.starter.rooms(means_.pool.new_waiter(), entry, request.wait, request.count);
+  const Rooms wanted{.count = static_cast<uint32_t>(request.count), .beside = leases.find(owner, id).slot};
+  auto rooms = co_await means_.starter.rooms(means_.pool.new_waiter(), entry, request.wait, wanted);
   leases.find(owner, id);
   const Template from = co_await means_.loader.load(entry, false, false);
   std::vector<io::Future<Pool::Grant>> starts;

@@ -5,11 +5,12 @@
 namespace sandpool::pool {
 
 io::Future<std::vector<Pool::Grant>> Starter::rooms(WaiterId waiter, const store::Entry& entry,
-                                                    std::optional<Millis> wait, uint32_t count, SlotId replaces) {
+                                                    std::optional<Millis> wait, Rooms rooms) {
+  rooms.charge = entry.manifest->hardware.memory + Pool::kMemoryAllowance;
   const store::Record& record = entry.record;
   const io::Promise<std::vector<Pool::Grant>> reserved(loop_);
-  pool_.reserve(pool_.home_of(record.owner, record.template_name), record.owner, waiter, wait,
-                {count, entry.manifest->hardware.memory + Pool::kMemoryAllowance, replaces}, reserved.callback());
+  pool_.reserve(pool_.home_of(record.owner, record.template_name), record.owner, waiter, wait, rooms,
+                reserved.callback());
   return reserved.future();
 }
 

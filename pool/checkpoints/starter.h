@@ -14,10 +14,10 @@ class Starter {
 
   Starter(io::Loop& loop, Pool& pool) : loop_(loop), pool_(pool), turns_(loop, pool.parallel_starts()) {}
 
-  /// For `count` machines at once, as two callers who each held a part could wait for each other. `Pool::cancel` of the
-  /// waiter ends the wait.
+  /// For all machines at once, as two callers who each held a part could wait for each other. The entry decides their
+  /// charge. `Pool::cancel` of the waiter ends the wait.
   io::Future<std::vector<Pool::Grant>> rooms(WaiterId waiter, const store::Entry& entry, std::optional<Millis> wait,
-                                             uint32_t count = 1, SlotId replaces = 0);
+                                             Rooms rooms = {});
   /// Errors name `title`.
   io::Future<Pool::Grant> start(Pool::Grant room, std::string id, std::shared_ptr<const TemplateConfig> settings,
                                 Template from, std::string title, Memory memory = Memory::copied);

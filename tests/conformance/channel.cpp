@@ -67,7 +67,7 @@ class CuttingMachine final : public vmm::Machine {
 
  private:
   bool lane_;
-  /// Whether the lane takes nearly all bytes off the connection. On gVisor, most output comes in pieces too small for it.
+  /// Whether the lane takes nearly all bytes off the connection. On gVisor, most pieces are too small for it.
   bool sparse_ = lane_ && has_own_kernel();
   Dice dice_{5};
   std::vector<std::jthread> relays_;

@@ -25,7 +25,7 @@ TEST_CASE("sandboxes cannot grow beyond the memory limit and callers wait for it
   CHECK_THAT(refusal([&] { client.acquire({{.wait = Millis(300)}}); }), waits);
   CHECK_THAT(refusal([&] { client.acquire({{.checkpoint = saved, .wait = Millis(300)}}); }), waits);
   CHECK_THAT(refusal([&] { rig.call("fork", {{"wait_ms", 300}}); }), waits);
-  CHECK_THAT(refusal([&] { rig.call("fork", {{"count", 3}}); }), Contains("too_large") && Contains("limits.memory"));
+  CHECK_THAT(refusal([&] { rig.call("fork", {{"count", 2}}); }), Contains("too_large") && Contains("limits.memory"));
 
   for (const std::string& one : leased) {
     client.call("spawn", {{"sandbox", one}, {"argv", Array{"python3", "-c", "x = b'x' * (170 << 20); input()"}}});

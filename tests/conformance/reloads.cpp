@@ -25,6 +25,17 @@ struct Reloading : Rig {
   }
 };
 
+TEST_CASE_METHOD(Reloading, "a lower memory limit ends no sandbox that is leased") {
+  if (has_own_kernel()) skip("a virtual machine stays within its charge");
+  const auto holds = [&](uint64_t bytes) { return listing(box())["memory_bytes"].number() > bytes; };
+  output("head -c 400M /dev/zero >/one");
+  REQUIRE(eventually([&] { return holds(400 * kMiB); }));
+  CHECK(reload("limits.memory = '360MiB'\ntemplates.default = {warm = 0, spare = 0}").empty());
+  output("sleep 2; head -c 50M /dev/zero >/two");
+  REQUIRE(eventually([&] { return holds(450 * kMiB); }));
+  CHECK(output("sleep 2; echo here") == "here\n");
+}
+
 TEST_CASE_METHOD(Reloading, "a reload applies limits and counts at once and a bad file changes nothing") {
   CHECK(output("echo held") == "held\n");
   CHECK(reload("quota.sandboxes = 1\ntemplates.default = {warm = 2, spare = 0}").empty());

@@ -463,6 +463,42 @@ TEST_CASE("owners take turns however many callers each has") {
   CHECK(served > 100);
 }
 
+TEST_CASE("memory for one sandbox serves some caller whichever owners wait") {
+  Dice dice(GENERATE(range(0, 20)));
+  PoolState state(2, 64);
+  state.set_memory_limit(10);
+  for (const char* name : {"a", "b"}) state.template_ready(state.add_pool(name, {.max = 64}), 10);
+  WaiterId callers = 0;
+  while (callers < 12) {
+    const Owner owner{static_cast<uint32_t>(dice.below(3))};
+    const size_t pool = dice.below(2);
+    dice.below(3) == 0 ? state.place(pool, ++callers, kLongestDuration, {.charge = 10}, {}, owner)
+                       : state.acquire(pool, ++callers, kLongestDuration, {}, owner);
+  }
+  WaiterId served = 0;
+  for (state.advance({}); const auto action = state.next_action(); state.advance({})) {
+    if (action->kind == Kind::start) state.restored(action->slot);
+    if (action->kind == Kind::stop) state.stopped(action->slot);
+    if (action->kind != Kind::grant && action->kind != Kind::place) continue;
+    ++served;
+    state.release(action->slot);
+  }
+  CHECK(served == callers);
+}
+
+TEST_CASE("what cannot fit beside the caller's own machine is refused at once") {
+  World world(4, 8);
+  world.limit_memory(100);
+  world.add_pool({1, 1, 0, 8}, 40);
+  world.run_to_rest();
+  world.acquire(0, Millis(0));
+  const SlotId own = *world.held.begin();
+  world.place(0, Millis(1000), {.count = 2, .charge = 40, .beside = own});
+  world.place(0, Millis(1000), {.charge = 110, .replaces = own});
+  REQUIRE(world.refusals.size() == 2);
+  for (const Error& refusal : world.refusals) CHECK(refusal.code == Code::too_large);
+}
+
 /// Carries out what is due, and returns the machines that are then left priming.
 std::vector<SlotId> restore_all(PoolState& state) {
   std::vector<SlotId> priming;
