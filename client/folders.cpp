@@ -86,6 +86,13 @@ std::optional<std::string> read_file(const Fd& folder, std::string_view path) {
   return bytes;
 }
 
+std::string read_named_file(const std::string& path) {
+  std::error_code missing;
+  const std::filesystem::path real = std::filesystem::canonical(path, missing);
+  if (missing) return "";
+  return read_file(open_file(real.parent_path(), O_PATH | O_DIRECTORY), real.filename().string()).value_or("");
+}
+
 std::string path_of(const Fd& folder) { return std::filesystem::read_symlink(cat("/proc/self/fd/", folder.get())); }
 
 }  // namespace sandpool::folders

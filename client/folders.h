@@ -31,6 +31,8 @@ void walk(const Fd& folder, const std::string& prefix, const Visit& visit);
 // These give nothing if the path is missing, is of another kind, or has a link anywhere in it.
 Fd open_folder(const Fd& folder, std::string_view path);
 std::optional<std::string> read_file(const Fd& folder, std::string_view path);
+/// Likewise for a path that may have links. It is empty if there is no such file.
+std::string read_named_file(const std::string& path);
 
 /// Where it is now, with no links.
 std::string path_of(const Fd& folder);

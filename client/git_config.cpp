@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <filesystem>
 
+#include "client/folders.h"
 #include "client/git.h"
 #include "core/paths.h"
 #include "core/text.h"
@@ -77,8 +78,9 @@ Config::File Config::file(const std::string& key, const std::string& usual, cons
   const auto real = std::filesystem::canonical(resolve_path(work_tree, path.substr(0, path.find('\0'))), missing);
   if (!std::filesystem::is_regular_file(real, missing)) return {};
   const auto is_in_name = [name = real.filename().string()](auto word) { return name.find(word) != name.npos; };
-  return {read_text(real), !last_.contains(key) || !last_.at(key).own ||
-                               std::ranges::any_of(std::array{"ignore", "exclude", "attributes"}, is_in_name)};
+  return {folders::read_named_file(real),
+          !last_.contains(key) || !last_.at(key).own ||
+              std::ranges::any_of(std::array{"ignore", "exclude", "attributes"}, is_in_name)};
 }
 
 std::string Config::format() const {

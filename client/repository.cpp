@@ -30,6 +30,11 @@ bool is_linked(const Fd& git_folder) {
   return has_entry(git_folder, "commondir") && base_name(parent_path(folders::path_of(git_folder))) == "worktrees";
 }
 
+Failure link_at(const std::string& path) {
+  return {Code::unsupported,
+          cat("its ", quote(".git/" + path), " is a link, and none is followed; use a clone, or give --exclude .git")};
+}
+
 std::string digest_of(std::string_view bytes) {
   const XXH128_hash_t digest = XXH3_128bits(bytes.data(), bytes.size());
   return cat(digest.high64, "-", digest.low64, " ");
@@ -55,7 +60,7 @@ Repository::Repository(const Source& source, std::string scratch)
       scratch_(std::move(scratch)),
       work_tree_(folders::path_of(source.top)),
       with_history_(source.with_history) {
-  const Fd own = source.unread ? Fd() : bare ? folders::open_folder(source.top, ".") : find_git_folder(source.top);
+  const Fd own = source.unread ? Fd() : bare ? folders::open_folder(source.top, ".") : find_git_folder(source);
   const bool linked = own && is_linked(own);
   const Fd common = folders::open_folder(own, linked ? "../.." : ".");
   if (own) {
@@ -64,6 +69,8 @@ Repository::Repository(const Source& source, std::string scratch)
         bare ? "" : ask({"ls-files", "-z", "--stage", "--debug", "--", prefix.empty() ? "." : prefix});
     entries_ = parse_index(listing, prefix);
     state += digest_of(listing);
+  } else if (!source.unread) {
+    config_ = Config(scratch_);  // which is no repository, so this has the user's settings alone
   }
   tracked_.reserve(entries_.size());
   for (const IndexEntry& entry : entries_) {
@@ -78,19 +85,27 @@ Repository::Repository(const Source& source, std::string scratch)
 }
 
 // A folder from a stranger could name any repository of this host, so one that lies elsewhere must name it in turn.
-Fd Repository::find_git_folder(const Fd& top) {
+Fd Repository::find_git_folder(const Source& source) {
+  const Fd& top = source.top;
   if (Fd own = folders::open_folder(top, ".git")) return is_git_folder(own) ? std::move(own) : Fd();
   const std::string line = line_in(top, ".git");
   const std::string named = resolve_path(work_tree_, line.starts_with("gitdir: ") ? line.substr(8) : ".git");
   Fd own(open(named.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
-  if (!own || !is_git_folder(own)) return {};
+  if (!own || !is_git_folder(own)) {
+    if (source.nested || !with_history_ || !line.starts_with("gitdir: ")) return {};
+    throw Failure(Code::bad_request,
+                  cat("its .git leads to ", quote(named),
+                      ", where there is no repository; if that has moved, run `git worktree repair` in it. Or give "
+                      "--exclude .git, and exclude whatever only its info/exclude names"));
+  }
   const std::string real = folders::path_of(own);
   const bool linked = is_linked(own);
   if ((linked ? parent_path(parent_path(real)) : real).starts_with(work_tree_ + "/")) return own;
   const std::string back = linked ? parent_path(line_in(own, "gitdir")) : Config(real).get("core.worktree");
   if (std::error_code missing; !back.empty() && fs::equivalent(resolve_path(real, back), work_tree_, missing))
     return own;
-  if (!with_history_) return {};
+  is_vouched_for_ = false;
+  if (!with_history_) return own;
   throw Failure(
       Code::bad_request,
       cat("its .git leads to ", quote(real), ", which does not name it as its work tree; if it is, run `git ",
@@ -118,16 +133,14 @@ void Repository::make_stand_in(const Fd& own, const Fd& common, bool linked) {
   write_file(
       shared + "/config",
       config_.format() + (has_tables ? "[core]\nrepositoryformatversion=1\n[extensions]\nrefstorage=reftable\n" : ""));
+  if (with_history_ && fs::is_symlink(folders::path_of(common) + "/objects")) throw link_at("objects");
   fs::create_directory_symlink(folders::path_of(common) + "/objects", scratch_ + "/objects");
   write_file(shared + "/objects/info/alternates", "../../objects\n");
 }
 
 void Repository::copy(const Fd& folder, const std::string& path, const std::string& to) {
   const auto copy_one = [&](const folders::Found& found) {
-    if (S_ISLNK(found.status.st_mode) && with_history_) {
-      throw Failure(Code::unsupported, cat("its ", quote(".git/" + found.path),
-                                           " is a link, and none is followed; use a clone, or give --exclude .git"));
-    }
+    if (S_ISLNK(found.status.st_mode) && with_history_) throw link_at(found.path);
     if (const auto bytes = folders::read_file(folder, found.path)) {
       write_file(cat(to, "/", found.path), *bytes);
       state += digest_of(found.path + *bytes);
@@ -152,10 +165,10 @@ void Repository::read_rules(const Fd& top, const Fd& common) {
   add_rules(users_rules.text, users_rules.may_be_sent);
   // Rules that lie behind a link still keep files at home.
   const auto own_rules = folders::read_file(common, "info/exclude");
-  const std::string linked_rules = common ? folders::path_of(common) + "/info/exclude" : "";
-  std::error_code missing;
-  if (own_rules || fs::is_regular_file(linked_rules, missing))
-    add_rules(own_rules ? *own_rules : read_text(linked_rules), own_rules.has_value());
+  if (common) {
+    add_rules(own_rules ? *own_rules : folders::read_named_file(folders::path_of(common) + "/info/exclude"),
+              own_rules && is_vouched_for_);
+  }
 
   const Config::File users_attributes = config_.file("core.attributesfile", "attributes", work_tree_);
   if (users_attributes.may_be_sent) attributes_.add_attributes(users_attributes.text);

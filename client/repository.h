@@ -32,6 +32,8 @@ class Repository {
     bool with_history = true;
     /// Nothing needs to be known of it, so git is not asked.
     bool unread = false;
+    /// It lies in another repository, whose git takes a .git that leads nowhere for an ordinary file.
+    bool nested = false;
   };
 
   /// `scratch` is a folder to make and use.
@@ -65,7 +67,7 @@ class Repository {
   std::map<std::string, std::string> cleaned;
 
  private:
-  Fd find_git_folder(const Fd& top);
+  Fd find_git_folder(const Source& source);
   void make_stand_in(const Fd& own, const Fd& common, bool linked);
   void copy(const Fd& folder, const std::string& path, const std::string& to);
   void read_rules(const Fd& top, const Fd& common);
@@ -81,6 +83,7 @@ class Repository {
   std::string work_tree_;
   std::string stand_in_;
   bool with_history_;
+  bool is_vouched_for_ = true;  ///< Otherwise its data could be any repository's, and only decides what stays.
   bool is_made_ = false;
   Config config_;
   Ignores attributes_;        ///< The user's, and those of the folders above the part that is sent.

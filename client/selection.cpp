@@ -72,7 +72,7 @@ void Selection::enter_repository(Folder& folder, const Fd& top, bool bare, const
   const bool unread = !with_history && (bare || (first_.included && !find_program("git")));
   const Ignores none;
   const git::Repository::Source source{
-      top, bare, prefix, nested ? folder.rules : none, nested ? folder.sent_rules : none, with_history, unread};
+      top, bare, prefix, nested ? folder.rules : none, nested ? folder.sent_rules : none, with_history, unread, nested};
   in_repository(folders::path_of(top), [&] {
     const std::string own_scratch = cat(scratch(), "/", repositories_.size());
     folder.repository = &repositories_.try_emplace(folder.path, source, own_scratch).first->second;
@@ -85,6 +85,7 @@ void Selection::enter_repository(Folder& folder, const Fd& top, bool bare, const
 
 void Selection::walk(const folders::Visit& visit) {
   ignored_.clear();
+  unsent_rules_.clear();
   walk(root_, first_, visit);
 }
 
@@ -104,6 +105,9 @@ void Selection::walk(const Fd& opened, Folder folder, const folders::Visit& visi
     const std::string text = folders::read_file(opened, ".gitignore").value_or("");
     folder.rules.add(text);
     folder.sent_rules.add(text);
+    // As in the .venv of newer tools, which ignores itself.
+    if (folder.rules.covers(".gitignore", false) || folder.excludes.covers(".gitignore", false))
+      unsent_rules_[folder.path] = text;
   }
   // The temporary folder may lie in the workspace.
   const std::string own_scratch = scratch_ ? base_name(scratch_->path()) : "";
@@ -167,6 +171,7 @@ std::string Selection::notes() const {
       note(repository.rules.any_case ? "repository-any-case" : "repository", path, repository.sent_rules.text());
   }
   for (const std::string& path : ignored_) note("ignored", path, "");
+  for (const auto& [path, text] : unsent_rules_) note("rules", path, text.substr(0, text.find('\0')));
   return all;
 }
 

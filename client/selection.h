@@ -49,6 +49,7 @@ class Selection {
   std::optional<git::TemporaryFolder> scratch_;
   std::map<std::string, git::Repository> repositories_;
   std::vector<std::string> ignored_;
+  std::map<std::string, std::string> unsent_rules_;  ///< By folder, each .gitignore that may not be sent itself.
 };
 
 }  // namespace sandpool

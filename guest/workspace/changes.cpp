@@ -74,6 +74,7 @@ class Comparison {
     }
     if (had_git && !notes_.exist) folder.in_repository = true;
     if (has_git) folder.rules.add(text(kWorkspaceFolder, ".git/info/exclude"));
+    if (notes_.rules.contains(folder.path)) folder.rules.add(notes_.rules.at(folder.path));
     if (folder.is) folder.rules.add(text(kWorkspaceFolder, ".gitignore"));
     if (folder.was && !folder.in_repository) folder.old_rules.add(text(kBase, ".gitignore"));
   }

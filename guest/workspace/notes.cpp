@@ -37,6 +37,8 @@ Notes read_notes() {
       notes.repositories[path].any_case = kind != "repository";
     } else if (kind == "ignored") {
       notes.ignored.insert(path);
+    } else if (kind == "rules") {
+      notes.rules[path] = value;
     } else if (kind == "cleaned") {
       notes.cleaned[path] = value;
     }

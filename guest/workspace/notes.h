@@ -17,6 +17,8 @@ struct Notes {
   std::map<std::string, Ignores> repositories;
   /// What was sent although git ignores it.
   std::set<std::string> ignored;
+  /// By folder, each .gitignore that is ignored or excluded itself.
+  std::map<std::string, std::string> rules;
   /// The id of a file once the host's git has filtered it, or "lfs".
   std::map<std::string, std::string> cleaned;
 };

@@ -38,12 +38,13 @@ TEST_CASE_METHOD(Repositories, "a repository's workspace has its files and histo
     inside 'git fsck --no-progress; git remote get-url origin; ls -A .git/hooks; ls -A . build | xargs'
     facts | diff before -
     ls -A tmp)sh") ==
-        "https://git.test/a.git\n.: .git .gitattributes .gitignore .gitmodules app build intended kept.log mirror.git "
+        "https://git.test/a.git\n.: .git .gitattributes .gitignore .gitmodules app build env intended kept.log "
+        "mirror.git "
         "nested other staged untracked vendor build: kept\n");
 
   CHECK(script(R"sh(
     take project
-    inside 'mkdir -p .venv/lib; echo made | tee -a .venv/lib/a .env build/{kept,out} kept.log local a.mine vendor/{a.o,code,a.log} new >/dev/null'
+    inside 'mkdir -p .venv/lib; echo made | tee -a .venv/lib/a env/tool .env build/{kept,out} kept.log local a.mine vendor/{a.o,code,a.log} new >/dev/null'
     changed
     sandpool diff $box | git -C project apply; tail -qn1 project/{kept.log,vendor/code,.venv/lib/a}
 
@@ -72,13 +73,17 @@ TEST_CASE_METHOD(Repositories, "git works in every kind of clone and runs nothin
       git -C merging rev-parse MERGE_HEAD; git -C borrowed show HEAD~:code'
     bash -c "$state" >expected
     [[ $UID != 0 ]] || chown -R 12345 detached
-    take . --exclude /project --exclude /stranger --exclude /key --exclude /included
+    take . --exclude /project --exclude /stranger --exclude /refused --exclude /key --exclude /included
     inside "$state" | diff expected -
     leaks
     inside 'git -C hostile log --format=%s -1; git -C hostile status -s; cat plain/.env; echo made | tee -a plain/{.env,file} linked/.env >/dev/null'
     changed
     take hostile/inner
     ls ran 2>&-; git -C hostile status >&- 2>&-; ls ran)sh") == "Hostile\n M code\nplain\nplain/file\nran\n");
+  CHECK(script(R"sh(
+    for one in apart lost linking; do sandpool run --workspace refused/$one true 2>&1 | grep -c 'exclude .git'; done
+    take refused --exclude .git --exclude /linking
+    inside 'find . -type f | sort')sh") == "1\n1\n1\n./apart/file\n./lost/file\n");
   CHECK_THAT(bash("sandpool run --workspace stranger true; sandpool run --workspace plain --exclude ../x true; "
                   "sandpool run --include x true; ln -sf ../../project/.git/index library/.git; "
                   "sandpool run --workspace library true"),

@@ -33,7 +33,8 @@ def through_cli(daemon, command, folder, *options):
 
 def test_the_sdk_sends_what_the_cli_does(daemon, client, made):
     for folder, terms, options in [
-        (".", {"exclude": "/stranger"}, ["--exclude", "/stranger"]),
+        (".", {"exclude": ["/stranger", "/refused"]}, ["--exclude", "/stranger", "--exclude", "/refused"]),
+        ("refused", {"exclude": ".git"}, ["--exclude", ".git"]),
         (
             "project",
             {"include": ["a", "*.o"], "exclude": ["./other"]},
@@ -67,6 +68,10 @@ def test_a_repository_keeps_its_secrets_and_is_packed_once(daemon, client, made,
 
     with pytest.raises(BadRequest, match="does not name it as its work tree"):
         Sandbox(client=client, workspace=made / "stranger")
+    with pytest.raises(BadRequest, match="where there is no repository"):
+        Sandbox(client=client, workspace=made / "refused/lost")
+    with pytest.raises(Unsupported, match="is a link"):
+        Sandbox(client=client, workspace=made / "refused/linking")
     with pytest.raises(ValueError, match="give `workspace`"):
         Sandbox(client=client, ignored=True)
     monkeypatch.setenv("PATH", str(scratch))

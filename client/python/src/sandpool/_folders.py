@@ -80,6 +80,15 @@ def read_file(folder: int | None, path: str) -> bytes | None:
             return file.read(status.st_size)
 
 
+def read_named_file(path: HostPath) -> bytes:
+    """Likewise for a path that may have links. It is empty if there is no such file."""
+    if not os.path.isfile(path):
+        return b""
+    folder, name = os.path.split(os.path.realpath(path))
+    with open_path(folder, os.O_PATH) as opened:
+        return read_file(opened, name) or b""
+
+
 def path_of(folder: int) -> str:
     """Where it is now, with no links."""
     return os.readlink(f"/proc/self/fd/{folder}")

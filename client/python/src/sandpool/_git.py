@@ -9,6 +9,7 @@ import subprocess
 from pathlib import Path
 from typing import NamedTuple
 
+from ._folders import read_named_file
 from .errors import IoError, Timeout, Unsupported
 
 _LONGEST_RUN = 15 * 60
@@ -120,7 +121,8 @@ class Config:
         if not os.path.isfile(real):
             return b"", False
         own = key in self._last and self._last[key].own
-        return real.read_bytes(), not own or any(word in real.name for word in ("ignore", "exclude", "attributes"))
+        may_be_sent = not own or any(word in real.name for word in ("ignore", "exclude", "attributes"))
+        return read_named_file(real), may_be_sent
 
     def format(self) -> str:
         """The lines of a configuration file for how objects are named."""

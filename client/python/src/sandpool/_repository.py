@@ -15,7 +15,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from . import _git
-from ._folders import listing, open_folder, path_of, read_file, walk
+from ._folders import listing, open_folder, path_of, read_file, read_named_file, walk
 from ._git import Config, records, write_file
 from ._ignores import Ignores
 from .errors import BadRequest, Unsupported
@@ -40,6 +40,10 @@ def _line_in(folder: int, name: str) -> str:
     return os.fsdecode(read_file(folder, name) or b"").rstrip("\r\n")
 
 
+def _link_at(path: str) -> Unsupported:
+    return Unsupported(f"its {'.git/' + path!r} is a link, and none is followed; use a clone, or exclude .git")
+
+
 def is_bare_repository(folder: int) -> bool:
     return is_git_folder(folder) and bool(re.match("ref: |[0-9a-f]{40}", _line_in(folder, "HEAD")))
 
@@ -50,6 +54,10 @@ class Repository:
     def __init__(self, top: int, scratch: Path, *, bare: bool, prefix: str, with_history: bool) -> None:
         self.work_tree, self.scratch = path_of(top), scratch
         self.bare, self.prefix, self.with_history = bare, prefix, with_history
+        #: It lies in another repository, whose git takes a .git that leads nowhere for an ordinary file.
+        self.nested = False
+        #: Otherwise its data could be any repository's, and only decides what stays.
+        self._is_vouched_for = True
         self.config = Config()
         self.stand_in: Path | None = None
         #: What `git ls-files --stage --debug` says.
@@ -78,6 +86,8 @@ class Repository:
                 self._make_stand_in(own, common)
                 if not self.bare:
                     self._read_index()
+            elif ask_git:
+                self.config = Config(str(self.scratch))  # which is no repository, so this has the user's settings alone
             self._read_rules(top, common)
         self.with_history &= bool(self.stand_in and (self.tracked or not self.prefix))
         facts = (self.prefix, self.with_history, self.config.format(), self.config.for_sandbox(True))
@@ -94,13 +104,16 @@ class Repository:
         if (own := opened.enter_context(open_folder(top, ".git"))) is not None:
             return own if is_git_folder(own) else None
         line = _line_in(top, ".git")
-        try:
-            named = os.path.join(self.work_tree, line[8:] if line.startswith("gitdir: ") else ".git")
+        named = os.path.join(self.work_tree, line[8:] if line.startswith("gitdir: ") else ".git")
+        with suppress(OSError, ValueError):
             opened.callback(os.close, own := os.open(named, os.O_RDONLY | os.O_DIRECTORY))
-        except (OSError, ValueError):
-            return None
-        if not is_git_folder(own):
-            return None
+        if own is None or not is_git_folder(own):
+            if self.nested or not self.with_history or not line.startswith("gitdir: "):
+                return None
+            raise BadRequest(
+                f"its .git leads to {named!r}, where there is no repository; if that has moved, run `git worktree "
+                "repair` in it. Or exclude .git, and whatever only its info/exclude names"
+            )
         real, linked = Path(path_of(own)), _is_linked(own)
         if Path(self.work_tree) in (real.parent.parent if linked else real).parents:
             return own
@@ -108,8 +121,9 @@ class Repository:
         with suppress(OSError):
             if back and (real / back).samefile(self.work_tree):
                 return own
+        self._is_vouched_for = False
         if not self.with_history:
-            return None
+            return own
         remedy = "worktree repair" if linked else 'config core.worktree "$PWD"'
         raise BadRequest(
             f"its .git leads to {str(real)!r}, which does not name it as its work tree; if it is, run `git {remedy}` "
@@ -130,15 +144,15 @@ class Repository:
         write_file(
             shared / "config", self.config.format() + tables * (self.config.get("extensions.refstorage") == "reftable")
         )
+        if self.with_history and os.path.islink(path_of(common) + "/objects"):
+            raise _link_at("objects")
         (self.scratch / "objects").symlink_to(path_of(common) + "/objects")
         write_file(shared / "objects/info/alternates", "../../objects\n")
 
     def _copy(self, folder: int, names: str, to: Path) -> None:
         for found in walk(one for one in listing(folder, "") if re.fullmatch(names, one.name)):
             if stat.S_ISLNK(found.status.st_mode) and self.with_history:
-                raise Unsupported(
-                    f"its {'.git/' + found.path!r} is a link, and none is followed; use a clone, or exclude .git"
-                )
+                raise _link_at(found.path)
             if (data := read_file(found.folder, found.name)) is not None:
                 write_file(to / found.path, data)
                 # An index's bytes change at each `git status`, so it is its listing that counts.
@@ -169,9 +183,9 @@ class Repository:
             self.attributes = self.attributes.plus_attributes(users_attributes)
         if common is not None:
             if (own_rules := read_file(common, "info/exclude")) is not None:
-                self._add_rules(own_rules)
-            elif os.path.isfile(linked_rules := Path(path_of(common), "info/exclude")):
-                self._add_rules(linked_rules.read_bytes(), False)  # rules behind a link still keep files at home
+                self._add_rules(own_rules, self._is_vouched_for)
+            else:  # rules behind a link still keep files at home
+                self._add_rules(read_named_file(Path(path_of(common), "info/exclude")), False)
             self.first_attributes = Ignores().plus_attributes(read_file(common, "info/attributes") or b"")
             write_file(self.scratch / "in/info/attributes", self.first_attributes.text())
             write_file(self.scratch / "attributes", users_attributes)

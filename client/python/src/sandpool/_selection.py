@@ -72,6 +72,8 @@ class Selection:
         self._repositories: dict[str, Repository] = {}
         self._cleaned: dict[str, dict[str, str]] = {}
         self._ignored: list[str] = []
+        #: By folder, each .gitignore that may not be sent itself.
+        self._unsent_rules: dict[str, str] = {}
         self._remove_scratch: weakref.finalize[..., Selection] | None = None
 
     @cached_property
@@ -87,7 +89,7 @@ class Selection:
 
     def walk(self) -> Iterator[Found]:
         """The folder's own files that are sent. Each repository is read when a walk first meets it."""
-        self._ignored = []
+        self._ignored, self._unsent_rules = [], {}
         with open_path(self._root) as root:
             self._enter_repository_above(root)
             yield from self._walk(root, replace(self._first))
@@ -126,7 +128,8 @@ class Selection:
             if not repository.bare and (path or not repository.prefix or self._first.repository):
                 kind = "repository-any-case" if repository.rules.any_case else "repository"
                 notes.append((kind, path, os.fsdecode(repository.sent_rules.text())))
-        return notes + [("ignored", path, "") for path in self._ignored]
+        notes += [("ignored", path, "") for path in self._ignored]
+        return notes + [("rules", path, text) for path, text in self._unsent_rules.items()]
 
     def _enter_repository_above(self, root: int) -> None:
         """As git does, it looks no further than the folder's own file system."""
@@ -150,7 +153,7 @@ class Selection:
             scratch = self._scratch / str(len(self._repositories))
             repository = Repository(top, scratch, bare=bare, prefix=prefix, with_history=with_history)
             if folder.repository and folder.path[folder.repository_start : -1] not in folder.repository.tracked:
-                repository.rules, repository.sent_rules = folder.rules, folder.sent_rules
+                repository.rules, repository.sent_rules, repository.nested = folder.rules, folder.sent_rules, True
             with _in_repository(repository):
                 repository.read(top, with_history or not (bare or (self._first.included and not _git.program())))
             self._repositories[folder.path] = repository
@@ -170,6 +173,9 @@ class Selection:
         if folder.repository and not folder.ignored and ".gitignore" in by_name:
             text = read_file(opened, ".gitignore") or b""
             folder.rules, folder.sent_rules = folder.rules.plus(text), folder.sent_rules.plus(text)
+            # As in the .venv of newer tools, which ignores itself.
+            if folder.rules.covers(".gitignore", False) or folder.excludes.covers(".gitignore", False):
+                self._unsent_rules[folder.path] = os.fsdecode(text).partition("\0")[0]
         if self._remove_scratch:  # the temporary folder may lie in the workspace
             by_name.pop(self._scratch.name, None)
         for found in by_name.values():
