@@ -12,7 +12,7 @@ import httpx
 import pytest
 
 from harness import Daemon, Gateway, eventually
-from sandpool import NotFound, Overloaded, PermissionDenied, Sandbox, SandpoolError, Unavailable
+from sandpool import AsyncSandbox, NoSpace, NotFound, Overloaded, PermissionDenied, Sandbox, SandpoolError, Unavailable
 from sandpool.cluster import AsyncCluster, Cluster, Nomad
 from sandpool.gateway import state
 from services import STORE_KEY, answers, certify, require, shared_store
@@ -149,6 +149,16 @@ def test_a_failed_move_keeps_the_last_copy_and_copies_make_room(site, cluster, m
     async def both_fail(*_arguments, **_options):
         box.release()
         raise Unavailable("no node")
+
+    async def cannot_save(_sandbox):
+        raise NoSpace("no room")
+
+    box.pause()
+    with monkeypatch.context() as patch:
+        patch.setattr(AsyncSandbox, "pause", cannot_save)
+        with pytest.raises(NoSpace):
+            cluster.move(box)
+    assert box.info().state == "paused" and cluster.client("warm").sandboxes() == []
 
     with monkeypatch.context() as patch:
         patch.setattr(AsyncCluster, "_acquire", both_fail)

@@ -253,12 +253,17 @@ class AsyncCluster:
         """Goes on with it on another node, under a new id. Nothing else should use it meanwhile."""
         node, own = await self._node_of(sandbox)
         old = await AsyncSandbox.attach(own, client=node.client)
-        saved = await self.save(old)
+        saved, new = await self.save(old), None
         try:
             was = await old.info()
             terms = Terms(checkpoint=saved, labels=was.labels, detached=was.detached, ttl=max(was.ttl_ms, 1) / 1000)
             new = await self._acquire(None, terms, besides=node)
+            if was.state == "paused":
+                await new.pause()
         except SandpoolError as error:
+            if new:
+                with suppress(SandpoolError):
+                    await new.release()
             try:
                 await old.info()
             except SandpoolError:
@@ -269,8 +274,6 @@ class AsyncCluster:
         await self._forget(saved)
         with suppress(Unavailable):
             await old.release()
-        if was.state == "paused":
-            await new.pause()
         return new
 
     def close(self) -> None:
