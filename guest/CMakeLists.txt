@@ -17,9 +17,9 @@ endif()
 add_executable(sandpool-agent background.cpp boot.cpp borrowed_thread.cpp calls.cpp cgroups.cpp connections.cpp
                               datagrams.cpp events.cpp files.cpp generators.cpp hold.cpp hosted.cpp identity.cpp
                               interface.cpp interpreter.cpp job.cpp lane.cpp main.cpp memory_guard.cpp mounts.cpp
-                              namespaces.cpp network.cpp patient_disk.cpp port.cpp proc.cpp process.cpp
-                              process_memory.cpp remove.cpp spawn.cpp terminal.cpp timeout.cpp transfers.cpp
-                              tunnel.cpp users.cpp watch.cpp workspace/changes.cpp workspace/notes.cpp
+                              namespaces.cpp network.cpp own_connections.cpp patient_disk.cpp port.cpp proc.cpp
+                              process.cpp process_memory.cpp remove.cpp spawn.cpp terminal.cpp timeout.cpp
+                              transfers.cpp tunnel.cpp users.cpp watch.cpp workspace/changes.cpp workspace/notes.cpp
                               workspace/ops.cpp workspace/patch.cpp workspace/tools.cpp)
 # The agent carries the interpreter, so that any image with Python can run it.
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS python/interpreter.py)

@@ -13,6 +13,7 @@
 
 #include <algorithm>
 #include <optional>
+#include <sstream>
 
 #include "core/address.h"
 #include "core/error.h"
@@ -111,5 +112,23 @@ Fd make_interface() {
 
 bool port_is_open(uint16_t port) { return any_socket(port, ""); }
 bool any_is_connecting() { return any_socket({}, " 02 "); }
+
+std::set<std::string> sockets_to_own_address() {
+  constexpr std::string_view kClosed = "07";
+  std::set<std::string> names;
+  const std::string tables = read_text("/proc/net/tcp") + read_text("/proc/net/tcp6");
+  for (const std::string_view line : split(tables, '\n')) {
+    std::istringstream columns{std::string(line)};
+    std::string other;
+    std::string peer;
+    std::string state;
+    std::string inode;
+    columns >> other >> other >> peer >> state >> other >> other >> other >> other >> other >> inode;
+    const auto is_at = [&](const char* own) { return peer.find(in_tables(own, {})) != std::string::npos; };
+    if (state != kClosed && (is_at(ethernet::kGuest) || is_at(ethernet::kGuest6)))
+      names.insert(cat("socket:[", inode, "]"));
+  }
+  return names;
+}
 
 }  // namespace sandpool::guest

@@ -2,6 +2,8 @@
 #pragma once
 
 #include <cstdint>
+#include <set>
+#include <string>
 
 #include "core/fd.h"
 
@@ -13,5 +15,7 @@ Fd make_interface();
 bool port_is_open(uint16_t port);
 /// Whether one is making a connection through the interface.
 bool any_is_connecting();
+/// The TCP sockets whose peer is at the interface's own address, by the names that /proc gives their descriptors.
+std::set<std::string> sockets_to_own_address();
 
 }  // namespace sandpool::guest

@@ -8,6 +8,7 @@
 #include "guest/hold.h"
 #include "guest/interface.h"
 #include "guest/ops.h"
+#include "guest/own_connections.h"
 #include "protocol/ethernet.h"
 
 namespace sandpool::guest {
@@ -40,9 +41,12 @@ class NetworkCall final : public Call {
   }
 
   void plug() {
-    if (tap_ || ended()) return;
-    tap_.emplace(make_interface(), [this] { on_room(); }).want(true, false);
-    write_text(kResolverSettings, cat("nameserver ", protocol::ethernet::kGateway, "\n"));
+    if (ended()) return;
+    if (!tap_) {
+      tap_.emplace(make_interface(), [this] { on_room(); }).want(true, false);
+      write_text(kResolverSettings, cat("nameserver ", protocol::ethernet::kGateway, "\n"));
+    }
+    // Also after an `unplug` that failed halfway.
     if (sockets_ && sockets_->datagrams.any_disconnected())
       sockets_->while_held([this] { sockets_->datagrams.reconnect(); });
   }
@@ -135,13 +139,19 @@ class UnplugCall final : public Call {
  private:
   void on_start() override {
     NetworkCall* network = NetworkCall::current;
-    if (network != nullptr && !network->reset_connections()) {
-      if (Clock::now() > deadline_) throw Failure(Code::conflict, "one of its connections does not end");
-      return timer_.after(Millis(100), [this] { try_again(); });
+    if (!has_datagram_sockets_) {
+      if (network != nullptr && !network->reset_connections()) return wait();
+      has_datagram_sockets_ = sockets_.datagrams.disconnect();
+      time_own_connections_out();
+      if (network != nullptr) network->unplug();
     }
-    const bool has_datagram_sockets = sockets_.datagrams.disconnect();
-    if (network != nullptr) network->unplug();
-    finish(protocol::to_map(protocol::guest::Unplugged{has_datagram_sockets}));
+    if (!sockets_to_own_address().empty()) return wait();
+    finish(protocol::to_map(protocol::guest::Unplugged{*has_datagram_sockets_}));
+  }
+
+  void wait() {
+    if (Clock::now() > deadline_) throw Failure(Code::conflict, "one of its connections does not end");
+    timer_.after(Millis(100), [this] { try_again(); });
   }
 
   void try_again() {
@@ -153,6 +163,7 @@ class UnplugCall final : public Call {
   }
 
   Sockets& sockets_;
+  std::optional<bool> has_datagram_sockets_;  ///< Known once the interface is down.
   TimePoint deadline_ = Clock::now() + protocol::guest::kLongestUnplug;
   Timer timer_;
 };

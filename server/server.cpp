@@ -158,7 +158,7 @@ void Server::continue_draining() {
   }
   stage_ = Stage::saving;
   parking_.put_away().then([this](Result<pool::Parking::Losses> losses) {
-    std::vector<std::string> lines{"these detached sandboxes could not be saved, and are lost:"};
+    std::vector<std::string> lines{"these detached sandboxes could not be saved whole:"};
     for (const auto& [id, why] : losses.ok() ? losses.value() : pool::Parking::Losses{{"any", losses.error().message}})
       lines.push_back(cat(id, ": ", printable(why)));
     if (lines.size() > 1) outcome_ = Error{Code::io_error, join(lines, "\n  ")};

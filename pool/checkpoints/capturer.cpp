@@ -45,8 +45,9 @@ io::Future<Capturer::Captured> Capturer::capture(const Lease& lease, store::Draf
     try {
       if (needs_trial) loader_.try_out(captured.manifest);
     } catch (const Failure& failure) {
-      // A sandbox that is about to end is better saved untried.
-      if (failure.error().code == Code::conflict || purpose != store::Draft::Purpose::rescue) throw;
+      // A trial can fail for want of room too, so a sandbox that is about to end is saved regardless.
+      if (purpose != store::Draft::Purpose::rescue) throw;
+      if (failure.error().code == Code::conflict) captured.failed_trial = true;
     }
   });
   co_return captured;

@@ -15,6 +15,7 @@ class Capturer {
   struct Captured {
     store::Pin manifest;
     std::chrono::microseconds pause{0};
+    bool failed_trial = false;  ///< Only in a rescue. For any other purpose, that is an error.
   };
 
   Capturer(io::Loop& loop, Pool& pool, Shelf& shelf, Loader& loader)

@@ -8,6 +8,7 @@ namespace {
 using Purpose = store::Draft::Purpose;
 
 constexpr Millis kTick{500};
+constexpr Millis kBetweenRescues{5000};
 constexpr size_t kMostMoving = 2;
 
 uint64_t to_wall_clock(TimePoint time) { return (wall_clock() + elapsed(Clock::now(), time)).count(); }
@@ -74,12 +75,16 @@ io::Future<> Parking::save(Owner owner, std::string id, Purpose purpose) {
   leases.find(owner, id).saved = true;  // already, so that its end or a new time to live follows this into the store
   try {
     co_await means_.shelf.put(record, captured.manifest);
-  } catch (const Failure&) {
+  } catch (const Failure& failure) {
     Lease& lease = leases.find(owner, id);
     lease.saved = false;
+    if (stopping_) losses_[id] = failure.what();
     if (lease.slot == 0) leases.end(id, "was lost while it was being saved");
     throw;
   }
+  if (captured.failed_trial)
+    losses_[id] =
+        "it is stored, but did not start in a trial; on gVisor, a socket in a multicast group has that effect";
   co_return kOk;
 }
 
@@ -252,13 +257,26 @@ io::Future<> Parking::let_machines_stop() {
   co_return kOk;
 }
 
+// On gVisor, a connection that has been closed can be in the way for a minute, where the agent cannot see it.
+io::Future<> Parking::park_patiently(Owner owner, std::string id, TimePoint deadline) {
+  while (true) {
+    try {
+      co_return co_await park(owner, id, true);
+    } catch (const Failure& failure) {
+      if (failure.error().code != Code::conflict || Clock::now() > deadline) throw;
+    }
+    co_await io::sleep(means_.loop, kBetweenRescues);
+  }
+}
+
 // All are tried at once, and those that fail again one by one: each machine that ends gives back its disk's space.
 io::Future<Parking::Losses> Parking::put_away() {
   stopping_ = true;
-  Losses losses;
-  if (!means_.config.parking.on_stop) co_return losses;
+  if (!means_.config.parking.on_stop) co_return losses_;
   const auto note = [&](const std::string& id, const Error& error) {
-    if (error.code != Code::not_found) losses[id] = error.message;  // otherwise it was released, or its time was up
+    const bool has_ended = std::ranges::count(detached(false), id, &std::pair<Owner, std::string>::second) == 0;
+    // One that was released, or whose time was up, is no loss.
+    if (error.code != Code::not_found || !has_ended) losses_[id] = error.message;
   };
   means_.leases.end_attached();
   std::vector<std::pair<std::string, io::Future<>>> moves;
@@ -270,17 +288,18 @@ io::Future<Parking::Losses> Parking::put_away() {
       note(move.first, failure.error());
     }
   }
+  const TimePoint patience_ends = Clock::now() + protocol::guest::kLongestUnplug;
   for (const auto& left : detached(true)) {
     co_await let_machines_stop();
-    losses.erase(left.second);
+    losses_.erase(left.second);
     try {
-      co_await park(left.first, left.second, true);
+      co_await park_patiently(left.first, left.second, patience_ends);
     } catch (const Failure& failure) {
       note(left.second, failure.error());
       means_.leases.end(left.second, "could not be saved when the daemon shut down");
     }
   }
-  co_return losses;
+  co_return losses_;
 }
 
 }  // namespace sandpool::pool

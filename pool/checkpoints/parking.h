@@ -36,6 +36,7 @@ class Parking {
   void tick();
   bool is_due(const Lease& lease) const;
   io::Future<> park(Owner owner, std::string id, bool stopping);
+  io::Future<> park_patiently(Owner owner, std::string id, TimePoint deadline);
   std::vector<std::pair<Owner, std::string>> detached(bool only_in_memory) const;
   io::Future<> let_machines_stop();
   // The caller has its turn.
@@ -47,6 +48,7 @@ class Parking {
   const Means& means_;
   size_t moving_ = 0;
   bool stopping_ = false;
+  Losses losses_;
   io::Timer ticker_;
 };
 

@@ -272,16 +272,53 @@ TEST_CASE_METHOD(Online, "a sandbox with open connections can be saved and keeps
   for (const std::string& id : {detached, cut_off}) client().release(id);
 }
 
+TEST_CASE_METHOD(Online, "a stop keeps a sandbox that has open connections to its own address") {
+  const std::string id =
+      client().call("acquire", {{"network", Array{"site.test"}}, {"detached", true}})["sandbox"].text();
+  const auto run = [&](const std::string& code) {
+    const Value ran = client().call("run_code", {{"sandbox", id}, {"code", code}});
+    return ran["stdout"].text() + (ran["exception"].is_nil() ? "" : ran["exception"]["name"].text());
+  };
+  CHECK(run(R"(
+import socket
+server = socket.create_server(("::", 5000), family=socket.AF_INET6, dualstack_ipv6=True)
+def pair(host): return socket.create_connection((host, 5000)), server.accept()[0]
+with socket.socket(socket.AF_INET6, socket.SOCK_DGRAM) as probe:
+    probe.connect(("2a00::2", 7))
+    own = "192.0.0.2", probe.getsockname()[0]
+idle, idle6, full, half = map(pair, own * 2)
+full[0].setblocking(False)
+while True:
+    try: full[0].send(bytes(1 << 20))
+    except BlockingIOError: break
+half[0].shutdown(socket.SHUT_WR)
+for end in pair(own[0]): end.close())")
+            .empty());
+  restart(SIGTERM);
+  CHECK(dial(id, "192.0.0.2/5000") == "ok ");
+  CHECK(run("idle[0].send(b'x'); print(idle[1].recv(1))") == (has_own_kernel() ? "b'x'\n" : "TimeoutError"));
+  client().release(id);
+}
+
 TEST_CASE_METHOD(Online, "a sandbox in a multicast group gets a checkpoint that starts or an error") {
-  const std::string id = with({"site.test"});
+  const std::string id =
+      client().call("acquire", {{"network", Array{"site.test"}}, {"detached", true}})["sandbox"].text();
   output_in(id, R"(python3 -c '
 import os, socket, time
 member = socket.socket(type=socket.SOCK_DGRAM)
 member.setsockopt(socket.IPPROTO_IP, socket.IP_ADD_MEMBERSHIP, socket.inet_aton("239.1.2.3") + bytes(4))
 if os.fork() == 0: time.sleep(500)' >/dev/null 2>&1)");
-  if (has_own_kernel()) return client().restore(id, client().checkpoint(id).checkpoint);
+  if (has_own_kernel()) {
+    client().restore(id, client().checkpoint(id).checkpoint);
+    return client().release(id);
+  }
   CHECK_THAT(refusal([&] { client().checkpoint(id); }), Contains("conflict") && Contains("multicast"));
   CHECK(dial(id, "site.test/80") == "ok ");
+
+  CHECK(daemon().stop(SIGTERM) == 1);
+  CHECK_THAT(daemon().log(), Contains(id + ": it is stored, but did not start"));
+  restart(SIGTERM);
+  client().release(id);
 }
 
 TEST_CASE_METHOD(Online, "checkpoints and forks and a restart carry the network's rules") {

@@ -1,4 +1,5 @@
 // Pausing, moving to disk, and waking, in one daemon and across two.
+#include <filesystem>
 #include <thread>
 
 #include "tests/conformance/fixture.h"
@@ -160,6 +161,16 @@ TEST_CASE_METHOD(Rig, "a detached sandbox that is paused outlives its machine an
   client().release(kept);
   restart(SIGKILL);
   CHECK(client().call("list")["sandboxes"].items().empty());
+}
+
+TEST_CASE("a stop names a sandbox whose disk was deleted under it") {
+  if (!has_own_kernel()) skip("its disk is in memory");
+  Rig rig("templates.default = {warm = 0, spare = 0}");
+  const std::string id = rig.client().acquire({{.detached = true}}).sandbox;
+  REQUIRE(std::filesystem::remove_all(rig.daemon().folder() / ("state/sandboxes/" + id)) > 0);
+  CHECK(rig.daemon().stop(SIGTERM) == 1);
+  CHECK_THAT(rig.daemon().log(), Contains(id + ": "));
+  rig.restart(SIGTERM);
 }
 
 }  // namespace
