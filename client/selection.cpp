@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <filesystem>
 
 #include "core/text.h"
 #include "protocol/workspaces.h"
@@ -11,15 +12,43 @@
 namespace sandpool {
 namespace {
 
-Ignores patterns_of(const std::vector<std::string>& patterns) {
+/// If the pattern is a path as a shell would complete it, the one that was meant.
+std::optional<std::string> meant_by_host_path(const Fd& root, const std::string& given) {
+  namespace fs = std::filesystem;
+  const size_t wild = given.find_first_of("*?[\\");
+  const size_t end = wild == std::string::npos ? given.find_last_not_of('/') + 1 : given.rfind('/', wild);
+  if (end == std::string::npos || given.find('/') > given.find_last_not_of('/')) return {};
+  const std::string top = fs::path(folders::path_of(root)) / "";
+  const std::string plain = given.substr(0, end);
+  std::error_code error;
+  if (fs::exists(fs::symlink_status(top + plain, error))) return {};
+  const std::string on_host = fs::canonical(plain, error);
+  if (error || !(on_host + "/").starts_with(top)) return {};
+  return on_host.substr(top.size() - 1) + given.substr(end);
+}
+
+bool has_bare_comma(std::string_view pattern) {
+  for (size_t i = 0; i < pattern.size(); i += pattern[i] == '\\' ? 2 : 1) {
+    if (pattern[i] == ',') return true;
+  }
+  return false;
+}
+
+// An `exclude` that matches nothing by mistake would send what it was meant to keep back.
+Ignores patterns_of(const Fd& root, const std::vector<std::string>& patterns) {
   Ignores all;
   for (const std::string& given : patterns) {
+    const auto refuse = [&](const std::string& why) {
+      throw Failure(Code::bad_request, cat("the pattern ", quote(given), " ", why));
+    };
     const std::string pattern = given.starts_with("./") ? given.substr(1) : given;
     if (pattern.find_first_not_of("/ ") == std::string::npos || pattern.find('\n') != std::string::npos ||
         cat("/", pattern, "/").find("/../") != std::string::npos) {
-      throw Failure(Code::bad_request, cat("the pattern ", quote(given),
-                                           " names nothing in the workspace; write it like a line of .gitignore"));
+      refuse("names nothing in the workspace; write it like a line of .gitignore");
     }
+    if (const auto meant = meant_by_host_path(root, given))
+      refuse("is a path on the host, but patterns start from the workspace's folder; write " + quote(*meant));
+    if (has_bare_comma(pattern)) refuse("has a comma; give each pattern by itself, or write \\, for a comma in a name");
     all.add(pattern.starts_with('#') ? "\\" + pattern : pattern);
   }
   return all;
@@ -40,8 +69,9 @@ void in_repository(const std::string& path, const std::function<void()>& action)
 
 Selection::Selection(const Fd& root, const WorkspaceFiles& files)
     : root_(root),
-      first_{
-          .includes = patterns_of(files.include), .excludes = patterns_of(files.exclude), .included = files.ignored} {
+      first_{.includes = patterns_of(root, files.include),
+             .excludes = patterns_of(root, files.exclude),
+             .included = files.ignored} {
   enter_repository_above(first_);
 }
 

@@ -9,7 +9,7 @@ namespace sandpool {
 
 class Selection {
  public:
-  /// Throws `bad_request` for a pattern that could never match.
+  /// Throws `bad_request` for a pattern that could never match, or is plainly a mistake.
   Selection(const Fd& root, const WorkspaceFiles& files);
 
   /// The folder's own files that are sent. Each repository is read when a walk first meets it.

@@ -121,7 +121,13 @@ class Parser {
     if (!has_command) return;
     options_.argv = app_.remaining(true);
     if (!options_.argv.empty() && options_.argv[0].starts_with('-')) {
-      throw Failure(Code::bad_request, cat("unknown option ", quote(options_.argv[0]), "; see --help"));
+      std::vector<std::string> known;
+      for (const CLI::Option* option : app_.get_subcommands().front()->get_options()) {
+        for (const std::string& long_name : option->get_lnames()) known.push_back("--" + long_name);
+      }
+      const std::string wrong = options_.argv[0].substr(0, options_.argv[0].find('='));
+      throw Failure(Code::bad_request,
+                    cat("unknown option ", quote(wrong), "; ", suggest(wrong, {known.begin(), known.end()})));
     }
     options_.argv.insert(options_.argv.end(), tail.begin() + (options_.argv.empty() && !tail.empty() ? 1 : 0),
                          tail.end());

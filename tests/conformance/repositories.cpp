@@ -89,6 +89,12 @@ TEST_CASE_METHOD(Repositories, "git works in every kind of clone and runs nothin
                   "sandpool run --workspace library true"),
              Contains("does not name it as its work tree") && Contains("names nothing") &&
                  Contains("requires --workspace") && Contains("is a link"));
+  CHECK(script(R"sh(
+    for one in project/app "$PWD/project/app" 'project/app/*.c' app,other 'app\,other' app/absent; do
+      sandpool run --workspace project --exclude "$one" true 2>&1 | grep -o "write '.*'\|has a comma" || echo taken
+    done
+    sandpool run --workspace project --exlude app true 2>&1 | grep -o 'did you mean.*?')sh") ==
+        "write '/app'\nwrite '/app'\nwrite '/app/*.c'\nhas a comma\ntaken\ntaken\ndid you mean '--exclude'?\n");
 }
 
 TEST_CASE_METHOD(Repositories, "the patch arrives in a subfolder and a worktree and through filters and long ids") {

@@ -4,6 +4,7 @@ import os
 import random
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -80,6 +81,21 @@ def test_a_repository_keeps_its_secrets_and_is_packed_once(daemon, client, made,
     assert (
         client.run("ls -A", workspace=made / "library", ignored=True, exclude=[".git"]).stdout == ".gitignore\ncode\n"
     )
+
+
+def test_a_mistaken_choice_of_files_is_refused(client, made, monkeypatch):
+    monkeypatch.chdir(made)
+    for terms, error, words in [
+        ({"ignored": ["x"]}, TypeError, "`exclude`"),
+        ({"ignored": "false"}, TypeError, "True or False"),
+        ({"excludes": ["app"]}, TypeError, "did you mean `exclude`"),
+        ({"exclude": "app,other"}, ValueError, "a comma"),
+        ({"exclude": [made / "project/app"]}, ValueError, "write '/app'"),
+        ({"include": "project/app/*.c"}, ValueError, r"write '/app/\*.c'"),
+    ]:
+        with pytest.raises(error, match=words):
+            Sandbox(client=client, workspace="project", **terms)
+    assert client.run("test ! -e app && test -e other", workspace="project", exclude=Path("app")).ok
 
 
 def test_seeded_rules_ignore_what_git_ignores(daemon, client, tmp_path):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shutil
 import stat
 import tempfile
@@ -25,14 +26,31 @@ _NOTES_VERSION = "sandpool workspace 1\n"
 _NO_RULES = Ignores()
 
 
-def patterns_of(patterns: Sequence[str]) -> Ignores:
+def _meant_by_host_path(root: HostPath, given: str) -> str | None:
+    """If the pattern is a path as a shell would complete it, the one that was meant."""
+    wild = re.search(r"[*?[\\]", given)
+    plain = given[: wild.start()].rpartition("/")[0] if wild else given.rstrip("/")
+    top = os.path.join(os.path.realpath(root), "")
+    if "/" not in given.rstrip("/") or os.path.lexists(top + plain) or not os.path.exists(plain):
+        return None
+    on_host = os.path.realpath(plain)
+    return on_host[len(top) - 1 :] + given[len(plain) :] if (on_host + "/").startswith(top) else None
+
+
+def patterns_of(root: HostPath, patterns: HostPath | Sequence[HostPath]) -> Ignores:
+    """An `exclude` that matches nothing by mistake would send what it was meant to keep back."""
     lines = []
-    for given in [patterns] if isinstance(patterns, str) else patterns:
+    for given in map(os.fsdecode, [patterns] if isinstance(patterns, str | os.PathLike) else patterns):
         pattern = given[1:] if given.startswith("./") else given
+        why = None
         if not pattern.strip("/ ") or "\n" in pattern or ".." in pattern.split("/"):
-            raise ValueError(
-                f"the pattern {given!r} names nothing in the workspace; write it like a line of .gitignore"
-            )
+            why = "names nothing in the workspace; write it like a line of .gitignore"
+        elif meant := _meant_by_host_path(root, given):
+            why = f"is a path on the host, but patterns start from the workspace's folder; write {meant!r}"
+        elif "," in re.sub(r"\\.", "", pattern):
+            why = "has a comma; give each pattern by itself, or write \\, for a comma in a name"
+        if why:
+            raise ValueError(f"the pattern {given!r} {why}")
         lines.append("\\" + pattern if pattern.startswith("#") else pattern)
     return _NO_RULES.plus(os.fsencode("\n".join(lines)))
 
@@ -68,7 +86,7 @@ class _Folder:
 class Selection:
     def __init__(self, root: HostPath, ignored: bool, include: Sequence[str], exclude: Sequence[str]) -> None:
         self._root = root
-        self._first = _Folder("", patterns_of(include), patterns_of(exclude), ignored)
+        self._first = _Folder("", patterns_of(root, include), patterns_of(root, exclude), ignored)
         self._repositories: dict[str, Repository] = {}
         self._cleaned: dict[str, dict[str, str]] = {}
         self._ignored: list[str] = []

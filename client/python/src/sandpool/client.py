@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import difflib
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
@@ -19,6 +20,8 @@ from .options import Command, Data, HostPath, OneShot, OnText, Recipe, Step, arg
 from .results import Checkpoint, Result, SandboxInfo
 from .streams import AsyncStream, collect, pour
 
+_CHOICES = ("ignored", "include", "exclude")
+
 
 def id_of(checkpoint: Checkpoint | str) -> str:
     return checkpoint.id if isinstance(checkpoint, Checkpoint) else checkpoint
@@ -30,7 +33,13 @@ async def lease_fields(channel: Channel, template: str | None, terms: Mapping[st
         fields["template"] = template
     if "checkpoint" in fields:
         fields["checkpoint"] = id_of(fields["checkpoint"])
-    chosen = {name: value for name in ("ignored", "include", "exclude") if (value := fields.pop(name, None))}
+    if not isinstance(fields.get("ignored", False), bool):
+        raise TypeError("`ignored` is True or False: whether to send ignored files. To leave files out, use `exclude`")
+    chosen = {name: value for name in _CHOICES if (value := fields.pop(name, None))}
+    # The daemon would refuse a misspelt one too, but only once it has the files.
+    for name in fields if "workspace" in fields else ():
+        if close := difflib.get_close_matches(name, _CHOICES, 1, 0.75):
+            raise TypeError(f"unknown argument `{name}`; did you mean `{close[0]}`?")
     if "workspace" in fields:
         fields["workspace"] = await send_workspace(channel, fields["workspace"], **chosen)
     elif chosen:

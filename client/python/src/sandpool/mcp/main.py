@@ -45,7 +45,7 @@ def _settings() -> Settings:
     if (options.ignored or options.include or options.exclude) and not options.workspace:
         parser.error("--ignored, --include and --exclude choose the files of a workspace; give --workspace too")
     try:
-        patterns_of(options.include + options.exclude)
+        patterns_of(options.workspace or ".", options.include + options.exclude)
     except ValueError as error:
         parser.error(str(error))
     if options.network is not None:
