@@ -101,8 +101,10 @@ void Pool::retire_template(size_t pool) {
 
 std::vector<Pool::Report> Pool::reports(const Owner& owner) const {
   std::vector<Report> all;
-  for (size_t pool = 0; pool < sources_.size(); ++pool)
-    all.push_back({state_.counts(pool), &sources_[pool], state_.refill_time(pool), sources_[pool].past_traffic});
+  for (size_t pool = 0; pool < sources_.size(); ++pool) {
+    all.push_back({state_.counts(pool), &sources_[pool], state_.refill_time(pool), sources_[pool].past_traffic,
+                   state_.blocked(pool)});
+  }
   for (const auto& [id, slot] : slots_) {
     all[slot.pool].memory += slot.reading.usage.memory;
     add_traffic(all[slot.pool].traffic, *slot.sandbox);
@@ -115,6 +117,8 @@ void Pool::on_template_outcome(size_t pool) {
   const std::optional<Error>& failure = sources_[pool].failure;
   failure ? state_.template_failed(pool, *failure)
           : state_.template_ready(pool, sources_[pool].built.value().origin->hardware().memory + kMemoryAllowance);
+  if (const std::string why = state_.blocked(pool); !why.empty())
+    log::warning("template can give no sandbox", {{"template", sources_[pool].settings->name}, {"reason", why}});
   settle();
 }
 
@@ -409,10 +413,11 @@ void Pool::on_metered() {
 void Pool::lose(size_t pool, SlotId slot, const std::string& reason) {
   Slot& lost = slots_.at(slot);
   const std::string& id = lost.sandbox->id();
-  log::warning("sandbox lost", {{"sandbox", id}, {"template", sources_[pool].settings->name}, {"reason", reason}});
-  lost.ending = {Code::sandbox_lost, state_.phase(slot) == Phase::restoring
-                                         ? reason
-                                         : cat("sandbox ", id, " is lost; acquire another. The cause: ", reason)};
+  const bool restoring = state_.phase(slot) == Phase::restoring;
+  log::warning(restoring ? "sandbox did not start" : "sandbox lost",
+               {{"sandbox", id}, {"template", sources_[pool].settings->name}, {"reason", reason}});
+  lost.ending = {Code::sandbox_lost,
+                 restoring ? reason : cat("sandbox ", id, " is lost; acquire another. The cause: ", reason)};
   if (std::exchange(lost.leased, false) && on_lost_) on_lost_(id, slot, lost.ending);
   state_.failed(slot, reason, Clock::now());
   settle();

@@ -58,6 +58,7 @@ class Pool {
     const Source* source;
     std::optional<Millis> refill;
     io::Channel::Counters traffic;
+    std::string blocked;
     uint64_t memory = 0;
   };
 

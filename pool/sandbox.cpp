@@ -122,6 +122,7 @@ void Sandbox::run_after_copy(const AfterCopy& command, Millis limit, io::Task do
 }
 
 void Sandbox::run_next(protocol::Launch launch, io::Task done) {
+  script_output_.clear();
   if (script_.empty()) {
     return require("set_clock", protocol::to_map(protocol::guest::SetClock{wall_clock_ns()}),
                    [this, done = std::move(done)] {
@@ -132,22 +133,21 @@ void Sandbox::run_next(protocol::Launch launch, io::Task done) {
   const Step step = script_.front();
   launch.argv = step.argv;
   script_.erase(script_.begin());
-  auto output = std::make_shared<std::string>();
   const Agent::CallId id = agent_->next_id();
   call(step.python ? "run_code" : "exec",
        step.python ? protocol::to_map(protocol::RunCode{launch, step.argv[0], launch.env}) : protocol::to_map(launch),
        {.on_done =
             [=, this](Result<Value> result) {
               if (lenient_ && events_.on_lost) return run_next(launch, done);
-              const std::string fault = fault_in(result, step.python, *output);
+              const std::string fault = fault_in(result, step.python, script_output_);
               if (fault.empty()) return run_next(launch, done);
               lose(cat(step.python ? "the code " : cat("the ", script_key_, " command "), title_of(step.argv), " ",
                        fault));
             },
         .on_output =
-            [this, id, output](std::string_view /*stream*/, const std::string& data) {
-              *output += data;
-              output->erase(0, output->size() - std::min(output->size(), kQuotedOutput));
+            [this, id](std::string_view /*stream*/, const std::string& data) {
+              script_output_ += data;
+              script_output_.erase(0, script_output_.size() - std::min(script_output_.size(), kQuotedOutput));
               agent_->consumed(id, data.size());
             }});
 }
@@ -322,6 +322,8 @@ void Sandbox::expect_progress(const char* what, Millis limit) {
   deadline_.after(limit, [this, what, limit] {
     const std::string words = machine_->last_words();
     lose(cat("the guest did not ", what, " within ", format_duration(limit),
+             limit == limits_.start_timeout ? " (limits.start_timeout)" : "",
+             script_output_.empty() ? "" : "; its last output: ", printable(trim(script_output_)),
              words.empty() ? "" : "; its last words: ", printable(words)));
   });
 }

@@ -113,6 +113,7 @@ class Sandbox {
   };
   std::vector<Step> script_;
   std::string_view script_key_;
+  std::string script_output_;  ///< The end of what the running step has written.
   io::Timer deadline_;
   std::function<void(Error)> fail_change_;  ///< Of the latest pause, resume or freeze.
   std::unique_ptr<vmm::Machine> machine_;

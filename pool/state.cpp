@@ -197,13 +197,10 @@ void PoolState::advance(TimePoint now) {
   while (!deadlines_.empty() && deadlines_.begin()->first <= now) {
     const WaiterId id = deadlines_.begin()->second;
     const Waiter waiter = waiters_.at(id);
+    const std::string remedy = remedy_for_waiting(waiter.pool);
     cancel(id);
-    Error late{Code::timeout,
-               cat("no sandbox was free within ", format_duration(waiter.wait), "; wait longer, release one, or raise ",
-                   short_of_memory_ ? cat("limits.memory, of whose ", format_size(memory_limit_),
-                                          " the leased sandboxes leave ", format_size(free_memory()))
-                                    : "max",
-                   ". ", describe(waiter.pool))};
+    Error late{Code::timeout, cat("no sandbox was free within ", format_duration(waiter.wait), "; ", remedy, ". ",
+                                  describe(waiter.pool))};
     actions_.push_back({Kind::refuse, waiter.pool, 0, id, false, std::move(late)});
   }
   if (waiters_.size() < waiting) return advance(now);  // they may have held others up
@@ -403,6 +400,28 @@ bool PoolState::grant_to_first(SlotId slot) {
 void PoolState::refuse(WaiterId waiter, Error error) {
   actions_.push_back({Kind::refuse, waiters_.at(waiter).pool, 0, waiter, false, std::move(error)});
   cancel(waiter);
+}
+
+// Three times running. Only a pool that still tries counts, as one that nobody is sent to could never be seen to mend.
+bool PoolState::fails_to_start(size_t pool) const {
+  const Pool& one = pools_[pool];
+  return one.back_off >= 4 * kFirstBackOff && one.warm.empty() && one.counts.target + one.counts.waiting > 0;
+}
+
+std::string PoolState::blocked(size_t pool) const {
+  const Pool& one = pools_.at(pool);
+  if (one.charge > memory_limit_) {
+    return cat("each sandbox needs ", format_size(one.charge), " of memory, and limits.memory is ",
+               format_size(memory_limit_), "; raise limits.memory, or lower the template's memory");
+  }
+  return fails_to_start(pool) ? "its sandboxes fail to start: " + one.counts.last_failure : "";
+}
+
+std::string PoolState::remedy_for_waiting(size_t pool) const {
+  if (fails_to_start(pool)) return "the template's sandboxes fail to start, so mend the cause below";
+  if (!short_of_memory_) return "wait longer, release one, or raise max";
+  return cat("wait longer, release one, or raise limits.memory, of whose ", format_size(memory_limit_),
+             " the leased sandboxes and the checkpoints that they run from leave ", format_size(free_memory()));
 }
 
 std::string PoolState::describe(size_t pool) const {

@@ -133,6 +133,8 @@ class PoolState {
   std::optional<Action> next_action();
 
   const PoolCounts& counts(size_t pool) const { return pools_.at(pool).counts; }
+  /// Why the pool can give no sandbox although its template is built, or else nothing.
+  std::string blocked(size_t pool) const;
   std::optional<Millis> refill_time(size_t pool) const { return pools_.at(pool).demand.refill_time(); }
   Phase phase(SlotId slot) const { return slots_.at(slot).phase; }
   uint64_t charge_of(SlotId slot) const { return slots_.contains(slot) ? slots_.at(slot).charge : 0; }
@@ -197,6 +199,8 @@ class PoolState {
   bool grant_to_first(SlotId slot);
   void refuse(WaiterId waiter, Error error);
   std::optional<size_t> neediest_pool(uint32_t busy) const;
+  bool fails_to_start(size_t pool) const;
+  std::string remedy_for_waiting(size_t pool) const;
   std::string describe(size_t pool) const;
 
   uint32_t parallel_starts_;

@@ -42,6 +42,7 @@ Map summarise(const pool::Pool::Report& report) {
           {"state", source.built      ? "ready"
                     : source.building ? "building"
                                       : "failed"},
+          {"blocked", text_or_nil(report.blocked)},
           {"step", text_or_nil(source.step)},
           {"warm", counts.in(Phase::warm)},
           {"starting", counts.on_the_way() + counts.in(Phase::restoring)},

@@ -15,7 +15,9 @@ std::string why_unready(const protocol::Value& stats) {
   if (stats["draining"] == protocol::Value(true)) return "the daemon is draining";
   if (stats["disk_full"] == protocol::Value(true)) return "the disk of the state folder is full; free some space there";
   for (const protocol::Value& pool : stats["pools"].items()) {
-    if (pool["kind"].text() != "configured" || pool["state"].text() == "ready") continue;
+    if (pool["kind"].text() != "configured") continue;
+    if (!pool["blocked"].is_nil()) return cat("template ", pool["template"].text(), ": ", pool["blocked"].text());
+    if (pool["state"].text() == "ready") continue;
     const bool failed = pool["state"].text() == "failed";
     return cat("template ", pool["template"].text(), failed ? " failed; see `sandpool stats`" : " is being built");
   }

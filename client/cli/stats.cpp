@@ -88,7 +88,11 @@ void print_stats(const Value& stats) {
     if (pool["shares_memory"] == Value(false))
       notes.push_back(cat(name, "'s memory is copied for each sandbox, not shared"));
     if (!pool["step"].is_nil()) notes.push_back(cat(name, " is being built: ", pool["step"].text()));
-    if (!pool["last_failure"].is_nil()) notes.push_back(cat(name, " last failed with: ", pool["last_failure"].text()));
+    if (!pool["blocked"].is_nil()) {
+      notes.push_back(cat(name, ": ", pool["blocked"].text()));
+    } else if (!pool["last_failure"].is_nil()) {
+      notes.push_back(cat(name, " last failed with: ", pool["last_failure"].text()));
+    }
   }
   print_table(counts);
   print_line("");

@@ -25,8 +25,9 @@ io::Future<Pool::Grant> Starter::start(Pool::Grant room, std::string id, std::sh
     co_return co_await started.future();
   } catch (const Failure& failure) {
     if (failure.error().code != Code::sandbox_lost) throw;
-    throw Failure(Code::unavailable,
-                  cat(title, " did not start: ", failure.what(), "; try again, or boot it with `from_disk`"));
+    pool_.disk().require_room(title + " did not start");
+    throw Failure(Code::unavailable, cat(title, " did not start: ", failure.what(), "; try again",
+                                         title == kCopy ? "" : ", or boot its disk with `from_disk` (--from-disk)"));
   }
 }
 

@@ -12,6 +12,9 @@ class Starter {
   /// A machine that is slow to start holds others up no longer than this.
   static constexpr Millis kLongestTurn{2000};
 
+  /// The title of what a fork makes, which has no stored disk to be booted from.
+  static constexpr const char* kCopy = "a copy";
+
   Starter(io::Loop& loop, Pool& pool) : loop_(loop), pool_(pool), turns_(loop, pool.parallel_starts()) {}
 
   /// For all machines at once, as two callers who each held a part could wait for each other. The entry decides their

@@ -52,6 +52,15 @@ TEST_CASE("a pause or a stop that cannot save a sandbox says so") {
   rig.client().call("pause", {{"sandbox", ids[0]}});
   for (const size_t i : {1, 2}) rig.output_in(ids[i], "head -c 48M /dev/urandom >/dev/shm/data");
 
+  if (has_own_kernel()) {
+    const std::string saved = rig.client().checkpoint(rig.box()).checkpoint;
+    disk.fill();
+    CHECK_THAT(refusal([&] { rig.client().restore(rig.box(), saved); }), Contains("no_space"));
+    CHECK_THAT(rig.daemon().log(), !Contains("sandbox lost"));
+    disk.make_room();
+    rig.client().release(rig.box());
+  }
+
   for (const uint64_t room : {uint64_t{0}, 20 * kMiB}) {
     disk.fill(room);
     CHECK_THAT(rig.bash(cat("sandpool pause ", ids[1], "; echo exit $?")), Contains("no_space") && !Contains("exit 0"));

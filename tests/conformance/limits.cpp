@@ -40,6 +40,24 @@ TEST_CASE("sandboxes cannot grow beyond the memory limit and callers wait for it
   CHECK(client.wait(waiting)["stdout"].text() == "served\n");
 }
 
+TEST_CASE("health says why a template that is built can give no sandbox") {
+  Terminal rig("templates.default = {warm = 0, spare = 0}");
+  const auto health = [&] { return rig.bash("sandpool health; echo $?"); };
+  const auto reload = [&](const std::string& config, const std::string& said) {
+    write_text(rig.daemon().folder() / "config.toml", config);
+    kill(rig.daemon().pid(), SIGHUP);
+    REQUIRE(eventually([&] { return health().find(said) != std::string::npos; }));
+  };
+  reload("templates.default = {warm = 1, spare = 0, after_copy = 'echo nope; false'}", "nope");
+  CHECK_THAT(health(), Contains("its sandboxes fail to start") && Contains("\n1\n"));
+  CHECK_THAT(rig.bash("sandpool run --wait 100ms true"), Contains("fail to start") && !Contains("release one"));
+
+  reload("templates.default = {warm = 0, spare = 0}", "ready\n0\n");
+  reload("limits.memory = '200MiB'\ntemplates.default = {warm = 0, spare = 0, env.A = 'b'}", "needs 352 MiB");
+  CHECK_THAT(health(), Contains("raise limits.memory") && Contains("\n1\n"));
+  CHECK(eventually([&] { return rig.daemon().log().find("raise limits.memory") != std::string::npos; }));
+}
+
 TEST_CASE("files that a sandbox keeps in the host's memory count towards the memory limit") {
   if (has_own_kernel()) skip("this back end keeps files on the host's disk");
   Rig rig("limits.memory = '720MiB'\ntemplates.default.warm = 0");

@@ -32,7 +32,10 @@ struct OwnDisk {
   /// Takes all its space but `room`.
   void fill(uint64_t room = 0) const {
     const Fd filler = open_file(state + "/filler", O_WRONLY | O_CREAT | O_TRUNC);
-    REQUIRE(fallocate(filler.get(), 0, 0, static_cast<off_t>(std::filesystem::space(state).free - room)) == 0);
+    // A guest may take some of it meanwhile.
+    REQUIRE(eventually([&] {
+      return fallocate(filler.get(), 0, 0, static_cast<off_t>(std::filesystem::space(state).free - room)) == 0;
+    }));
   }
 
   void make_room() const { std::filesystem::remove(state + "/filler"); }

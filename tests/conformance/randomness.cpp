@@ -155,6 +155,14 @@ TEST_CASE_METHOD(Rig, "no process runs in a copy before it is distinct and none 
   CHECK(counts.size() == 1);
 }
 
+TEST_CASE("an after_copy that hangs is reported with its output") {
+  Rig rig(R"(limits.start_timeout = "8s"
+    templates.default = {warm = 0, after_copy = '! [ -e /stuck ] || { echo waiting for it; sleep 99; }'})");
+  rig.output(": >/stuck");
+  CHECK_THAT(refusal([&] { rig.client().fork(rig.box()); }),
+             Contains("limits.start_timeout") && Contains("its last output: waiting for it"));
+}
+
 TEST_CASE("after_copy runs in each copy before it is handed out") {
   Rig rig(R"([templates.default]
     warm = 0
@@ -183,7 +191,7 @@ TEST_CASE("after_copy runs in each copy before it is handed out") {
 
   rig.output_in(first, ": >/tmp/bad");
   CHECK_THAT(error_of([&] { client.fork(first); }).message,
-             Contains("the after_copy command") && Contains("exited with code 3: no more"));
+             Contains("the after_copy command") && Contains("exited with code 3: no more") && !Contains("from_disk"));
 
   rig.restart(SIGTERM);
   CHECK(rig.client().read_file(first, "/ran") == lines({first, first}));  // one that wakes is no copy

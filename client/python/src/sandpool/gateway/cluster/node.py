@@ -27,12 +27,12 @@ _KEY_CHECK = 1
 
 @router.get("/ready")
 async def ready(request: Request) -> Json:
-    """200 if the daemon has its templates and room on its disk, and is not draining, or else 503. It needs no key."""
+    """200 if the daemon's templates work, its disk has room and it is not draining, or else 503. It needs no key."""
     try:
         async with asyncio.timeout(_PROBE_PATIENCE):
             stats = await request.state.gateway.own_client.stats()
         well = not (stats["draining"] or stats["disk_full"]) and all(
-            one["state"] == "ready" for one in stats["pools"] if one["kind"] == "configured"
+            one["state"] == "ready" and not one["blocked"] for one in stats["pools"] if one["kind"] == "configured"
         )
     except (SandpoolError, TimeoutError):
         well = False
