@@ -15,7 +15,7 @@ struct Repositories : Terminal {
     return bash(
         R"sh(export HOME=$PWD/home XDG_CONFIG_HOME= GIT_CONFIG_NOSYSTEM=1 TMPDIR=$PWD/tmp GIT_OPTIONAL_LOCKS=0; mkdir -p tmp
       take() { [[ -z $box ]] || sandpool release $box; box=$(sandpool acquire --workspace "$@"); }
-      trap 'sandpool release $box' EXIT
+      trap '[[ -z $box ]] || sandpool release $box' EXIT
       inside() { sandpool exec -n $box -- bash -c "$1"; }
       leaks() { inside 'grep -rl SECRET .; for head in $(find . -name HEAD ! -path "*/refs/*"); do
         git --git-dir ${head%HEAD} cat-file --batch-all-objects --batch 2>&1 | grep -a SECRET; done'; }
