@@ -108,11 +108,15 @@ job "sandpool" {
       driver       = "raw_exec"
       kill_timeout = "10s"
 
+      # For the action too, in whose arguments Nomad fills in no node's attributes.
+      env {
+        SANDPOOL_SOCKET = "${var.data}/sandpool.sock"
+      }
+
       config {
         command = var.gateway
         args = concat([
           "--cluster",
-          "--socket", "${var.data}/sandpool.sock",
           "--keys", "${var.settings}/keys.toml",
           "--tls-cert", "${var.settings}/cert.pem",
           "--tls-key", "${var.settings}/key.pem",
@@ -141,7 +145,7 @@ job "sandpool" {
       # controllers down to the sandboxes.
       action "drain" {
         command = var.cli
-        args    = ["drain", "--socket", "${var.data}/sandpool.sock", "--wait", "1h"]
+        args    = ["drain", "--wait", "1h"]
       }
     }
   }
