@@ -67,7 +67,8 @@ class Forward {
     const sockaddr_in address{
         AF_INET, htons(std::stoi(address_.substr(address_.find(':') + 1))), {htonl(INADDR_LOOPBACK)}};
     Fd peer(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0));
-    check(connect(peer.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address), "cannot connect");
+    const int result = connect(peer.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address);
+    if (errno != ECONNRESET) check(result, "cannot connect");  // it may be accepted and refused before this returns
     return peer;
   }
 

@@ -24,7 +24,7 @@ TEST_CASE("the reserve follows demand") {
 }
 
 TEST_CASE("the reserve gives way to a leased sandbox that may use up the memory limit") {
-  Rig rig("limits.memory = '360M'\ntemplates.default = {warm = 1, spare = 0}");
+  Rig rig("limits.memory = '353M'\ntemplates.default = {warm = 1, spare = 0}");
   rig.start("python3 -uc 'x = b\"x\" * (110 << 20); print(1); input()'", {{"stdin_open", true}});
   CHECK(eventually([&] { return rig.daemon().count("warm_target") + rig.daemon().count("warm") == 0; }));
   const auto listed = [&](const char* field) {
