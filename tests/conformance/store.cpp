@@ -124,8 +124,11 @@ for version in itertools.count():
     time.sleep(0.005)
     if version == 0:
         print(flush=True)')");
-  for (int round = 0; round < 3; ++round) {
-    const Map from_disk{{"checkpoint", client().checkpoint(box()).checkpoint}, {"from_disk", true}};
+  std::array<std::string, 3> checkpoints;
+  for (std::string& one : checkpoints) one = client().checkpoint(box()).checkpoint;
+  client().release(box());  // or its writer would take the CPU from the boots
+  for (const std::string& one : checkpoints) {
+    const Map from_disk{{"checkpoint", one}, {"from_disk", true}};
     const Value lines = client().call("run", shell("uniq -c /file | cut -c -8", from_disk))["stdout"];
     CHECK(lines.text() == "   8192 \n");
   }
