@@ -30,7 +30,7 @@ TEST_CASE("sandboxes cannot grow beyond the memory limit and callers wait for it
   for (const std::string& one : leased) {
     client.call("spawn", {{"sandbox", one}, {"argv", Array{"python3", "-c", "x = b'x' * (170 << 20); input()"}}});
   }
-  REQUIRE(eventually([&] { return memory_of_all(client) > 340 * kMiB; }));
+  REQUIRE(eventually([&] { return memory_of_all(client) > 360 * kMiB; }));
   CHECK(memory_of_all(client) <= 720 * kMiB);
 
   const auto waiting = client.submit("run", shell("echo served"));
