@@ -63,6 +63,15 @@ void Channel::attach(Fd socket) {
                                  .on_broken = [this] { retry(); },
                                  .gather = [this](std::string& wire) { gather(wire); }});
   stream_->output();
+  if (events_.may_go_unanswered) expect_greeting();
+}
+
+void Channel::expect_greeting() {
+  retry_.after(greeting_wait_, [this] {
+    if (paused_ || quiet_) return expect_greeting();  // it may have come, and not been read
+    greeting_wait_ *= 2;
+    retry();
+  });
 }
 
 void Channel::set_quiet(bool quiet) {
@@ -102,6 +111,8 @@ void Channel::retry() {
 
 // Each connection costs a replay, so a guest that greets and hangs up must not set the pace.
 void Channel::on_greeted() {
+  if (stream_) retry_.cancel();
+  greeting_wait_ = kFirstGreetingWait;
   const TimePoint now = Clock::now();
   if (retries_paid_ > now + kQuickRetries * kLongestRetry) return;
   retries_paid_ = std::max(retries_paid_, now) + kLongestRetry;

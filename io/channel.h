@@ -20,6 +20,8 @@ class Channel {
     std::function<void(protocol::Map)> on_frame;
     /// The guest broke the protocol. Nothing follows.
     std::function<void(std::string)> on_violation;
+    /// A connection may die in the guest and stay open here, as a vsock can just after a restore.
+    bool may_go_unanswered = false;
   };
 
   struct Counters {
@@ -33,6 +35,8 @@ class Channel {
   static constexpr size_t kMostWaste = 8 * kMiB;
   /// A cut connection is reopened at once this many times in a row, and from then on twice a second.
   static constexpr int kQuickRetries = 256;
+  /// One that `may_go_unanswered` is reopened if the guest has not greeted by then. It doubles, for slow guests.
+  static constexpr Millis kFirstGreetingWait{2000};
 
   /// Starts a new epoch: the agent forgets any calls from before. Without `batching`, each frame is a write.
   Channel(Loop& loop, Events events, bool batching);
@@ -55,6 +59,7 @@ class Channel {
   void connect();
   void retry();
   void attach(Fd socket);
+  void expect_greeting();
   void gather(std::string& wire);
   void receive(std::string_view wire);
   void on_greeted();
@@ -73,6 +78,7 @@ class Channel {
   std::optional<Stream> stream_;
   Timer retry_;
   Millis retry_delay_{1};
+  Millis greeting_wait_ = kFirstGreetingWait;
   TimePoint retries_paid_{};  // each quick retry puts this off
   size_t waste_ = 0;
   Counters counters_;

@@ -57,7 +57,8 @@ Agent::Agent(io::Loop& loop, Events events, bool batching, Fd lane)
       io::Channel::Events{
           .connect = std::move(events.connect),
           .on_frame = [this](Map frame) { receive(std::move(frame)); },
-          .on_violation = [this](const std::string& what) { on_lost_("its agent broke the protocol: " + what); }},
+          .on_violation = [this](const std::string& what) { on_lost_("its agent broke the protocol: " + what); },
+          .may_go_unanswered = events.may_go_unanswered},
       batching);
   if (!lane || !batching) return;
   upload_.emplace(loop, lane_.emplace(loop, std::move(lane)),

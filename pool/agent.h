@@ -37,6 +37,7 @@ class Agent {
     std::function<void(std::string)> on_lost;
     /// While this holds, its silence does not count against it. Optional.
     std::function<bool()> may_be_held_up;
+    bool may_go_unanswered = false;  ///< As for io::Channel.
   };
 
   /// Without a `lane`, bulk bytes go in frames too.

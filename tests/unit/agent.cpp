@@ -188,6 +188,36 @@ TEST_CASE("a guest that greets and hangs up does not set the pace of connections
   CHECK(agent.counters().connections < most);
 }
 
+TEST_CASE("a connection that stays open and is never answered is opened again") {
+  io::Loop loop = loop_or_skip();
+  Fd lost;
+  std::optional<io::Watch> guest;
+  protocol::Link link(protocol::Link::Role::guest);
+  std::string heard;
+  const auto greet = [&] {
+    std::string bytes(64 * kKiB, '\0');
+    bytes.resize(std::max<ssize_t>(recv(guest.value().fd(), bytes.data(), bytes.size(), MSG_DONTWAIT), 0));
+    heard += link.receive(bytes).bytes;
+    link.take_wire(bytes = {});
+    write_all(guest.value().fd(), bytes, "a socket");
+  };
+  const auto connect = [&](const auto& done) {
+    auto ends = io::socket_pair();
+    if (lost) {
+      guest.emplace(loop, std::move(ends.second), greet);
+    } else {
+      lost = std::move(ends.second);
+    }
+    done(std::move(ends.first));
+  };
+  pool::Agent agent(
+      loop, {.connect = connect, .on_lost = [](const std::string& why) { FAIL(why); }, .may_go_unanswered = true});
+  agent.call("ping", {}, {});
+  pass(loop, 3 * io::Channel::kFirstGreetingWait + Millis(500));  // long enough for a third, too
+  CHECK_THAT(heard, Contains("ping"));
+  CHECK(agent.counters().connections == 2);
+}
+
 TEST_CASE_METHOD(ScriptedGuest, "a guest's error cannot speak for the daemon or drive a terminal") {
   const auto [sent, passed] =
       GENERATE(std::pair{Code::not_found, Code::not_found}, std::pair{Code::sandbox_lost, Code::internal},
