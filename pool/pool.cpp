@@ -258,8 +258,7 @@ void Pool::perform(const Action& action) {
       // A tenant may have removed anything from the checkpoint behind a template of its own.
       const Source& source = sources_[action.pool];
       return slots_.at(slot).sandbox->run_script(
-          *source.settings, Sandbox::Script::prime, config_.limits.start_timeout, [this, slot] { on_primed(slot); },
-          source.owner.has_value());
+          *source.settings, Sandbox::Script::prime, {}, [this, slot] { on_primed(slot); }, source.owner.has_value());
     }
     case Action::Kind::grant:
       return grant(slot, action.waiter, action.hit);

@@ -56,14 +56,15 @@ void Sandbox::start(bool batching, Memory memory, const std::optional<AfterCopy>
   if (memory != Memory::own) after_copy_ = after_copy;
   batching_ = batching;
   machine_->start();
-  expect_progress("start", limits_.start_timeout);
+  expect_progress("start", {});
 }
 
 void Sandbox::on_running() {
   agent_ = std::make_shared<Agent>(loop_,
                                    Agent::Events{.connect = [this](auto done) { machine_->connect(std::move(done)); },
                                                  .on_lost = [this](const std::string& why) { lose(why); },
-                                                 .may_be_held_up = events_.disk_is_full},
+                                                 .may_be_held_up = events_.disk_is_full,
+                                                 .may_go_unanswered = machine_->cuts_channel()},
                                    batching_, machine_->take_lane());
   if (memory_ == Memory::rolled_back) try_call("rolled_back", {});  // an older agent does not know it
   const protocol::guest::Init init{id_, {random_bytes(kEntropyBytes)}, wall_clock_ns(), batching_, agent_->has_lane()};
@@ -80,7 +81,7 @@ void Sandbox::on_running() {
     const auto report_ready = [this] {
       if (const io::Task ready = events_.on_ready) ready();
     };
-    after_copy_ ? run_after_copy(*after_copy_, limits_.start_timeout, report_ready) : report_ready();
+    after_copy_ ? run_after_copy(*after_copy_, {}, report_ready) : report_ready();
   });
 }
 
@@ -99,7 +100,7 @@ void Sandbox::require(const std::string& op, protocol::Map arguments, io::Task d
        }});
 }
 
-void Sandbox::run_script(const TemplateConfig& settings, Script script, Millis limit, io::Task done, bool lenient) {
+void Sandbox::run_script(const TemplateConfig& settings, Script script, Limit limit, io::Task done, bool lenient) {
   lenient_ = lenient;
   expect_progress("finish its set-up commands", limit);
   script_.clear();
@@ -113,7 +114,7 @@ void Sandbox::run_script(const TemplateConfig& settings, Script script, Millis l
   run_next(launch_of(settings, {}), std::move(done));
 }
 
-void Sandbox::run_after_copy(const AfterCopy& command, Millis limit, io::Task done) {
+void Sandbox::run_after_copy(const AfterCopy& command, Limit limit, io::Task done) {
   lenient_ = false;
   expect_progress("finish its after_copy command", limit);
   script_key_ = "after_copy";
@@ -254,7 +255,7 @@ io::Future<> Sandbox::hold() {
 io::Future<> Sandbox::pause() {
   const io::Promise<> paused(loop_);
   agent_->stop_heartbeat();
-  expect_progress("pause", limits_.start_timeout);
+  expect_progress("pause", {});
   const auto done = paused.callback();
   fail_change_ = done;
   machine_->pause([this, done] {
@@ -267,7 +268,7 @@ io::Future<> Sandbox::pause() {
 
 io::Future<> Sandbox::set_running(io::Task then) {
   const io::Promise<> resumed(loop_);
-  expect_progress("resume", limits_.start_timeout);
+  expect_progress("resume", {});
   const auto done = resumed.callback();
   fail_change_ = done;
   machine_->resume([this, done, then = std::move(then)] {
@@ -318,11 +319,11 @@ io::Future<vmm::Reader> Sandbox::freeze() {
   co_return co_await frozen.future();
 }
 
-void Sandbox::expect_progress(const char* what, Millis limit) {
-  deadline_.after(limit, [this, what, limit] {
+void Sandbox::expect_progress(const char* what, Limit own) {
+  const Millis limit = own.value_or(limits_.start_timeout);
+  deadline_.after(limit, [this, what, limit, own] {
     const std::string words = machine_->last_words();
-    lose(cat("the guest did not ", what, " within ", format_duration(limit),
-             limit == limits_.start_timeout ? " (limits.start_timeout)" : "",
+    lose(cat("the guest did not ", what, " within ", format_duration(limit), own ? "" : " (limits.start_timeout)",
              script_output_.empty() ? "" : "; its last output: ", printable(trim(script_output_)),
              words.empty() ? "" : "; its last words: ", printable(words)));
   });

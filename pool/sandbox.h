@@ -47,11 +47,13 @@ class Sandbox {
   const std::shared_ptr<Agent>& agent() const { return agent_; }
   vmm::Machine& machine() { return *machine_; }
 
+  /// How long a step may take. With none, that is `limits.start_timeout`, and errors name that key.
+  using Limit = std::optional<Millis>;
   enum class Script { warmup, prime };
   /// Runs a template's shell commands and then its Python. The sandbox is lost if one fails, unless it is `lenient`.
-  void run_script(const TemplateConfig& settings, Script script, Millis limit, io::Task done, bool lenient = false);
+  void run_script(const TemplateConfig& settings, Script script, Limit limit, io::Task done, bool lenient = false);
   /// The sandbox is lost if it fails.
-  void run_after_copy(const AfterCopy& command, Millis limit, io::Task done);
+  void run_after_copy(const AfterCopy& command, Limit limit, io::Task done);
   /// The script ends after the command that it is running.
   void cut_script_short() { script_.clear(); }
   /// A call that must succeed, or the sandbox is lost.
@@ -92,7 +94,7 @@ class Sandbox {
   io::Future<> quieten_channel();
   void run_next(protocol::Launch launch, io::Task done);
   void call(const std::string& op, protocol::Map arguments, Agent::Handler handler);
-  void expect_progress(const char* what, Millis limit);
+  void expect_progress(const char* what, Limit own);
   void expect_work(TimePoint since);
   /// A call that the sandbox can do without.
   void try_call(const std::string& op, protocol::Map arguments, Agent::Handler handler = {});

@@ -84,7 +84,7 @@ io::Future<protocol::Forked> Branching::fork(Owner owner, protocol::InSandbox<pr
   std::vector<io::Future<Pool::Grant>> starts;
   starts.reserve(rooms.size());
   for (Pool::Grant& room : rooms)
-    starts.push_back(means_.starter.start(std::move(room), new_sandbox_id(), settings, from, Starter::kCopy));
+    starts.push_back(means_.starter.start(std::move(room), new_sandbox_id(), settings, from, std::nullopt));
   std::vector<Pool::Grant> grants;
   Status started = kOk;
   for (auto& start : starts) {

@@ -15,7 +15,7 @@ io::Future<std::vector<Pool::Grant>> Starter::rooms(WaiterId waiter, const store
 }
 
 io::Future<Pool::Grant> Starter::start(Pool::Grant room, std::string id, std::shared_ptr<const TemplateConfig> settings,
-                                       Template from, std::string title, Memory memory) {
+                                       Template from, std::optional<std::string> stored, Memory memory) {
   io::Gate::Permit turn = co_await turns_.enter();
   io::Timer end_of_turn(loop_);
   end_of_turn.after(kLongestTurn, [&turn] { turn.reset(); });
@@ -25,9 +25,10 @@ io::Future<Pool::Grant> Starter::start(Pool::Grant room, std::string id, std::sh
     co_return co_await started.future();
   } catch (const Failure& failure) {
     if (failure.error().code != Code::sandbox_lost) throw;
+    const std::string title = stored.value_or("a copy");
     pool_.disk().require_room(title + " did not start");
     throw Failure(Code::unavailable, cat(title, " did not start: ", failure.what(), "; try again",
-                                         title == kCopy ? "" : ", or boot its disk with `from_disk` (--from-disk)"));
+                                         stored ? ", or boot its disk with `from_disk` (--from-disk)" : ""));
   }
 }
 

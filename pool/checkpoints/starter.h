@@ -12,18 +12,15 @@ class Starter {
   /// A machine that is slow to start holds others up no longer than this.
   static constexpr Millis kLongestTurn{2000};
 
-  /// The title of what a fork makes, which has no stored disk to be booted from.
-  static constexpr const char* kCopy = "a copy";
-
   Starter(io::Loop& loop, Pool& pool) : loop_(loop), pool_(pool), turns_(loop, pool.parallel_starts()) {}
 
   /// For all machines at once, as two callers who each held a part could wait for each other. The entry decides their
   /// charge. `Pool::cancel` of the waiter ends the wait.
   io::Future<std::vector<Pool::Grant>> rooms(WaiterId waiter, const store::Entry& entry, std::optional<Millis> wait,
                                              Rooms rooms = {});
-  /// Errors name `title`.
+  /// `stored` is the title of the entry, for errors. What a fork makes has none, nor a disk that could be booted.
   io::Future<Pool::Grant> start(Pool::Grant room, std::string id, std::shared_ptr<const TemplateConfig> settings,
-                                Template from, std::string title, Memory memory = Memory::copied);
+                                Template from, std::optional<std::string> stored, Memory memory = Memory::copied);
 
  private:
   io::Loop& loop_;
