@@ -151,6 +151,7 @@ void read_root(Section& in, Config& out) {
     parking.duration_or_never("paused_after", out.parking.paused_after);
     parking.duration_or_never("idle_after", out.parking.idle_after);
     parking.flag("on_stop", out.parking.on_stop);
+    parking.duration("wait_for_room", out.parking.wait_for_room, Millis(0));
   });
   in.section("qemu", [&](Section& qemu) {
     read_binary(qemu, "qemu", out);

@@ -127,6 +127,7 @@ struct ParkingConfig {
   std::optional<Millis> paused_after = std::chrono::minutes(10);
   std::optional<Millis> idle_after;
   bool on_stop = true;
+  Millis wait_for_room = std::chrono::minutes(8);  ///< Within the ten minutes that deploy/ gives a stop.
 };
 
 struct JailConfig {

@@ -140,7 +140,7 @@ void Server::shut_down() {
   const Millis patience = again ? Millis(0) : services_.config.limits.drain;
   log::info("shutting down", {{"drain", format_duration(patience)}});
   drain_deadline_ = Clock::now() + patience;
-  if (again) return;
+  if (again) return parking_.stop_waiting_for_room();
   stage_ = Stage::draining;
   listener_.reset();
   loader_.stop();

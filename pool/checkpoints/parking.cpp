@@ -252,6 +252,12 @@ std::vector<std::pair<Owner, std::string>> Parking::detached(bool only_in_memory
   return found;
 }
 
+bool Parking::any_unsaved() const {
+  bool found = false;
+  means_.leases.for_each([&](const Lease& lease) { found = found || (lease.terms.detached && !lease.saved); });
+  return found;
+}
+
 io::Future<> Parking::let_machines_stop() {
   while (means_.pool.is_stopping_any()) co_await io::sleep(means_.loop, Millis(10));
   co_return kOk;
@@ -269,6 +275,24 @@ io::Future<> Parking::park_patiently(Owner owner, std::string id, TimePoint dead
   }
 }
 
+io::Future<> Parking::await_room(uint64_t free_bytes) {
+  co_await let_machines_stop();
+  for (; Clock::now() < room_deadline_; co_await io::sleep(means_.loop, kTick)) {
+    if (const DiskSpace disk = means_.pool.disk().look(); !disk.full && disk.free_bytes >= free_bytes) break;
+    if (std::exchange(awaits_room_, true)) continue;
+    log::error("waiting for room to save detached sandboxes; free some space, or signal again to give them up",
+               {{"folder", means_.config.state_dir},
+                {"sandboxes", detached(true).size()},
+                {"at_most", format_duration(elapsed(Clock::now(), room_deadline_))}});
+  }
+  awaits_room_ = false;
+  co_return kOk;
+}
+
+void Parking::stop_waiting_for_room() {
+  if (awaits_room_) room_deadline_ = Clock::now();
+}
+
 // All are tried at once, and those that fail again one by one: each machine that ends gives back its disk's space.
 io::Future<Parking::Losses> Parking::put_away() {
   stopping_ = true;
@@ -279,6 +303,9 @@ io::Future<Parking::Losses> Parking::put_away() {
     if (error.code != Code::not_found || !has_ended) losses_[id] = error.message;
   };
   means_.leases.end_attached();
+  room_deadline_ = Clock::now() + means_.config.parking.wait_for_room;
+  // A guest that waits for the disk could not be paused.
+  if (means_.pool.disk().look().full && any_unsaved()) co_await await_room(0);
   std::vector<std::pair<std::string, io::Future<>>> moves;
   for (const auto& [owner, id] : detached(false)) moves.emplace_back(id, park(owner, id, true));
   for (auto& move : moves) {
@@ -288,16 +315,25 @@ io::Future<Parking::Losses> Parking::put_away() {
       note(move.first, failure.error());
     }
   }
-  const TimePoint patience_ends = Clock::now() + protocol::guest::kLongestUnplug;
-  for (const auto& left : detached(true)) {
-    co_await let_machines_stop();
-    losses_.erase(left.second);
-    try {
-      co_await park_patiently(left.first, left.second, patience_ends);
-    } catch (const Failure& failure) {
-      note(left.second, failure.error());
-      means_.leases.end(left.second, "could not be saved when the daemon shut down");
+  for (bool short_of_room = true; std::exchange(short_of_room, false);) {
+    const DiskSpace before = means_.pool.disk().look();
+    const TimePoint patience_ends = Clock::now() + protocol::guest::kLongestUnplug;
+    const bool is_last_try = Clock::now() >= room_deadline_;
+    for (const auto& left : detached(true)) {
+      co_await let_machines_stop();
+      losses_.erase(left.second);
+      try {
+        co_await park_patiently(left.first, left.second, patience_ends);
+      } catch (const Failure& failure) {
+        note(left.second, failure.error());
+        if (failure.error().code == Code::no_space && !is_last_try) {
+          short_of_room = true;
+        } else {
+          means_.leases.end(left.second, "could not be saved when the daemon shut down");
+        }
+      }
     }
+    if (short_of_room) co_await await_room(before.full ? 0 : before.free_bytes + kLeastFreeDisk);
   }
   co_return losses_;
 }

@@ -30,6 +30,8 @@ class Parking {
   using Losses = std::map<std::string, std::string>;
   /// Saves every detached sandbox, as the daemon is stopping.
   io::Future<Losses> put_away();
+  /// Has no effect unless `put_away` is waiting for room on the disk just now.
+  void stop_waiting_for_room();
 
  private:
   io::Future<> store_terms(const Lease& lease);
@@ -38,7 +40,9 @@ class Parking {
   io::Future<> park(Owner owner, std::string id, bool stopping);
   io::Future<> park_patiently(Owner owner, std::string id, TimePoint deadline);
   std::vector<std::pair<Owner, std::string>> detached(bool only_in_memory) const;
+  bool any_unsaved() const;
   io::Future<> let_machines_stop();
+  io::Future<> await_room(uint64_t free_bytes);
   // The caller has its turn.
   io::Future<> halt_and_save(Owner owner, std::string id, store::Draft::Purpose purpose);
   io::Future<> halt(Owner owner, std::string id);
@@ -48,6 +52,8 @@ class Parking {
   const Means& means_;
   size_t moving_ = 0;
   bool stopping_ = false;
+  bool awaits_room_ = false;
+  TimePoint room_deadline_;
   Losses losses_;
   io::Timer ticker_;
 };

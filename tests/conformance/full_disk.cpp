@@ -6,6 +6,12 @@
 namespace sandpool::testing {
 namespace {
 
+size_t waits_for_room(Rig& rig) {
+  const std::string log = rig.daemon().log();
+  return std::ranges::count_if(split(log, '\n'),
+                               [](auto line) { return line.find("waiting for room") != std::string::npos; });
+}
+
 TEST_CASE("a guest's writes wait while the host's disk is full and none is lost") {
   OwnDisk disk("templates.default = {warm = 0, spare = 0}\nlimits.agent_timeout = '3s'");
   disk.mount_small();
@@ -56,6 +62,7 @@ TEST_CASE("a pause or a stop that cannot save a sandbox says so") {
     const std::string saved = rig.client().checkpoint(rig.box()).checkpoint;
     disk.fill();
     CHECK_THAT(refusal([&] { rig.client().restore(rig.box(), saved); }), Contains("no_space"));
+    CHECK_THAT(refusal([&] { rig.client().acquire({{.checkpoint = saved}}); }), Contains("no_space"));
     CHECK_THAT(rig.daemon().log(), !Contains("sandbox lost"));
     disk.make_room();
     rig.client().release(rig.box());
@@ -68,14 +75,42 @@ TEST_CASE("a pause or a stop that cannot save a sandbox says so") {
   }
   CHECK(rig.output_in(ids[1], "wc -c </dev/shm/data") == "50331648\n");
 
+  kill(rig.daemon().pid(), SIGTERM);
+  REQUIRE(eventually([&] { return waits_for_room(rig) == 1; }));
   CHECK(rig.daemon().stop(SIGTERM) == 1);
   const std::string log = rig.daemon().log();
   CHECK_THAT(log.substr(log.rfind("sandpoold: ") + 1),
              Contains("could not be saved") && !Contains(ids[0]) && Contains(ids[1]) && Contains(ids[2]));
   disk.make_room();
   rig.restart(SIGTERM);
+  if (has_own_kernel()) {
+    disk.fill();
+    CHECK_THAT(refusal([&] { rig.output_in(ids[0], "true"); }), Contains("no_space"));
+    disk.make_room();
+  }
   CHECK(rig.output_in(ids[0], "cat /dev/shm/note") == "kept\n");
   rig.client().release(ids[0]);
+}
+
+TEST_CASE("a stop on a full disk waits for room and keeps detached sandboxes") {
+  OwnDisk disk("templates.default = {warm = 0, spare = 0}\nlimits.drain = '0s'");
+  disk.mount_small();
+  Terminal& rig = disk.rig.value();
+  const std::string id = rig.client().acquire({{.detached = true}}).sandbox;
+  const std::string sums =
+      rig.output_in(id, "head -c 48M /dev/urandom | tee /dev/shm/data | md5sum; seq 200000 | md5sum");
+  disk.fill();
+  rig.client().call("spawn", shell("seq 200000 >/out; sync; : >/dev/shm/done", {{"sandbox", id}}));
+
+  kill(rig.daemon().pid(), SIGTERM);
+  REQUIRE(eventually([&] { return waits_for_room(rig) == 1; }));
+  std::filesystem::resize_file(disk.state + "/filler", std::filesystem::file_size(disk.state + "/filler") - 24 * kMiB);
+  REQUIRE(eventually([&] { return waits_for_room(rig) == 2; }));  // as that was too little
+  disk.make_room();
+  CHECK(rig.daemon().wait_for_exit() == 0);
+  rig.restart(SIGTERM);
+  CHECK(rig.output_in(id, "cd /dev/shm; until [ -e done ]; do sleep 0.1; done; md5sum <data; md5sum </out") == sums);
+  rig.client().release(id);
 }
 
 }  // namespace

@@ -19,6 +19,7 @@ struct OwnDisk {
   }
 
   ~OwnDisk() {  // NOLINT(bugprone-exception-escape): that fails the test, as it should
+    make_room();
     if (rig->daemon().running()) rig->daemon().stop(SIGTERM);
     umount2(state.c_str(), MNT_DETACH);
     std::filesystem::remove_all(state);
