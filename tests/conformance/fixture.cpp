@@ -165,6 +165,15 @@ void Rig::restart(int signal, const std::function<void()>& meanwhile) {
   box_.clear();
 }
 
+std::string Rig::reload(const std::string& config) {
+  const uint64_t before = client().call("stats")["reloads"].number();
+  write_text(daemon().folder() / "config.toml", config);
+  kill(daemon().pid(), SIGHUP);
+  REQUIRE(eventually([&] { return client().call("stats")["reloads"].number() > before; }));
+  const Value failure = client().call("stats")["reload_failure"];
+  return failure.is_nil() ? "" : failure.text();
+}
+
 Client::RequestId Rig::start(const std::string& script, Map more) {
   more.emplace_back("stream", true);
   const auto printed = std::make_shared<bool>(false);

@@ -53,6 +53,8 @@ class Rig {
   /// Ends the daemon with `signal`, runs `meanwhile`, and starts it again with a new `client()` and no `box()`.
   void restart(
       int signal, const std::function<void()>& meanwhile = [] {});
+  /// Gives the daemon a new configuration. Returns why it was refused, if it was.
+  std::string reload(const std::string& config);
   /// Returns once a command that runs `script` has printed something.
   Client::RequestId start(const std::string& script, Map more = {});
   bool runs(const std::string& process_name) { return sh("pgrep -x " + process_name).exit_code == 0; }

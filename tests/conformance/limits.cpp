@@ -27,10 +27,10 @@ TEST_CASE("sandboxes cannot grow beyond the memory limit and callers wait for it
   CHECK_THAT(refusal([&] { rig.call("fork", {{"wait_ms", 300}}); }), waits);
   CHECK_THAT(refusal([&] { rig.call("fork", {{"count", 2}}); }), Contains("too_large") && Contains("limits.memory"));
 
-  for (const std::string& one : leased) {
-    client.call("spawn", {{"sandbox", one}, {"argv", Array{"python3", "-c", "x = b'x' * (170 << 20); input()"}}});
+  for (const std::string& one : leased) {  // nearly all that a guest leaves to its programs
+    client.call("spawn", {{"sandbox", one}, {"argv", Array{"python3", "-c", "x = b'x' * (130 << 20); input()"}}});
   }
-  REQUIRE(eventually([&] { return memory_of_all(client) > 360 * kMiB; }));
+  REQUIRE(eventually([&] { return memory_of_all(client) > 260 * kMiB; }));
   CHECK(memory_of_all(client) <= 720 * kMiB);
 
   const auto waiting = client.submit("run", shell("echo served"));
@@ -44,8 +44,7 @@ TEST_CASE("health says why a template that is built can give no sandbox") {
   Terminal rig("templates.default = {warm = 0, spare = 0}");
   const auto health = [&] { return rig.bash("sandpool health; echo $?"); };
   const auto reload = [&](const std::string& config, const std::string& said) {
-    write_text(rig.daemon().folder() / "config.toml", config);
-    kill(rig.daemon().pid(), SIGHUP);
+    REQUIRE(rig.reload(config).empty());
     REQUIRE(eventually([&] { return health().find(said) != std::string::npos; }));
   };
   // It passes in the build's own trial, which has that host name.

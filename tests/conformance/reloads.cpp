@@ -9,16 +9,6 @@ namespace {
 struct Reloading : Rig {
   Reloading() : Rig("templates.default = {warm = 1, spare = 0}") {}
 
-  /// Why it was refused, if it was.
-  std::string reload(const std::string& config) {
-    const uint64_t before = client().call("stats")["reloads"].number();
-    write_text(daemon().folder() / "config.toml", config);
-    kill(daemon().pid(), SIGHUP);
-    REQUIRE(eventually([&] { return client().call("stats")["reloads"].number() > before; }));
-    const Value failure = client().call("stats")["reload_failure"];
-    return failure.is_nil() ? "" : failure.text();
-  }
-
   Value pool() { return client().call("stats")["pools"].items().at(0); }
   std::string once(const std::string& script, Map more = {}) {
     return client().call("run", shell(script, std::move(more)))["stdout"].text();
