@@ -12,7 +12,7 @@ import httpx
 import pytest
 
 from harness import Daemon, Gateway, eventually
-from sandpool import AsyncSandbox, NoSpace, NotFound, Overloaded, PermissionDenied, Sandbox, SandpoolError, Unavailable
+from sandpool import AsyncSandbox, Client, NoSpace, NotFound, Overloaded, PermissionDenied, Sandbox, SandpoolError, Unavailable
 from sandpool.cluster import AsyncCluster, Cluster, Nomad
 from sandpool.gateway import state
 from services import STORE_KEY, answers, certify, require, shared_store
@@ -187,6 +187,19 @@ def test_one_tenant_cannot_take_all_connections():
             held.enter_context(gateway.place_for_socket("cy"))
     with gateway.place_for_socket("ann"):
         pass
+
+
+def test_a_node_whose_template_is_blocked_is_not_ready_and_is_passed_over(site):
+    with (
+        Daemon("limits.memory = '200MiB'\n[templates.default]\nwarm = 0") as daemon,
+        Gateway(daemon, "--cluster") as small,
+    ):
+        shutil.copy(site.warm.folder / "keys.toml", small.folder)
+        with Client(daemon.socket) as client:
+            eventually(lambda: client.stats()["pools"][0]["state"] == "ready")
+        assert answers(f"{small.url}/ready").status_code == 503
+        with Cluster({"small": small.url, "cold": site.cold.url}, key=site.keys["ann"], ca=site.ca) as two:
+            assert {node_of(two.sandbox()) for _ in range(2)} == {"cold"}
 
 
 def test_a_failed_node_is_passed_over(site, cluster):
