@@ -12,7 +12,17 @@ import httpx
 import pytest
 
 from harness import Daemon, Gateway, eventually
-from sandpool import AsyncSandbox, Client, NoSpace, NotFound, Overloaded, PermissionDenied, Sandbox, SandpoolError, Unavailable
+from sandpool import (
+    AsyncSandbox,
+    Client,
+    NoSpace,
+    NotFound,
+    Overloaded,
+    PermissionDenied,
+    Sandbox,
+    SandpoolError,
+    Unavailable,
+)
 from sandpool.cluster import AsyncCluster, Cluster, Nomad
 from sandpool.gateway import state
 from services import STORE_KEY, answers, certify, require, shared_store
