@@ -4,7 +4,7 @@ pkg_check_modules(SQLITE REQUIRED IMPORTED_TARGET sqlite3)
 pkg_check_modules(XXHASH REQUIRED IMPORTED_TARGET libxxhash)
 pkg_check_modules(ZSTD REQUIRED IMPORTED_TARGET libzstd)
 
-add_library(sandpool_store STATIC store/archive.cpp store/blobs.cpp store/catalogue.cpp store/draft.cpp store/hash.cpp
+add_library(sandpool_store STATIC store/archive.cpp store/blobs.cpp store/catalogue.cpp store/collection.cpp store/draft.cpp store/hash.cpp
                                   store/intake.cpp store/manifest.cpp store/pack.cpp store/records.cpp store/store.cpp)
 target_link_libraries(sandpool_store PUBLIC sandpool_vmm
                       PRIVATE PkgConfig::ARCHIVE PkgConfig::SQLITE PkgConfig::XXHASH PkgConfig::ZSTD)

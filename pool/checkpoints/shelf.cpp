@@ -21,7 +21,12 @@ void refuse(const store::Record& record, const Error& error) {
 }
 
 Shelf::Shelf(io::Loop& loop, const Config& config, const std::string& folder)
-    : config_(config), store_(folder, config.checkpoints.quota), collector_(loop), writer_(loop, 1) {
+    : config_(config),
+      store_(folder, config.checkpoints.quota),
+      collector_(loop),
+      deletions_(loop, 2),
+      writer_(loop, 1),
+      sweeper_(loop, 1) {
   for (store::Record& record : store_.records()) {
     if (record.damaged) log::error("an entry of the checkpoint store is damaged", {{"id", record.id}});
     last_created_ms_ = std::max(last_created_ms_, record.created_ms);
@@ -37,7 +42,7 @@ uint64_t Shelf::next_created_ms() {
 void Shelf::collect_later() {
   collector_.after(kCollectEvery, [this] {
     if (!store_.may_have_garbage()) return collect_later();
-    writer_.run([this] { store_.collect(); }, lifetime_.guard([this](const Status& status) {
+    sweeper_.run([this] { store_.collect(); }, lifetime_.guard([this](const Status& status) {
       if (!status.ok()) log::warning("cannot tidy the checkpoint store", {{"error", status.error().message}});
       collect_later();
     }));
@@ -165,12 +170,33 @@ io::Future<> Shelf::erase(std::string id) {
   for (auto& [other, kept] : records_) {
     if (gone && kept.record.parent == id) kept.record.parent = gone.mapped().record.parent;
   }
+  // Other ids are used again, so their changes must keep their order.
+  io::Gate::Permit turn;
+  if (gone && gone.mapped().record.kind == store::kCheckpoint)
+    turn = co_await deletions_.enter(gone.mapped().record.owner);
   try {
     co_await io::on_worker(writer_, [&] { store_.erase(id); });
   } catch (const Failure& failure) {
     log::error("cannot delete from the checkpoint store", {{"id", id}, {"error", failure.what()}});
     if (gone) records_.insert(std::move(gone));
     throw;
+  }
+  // Whoever deletes something expects its space to be free then. A sandbox that wakes or ends need not wait for that.
+  io::Future<> swept = sweep();
+  if (!gone || gone.mapped().record.kind != store::kSandbox) co_await swept;
+  co_return kOk;
+}
+
+// What this fails to remove is found at the next start.
+io::Future<> Shelf::sweep() {
+  const auto busy = keep_open();
+  try {
+    co_await io::on_worker(sweeper_, [&] {
+      store_.collect();
+      store_.reserve_space();
+    });
+  } catch (const Failure& failure) {
+    log::warning("cannot tidy the checkpoint store", {{"error", failure.what()}});
   }
   co_return kOk;
 }

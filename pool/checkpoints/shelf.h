@@ -3,7 +3,7 @@
 
 #include "core/config.h"
 #include "core/lifetime.h"
-#include "io/future.h"
+#include "io/gate.h"
 #include "pool/store/store.h"
 
 namespace sandpool::pool {
@@ -51,6 +51,7 @@ class Shelf {
   void require_storage(const Owner& owner, const store::Manifest& manifest, std::optional<uint64_t> most);
   uint64_t next_created_ms();
   void collect_later();
+  io::Future<> sweep();
 
   const Config& config_;
   store::Store store_;
@@ -58,8 +59,11 @@ class Shelf {
   uint64_t last_created_ms_ = 0;
   std::shared_ptr<void> busy_ = std::make_shared<char>();
   io::Timer collector_;
+  /// One at a time for each owner, so that nobody's request waits behind a queue of them.
+  io::SharedGate<Owner> deletions_;
   Lifetime lifetime_;
   io::Workers writer_;
+  io::Workers sweeper_;  ///< Frees the space of what has gone.
 };
 
 /// Throws `error` again, as a reason why the entry cannot be used.

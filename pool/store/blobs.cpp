@@ -63,21 +63,28 @@ std::vector<std::string> Blobs::names() const {
 }
 
 std::vector<std::string> Blobs::names_for(Source source, const std::string& digest) const {
-  std::vector<std::string> found = names();
-  std::erase_if(found, [start = cat(prefix_of(source), digest, "-")](const std::string& name) {
-    return !name.starts_with(start);
-  });
+  const std::string start = cat(prefix_of(source), digest, "-");
+  std::vector<std::string> found;
+  const std::lock_guard lock(mutex_);
+  for (auto one = sizes_.lower_bound(start); one != sizes_.end() && one->first.starts_with(start); ++one)
+    found.push_back(one->first);
   return found;
 }
 
 uint64_t Blobs::measure(const std::string& name) {
+  const std::lock_guard lock(mutex_);  // or it might count a blob that another thread has just removed
   struct stat status {};
   const bool there = stat(path(name).c_str(), &status) == 0;
   const uint64_t size = there ? status.st_blocks * S_BLKSIZE : 0;
-  const std::lock_guard lock(mutex_);
   (source_of(name) == Source::base ? base_bytes_ : checkpoint_bytes_) += size - std::exchange(sizes_[name], size);
   if (!there) sizes_.erase(name);
   return size;
+}
+
+uint64_t Blobs::size(const std::string& name) const {
+  const std::lock_guard lock(mutex_);
+  const auto found = sizes_.find(name);
+  return found != sizes_.end() ? found->second : 0;
 }
 
 void Blobs::remove(const std::string& name) {
@@ -129,16 +136,15 @@ std::string Blobs::check_file(const Manifest& manifest, std::string_view role) {
 }
 
 void Blobs::check_pages(const Manifest& manifest) {
+  std::vector<std::vector<Run>> runs = manifest.runs_by_pack();
   for (uint32_t index = 0; index < manifest.packs.size(); ++index) {
     const std::string& name = manifest.packs[index].name;
     const std::string now = stamp(name);
     if (damaged(name)) continue;
     if (const std::lock_guard lock(mutex_); !now.empty() && checked_[name] == now) continue;
     try {
-      for (Part part : manifest.parts) {
-        std::erase_if(part.runs, [&](const Run& run) { return run.pack != index; });
-        read(manifest, part, [](uint64_t /*offset*/, std::string_view /*checked*/) {});
-      }
+      read(manifest, {.size = UINT64_MAX, .runs = std::move(runs[index])},
+           [](uint64_t /*offset*/, std::string_view /*checked*/) {});
       mark_checked(name);
     } catch (const Failure& failure) {
       if (failure.error().code != Code::corrupt) throw;

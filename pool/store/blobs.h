@@ -28,6 +28,8 @@ class Blobs {
 
   /// Counts the space that it takes now, which is none if it has gone. Returns that.
   uint64_t measure(const std::string& name);
+  /// As it was last measured.
+  uint64_t size(const std::string& name) const;
   void remove(const std::string& name);
   /// Does not block.
   uint64_t bytes(Source source) const { return source == Source::base ? base_bytes_ : checkpoint_bytes_; }

@@ -63,6 +63,14 @@ void Catalogue::fail(int code) const {
 
 void Catalogue::run(const char* sql, std::initializer_list<std::string_view> arguments,
                     const std::function<void(const Row&)>& on_row) {
+  run_while(sql, arguments, [&](const Row& row) {
+    if (on_row) on_row(row);
+    return true;
+  });
+}
+
+void Catalogue::run_while(const char* sql, std::initializer_list<std::string_view> arguments,
+                          const std::function<bool(const Row&)>& on_row) {
   sqlite3_stmt* statement = nullptr;
   int code = sqlite3_prepare_v2(database_.get(), sql, -1, &statement, nullptr);
   const std::shared_ptr<sqlite3_stmt> finalizer(statement, sqlite3_finalize);
@@ -79,7 +87,7 @@ void Catalogue::run(const char* sql, std::initializer_list<std::string_view> arg
       const auto* bytes = static_cast<const char*>(sqlite3_column_blob(statement, i));
       row.emplace_back(bytes, bytes + sqlite3_column_bytes(statement, i));
     }
-    if (on_row) on_row(row);
+    if (!on_row(row)) return;
   }
   if (code != SQLITE_DONE) fail(code);
 }
@@ -161,17 +169,25 @@ bool Catalogue::has_manifest(const std::string& manifest_id) {
   return !column("SELECT 1 FROM entries WHERE manifest_id = ? LIMIT 1", {manifest_id}).empty();
 }
 
-std::vector<std::string> Catalogue::blobs_of(const std::string& id) {
-  return column("SELECT blob FROM uses WHERE entry = ?", {id});
+std::optional<Holding> Catalogue::holding_of(const std::string& id) {
+  std::optional<Holding> holding;
+  run("SELECT id, kind, uid, tenant, parent FROM entries WHERE id = ?", {id},
+      [&](const Row& row) { holding = {with_columns({}, row).owner}; });
+  run("SELECT blob, frames FROM uses WHERE entry = ?", {id}, [&](const Row& row) {
+    if (holding) holding->uses[row.at(0)] = row.at(1);
+  });
+  return holding;
 }
 
-std::vector<std::string> Catalogue::blobs_of(const Owner& owner) {
-  return column("SELECT DISTINCT blob FROM uses JOIN entries ON entry = id WHERE uid = ? AND tenant = ?",
-                {cat(owner.uid), owner.tenant});
+UseCounts Catalogue::use_counts(const Owner& owner) {
+  UseCounts counts;
+  run("SELECT blob FROM uses JOIN entries ON entry = id WHERE uid = ? AND tenant = ?", {cat(owner.uid), owner.tenant},
+      [&](const Row& row) { ++counts[row.at(0)]; });
+  return counts;
 }
 
-std::vector<std::string> Catalogue::uses_of(const std::string& blob) {
-  return column("SELECT frames FROM uses WHERE blob = ?", {blob});
+void Catalogue::visit_uses(const std::string& blob, const std::function<bool(const std::string&)>& visit) {
+  run_while("SELECT frames FROM uses WHERE blob = ?", {blob}, [&](const Row& row) { return visit(row.at(0)); });
 }
 
 std::vector<std::string> Catalogue::idle_bases() {

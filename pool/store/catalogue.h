@@ -12,6 +12,14 @@ namespace sandpool::pool::store {
 /// For each blob, a bit for each frame that is needed. A whole file has none.
 using Uses = std::map<std::string, std::string>;
 
+/// For each blob, how many entries use it.
+using UseCounts = std::map<std::string, uint64_t>;
+
+struct Holding {
+  Owner owner;
+  Uses uses;
+};
+
 class Catalogue {
  public:
   explicit Catalogue(const std::string& folder);
@@ -27,10 +35,10 @@ class Catalogue {
   void erase(const std::string& id);
 
   bool has_manifest(const std::string& manifest_id);
-  std::vector<std::string> blobs_of(const std::string& id);
-  std::vector<std::string> blobs_of(const Owner& owner);
-  /// What each entry needs of it.
-  std::vector<std::string> uses_of(const std::string& blob);
+  std::optional<Holding> holding_of(const std::string& id);
+  UseCounts use_counts(const Owner& owner);
+  /// Gives what each entry needs of it, for as long as `visit` returns true.
+  void visit_uses(const std::string& blob, const std::function<bool(const std::string& frames)>& visit);
   /// Those whose pack no other entry needs.
   std::vector<std::string> idle_bases();
   uint64_t size();
@@ -43,6 +51,8 @@ class Catalogue {
   /// Every argument is bound as a blob.
   void run(const char* sql, std::initializer_list<std::string_view> arguments = {},
            const std::function<void(const Row&)>& on_row = nullptr);
+  void run_while(const char* sql, std::initializer_list<std::string_view> arguments,
+                 const std::function<bool(const Row&)>& on_row);
   std::vector<std::string> column(const char* sql, std::initializer_list<std::string_view> arguments = {});
   void in_transaction(const std::function<void()>& changes);
   [[noreturn]] void fail(int code) const;

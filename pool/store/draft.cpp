@@ -60,23 +60,18 @@ bool same_bytes(const std::string& one, const std::string& other) {
 Draft::Draft(Store& store, Purpose purpose, const Pin& origin, const Pin& parent)
     : store_(store), purpose_(purpose), ancestors_{origin, parent}, fresh_(kFreshBytes, '\0') {
   fresh_.clear();  // its pages are now in memory
-  store_.collect();
   manifest_.packs.emplace_back();
-  if (origin) {
-    const std::vector<uint32_t> packs = learn(*origin);
-    manifest_.files = origin->files;
-    manifest_.parts = origin->parts;
-    for (Part& part : manifest_.parts) {
-      for (Run& run : part.runs) run.pack = packs.at(run.pack);
-    }
-  }
+  // The parent first, as it may have absorbed the origin's small packs already.
   if (parent && parent != origin) learn(*parent);
+  if (origin) {
+    manifest_.files = origin->files;
+    manifest_.parts = learn(*origin);
+  }
   known_.reserve(known_.size() + kFreshBytes / kPageSize);
 }
 
 Draft::~Draft() {
   try {
-    ancestors_.clear();
     store_.release(protected_, charged_);
   } catch (const std::exception& exception) {
     log::warning("cannot tidy the checkpoint store", {{"error", exception.what()}});
@@ -84,30 +79,50 @@ Draft::~Draft() {
 }
 
 // Only the pages that the manifest names are safe from collection, and not all that its packs list.
-std::vector<uint32_t> Draft::learn(const Manifest& manifest) {
+std::vector<Part> Draft::learn(const Manifest& manifest) {
   store_.blobs().check_pages(manifest);
-  std::vector<std::vector<const Run*>> runs(manifest.packs.size());
-  for (const Part& part : manifest.parts) {
-    for (const Run& run : part.runs) runs.at(run.pack).push_back(&run);
-  }
+  const std::vector<std::vector<Run>> runs = manifest.runs_by_pack();
   std::vector<uint32_t> indices;
+  Moves moves;
   for (const Blob& blob : manifest.packs) {
-    const uint32_t index = std::ranges::find(manifest_.packs, blob.name, &Blob::name) - manifest_.packs.begin();
+    const uint32_t index = pack_indices_.try_emplace(blob.name, manifest_.packs.size()).first->second;
     if (index == manifest_.packs.size()) manifest_.packs.push_back(blob);
     indices.push_back(index);
     if (store_.blobs().damaged(blob.name)) continue;
     try {
       const Pack pack(store_.blobs().path(blob.name), Blobs::digest_in(blob.name));
-      for (const Run* run : runs[indices.size() - 1]) {
-        for (uint64_t slot = run->slot; slot < run->slot + run->count; ++slot)
-          known_.try_emplace(pack.hash_at(slot), Place{slot, index});
+      for (const Run& run : runs[indices.size() - 1]) {
+        for (Place place{index, run.slot}; place.slot < run.slot + run.count; ++place.slot) {
+          const Place first = known_.try_emplace(pack.hash_at(place.slot), place).first->second;
+          if (first.pack != index) moves[place] = first;
+        }
       }
     } catch (const Failure& failure) {
       if (failure.error().code != Code::corrupt) throw;
       store_.blobs().mark_damaged(blob.name);
     }
   }
-  return indices;
+  std::vector<Part> parts = manifest.parts;
+  for (Part& part : parts) {
+    for (Run& run : part.runs) run.pack = indices.at(run.pack);
+  }
+  move_pages(parts, moves);
+  return parts;
+}
+
+void Draft::move_pages(std::vector<Part>& parts, const Moves& moves) {
+  for (Part& part : parts) {
+    for (Run run : std::exchange(part.runs, {})) {
+      const Place end{run.pack, run.slot + run.count};
+      for (auto move = moves.lower_bound({run.pack, run.slot}); move != moves.end() && move->first < end; ++move) {
+        const auto before = static_cast<uint32_t>(move->first.slot - run.slot);
+        part.append({run.page, run.slot, before, run.pack});
+        part.append({run.page + before, move->second.slot, 1, move->second.pack});
+        run = {run.page + before + 1, run.slot + before + 1, run.count - before - 1, run.pack};
+      }
+      part.append(run);
+    }
+  }
 }
 
 void Draft::begin(std::string_view name, uint64_t size, Rest rest) {
@@ -132,10 +147,14 @@ void Draft::add(uint64_t offset, std::string_view pages) {
 
 Draft::Place Draft::place_of(std::string_view page) {
   static const std::string zeros(kPageSize, '\0');
-  if (page == zeros) return {0, kZeros};
+  if (page == zeros) return {kZeros, 0};
   const Hash hash = hash_of(page);
   if (const auto found = known_.find(hash); found != known_.end()) return found->second;
   charge(kPageSize);
+  return known_[hash] = add_new(page, hash);
+}
+
+Draft::Place Draft::add_new(std::string_view page, const Hash& hash) {
   if (fresh_.size() == kFreshBytes) {
     if (!spool_) spool_ = vmm::nameless_file(store_.blobs().folder());
     write_at(spool_, spooled_, fresh_, store_.blobs().folder());
@@ -144,7 +163,40 @@ Draft::Place Draft::place_of(std::string_view page) {
   }
   fresh_ += page;
   hashes_.push_back(hash);
-  return known_[hash] = {hashes_.size() - 1, kNewPack};
+  return {kNewPack, hashes_.size() - 1};
+}
+
+void Draft::absorb_small_packs() {
+  Blobs& blobs = store_.blobs();
+  const std::vector<std::vector<Run>> runs = manifest_.runs_by_pack();
+  std::map<uint32_t, std::set<uint64_t>> small;
+  uint64_t pages = 0;
+  for (uint32_t index = kNewPack + 1; index < runs.size(); ++index) {
+    if (runs[index].empty() || Blobs::source_of(manifest_.packs[index].name) == Blobs::Source::base) continue;
+    std::set<uint64_t> slots;
+    for (const Run& run : runs[index]) {
+      for (uint64_t i = 0; i < run.count && slots.size() < kSmallPackPages; ++i) slots.insert(run.slot + i);
+    }
+    if (slots.size() == kSmallPackPages) continue;
+    pages += slots.size();
+    small[index] = std::move(slots);
+  }
+  if (small.size() <= kMostSmallPacks) return;
+  try {
+    store_.charge(pages * kPageSize, charged_, true);
+  } catch (const Failure&) {
+    return;  // the checkpoint is whole without this
+  }
+  charged_ += pages * kPageSize;
+  Moves moves;
+  for (const auto& [index, slots] : small) {
+    Part wanted{.size = UINT64_MAX};
+    for (const uint64_t slot : slots) wanted.runs.push_back({slot, slot, 1, index});
+    blobs.read(manifest_, wanted, [&, pack = index](uint64_t offset, std::string_view page) {
+      moves[{pack, offset / kPageSize}] = add_new(page, hash_of(page));
+    });
+  }
+  move_pages(manifest_.parts, moves);
 }
 
 void Draft::charge(uint64_t bytes) {
@@ -275,6 +327,7 @@ void Draft::write_pack() {
 
 Pin Draft::finish(const Hardware& hardware) {
   end_part();
+  absorb_small_packs();
   write_pack();
   const std::vector<Blob> candidates = std::exchange(manifest_.packs, {});
   std::map<uint32_t, uint32_t> indices;

@@ -20,6 +20,12 @@ class Draft final : public vmm::PartSink {
     base,
   };
 
+  /// Each checkpoint of a chain leaves a few pages that the later ones still need, and every pack that a manifest names
+  /// costs time and room. So once it has more than this many small ones, their pages are copied into the new pack.
+  static constexpr size_t kMostSmallPacks = 32;
+  /// A pack counts as small if fewer pages than this are needed of it.
+  static constexpr uint64_t kSmallPackPages = 256;
+
   /// It starts as a copy of `origin`, and may use the pages of `parent` too.
   Draft(Store& store, Purpose purpose, const Pin& origin = nullptr, const Pin& parent = nullptr);
   Draft(const Draft&) = delete;
@@ -44,16 +50,22 @@ class Draft final : public vmm::PartSink {
 
  private:
   struct Place {
-    uint64_t slot;
     uint32_t pack;
+    uint64_t slot;
+
+    auto operator<=>(const Place&) const = default;
   };
+  using Moves = std::map<Place, Place>;
   struct HashOfHash {
     size_t operator()(const Hash& hash) const { return hash.low; }
   };
 
-  /// Returns the indices that its packs have here.
-  std::vector<uint32_t> learn(const Manifest& manifest);
+  /// Returns its parts in terms of the packs here, with each page at the place where it was first known.
+  std::vector<Part> learn(const Manifest& manifest);
+  static void move_pages(std::vector<Part>& parts, const Moves& moves);
   Place place_of(std::string_view page);
+  Place add_new(std::string_view page, const Hash& hash);
+  void absorb_small_packs();
   void end_part();
   void write_pack();
   void charge(uint64_t bytes);
@@ -65,6 +77,7 @@ class Draft final : public vmm::PartSink {
   Purpose purpose_;
   std::vector<Pin> ancestors_;
   Manifest manifest_;  // its first pack is the new one
+  std::map<std::string, uint32_t> pack_indices_;
   std::unordered_map<Hash, Place, HashOfHash> known_;
   std::optional<Part> changes_;
   Rest rest_ = Rest::zeros;

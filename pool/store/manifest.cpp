@@ -113,6 +113,15 @@ const Blob* Manifest::file(std::string_view role) const {
   return found != files.end() ? &*found : nullptr;
 }
 
+std::vector<std::vector<Run>> Manifest::runs_by_pack() const {
+  std::vector<std::vector<Run>> runs(packs.size());
+  for (const Part& part : parts) {
+    for (const Run& run : part.runs) runs.at(run.pack).push_back(run);
+  }
+  for (std::vector<Run>& of_one : runs) std::ranges::sort(of_one, {}, &Run::slot);
+  return runs;
+}
+
 std::string Record::title() const {
   if (kind == kTemplate) return cat(kind, " ", name);
   if (kind == kWorkspace) return cat(kind, " ", quote(name));

@@ -75,6 +75,8 @@ struct Manifest {
 
   /// Null if it has none.
   const Blob* file(std::string_view role) const;
+  /// For each of its packs, the runs of all parts that lie there, in the pack's order.
+  std::vector<std::vector<Run>> runs_by_pack() const;
 };
 
 /// Nothing that a manifest names is removed while it is pinned.

@@ -46,8 +46,8 @@ Store::Store(const std::string& folder, uint64_t quota)
     : quota_(quota), blobs_(folder + "/blobs"), catalogue_(with_catalogue(folder, blobs_)) {
   for (const std::string& place : {folder, parent_path(folder)}) flush_to_disk(place);
   for (const std::string& id : catalogue_.idle_bases()) catalogue_.erase(id);
-  for (std::string& name : blobs_.names()) doubtful_.insert(std::move(name));
-  collect_locked();
+  for (const std::string& name : blobs_.names()) tidy(name);
+  catalogue_bytes_ = catalogue_.size();
 }
 
 std::vector<Record> Store::records() {
@@ -88,10 +88,15 @@ void Store::claim_locked(const Owner& owner, const Pin& manifest) {
 void Store::put(const Record& record, const Pin& manifest) {
   blobs_.check_pages(*manifest);
   blobs_.require_undamaged(*manifest);
+  const Uses uses = uses_in(*manifest);
   const std::lock_guard lock(mutex_);
-  for (std::string& blob : catalogue_.blobs_of(record.id)) doubtful_.insert(std::move(blob));
+  const auto before = catalogue_.holding_of(record.id);
   catalogue_.reserve_space();
-  catalogue_.put(record, *manifest, uses_in(*manifest));
+  catalogue_.put(record, *manifest, uses);
+  if (before) let_go(*before);
+  if (const auto counts = use_counts_.find(record.owner); counts != use_counts_.end()) {
+    for (const auto& [blob, frames] : uses) ++counts->second[blob];
+  }
   claim_locked(record.owner, manifest);
   catalogue_bytes_ = catalogue_.size();
 }
@@ -100,11 +105,11 @@ std::pair<uint64_t, uint64_t> Store::usage_of(const Owner& owner, const Manifest
   std::set<std::string> counted;
   uint64_t bytes = 0;
   const auto count = [&](const std::string& blob) {
-    if (Blobs::source_of(blob) == Blobs::Source::checkpoint && counted.insert(blob).second)
-      bytes += blobs_.measure(blob);
+    if (Blobs::source_of(blob) == Blobs::Source::checkpoint && counted.insert(blob).second) bytes += blobs_.size(blob);
   };
   const std::lock_guard lock(mutex_);
-  for (const std::string& blob : catalogue_.blobs_of(owner)) count(blob);
+  if (!use_counts_.contains(owner)) use_counts_[owner] = catalogue_.use_counts(owner);
+  for (const auto& [blob, entries] : use_counts_[owner]) count(blob);
   for (const Pinned& pinned : pins_) {
     if (pinned.manifest.expired() || !pinned.owners.contains(owner)) continue;
     for (const auto& use : pinned.uses) count(use.first);
@@ -121,50 +126,21 @@ void Store::update(const Record& record) {
 
 void Store::erase(const std::string& id) {
   const std::lock_guard lock(mutex_);
-  for (std::string& blob : catalogue_.blobs_of(id)) doubtful_.insert(std::move(blob));
+  const auto before = catalogue_.holding_of(id);
   catalogue_.erase(id);
-  try {
-    collect_locked();
-  } catch (const Failure& failure) {  // the entry has gone all the same, and the next start finds what is left
-    log::warning("cannot tidy the checkpoint store", {{"error", failure.what()}});
-  }
-  catalogue_.reserve_space();
+  if (before) let_go(*before);
 }
 
-void Store::collect() {
-  const std::lock_guard lock(mutex_);
-  collect_locked();
-}
+void Store::reserve_space() const { catalogue_.reserve_space(); }
 
-void Store::collect_locked() {
-  pins_.remove_if([this](const Pinned& pinned) {
-    if (!pinned.manifest.expired()) return false;
-    if (catalogue_.has_manifest(pinned.id)) return true;
-    for (const auto& use : pinned.uses) doubtful_.insert(use.first);
-    return true;
-  });
-  pin_count_ = pins_.size();
-  for (const std::string& name : std::exchange(doubtful_, {})) {
-    if (protected_.contains(name)) continue;
-    std::vector<std::string> uses = catalogue_.uses_of(name);
-    for (const Pinned& pinned : pins_) {
-      if (const auto use = pinned.uses.find(name); use != pinned.uses.end()) uses.push_back(use->second);
-    }
-    std::string frames;
-    for (const std::string& use : uses) {
-      frames.resize(std::max(frames.size(), use.size()));
-      std::transform(use.begin(), use.end(), frames.begin(), frames.begin(), std::bit_or());
-    }
-    if (uses.empty()) blobs_.remove(name);
-    if (frames.empty()) continue;
-    try {
-      Pack(blobs_.path(name), Blobs::digest_in(name)).keep_only(frames);
-    } catch (const Failure&) {
-      // A damaged pack is left as it is, and reported when it is read.
-    }
-    blobs_.measure(name);
+void Store::let_go(const Holding& holding) {
+  doubt(holding.uses);
+  const auto counts = use_counts_.find(holding.owner);
+  if (counts == use_counts_.end()) return;
+  for (const auto& [blob, frames] : holding.uses) {
+    if (--counts->second[blob] == 0) counts->second.erase(blob);
   }
-  catalogue_bytes_ = catalogue_.size();
+  if (counts->second.empty()) use_counts_.erase(counts);
 }
 
 Pin Store::base(const Seed& seed) {
@@ -194,25 +170,12 @@ Pin Store::copy_in(const Seed& seed, const std::string& id) {
 
 void Store::charge(uint64_t bytes, uint64_t so_far, bool limited) {
   if ((charged_ += bytes) + usage().bytes <= quota_ || !limited) return;
+  if (may_have_garbage()) collect();
+  if (charged_ + usage().bytes <= quota_) return;
   charged_ -= bytes;
   throw Failure(Code::no_space, cat("the store holds ", format_size(usage().bytes), " of its quota of ",
                                     format_size(quota_), ", and this needs more than ", format_size(so_far),
                                     " before compression; delete checkpoints, or raise checkpoints.quota"));
-}
-
-void Store::protect(const std::string& blob) {
-  const std::lock_guard lock(mutex_);
-  protected_.insert(blob);
-}
-
-void Store::release(const std::vector<std::string>& blobs, uint64_t charged) {
-  charged_ -= charged;
-  const std::lock_guard lock(mutex_);
-  for (const std::string& blob : blobs) {
-    protected_.erase(protected_.find(blob));
-    doubtful_.insert(blob);
-  }
-  collect_locked();
 }
 
 }  // namespace sandpool::pool::store

@@ -42,9 +42,12 @@ class Store {
   Entry open(const std::string& id);
   void put(const Record& record, const Pin& manifest);
   void update(const Record& record);
+  /// Its blobs stay until the next `collect`.
   void erase(const std::string& id);
   /// Removes what neither an entry nor a pin needs.
   void collect();
+  /// Sets aside the space that the next `erase` may need, if there is any.
+  void reserve_space() const;
 
   /// It stays pinned as long as the store is open.
   Pin base(const Seed& seed);
@@ -57,7 +60,7 @@ class Store {
   std::pair<uint64_t, uint64_t> usage_of(const Owner& owner, const Manifest& more);
   /// The pin counts as the owner's for as long as anything holds it. `open` and `put` do this for an entry's owner.
   void claim(const Owner& owner, const Pin& manifest);
-  bool may_have_garbage() const { return pin_count_ > 0; }
+  bool may_have_garbage() const { return pin_count_ > 0 || has_doubts_; }
 
  private:
   friend class Draft;
@@ -71,8 +74,13 @@ class Store {
 
   Pin pin(Manifest manifest);
   void claim_locked(const Owner& owner, const Pin& manifest);
-  void collect_locked();
+  void let_go(const Holding& holding);
   Pin copy_in(const Seed& seed, const std::string& id);
+
+  // In collection.cpp, as are `collect`, `protect` and `release`.
+  void doubt(const Uses& lost);
+  /// Removes what nothing needs of that blob. If `lost` is given, no other frames can have become unneeded.
+  void tidy(const std::string& name, const std::string* lost = nullptr);
 
   // For drafts.
   /// Throws `no_space` if `limited` and the quota is used up.
@@ -86,7 +94,10 @@ class Store {
   Catalogue catalogue_;
   std::list<Pinned> pins_;
   std::multiset<std::string> protected_;
-  std::set<std::string> doubtful_;  ///< Blobs that may have lost a use.
+  Uses doubtful_;  ///< What has lost a use.
+  std::atomic<bool> has_doubts_ = false;
+  std::mutex collection_mutex_;
+  std::map<Owner, UseCounts> use_counts_;  ///< Only for owners whose usage has been asked for.
   std::atomic<uint64_t> charged_ = 0;
   std::atomic<uint64_t> catalogue_bytes_ = 0;
   std::atomic<size_t> pin_count_ = 0;

@@ -108,6 +108,7 @@ TEST_CASE("every checkpoint stays whole under seeded changes and deletions and r
       running = {open->open(id).manifest, kept[id]};
     } else if (choice < 9) {
       open->erase(kept.extract(any()).key());
+      open->collect();
     } else {
       running = {};
       open.emplace(folder / "store", kNoQuota);
@@ -138,9 +139,47 @@ TEST_CASE("a deleted parent keeps only the pages that its child needs") {
   }
   CHECK(in.open("child").manifest->added_bytes == 0);
   in.erase("parent");
+  in.collect();
   CHECK(in.usage().bytes < 2 * kMiB);
   CHECK(in.open("child").record.parent.empty());
   CHECK((contents(in, in.open("child").manifest).memory == pages.substr(17 * kMiB, 1 * kMiB)));
+}
+
+TEST_CASE("a long chain names few packs and stays whole as it is deleted in a seeded order") {
+  constexpr size_t kDepth = 110;
+  constexpr size_t kRestoredAt = Draft::kMostSmallPacks - 1;  // the later ones all start from that one's packs
+  Dice dice(GENERATE(1, 2));
+  const TempFolder folder;
+  Store in(folder / "store", kNoQuota);
+  const std::string memory = dice.bytes(kDepth * kPageSize);
+  const Owner owner = checkpoint_record("").owner;
+  std::vector<size_t> kept;
+  {
+    store::Pin origin;
+    store::Pin parent;
+    uint64_t pages_stored = 0;
+    for (size_t depth = 1; depth <= kDepth; ++depth) {
+      Draft draft(in, Draft::Purpose::checkpoint, origin, parent);
+      draft.begin("memory", depth * kPageSize, Draft::Rest::unchanged);
+      const size_t start = origin ? kRestoredAt * kPageSize : 0;
+      draft.add(start, std::string_view(memory).substr(start, depth * kPageSize - start));
+      in.put(checkpoint_record(cat(kept.emplace_back(depth))), parent = draft.finish(kHardware));
+      REQUIRE(parent->packs.size() <= Draft::kMostSmallPacks + 1);
+      REQUIRE(in.usage_of(owner, {}).first == in.blobs().bytes(store::Blobs::Source::checkpoint));
+      pages_stored += parent->added_bytes / kPageSize - 1;  // its index takes a block
+      if (depth == kRestoredAt) origin = parent;
+    }
+    CHECK(pages_stored < 3 * kDepth);
+  }
+  while (!kept.empty()) {
+    std::swap(kept.back(), kept[dice.below(kept.size())]);
+    REQUIRE((contents(in, in.open(cat(kept.back())).manifest).memory == memory.substr(0, kept.back() * kPageSize)));
+    in.erase(cat(kept.back()));
+    in.collect();
+    kept.pop_back();
+    REQUIRE(in.usage_of(owner, {}).first == in.blobs().bytes(store::Blobs::Source::checkpoint));
+  }
+  CHECK(names_in(folder / "store/blobs").empty());
 }
 
 TEST_CASE("a store that is killed at a seeded point keeps what it had acknowledged") {
@@ -171,6 +210,7 @@ TEST_CASE("a store that is killed at a seeded point keeps what it had acknowledg
         in.put(checkpoint_record(cat(step)), last = change(in, model, last, dice));
         write_all(progress.write.get(), "+", "a pipe");
         in.erase(cat(step - 1));
+        in.collect();
         write_all(progress.write.get(), "-", "a pipe");
       }
       _exit(0);
@@ -191,6 +231,7 @@ TEST_CASE("a store that is killed at a seeded point keeps what it had acknowledg
       found.insert(std::stoi(record.id));
       CHECK((contents(in, in.open(record.id).manifest) == model_after(std::stoi(record.id), scratch)));
       in.erase(record.id);
+      in.collect();
     }
     const int last_added = (acknowledged + 1) / 2 - 1;
     if (last_added >= 0) CHECK(found.contains(last_added));
