@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <set>
 #include <span>
 
 #include "guest/events.h"
@@ -40,10 +41,14 @@ class Lane {
   void free(uint64_t slot) { senders_.at(slot - protocol::guest::kSlotsEachWay) = 0; }
 
  private:
+  void make_contiguous(char* buffer, size_t size);
   void release_when_idle();
 
   Fd device_;
-  char* buffers_;
+  /// Firecracker's disks take one contiguous piece of memory for each request, so their buffers are huge pages.
+  bool one_piece_;
+  std::set<char*> contiguous_;
+  char* buffers_ = nullptr;
   bool enabled_ = false;
   bool loaded_ = false;
   Timer idle_;
