@@ -255,6 +255,7 @@ void Process::pace(Output& output, size_t got) {
   if (!output.held) return;
   output.hold.after(hold, [this, &output] {
     output.held = false;
+    output.pacer.end_hold(Clock::now());
     if (output.pipe) read_output(output);
   });
 }

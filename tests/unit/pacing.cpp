@@ -25,16 +25,29 @@ TEST_CASE("chatty output is held for a bounded time and less as its pipe fills")
     Millis hold{};
     for (int i = 0; i < 30; ++i, now += hold) {
       hold = pacer.hold(got, kPipe, now);
-      REQUIRE(hold <= Pacer::kLongestHold);
+      REQUIRE(hold <= (got > 10 ? Pacer::kLongestFloodHold : Pacer::kLongestHold));
     }
     return hold;
   };
   CHECK(last_hold(10) == Pacer::kLongestHold);
   CHECK(now.time_since_epoch() % Pacer::kLongestHold == Millis(0));
+  CHECK(last_hold(4 * kKiB) == Pacer::kLongestFloodHold);
+  CHECK(last_hold(10) == Pacer::kLongestHold);
   CHECK(last_hold(kPipe) == Millis(0));
   last_hold(10);
   pacer.reset();
   CHECK(pacer.hold(10, kPipe, now) == Millis(0));
+}
+
+TEST_CASE("a hold that ends late is not taken for a pause in the output") {
+  Pacer pacer;
+  TimePoint now(Millis(1000));
+  while (!pacer.chatty()) now += pacer.hold(10, kPipe, now);
+  pacer.end_hold(now += 10 * Pacer::kQuiet);
+  const Millis hold = pacer.hold(10, kPipe, now);
+  CHECK(hold > Millis(0));
+  pacer.end_hold(now += hold);
+  CHECK(pacer.hold(10, kPipe, now + 2 * Pacer::kQuiet) == Millis(0));
 }
 
 TEST_CASE("percentiles cover the latest times and totals cover all") {
