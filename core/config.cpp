@@ -153,6 +153,11 @@ void read_root(Section& in, Config& out) {
     parking.flag("on_stop", out.parking.on_stop);
     parking.duration("wait_for_room", out.parking.wait_for_room, Millis(0));
   });
+  in.section("fork_server", [&](Section& server) {
+    server.flag("enabled", out.forks.enabled);
+    server.number("renew_after_sandboxes", out.forks.most, 1, 1'000'000);
+    server.duration("renew_after", out.forks.longest, std::chrono::seconds(1));
+  });
   in.section("qemu", [&](Section& qemu) {
     read_binary(qemu, "qemu", out);
     qemu.choice("accel", out.qemu_accel, {"auto", "kvm", "emulated"});
@@ -235,6 +240,7 @@ void reload(Config& running, const Config& next) {
   running.network = next.network;
   running.checkpoints = next.checkpoints;
   running.parking = next.parking;
+  running.forks = next.forks;
   running.templates = next.templates;
 }
 

@@ -102,7 +102,7 @@ struct WorkspaceLimits {
 };
 
 struct Limits {
-  uint32_t parallel_starts = 0;  ///< 0 means one for each core.
+  uint32_t parallel_starts = 0;  ///< 0 goes by the cores.
   uint32_t queue = 1024;
   uint32_t connections = 4096;
   uint64_t memory = 0;  ///< 0 means three quarters of the host's.
@@ -128,6 +128,13 @@ struct ParkingConfig {
   std::optional<Millis> idle_after;
   bool on_stop = true;
   Millis wait_for_room = std::chrono::minutes(8);  ///< Within the ten minutes that deploy/ gives a stop.
+};
+
+/// A fork server is renewed when it has made `most` sandboxes, or makes one at the age of `longest`.
+struct ForkConfig {
+  bool enabled = true;
+  uint32_t most = 5000;
+  Millis longest = std::chrono::hours(1);
 };
 
 struct JailConfig {
@@ -175,6 +182,7 @@ struct Config {
   NetworkCeiling network;
   CheckpointConfig checkpoints;
   ParkingConfig parking;
+  ForkConfig forks;
   /// By back end, where the file names one.
   std::map<std::string, std::string> binaries;
   std::string qemu_accel = "auto";

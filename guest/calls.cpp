@@ -117,6 +117,7 @@ void Calls::dispatch(Map frame) {
     const auto handler = handlers_.find(op.text());
     if (handler == handlers_.end())
       throw Failure(Code::unsupported, cat("this sandbox's agent has no op ", quote(op.text())));
+    on_op(op.text());
     handler->second(id, std::move(frame));
   } catch (const std::exception& exception) {
     Error error = to_error(exception);

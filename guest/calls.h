@@ -73,6 +73,8 @@ class Calls {
   Task on_new_identity;
   /// The machine runs again after a pause or a checkpoint.
   Task on_resumed;
+  /// Before any op's handler.
+  std::function<void(std::string_view op)> on_op;
 
   /// An op that `handler(arguments)` answers at once.
   template <class Arguments, class Handler>

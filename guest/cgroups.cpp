@@ -81,6 +81,7 @@ void Cgroup::kill_all() {
 }
 
 void Cgroup::reopen() {
+  standing_by = false;
   earlier_oom_kills_ = all_oom_kills();
   if (std::exchange(closed_, false)) write_setting("pids.max", cat(kMostTasks));
 }
@@ -103,7 +104,8 @@ bool Cgroups::any_populated() const {
 }
 
 void Cgroups::get_ready() {
-  if (ready_ == nullptr && !any_populated()) ready_ = find_empty();
+  const auto runs_code = [](const Cgroup& one) { return !one.standing_by && one.use() == Cgroup::Use::populated; };
+  if (ready_ == nullptr && std::ranges::none_of(all_, runs_code)) ready_ = find_empty();
 }
 
 Cgroup* Cgroups::find_empty() {

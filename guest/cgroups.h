@@ -37,6 +37,9 @@ class Cgroup {
   /// For a new command. Undoes what `kill_all` did to keep new processes out.
   void reopen();
 
+  /// It holds only an interpreter that stands by, and so runs nobody's code.
+  bool standing_by = false;
+
  private:
   uint64_t all_oom_kills() const;
   void write_setting(const char* name, std::string_view value) const;
@@ -59,6 +62,10 @@ class Cgroups {
   Cgroup* take() { return ready_ != nullptr ? std::exchange(ready_, nullptr) : find_empty(); }
   /// Does the work of the next `take` now, unless something is running that could remove or enter the cgroup.
   void get_ready();
+  /// Undoes that.
+  void distrust_ready() {
+    if (ready_ != nullptr) give_back(std::exchange(ready_, nullptr));
+  }
   /// It may still hold processes that outlived their command.
   void give_back(Cgroup* cgroup) { spare_.push_back(cgroup); }
   bool any_populated() const;

@@ -26,6 +26,8 @@ constexpr Millis kLongestStart{60'000};
 constexpr int kInterrupts = 5;
 /// As in interpreter.py.
 constexpr int kReseedSignal = 63;
+/// How long a standby that is out of date stays, so that ending it does not slow the command that outdated it.
+constexpr Millis kStaleStandby{1000};
 /// Leaves room for the envelope of the agent's own frame.
 constexpr size_t kLargestAnswer = protocol::guest::kMaxFrame - 64 * kKiB;
 
@@ -33,12 +35,19 @@ class Interpreter;
 
 class CodeCall final : public Call {
  public:
-  CodeCall(Id id, protocol::RunCode request, const std::function<Interpreter&(const User&)>& find)
-      : Call(id), request(std::move(request)), user(find_user(this->request.user)), interpreter_(find(user)) {}
+  CodeCall(Id id, protocol::RunCode request, const std::function<Interpreter&(const User&)>& find, bool rehearsal)
+      : Call(id),
+        request(std::move(request)),
+        user(find_user(this->request.user)),
+        rehearsal(rehearsal),
+        interpreter_(find(user)) {}
   ~CodeCall() override;
 
   protocol::RunCode request;
   User user;
+  /// The daemon's own code, which leaves no state. It runs only in a standby, and starts one if there is no
+  /// interpreter.
+  bool rehearsal;
   bool cancelled = false;
 
  private:
@@ -49,11 +58,14 @@ class CodeCall final : public Call {
   Interpreter& interpreter_;
 };
 
+// A standby is a process that was started ahead of any code. The first code takes it over only if a new one would be
+// the same: it has the same variables, and nothing has run or been written since that could change how Python starts.
 class Interpreter final : Process::Observer {
  public:
   explicit Interpreter(Supervisor& supervisor) : supervisor_(supervisor) {}
 
   void add(CodeCall& call) {
+    if (call.rehearsal && process_ && !standby_) return call.finish(protocol::to_map(protocol::CodeOutcome{}));
     waiting_.push_back(&call);
     advance();
   }
@@ -82,10 +94,31 @@ class Interpreter final : Process::Observer {
   /// Code and threads that are running have no next request to learn this from.
   void on_new_identity() {
     ++copies_;
-    if (ready_ && !exited_) kill(process_->pid(), kReseedSignal);
+    if (ready_ && !exited_ && !standby_) kill(process_->pid(), kReseedSignal);
+  }
+
+  void on_files_may_change() {
+    if (!standby_ || std::exchange(standby_->stale, true)) return;
+    standby_timer_.after(kStaleStandby, [this] { end_stale_standby(); });
+  }
+
+  void end_stale_standby() {
+    if (standby_ && standby_->stale && current_ == nullptr) forget_process();
   }
 
  private:
+  struct Standby {
+    protocol::StringMap env;
+    std::optional<std::string> cwd;
+    User user;
+    bool stale = false;
+
+    bool suits(const CodeCall& call) const {
+      return !stale && env == call.request.env && cwd == call.request.cwd && user.gid == call.user.gid &&
+             user.groups == call.user.groups;
+    }
+  };
+
   void advance() {
     if (processes_are_held()) return after_hold_.after(Millis(10), [this] { advance(); });
     const auto resets = [](const CodeCall* call) { return !call->ended() && call->request.reset; };
@@ -111,10 +144,15 @@ class Interpreter final : Process::Observer {
     const std::string home = access(call.user.home.c_str(), X_OK) == 0 ? call.user.home : "/";
     const std::string cwd = resolve_path(home, call.request.cwd.value_or(""));
     if (cwd != cwd_) check(access((cwd + "/").c_str(), X_OK), "cannot enter the working folder", quote(cwd));
-    if (std::exchange(call.request.reset, false) || !process_) start(call.request);
+    const bool unsuitable = standby_ && !call.rehearsal && !standby_->suits(call);
+    if (std::exchange(call.request.reset, false) || !process_ || unsuitable) start(call.request);
+    standby_ = call.rehearsal ? std::optional(Standby{call.request.env, call.request.cwd, call.user}) : std::nullopt;
+    process_->set_standing_by(call.rehearsal);
     if (!ready_) return;
     cwd_ = cwd;
-    std::string body = cat(call.request.code, std::string(1, '\0'), copies_, std::string(1, '\0'), cwd);
+    std::string body = call.request.code;
+    for (const std::string& field : {cat(call.rehearsal ? 0 : 1), cat(copies_), cwd})
+      body.append(1, '\0').append(field);
     for (const auto& [name, value] : environment_for(call.request.env, call.user))
       body.append(1, '\0').append(cat(name, "=", value));
     const uint32_t size = htobe32(body.size());
@@ -156,6 +194,7 @@ class Interpreter final : Process::Observer {
     unsent_.clear();
     frames_.emplace(kLargestAnswer);
     answer_.reset();
+    standby_.reset();
     ready_ = busy_ = exited_ = false;
   }
 
@@ -207,7 +246,7 @@ class Interpreter final : Process::Observer {
   void finish(protocol::CodeOutcome outcome) {
     // It may have ended by itself just before the interrupt.
     outcome.timed_out = timed_out_;
-    outcome.fresh = std::exchange(fresh_, false);
+    outcome.fresh = std::exchange(fresh_, standby_.has_value());
     CodeCall* call = std::exchange(current_, nullptr);
     if (call == nullptr) return;
     if (call->cancelled) return call->fail({Code::cancelled, "the request was cancelled"});
@@ -264,6 +303,8 @@ class Interpreter final : Process::Observer {
   std::optional<protocol::FrameReader> frames_;
   Timeout timer_;
   Timer after_hold_;
+  std::optional<Standby> standby_;
+  Timer standby_timer_;
   /// How often its machine has become a copy.
   uint64_t copies_ = 0;
   std::string cwd_;
@@ -295,9 +336,24 @@ void add_interpreter_op(Calls& calls, Supervisor& supervisor) {
       throw Failure(Code::overloaded,
                     cat("the sandbox has interpreters for ", kMostInterpreters, " users; use one of those"));
     }
+    for (auto& [uid, other] : interpreters) {
+      if (uid != user.uid) other.on_files_may_change();
+    }
     return interpreters.try_emplace(user.uid, supervisor).first->second;
   };
-  calls.open<protocol::RunCode, CodeCall>("run_code", find);
+  static constexpr bool kRehearsal = true;
+  static constexpr bool kInEarnest = false;
+  calls.open<protocol::RunCode, CodeCall>("run_code", find, kInEarnest);
+  calls.open<protocol::RunCode, CodeCall>("rehearse_code", find, kRehearsal);
+  calls.on_op = [](std::string_view op) {
+    static constexpr std::array kChangeNoFile{
+        "run_code", "rehearse_code", "init", "set_clock", "ping",   "rest", "sync",     "rolled_back", "hold_processes",
+        "network",  "credit",        "data", "eof",       "cancel", "stat", "list_dir", "read_file"};
+    for (auto& [uid, interpreter] : interpreters) {
+      if (std::ranges::count(kChangeNoFile, op) == 0) interpreter.on_files_may_change();
+      if (op == "sync") interpreter.end_stale_standby();  // or a checkpoint would stop it and save it
+    }
+  };
   calls.on_new_identity = [] {
     for (auto& [uid, interpreter] : interpreters) interpreter.on_new_identity();
   };

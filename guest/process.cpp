@@ -188,6 +188,11 @@ void Process::signal(int number) {
   cgroup_->kill_all();
 }
 
+void Process::set_standing_by(bool standing_by) {
+  if (cgroup_ == nullptr || std::exchange(cgroup_->standing_by, standing_by) == standing_by) return;
+  standing_by ? supervisor_.get_ready() : supervisor_.cgroups_.distrust_ready();
+}
+
 void Process::resize(const protocol::TerminalSize& size) {
   if (!on_terminal_) throw Failure(Code::bad_request, "the process has no terminal; start it with `terminal`");
   if (!terminal_ || phase_ != Phase::running) return;

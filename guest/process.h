@@ -95,6 +95,8 @@ class Process {
   /// Kills a command that is still running.
   ~Process();
 
+  /// For an interpreter: whether it now only waits, and has run nobody's code.
+  void set_standing_by(bool standing_by);
   pid_t pid() const { return pid_; }
   /// What it and its user's other commands know it by. No two running commands have the same.
   pid_t shown_pid() const { return shown_pid_; }

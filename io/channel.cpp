@@ -56,7 +56,7 @@ void Channel::connect() {
 void Channel::attach(Fd socket) {
   ++counters_.connections;
   waste_ -= std::min(waste_, protocol::Link::kReplayLimit);  // for the tail of the last
-  link_.connect(random_number());
+  link_.connect(random_number(), std::exchange(events_.starts_idle, false));
   stream_.emplace(loop_, std::move(socket),
                   Stream::Events{.on_data = [this](std::string_view wire) { receive(wire); },
                                  .on_end = [this] { retry(); },

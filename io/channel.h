@@ -22,6 +22,8 @@ class Channel {
     std::function<void(std::string)> on_violation;
     /// A connection may die in the guest and stay open here, as a vsock can just after a restore.
     bool may_go_unanswered = false;
+    /// The guest has read all that an earlier daemon or channel sent it.
+    bool starts_idle = false;
   };
 
   struct Counters {

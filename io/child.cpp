@@ -79,6 +79,10 @@ std::vector<std::string> inherited_environment() {
 }
 
 Fd open_process(pid_t pid) { return Fd(static_cast<int>(syscall(SYS_pidfd_open, pid, 0))); }
+bool has_ended(int process) {
+  pollfd ended{process, POLLIN, 0};
+  return poll(&ended, 1, 0) > 0;
+}
 bool signal_process(const Fd& process, int number) {
   return syscall(SYS_pidfd_send_signal, process.get(), number, nullptr, 0) == 0;
 }

@@ -30,6 +30,7 @@ std::vector<std::string> inherited_environment();
 
 /// A descriptor that stays tied to this process and becomes readable at its end, or none if it has gone.
 Fd open_process(pid_t pid);
+bool has_ended(int process);
 /// Returns false if the process has been waited for, so that its id may be another's.
 bool signal_process(const Fd& process, int number);
 

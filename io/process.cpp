@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <ctime>
 #include <memory>
 #include <thread>
@@ -20,15 +21,6 @@ namespace sandpool::io {
 namespace {
 
 uint64_t number_in(std::string_view text) { return std::strtoull(std::string(text).c_str(), nullptr, 10); }
-
-std::vector<pid_t> threads_of(pid_t pid) {
-  std::vector<pid_t> threads;
-  const std::unique_ptr<DIR, int (*)(DIR*)> listing(opendir(cat("/proc/", pid, "/task").c_str()), closedir);
-  while (const dirent* entry = listing ? readdir(listing.get()) : nullptr) {
-    if (const auto thread = static_cast<pid_t>(number_in(entry->d_name)); thread != 0) threads.push_back(thread);
-  }
-  return threads;
-}
 
 /// The kernel's `sched_attr`, which the C library does not declare.
 struct Scheduling {
@@ -82,6 +74,46 @@ Usage usage_of(pid_t pid) {
   if (pages.size() < 3) return {};
   return {std::chrono::seconds(used.tv_sec) + std::chrono::nanoseconds(used.tv_nsec),
           (number_in(pages[1]) - number_in(pages[2])) * sysconf(_SC_PAGESIZE)};
+}
+
+// Counting pages takes long. But each page of its own costs it a fault, so that is needed only after many of those.
+std::function<Usage()> gauge_of_fork(pid_t pid) {
+  constexpr uint64_t kFaultsPerCount = 4096;
+  struct Count {
+    std::atomic<uint64_t> faults = 0;
+    std::atomic<uint64_t> memory = 0;
+  };
+  return [pid, last = std::make_shared<Count>()] {
+    Usage usage = usage_of(pid);
+    const std::string figures = text_or_nothing(cat("/proc/", pid, "/stat"));
+    const auto fields = split(std::string_view(figures).substr(figures.rfind(')') + 1), ' ');
+    if (fields.size() < 9) return Usage();
+    const uint64_t faults = number_in(fields[8]);
+    if (faults - last->faults >= kFaultsPerCount) {
+      constexpr std::string_view kField = "Private_Dirty:";
+      const std::string pages = text_or_nothing(cat("/proc/", pid, "/smaps_rollup"));
+      last->memory = number_in(pages.substr(std::min(pages.size(), pages.find(kField) + kField.size()))) * kKiB;
+      last->faults = faults;
+    }
+    usage.memory = std::min(usage.memory, last->memory + (faults - last->faults) * sysconf(_SC_PAGESIZE));
+    return usage;
+  };
+}
+
+std::chrono::nanoseconds cpu_of_ended_children() {
+  rusage used{};
+  getrusage(RUSAGE_CHILDREN, &used);
+  return std::chrono::seconds(used.ru_utime.tv_sec + used.ru_stime.tv_sec) +
+         std::chrono::microseconds(used.ru_utime.tv_usec + used.ru_stime.tv_usec);
+}
+
+std::vector<pid_t> threads_of(pid_t pid) {
+  std::vector<pid_t> threads;
+  const std::unique_ptr<DIR, int (*)(DIR*)> listing(opendir(cat("/proc/", pid, "/task").c_str()), closedir);
+  while (const dirent* entry = listing ? readdir(listing.get()) : nullptr) {
+    if (const auto thread = static_cast<pid_t>(number_in(entry->d_name)); thread != 0) threads.push_back(thread);
+  }
+  return threads;
 }
 
 std::vector<pid_t> family_of(pid_t pid) {

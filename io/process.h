@@ -5,6 +5,7 @@
 
 #include <chrono>
 #include <cstdint>
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -21,6 +22,11 @@ std::string text_or_nothing(const std::string& path);
 
 /// Zeros if the process has gone.
 Usage usage_of(pid_t pid);
+/// Leaves out the memory that a forked process still shares. Any thread may call it.
+std::function<Usage()> gauge_of_fork(pid_t pid);
+/// Of those that this process has waited for, and theirs.
+std::chrono::nanoseconds cpu_of_ended_children();
+std::vector<pid_t> threads_of(pid_t pid);
 /// The process first, and then all below it, parents before their children.
 std::vector<pid_t> family_of(pid_t pid);
 /// The machine's memory, or this process's cgroup's limit if that is lower.

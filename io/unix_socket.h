@@ -14,7 +14,7 @@ Fd listen_at(const std::string& path, mode_t mode);
 Fd connect_to(const std::string& path, Millis patience = Millis(0));
 std::pair<Fd, Fd> socket_pair();
 uint32_t peer_uid(int socket);
-/// Sends `fd`, unless it is -1, along with the bytes. It does not wait.
-void send_with_fd(int socket, std::string_view bytes, int fd);
+/// It does not wait.
+void send_with_fds(int socket, std::string_view bytes, std::span<const int> fds);
 
 }  // namespace sandpool::io

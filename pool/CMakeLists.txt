@@ -26,7 +26,7 @@ target_link_libraries(sandpool-flatten PRIVATE PkgConfig::ARCHIVE)
 
 add_library(sandpool_pool STATIC agent.cpp booted.cpp cache.cpp demand.cpp meter.cpp image.cpp image_stages.cpp
                                  leases.cpp pool.cpp sandbox.cpp quotas.cpp sources.cpp state.cpp templates.cpp
-                                 admission.cpp disk_watch.cpp
+                                 admission.cpp disk_watch.cpp fork_supply.cpp
                                  upload.cpp builds/builder.cpp builds/builds.cpp builds/recipe.cpp layers/pack.cpp
                                  checkpoints/branching.cpp checkpoints/capturer.cpp checkpoints/loader.cpp
                                  checkpoints/parking.cpp checkpoints/promotions.cpp checkpoints/shelf.cpp

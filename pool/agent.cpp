@@ -46,7 +46,8 @@ void Agent::Call::spend_free_event() {
 }
 
 Agent::Output Agent::output_of(std::string_view op) {
-  if (op == "exec" || op == "attach" || op == "hold" || op == "wait" || op == "run_code") return Output::console;
+  if (op == "exec" || op == "attach" || op == "hold" || op == "wait" || op == "run_code" || op == "rehearse_code")
+    return Output::console;
   return op == "read_file" || op == "connect" || op == "network" || op == "diff" ? Output::file : Output::none;
 }
 
@@ -58,7 +59,8 @@ Agent::Agent(io::Loop& loop, Events events, bool batching, Fd lane)
           .connect = std::move(events.connect),
           .on_frame = [this](Map frame) { receive(std::move(frame)); },
           .on_violation = [this](const std::string& what) { on_lost_("its agent broke the protocol: " + what); },
-          .may_go_unanswered = events.may_go_unanswered},
+          .may_go_unanswered = events.may_go_unanswered,
+          .starts_idle = events.starts_idle},
       batching);
   if (!lane || !batching) return;
   upload_.emplace(loop, lane_.emplace(loop, std::move(lane)),

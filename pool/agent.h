@@ -38,6 +38,7 @@ class Agent {
     /// While this holds, its silence does not count against it. Optional.
     std::function<bool()> may_be_held_up;
     bool may_go_unanswered = false;  ///< As for io::Channel.
+    bool starts_idle = false;        ///< Likewise.
   };
 
   /// Without a `lane`, bulk bytes go in frames too.

@@ -1,5 +1,6 @@
 #include "pool/booted.h"
 
+#include "core/ids.h"
 #include "core/text.h"
 #include "pool/disk_watch.h"
 #include "protocol/interaction.h"
@@ -53,6 +54,11 @@ Booted::Booted(const vmm::Backend& backend, const vmm::Blueprint& blueprint, con
 Booted::Booted(const vmm::Snapshot& snapshot, const std::string& folder, const BuildControl& control)
     : Booted([&](vmm::Runtime runtime,
                  vmm::Machine::Events events) { return snapshot.restore(runtime, folder, std::move(events)); },
+             folder, control) {}
+
+Booted::Booted(const vmm::Snapshot& snapshot, const std::string& folder, const BuildControl& control, ToFork /*tag*/)
+    : Booted([&](vmm::Runtime runtime,
+                 vmm::Machine::Events events) { return snapshot.restore_to_fork(runtime, folder, std::move(events)); },
              folder, control) {}
 
 Booted::~Booted() {
@@ -130,6 +136,12 @@ void Booted::run_script(const TemplateConfig& settings, Sandbox::Script script, 
   wait(limit);
 }
 
+void Booted::rehearse(const TemplateConfig& settings, const std::vector<std::string>& commands, bool afresh,
+                      Millis limit) {
+  sandbox_.rehearse(settings, commands, afresh, limit, step_done());
+  wait(limit);
+}
+
 void Booted::run_after_copy(const AfterCopy& command, Millis limit) {
   sandbox_.run_after_copy(command, limit, step_done());
   wait(limit);
@@ -141,10 +153,27 @@ void Booted::rest(Millis time) {
   wait();
 }
 
-void Booted::save(const std::string& folder) {
-  call("sync", {}).value();
+void Booted::hold_still(Millis limit) {
+  call("sync", {}, {}, limit).value();
   // A boot from a saved disk has the agent of that time, and no processes.
-  if (auto held = call("hold_processes", {}); !held.ok() && held.error().code != Code::unsupported) held.value();
+  if (auto held = call("hold_processes", {}, {}, limit); !held.ok() && held.error().code != Code::unsupported)
+    held.value();
+}
+
+void Booted::rehearse_start(Millis limit) {
+  hold_still(limit);
+  call("init", protocol::to_map(sandbox_.identity(new_sandbox_id())), {}, limit).value();
+}
+
+std::shared_ptr<vmm::ForkServer> Booted::become_server(Millis limit) {
+  hold_still(limit);
+  sandbox_.pause().then([this](const Status& /*a failure loses the sandbox*/) { done_ = true; });
+  wait(limit);
+  return sandbox_.machine().become_server();
+}
+
+void Booted::save(const std::string& folder) {
+  hold_still(kLongestStep);
   sandbox_.machine().save(folder, [this](const Status& status) {
     if (!status.ok()) failure_ = status.error();
     done_ = true;

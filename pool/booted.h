@@ -25,6 +25,9 @@ class Booted {
   Booted(const vmm::Backend& backend, const vmm::Blueprint& blueprint, const std::string& folder,
          const BuildControl& control);
   Booted(const vmm::Snapshot& snapshot, const std::string& folder, const BuildControl& control);
+  static constexpr struct ToFork {
+  } kToFork{};
+  Booted(const vmm::Snapshot& snapshot, const std::string& folder, const BuildControl& control, ToFork /*tag*/);
   Booted(const Booted&) = delete;
   Booted& operator=(const Booted&) = delete;
   ~Booted();
@@ -41,9 +44,14 @@ class Booted {
   bool listens_on(uint64_t port);
   void run_script(const TemplateConfig& settings, Sandbox::Script script, Millis limit = kLongestStep,
                   bool lenient = false);
+  void rehearse(const TemplateConfig& settings, const std::vector<std::string>& commands, bool afresh, Millis limit);
   void run_after_copy(const AfterCopy& command, Millis limit);
   void rest(Millis time);
   void save(const std::string& folder);
+  /// Takes the guest through what a copy of it does first.
+  void rehearse_start(Millis limit);
+  /// For one that was made `kToFork`.
+  std::shared_ptr<vmm::ForkServer> become_server(Millis limit);
 
  private:
   Booted(const Make& make, const std::string& folder, const BuildControl& control);
@@ -51,6 +59,7 @@ class Booted {
   io::Task step_done() {
     return [this] { done_ = true; };
   }
+  void hold_still(Millis limit);
   void keep_watch();
 
   const BuildControl& control_;

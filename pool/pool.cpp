@@ -9,7 +9,18 @@
 namespace sandpool::pool {
 namespace {
 
-constexpr size_t kWorkers = 4;
+/// For this long after a miss, callers count as outrunning the refill. Priming then costs more than it saves, unless
+/// it translates code that the caller's command would need anyway.
+constexpr Millis kOutrunFor{1000};
+
+/// All these threads spend much of their time waiting: for the jailer, for a VMM, or for the kernel to free things.
+size_t workers_for_cores() { return std::clamp<size_t>(2 * size_t{io::usable_cores()}, 4, 128); }
+
+/// A back end that starts nothing ahead spends a part of each start waiting for its own processes.
+uint32_t starts_for_cores(const vmm::Choices& backends) {
+  const bool waits = std::ranges::none_of(backends, [](const vmm::Choice& one) { return one.backend->starts_ahead(); });
+  return (waits ? 2 : 1) * io::usable_cores();
+}
 
 void add_traffic(io::Channel::Counters& total, const Sandbox& sandbox) {
   if (!sandbox.agent()) return;
@@ -24,14 +35,15 @@ void add_traffic(io::Channel::Counters& total, const Sandbox& sandbox) {
 Pool::Pool(io::Loop& loop, const Config& config, const vmm::Choices& backends, std::string folder)
     : loop_(loop),
       config_(config),
-
       folder_(std::move(folder)),
       disk_(loop, folder_),
-      state_(config.limits.parallel_starts > 0 ? config.limits.parallel_starts : io::usable_cores(),
+      state_(config.limits.parallel_starts > 0 ? config.limits.parallel_starts : starts_for_cores(backends),
              config.limits.queue),
       wakeup_(loop),
       sources_(loop, config, folder_, [this](size_t pool) { on_template_outcome(pool); }),
-      workers_(loop, kWorkers),
+      launches_(loop, workers_for_cores()),
+      saves_(loop, workers_for_cores()),
+      teardowns_(loop, workers_for_cores()),
       meter_(loop, {.list =
                         [this] {
                           Meter::Gauges machines;
@@ -63,6 +75,7 @@ void Pool::reconfigure(const vmm::Choices& backends) {
   }
   for (size_t pool = 0; pool < sources_.size(); ++pool) {
     const Source& source = sources_[pool];
+    if (source.forks && source.forks->reconfigure()) renew_reserve(pool);
     if (source.retired || source.owner) continue;
     if (std::ranges::count(config_.templates, source.settings->name, &TemplateConfig::name) == 0) retire_template(pool);
   }
@@ -113,10 +126,13 @@ std::vector<Pool::Report> Pool::reports(const Owner& owner) const {
   return all;
 }
 
+void Pool::renew_reserve(size_t pool) {
+  state_.template_ready(pool, sources_[pool].built.value().origin->hardware().memory + kMemoryAllowance);
+}
+
 void Pool::on_template_outcome(size_t pool) {
   const std::optional<Error>& failure = sources_[pool].failure;
-  failure ? state_.template_failed(pool, *failure)
-          : state_.template_ready(pool, sources_[pool].built.value().origin->hardware().memory + kMemoryAllowance);
+  failure ? state_.template_failed(pool, *failure) : renew_reserve(pool);
   if (const std::string why = state_.blocked(pool); !why.empty())
     log::warning("template can give no sandbox", {{"template", sources_[pool].settings->name}, {"reason", why}});
   settle();
@@ -151,6 +167,7 @@ void Pool::acquire(size_t pool, const Owner& owner, WaiterId waiter, std::option
   const Source& source = sources_[pool];
   if (source.failure && !source.built) return done(*source.failure);
   if (auto hit = take_warm(pool)) return done(std::move(*hit));
+  sources_.note_miss(pool);
   const TimePoint now = Clock::now();
   const Millis usual = source.built ? config_.limits.wait : std::max(kBuildWait, config_.limits.wait);
   waiters_.emplace(waiter, std::move(done));
@@ -246,19 +263,30 @@ void Pool::settle() {
 void Pool::perform(const Action& action) {
   const SlotId slot = action.slot;
   switch (action.kind) {
-    case Action::Kind::launch:
-      return launch(action.pool, slot, new_sandbox_id(), sources_[action.pool].built.value());
+    case Action::Kind::launch: {
+      const Source& source = sources_[action.pool];
+      return launch(action.pool, slot, new_sandbox_id(), source.built.value(),
+                    source.forks ? source.forks->take(state_.counts(action.pool).total()) : nullptr);
+    }
     case Action::Kind::start:
       yield_cpu(slot, true);
       return start(slot);
     case Action::Kind::place:
       return give_rooms(action);
     case Action::Kind::prime: {
-      priming_[slot] = false;
-      // A tenant may have removed anything from the checkpoint behind a template of its own.
       const Source& source = sources_[action.pool];
-      return slots_.at(slot).sandbox->run_script(
-          *source.settings, Sandbox::Script::prime, {}, [this, slot] { on_primed(slot); }, source.owner.has_value());
+      Sandbox& sandbox = *slots_.at(slot).sandbox;
+      const io::Task done = [this, slot] { on_primed(slot); };
+      const bool translates = !sandbox.machine().is_fork() && source.isolation == "emulated";
+      priming_[slot] = !translates && Clock::now() < source.last_miss + kOutrunFor;
+      if (priming_[slot]) return done();
+      // Its server has run the template's own commands. The usual ones make it copy the pages that any command changes.
+      if (sandbox.machine().is_fork()) {
+        const auto commands = source.settings->prime.empty() ? source.settings->prime : TemplateConfig().prime;
+        return sandbox.rehearse(*source.settings, commands, false, {}, done);
+      }
+      // A tenant may have removed anything from the checkpoint behind a template of its own.
+      return sandbox.run_script(*source.settings, Sandbox::Script::prime, {}, done, source.owner.has_value());
     }
     case Action::Kind::grant:
       return grant(slot, action.waiter, action.hit);
@@ -271,11 +299,12 @@ void Pool::perform(const Action& action) {
   }
 }
 
-void Pool::launch(size_t pool, SlotId slot, const std::string& id, const Template& from) {
+void Pool::launch(size_t pool, SlotId slot, const std::string& id, const Template& from, const vmm::Snapshot* server) {
   // A sandbox that is rolled back has two machines for a moment.
   const std::string folder = cat(folder_, "/", state_.phase(slot) == Phase::restoring ? new_sandbox_id() : id);
   const auto restore = [&](vmm::Machine::Events events) {
-    return from.snapshot->restore({loop_, workers_}, folder, std::move(events));
+    return (server != nullptr ? *server : *from.snapshot)
+        .restore({loop_, launches_, saves_, teardowns_}, folder, std::move(events));
   };
   slots_[slot] = {.pool = pool,
                   .sandbox = std::make_unique<Sandbox>(
@@ -372,8 +401,11 @@ void Pool::hurry() {
 
 void Pool::budget_reserves() {
   uint64_t left = state_.free_memory() - std::min(state_.free_memory(), shared_memory_);
-  for (const auto& [id, slot] : slots_) {
-    if (slot.started == TimePoint()) left -= std::min(left, slot.reading.usage.memory);
+  for (size_t pool = 0; pool < sources_.size(); ++pool) {
+    for (const SlotId id : state_.spares(pool)) {
+      if (const auto spare = slots_.find(id); spare != slots_.end())
+        left -= std::min(left, spare->second.reading.usage.memory);
+    }
   }
   state_.set_memory_for_reserves(left);
 }

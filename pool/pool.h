@@ -120,11 +120,13 @@ class Pool {
 
  private:
   Sizes sizes_of(const Version& version) const;
+  void renew_reserve(size_t pool);
   void on_template_outcome(size_t pool);
   void settle();
   void settle_after_replies();
   void perform(const Action& action);
-  void launch(size_t pool, SlotId slot, const std::string& id, const Template& from);
+  void launch(size_t pool, SlotId slot, const std::string& id, const Template& from,
+              const vmm::Snapshot* server = nullptr);
   void start(SlotId slot, Memory memory = Memory::copied);
 
   void give_rooms(const Action& action);
@@ -166,7 +168,9 @@ class Pool {
   std::optional<TimePoint> wakeup_at_;
   Sources sources_;
   Lifetime lifetime_;
-  io::Workers workers_;
+  io::Workers launches_;
+  io::Workers saves_;
+  io::Workers teardowns_;
   Networks networks_{loop_, vmm::jail::Jail::of(config_), config_.network};
   std::unordered_map<SlotId, Slot> slots_;
   Meter meter_;

@@ -9,6 +9,9 @@ namespace {
 
 using protocol::Value;
 
+constexpr const char* kRehearseCode = "rehearse_code";
+/// A fork reads its clock's setting about halfway through its first call.
+constexpr Millis kClockTolerance{50};
 constexpr size_t kEntropyBytes = 64;
 constexpr size_t kQuotedOutput = 1 * kKiB;
 /// A VMM that uses less than a core divided by this is not working.
@@ -59,16 +62,20 @@ void Sandbox::start(bool batching, Memory memory, const std::optional<AfterCopy>
   expect_progress("start", {});
 }
 
+protocol::guest::Init Sandbox::identity(const std::string& name) const {
+  return {name, {random_bytes(kEntropyBytes)}, wall_clock_ns(), batching_, agent_->has_lane()};
+}
+
 void Sandbox::on_running() {
   agent_ = std::make_shared<Agent>(loop_,
                                    Agent::Events{.connect = [this](auto done) { machine_->connect(std::move(done)); },
                                                  .on_lost = [this](const std::string& why) { lose(why); },
                                                  .may_be_held_up = events_.disk_is_full,
-                                                 .may_go_unanswered = machine_->cuts_channel()},
+                                                 .may_go_unanswered = machine_->cuts_channel(),
+                                                 .starts_idle = machine_->is_fork()},
                                    batching_, machine_->take_lane());
   if (memory_ == Memory::rolled_back) try_call("rolled_back", {});  // an older agent does not know it
-  const protocol::guest::Init init{id_, {random_bytes(kEntropyBytes)}, wall_clock_ns(), batching_, agent_->has_lane()};
-  require("init", protocol::to_map(init), [this] {
+  require("init", protocol::to_map(identity(id_)), [this, sent = Clock::now()] {
     deadline_.cancel();
     try {
       machine_->confirm();
@@ -76,8 +83,9 @@ void Sandbox::on_running() {
       return lose(failure.what());
     }
     agent_->expect_heartbeat(limits_.agent_timeout);
-    // A guest is slow to read its first message, so that time was stale. Calls run in order: nobody need wait for this.
-    require("set_clock", protocol::to_map(protocol::guest::SetClock{wall_clock_ns()}), [] {});
+    // If the guest was slow to read that, its time was stale. Calls run in order: nobody need wait for this.
+    if (!machine_->is_fork() || elapsed(sent) > kClockTolerance)
+      require("set_clock", protocol::to_map(protocol::guest::SetClock{wall_clock_ns()}), [] {});
     const auto report_ready = [this] {
       if (const io::Task ready = events_.on_ready) ready();
     };
@@ -106,19 +114,36 @@ void Sandbox::run_script(const TemplateConfig& settings, Script script, Limit li
   script_.clear();
   script_key_ = script == Script::warmup ? "warmup" : "prime";
   for (const std::string& text : script == Script::warmup ? settings.warmup : settings.prime)
-    script_.push_back({{"/bin/sh", "-c", text}});
+    script_.push_back({"exec", {"/bin/sh", "-c", text}});
   if (settings.python) {
     for (const std::string& text : script == Script::warmup ? std::vector{*settings.python} : settings.python_prime)
-      script_.push_back({{text}, true});
+      script_.push_back({"run_code", {text}});
   }
   run_next(launch_of(settings, {}), std::move(done));
+}
+
+void Sandbox::rehearse(const TemplateConfig& settings, const std::vector<std::string>& commands, bool afresh,
+                       Limit limit, io::Task done) {
+  lenient_ = true;
+  expect_progress("finish its set-up commands", limit);
+  script_.clear();
+  for (const std::string& text : commands) script_.push_back({"exec", {"/bin/sh", "-c", text}});
+  // A standby would be out of date in each copy that has run its `after_copy`.
+  if (settings.python ? !settings.python_prime.empty() : !settings.after_copy)
+    script_.push_back({settings.python ? "run_code" : kRehearseCode, {"print(1)"}, afresh && !settings.python});
+  run_next(launch_of(settings, {}), std::move(done));
+}
+
+// Without its rehearsal, the commands before it would have outdated the standby.
+void Sandbox::cut_script_short() {
+  std::erase_if(script_, [](const Step& step) { return step.op != kRehearseCode; });
 }
 
 void Sandbox::run_after_copy(const AfterCopy& command, Limit limit, io::Task done) {
   lenient_ = false;
   expect_progress("finish its after_copy command", limit);
   script_key_ = "after_copy";
-  script_ = {{command.argv}};
+  script_ = {{"exec", command.argv}};
   run_next(launch_of({.env = command.env, .cwd = command.cwd, .user = command.user}, {}), std::move(done));
 }
 
@@ -135,15 +160,16 @@ void Sandbox::run_next(protocol::Launch launch, io::Task done) {
   launch.argv = step.argv;
   script_.erase(script_.begin());
   const Agent::CallId id = agent_->next_id();
-  call(step.python ? "run_code" : "exec",
-       step.python ? protocol::to_map(protocol::RunCode{launch, step.argv[0], launch.env}) : protocol::to_map(launch),
+  const bool python = step.op != "exec";
+  protocol::RunCode code{launch, step.argv[0], launch.env};
+  code.reset = step.reset;
+  call(step.op, python ? protocol::to_map(std::move(code)) : protocol::to_map(launch),
        {.on_done =
             [=, this](Result<Value> result) {
               if (lenient_ && events_.on_lost) return run_next(launch, done);
-              const std::string fault = fault_in(result, step.python, script_output_);
+              const std::string fault = fault_in(result, python, script_output_);
               if (fault.empty()) return run_next(launch, done);
-              lose(cat(step.python ? "the code " : cat("the ", script_key_, " command "), title_of(step.argv), " ",
-                       fault));
+              lose(cat(python ? "the code " : cat("the ", script_key_, " command "), title_of(step.argv), " ", fault));
             },
         .on_output =
             [this, id](std::string_view /*stream*/, const std::string& data) {

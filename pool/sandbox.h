@@ -45,6 +45,8 @@ class Sandbox {
   const std::string& id() const { return id_; }
   /// Null until the sandbox is ready. It may be kept longer than the sandbox; its calls then fail.
   const std::shared_ptr<Agent>& agent() const { return agent_; }
+  /// What its guest is told when it starts.
+  protocol::guest::Init identity(const std::string& name) const;
   vmm::Machine& machine() { return *machine_; }
 
   /// How long a step may take. With none, that is `limits.start_timeout`, and errors name that key.
@@ -52,10 +54,14 @@ class Sandbox {
   enum class Script { warmup, prime };
   /// Runs a template's shell commands and then its Python. The sandbox is lost if one fails, unless it is `lenient`.
   void run_script(const TemplateConfig& settings, Script script, Limit limit, io::Task done, bool lenient = false);
+  /// The commands that a fork runs before it is warm, or its server before it is forked, and then a rehearsal for
+  /// `run_code` that leaves an interpreter standing by. Any of them may fail. `afresh` replaces an earlier standby.
+  void rehearse(const TemplateConfig& settings, const std::vector<std::string>& commands, bool afresh, Limit limit,
+                io::Task done);
   /// The sandbox is lost if it fails.
   void run_after_copy(const AfterCopy& command, Limit limit, io::Task done);
   /// The script ends after the command that it is running.
-  void cut_script_short() { script_.clear(); }
+  void cut_script_short();
   /// A call that must succeed, or the sandbox is lost.
   void require(const std::string& op, protocol::Map arguments, io::Task done);
 
@@ -110,8 +116,9 @@ class Sandbox {
   bool lenient_ = false;
   bool paused_ = false;
   struct Step {
+    std::string op;
     protocol::Strings argv;  ///< For Python, only the code.
-    bool python = false;
+    bool reset = false;
   };
   std::vector<Step> script_;
   std::string_view script_key_;

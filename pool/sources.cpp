@@ -92,11 +92,18 @@ void Sources::stop() {
   for (Source& source : all_) {
     source.retry.reset();
     if (source.building) *source.building = true;
+    if (source.next_forks) stop_building(source);
+    stop_forks(source.forks);
   }
+}
+
+void Sources::stop_forks(std::unique_ptr<ForkSupply>& forks) {
+  if (forks) builders_.run(std::exchange(forks, nullptr)->stop(), [](const Status& /*none*/) {});
 }
 
 void Sources::stop_building(Source& source) {
   if (source.building) *source.building = true;
+  stop_forks(source.next_forks);
   source.building.reset();
   source.retry.reset();
   source.step.clear();
@@ -104,6 +111,7 @@ void Sources::stop_building(Source& source) {
 
 // Closing its files frees all their pages, which would hold the loop up.
 void Sources::drop_snapshot(Source& source) {
+  stop_forks(source.forks);
   if (source.built && !source.owner) builders_.run([old = std::move(source.built)] {}, [](const Status& /*none*/) {});
   source.built.reset();
 }
@@ -139,12 +147,29 @@ bool Sources::building() const {
   return std::ranges::any_of(all_, [](const Source& source) { return source.building != nullptr; });
 }
 
+void Sources::note_miss(size_t index) {
+  all_.at(index).last_miss = Clock::now();
+  hurry(all_[index]);
+}
+
+// A reserve can wait for the fork server, but a caller should not.
+void Sources::hurry(Source& source) {
+  if (!source.built && source.next_forks) source.next_forks->stop_waiting();
+}
+
 void Sources::build(size_t index) {
   Source& source = all_[index];
   source.building = std::make_shared<std::atomic<bool>>(stopping_);
   source.failure.reset();
   const auto done = lifetime_.guard([this, index, build = source.building](Result<Template> result) {
-    if (all_[index].building == build) on_built(index, std::move(result));
+    Source& waiting = all_[index];
+    if (waiting.building != build) return;
+    if (!result.ok() || stopping_) return on_built(index, std::move(result));
+    waiting.step.clear();
+    waiting.next_forks = std::make_unique<ForkSupply>(loop_, config_, result.value(), waiting.next.value().settings,
+                                                      waiting.owner.has_value(), folder_);
+    waiting.next_forks->start([this, index, result] { on_built(index, result); });
+    if (waiting.last_miss != TimePoint()) hurry(waiting);
   });
   source.next.value().obtain(index, source.building).then(done);
 }
@@ -160,6 +185,7 @@ void Sources::on_built(size_t index, Result<Template> result) {
     static_cast<Definition&>(source) = std::exchange(source.next, std::nullopt).value();
     drop_snapshot(source);
     source.built = std::move(result.value());
+    source.forks = std::move(source.next_forks);
   } else {
     log::error(
         "template failed",

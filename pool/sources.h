@@ -7,7 +7,7 @@
 #include "core/lifetime.h"
 #include "io/channel.h"
 #include "io/future.h"
-#include "pool/templates.h"
+#include "pool/fork_supply.h"
 
 namespace sandpool::pool {
 
@@ -35,6 +35,8 @@ struct Source : Definition {
   std::optional<Owner> owner;  ///< Of one that a client has made.
   bool retired = false;
   std::optional<Template> built;
+  std::unique_ptr<ForkSupply> forks;  ///< For `built`.
+  std::unique_ptr<ForkSupply> next_forks;
   /// It takes over once it is ready. There is none if that has happened.
   std::optional<Version> next;
   std::shared_ptr<std::atomic<bool>> building;  ///< Setting it cancels the build.
@@ -43,6 +45,7 @@ struct Source : Definition {
   Millis retry_delay{0};
   std::unique_ptr<io::Timer> retry;
   Timings timings;
+  TimePoint last_miss;
   io::Channel::Counters past_traffic;
 
   bool visible_to(const Owner& caller) const { return !retired && (!owner || *owner == caller); }
@@ -72,14 +75,18 @@ class Sources {
   /// Throws `not_found`.
   size_t find(const Owner& owner, std::string_view name) const;
   bool building() const;
+  /// A caller has found no warm sandbox of it.
+  void note_miss(size_t index);
 
   size_t size() const { return all_.size(); }
   Source& operator[](size_t index) { return all_.at(index); }
   const Source& operator[](size_t index) const { return all_.at(index); }
 
  private:
+  static void hurry(Source& source);
   void build(size_t index);
-  static void stop_building(Source& source);
+  void stop_building(Source& source);
+  void stop_forks(std::unique_ptr<ForkSupply>& forks);
   void drop_snapshot(Source& source);
   void on_built(size_t index, Result<Template> result);
 

@@ -139,6 +139,7 @@ class PoolState {
   Phase phase(SlotId slot) const { return slots_.at(slot).phase; }
   uint64_t charge_of(SlotId slot) const { return slots_.contains(slot) ? slots_.at(slot).charge : 0; }
   bool refilling() const;
+  const auto& spares(size_t pool) const { return pools_.at(pool).spares; }
   uint32_t parallel_starts() const { return parallel_starts_; }
   size_t pool_of(SlotId slot) const { return slots_.at(slot).pool; }
   bool is_restoring(SlotId slot) const { return slots_.contains(slot) && phase(slot) == Phase::restoring; }

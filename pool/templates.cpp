@@ -59,7 +59,11 @@ void boot_and_save(const vmm::Backend& backend, const vmm::Blueprint& blueprint,
 
   control.progress("warming up");
   guest.call("prepare", protocol::to_map(protocol::guest::Prepare{launch_of(settings, {})})).value();
-  guest.run_script(settings, Sandbox::Script::warmup);
+  // The default warm-up fills a guest kernel's cache of files. gVisor uses the host's, and each file that it has seen
+  // only makes its snapshot slower to restore.
+  TemplateConfig script = settings;
+  if (!backend.has_own_kernel() && script.warmup == TemplateConfig().warmup) script.warmup.clear();
+  guest.run_script(script, Sandbox::Script::warmup);
   if (!settings.service.start.empty()) start_service(guest, settings, control);
 
   control.progress("saving the snapshot");

@@ -50,7 +50,8 @@ T load(std::string_view bytes) {
 
 }  // namespace
 
-void Link::connect(uint64_t nonce) {
+void Link::connect(uint64_t nonce, bool between_packets) {
+  between_packets_ = between_packets;
   nonce_ = nonce;
   established_ = false;
   greeting_due_ = true;
@@ -68,7 +69,7 @@ void Link::append_packet(std::string& wire, uint32_t magic, std::string_view pay
 void Link::take_wire(std::string& wire) {
   if (std::exchange(greeting_due_, false)) {
     // A guest may never learn of a cut. Zeros run out whatever packet it was reading, and spoil its trailer.
-    if (role_ == Role::host) wire.append(kMaxPacket, '\0');
+    if (role_ == Role::host && !between_packets_) wire.append(kMaxPacket, '\0');
     append_packet(wire, role_ == Role::host ? kHello : kWelcome, bytes_of(Greeting{nonce_, epoch_, kVersion}));
   }
   if (role_ == Role::guest && !established_) return;

@@ -28,7 +28,8 @@ class Link {
   explicit Link(Role role, uint64_t epoch = 0) : role_(role), epoch_(epoch) {}
 
   /// The host calls this on each new connection, with a number that the guest cannot have seen.
-  void connect(uint64_t nonce);
+  /// `between_packets` promises that the guest is not in the middle of reading one.
+  void connect(uint64_t nonce, bool between_packets = false);
   bool established() const { return established_; }
   uint32_t peer_version() const { return peer_version_; }
 
@@ -57,6 +58,7 @@ class Link {
   uint32_t peer_version_ = 0;
   bool established_ = false;
   bool greeting_due_ = false;
+  bool between_packets_ = false;
 
   ByteQueue outgoing_;  // starts at acknowledged_
   uint64_t acknowledged_ = 0;

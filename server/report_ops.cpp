@@ -28,6 +28,26 @@ Value missing_layers(const pool::Source& source) {
   return protocol::to_value(std::move(names));
 }
 
+Value in_ms(std::chrono::nanoseconds time) { return protocol::to_value(std::chrono::duration_cast<Millis>(time)); }
+
+/// A fork server works for the machines that it makes.
+std::chrono::nanoseconds machines_cpu(const pool::Sources& sources) {
+  std::chrono::nanoseconds total = io::cpu_of_ended_children();
+  for (size_t i = 0; i < sources.size(); ++i)
+    total += io::usage_of(sources[i].forks ? sources[i].forks->report().pid : 0).cpu;
+  return total;
+}
+
+Value summarise(const pool::ForkSupply* supply) {
+  if (supply == nullptr) return {};
+  const pool::ForkSupply::Report report = supply->report();
+  return Map{{"in_use", report.pid != 0},
+             {"why_not", text_or_nil(report.why_not)},
+             {"host_pid", report.pid != 0 ? Value(report.pid) : Value()},
+             {"sandboxes", report.forks},
+             {"servers", report.servers}};
+}
+
 Map summarise(const pool::Pool::Report& report) {
   const pool::Source& source = *report.source;
   const pool::PoolCounts& counts = report.counts;
@@ -35,6 +55,7 @@ Map summarise(const pool::Pool::Report& report) {
           {"backend", source.settings->backend},
           {"isolation", source.isolation},
           {"shares_memory", source.built ? Value(source.built->snapshot->shares_memory()) : Value()},
+          {"fork_server", summarise(source.forks.get())},
           {"missing_layers", missing_layers(source)},
           {"kind", source.kind},
           {"promoted", source.kind == "promoted"},
@@ -98,7 +119,7 @@ void list(Request& request, Services& services) {
                                {"disk", known(lease->size.disk)},
                                {"age_ms", protocol::to_value(elapsed(lease->began, now))},
                                {"ttl_ms", protocol::to_value(elapsed(now, lease->expires))},
-                               {"cpu_ms", protocol::to_value(std::chrono::duration_cast<Millis>(reading.usage.cpu))},
+                               {"cpu_ms", in_ms(reading.usage.cpu)},
                                {"cpu_percent", static_cast<uint64_t>(reading.cores * 100)},
                                {"memory_bytes", reading.usage.memory},
                                {"host_pid", lease->slot != 0 ? Value(lease->pid) : Value()}});
@@ -139,6 +160,8 @@ void stats(Request& request, Services& services) {
                  {"reload_failure", text_or_nil(services.reload_failure)},
                  {"memory_budget_bytes", services.pool.memory_budget()},
                  {"memory_free_bytes", services.pool.free_memory()},
+                 {"daemon_cpu_ms", in_ms(io::usage_of(getpid()).cpu)},
+                 {"machines_cpu_ms", in_ms(machines_cpu(services.pool.sources()))},
                  {"daemon_memory_bytes", io::usage_of(getpid()).memory},
                  {"uptime_ms", protocol::to_value(elapsed(services.began))}});
 }

@@ -11,9 +11,12 @@
 
 namespace sandpool::vmm {
 
+/// Each kind of work that blocks has its own threads, so that a slow kind never holds up a launch.
 struct Runtime {
   io::Loop& loop;
-  io::Workers& workers;
+  io::Workers& launches;
+  io::Workers& saves = launches;
+  io::Workers& teardowns = launches;
 };
 
 /// What a template's machines are made from. A back end uses the parts that it needs.
@@ -28,6 +31,8 @@ struct Blueprint {
   std::string scratch;    ///< A disk to boot with a copy of, instead of an empty one.
   std::string workspace;  ///< As for `Machine::insert_workspace`, if the guest has one from its start.
 };
+
+class ForkServer;
 
 class Machine {
  public:
@@ -57,6 +62,8 @@ class Machine {
   /// Each does nothing if the guest is in that state already. A machine that refuses is lost.
   virtual void pause(io::Task done) = 0;
   virtual void resume(io::Task done) = 0;
+  /// It is a clone of a fork server, whose guest was idle.
+  virtual bool is_fork() const { return false; }
   /// Whether a pause cuts the channel without closing it.
   virtual bool cuts_channel() const { return false; }
   /// Otherwise it may be frozen only while its guest has no interface but the loopback.
@@ -71,6 +78,8 @@ class Machine {
   /// Fixes the guest's state, and gives a reader for all that the sink still lacks. Whether or not that succeeds, the
   /// guest may be left paused, and must not be resumed before the reader has run.
   virtual void freeze(std::function<void(Result<Reader>)> done) = 0;
+  /// For one from `restore_to_fork` that is paused. It blocks, and the machine is then only fit to be stopped.
+  virtual std::shared_ptr<ForkServer> become_server() { throw Failure(Code::unsupported, "it cannot be forked"); }
 
   /// Valid in any state. When `done` runs, the machine's processes and folder are gone.
   virtual void stop(io::Task done) = 0;
@@ -95,6 +104,19 @@ class Snapshot {
   /// The machine makes `folder`, and keeps all its files there.
   virtual std::unique_ptr<Machine> restore(Runtime runtime, const std::string& folder,
                                            Machine::Events events) const = 0;
+  /// Likewise, for a machine that is to become a fork server.
+  virtual std::unique_ptr<Machine> restore_to_fork(Runtime runtime, const std::string& folder,
+                                                   Machine::Events events) const {
+    return restore(runtime, folder, std::move(events));
+  }
+};
+
+/// A paused VMM whose clones are forks of its process. They may outlive it. Its end blocks.
+class ForkServer : public Snapshot {
+ public:
+  virtual int pid() const = 0;
+  /// Empty until it has failed to give a machine.
+  virtual std::string failure() const = 0;
 };
 
 /// May be used from several threads at once.
@@ -118,6 +140,8 @@ class Backend {
   virtual bool starts_ahead() const { return true; }
   /// Whether what it saves can be restored only on the same series of the host's kernel.
   virtual bool needs_same_kernel() const { return false; }
+  /// Empty if its templates can have fork servers.
+  virtual std::string why_no_forks() const { return "only emulated guests can be forked"; }
   /// What an operator should know of it, if anything.
   virtual std::string caveat() const { return {}; }
   /// All that a snapshot depends on besides the guest's files: a snapshot is reused only while this stays the same.

@@ -83,11 +83,29 @@ class PageCopier {
   std::string buffer_ = std::string(kBatch, '\0');
 };
 
-/// A page of a private map stops belonging to the file when it is first written.
-bool is_own_page(uint64_t pagemap_entry) {
-  constexpr uint64_t kPresentOrSwapped = uint64_t{3} << 62;
-  constexpr uint64_t kOfFile = uint64_t{1} << 61;
-  return (pagemap_entry & kPresentOrSwapped) != 0 && (pagemap_entry & kOfFile) == 0;
+/// An entry of /proc/PID/pagemap.
+struct PageState {
+  uint64_t bits;
+
+  bool has(int bit) const { return (bits >> bit & 1) != 0; }
+  bool present() const { return has(63); }
+  /// A page of a private map stops belonging to the file when it is first written. It may then be swapped out.
+  bool changed() const { return (present() || has(62)) && !has(61); }
+  /// Another process has it too, so this one has not written to it since it was forked.
+  bool inherited() const { return changed() && present() && !has(56); }
+};
+
+/// In rising order.
+void for_each_page(pid_t pid, const Mapping& mapping, const auto& visit) {
+  const Fd pagemap = open_file(cat("/proc/", pid, "/pagemap"), O_RDONLY);
+  std::vector<PageState> states;
+  for (uint64_t address = mapping.address; address < mapping.address + mapping.size;) {
+    states.resize(std::min<uint64_t>(16384, (mapping.address + mapping.size - address) / kPageSize));
+    const std::span bytes(reinterpret_cast<char*>(states.data()), states.size() * sizeof(PageState));
+    if (read_at(pagemap, address / kPageSize * sizeof(PageState), bytes, "a page map").size() < bytes.size())
+      throw Failure(Code::sandbox_lost, "its VMM has ended");
+    for (const PageState state : states) visit(std::exchange(address, address + kPageSize), state);
+  }
 }
 
 }  // namespace
@@ -121,22 +139,41 @@ Fd open_untrusted(const std::string& path) {
   return reopen(found);
 }
 
-void read_changed_memory(PartSink& sink, const Fd& process, pid_t pid, MappedFile file) {
+// process_vm_readv would give the process a copy of its own of each page.
+PageAddresses read_inherited_memory(PartSink& sink, pid_t pid, MappedFile file) {
+  if (trim(io::text_or_nothing("/sys/kernel/mm/ksm/run")) == "1") return {};  // which also shares pages once written
   sink.begin(kMemoryFile, file.size, PartSink::Rest::unchanged);
-  const Fd pagemap = open_file(cat("/proc/", pid, "/pagemap"), O_RDONLY);
-  std::vector<uint64_t> entries;
+  const Fd memory = open_file(cat("/proc/", pid, "/mem"), O_RDONLY);
+  std::string buffer(kBatch, '\0');
+  PageAddresses found;
+  for (const Mapping& mapping : mappings_of(pid, file)) {
+    std::vector<Extent> runs;
+    for_each_page(pid, mapping, [&](uint64_t address, PageState state) {
+      if (!state.inherited()) return;
+      found.push_back(address);
+      if (runs.empty() || runs.back().end != address || address - runs.back().start == kBatch)
+        runs.push_back({address, address});
+      runs.back().end += kPageSize;
+    });
+    for (const auto [start, end] : runs) {
+      const std::string_view pages = read_at(memory, start, {buffer.data(), end - start}, "its VMM's memory");
+      if (pages.size() < end - start) throw Failure(Code::sandbox_lost, "its VMM has ended");
+      sink.add(mapping.offset + start - mapping.address, pages);
+    }
+  }
+  std::ranges::sort(found);
+  return found;
+}
+
+void read_changed_memory(PartSink& sink, const Fd& process, pid_t pid, MappedFile file,
+                         const PageAddresses& inherited) {
+  sink.begin(kMemoryFile, file.size, PartSink::Rest::unchanged);
   for (const Mapping& mapping : mappings_of(pid, file)) {
     PageCopier copier(sink, pid, mapping);
-    for (uint64_t address = mapping.address; address < mapping.address + mapping.size;) {
-      entries.resize(std::min<uint64_t>(16384, (mapping.address + mapping.size - address) / kPageSize));
-      const std::span bytes(reinterpret_cast<char*>(entries.data()), entries.size() * sizeof(uint64_t));
-      if (read_at(pagemap, address / kPageSize * sizeof(uint64_t), bytes, "a page map").size() < bytes.size())
-        throw Failure(Code::sandbox_lost, "its VMM has ended");
-      for (const uint64_t entry : entries) {
-        if (is_own_page(entry)) copier.add(address);
-        address += kPageSize;
-      }
-    }
+    for_each_page(pid, mapping, [&](uint64_t address, PageState state) {
+      if (state.changed() && !(state.inherited() && std::ranges::binary_search(inherited, address)))
+        copier.add(address);
+    });
     copier.flush();
   }
   if (!io::signal_process(process, 0)) throw Failure(Code::sandbox_lost, "its VMM has ended");

@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <map>
+#include <vector>
 
 #include "core/fd.h"
 
@@ -50,7 +51,12 @@ struct MappedFile {
   uint64_t size = 0;
 };
 
-/// The part `memory`: the pages that the process has changed in its map of `file`. `process` is a pidfd for `pid`.
-void read_changed_memory(PartSink& sink, const Fd& process, pid_t pid, MappedFile file);
+using PageAddresses = std::vector<uint64_t>;
+
+/// Of the part `memory`: the pages that a forked process still shares with its server. It may be running.
+PageAddresses read_inherited_memory(PartSink& sink, pid_t pid, MappedFile file);
+/// The part `memory`: the pages that differ in the process's map from `file`, but for those of `inherited` that it has
+/// left alone. `process` is a pidfd for `pid`.
+void read_changed_memory(PartSink& sink, const Fd& process, pid_t pid, MappedFile file, const PageAddresses& inherited);
 
 }  // namespace sandpool::vmm

@@ -47,7 +47,8 @@ Fd ProcessMachine::Recipe::make_output(std::shared_ptr<Fd>& kept, std::string_vi
 struct ProcessMachine::Process {
   std::optional<OwnedFolder> folder;
   std::unique_ptr<jail::Cgroup> cgroup;
-  std::unique_ptr<io::Child> child;  // after those two, so that it ends first
+  std::shared_ptr<void> support;
+  std::unique_ptr<io::Child> child;  // after those, so that it ends first
   Recipe recipe;
   Fd console;
 
@@ -68,6 +69,12 @@ struct ProcessMachine::Process {
     }
     const auto& [jail, rules, bounds] = recipe.cell;
     if (jail != nullptr) cgroup = jail->make_cgroup(bounds);
+    if (recipe.start) {
+      Started started = std::exchange(recipe.start, nullptr)(spec, *cgroup);
+      support = std::move(started.support);
+      child = std::move(started.child);
+      return;
+    }
     child = jail != nullptr ? jail->start(spec, rules.get(), bounds, cgroup.get()) : std::make_unique<io::Child>(spec);
   }
 
@@ -77,6 +84,7 @@ struct ProcessMachine::Process {
       poll(&ended, 1, static_cast<int>(patience.count()));
     }
     child.reset();
+    support.reset();
     cgroup.reset();
     folder.reset();
     recipe = {};
@@ -92,7 +100,7 @@ ProcessMachine::ProcessMachine(Runtime runtime, std::string_view name, std::stri
 
 void ProcessMachine::launch(Prepare prepare) {
   launching_ = true;
-  runtime_.workers.run(
+  runtime_.launches.run(
       [process = process_, folder = folder_, prepare = std::move(prepare)] { process->launch(folder, prepare); },
       lifetime_.guard([this](const Status& status) { take_over(status); }));
 }
@@ -172,7 +180,10 @@ void ProcessMachine::insert_workspace(io::Workers& workers, const std::string& i
 // No VMM tells which blocks it has written. But any write sets the file's time, so a time of 0 shows that there was
 // none.
 Reader ProcessMachine::read_ahead() {
-  return [path = cat(folder_, "/", kScratchFile)](PartSink& sink) {
+  inherited_ = std::make_shared<PageAddresses>();
+  const auto memory = is_fork() && live() ? std::optional(recipe().memory) : std::nullopt;
+  return [path = cat(folder_, "/", kScratchFile), inherited = inherited_, pid = pid_, memory](PartSink& sink) {
+    if (memory) *inherited = read_inherited_memory(sink, pid, *memory);
     const Fd disk = open_untrusted(path);
     const std::array<timespec, 2> never{};
     futimens(disk.get(), never.data());
@@ -183,6 +194,7 @@ Reader ProcessMachine::read_ahead() {
 void ProcessMachine::freeze(std::function<void(Result<Reader>)> done) {
   pause([this, done = std::move(done)] {
     dump([done, process = std::make_shared<Fd>(io::open_process(pid_)), pid = pid_, memory = recipe().memory,
+          inherited = std::exchange(inherited_, std::make_shared<PageAddresses>()),
           path = cat(folder_, "/", kScratchFile)](Result<Reader> devices) {
       if (!devices.ok()) return done(devices);
       done(Reader([=, read_devices = devices.value()](PartSink& sink) {
@@ -190,10 +202,17 @@ void ProcessMachine::freeze(std::function<void(Result<Reader>)> done) {
         const Fd disk = open_untrusted(path);
         if (struct stat status{}; fstat(disk.get(), &status) != 0 || status.st_mtime != 0)
           read_file(sink, kScratchFile, disk);
-        read_changed_memory(sink, *process, pid, memory);
+        read_changed_memory(sink, *process, pid, memory, *inherited);
       }));
     });
   });
+}
+
+ProcessMachine::Started ProcessMachine::give_process_away() {
+  if (!live()) throw Failure(Code::sandbox_lost, "the machine is not running");
+  exit_.reset();
+  pid_ = 0;
+  return {std::move(process_->support), std::move(process_->child)};
 }
 
 std::string ProcessMachine::inside() const { return cat("/proc/", pid_, "/cwd"); }
@@ -264,7 +283,7 @@ void ProcessMachine::tear_down() {
   // Signalled here, so that a released guest does not run on while the workers are busy.
   const bool ends_itself = pid_ != 0 && end_guest();
   if (process_->child && !ends_itself) process_->child->signal(SIGKILL);
-  runtime_.workers.run(
+  runtime_.teardowns.run(
       [process = std::move(process_), ends_itself] { process->remove(ends_itself ? kOwnEndPatience : Millis(0)); },
       lifetime_.guard([this](const Status& /*cannot fail*/) { std::exchange(on_stopped_, nullptr)(); }));
 }

@@ -10,6 +10,11 @@ namespace sandpool::vmm {
 
 class ProcessMachine : public Machine {
  public:
+  struct Started {
+    std::shared_ptr<void> support;  ///< It is kept for longer than the child.
+    std::unique_ptr<io::Child> child;
+  };
+
   struct Recipe {
     std::vector<std::string> argv;
     jail::Cell cell;  ///< Only a benchmark's peer has no jail.
@@ -22,9 +27,12 @@ class ProcessMachine : public Machine {
     /// From `Prepare`: what the lane starts with, if anything. After `make_lane`: the lane.
     Fd lane;
     MappedFile memory;
+    Fd root;  ///< For the clones of a fork server, whose own descriptor could lead anywhere by then.
     /// Files in memory that the VMM writes to. Its own descriptors for them could lead anywhere by now.
     std::shared_ptr<Fd> dump;
     std::shared_ptr<Fd> discard;
+    /// In place of the jail's own start.
+    std::function<Started(const io::Launch&, const jail::Cgroup&)> start;
 
     /// Returns the process's descriptor for it.
     Fd make_lane();
@@ -80,9 +88,12 @@ class ProcessMachine : public Machine {
 
   /// Likewise, but the process must go on.
   void on_worker(io::Task job, std::function<void(Status)> done) {
-    on(runtime_.workers, std::move(job), std::move(done));
+    on(runtime_.saves, std::move(job), std::move(done));
   }
   void on(io::Workers& workers, io::Task job, std::function<void(Status)> done);
+
+  /// The machine goes on as if its process had ended, and says nothing of that.
+  Started give_process_away();
 
   bool live() const { return pid_ != 0 && !stopping_; }
   bool paused() const { return paused_; }
@@ -119,6 +130,7 @@ class ProcessMachine : public Machine {
   std::optional<io::Watch> console_;
   std::optional<io::Watch> exit_;
   std::string console_tail_;
+  std::shared_ptr<PageAddresses> inherited_ = std::make_shared<PageAddresses>();  // as `read_ahead` found them
   io::Task on_stopped_;
   Lifetime lifetime_;
 };

@@ -12,12 +12,13 @@ namespace sandpool::load {
 
 using Nanos = std::chrono::nanoseconds;
 
-enum class Scenario : uint8_t { ping, acquire, run, agent, bulk, chaos };
+enum class Scenario : uint8_t { ping, acquire, run, sustained, agent, bulk, chaos };
 enum class Mode : uint8_t { closed, poisson, burst, ramp };
 /// Why no more requests were sent.
 enum class Ending : uint8_t { duration, count, interrupted, daemon_lost };
 
-inline constexpr std::array<std::string_view, 6> kScenarioNames{"ping", "acquire", "run", "agent", "bulk", "chaos"};
+inline constexpr std::array<std::string_view, 7> kScenarioNames{"ping",  "acquire", "run",  "sustained",
+                                                                "agent", "bulk",    "chaos"};
 inline constexpr std::array<std::string_view, 4> kModeNames{"closed", "poisson", "burst", "ramp"};
 inline constexpr std::array<std::string_view, 4> kEndingNames{"duration", "count", "interrupted", "daemon_lost"};
 
@@ -33,6 +34,8 @@ inline constexpr uint64_t kMostRequests = 5'000'000;
 inline constexpr uint64_t kHighestRate = 1'000'000;
 inline constexpr uint64_t kLargestBulk = 4 * kGiB;
 inline constexpr Millis kLongestRun = std::chrono::hours(1);
+/// `sustained` runs for this long before it counts, to use up the warm reserve.
+inline constexpr Millis kLeadIn = std::chrono::seconds(2);
 /// For each of `wait`, `timeout` and `grace`.
 inline constexpr Millis kLongestWait = std::chrono::minutes(10);
 
@@ -54,6 +57,7 @@ struct Plan {
   uint64_t size = 16 * kMiB;
   uint64_t seed = 1;
   std::string backend = "auto";
+  bool fork_server = true;
 };
 
 /// One request that was sent.
@@ -73,6 +77,12 @@ struct ErrorCount {
   std::string example;  ///< The first message, printable.
 };
 
+/// Processor time for each request that succeeded.
+struct Cost {
+  Nanos daemon{};
+  Nanos machine{};
+};
+
 struct Outcome {
   Plan plan;
   std::string isolation;
@@ -81,6 +91,7 @@ struct Outcome {
   uint64_t unsent = 0;             ///< Scheduled, and never sent.
   Nanos elapsed{};
   Ending ending = Ending::duration;
+  std::optional<Cost> cost;  ///< Of `sustained`.
 };
 
 /// All zero if there was nothing to rank.

@@ -23,12 +23,13 @@ constexpr int kCannotRunExit = 125;
 constexpr int kInterruptedExit = 130;
 
 constexpr const char* kFooter = R"(Scenarios:
-  ping     a round trip to the daemon
-  acquire  take a sandbox
-  run      a one-shot command in a fresh sandbox
-  agent    take a sandbox, then three commands and four file ops
-  bulk     take a sandbox, upload a file and download it
-  chaos    mixed work on a daemon of its own, under faults; then a search for leaks
+  ping       a round trip to the daemon
+  acquire    take a sandbox
+  run        a one-shot command in a fresh sandbox
+  sustained  the same once the warm reserve is used up, with the CPU time that each takes
+  agent      take a sandbox, then three commands and four file ops
+  bulk       take a sandbox, upload a file and download it
+  chaos      mixed work on a daemon of its own, under faults; then a search for leaks
 
 Modes:
   closed   each connection sends again as soon as it is free
@@ -105,6 +106,7 @@ class Program {
         cat("Of the file for bulk (default: ", format_size(usual.size), "; at most ", format_size(kLargestBulk), ")"));
     add("--seed", "NUMBER", cat("Decides the schedule and the contents (default: ", usual.seed, ")"));
     add("--backend", "NAME", cat("For chaos: ", join(backend_names(), ", "), " (default: ", usual.backend, ")"));
+    app_.add_flag("--no-fork-server")->description("For chaos: restore emulated sandboxes instead of forking them");
     add("--svg", "FILE", "Also plot the latencies");
     app_.add_flag("--json")->description("Print the report, or the error, as one line of JSON");
     manual::offer(app_, 1);
@@ -181,7 +183,8 @@ class Program {
       refuse("--scenario chaos starts a daemon of its own, so that it harms none that is in use; leave --socket out");
     for (const char* option : {"--mode", "--count", "--template", "--svg"})
       only_if(option, !chaos, "a --scenario other than chaos");
-    only_if("--backend", chaos, "--scenario chaos");
+    only_if("--mode", plan.scenario != Scenario::sustained, "a --scenario other than sustained");
+    for (const char* option : {"--backend", "--no-fork-server"}) only_if(option, chaos, "--scenario chaos");
     needed_if("--rate", plan.mode != Mode::closed, "--mode poisson, burst or ramp");
     needed_if("--burst", plan.mode == Mode::burst, "--mode burst");
     needed_if("--ramp-to", plan.mode == Mode::ramp, "--mode ramp");
@@ -213,6 +216,7 @@ class Program {
       if (!size) refuse(cat("--size ", quote(values_.at("--size")), " is not a size; write it like 100B, 64K or 16M"));
       plan.size = *size;
     }
+    plan.fork_server = !given("--no-fork-server");
     if (given("--backend")) {
       size_t index = 0;
       read_name("--backend", backend_names(), index);

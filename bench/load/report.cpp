@@ -83,6 +83,11 @@ void print_text_report(const Outcome& outcome, const Summary& summary) {
   if (outcome.plan.scenario == Scenario::bulk)
     facts.push_back({"transfer", format_size(static_cast<uint64_t>(summary.bytes_per_second)) + "/s"});
   if (summary.hit_rate) facts.push_back({"hit rate", decimal(*summary.hit_rate * 100, 1) + "%"});
+  if (const auto& cost = outcome.cost) {
+    facts.push_back(
+        {"CPU for each", cat(format_latency(cost->daemon + cost->machine), " (", format_latency(cost->daemon),
+                             " in the daemon, ", format_latency(cost->machine), " in its VMM and jail)")});
+  }
   cli::print_table(facts);
 
   Rows times{{"TIME", "P50", "P90", "P99", "P99.9", "MAX"}};
@@ -104,6 +109,9 @@ void print_json_report(const Outcome& outcome, const Summary& summary) {
                       {"isolation", outcome.isolation},
                       {"ending", name_of(outcome.ending)},
                       {"elapsed_us", micros(outcome.elapsed)},
+                      {"cpu_us_each", outcome.cost ? Value(Map{{"daemon", micros(outcome.cost->daemon)},
+                                                               {"machine", micros(outcome.cost->machine)}})
+                                                   : Value()},
                       {"sent", summary.sent},
                       {"ok", summary.ok},
                       {"failed", summary.failed},

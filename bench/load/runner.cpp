@@ -213,11 +213,32 @@ class Runner {
   Outcome outcome_;
 };
 
+Outcome run_sustained(const Plan& plan, const std::atomic<bool>* interrupted) {
+  Plan lead_in = plan;
+  lead_in.duration = kLeadIn;
+  lead_in.count.reset();
+  Outcome first = Runner(lead_in, interrupted).run();
+  if (first.ending != Ending::duration || !first.errors.empty()) return first;
+
+  Client client(plan.socket);
+  client.set_timeout(kSetUpPatience);
+  const protocol::Value before = client.call("stats");
+  Outcome outcome = Runner(plan, interrupted).run();
+  const auto served = std::ranges::count(outcome.samples, true, &Sample::ok);
+  if (served == 0 || outcome.ending == Ending::daemon_lost || before["daemon_cpu_ms"].is_nil()) return outcome;
+  const protocol::Value after = client.call("stats");
+  const auto each = [&](const char* field) {
+    return Nanos(Millis(after[field].number() - std::min(after[field].number(), before[field].number()))) / served;
+  };
+  outcome.cost = Cost{each("daemon_cpu_ms"), each("machines_cpu_ms")};
+  return outcome;
+}
+
 }  // namespace
 
 Outcome run_load(const Plan& plan, const std::atomic<bool>* interrupted) {
   if (plan.scenario == Scenario::chaos) throw Failure(Code::bad_request, "chaos needs its own daemon; call chaos::run");
-  return Runner(plan, interrupted).run();
+  return plan.scenario == Scenario::sustained ? run_sustained(plan, interrupted) : Runner(plan, interrupted).run();
 }
 
 }  // namespace sandpool::load

@@ -41,6 +41,7 @@ Answer Caller::perform(uint64_t ticket) {
       case Scenario::acquire:
         return acquire();
       case Scenario::run:
+      case Scenario::sustained:
         return run();
       case Scenario::agent:
         return agent();

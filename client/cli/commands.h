@@ -82,6 +82,8 @@ int release(const Options& options);
 int stats(const Options& options);
 /// A sentence for each reason why the daemon's jail lacks layers.
 std::vector<std::string> missing_layers(const protocol::Value& stats);
+/// Whether a template's sandboxes are forked, and why not. Empty for one that is not emulated, or not yet built.
+std::string how_made(const protocol::Value& pool);
 int doctor(const Options& options);
 int health(const Options& options);
 int drain(const Options& options);

@@ -111,6 +111,7 @@ Finding check_daemon(const std::string& socket) {
       if (pool["state"].text() == "failed") return problem(pool["last_failure"].text());
       detail += cat("; ", pool["template"].text(), " has isolation ", pool["isolation"].text());
       if (pool["shares_memory"] == protocol::Value(false)) detail += ", and its memory is copied for each sandbox";
+      if (const std::string how = how_made(pool); !how.empty()) detail += ", and " + how;
     }
     const std::vector<std::string> lacks = missing_layers(stats);
     return lacks.empty() ? ok(detail) : warning(cat(detail, "; ", join(lacks, ". ")));

@@ -87,6 +87,7 @@ void print_stats(const Value& stats) {
       notes.push_back(cat(name, " runs on ", pool["backend"].text(), ", with isolation ", pool["isolation"].text()));
     if (pool["shares_memory"] == Value(false))
       notes.push_back(cat(name, "'s memory is copied for each sandbox, not shared"));
+    if (const std::string how = how_made(pool); !how.empty()) notes.push_back(cat(name, ": ", how));
     if (!pool["step"].is_nil()) notes.push_back(cat(name, " is being built: ", pool["step"].text()));
     if (!pool["blocked"].is_nil()) {
       notes.push_back(cat(name, ": ", pool["blocked"].text()));
@@ -171,6 +172,13 @@ void watch(Client& client, const Options& options, Millis interval) {
 }
 
 }  // namespace
+
+std::string how_made(const Value& pool) {
+  const Value& server = pool["fork_server"];
+  if (server.is_nil() || pool["isolation"].text() != "emulated") return {};
+  return server["in_use"].flag() ? "its sandboxes are forked from a fork server"
+                                 : "its sandboxes are restored, which is slower, as " + server["why_not"].text();
+}
 
 std::vector<std::string> missing_layers(const Value& stats) {
   const auto* lacks = stats["missing_layers"].get_if<protocol::Map>();

@@ -1,8 +1,8 @@
 """The interpreter behind `run_code`. The agent starts it with a socket as stdin, and reads its output from pipes.
 
-Each message is a 4-byte big-endian length and a body. A request is text in fields that NUL separates: the code, how
-often the sandbox has been copied, the working folder, and any variables. An answer is a MessagePack map, and an empty
-one says "ready".
+Each message is a 4-byte big-endian length and a body. A request is text in fields that NUL separates: the code, 0 if it
+is only a rehearsal, how often the sandbox has been copied, the working folder, and any variables. An answer is a
+MessagePack map, and an empty one says "ready".
 """
 
 from __future__ import annotations
@@ -226,7 +226,7 @@ class Interpreter:
             self.results.show(value, is_value=True)
 
     def answer(self, request: bytes) -> dict[str, object]:
-        source, copies, cwd, *variables = request.decode("utf-8", "surrogateescape").split("\0")
+        source, counts, copies, cwd, *variables = request.decode("utf-8", "surrogateescape").split("\0")
         self.results = results = Results()
         raised = None
         try:
@@ -244,6 +244,8 @@ class Interpreter:
         except BaseException as error:
             self.running = False  # an interrupt may have come just before the line above
             raised = results.describe(error)
+        if counts == "0":
+            self.count = 0
         for stream in (sys.stdout, sys.stderr):
             try:  # noqa: SIM105 - a context manager is slow when emulated
                 stream.flush()

@@ -119,7 +119,7 @@ std::optional<Question> Gateway::hear(const io::Watch& from) {
 
 void Gateway::tell(const io::Watch& to, std::string_view answer, int fd) {
   try {
-    io::send_with_fd(to.fd(), answer, fd);
+    io::send_with_fds(to.fd(), answer, {&fd, fd < 0 ? 0U : 1U});
   } catch (const Failure& failure) {
     replug(failure.what());
   }

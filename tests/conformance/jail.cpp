@@ -93,10 +93,14 @@ TEST_CASE("each VMM has a jail of its own") {
     CHECK(status_line(one, "Groups").empty());
   }
   const std::string root = one + "/root";
-  for (const std::string& absent :
-       {std::string("/etc/passwd"), std::string("/bin/sh"), rig.daemon().socket(), default_cache_dir()})
-    CHECK_FALSE(std::filesystem::exists(root + absent));
-  CHECK(names_in(root + (rig.daemon().folder() / "state/sandboxes")) == std::vector{rig.box()});
+  if (rig.client().call("stats")["pools"].items().at(0)["fork_server"]["in_use"].flag()) {
+    CHECK_THAT(read_text(one + "/mounts"), Catch::Matches("empty / tmpfs ro,.*\n"));
+  } else {
+    for (const std::string& absent :
+         {std::string("/etc/passwd"), std::string("/bin/sh"), rig.daemon().socket(), default_cache_dir()})
+      CHECK_FALSE(std::filesystem::exists(root + absent));
+    CHECK(names_in(root + (rig.daemon().folder() / "state/sandboxes")) == std::vector{rig.box()});
+  }
   for (const std::string& fd : names_in(one + "/fd")) {
     std::error_code closed;
     const std::string target = read_symlink(cat(one, "/fd/", fd), closed);
@@ -165,7 +169,8 @@ TEST_CASE("a step of the jail that fails stops the launch") {
   if (!has_own_kernel()) skip("gVisor keeps its own confinement");
   const TempFolder folder;
   write_text(folder / "needed", "");
-  Rig rig(cat("jail.readable = ['", folder / "needed", "']\ntemplates.default = {warm = 0, spare = 0}"));
+  Rig rig(cat("jail.readable = ['", folder / "needed", "']\ntemplates.default = {warm = 0, spare = 0}",
+              forks_under_test() ? "\nfork_server.enabled = false" : ""));  // a fork needs no file
   require_layer(rig, "namespaces");
   unlink((folder / "needed").c_str());
   const auto waiting = rig.client().submit("acquire");

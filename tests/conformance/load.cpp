@@ -60,8 +60,9 @@ TEST_CASE("sandpool-load counts refusals and reports when it is interrupted") {
 std::string with_chaos(const std::string& script) {
   require_backend();
   if (const std::string problem = io::namespace_problem(); !problem.empty()) skip(problem);
-  std::string output = bash("nowhere", cat("export TMPDIR=$PWD; chaos='--scenario chaos --timeout 2m --backend ",
-                                           backend_under_test(), "'; ", script));
+  std::string output =
+      bash("nowhere", cat("export TMPDIR=$PWD; chaos='--scenario chaos --timeout 2m --backend ", backend_under_test(),
+                          forks_under_test() ? "" : " --no-fork-server", "'; ", script));
   if (output.find("needs a disk of its own") != std::string::npos) skip(output);
   return output;
 }

@@ -137,7 +137,10 @@ for version in itertools.count():
 TEST_CASE_METHOD(Rig, "no VMM can write to the memory of a template or a checkpoint") {
   if (!has_own_kernel()) skip("this back end maps no shared memory");
   for (const std::string& sandbox : {box(), client().fork(box()).at(0)}) {
-    const std::string files = cat("/proc/", listing(sandbox)["host_pid"].number(), "/fd/");
+    // A fork has only the mapping, so the daemon's descriptor stands in for it.
+    const bool forked =
+        sandbox == box() && client().call("stats")["pools"].items().at(0)["fork_server"]["in_use"].flag();
+    const std::string files = cat("/proc/", forked ? daemon().pid() : listing(sandbox)["host_pid"].number(), "/fd/");
     size_t found = 0;
     for (const std::string& fd : names_in(files)) {
       std::error_code closed;

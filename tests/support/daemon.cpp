@@ -2,10 +2,12 @@
 
 #include <fcntl.h>
 
+#include <algorithm>
 #include <filesystem>
 #include <thread>
 
 #include "core/text.h"
+#include "io/process.h"
 
 namespace sandpool::testing {
 namespace {
@@ -44,8 +46,10 @@ std::string backend_under_test() {
   return name.empty() ? "auto" : name;
 }
 
+bool forks_under_test() { return environment("SANDPOOL_TEST_FORKS") != "0"; }
+
 Daemon::Daemon(const std::string& config, std::vector<std::string> options) : options_(std::move(options)) {
-  write_text(folder_ / "config.toml", config);
+  write_text(folder_ / "config.toml", forks_under_test() ? config : "fork_server.enabled = false\n" + config);
   start();
 }
 
@@ -115,9 +119,19 @@ uint64_t Daemon::peak_memory() const {
 std::vector<pid_t> Daemon::machines() const {
   std::vector<pid_t> found;
   for (const std::string& name : names_in("/proc")) {
-    std::error_code gone;
-    const std::string cwd = fs::read_symlink(cat("/proc/", name, "/cwd"), gone);
-    if (cwd.starts_with(folder_ / "") && std::isdigit(name[0]) != 0) found.push_back(std::stoi(name));
+    if (std::isdigit(name[0]) == 0) continue;
+    const auto target = [&](std::string_view link) {
+      std::error_code gone;
+      return fs::read_symlink(cat("/proc/", name, "/", link), gone).string();
+    };
+    const auto is_its_disk = [&](const std::string& fd) {
+      const std::string file = target("fd/" + fd);
+      return file.starts_with(folder_ / "") && file.ends_with("/scratch");
+    };
+    if (target("cwd").starts_with(folder_ / "") ||
+        (io::text_or_nothing(cat("/proc/", name, "/comm")).starts_with("qemu") &&
+         std::ranges::any_of(names_in(cat("/proc/", name, "/fd")), is_its_disk)))
+      found.push_back(std::stoi(name));
   }
   return found;
 }

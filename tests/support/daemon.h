@@ -53,7 +53,7 @@ class Daemon {
   /// Its resident memory at its highest, in bytes.
   uint64_t peak_memory() const;
 
-  /// Processes that run in a sandbox's folder, whoever their parent is.
+  /// Processes that run in a sandbox's folder or, as forks, hold its disk, whoever their parent is.
   std::vector<pid_t> machines() const;
   std::vector<std::string> machine_folders() const { return names_in(folder_ / "state/sandboxes"); }
 
@@ -64,5 +64,7 @@ class Daemon {
 };
 
 std::string backend_under_test();
+/// False if SANDPOOL_TEST_FORKS is 0. Daemons then start with no fork server.
+bool forks_under_test();
 
 }  // namespace sandpool::testing

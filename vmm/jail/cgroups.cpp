@@ -279,6 +279,22 @@ std::string Cgroup::unified_folder() const {
   return found != folders_.end() ? found->second.path : "";
 }
 
+std::vector<Fd> Cgroup::open_member_lists() const {
+  std::vector<Fd> lists;
+  for (const auto& [parent, folder] : folders_)
+    lists.push_back(open_file(folder.path + (folder.unified ? "/cgroup.procs" : "/tasks"), O_WRONLY));
+  return lists;
+}
+
+// Its name is the same in each hierarchy.
+bool Cgroup::holds(pid_t process) const {
+  if (folders_.empty()) return true;
+  const std::string own_name = "/" + base_name(folders_.begin()->second.path);
+  const std::string membership = read_text(cat("/proc/", process, "/cgroup"));
+  const auto is_own = [&](std::string_view line) { return line.ends_with(own_name); };
+  return std::ranges::count_if(split(membership, '\n'), is_own) == std::ssize(folders_);
+}
+
 // The low weights are about that of nice 19.
 void Cgroup::yield_cpu(bool yielding) const {
   const std::string_view weight = weight_is_unified_ ? (yielding ? "1" : "100") : (yielding ? "15" : "1024");

@@ -45,6 +45,9 @@ class Cgroup {
 
   std::vector<std::string> task_lists() const;
   std::string unified_folder() const;
+  /// A process with one thread joins by writing 0 to each.
+  std::vector<Fd> open_member_lists() const;
+  bool holds(pid_t process) const;
   /// A process's own priority counts only within its cgroup.
   void yield_cpu(bool yielding) const;
   bool ran_out_of_memory() const;

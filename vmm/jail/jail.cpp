@@ -36,7 +36,7 @@ std::unique_ptr<io::Child> run_jailer(io::Launch launch, const Plan& plan) {
   launch.argv.insert(launch.argv.begin(), {libexec_path("sandpool-jail"), cat(launch.fds.size())});
   launch.fds.insert(launch.fds.end(), {file.get(), report.write.get()});
 
-  if (plan.access.makes_processes) {
+  if (plan.access.makes_processes || plan.root_to_empty != 0) {
     launch.death_signal = SIGTERM;
     auto keeper = std::make_unique<io::Child>(launch);
     report.write.reset();
@@ -157,7 +157,7 @@ std::unique_ptr<io::Child> Jail::start(const io::Launch& launch, const Rules* ru
     plan = {.program = rules->policy().program(),
             .confine = true,
             .namespaces = has("namespaces"),
-            .first_uid = has("uid") && has("namespaces") ? config_.first_uid : 0,
+            .first_uid = uid_for(0).value_or(0),
             .landlock = has("landlock"),
             .filter = {has("seccomp") ? rules->filter(bounds.largest_file) : ""},
             .access = rules->policy().access(),
@@ -172,6 +172,16 @@ std::unique_ptr<io::Child> Jail::start(const io::Launch& launch, const Rules* ru
   } catch (const Failure& failure) {
     throw Failure(failure.error().code, cat("cannot jail ", base_name(plan.program), ": ", failure.what()));
   }
+}
+
+std::optional<uid_t> Jail::uid_for(pid_t process) const {
+  return has("uid") && has("namespaces") ? std::optional<uid_t>(config_.first_uid + process) : std::nullopt;
+}
+
+void Jail::empty_root_of(pid_t process) const {
+  const Plan plan{.root_to_empty = static_cast<uint64_t>(process), .first_uid = uid_for(0).value_or(0)};
+  if (const auto jailer = run_jailer({}, plan); jailer->wait() != 0)
+    throw Failure(Code::unavailable, "the jailer " + jailer->ending());
 }
 
 std::string Jail::run_tool(const io::Launch& launch, const Policy& policy, const Bounds& bounds,

@@ -46,6 +46,9 @@ class Jail {
 
   const JailConfig& config() const { return config_; }
   const Lacks& lacks() const { return lacks_; }
+  bool has(std::string_view layer) const { return !lacks_.contains(layer); }
+  /// None if jailed processes keep the daemon's uid.
+  std::optional<uid_t> uid_for(pid_t process) const;
   /// For `path`, with whatever else the configuration lets programs read. Null if the jail is off.
   std::shared_ptr<const Rules> rules_for(const std::string& path, Policy policy) const;
 
@@ -55,13 +58,14 @@ class Jail {
   /// Failure, and leaves no process, if any step fails.
   std::unique_ptr<io::Child> start(const io::Launch& launch, const Rules* rules, const Bounds& bounds,
                                    const Cgroup* cgroup) const;
+  /// For one that has namespaces, and is in its root folder.
+  void empty_root_of(pid_t process) const;
   /// Like `io::run_tool`, in a jail and a cgroup of its own.
   std::string run_tool(const io::Launch& launch, const Policy& policy, const Bounds& bounds,
                        io::ToolOptions options = {}) const;
 
  private:
   void try_layers();
-  bool has(std::string_view layer) const { return !lacks_.contains(layer); }
 
   JailConfig config_;
   std::string disk_;

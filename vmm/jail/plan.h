@@ -24,6 +24,8 @@ struct Access {
   bool runs_own_files = false;
   bool makes_processes = false;
   bool uses_network = false;
+  /// It is a fork server, whose clones are the daemon's children and get namespaces of their own.
+  bool makes_clones = false;
 
   void fields(auto& v) {
     v.required("executable", executable);
@@ -34,6 +36,7 @@ struct Access {
     v.required("runs_own_files", runs_own_files);
     v.required("makes_processes", makes_processes);
     v.required("uses_network", uses_network);
+    v.required("makes_clones", makes_clones);
   }
 };
 
@@ -41,6 +44,8 @@ struct Plan {
   std::string program;                  ///< With none, the jailer only tries the steps.
   std::vector<std::string> task_lists;  ///< Of version 1 cgroups.
   std::string cgroup;                   ///< Of version 2.
+  /// If it is not 0, the jailer only takes all files out of this jailed process's root.
+  uint64_t root_to_empty = 0;
 
   /// Otherwise the rest does not apply.
   bool confine = false;
@@ -57,6 +62,7 @@ struct Plan {
     v.required("program", program);
     v.required("task_lists", task_lists);
     v.required("cgroup", cgroup);
+    v.required("root_to_empty", root_to_empty);
     v.required("confine", confine);
     v.required("namespaces", namespaces);
     v.required("first_uid", first_uid);

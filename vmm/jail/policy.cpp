@@ -161,6 +161,11 @@ Policy& Policy::allow_processes() {
       "getpriority getrusage alarm setitimer pause rt_sigsuspend pipe select pselect6 close_range");
 }
 
+Policy& Policy::allow_clones() {
+  access_.makes_clones = true;
+  return *this;
+}
+
 Policy& Policy::allow_system_programs() {
   for (const char* folder : {"/usr", "/bin", "/sbin", "/lib", "/lib64"}) {
     if (::access(folder, F_OK) == 0) access_.executable.emplace_back(folder);

@@ -36,6 +36,8 @@ class Policy {
 
   /// With pipes and signals between them, but no new namespaces. None outlives the first.
   Policy& allow_processes();
+  /// The namespaces that a fork server needs, but not its calls.
+  Policy& allow_clones();
   /// Running all that is installed in /usr, /bin and the like.
   Policy& allow_system_programs();
   /// Files, folders and links in its folder, which must start empty. They are on the disk, and outlast it.

@@ -19,6 +19,9 @@ struct Setup {
 };
 
 inline constexpr std::string_view kFlagsLibrary = "sandpool-qemu-flags.so";
+inline constexpr std::string_view kForkLibrary = "sandpool-qemu-fork.so";
+/// In a machine's folder.
+inline constexpr std::string_view kChannelSocket = "channel";
 
 /// Descriptor numbers in QEMU.
 inline constexpr int kQmpFd = 3;
@@ -27,10 +30,10 @@ inline constexpr int kLaneFd = 5;
 inline constexpr int kMemoryFd = 6;
 inline constexpr int kRootFd = 7;
 inline constexpr int kStateFd = 8;      ///< A clone's.
-inline constexpr int kDumpFd = 9;       ///< Likewise.
 inline constexpr int kKernelFd = 8;     ///< A booting machine's.
 inline constexpr int kInitramfsFd = 9;  ///< Likewise.
 inline constexpr int kFlagsLibraryFd = 10;
+inline constexpr int kForkLibraryFd = 12;  ///< A fork server's, as is the one before.
 
 std::vector<std::string> boot_arguments(const Setup& setup, const Blueprint& blueprint, uint64_t tsc_khz);
 /// Stored checkpoints are restored with these too. A change that the guest can see needs a new `Traits::layout`.

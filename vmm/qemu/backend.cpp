@@ -41,30 +41,43 @@ jail::Policy policy_for(const Program& qemu, bool kvm) {
 class QemuSnapshot final : public Snapshot, public std::enable_shared_from_this<QemuSnapshot> {
  public:
   // QEMU opens the memory file for writing even to map it privately. The seals are what protect the template.
-  QemuSnapshot(const Setup& setup, jail::Cell cell, const Blueprint& blueprint, Parts parts)
+  QemuSnapshot(const Setup& setup, jail::Cell cell, std::shared_ptr<const jail::Rules> servers_rules,
+               const Blueprint& blueprint, Parts parts)
       : setup_(setup),
         argv_(restore_arguments(setup, blueprint)),
         cell_(std::move(cell)),
+        servers_rules_(std::move(servers_rules)),
         files_(blueprint, std::move(parts)),
         stream_(std::make_shared<std::string>(read_text(fd_path(files_.part(kStateFile).get())))) {}
 
   std::unique_ptr<Machine> restore(Runtime runtime, const std::string& folder, Machine::Events events) const override {
+    return make(runtime, folder, std::move(events), nullptr);
+  }
+
+  std::unique_ptr<Machine> restore_to_fork(Runtime runtime, const std::string& folder,
+                                           Machine::Events events) const override {
+    return make(runtime, folder, std::move(events), std::make_shared<jail::forks::Server>(cell_, servers_rules_));
+  }
+
+ private:
+  std::unique_ptr<Machine> make(Runtime runtime, const std::string& folder, Machine::Events events,
+                                std::shared_ptr<jail::forks::Server> server) const {
     const auto prepare = [self = shared_from_this()](const OwnedFolder& own) {
       QemuMachine::Recipe recipe{self->argv_, self->cell_};
       self->files_.add_to(recipe, own);
       recipe.files[kMemoryFd] = self->files_.part(kMemoryFile);
       recipe.files[kRootFd] = self->files_.root();
       recipe.files[kStateFd] = self->files_.part(kStateFile);
-      recipe.files[kDumpFd] = QemuMachine::Recipe::make_output(recipe.dump, "dump");
       return recipe;
     };
-    return std::make_unique<QemuMachine>(runtime, folder, setup_, stream_, prepare, std::move(events));
+    return std::make_unique<QemuMachine>(runtime, folder, setup_, stream_, prepare, std::move(events),
+                                         std::move(server));
   }
 
- private:
   Setup setup_;
   std::vector<std::string> argv_;
   jail::Cell cell_;
+  std::shared_ptr<const jail::Rules> servers_rules_;
   CloneFiles files_;
   QemuMachine::Origin stream_;
 };
@@ -74,7 +87,12 @@ class QemuBackend final : public Backend {
   QemuBackend(const Program& qemu, const jail::Jail& jail, bool kvm)
       : Backend(qemu, jail, policy_for(qemu, kvm)),
         setup_{qemu.path, kvm, jail.config().enabled ? jail.config().disk_rate : 0, jail.config().disk_ops,
-               qemu.release} {}
+               qemu.release} {
+    if (const auto rules = cell({}).rules)
+      servers_rules_ = std::make_shared<jail::Rules>(jail::forks::allow_forking(rules->policy()));
+  }
+
+  std::string why_no_forks() const override { return setup_.kvm ? Backend::why_no_forks() : ""; }
 
   std::string_view name() const override { return "qemu"; }
   std::string_view isolation() const override { return setup_.kvm ? "kvm" : "emulated"; }
@@ -104,11 +122,13 @@ class QemuBackend final : public Backend {
   }
 
   std::shared_ptr<const Snapshot> load(const Blueprint& blueprint, Parts parts) const override {
-    return std::make_shared<QemuSnapshot>(setup_, cell(bounds_for(blueprint, 2)), blueprint, std::move(parts));
+    return std::make_shared<QemuSnapshot>(setup_, cell(bounds_for(blueprint, 2)), servers_rules_, blueprint,
+                                          std::move(parts));
   }
 
  private:
   Setup setup_;
+  std::shared_ptr<const jail::Rules> servers_rules_;
 };
 
 }  // namespace

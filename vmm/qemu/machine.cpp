@@ -1,27 +1,31 @@
 #include "vmm/qemu/machine.h"
 
 #include <fcntl.h>
+#include <unistd.h>
 
 #include "core/paths.h"
 #include "core/text.h"
 #include "io/unix_socket.h"
 #include "protocol/guest.h"
+#include "vmm/qemu/fork_server.h"
 #include "vmm/qemu/stream.h"
 
 namespace sandpool::vmm::qemu {
 namespace {
 
-constexpr std::string_view kChannelSocket = "channel";
+constexpr int kDumpSet = 1;
+constexpr int kWorkspaceSet = 2;
 
 // Guest memory is already in a file, so the migration stream leaves it out and carries the devices alone.
 constexpr std::string_view kCapabilities =
     R"({"capabilities":[{"capability":"x-ignore-shared","state":true},{"capability":"events","state":true}]})";
 
 ProcessMachine::Recipe with_connections(ProcessMachine::Recipe recipe, const OwnedFolder& own) {
-  // With a single, tight heap, what QEMU frees after its start is used again, which saves each clone over a MiB.
+  // With a single, tight heap, what QEMU frees after its start is used again, which saves each clone over a MiB. The
+  // threads that a fork makes anew would have no restartable sequences.
   recipe.env = {"G_SLICE=always-malloc",
                 "GLIBC_TUNABLES=glibc.malloc.arena_max=1:glibc.malloc.mmap_threshold=65536:"
-                "glibc.malloc.top_pad=0:glibc.malloc.trim_threshold=16384"};
+                "glibc.malloc.top_pad=0:glibc.malloc.trim_threshold=16384:glibc.pthread.rseq=0"};
   std::tie(recipe.control, recipe.files[kQmpFd]) = io::socket_pair();
   recipe.files[kChannelFd] = io::listen_at(own / kChannelSocket, 0600);
   // Connected from the start, as it was in the snapshot, so the guest has no reconnection to handle.
@@ -31,25 +35,55 @@ ProcessMachine::Recipe with_connections(ProcessMachine::Recipe recipe, const Own
 }
 
 // A copy needs no place in the jail, and has a name that LD_PRELOAD can hold wherever sandpool is installed.
-void preload_flags_library(ProcessMachine::Recipe& recipe) {
-  const Fd& copy = recipe.files[kFlagsLibraryFd] = memory_file(kFlagsLibrary);
-  write_all(copy.get(), read_text(libexec_path(kFlagsLibrary)), "QEMU's library");
+std::string pass_library(ProcessMachine::Recipe& recipe, std::string_view name, int fd) {
+  const Fd& copy = recipe.files[fd] = memory_file(name);
+  write_all(copy.get(), read_text(libexec_path(name)), "QEMU's library");
   seal(copy);
-  recipe.env.push_back("LD_PRELOAD=" + fd_path(kFlagsLibraryFd));
+  return fd_path(fd);
 }
 
 }  // namespace
 
 QemuMachine::QemuMachine(Runtime runtime, const std::string& folder, Setup setup, Origin origin, Prepare prepare,
-                         Events events)
+                         Events events, std::shared_ptr<jail::forks::Server> server)
     : ProcessMachine(runtime, "QEMU", folder, std::move(events)), setup_(std::move(setup)), origin_(std::move(origin)) {
-  launch([prepare = std::move(prepare), boots = !origin_, preloads = setup_.corrupts_flags()](const OwnedFolder& own) {
+  launch([prepare = std::move(prepare), boots = !origin_, corrects = setup_.corrupts_flags(),
+          server = std::move(server)](const OwnedFolder& own) {
     Recipe recipe = with_connections(prepare(own), own);
     if (boots) create_sparse(own / kStateFile, 0);  // for `save`, as a jailed QEMU cannot make a file
-    if (preloads) preload_flags_library(recipe);
+    std::vector<std::string> libraries;
+    if (corrects) libraries.push_back(pass_library(recipe, kFlagsLibrary, kFlagsLibraryFd));
+    if (server) libraries.push_back(pass_library(recipe, kForkLibrary, kForkLibraryFd));
+    if (!libraries.empty()) recipe.env.push_back("LD_PRELOAD=" + join(libraries, ":"));
+    if (server) {
+      recipe.root = duplicate(recipe.files.at(kRootFd));
+      recipe.start = [server](const io::Launch& launch, const jail::Cgroup& /*it has its own*/) {
+        return Started{server, server->start(launch)};
+      };
+    }
     return recipe;
   });
 }
+
+QemuMachine::QemuMachine(Runtime runtime, const std::string& folder, Setup setup, Origin origin, Prepare prepare,
+                         Events events, Forked /*tag*/)
+    : ProcessMachine(runtime, "QEMU", folder, std::move(events)),
+      setup_(std::move(setup)),
+      origin_(std::move(origin)),
+      forked_(true) {
+  launch(std::move(prepare));
+}
+
+std::shared_ptr<ForkServer> QemuMachine::become_server() {
+  if (io::text_or_nothing(cat("/proc/", pid(), "/maps")).find(kForkLibrary) == std::string::npos)
+    throw Failure(Code::unsupported, cat("this QEMU has not loaded ", kForkLibrary));
+  auto [server, process] = give_process_away();
+  return std::make_shared<QemuForkServer>(
+      QemuForkServer::Inheritance{setup_, origin_, recipe().cell, recipe().memory, std::move(recipe().root), folder(),
+                                  std::static_pointer_cast<jail::forks::Server>(server), std::move(process)});
+}
+
+Machine::Gauge QemuMachine::gauge() const { return forks_gauge_ && pid() != 0 ? forks_gauge_ : Machine::gauge(); }
 
 // The loader goes on without a library that it cannot preload, and a static program has no loader.
 void QemuMachine::confirm() {
@@ -64,12 +98,17 @@ void QemuMachine::on_launched() {
     later([this, event = std::string(event), status = std::string(status)] { on_qmp_event(event, status); });
   };
   const auto on_error = [this](const std::string& text) { later([this, text] { fail("QEMU refused: " + text); }); };
-  qmp_.emplace(loop(), std::move(recipe().control), Qmp::Events{on_event, on_error});
-  qmp_->execute("migrate-set-capabilities", kCapabilities);
+  qmp_.emplace(loop(), std::move(recipe().control), Qmp::Events{on_event, on_error}, forked_);
+  if (forked_) {
+    forks_gauge_ = io::gauge_of_fork(pid());
+  } else {
+    qmp_->execute("migrate-set-capabilities", kCapabilities);
+  }
 }
 
 void QemuMachine::run() {
   if (!origin_) return report_running();
+  if (forked_ && qmp_) return qmp_->execute("cont");
   const std::string source = setup_.migrates_by_path() ? "file:" + fd_path(kStateFd) : cat("fd:", kStateFd);
   if (qmp_) qmp_->execute("migrate-incoming", cat(R"({"uri":")", source, R"("})"));
 }
@@ -94,8 +133,13 @@ void QemuMachine::set_paused(bool paused, std::function<void(Status)> done) {
 }
 
 void QemuMachine::reopen_workspace(std::function<void(Status)> done) {
+  try {
+    qmp_->pass_file(kWorkspaceSet, open_untrusted(cat(folder(), "/", kWorkspaceFile)).get());
+  } catch (const Failure& failure) {
+    return done(failure.error());
+  }
   qmp_->execute("blockdev-add", cat(R"({"node-name":"image","driver":"file","read-only":true,"locking":"off",)",
-                                    R"("filename":")", kWorkspaceFile, R"("})"));
+                                    R"("filename":")", Qmp::path_of(kWorkspaceSet), R"("})"));
   qmp_->execute("blockdev-reopen",
                 cat(R"({"options":[{"node-name":")", protocol::guest::kWorkspaceSerial,
                     R"(","driver":"raw","read-only":true,"file":"image"}]})"),
@@ -104,10 +148,20 @@ void QemuMachine::reopen_workspace(std::function<void(Status)> done) {
 
 // Despite its name, this command needs no Xen.
 void QemuMachine::dump(std::function<void(Result<Reader>)> done) {
+  try {
+    if (!dump_writer_) {
+      Fd writer = open_file(fd_path(Recipe::make_output(recipe().dump, "dump").get()), O_WRONLY);
+      qmp_->pass_file(kDumpSet, writer.get());
+      dump_writer_ = std::move(writer);
+    }
+    check(ftruncate(dump_writer_.get(), lseek(dump_writer_.get(), 0, SEEK_SET)), "cannot empty a file in memory");
+  } catch (const Failure& failure) {
+    return done(failure.error());
+  }
   const Reader reader = [origin = origin_, file = recipe().dump](PartSink& sink) {
     read_bytes(sink, kStateFile, with_devices(*origin, read_text(fd_path(file->get()))));
   };
-  qmp_->execute("xen-save-devices-state", cat(R"({"live":false,"filename":")", fd_path(kDumpFd), R"("})"),
+  qmp_->execute("xen-save-devices-state", cat(R"({"live":false,"filename":")", Qmp::path_of(kDumpSet), R"("})"),
                 [this, reader, done = std::move(done)](const Status& status) {
                   later([=] { status.ok() ? done(reader) : done(status.error()); });
                 });

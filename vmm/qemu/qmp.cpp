@@ -21,13 +21,13 @@ std::string command_text(std::string_view command, std::string_view arguments) {
 }  // namespace
 
 // The socket's end needs no handling: it means that QEMU has exited, which the machine learns for itself.
-Qmp::Qmp(io::Loop& loop, Fd socket, Events events)
+Qmp::Qmp(io::Loop& loop, Fd socket, Events events, bool negotiated)
     : events_(std::move(events)),
       socket_(socket.get()),
       stream_(loop, std::move(socket),
               {.on_data = [this](std::string_view bytes) { receive(bytes); }, .on_end = [] {}, .on_broken = [] {}}),
       rest_(loop) {
-  execute("qmp_capabilities");
+  if (!negotiated) execute("qmp_capabilities");
 }
 
 void Qmp::execute(std::string_view command, std::string_view arguments, std::function<void(Status)> done) {
@@ -36,9 +36,16 @@ void Qmp::execute(std::string_view command, std::string_view arguments, std::fun
 }
 
 void Qmp::pass_fd(std::string_view name, int fd) {
-  io::send_with_fd(socket_, command_text("getfd", cat(R"({"fdname":")", name, R"("})")), fd);
+  io::send_with_fds(socket_, command_text("getfd", cat(R"({"fdname":")", name, R"("})")), {&fd, 1});
   unanswered_.emplace_back();
 }
+
+void Qmp::pass_file(int set, int fd) {
+  io::send_with_fds(socket_, command_text("add-fd", cat(R"({"fdset-id":)", set, "}")), {&fd, 1});
+  unanswered_.emplace_back();
+}
+
+std::string Qmp::path_of(int set) { return cat("/dev/fdset/", set); }
 
 void Qmp::receive(std::string_view bytes) {
   for (const char letter : bytes) {

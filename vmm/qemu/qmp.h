@@ -17,14 +17,18 @@ class Qmp {
     std::function<void(std::string)> on_error;
   };
 
-  /// Neither callback may destroy the client.
-  Qmp(io::Loop& loop, Fd socket, Events events);
+  /// Neither callback may destroy the client. A forked QEMU has `negotiated` already.
+  Qmp(io::Loop& loop, Fd socket, Events events, bool negotiated = false);
 
   /// Commands run in order. `arguments` is a JSON object. With `done`, which may not destroy the client, a refusal goes
   /// there and not to `on_error`.
   void execute(std::string_view command, std::string_view arguments = "{}", std::function<void(Status)> done = nullptr);
   /// Hands QEMU a descriptor under `name`. No earlier command may be waiting to be written.
   void pass_fd(std::string_view name, int fd);
+  /// Likewise. QEMU can then open the file, in the descriptor's own mode, by `path_of(set)`, and needs no root for
+  /// that.
+  void pass_file(int set, int fd);
+  static std::string path_of(int set);
 
  private:
   void receive(std::string_view bytes);

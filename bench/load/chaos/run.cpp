@@ -10,6 +10,8 @@
 namespace sandpool::load::chaos {
 namespace {
 
+/// With its spare.
+constexpr uint64_t kLargestReserve = 3;
 constexpr Millis kGlance{100};
 constexpr Millis kAfterFailure{200};
 /// The first run on a host builds the template.
@@ -93,6 +95,7 @@ class Ordeal {
   uint64_t next_key() { return mix(mix(~plan_.seed) + tickets_++); }
 
   void do_every_job(std::string_view when) {
+    refill_from_fork_server();
     Tenant tenant(stage_);
     for (size_t job = 0; job < kJobNames.size(); ++job) {
       for (int tries = 1; const auto fault = tenant.work(static_cast<Job>(job), next_key()); ++tries) {
@@ -101,6 +104,22 @@ class Ordeal {
                                              " ended in ", fault->code, ": ", fault->what()));
       }
     }
+  }
+
+  /// Levels can be compared only if the whole reserve comes from one fork server. A reload starts that without delay.
+  void refill_from_fork_server() {
+    if (!plan_.fork_server || stage_.findings.isolation != "emulated") return;
+    kill(subject_.pid(), SIGHUP);
+    Tenant tenant(stage_);
+    uint64_t forked = 0;
+    protocol::Value server;
+    const bool refilled = poll(patience(), [&] {
+      tenant.work(Job::run, next_key());
+      server = tenant.request("stats")["pools"].items().at(0)["fork_server"];
+      forked = server["in_use"].flag() ? forked + 1 : 0;
+      return forked > kLargestReserve;
+    });
+    if (!refilled) throw Failure(Code::unavailable, "no fork server is in use: " + printable(server["why_not"].text()));
   }
 
   /// Empty if it is at rest.

@@ -22,10 +22,11 @@ constexpr Millis kExitPatience = std::chrono::seconds(60);
 constexpr Millis kOrphanPatience = std::chrono::seconds(10);
 
 // Of the template, only the counts are set, so that the snapshot in the cache fits.
-std::string configuration(uint64_t most_machines) {
+std::string configuration(uint64_t most_machines, bool fork_server) {
   return cat("templates.default = {warm = 2, max = ", most_machines, "}\n",
              "limits = {memory = '1T', agent_timeout = '5s', start_timeout = '10s', drain = '1s', connections = ",
-             Subject::kMostClients, "}\n", "parking = {paused_after = '1s', on_stop = false}\n");
+             Subject::kMostClients, "}\n", "parking = {paused_after = '1s', on_stop = false}\n",
+             "fork_server.enabled = ", fork_server ? "true" : "false");
 }
 
 void enter_mount_namespace() {
@@ -77,7 +78,7 @@ Subject::Subject(const Plan& plan) : most_machines_(2 * plan.connections + 6) {
   check(prctl(PR_SET_CHILD_SUBREAPER, 1), "cannot adopt orphans");
 
   const std::string config = folder_.path + "/config.toml";
-  write_text(config, configuration(most_machines_));
+  write_text(config, configuration(most_machines_, plan.fork_server));
   const Fd output = open_file(log(), O_WRONLY | O_CREAT | O_APPEND);
   exit_ = daemon_
               .emplace(io::Launch{.argv = {program_path("sandpoold"), "--config", config, "--socket", socket(),

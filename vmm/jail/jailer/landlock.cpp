@@ -8,6 +8,7 @@
 #include <filesystem>
 
 #include "vmm/jail/jailer/steps.h"
+#include "vmm/jail/landlock_rights.h"
 
 namespace sandpool::vmm::jail {
 namespace {
@@ -15,9 +16,7 @@ namespace {
 // Debian 12's headers stop at version 2.
 constexpr uint64_t kTruncate = uint64_t{1} << 14;
 constexpr uint64_t kDeviceIoctl = uint64_t{1} << 15;
-constexpr uint64_t kBindAndConnectTcp = 3;
 constexpr uint64_t kConnectTcp = 2;
-constexpr uint64_t kAbstractSocketsAndSignals = 3;
 
 constexpr uint64_t kRead = LANDLOCK_ACCESS_FS_READ_FILE;
 constexpr uint64_t kWrite = LANDLOCK_ACCESS_FS_WRITE_FILE | kTruncate;
@@ -26,25 +25,10 @@ constexpr uint64_t kMake = LANDLOCK_ACCESS_FS_MAKE_REG | LANDLOCK_ACCESS_FS_MAKE
 constexpr uint64_t kWork = LANDLOCK_ACCESS_FS_MAKE_REG | LANDLOCK_ACCESS_FS_MAKE_DIR | LANDLOCK_ACCESS_FS_MAKE_SYM |
                            LANDLOCK_ACCESS_FS_REMOVE_FILE | LANDLOCK_ACCESS_FS_REMOVE_DIR | LANDLOCK_ACCESS_FS_REFER;
 
-/// All that this kernel can refuse.
-struct Handled {
-  uint64_t files;
-  uint64_t network;
-  uint64_t scopes;
-};
-
-Handled handled_here() {
-  const long version =
-      check(syscall(SYS_landlock_create_ruleset, nullptr, 0, LANDLOCK_CREATE_RULESET_VERSION), "cannot use Landlock");
-  const int rights = version >= 5 ? 16 : version >= 3 ? 15 : version == 2 ? 14 : 13;
-  return {(uint64_t{1} << rights) - 1, version >= 4 ? kBindAndConnectTcp : 0,
-          version >= 6 ? kAbstractSocketsAndSignals : 0};
-}
-
 }  // namespace
 
 Fd make_ruleset(const Plan& plan, int passed) {
-  Handled handled = handled_here();
+  LandlockRights handled = all_landlock_rights();
   if (plan.access.uses_network) handled.network &= ~kConnectTcp;
   Fd ruleset(static_cast<int>(
       check(syscall(SYS_landlock_create_ruleset, &handled, sizeof handled, 0), "cannot make Landlock's rules")));

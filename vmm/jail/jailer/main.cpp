@@ -35,12 +35,11 @@ constexpr rlim_t kMostDescriptors = 2048;
 
 /// Returns whether this is the new process. The kernel itself writes its id, so none can start unknown to the daemon.
 bool split_off(const Plan& plan, pid_t* id) {
-  // A thread that moves only itself waits for no grace period, and nor does one that starts in its cgroup.
-  for (const std::string& list : plan.task_lists) write_all(open_file(list, O_WRONLY).get(), "0", list);
   const uint64_t exit_signal = plan.access.makes_processes ? SIGCHLD : 0;
   uint64_t flags = (plan.access.makes_processes ? 0 : CLONE_PARENT) | CLONE_PARENT_SETTID;
   // Root makes the user namespace last, so that it does not own the others.
   if (plan.namespaces) flags |= kNamespaces | (plan.first_uid == 0 ? CLONE_NEWUSER : 0);
+  if (plan.access.makes_clones) flags &= ~uint64_t{CLONE_NEWPID | CLONE_NEWUSER};  // which it has already
   if (plan.access.uses_network) flags &= ~uint64_t{CLONE_NEWNET};
   const char* step = plan.namespaces ? "cannot make its namespaces" : "cannot make its process";
   if (plan.cgroup.empty()) return check(syscall(SYS_clone, flags | exit_signal, 0, id, 0, 0), step) == 0;
@@ -86,14 +85,15 @@ void set_capabilities(bool keep) {
   check(syscall(SYS_capset, &header, sets.data()), "cannot set its capabilities");
 }
 
-/// Its user namespace maps no id at all. Some hosts let only the capable make one.
-void take_uid(uid_t uid) {
+/// Its user namespace maps no id at all. Some hosts let only the capable make one. A fork server has none, since the
+/// daemon can give uids only in namespaces that are directly below its own.
+void take_uid(uid_t uid, bool own_users) {
   check(prctl(PR_SET_KEEPCAPS, 1), "cannot keep its capabilities");
   check(setgroups(0, nullptr), "cannot leave its groups");
   check(setresgid(uid, uid, uid), "cannot take the gid", cat(uid));
   check(setresuid(uid, uid, uid), "cannot take the uid", cat(uid));
   set_capabilities(true);
-  check(unshare(CLONE_NEWUSER), "cannot make its user namespace");
+  if (own_users) check(unshare(CLONE_NEWUSER), "cannot make its user namespace");
 }
 
 void set_limits(const Plan& plan) {
@@ -106,7 +106,8 @@ void set_limits(const Plan& plan) {
   lower(RLIMIT_CORE, 0);
   lower(RLIMIT_FSIZE, plan.largest_file);
   lower(RLIMIT_NOFILE, kMostDescriptors);
-  if (plan.namespaces) lower(RLIMIT_NPROC, plan.tasks);  // which is counted for each user namespace
+  // This is counted for each user namespace, with all that are below it.
+  if (plan.namespaces && !plan.access.makes_clones) lower(RLIMIT_NPROC, plan.tasks);
 }
 
 void drop_privileges() {
@@ -129,15 +130,31 @@ struct Origin {
   gid_t gid = getegid();
 };
 
+/// A PID namespace ends with its first process, and a fork server's clones must outlive the server. So the first is
+/// one that does nothing. Returns its id, which stays taken for as long as there are clones.
+pid_t open_namespace_for_server(const Plan& plan, const Origin& origin) {
+  check(unshare(CLONE_NEWPID | (plan.first_uid == 0 ? CLONE_NEWUSER : 0)), "cannot make its namespaces");
+  if (plan.first_uid == 0) map_own_ids(origin.uid, origin.gid);
+  const long first = check(syscall(SYS_clone, CLONE_PARENT, 0, 0, 0, 0), "cannot make its first process");
+  if (first != 0) return static_cast<pid_t>(first);
+  prctl(PR_SET_NAME, "sandpool-hold");
+  check(chdir("/"), "cannot leave its folder");
+  drop_privileges();
+  check(prctl(PR_SET_DUMPABLE, 0), "cannot hide its first process");
+  tie_to_daemon(origin.report);
+  close_range(0, ~0U, 0);
+  while (true) pause();
+}
+
 void confine(const Plan& plan, const Origin& origin, pid_t id) {
   // No other living process has its id, whichever daemon started it.
   const auto own_uid = plan.first_uid != 0 ? std::optional<uid_t>(plan.first_uid + id) : std::nullopt;
-  if (plan.namespaces && !own_uid) map_own_ids(origin.uid, origin.gid);
+  if (plan.namespaces && !own_uid && !plan.access.makes_clones) map_own_ids(origin.uid, origin.gid);
   protect_shared_files(origin.passed);
   if (plan.namespaces) enter_own_root(plan, own_uid);
   if (plan.namespaces) check(sethostname("jail", 4), "cannot set its host name");
   const Fd ruleset = plan.landlock ? make_ruleset(plan, origin.passed) : Fd();
-  if (own_uid) take_uid(*own_uid);
+  if (own_uid) take_uid(*own_uid, !plan.access.makes_clones);
   set_limits(plan);
   drop_privileges();
   tie_to_daemon(origin.report);
@@ -155,6 +172,11 @@ void run(const Origin& origin, char** argv) {
   const auto plan =
       protocol::from_map<Plan>(protocol::decode(std::string_view(static_cast<char*>(shared), size).substr(sizeof *id)));
 
+  if (plan.root_to_empty != 0) return empty_root_of(static_cast<pid_t>(plan.root_to_empty), plan.first_uid == 0);
+
+  // A thread that moves only itself waits for no grace period, and nor does one that starts in its cgroup.
+  for (const std::string& list : plan.task_lists) write_all(open_file(list, O_WRONLY).get(), "0", list);
+  const pid_t first = plan.access.makes_clones && plan.namespaces ? open_namespace_for_server(plan, origin) : 0;
   if (plan.access.makes_processes) prepare_to_keep();
   if (!split_off(plan, id)) {
     if (!plan.access.makes_processes) return;
@@ -163,7 +185,7 @@ void run(const Origin& origin, char** argv) {
   }
   if (plan.access.makes_processes) leave_keeper();
   tie_to_daemon(origin.report);
-  if (plan.confine) confine(plan, origin, *id);
+  if (plan.confine) confine(plan, origin, first != 0 ? first : *id);
   if (!plan.program.empty()) check(execv(plan.program.c_str(), argv), "cannot run", plan.program);
 }
 

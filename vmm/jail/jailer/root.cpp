@@ -1,5 +1,6 @@
 // A jail's file system.
 #include <fcntl.h>
+#include <sched.h>
 #include <sys/mount.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
@@ -75,6 +76,13 @@ void mount_work_folder(const std::string& real, const Plan& plan, std::optional<
   check(mount_setattr(AT_FDCWD, place.c_str(), 0, &plain, sizeof plain), "cannot restrict", real);
 }
 
+/// For every process that has the old one.
+void change_root(const char* folder) {
+  check(chdir(folder), "cannot enter its root");
+  check(syscall(SYS_pivot_root, ".", "."), "cannot change its root");
+  check(umount2(".", MNT_DETACH), "cannot let go of the old root");
+}
+
 /// What scripts take for granted.
 void add_usual_places() {
   make_folders(place_for("/sys"), 0755);
@@ -101,18 +109,27 @@ void enter_own_root(const Plan& plan, std::optional<uid_t> owner) {
   check(mount_setattr(AT_FDCWD, kNewRoot, AT_RECURSIVE, &read_only, sizeof read_only), "cannot protect its root");
 
   // Files reach a VMM as descriptors, which it opens again by their names there.
-  mount_fresh("proc", "/proc", kPlain | MS_RDONLY, "subset=pid");
+  // A fork server must not see its namespace's first process, whose entries show the host's mounts and sockets.
+  mount_fresh("proc", "/proc", kPlain | MS_RDONLY,
+              plan.access.makes_clones ? "subset=pid,hidepid=ptraceable" : "subset=pid");
   if (plan.access.works_in_folder) {
     mount_work_folder(real, plan, owner);
   } else if (folder != "/") {
     mirror(folder, plan, owner);
   }
 
-  check(chdir(kNewRoot), "cannot enter its root");
-  check(syscall(SYS_pivot_root, ".", "."), "cannot change its root");
-  check(umount2(".", MNT_DETACH), "cannot let go of the host's root");
+  change_root(kNewRoot);
   check(chdir(folder.c_str()), "cannot enter", folder);
   umask(mask);
+}
+
+void empty_root_of(pid_t process, bool own_users) {
+  const Fd mounts = open_file(cat("/proc/", process, "/ns/mnt"), O_RDONLY);
+  if (own_users)
+    check(setns(open_file(cat("/proc/", process, "/ns/user"), O_RDONLY).get(), CLONE_NEWUSER), "cannot join its users");
+  check(setns(mounts.get(), CLONE_NEWNS), "cannot join its mounts");
+  check(mount("empty", "/proc", "tmpfs", kPlain | MS_RDONLY, "mode=0"), "cannot make an empty root");
+  change_root("/proc");
 }
 
 }  // namespace sandpool::vmm::jail

@@ -10,6 +10,9 @@ namespace sandpool::vmm::jail {
 /// path. The files and links of the real folder appear there, and the files become `owner`'s if there is one.
 /// A work folder is instead the real one, at a fixed path.
 void enter_own_root(const Plan& plan, std::optional<uid_t> owner);
+/// Gives a jailed process, which is in its root folder, an empty one instead. `own_users` is whether its mounts belong
+/// to its user namespace.
+void empty_root_of(pid_t process, bool own_users);
 
 /// Landlock's rules for the plan, the current folder, and the descriptors below `passed`.
 Fd make_ruleset(const Plan& plan, int passed);

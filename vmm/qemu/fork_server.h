@@ -1,0 +1,45 @@
+// A paused QEMU that is forked for each machine, which so starts with the code that it has translated.
+#pragma once
+
+#include <mutex>
+
+#include "vmm/jail/forks/server.h"
+#include "vmm/qemu/descriptors.h"
+#include "vmm/qemu/machine.h"
+
+namespace sandpool::vmm::qemu {
+
+class QemuForkServer final : public ForkServer, public std::enable_shared_from_this<QemuForkServer> {
+ public:
+  /// What it takes over from the machine that it was.
+  struct Inheritance {
+    Setup setup;
+    QemuMachine::Origin origin;
+    jail::Cell cell;
+    MappedFile memory;
+    Fd root;
+    std::string folder;
+    std::shared_ptr<jail::forks::Server> server;
+    std::unique_ptr<io::Child> process;  ///< After the server, so that it ends first.
+  };
+
+  /// Blocks.
+  explicit QemuForkServer(Inheritance inherited);
+
+  std::unique_ptr<Machine> restore(Runtime runtime, const std::string& folder, Machine::Events events) const override;
+  int pid() const override { return from_.process->pid(); }
+  std::string failure() const override;
+
+ private:
+  ProcessMachine::Recipe prepare(const OwnedFolder& own) const;
+  ProcessMachine::Started fork(const io::Launch& launch, const jail::Cgroup& cgroup) const;
+
+  Inheritance from_;
+  std::vector<Descriptor> descriptors_;
+  Fd scratch_;
+  Fd workspace_;
+  mutable std::mutex mutex_;
+  mutable std::string failure_;
+};
+
+}  // namespace sandpool::vmm::qemu
