@@ -61,6 +61,8 @@ void warm_echo(Report& report);
 void empty_pool(Report& report);
 void python(Report& report);
 void ready_interpreter(Report& report);
+// sustained.cpp
+void sustained(Report& report);
 // batching.cpp
 void small_frames(Report& report);
 void bulk(Report& report);
@@ -68,6 +70,7 @@ void counts(Report& report);
 // checkpoints.cpp
 void checkpoint_pause(Report& report);
 void restores(Report& report);
+void chains(Report& report);
 void forks(Report& report);
 // jail.cpp
 void jail_cost(Report& report);

@@ -1,6 +1,8 @@
 // What it costs to save a sandbox, to go back, and to make copies.
 #include <fcntl.h>
+#include <unistd.h>
 
+#include <deque>
 #include <thread>
 
 #include "bench/peers.h"
@@ -9,6 +11,8 @@ namespace sandpool::bench {
 namespace {
 
 constexpr double kChangedMiB = 4;
+/// Its sandboxes start as those from a checkpoint do.
+constexpr const char* kRestoring = "fork_server.enabled = false";
 /// Noise, so that nothing of it can be compressed.
 const Job kChange{{"/bin/sh", "-c", "head -c 4M /dev/urandom >$(mktemp); echo done"}, "done"};
 
@@ -83,16 +87,20 @@ void ping_during(const Daemon& daemon, Samples& pings, const std::function<void(
 void checkpoint_pause(Report& report) {
   const Daemon small("", {"--warm", "1"});
   const Daemon large("templates.default.memory = '2GiB'", {"--warm", "1"});
+  const Daemon restoring(kRestoring, {"--warm", "1"});
   Taken very_first;
   very_first.add_first(small);
   Taken().add_first(large);
+  Taken().add_first(restoring);
   Machines peers;
   Taken in_small;
   Taken in_large;
+  Taken in_restored;
   Samples limited;
   Samples unlimited;
   for (int round = 0; round < 9; ++round) {
     in_small.add_first(small);
+    in_restored.add_first(restoring);
     in_large.add_first(large);
     settle(large);
     limited.push_back(peers.full_migration(kChange, true));
@@ -106,6 +114,10 @@ void checkpoint_pause(Report& report) {
   report.at_least("  shorter than the migration by", limited.median() / in_small.pause.median(), "times", 8);
   Report::figure("  shorter than the unlimited one by", unlimited.median() / in_small.pause.median(), "times");
   report.at_most("its size on disk, for 4 MiB changed", in_small.size.percentile(100), "MiB", 1.5 * kChangedMiB + 2);
+  Report::figure("with no fork server: to its reply", in_restored.whole.median(), "ms");
+  Report::figure("  its size on disk", in_restored.size.percentile(100), "MiB");
+  Report::figure("  the pause", in_restored.pause.median(), "ms");
+  report.at_most("  the pause with one, over that", in_small.pause.median() / in_restored.pause.median(), "times", 1.1);
   Report::figure("the pause in a 2 GiB guest", in_large.pause.median(), "ms");
   report.at_most("  over that in 256 MiB", in_large.pause.median() / in_small.pause.median(), "times", 2);
 
@@ -133,10 +145,15 @@ with open('/big', 'wb') as file:
 void restores(Report& report) {
   Daemon daemon("", {"--warm", "0"});
   const Daemon uncached("checkpoints.cache = '0MiB'", {"--warm", "0"});
+  const Daemon restoring(kRestoring, {"--warm", "0"});
   std::string deep;
   {
     Client client = daemon.connect();
     Client other = uncached.connect();
+    Client plain = restoring.connect();
+    for (const Daemon* one : {&std::as_const(daemon), &uncached}) settle(*one);
+    const std::string plains = plain.acquire().sandbox;
+    const std::string of_restored = chain_of(plain, plains, 1);
     const std::string sandbox = client.acquire().sandbox;
     const std::string others = other.acquire().sandbox;
     const std::string shallow = chain_of(client, sandbox, 1);
@@ -145,16 +162,19 @@ void restores(Report& report) {
     client.restore(sandbox, shallow);
     Samples misses;
     Samples at_1;
+    Samples unforked;
     Samples at_20;
     Samples unpacked;
     for (int round = 0; round < 15; ++round) {
-      settle(daemon, 1);
-      misses.push_back(acquire_and_run(client, false, kEcho));
+      settle(restoring, 1);
+      misses.push_back(acquire_and_run(plain, false, kEcho));
+      unforked.push_back(restore_to_output(plain, plains, of_restored));
       at_1.push_back(restore_to_output(client, sandbox, shallow));
       at_20.push_back(restore_to_output(client, sandbox, deep));
       unpacked.push_back(restore_to_output(other, others, packed));
     }
-    Report::figure("a pool miss to the output of /bin/echo", misses.median(), "ms");
+    Report::figure("with no fork server: a miss to the output of /bin/echo", misses.median(), "ms");
+    Report::figure("  a restore to that output", unforked.median(), "ms");
     Report::figure("a restore to that output", at_1.median(), "ms");
     report.at_most("  over the miss", at_1.median() / misses.median(), "times", 1.5);
     Report::figure("the same at depth 20", at_20.median(), "ms");
@@ -174,6 +194,74 @@ void restores(Report& report) {
   Report::figure("at depth 20, in a new daemon, with nothing in the page cache", cold.median(), "ms");
 }
 
+// Each step leaves a small file, as an agent's does.
+void chains(Report& report) {
+  constexpr int kSamples = 10;
+  const Daemon daemon(cat("proxy_uids = [", geteuid(), "]\ncheckpoints.cache = '0MiB'"), {"--warm", "0"});
+  Client client = daemon.connect();
+  Client other = daemon.connect();
+  const std::string sandbox = client.acquire().sandbox;
+  std::vector<std::string> chain;
+  std::vector<std::array<double, 2>> costs;
+  for (const size_t depth : {20, 200, 2000}) {
+    Samples replies;
+    double size = 0;
+    while (chain.size() < depth) {
+      time_to_output(client, sandbox, script(cat("head -c 4K /dev/urandom >/step-", chain.size())));
+      const double before = stored_mib(client);
+      const TimePoint start = Clock::now();
+      chain.push_back(client.checkpoint(sandbox).checkpoint);
+      if (chain.size() + kSamples > depth) replies.push_back(milliseconds_since(start));
+      if (2 * chain.size() > depth) size += (stored_mib(client) - before) / (static_cast<double>(depth) / 2);
+    }
+    Samples restores;
+    const Job count{{"/bin/sh", "-c", "set /step-*; echo $#"}, cat(depth)};
+    while (restores.size() < kSamples) {
+      const TimePoint start = Clock::now();
+      const std::string copy = other.acquire({{.checkpoint = chain.back()}}).sandbox;
+      restores.push_back(time_to_output(other, copy, kEcho, start));
+      time_to_output(other, copy, count);
+      other.release(copy);
+    }
+    costs.push_back({replies.median(), size});
+    Report::figure(cat("at depth ", depth, ": a checkpoint, to its reply"), replies.median(), "ms");
+    Report::figure("  the store's growth for each, in the later half", size, "MiB");
+    Report::figure("  a start from it, to the output of /bin/echo", restores.median(), "ms");
+  }
+  // A start unpacks all that the machine holds, which grows with each step, so it has no such target.
+  for (size_t i = 0; const char* what : {"a checkpoint's time", "its size"}) {
+    report.at_most(cat(what, " at 2,000 over that at 20"), costs.back().at(i) / costs.front().at(i), "times", 2);
+    ++i;
+  }
+
+  const std::string others = other.call("acquire", {{"tenant", "other"}})["sandbox"].text();
+  const auto checkpoint_and_delete = [&] {
+    const TimePoint start = Clock::now();
+    const protocol::Value taken = other.call("checkpoint", {{"sandbox", others}, {"tenant", "other"}});
+    other.call("delete_checkpoint", {{"checkpoint", taken["checkpoint"].text()}, {"tenant", "other"}});
+    return milliseconds_since(start);
+  };
+  Samples alone;
+  while (alone.size() < kSamples) alone.push_back(checkpoint_and_delete());
+  Samples meanwhile;
+  const TimePoint start = Clock::now();
+  {
+    const std::jthread neighbour([&](const std::stop_token& stop) {
+      while (!stop.stop_requested()) meanwhile.push_back(checkpoint_and_delete());
+    });
+    std::deque<Client::RequestId> open;
+    for (const std::string& one : chain) {
+      open.push_back(client.submit("delete_checkpoint", {{"checkpoint", one}}));
+      for (; open.size() > (one == chain.back() ? 0 : 200); open.pop_front()) client.wait(open.front());
+    }
+  }
+  Report::figure("deleting the chain, 200 requests at once: for each", milliseconds_since(start) / 2000, "ms");
+  Report::figure("another owner's checkpoint and deletion, alone", alone.median(), "ms");
+  Report::figure("  meanwhile", meanwhile.median(), "ms");
+  Report::figure("  the slowest", meanwhile.percentile(100), "ms");
+  report.at_most("  meanwhile over alone", meanwhile.median() / alone.median(), "times", 2);
+}
+
 void forks(Report& report) {
   const Daemon daemon("", {"--warm", "1"});
   Client client = daemon.connect();
@@ -182,26 +270,24 @@ void forks(Report& report) {
   time_to_output(client, source, kChange);
   const std::string saved = client.checkpoint(source).checkpoint;
   settle(daemon, 1);
-  const std::string clone = client.acquire().sandbox;
-  settle(daemon, 2);
+  const Daemon restoring(kRestoring, {"--warm", "2"});
+  settle(restoring);
   const TimePoint start = Clock::now();
   const std::vector<std::string> copies = client.fork(source, 8);
   Report::figure("a fork of 8, to its reply", milliseconds_since(start), "ms");
 
-  // Most of an emulated machine's own memory is translated code, so all of them run what the clone was primed with.
+  // Most of an emulated machine's own memory is translated code, so they run what a restored one is primed with.
   Samples sizes;
-  double clone_size = 0;
+  const double clone_size = private_mib_each(restoring).percentile(100);
   const protocol::Value listed = client.call("list");
   for (const protocol::Value& one : listed["sandboxes"].items()) {
     for (int i = 0; i < 3; ++i) time_to_output(client, one["sandbox"].text(), script("/bin/echo >/dev/null"));
   }
   // Only now, as a shared page counts as private while one process alone has touched it.
   for (const protocol::Value& one : listed["sandboxes"].items()) {
-    if (one["sandbox"].text() == source) continue;
-    (one["sandbox"].text() == clone ? clone_size : sizes.emplace_back()) =
-        private_mib(static_cast<pid_t>(one["host_pid"].number()));
+    if (one["sandbox"].text() != source) sizes.push_back(private_mib(static_cast<pid_t>(one["host_pid"].number())));
   }
-  Report::figure("private memory of a pool's clone", clone_size, "MiB");
+  Report::figure("private memory of a pool's restored clone", clone_size, "MiB");
   Report::figure("that of the largest copy", sizes.percentile(100), "MiB");
   report.at_most("  over the clone's", sizes.percentile(100) / clone_size, "times", 1.2);
 
@@ -218,7 +304,7 @@ void forks(Report& report) {
   Samples beside_eight;
   Samples meanwhile;
   for (int round = 0; round < 5; ++round) {
-    settle(daemon, 10);
+    settle(daemon, 9);
     ping_during(daemon, beside_two, [&] { keep_busy({copies.data(), 2}); });
     ping_during(daemon, beside_eight, [&] { keep_busy(copies); });
     ping_during(daemon, meanwhile, [&] {

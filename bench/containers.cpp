@@ -59,6 +59,10 @@ io::Launch Containers::runsc(const protocol::Strings& arguments) {
 
 double Containers::runsc_run(const Job& job) {
   write_bundle(job.argv);
+  return run_bundle(job);
+}
+
+double Containers::run_bundle(const Job& job) {
   return time_to_line(runsc({"run", cat("bench-", ++containers_)}), job.line);
 }
 

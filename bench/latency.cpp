@@ -3,6 +3,7 @@
 #include <cstdio>
 
 #include "bench/peers.h"
+#include "pool/state.h"
 
 namespace sandpool::bench {
 namespace {
@@ -37,6 +38,14 @@ class Rival {
   Samples times_;
   std::string problem_;
 };
+
+/// It starts a little after a hit, and may be over a little later.
+void await_refill(Client& client) {
+  const TimePoint start = Clock::now();
+  for (rest(pool::PoolState::kRefillDelay); client.call("stats")["pools"].items().at(0)["starting"].number() == 0;
+       rest(Millis(1)))
+    require(elapsed(start) < Millis(2000), "no refill was running");
+}
 
 /// The guest's own time to start /bin/echo and read its output, with no daemon, channel or agent on the way.
 /// It rests first, as a warm sandbox has: that alone doubles the time, because the host's caches go cold.
@@ -87,8 +96,7 @@ void warm_acquire(Report& report) {
     settle(daemon);
     measure(idle_pings, idle_acquires);
     for (int i = 0; i < kPerRound; ++i) {
-      rest(Millis(40));
-      require(client.call("stats")["pools"].items().at(0)["starting"].number() > 0, "no refill was running");
+      await_refill(client);
       measure(pings, acquires);
     }
     for (const std::string& box : std::exchange(held, {})) client.release(box);
@@ -131,8 +139,7 @@ void warm_echo(Report& report) {
     trips.push_back(milliseconds_since(asked));
     rest(Millis(100));
     quiet.push_back(acquire_and_run(client, true, kEcho));
-    rest(Millis(50));
-    require(daemon.count("starting") > 0, "no refill was running");
+    await_refill(client);
     refilling.push_back(acquire_and_run(client, true, kEcho));
   }
   for (const Rival& rival : rivals) rival.show();
@@ -172,7 +179,7 @@ void empty_pool(Report& report) {
   plain.show();
   Report::figure("empty pool to the output of /bin/echo, with no spare VMM", without_spare.median(), "ms");
   Report::figure("empty pool to the output of /bin/echo", ours.median(), "ms");
-  report.at_least("  faster than a cold boot by", cold.median() / ours.median(), "times", 15);
+  report.at_least("  faster than a cold boot by", cold.median() / ours.median(), "times", 100);
 }
 
 void ready_interpreter(Report& report) {

@@ -110,7 +110,7 @@ Machines::Make Machines::plain_clone(bool limited) {
   if (!limited) argv.insert(argv.end(), {"-global", "migration.x-max-bandwidth=1T"});
   const auto prepare = [this, argv](const vmm::OwnedFolder& own) {
     vmm::add_boot_disk(own, {.scratch = folder_ / vmm::kScratchFile}, vmm::jail::Jail::of(config_));
-    write_text(own / vmm::kMemoryFile, "");
+    for (const std::string_view saved_to : {vmm::kMemoryFile, vmm::kStateFile}) write_text(own / saved_to, "");
     return plain_recipe(argv, blueprint_.memory, {blueprint_.root, folder_ / vmm::kStateFile});
   };
   return [this, prepare, setup = plain_setup()](vmm::Runtime runtime, vmm::Machine::Events events) {

@@ -87,7 +87,8 @@ int main(int argc, char** argv) {
       {"overload", overload},      {"checkpoint", checkpoint_pause},
       {"restore", restores},       {"fork", forks},
       {"code", ready_interpreter}, {"jail", jail_cost},
-      {"workspace", workspaces},   {"counts", counts}};
+      {"workspace", workspaces},   {"sustained", sustained},
+      {"chain", chains},           {"counts", counts}};
   std::vector<std::string_view> chosen(argv + 1, argv + argc);
   if (const auto option = std::ranges::find(chosen, "--backend"); chosen.end() - option >= 2) {
     setenv("SANDPOOL_TEST_BACKEND", option[1].data(), 1);

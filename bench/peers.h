@@ -40,18 +40,20 @@ class Containers {
   Containers();
 
   double runsc_run(const Job& job);
+  /// The same in two steps. Several threads may take the second at once.
+  void write_bundle(const protocol::Strings& argv);
+  double run_bundle(const Job& job);
   /// Of a shell that was checkpointed just before it would run /bin/echo.
   double runsc_restore();
   /// Namespaces alone, with no isolation from the host's kernel.
   double bubblewrap(const Job& job);
 
  private:
-  void write_bundle(const protocol::Strings& argv);
   io::Launch runsc(const protocol::Strings& arguments);
   void checkpoint();
 
   testing::TempFolder folder_;
-  int containers_ = 0;
+  std::atomic<int> containers_ = 0;
   bool checkpointed_ = false;
 };
 

@@ -54,7 +54,7 @@ Samples private_mib_each(const Daemon& daemon) {
 }
 
 void many_sandboxes(Report& report) {
-  const Daemon daemon("limits.memory = '1T'\ntemplates.default.spare = 0", {"--warm", cat(kPooled), "--max", "220"});
+  const Daemon daemon("limits.memory = '1T'\ntemplates.default.spare = 0", {"--warm", cat(kPooled), "--max", "1020"});
   Client client = daemon.connect();
   std::vector<std::string> held;
   const auto measure = [&](uint64_t live, int rounds, Samples& acquires, Samples& execs) {
@@ -78,7 +78,7 @@ void many_sandboxes(Report& report) {
   std::array<Samples, 2> execs;
   // The few are measured before and after the many, so that a drift in the host's speed falls on both sides.
   measure(20, 20, acquires[0], execs[0]);
-  measure(200, 40, acquires[1], execs[1]);
+  measure(1000, 40, acquires[1], execs[1]);
 
   std::vector<pid_t> pooled = daemon.machines();
   const Samples sizes = private_mib_each(daemon);
@@ -96,12 +96,12 @@ void many_sandboxes(Report& report) {
   measure(20, 20, acquires[0], execs[0]);
 
   Report::figure("20 live: acquire", acquires[0].median(), "us");
-  Report::figure("200 live: acquire", acquires[1].median(), "us");
+  Report::figure("1,000 live: acquire", acquires[1].median(), "us");
   report.at_most("  over 20 live", acquires[1].median() / acquires[0].median(), "times", 1.2);
   Report::figure("20 live: exec", execs[0].median(), "ms");
-  Report::figure("200 live: exec", execs[1].median(), "ms");
+  Report::figure("1,000 live: exec", execs[1].median(), "ms");
   report.at_most("  over 20 live", execs[1].median() / execs[0].median(), "times", 1.2);
-  report.at_most("private memory of each", sizes.median(), "MiB", 30);
+  report.at_most("private memory of each", sizes.median(), "MiB", 5);
   report.at_most("idle share of a core, pooled", shares[0], "%", 0.2);
   report.at_most("idle share of a core, leased", shares[1], "%", 0.7);
 }
