@@ -226,6 +226,16 @@ protocol::Launch on_a_terminal(protocol::Command command) {
 }  // namespace
 
 void add_background_ops(Calls& calls, Supervisor& supervisor) {
+  // A fork server gets the first before its `init`, and the second before its last `hold_processes`.
+  calls.answer<protocol::Empty>("set_processes_aside", [&supervisor](protocol::Empty none) {
+    supervisor.set_aside(true);
+    return none;
+  });
+  calls.answer<protocol::Empty>("take_processes_back", [&supervisor](protocol::Empty none) {
+    freeze_commands(true);
+    supervisor.set_aside(false);
+    return none;
+  });
   static Jobs jobs(supervisor);
   supervisor.adopt = [](std::unique_ptr<Process> process) { jobs.adopt(std::move(process)); };
   calls.answer<protocol::Spawn>("spawn", [](const protocol::Spawn& order) { return jobs.spawn(order); });

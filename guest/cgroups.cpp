@@ -80,7 +80,12 @@ void Cgroup::kill_all() {
   }
 }
 
+void Cgroup::set_aside(bool aside) {
+  if (std::exchange(aside_, aside) != aside) write_setting("cgroup.freeze", aside ? "1" : "0");
+}
+
 void Cgroup::reopen() {
+  set_aside(false);
   standing_by = false;
   earlier_oom_kills_ = all_oom_kills();
   if (std::exchange(closed_, false)) write_setting("pids.max", cat(kMostTasks));
@@ -101,6 +106,10 @@ void Cgroups::set_up_parent() const {
 
 bool Cgroups::any_populated() const {
   return std::ranges::any_of(all_, [](const Cgroup& one) { return one.use() == Cgroup::Use::populated; });
+}
+
+void Cgroups::set_aside(bool aside) {
+  for (Cgroup& one : all_) one.set_aside(aside && one.use() == Cgroup::Use::populated);
 }
 
 void Cgroups::get_ready() {

@@ -34,7 +34,9 @@ class Cgroup {
   void kill_for_memory(pid_t member);
   /// Repeat it until the cgroup is empty.
   void kill_all();
-  /// For a new command. Undoes what `kill_all` did to keep new processes out.
+  /// Freezes it, or thaws it, apart from the other commands.
+  void set_aside(bool aside);
+  /// For a new command. Undoes `set_aside`, and what `kill_all` did to keep new processes out.
   void reopen();
 
   /// It holds only an interpreter that stands by, and so runs nobody's code.
@@ -47,6 +49,7 @@ class Cgroup {
   std::string path_;
   bool unified_;
   bool closed_ = false;
+  bool aside_ = false;
   uint64_t guard_kills_ = 0;
   uint64_t earlier_oom_kills_ = 0;
   Fd procs_;
@@ -69,6 +72,8 @@ class Cgroups {
   /// It may still hold processes that outlived their command.
   void give_back(Cgroup* cgroup) { spare_.push_back(cgroup); }
   bool any_populated() const;
+  /// Keeps the processes that there are from running while new commands run, or undoes that.
+  void set_aside(bool aside);
   /// Kills the process that holds the most memory.
   void kill_largest();
 

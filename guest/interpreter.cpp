@@ -347,8 +347,9 @@ void add_interpreter_op(Calls& calls, Supervisor& supervisor) {
   calls.open<protocol::RunCode, CodeCall>("rehearse_code", find, kRehearsal);
   calls.on_op = [](std::string_view op) {
     static constexpr std::array kChangeNoFile{
-        "run_code", "rehearse_code", "init", "set_clock", "ping",   "rest", "sync",     "rolled_back", "hold_processes",
-        "network",  "credit",        "data", "eof",       "cancel", "stat", "list_dir", "read_file"};
+        "run_code", "rehearse_code", "init",           "set_clock", "ping",      "rest",
+        "sync",     "rolled_back",   "hold_processes", "network",   "credit",    "data",
+        "eof",      "cancel",        "stat",           "list_dir",  "read_file", "take_processes_back"};
     for (auto& [uid, interpreter] : interpreters) {
       if (std::ranges::count(kChangeNoFile, op) == 0) interpreter.on_files_may_change();
       if (op == "sync") interpreter.end_stale_standby();  // or a checkpoint would stop it and save it

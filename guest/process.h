@@ -31,6 +31,7 @@ class Supervisor {
 
   /// Keeps a command going that has lost its caller.
   std::function<void(std::unique_ptr<Process>)> adopt;
+  void set_aside(bool aside) { cgroups_.set_aside(aside); }
 
  private:
   friend class Process;

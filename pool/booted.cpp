@@ -31,7 +31,7 @@ std::string Booted::Ran::ending() const {
                                                           : "");
 }
 
-Booted::Booted(const Make& make, const std::string& folder, const BuildControl& control)
+Booted::Booted(const Make& make, const std::string& folder, const BuildControl& control, Memory memory)
     : control_(control),
       parent_folder_(parent_path(folder)),
       sandbox_(loop_, "sandpool", Limits{.start_timeout = kLongestBoot, .agent_timeout = kLongestStep},
@@ -41,7 +41,7 @@ Booted::Booted(const Make& make, const std::string& folder, const BuildControl& 
                {.on_ready = step_done(), .on_lost = [this](const std::string& why) {
                   failure_ = {Code::template_failed, why};
                 }}) {
-  sandbox_.start();
+  sandbox_.start(true, memory);
   keep_watch();
 }
 
@@ -56,10 +56,10 @@ Booted::Booted(const vmm::Snapshot& snapshot, const std::string& folder, const B
                  vmm::Machine::Events events) { return snapshot.restore(runtime, folder, std::move(events)); },
              folder, control) {}
 
-Booted::Booted(const vmm::Snapshot& snapshot, const std::string& folder, const BuildControl& control, ToFork /*tag*/)
+Booted::Booted(const vmm::Snapshot& snapshot, const std::string& folder, const BuildControl& control, ToFork how)
     : Booted([&](vmm::Runtime runtime,
                  vmm::Machine::Events events) { return snapshot.restore_to_fork(runtime, folder, std::move(events)); },
-             folder, control) {}
+             folder, control, how.runs_processes ? Memory::own : Memory::borrowed) {}
 
 Booted::~Booted() {
   bool stopped = false;
@@ -153,11 +153,14 @@ void Booted::rest(Millis time) {
   wait();
 }
 
+// A boot from a saved disk, or a stored template, has the agent of its time.
+void Booted::call_if_known(std::string_view op, Millis limit) {
+  if (auto result = call(op, {}, {}, limit); !result.ok() && result.error().code != Code::unsupported) result.value();
+}
+
 void Booted::hold_still(Millis limit) {
   call("sync", {}, {}, limit).value();
-  // A boot from a saved disk has the agent of that time, and no processes.
-  if (auto held = call("hold_processes", {}, {}, limit); !held.ok() && held.error().code != Code::unsupported)
-    held.value();
+  call_if_known("hold_processes", limit);
 }
 
 void Booted::rehearse_start(Millis limit) {
@@ -166,6 +169,7 @@ void Booted::rehearse_start(Millis limit) {
 }
 
 std::shared_ptr<vmm::ForkServer> Booted::become_server(Millis limit) {
+  call_if_known("take_processes_back", limit);
   hold_still(limit);
   sandbox_.pause().then([this](const Status& /*a failure loses the sandbox*/) { done_ = true; });
   wait(limit);

@@ -25,9 +25,11 @@ class Booted {
   Booted(const vmm::Backend& backend, const vmm::Blueprint& blueprint, const std::string& folder,
          const BuildControl& control);
   Booted(const vmm::Snapshot& snapshot, const std::string& folder, const BuildControl& control);
-  static constexpr struct ToFork {
-  } kToFork{};
-  Booted(const vmm::Snapshot& snapshot, const std::string& folder, const BuildControl& control, ToFork /*tag*/);
+  struct ToFork {
+    /// Whether the snapshot's processes run meanwhile.
+    bool runs_processes = false;
+  };
+  Booted(const vmm::Snapshot& snapshot, const std::string& folder, const BuildControl& control, ToFork how);
   Booted(const Booted&) = delete;
   Booted& operator=(const Booted&) = delete;
   ~Booted();
@@ -50,15 +52,16 @@ class Booted {
   void save(const std::string& folder);
   /// Takes the guest through what a copy of it does first.
   void rehearse_start(Millis limit);
-  /// For one that was made `kToFork`.
+  /// For one that was made with `ToFork`.
   std::shared_ptr<vmm::ForkServer> become_server(Millis limit);
 
  private:
-  Booted(const Make& make, const std::string& folder, const BuildControl& control);
+  Booted(const Make& make, const std::string& folder, const BuildControl& control, Memory memory = Memory::own);
 
   io::Task step_done() {
     return [this] { done_ = true; };
   }
+  void call_if_known(std::string_view op, Millis limit);
   void hold_still(Millis limit);
   void keep_watch();
 

@@ -31,7 +31,11 @@ std::shared_ptr<vmm::ForkServer> start_server(const vmm::Snapshot& snapshot, con
                                               const BuildControl& control) {
   std::shared_ptr<vmm::ForkServer> server;
   {
-    Booted guest(snapshot, cat(folder, "/", new_sandbox_id()), control, Booted::kToFork);
+    // Whatever a process did here, such as making a key, would be the same in every clone. But a template's own
+    // priming may need its service or its interpreter.
+    const bool own_priming = (!settings.prime.empty() && settings.prime != TemplateConfig().prime) ||
+                             (settings.python && !settings.python_prime.empty());
+    Booted guest(snapshot, cat(folder, "/", new_sandbox_id()), control, Booted::ToFork{own_priming});
     guest.wait(limit);
     guest.run_script(settings, Sandbox::Script::prime, limit, lenient);
     const auto rehearse = [&] {
@@ -53,14 +57,22 @@ std::shared_ptr<vmm::ForkServer> start_server(const vmm::Snapshot& snapshot, con
   return server;
 }
 
+/// A checkpoint's processes are not those that its template's priming was written for.
+std::shared_ptr<const TemplateConfig> without_priming(TemplateConfig settings) {
+  settings.prime.clear();
+  settings.python_prime.clear();
+  return std::make_shared<TemplateConfig>(std::move(settings));
+}
+
 }  // namespace
 
 ForkSupply::ForkSupply(io::Loop& loop, const Config& config, Template built,
-                       std::shared_ptr<const TemplateConfig> settings, bool of_client, std::string folder)
+                       std::shared_ptr<const TemplateConfig> settings, bool of_client, bool promoted,
+                       std::string folder)
     : loop_(loop),
       config_(config),
       built_(std::move(built)),
-      settings_(std::move(settings)),
+      settings_(promoted ? without_priming(*settings) : std::move(settings)),
       of_client_(of_client),
       folder_(std::move(folder)),
       patience_(loop) {}
@@ -79,29 +91,28 @@ void ForkSupply::stop_waiting() {
   if (on_first_outcome_) patience_.after(Millis(0), [this] { std::exchange(on_first_outcome_, nullptr)(); });
 }
 
+bool ForkSupply::is_spent() const {
+  return !server_ || report_.forks - forks_before_ >= config_.forks.most || elapsed(since_) >= config_.forks.longest;
+}
+
 const vmm::Snapshot* ForkSupply::take(uint32_t machines) {
-  const ForkConfig& limits = config_.forks;
-  if (!worker_ || !limits.enabled) return nullptr;
+  if (!worker_ || !config_.forks.enabled) return nullptr;
   if (const std::string failure = server_ ? server_->failure() : ""; !failure.empty()) {
     give_up(failure);
   }
   if (server_) ++report_.forks;
+  has_forked_ = has_forked_ || server_;
   last_taken_ = Clock::now();
-  const bool due = !server_ || report_.forks - forks_before_ >= limits.most || elapsed(since_) >= limits.longest ||
-                   (machines >= kCrowd && !is_replacement_);
+  const bool due = is_spent() || (machines >= kCrowd && !is_replacement_);
   if (due && !starting_ && Clock::now() >= failed_ + retry_delay_) renew();
   return server_.get();
 }
 
 bool ForkSupply::reconfigure() {
   retry_delay_ = Millis(0);  // the operator may have mended something
-  return drop_if_unwanted();
-}
-
-bool ForkSupply::drop_if_unwanted() {
-  const bool unwanted = server_ && !config_.forks.enabled;
-  if (unwanted) drop_server();
-  return unwanted;
+  if (config_.forks.enabled) return false;
+  drop_server();
+  return std::exchange(has_forked_, false);
 }
 
 void ForkSupply::end_when_idle() {
@@ -117,6 +128,8 @@ ForkSupply::Report ForkSupply::report() const {
     report.pid = server_->pid();
   } else if (report.why_not.empty()) {
     report.why_not = starting_ ? "the fork server is starting" : "the fork server starts with the next sandbox";
+  } else {
+    report.failed = worker_ != nullptr;
   }
   return report;
 }
@@ -136,9 +149,12 @@ void ForkSupply::renew() {
       lifetime_.guard([this, started](const Status& status) {
         if (*cancelled_) return;
         starting_ = false;
-        status.ok() ? on_started(std::move(*started))
-                    : give_up("the fork server did not start: " + status.error().message);
-        drop_if_unwanted();
+        if (status.ok()) {
+          on_started(std::move(*started));
+        } else if (is_spent()) {
+          give_up("the fork server did not start: " + status.error().message);
+        }
+        if (!config_.forks.enabled) drop_server();
         of_client_ ? end_when_idle() : patience_.cancel();
         if (on_first_outcome_) std::exchange(on_first_outcome_, nullptr)();
       }));

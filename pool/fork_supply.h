@@ -17,13 +17,14 @@ class ForkSupply {
   struct Report {
     int pid = 0;  ///< 0 if machines are restored, and then there is a reason.
     std::string why_not;
+    bool failed = false;
     uint64_t forks = 0;
     uint64_t servers = 0;
   };
 
   /// The server's machine gets a folder under `folder` while it is primed.
   ForkSupply(io::Loop& loop, const Config& config, Template built, std::shared_ptr<const TemplateConfig> settings,
-             bool of_client, std::string folder);
+             bool of_client, bool promoted, std::string folder);
   ForkSupply(const ForkSupply&) = delete;
   ForkSupply& operator=(const ForkSupply&) = delete;
 
@@ -36,7 +37,7 @@ class ForkSupply {
   /// The server for the next machine, or null. It starts the next server when that is due.
   /// The template has so many `machines`.
   const vmm::Snapshot* take(uint32_t machines);
-  /// Takes up the configuration. Returns whether that has ended the server.
+  /// Takes up the configuration. Returns whether the forks that are not leased must go.
   bool reconfigure();
   Report report() const;
   /// Gives the work that is left, which blocks. It ends the server, but not its clones.
@@ -52,7 +53,7 @@ class ForkSupply {
   void on_started(Started started);
   void give_up(const std::string& why);
   void drop_server();
-  bool drop_if_unwanted();
+  bool is_spent() const;
   void end_when_idle();
 
   io::Loop& loop_;
@@ -69,6 +70,7 @@ class ForkSupply {
   TimePoint last_taken_;
   uint64_t forks_before_ = 0;
   Report report_;
+  bool has_forked_ = false;  ///< Since it was last turned off.
   bool starting_ = false;
   bool is_replacement_ = false;  ///< Of the newest server, which may still be starting.
   TimePoint failed_;

@@ -75,6 +75,7 @@ void Sandbox::on_running() {
                                                  .starts_idle = machine_->is_fork()},
                                    batching_, machine_->take_lane());
   if (memory_ == Memory::rolled_back) try_call("rolled_back", {});  // an older agent does not know it
+  if (memory_ == Memory::borrowed) try_call("set_processes_aside", {});
   require("init", protocol::to_map(identity(id_)), [this, sent = Clock::now()] {
     deadline_.cancel();
     try {

@@ -18,6 +18,7 @@ enum class Memory {
   copied,       ///< From a template, a checkpoint or another sandbox.
   rolled_back,  ///< A copy too, for a sandbox that keeps its name.
   own,          ///< It wakes, or was booted from a disk.
+  borrowed,     ///< A fork server's, whose processes are to run only in its clones.
 };
 
 class Sandbox {

@@ -166,8 +166,9 @@ void Sources::build(size_t index) {
     if (waiting.building != build) return;
     if (!result.ok() || stopping_) return on_built(index, std::move(result));
     waiting.step.clear();
-    waiting.next_forks = std::make_unique<ForkSupply>(loop_, config_, result.value(), waiting.next.value().settings,
-                                                      waiting.owner.has_value(), folder_);
+    waiting.next_forks =
+        std::make_unique<ForkSupply>(loop_, config_, result.value(), waiting.next.value().settings,
+                                     waiting.owner.has_value(), waiting.next.value().kind == "promoted", folder_);
     waiting.next_forks->start([this, index, result] { on_built(index, result); });
     if (waiting.last_miss != TimePoint()) hurry(waiting);
   });

@@ -41,11 +41,9 @@ std::chrono::nanoseconds machines_cpu(const pool::Sources& sources) {
 Value summarise(const pool::ForkSupply* supply) {
   if (supply == nullptr) return {};
   const pool::ForkSupply::Report report = supply->report();
-  return Map{{"in_use", report.pid != 0},
-             {"why_not", text_or_nil(report.why_not)},
-             {"host_pid", report.pid != 0 ? Value(report.pid) : Value()},
-             {"sandboxes", report.forks},
-             {"servers", report.servers}};
+  return Map{{"in_use", report.pid != 0}, {"why_not", text_or_nil(report.why_not)},
+             {"failed", report.failed},   {"host_pid", report.pid != 0 ? Value(report.pid) : Value()},
+             {"sandboxes", report.forks}, {"servers", report.servers}};
 }
 
 Map summarise(const pool::Pool::Report& report) {

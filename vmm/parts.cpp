@@ -141,7 +141,8 @@ Fd open_untrusted(const std::string& path) {
 
 // process_vm_readv would give the process a copy of its own of each page.
 PageAddresses read_inherited_memory(PartSink& sink, pid_t pid, MappedFile file) {
-  if (trim(io::text_or_nothing("/sys/kernel/mm/ksm/run")) == "1") return {};  // which also shares pages once written
+  // In a map with this flag, KSM may also share a page that has been written.
+  if (read_text(cat("/proc/", pid, "/smaps")).find(" mg ") != std::string::npos) return {};
   sink.begin(kMemoryFile, file.size, PartSink::Rest::unchanged);
   const Fd memory = open_file(cat("/proc/", pid, "/mem"), O_RDONLY);
   std::string buffer(kBatch, '\0');

@@ -26,7 +26,7 @@ constexpr const char* kFooter = R"(Scenarios:
   ping       a round trip to the daemon
   acquire    take a sandbox
   run        a one-shot command in a fresh sandbox
-  sustained  the same once the warm reserve is used up, with the CPU time that each takes
+  sustained  the same after 2 s that use up the warm reserve, with the CPU time that each takes
   agent      take a sandbox, then three commands and four file ops
   bulk       take a sandbox, upload a file and download it
   chaos      mixed work on a daemon of its own, under faults; then a search for leaks
@@ -183,7 +183,8 @@ class Program {
       refuse("--scenario chaos starts a daemon of its own, so that it harms none that is in use; leave --socket out");
     for (const char* option : {"--mode", "--count", "--template", "--svg"})
       only_if(option, !chaos, "a --scenario other than chaos");
-    only_if("--mode", plan.scenario != Scenario::sustained, "a --scenario other than sustained");
+    if (plan.scenario == Scenario::sustained && given("--mode"))
+      refuse("--scenario sustained is always a closed loop; leave --mode out");
     for (const char* option : {"--backend", "--no-fork-server"}) only_if(option, chaos, "--scenario chaos");
     needed_if("--rate", plan.mode != Mode::closed, "--mode poisson, burst or ramp");
     needed_if("--burst", plan.mode == Mode::burst, "--mode burst");

@@ -225,7 +225,9 @@ Outcome run_sustained(const Plan& plan, const std::atomic<bool>* interrupted) {
   const protocol::Value before = client.call("stats");
   Outcome outcome = Runner(plan, interrupted).run();
   const auto served = std::ranges::count(outcome.samples, true, &Sample::ok);
-  if (served == 0 || outcome.ending == Ending::daemon_lost || before["daemon_cpu_ms"].is_nil()) return outcome;
+  // A machine's time counts only once it has ended, which would distort a few.
+  constexpr int kFewest = 20;
+  if (served < kFewest || outcome.ending == Ending::daemon_lost || before["daemon_cpu_ms"].is_nil()) return outcome;
   const protocol::Value after = client.call("stats");
   const auto each = [&](const char* field) {
     return Nanos(Millis(after[field].number() - std::min(after[field].number(), before[field].number()))) / served;

@@ -107,14 +107,17 @@ Finding check_daemon(const std::string& socket) {
     client.set_timeout(std::chrono::seconds(5));
     const protocol::Value stats = client.call("stats");
     std::string detail = cat("sandpoold ", client.call("ping")["version"].text(), " answers at ", socket);
+    bool slowed = false;
     for (const protocol::Value& pool : stats["pools"].items()) {
       if (pool["state"].text() == "failed") return problem(pool["last_failure"].text());
       detail += cat("; ", pool["template"].text(), " has isolation ", pool["isolation"].text());
       if (pool["shares_memory"] == protocol::Value(false)) detail += ", and its memory is copied for each sandbox";
       if (const std::string how = how_made(pool); !how.empty()) detail += ", and " + how;
+      slowed = slowed || pool["fork_server"]["failed"] == protocol::Value(true);
     }
     const std::vector<std::string> lacks = missing_layers(stats);
-    return lacks.empty() ? ok(detail) : warning(cat(detail, "; ", join(lacks, ". ")));
+    if (!lacks.empty()) return warning(cat(detail, "; ", join(lacks, ". ")));
+    return slowed ? warning(detail) : ok(detail);
   } catch (const Failure& failure) {
     return warning(failure.what());
   }

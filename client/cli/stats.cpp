@@ -177,7 +177,7 @@ std::string how_made(const Value& pool) {
   const Value& server = pool["fork_server"];
   if (server.is_nil() || pool["isolation"].text() != "emulated") return {};
   return server["in_use"].flag() ? "its sandboxes are forked from a fork server"
-                                 : "its sandboxes are restored, which is slower, as " + server["why_not"].text();
+                                 : "its sandboxes are restored instead of forked, as " + server["why_not"].text();
 }
 
 std::vector<std::string> missing_layers(const Value& stats) {

@@ -126,6 +126,7 @@ TEST_CASE_METHOD(Forking, "when the fork server dies its clones go on and sandbo
   CHECK(output_in(restored, "echo works") + output("cat /dev/shm/note") == "works\nkept\n");
   for (const char* command : {"stats", "doctor"})
     CHECK_THAT(bash(cat("sandpool ", command)), Contains("restored") && Contains("the fork server has ended"));
+  CHECK_THAT(bash("sandpool doctor | grep restored"), Contains("warning"));
 
   REQUIRE(eventually([&] {
     client().release(client().acquire().sandbox);
@@ -223,6 +224,27 @@ TEST_CASE_METHOD(Forking, "an owner's template has a fork server of its own") {
   client().call("delete_template", {{"template", "own"}});
   CHECK(eventually([&] { return kill(its_server, 0) < 0; }));
   CHECK(output_in(own, "echo still") == "still\n");
+}
+
+TEST_CASE_METHOD(Forking, "a template's processes do not run in its fork server") {
+  output(
+      "name=$(cat /etc/hostname); (while [ $(cat /etc/hostname) = $name ]; do sleep 0.1; done; "
+      "cat /etc/hostname >/new; mv /new /seen) >/dev/null 2>&1 &");
+  client().call("promote", {{"checkpoint", client().checkpoint(box()).checkpoint}, {"template", "own"}, {"warm", 0}});
+  client().call("acquire", {{"template", "own"}});
+  REQUIRE(eventually([&] { return server(1)["in_use"].flag(); }));
+  const std::string forked = client().call("acquire", {{"template", "own"}})["sandbox"].text();
+  CHECK(output_in(forked, "until [ -e /seen ]; do sleep 0.1; done; cat /seen") == forked + "\n");
+  client().call("delete_template", {{"template", "own"}});
+}
+
+TEST_CASE("turning the fork server off ends the warm forks of one that has died") {
+  Forking rig("templates.default = {warm = 1, spare = 0}");
+  const std::string first_layout = Forking::layout(rig.server_pid());
+  kill(rig.server_pid(), SIGKILL);
+  REQUIRE(eventually([&] { return rig.server()["failed"].flag(); }));
+  CHECK(rig.reload("templates.default = {warm = 1, spare = 0}\nfork_server.enabled = false").empty());
+  CHECK(Forking::layout(rig.pid_of(rig.box())) != first_layout);
 }
 
 TEST_CASE("a reload turns the fork server off and on") {

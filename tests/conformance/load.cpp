@@ -27,6 +27,13 @@ TEST_CASE_METHOD(Loaded, "sandpool-load runs every scenario") {
   }
 }
 
+TEST_CASE_METHOD(Loaded, "sandpool-load gives the CPU time of each sandbox under sustained load") {
+  CHECK_THAT(bash("load --scenario sustained --mode closed"), Contains("leave --mode out") && Contains("exit 125"));
+  const std::string report = bash("load --scenario sustained --count 20 --connections 2 --duration 8m --json");
+  CHECK_THAT(report, Contains(R"("sent":20,"ok":20,"failed":0)") && Contains("exit 0\n"));
+  CHECK_THAT(report, Catch::Matches(R"([^]*"cpu_us_each":\{"daemon":[1-9][0-9.]*,"machine":[1-9][^]*)"));
+}
+
 TEST_CASE_METHOD(Loaded, "sandpool-load runs every mode and writes JSON and a plot") {
   for (const char* mode :
        {"closed", "poisson --rate 500", "burst --rate 500 --burst 8", "ramp --rate 400 --ramp-to 900"}) {
