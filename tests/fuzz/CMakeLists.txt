@@ -14,9 +14,9 @@ pkg_check_modules(STORAGE REQUIRED IMPORTED_TARGET libarchive sqlite3 libxxhash 
 
 # The whole of pool/, vmm/ and the settings would take several times as long to build as these parts.
 set(channel_sources pool/agent.cpp pool/upload.cpp tests/fuzz/rig.cpp)
-set(store_sources pool/store/blobs.cpp pool/store/catalogue.cpp pool/store/draft.cpp pool/store/hash.cpp
-                  pool/store/intake.cpp pool/store/manifest.cpp pool/store/pack.cpp pool/store/records.cpp
-                  pool/store/store.cpp pool/store/unpack.cpp vmm/parts.cpp vmm/storage.cpp)
+set(store_sources pool/store/blobs.cpp pool/store/catalogue.cpp pool/store/collection.cpp pool/store/draft.cpp
+                  pool/store/hash.cpp pool/store/intake.cpp pool/store/manifest.cpp pool/store/pack.cpp
+                  pool/store/records.cpp pool/store/store.cpp pool/store/unpack.cpp vmm/parts.cpp vmm/storage.cpp)
 foreach(part channel store)
   list(TRANSFORM ${part}_sources PREPEND ${PROJECT_SOURCE_DIR}/)
   add_library(sandpool_fuzzed_${part} STATIC ${${part}_sources})
