@@ -83,7 +83,7 @@ void ForkSupply::start(io::Task done) {
   worker_ = std::make_shared<io::Workers>(loop_, 1);
   if (!config_.forks.enabled || of_client_) return done();
   on_first_outcome_ = std::move(done);
-  patience_.after(kLongestWait, [this] { std::exchange(on_first_outcome_, nullptr)(); });
+  patience_.after(config_.limits.start_timeout, [this] { std::exchange(on_first_outcome_, nullptr)(); });
   renew();
 }
 

@@ -9,8 +9,6 @@ namespace sandpool::pool {
 
 class ForkSupply {
  public:
-  /// A template whose server takes longer than this serves by restoring meanwhile.
-  static constexpr Millis kLongestWait{10'000};
   /// A client's template gives up its server, and so its memory, after this long with no new machine.
   static constexpr Millis kLongestIdle = std::chrono::minutes(10);
 
@@ -28,9 +26,9 @@ class ForkSupply {
   ForkSupply(const ForkSupply&) = delete;
   ForkSupply& operator=(const ForkSupply&) = delete;
 
-  /// `done` runs when the first server is ready or has failed, or after `kLongestWait`; at once if there is to be none.
-  /// Also at once for a client's template, whose new version must serve as soon as it is built. Its first machine
-  /// starts its server.
+  /// `done` runs when the first server is ready or has failed, or after `limits.start_timeout`. It runs at once if
+  /// there is to be none, and for a client's template, whose new version must serve as soon as it is built. That
+  /// template's first machine starts its server.
   void start(io::Task done);
   /// Somebody needs a machine, so `done` runs soon, whether or not there is a server by then.
   void stop_waiting();

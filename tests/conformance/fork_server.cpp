@@ -13,7 +13,9 @@ namespace {
 
 struct Forking : Terminal {
   explicit Forking(const std::string& config = "templates.default = {warm = 0, spare = 0}")
-      : Terminal(require_forks(config)) {}
+      : Terminal(require_forks(config)) {
+    REQUIRE(server()["in_use"].flag());
+  }
 
   static const std::string& require_forks(const std::string& config) {
     if (const std::string why = require_backend()->why_no_forks(); !why.empty()) skip(why);
@@ -180,25 +182,24 @@ TEST_CASE_METHOD(Forking, "a fork's checkpoint has the pages that it inherited a
 
 TEST_CASE("a fork's first code takes over the standby interpreter only if a new one would be the same") {
   Forking rig(cat("templates.default = {spare = 0, warm = ", GENERATE(0, 1), "}"));
-  const auto first_code = [&](const std::string& sandbox, const std::string& code, protocol::StringMap env = {}) {
+  // First it says whether its process is older than the request, as a standby's is.
+  const auto describe = [&](const std::string& sandbox, protocol::StringMap env = {}) {
     protocol::RunCodeRequest request;
-    request.code = code;
+    request.code = cat("last_pid = ", rig.client().read_file(sandbox, "/proc/sys/kernel/ns_last_pid"),
+                       "import os, sys\n"
+                       "print(os.getpid() <= last_pid, sys._getframe().f_code.co_filename, '/extra' in sys.path)");
     request.env = std::move(env);
     const auto result = rig.client().run_code(sandbox, request);
     CHECK(result.fresh);
     return result.out.data;
   };
-  // A standby was there before this sandbox got its name.
-  const std::string describe =
-      "import os, sys; print(os.stat('/run/sandpool/interpreter.py').st_mtime < os.stat('/etc/hostname').st_mtime, "
-      "sys._getframe().f_code.co_filename, '/extra' in sys.path)";
-  CHECK(first_code(rig.client().acquire().sandbox, describe) == "True <code 1> False\n");
-  CHECK(first_code(rig.client().acquire().sandbox, describe, {{"PYTHONPATH", "/extra"}}) == "False <code 1> True\n");
+  CHECK(describe(rig.client().acquire().sandbox) == "True <code 1> False\n");
+  CHECK(describe(rig.client().acquire().sandbox, {{"PYTHONPATH", "/extra"}}) == "False <code 1> True\n");
   const Map in_a_group{
       {"sandbox", rig.client().acquire().sandbox}, {"user", "root:users"}, {"code", "import os; print(os.getgid())"}};
   CHECK(rig.client().call("run_code", in_a_group)["stdout"].text() == "100\n");
   rig.output("mkdir -p /extra $(python3 -m site --user-site); echo /extra >$(python3 -m site --user-site)/extra.pth");
-  CHECK(first_code(rig.box(), describe) == "False <code 1> True\n");
+  CHECK(describe(rig.box()) == "False <code 1> True\n");
 
   const std::string unused = rig.client().acquire().sandbox;
   CHECK(eventually([&] { return rig.output_in(unused, "cat /proc/[0-9]*/comm | grep -c python3; true") == "0\n"; }));
