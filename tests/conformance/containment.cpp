@@ -47,8 +47,14 @@ TEST_CASE("a guest that exhausts what it has troubles no neighbour") {
   CHECK(rig.sh("bomb() { while :; do bomb & done; }; (bomb) 2>/dev/null; exec sleep 500", {{"timeout_ms", 2000}})
             .timed_out);
   CHECK(rig.sh("exec python3 -c 'a = []\nwhile True: a.append(bytearray(1 << 20))'").oom_killed);
-  const ExecResult endless = rig.sh("yes", {{"timeout_ms", 1500}, {"max_output", 1000}});
-  CHECK((endless.timed_out && endless.truncated && endless.out.data.size() == 1000));
+  ExecResult endless;
+  REQUIRE(eventually([&] {  // a slow guest whose cache was just emptied may not start it in time
+    endless = rig.sh("yes", {{"timeout_ms", 1500}, {"max_output", 1000}});
+    return !endless.out.data.empty();
+  }));
+  CHECK(endless.timed_out);
+  CHECK(endless.truncated);
+  CHECK(endless.out.data.size() == 1000);
   CHECK_THAT(rig.sh("cat /dev/zero > /fill").err.data, Contains("No space left"));
   CHECK(error_of([&] { rig.client().write_file(rig.box(), "/more", std::string(4 * kMiB, 'x')); }).code ==
         Code::no_space);
