@@ -167,7 +167,7 @@ void Rig::restart(int signal, const std::function<void()>& meanwhile) {
 
 std::string Rig::reload(const std::string& config) {
   const uint64_t before = client().call("stats")["reloads"].number();
-  write_text(daemon().folder() / "config.toml", config);
+  daemon().configure(config);
   kill(daemon().pid(), SIGHUP);
   REQUIRE(eventually([&] { return client().call("stats")["reloads"].number() > before; }));
   const Value failure = client().call("stats")["reload_failure"];

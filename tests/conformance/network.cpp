@@ -123,7 +123,7 @@ TEST_CASE("the operator opens the host to a network and a reload lowers the ceil
   CHECK(rig.dial(rig.with({}), "site.test/80") == "unknown ");
   CHECK(rig.dial(rig.box(), "site.test/80") == "ok ");
 
-  write_text(rig.daemon().folder() / "config.toml", "network.ceiling = ['other.test']" + rest);
+  rig.daemon().configure("network.ceiling = ['other.test']" + rest);
   kill(rig.daemon().pid(), SIGHUP);
   REQUIRE(eventually([&] { return rig.client().call("stats")["reloads"].number() == 1; }));
   CHECK(rig.dial(rig.box(), "site.test/80 11.0.0.2/80") == "unknown refused ");

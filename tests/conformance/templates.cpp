@@ -38,9 +38,12 @@ TEST_CASE("several templates are served with their own settings") {
     prime = ["hostname > from-priming"]
   )");
   const Value box = rig.client().call("acquire", {{"template", "app"}})["sandbox"];
+  // A fork server primes its guest before that is any sandbox.
+  const bool forked = rig.client().call("stats")["pools"].items().at(0)["fork_server"]["in_use"].flag();
+  const std::string primed_in = forked ? "sandpool" : box.text();
   CHECK(rig.client()
             .call("exec", shell("echo $GREETING $PWD $USER; nproc; cat from-*", {{"sandbox", box}}))["stdout"]
-            .text() == cat("hello /srv/app user\n2\n", box.text(), "\nhello\n"));
+            .text() == cat("hello /srv/app user\n2\n", primed_in, "\nhello\n"));
   CHECK(rig.output("echo $GREETING $USER; ls /srv") == "root\n");
 }
 
@@ -53,7 +56,7 @@ TEST_CASE_METHOD(FreshCache, "a snapshot is reused until its template changes") 
   CHECK_THAT(rig.daemon().log(), !Contains("booting"));
 
   rig.daemon().stop(SIGTERM);
-  write_text(rig.daemon().folder() / "config.toml", "templates.default = {warm = 1, warmup = ['echo two > /version']}");
+  rig.daemon().configure("templates.default = {warm = 1, warmup = ['echo two > /version']}");
   rig.daemon().start();
   CHECK(rig.daemon().connect().call("run", shell("cat /version"))["stdout"].text() == "two\n");
   CHECK(snapshots().size() == 2);
@@ -94,7 +97,7 @@ TEST_CASE_METHOD(FreshCache, "an interrupted build leaves nothing that looks fin
   daemon.stop(SIGKILL);
   CHECK_THAT(snapshots().at(0), Contains(".partial"));
 
-  write_text(daemon.folder() / "config.toml", "templates.default = {warm = 0, warmup = []}");
+  daemon.configure("templates.default = {warm = 0, warmup = []}");
   daemon.start();
   CHECK(daemon.connect().call("run", shell("echo built"))["stdout"].text() == "built\n");
   REQUIRE(snapshots().size() == 1);

@@ -49,8 +49,12 @@ std::string backend_under_test() {
 bool forks_under_test() { return environment("SANDPOOL_TEST_FORKS") != "0"; }
 
 Daemon::Daemon(const std::string& config, std::vector<std::string> options) : options_(std::move(options)) {
-  write_text(folder_ / "config.toml", forks_under_test() ? config : "fork_server.enabled = false\n" + config);
+  configure(config);
   start();
+}
+
+void Daemon::configure(const std::string& config) const {
+  write_text(folder_ / "config.toml", forks_under_test() ? config : "fork_server.enabled = false\n" + config);
 }
 
 void Daemon::start() {

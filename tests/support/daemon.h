@@ -32,6 +32,8 @@ class Daemon {
   /// `config` is TOML. The back end is SANDPOOL_TEST_BACKEND, or else auto; the cache is the user's own.
   explicit Daemon(const std::string& config, std::vector<std::string> options = {});
 
+  /// Replaces the file that the next start or SIGHUP reads.
+  void configure(const std::string& config) const;
   /// Returns once it listens.
   void start();
   /// Returns the exit code.
