@@ -1,7 +1,7 @@
 pkg_check_modules(URING REQUIRED IMPORTED_TARGET liburing)
 
 # Blocking calls only, for clients too.
-add_library(sandpool_system STATIC child.cpp host.cpp process.cpp unix_socket.cpp)
+add_library(sandpool_system STATIC child.cpp heap.cpp host.cpp process.cpp unix_socket.cpp)
 target_link_libraries(sandpool_system PUBLIC sandpool_core)
 
 # Asio chooses its engine as it is compiled. A program gets io_uring unless it has the property SANDPOOL_EPOLL.

@@ -2,7 +2,14 @@
 
 #include <utility>
 
+#include "io/heap.h"
+
 namespace sandpool::io {
+namespace {
+
+constexpr Millis kIdleBeforeTrim{1000};
+
+}  // namespace
 
 Workers::Workers(Loop& loop, size_t threads) : loop_(loop) {
   for (size_t i = 0; i < threads; ++i) threads_.emplace_back([this] { serve(); });
@@ -23,9 +30,15 @@ void Workers::run(Task job, std::function<void(Status)> done) {
 }
 
 void Workers::serve() {
-  while (true) {
+  const auto is_needed = [this] { return stopping_ || !jobs_.empty(); };
+  for (bool has_worked = false;; has_worked = true) {
     std::unique_lock lock(mutex_);
-    wake_.wait(lock, [this] { return stopping_ || !jobs_.empty(); });
+    if (has_worked && !wake_.wait_for(lock, kIdleBeforeTrim, is_needed)) {
+      lock.unlock();
+      trim_own_heap();
+      lock.lock();
+    }
+    wake_.wait(lock, is_needed);
     if (jobs_.empty()) return;
     Job job = std::move(jobs_.front());
     jobs_.pop_front();

@@ -1,5 +1,4 @@
 // sandpoold: its options, its signals, and the choice between serving and only preparing templates.
-#include <malloc.h>
 #include <sys/resource.h>
 #include <sys/signalfd.h>
 #include <unistd.h>
@@ -10,6 +9,7 @@
 
 #include "core/audit.h"
 #include "core/manual.h"
+#include "io/heap.h"
 #include "io/host.h"
 #include "server/server.h"
 #include "server/service.h"
@@ -112,12 +112,6 @@ void raise_descriptor_limit() {
   setrlimit(RLIMIT_NOFILE, &limit);
 }
 
-/// By default each piece of a bulk transfer would be mapped afresh, and its page faults cost more than its copy.
-void keep_freed_buffers() {
-  mallopt(M_MMAP_THRESHOLD, 8 * kMiB);
-  mallopt(M_TRIM_THRESHOLD, 24 * kMiB);
-}
-
 void prepare(const Config& config, const vmm::Choices& backends, Fd signals) {
   io::Loop loop;
   std::atomic<bool> cancelled = false;
@@ -175,7 +169,7 @@ void print_templates(const Config& config, const vmm::Choices& backends) {
 
 void serve(const Options& options, Config& config, const vmm::Choices& backends, Fd signals, Fd activated) {
   raise_descriptor_limit();
-  keep_freed_buffers();
+  io::keep_freed_buffers();
   if (!config.audit_log.empty()) audit::start(config.audit_log);
   io::Loop loop;
   const std::string place = activated ? "from the service manager" : config.socket;

@@ -1,6 +1,5 @@
 #include "server/server.h"
 
-#include <malloc.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -8,6 +7,7 @@
 
 #include "core/audit.h"
 #include "core/log.h"
+#include "io/heap.h"
 #include "io/unix_socket.h"
 
 namespace sandpool::server {
@@ -103,7 +103,7 @@ void Server::trim_when_quiet(bool was_quiet) {
     const bool is_quiet = quiet();
     if (!was_quiet || !is_quiet || io::usage_of(getpid()).memory < trimmed_memory_ + kWorthTrimming)
       return trim_when_quiet(is_quiet);
-    archivers_.run([] { malloc_trim(0); }, lifetime_.guard([this](const Status& /*cannot fail*/) {
+    archivers_.run(io::trim_heaps, lifetime_.guard([this](const Status& /*cannot fail*/) {
       trimmed_memory_ = io::usage_of(getpid()).memory;
       trim_when_quiet(false);
     }));
