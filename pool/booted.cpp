@@ -41,7 +41,7 @@ Booted::Booted(const Make& make, const std::string& folder, const BuildControl& 
                {.on_ready = step_done(), .on_lost = [this](const std::string& why) {
                   failure_ = {Code::template_failed, why};
                 }}) {
-  sandbox_.start(true, memory);
+  sandbox_.start(true, memory, {}, kLongestBoot);
   keep_watch();
 }
 

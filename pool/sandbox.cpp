@@ -54,12 +54,12 @@ Sandbox::Sandbox(io::Loop& loop, std::string id, const Limits& limits, const Mak
       make_machine({.on_running = [this] { on_running(); }, .on_exit = [this](const std::string& why) { lose(why); }});
 }
 
-void Sandbox::start(bool batching, Memory memory, const std::optional<AfterCopy>& after_copy) {
+void Sandbox::start(bool batching, Memory memory, const std::optional<AfterCopy>& after_copy, Limit limit) {
   memory_ = memory;
   if (memory != Memory::own) after_copy_ = after_copy;
   batching_ = batching;
   machine_->start();
-  expect_progress("start", {});
+  expect_progress("start", limit);
 }
 
 protocol::guest::Init Sandbox::identity(const std::string& name) const {

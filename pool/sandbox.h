@@ -40,8 +40,11 @@ class Sandbox {
 
   /// Its VMM gets ready, and then waits for `start`.
   Sandbox(io::Loop& loop, std::string id, const Limits& limits, const MakeMachine& make_machine, Events events);
-  /// `limits.start_timeout` bounds it, and then again `after_copy`, which only a copy runs.
-  void start(bool batching = true, Memory memory = Memory::own, const std::optional<AfterCopy>& after_copy = {});
+  /// How long a step may take. With none, that is `limits.start_timeout`, and errors name that key.
+  using Limit = std::optional<Millis>;
+  /// `after_copy`, which only a copy runs, has `limits.start_timeout` to itself.
+  void start(bool batching = true, Memory memory = Memory::own, const std::optional<AfterCopy>& after_copy = {},
+             Limit limit = {});
 
   const std::string& id() const { return id_; }
   /// Null until the sandbox is ready. It may be kept longer than the sandbox; its calls then fail.
@@ -50,8 +53,6 @@ class Sandbox {
   protocol::guest::Init identity(const std::string& name) const;
   vmm::Machine& machine() { return *machine_; }
 
-  /// How long a step may take. With none, that is `limits.start_timeout`, and errors name that key.
-  using Limit = std::optional<Millis>;
   enum class Script { warmup, prime };
   /// Runs a template's shell commands and then its Python. The sandbox is lost if one fails, unless it is `lenient`.
   void run_script(const TemplateConfig& settings, Script script, Limit limit, io::Task done, bool lenient = false);
