@@ -268,7 +268,7 @@ TEST_CASE_METHOD(Online, "a sandbox with open connections can be saved and keeps
   client().call("set_network", {{"sandbox", cut_off}, {"network", Array{}}});
   restart(SIGTERM);
   CHECK(ask(detached) == cut);
-  CHECK(output_in(cut_off, "pgrep -c python3") == "1\n");
+  CHECK(output_in(cut_off, "pgrep -cf '^python3 -c'") == "1\n");  // a standby interpreter may be there too
   for (const std::string& id : {detached, cut_off}) client().release(id);
 }
 
