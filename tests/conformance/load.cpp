@@ -76,9 +76,11 @@ std::string with_chaos(const std::string& script) {
 
 // A run fails unless every kind of fault took effect. Its examples are cut, as only the end of the output is kept.
 TEST_CASE("the daemon comes through chaos and leaks nothing") {
-  CHECK_THAT(
-      with_chaos(R"(load $chaos --duration 15s --json | sed 's/,"example":"[^"]*"}/}/g'; ls -A; echo end)"),
-      Contains(R"("disk_full":1})") && Contains(R"("problems":[],"verdict":"passed"})") && Contains("exit 0\nend\n"));
+  const std::string report =
+      with_chaos(R"(load $chaos --duration 15s --json | sed 's/,"example":"[^"]*"}/}/g'; ls -A; echo end)");
+  CHECK_THAT(report.substr(std::min(report.find(R"("problems":)"), report.size())),
+             Contains(R"("problems":[],"verdict":"passed"})") && Contains("exit 0\nend\n"));
+  CHECK_THAT(report, Contains(R"("disk_full":1})"));
 }
 
 TEST_CASE("a chaos run that is interrupted cleans up") {

@@ -27,6 +27,7 @@ class Family : public std::enable_shared_from_this<Family> {
 
  private:
   std::unique_ptr<Cgroup> cgroup_;
+  Fd children_;  ///< The thread's list of them. It is open from the start, as no descriptor may be free at the end.
   std::mutex mutex_;
   std::set<pid_t> claimed_;
   std::promise<void> ended_;
