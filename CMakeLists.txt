@@ -29,6 +29,10 @@ endif()
 
 find_package(Threads REQUIRED)
 find_package(PkgConfig REQUIRED)
+find_package(CLI11 REQUIRED)
+find_package(nlohmann_json REQUIRED)
+pkg_check_modules(ARCHIVE REQUIRED IMPORTED_TARGET libarchive)
+pkg_check_modules(NETTLE REQUIRED IMPORTED_TARGET nettle)
 
 include_directories(${PROJECT_SOURCE_DIR})
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -fstack-protector-strong
@@ -38,9 +42,9 @@ add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
 add_compile_definitions(_GLIBCXX_ASSERTIONS)
 add_link_options(-Wl,--gc-sections -Wl,-z,relro,-z,now)
 
-# The agent is static, which the sanitizers do not support, so it opts out with the property SANDPOOL_GUEST.
+# Static programs, such as the agent, cannot have sanitizers. They opt out with the property SANDPOOL_UNSANITIZED.
 if(SANDPOOL_SANITIZE)
-  set(on_host $<NOT:$<BOOL:$<TARGET_PROPERTY:SANDPOOL_GUEST>>>)
+  set(on_host $<NOT:$<BOOL:$<TARGET_PROPERTY:SANDPOOL_UNSANITIZED>>>)
   add_compile_options("$<${on_host}:-O0;-g1;-fsanitize=address,undefined;-fno-sanitize-recover=all>")
   # Checks on each use of a pointer would double the time to compile, and ASan finds most of what they do.
   add_compile_options("$<${on_host}:-fno-sanitize=null,alignment,vptr,pointer-overflow>"
@@ -52,7 +56,11 @@ if(SANDPOOL_FUZZ)
   add_compile_options(-gline-tables-only -fsanitize=fuzzer-no-link,address,undefined -fno-sanitize-recover=all)
 endif()
 
-foreach(folder core protocol io vmm pool server guest client)
+include(cmake/folders.cmake)
+# A folder can use only those that come before it.
+set(SANDPOOL_FOLDERS core config protocol io jail store vmm channel network machine images templates pool workspaces
+                     sandboxes server guest client)
+foreach(folder ${SANDPOOL_FOLDERS})
   add_subdirectory(${folder})
 endforeach()
 

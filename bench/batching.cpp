@@ -6,7 +6,7 @@
 #include <fstream>
 
 #include "bench/bench.h"
-#include "core/config.h"
+#include "config/config.h"
 #include "core/ids.h"
 
 namespace sandpool::bench {

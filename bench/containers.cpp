@@ -1,7 +1,7 @@
 #include <unistd.h>
 
 #include "bench/peers.h"
-#include "pool/image.h"
+#include "images/debian.h"
 
 namespace sandpool::bench {
 namespace {

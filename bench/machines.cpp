@@ -1,13 +1,13 @@
 #include <fcntl.h>
 
 #include "bench/peers.h"
+#include "images/debian.h"
 #include "io/host.h"
-#include "pool/image.h"
-#include "pool/sandbox.h"
+#include "machine/machine.h"
 #include "vmm/clone_files.h"
 #include "vmm/qemu/arguments.h"
 #include "vmm/qemu/backend.h"
-#include "vmm/qemu/machine.h"
+#include "vmm/qemu/vmm.h"
 
 namespace sandpool::bench {
 namespace {

@@ -3,8 +3,8 @@
 #pragma once
 
 #include "bench/bench.h"
-#include "pool/cache.h"
-#include "vmm/machine.h"
+#include "images/cache.h"
+#include "vmm/vmm.h"
 
 namespace sandpool::bench {
 

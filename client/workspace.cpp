@@ -11,7 +11,7 @@
 #include <climits>
 #include <thread>
 
-#include "client/selection.h"
+#include "client/workspace/selection.h"
 #include "core/ids.h"
 #include "core/text.h"
 #include "protocol/workspaces.h"

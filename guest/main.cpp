@@ -4,9 +4,9 @@
 #include <cstdio>
 #include <cstdlib>
 
-#include "guest/boot.h"
-#include "guest/exec.h"
-#include "guest/namespaces.h"
+#include "guest/boot/boot.h"
+#include "guest/commands/exec.h"
+#include "guest/commands/namespaces.h"
 #include "guest/ops.h"
 #include "guest/workspace/tools.h"
 

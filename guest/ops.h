@@ -1,7 +1,7 @@
 // Each group of the agent's ops adds itself to the dispatch table.
 #pragma once
 
-#include "guest/calls.h"
+#include "guest/channel/calls.h"
 
 namespace sandpool::guest {
 

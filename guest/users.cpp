@@ -13,8 +13,8 @@
 #include "core/fd.h"
 #include "core/paths.h"
 #include "core/text.h"
-#include "guest/files.h"
-#include "guest/namespaces.h"
+#include "guest/commands/namespaces.h"
+#include "guest/files/files.h"
 
 namespace sandpool::guest {
 namespace {

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "core/ids.h"
-#include "core/log.h"
+#include "core/logs/log.h"
 #include "protocol/workspaces.h"
 
 namespace sandpool::pool {

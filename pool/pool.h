@@ -1,11 +1,11 @@
 // Carries out the pool state machine's actions on real sandboxes.
 #pragma once
 
-#include "pool/disk_watch.h"
-#include "pool/meter.h"
-#include "pool/sandbox.h"
-#include "pool/sources.h"
+#include "machine/disk_watch.h"
+#include "machine/machine.h"
+#include "machine/meter.h"
 #include "pool/state.h"
+#include "templates/registry.h"
 #include "vmm/backends.h"
 
 namespace sandpool::pool {

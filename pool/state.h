@@ -17,7 +17,7 @@
 
 #include "core/error.h"
 #include "pool/demand.h"
-#include "pool/turns.h"
+#include "pool/fair_queue.h"
 
 namespace sandpool::pool {
 

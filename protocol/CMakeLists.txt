@@ -1,5 +1,15 @@
 find_path(MSGPACK_INCLUDE msgpack.hpp REQUIRED)
-add_library(sandpool_protocol STATIC codec.cpp fields.cpp frames.cpp link.cpp replies.cpp value.cpp)
+add_folder(protocol USES core)
 target_include_directories(sandpool_protocol SYSTEM PRIVATE ${MSGPACK_INCLUDE})
 target_compile_definitions(sandpool_protocol PRIVATE MSGPACK_NO_BOOST)
-target_link_libraries(sandpool_protocol PUBLIC sandpool_core)
+
+# core/ and protocol/ for the helpers, which have no sanitizers.
+if(SANDPOOL_SANITIZE)
+  sources_in(sources . ../core)
+  add_library(sandpool_helper_base STATIC ${sources})
+  include_folders(sandpool_helper_base PUBLIC core protocol)
+  target_compile_definitions(sandpool_helper_base PRIVATE MSGPACK_NO_BOOST)
+  set_target_properties(sandpool_helper_base PROPERTIES SANDPOOL_UNSANITIZED ON)
+else()
+  add_library(sandpool_helper_base ALIAS sandpool_protocol)
+endif()

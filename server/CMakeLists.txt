@@ -1,10 +1,6 @@
-find_package(CLI11 REQUIRED)
 pkg_check_modules(SYSTEMD REQUIRED IMPORTED_TARGET libsystemd)
-add_library(sandpool_server STATIC archive_ops.cpp build_ops.cpp checkpoint_ops.cpp connection.cpp guest_ops.cpp
-                                   interaction_ops.cpp lease_ops.cpp listener.cpp ops.cpp relay.cpp report_ops.cpp
-                                   request.cpp server.cpp service.cpp state_dir.cpp trail.cpp transfer.cpp
-                                   workspace_ops.cpp)
-target_link_libraries(sandpool_server PUBLIC sandpool_pool PRIVATE PkgConfig::SYSTEMD)
+add_folder(server USES sandboxes SUBFOLDERS ops)
+target_link_libraries(sandpool_server PRIVATE PkgConfig::SYSTEMD)
 
 add_library(sandpool_daemon OBJECT main.cpp)
 target_link_libraries(sandpool_daemon PUBLIC sandpool_server PRIVATE CLI11::CLI11)

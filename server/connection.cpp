@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
-#include "core/log.h"
+#include "core/logs/log.h"
 #include "core/text.h"
 #include "io/unix_socket.h"
-#include "server/ops.h"
+#include "server/router.h"
 
 namespace sandpool::server {
 namespace {

@@ -8,7 +8,7 @@
 #include <thread>
 
 #include "core/error.h"
-#include "core/log.h"
+#include "core/logs/log.h"
 #include "core/paths.h"
 #include "io/unix_socket.h"
 

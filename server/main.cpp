@@ -7,12 +7,12 @@
 #include <csignal>
 #include <cstdio>
 
-#include "core/audit.h"
+#include "core/logs/audit.h"
 #include "core/manual.h"
 #include "io/heap.h"
 #include "io/host.h"
 #include "server/server.h"
-#include "server/service.h"
+#include "server/service_manager.h"
 
 namespace sandpool::server {
 namespace {

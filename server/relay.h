@@ -1,7 +1,7 @@
 // Joins a client's request to a call on a sandbox's agent, and lets neither side run ahead of the other.
 #pragma once
 
-#include "pool/leases.h"
+#include "sandboxes/sandboxes.h"
 #include "server/request.h"
 
 namespace sandpool::server {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "core/log.h"
+#include "core/logs/log.h"
 #include "core/text.h"
 #include "server/connection.h"
 

@@ -6,7 +6,7 @@
 
 #include "core/ids.h"
 #include "protocol/replies.h"
-#include "server/trail.h"
+#include "server/audit_entry.h"
 
 namespace sandpool::server {
 

@@ -5,8 +5,8 @@
 
 #include <algorithm>
 
-#include "core/audit.h"
-#include "core/log.h"
+#include "core/logs/audit.h"
+#include "core/logs/log.h"
 #include "io/heap.h"
 #include "io/unix_socket.h"
 

@@ -4,7 +4,7 @@
 #include "io/hangups.h"
 #include "server/connection.h"
 #include "server/listener.h"
-#include "server/ops.h"
+#include "server/router.h"
 #include "server/state_dir.h"
 
 namespace sandpool::server {

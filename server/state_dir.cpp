@@ -10,7 +10,7 @@
 
 #include "core/error.h"
 #include "core/ids.h"
-#include "core/log.h"
+#include "core/logs/log.h"
 #include "core/paths.h"
 #include "core/units.h"
 

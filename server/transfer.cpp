@@ -5,7 +5,7 @@
 #include "core/text.h"
 #include "io/unix_socket.h"
 #include "server/connection.h"
-#include "server/ops.h"
+#include "server/router.h"
 
 namespace sandpool::server {
 namespace {

@@ -1,7 +1,7 @@
 // Which back end runs each template, and what this host could run.
 #pragma once
 
-#include "vmm/machine.h"
+#include "vmm/vmm.h"
 
 namespace sandpool::vmm {
 

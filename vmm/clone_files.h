@@ -1,7 +1,7 @@
 // The files that a machine starts with: a snapshot's, or those for a boot. All of this blocks.
 #pragma once
 
-#include "vmm/process_machine.h"
+#include "vmm/vmm_process.h"
 
 namespace sandpool::vmm {
 

@@ -1,7 +1,7 @@
 // Finding a back end's program, and telling whether it is new enough.
 #pragma once
 
-#include "core/config.h"
+#include "config/config.h"
 
 namespace sandpool::vmm {
 

@@ -8,7 +8,7 @@
 
 #include "bench/load/report.h"
 #include "client/cli/output.h"
-#include "core/config.h"
+#include "config/config.h"
 #include "core/fd.h"
 #include "core/manual.h"
 #include "core/paths.h"

@@ -6,7 +6,7 @@
 
 #include "client/cli/output.h"
 #include "client/workspace.h"
-#include "core/config.h"
+#include "config/config.h"
 #include "core/text.h"
 #include "protocol/replies.h"
 

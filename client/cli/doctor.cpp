@@ -8,8 +8,8 @@
 
 #include "client/cli/commands.h"
 #include "client/cli/output.h"
-#include "core/audit.h"
-#include "core/config.h"
+#include "config/config.h"
+#include "core/logs/audit.h"
 #include "core/text.h"
 #include "io/child.h"
 #include "io/host.h"

@@ -1,6 +1,6 @@
 #include "client/cli/prometheus.h"
 
-#include "core/config.h"
+#include "config/config.h"
 #include "core/text.h"
 
 namespace sandpool::cli {

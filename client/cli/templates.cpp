@@ -9,7 +9,7 @@
 #include "client/cli/commands.h"
 #include "client/cli/images.h"
 #include "client/cli/output.h"
-#include "core/template_file.h"
+#include "config/template_file.h"
 #include "core/text.h"
 #include "io/child.h"
 

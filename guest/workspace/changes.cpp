@@ -6,7 +6,7 @@
 #include <algorithm>
 
 #include "core/text.h"
-#include "guest/files.h"
+#include "guest/files/files.h"
 #include "guest/workspace/patch.h"
 #include "guest/workspace/places.h"
 #include "guest/workspace/tools.h"

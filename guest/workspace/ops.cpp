@@ -8,8 +8,8 @@
 
 #include "core/paths.h"
 #include "core/text.h"
-#include "guest/exec.h"
-#include "guest/mounts.h"
+#include "guest/boot/mounts.h"
+#include "guest/commands/exec.h"
 #include "guest/users.h"
 #include "guest/workspace/notes.h"
 #include "guest/workspace/places.h"

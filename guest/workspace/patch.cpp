@@ -16,7 +16,7 @@
 #include "core/fd.h"
 #include "core/text.h"
 #include "core/units.h"
-#include "guest/files.h"
+#include "guest/files/files.h"
 #include "protocol/workspaces.h"
 
 namespace sandpool::guest::workspace {

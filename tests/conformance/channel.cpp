@@ -6,8 +6,8 @@
 #include <thread>
 
 #include "io/unix_socket.h"
-#include "pool/sandbox.h"
-#include "pool/templates.h"
+#include "machine/machine.h"
+#include "templates/snapshots.h"
 #include "tests/conformance/fixture.h"
 
 namespace sandpool::testing {

@@ -5,8 +5,8 @@
 #include <filesystem>
 
 #include "io/process.h"
+#include "jail/forks/inspection.h"
 #include "tests/conformance/fixture.h"
-#include "vmm/jail/forks/inspection.h"
 
 namespace sandpool::testing {
 namespace {

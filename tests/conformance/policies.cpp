@@ -5,14 +5,14 @@
 #include <sys/un.h>
 #include <unistd.h>
 
+#include "images/stages.h"
 #include "io/host.h"
 #include "io/unix_socket.h"
-#include "pool/image_stages.h"
+#include "network/helper.h"
 #include "tests/conformance/fixture.h"
 #include "vmm/clone_files.h"
 #include "vmm/cloud_hypervisor/backend.h"
 #include "vmm/firecracker/backend.h"
-#include "vmm/network/helper.h"
 #include "vmm/qemu/backend.h"
 
 namespace sandpool::testing {

@@ -1,5 +1,5 @@
 // What the store does about damage, other hosts, full disks, crashes and the loss of power.
-#include "pool/store/store.h"
+#include "store/store.h"
 
 #include <fcntl.h>
 #include <sys/ioctl.h>
@@ -8,7 +8,7 @@
 #include <filesystem>
 #include <thread>
 
-#include "pool/store/draft.h"
+#include "store/manifest_writer.h"
 #include "tests/conformance/own_disk.h"
 
 namespace sandpool::testing {

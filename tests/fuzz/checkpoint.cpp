@@ -8,11 +8,11 @@
 #include <algorithm>
 #include <filesystem>
 
-#include "core/log.h"
+#include "core/logs/log.h"
 #include "core/paths.h"
-#include "pool/store/intake.h"
-#include "pool/store/pack.h"
-#include "pool/store/unpack.h"
+#include "store/importer.h"
+#include "store/pack.h"
+#include "store/unpack/unpack.h"
 #include "tests/fuzz/fuzz.h"
 
 // The store warns only of what should not happen here, and the real logger is slow to build.

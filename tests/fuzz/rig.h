@@ -3,7 +3,7 @@
 
 #include <deque>
 
-#include "pool/agent.h"
+#include "channel/agent.h"
 #include "tests/fuzz/fuzz.h"
 
 namespace sandpool::fuzz {

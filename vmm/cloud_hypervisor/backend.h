@@ -1,7 +1,7 @@
 // The Cloud Hypervisor back end.
 #pragma once
 
-#include "vmm/machine.h"
+#include "vmm/vmm.h"
 
 namespace sandpool::vmm::cloud_hypervisor {
 

@@ -9,7 +9,7 @@
 #include "io/host.h"
 #include "protocol/guest.h"
 #include "vmm/clone_files.h"
-#include "vmm/gvisor/machine.h"
+#include "vmm/gvisor/vmm.h"
 
 namespace sandpool::vmm::gvisor {
 namespace {

@@ -1,7 +1,7 @@
 // The gVisor back end: no virtual machine, but a kernel of gVisor's own in an ordinary process.
 #pragma once
 
-#include "vmm/machine.h"
+#include "vmm/vmm.h"
 
 namespace sandpool::vmm::gvisor {
 

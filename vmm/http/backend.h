@@ -1,7 +1,7 @@
 // A back end whose machines are HttpMachines.
 #pragma once
 
-#include "vmm/http/machine.h"
+#include "vmm/http/vmm.h"
 
 namespace sandpool::vmm::http {
 

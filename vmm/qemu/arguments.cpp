@@ -1,9 +1,9 @@
 #include "vmm/qemu/arguments.h"
 
 #include "core/text.h"
+#include "io/files.h"
 #include "protocol/guest.h"
 #include "vmm/kernel.h"
-#include "vmm/storage.h"
 
 namespace sandpool::vmm::qemu {
 namespace {

@@ -1,7 +1,7 @@
 // QEMU's command line. Files reach it as descriptors or fixed names, so no user's text is ever part of an option.
 #pragma once
 
-#include "vmm/machine.h"
+#include "vmm/vmm.h"
 
 namespace sandpool::vmm::qemu {
 

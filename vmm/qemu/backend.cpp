@@ -11,7 +11,7 @@
 #include "io/host.h"
 #include "vmm/clone_files.h"
 #include "vmm/qemu/arguments.h"
-#include "vmm/qemu/machine.h"
+#include "vmm/qemu/vmm.h"
 
 namespace sandpool::vmm::qemu {
 namespace {

@@ -1,7 +1,7 @@
 // The QEMU microvm back end, on KVM or emulated.
 #pragma once
 
-#include "vmm/machine.h"
+#include "vmm/vmm.h"
 
 namespace sandpool::vmm::qemu {
 

@@ -9,7 +9,7 @@
 #include <filesystem>
 
 #include "core/text.h"
-#include "vmm/jail/forks/messages.h"
+#include "jail/forks/messages.h"
 #include "vmm/qemu/arguments.h"
 
 namespace sandpool::vmm::qemu {

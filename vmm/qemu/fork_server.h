@@ -3,9 +3,9 @@
 
 #include <mutex>
 
-#include "vmm/jail/forks/server.h"
+#include "jail/forks/server.h"
 #include "vmm/qemu/descriptors.h"
-#include "vmm/qemu/machine.h"
+#include "vmm/qemu/vmm.h"
 
 namespace sandpool::vmm::qemu {
 

@@ -4,7 +4,7 @@
 
 #include <ucontext.h>
 
-#include "vmm/jail/forks/messages.h"
+#include "jail/forks/messages.h"
 
 namespace sandpool::vmm::qemu {
 

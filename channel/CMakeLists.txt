@@ -1,0 +1,1 @@
+add_folder(channel USES protocol io)

@@ -1,0 +1,41 @@
+// Counts what each owner holds of one thing, against its quota.
+#pragma once
+
+#include <map>
+#include <memory>
+
+#include "config/config.h"
+
+namespace sandpool::pool {
+
+/// Throws `quota_exceeded`. `key` is the quota's name in the configuration.
+[[noreturn]] void refuse_over_quota(std::string_view key, const std::string& held, const std::string& wanted,
+                                    const std::string& most);
+
+class Tally {
+ public:
+  /// The thing counts until this is destroyed. It may outlive the tally.
+  using Permit = std::shared_ptr<void>;
+
+  Tally(const Config& config, std::string_view key, uint32_t Quota::*limit)
+      : config_(config), key_(key), limit_(limit) {}
+
+  /// Throws unless there is room for `count` more.
+  void require_room(const Owner& owner, uint64_t count = 1) const;
+  /// Whether or not there is room.
+  Permit add(const Owner& owner);
+  Permit take(const Owner& owner) {
+    require_room(owner);
+    return add(owner);
+  }
+
+ private:
+  using Counts = std::map<Owner, uint64_t>;
+
+  const Config& config_;
+  std::string_view key_;
+  uint32_t Quota::*limit_;
+  std::shared_ptr<Counts> held_ = std::make_shared<Counts>();
+};
+
+}  // namespace sandpool::pool

@@ -1,0 +1,47 @@
+#include "guest/boot/mounts.h"
+
+#include <fcntl.h>
+
+#include "core/error.h"
+#include "core/paths.h"
+#include "core/text.h"
+#include "guest/workspace/places.h"
+
+namespace sandpool::guest {
+
+void mount_at(const std::string& target, const char* type, unsigned long flags, const std::string& options,
+              const std::string& source) {
+  make_folders(target, 0755);
+  check(mount(source.empty() ? type : source.c_str(), target.c_str(), type, flags, options.c_str()), "cannot mount",
+        target);
+}
+
+void mount_overlay(const std::string& target, const std::string& image, const std::string& scratch,
+                   const std::string& options, unsigned long flags) {
+  make_folders(scratch + "/upper", 0755);
+  make_folders(scratch + "/work", 0755);
+  mount_at(target, "overlay", MS_NOATIME | flags,
+           cat("lowerdir=", image, ",upperdir=", scratch, "/upper,workdir=", scratch, "/work", options));
+}
+
+// They are capped, because what they hold outlives the command that wrote it.
+void mount_memory_folders(uint64_t memory) {
+  mount_at("/dev/shm", "tmpfs", kPlainMount, cat("mode=1777,size=", memory / 4));
+  mount_at("/run", "tmpfs", kPlainMount, cat("mode=755,size=", memory / 10));
+  mount_at("/run/lock", "tmpfs", kPlainMount, "mode=1777,size=1m");
+}
+
+void mount_boot_id() {
+  check(mount(kBootIdFile, "/proc/sys/kernel/random/boot_id", nullptr, MS_BIND, nullptr), "cannot replace the boot id");
+}
+
+Fd reserve_workspace(const std::string& scratch) {
+  make_folders(scratch + "/workspace", 0700);
+  return open_file(scratch + "/workspace", O_RDONLY | O_DIRECTORY);
+}
+
+void mount_workspace_layers(const Fd& reserved) {
+  mount_at(workspace::kLayers, "", MS_BIND, "", cat("/proc/self/fd/", reserved.get()));
+}
+
+}  // namespace sandpool::guest

@@ -1,0 +1,77 @@
+// A background process, with the latest of its output and the calls that follow or feed it.
+#pragma once
+
+#include <deque>
+#include <memory>
+
+#include "guest/commands/process.h"
+
+namespace sandpool::guest {
+
+class Job final : Process::Observer {
+ public:
+  static constexpr size_t kRetained = 256 * kKiB;
+
+  class Listener {
+   public:
+    virtual ~Listener() = default;
+    /// There is more output, or the process has ended.
+    virtual void on_change() = 0;
+    /// The position before which this listener needs no output. The process blocks rather than overrun it.
+    virtual uint64_t needs_from() const { return UINT64_MAX; }
+    /// The feeder at the front of the queue hears these.
+    virtual void on_turn() {}
+    virtual void on_input_taken(size_t /*bytes*/) {}
+  };
+
+  struct Piece {
+    std::string_view stream;
+    std::string_view data;
+  };
+
+  Job(std::string id, Supervisor& supervisor, const protocol::Spawn& spawn, const Plumbing& plumbing);
+  /// Takes over a command that is running.
+  Job(std::string id, std::unique_ptr<Process> process);
+
+  protocol::ProcessInfo info() const;
+  Process& process() { return *process_; }
+  const std::optional<protocol::ExitStatus>& status() const { return status_; }
+
+  /// Positions count the bytes of both streams, from the start of the process.
+  uint64_t first() const { return chunks_.empty() ? end_ : chunks_.front().start; }
+  uint64_t end() const { return end_; }
+  Piece piece_at(uint64_t position) const;
+
+  void add(Listener& listener) { listeners_.push_back(&listener); }
+  /// From now on a lossless job drops old output as any other does.
+  void meet_reader();
+  /// Feeders take turns, so that each one's bytes stay together and in order.
+  void queue_feeder(Listener& feeder);
+  void remove(Listener& listener);
+
+ private:
+  struct Chunk {
+    std::string_view stream;
+    uint64_t start;
+    std::string data;
+  };
+
+  bool wants_output() const override;
+  void on_output(std::string_view stream, std::string_view data) override;
+  void on_input_taken(size_t bytes) override;
+  void on_exit(const protocol::ExitStatus& status) override;
+  uint64_t needed_from() const;
+  size_t cost() const;
+
+  std::string id_;
+  bool awaits_reader_ = false;
+
+  std::deque<Chunk> chunks_;
+  uint64_t end_ = 0;
+  std::optional<protocol::ExitStatus> status_;
+  std::vector<Listener*> listeners_;
+  std::deque<Listener*> feeders_;
+  std::unique_ptr<Process> process_;
+};
+
+}  // namespace sandpool::guest

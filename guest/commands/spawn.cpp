@@ -1,0 +1,141 @@
+#include "guest/commands/spawn.h"
+
+#include <sys/ioctl.h>
+#include <sys/syscall.h>
+#include <sys/uio.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <csignal>
+#include <cstring>
+
+#include "core/error.h"
+#include "core/paths.h"
+#include "core/text.h"
+#include "guest/commands/namespaces.h"
+
+namespace sandpool::guest {
+namespace {
+
+constexpr std::string_view kDefaultPath = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+/// All that the child needs, made beforehand: it runs on the agent's memory, and may not allocate.
+struct Plan {
+  const User& user;
+  const std::array<int, 3>& stdio;
+  int cgroup_entrance;
+  bool on_terminal;
+  const std::vector<pid_t>& taken;
+  std::string cwd;
+  bool cwd_is_default;
+  bool searched;
+  std::vector<std::string> candidates;
+  std::vector<std::string> variables;
+  std::vector<char*> argv;  // starts with a spare slot, for running a script through sh
+  std::vector<char*> env;
+  const char* volatile failed_step = nullptr;
+  volatile int error = 0;
+  volatile pid_t own_pid = 0;
+
+  bool pid_is_taken() const { return std::ranges::count(taken, pid_t{own_pid}) > 0; }
+};
+
+constexpr const char* kEnterCwd = "cannot enter the working folder";
+
+/// Returns the step that failed, or null.
+const char* prepare(const Plan& plan) {
+  if (write(plan.cgroup_entrance, "0", 1) < 0) return "cannot join the command's cgroup";
+  setsid();
+  for (int fd = 0; fd < 3; ++fd) {
+    if (dup2(plan.stdio.at(fd), fd) < 0) return "cannot connect the command's streams";
+  }
+  if (plan.on_terminal && ioctl(STDIN_FILENO, TIOCSCTTY, 0) < 0) return "cannot give the command its terminal";
+  const User& user = plan.user;
+  // The C library's wrappers would signal the agent's other threads.
+  if ((user.uid != 0 || user.gid != 0) && (syscall(SYS_setgroups, user.groups.size(), user.groups.data()) < 0 ||
+                                           syscall(SYS_setgid, user.gid) < 0 || syscall(SYS_setuid, user.uid) < 0)) {
+    return "cannot become the user";
+  }
+  if (chdir(plan.cwd.c_str()) < 0 && (!plan.cwd_is_default || chdir("/") < 0)) return kEnterCwd;
+  sigset_t none;
+  sigemptyset(&none);
+  sigprocmask(SIG_SETMASK, &none, nullptr);
+  return nullptr;
+}
+
+/// Returns the exit code if no candidate could be run.
+int execute(Plan& plan) {
+  char* const name = plan.argv[1];
+  int error = ENOENT;
+  for (std::string& candidate : plan.candidates) {
+    execve(candidate.c_str(), &plan.argv[1], plan.env.data());
+    if (errno == ENOEXEC) {
+      plan.argv[0] = const_cast<char*>("sh");
+      plan.argv[1] = candidate.data();
+      execve("/bin/sh", plan.argv.data(), plan.env.data());
+      error = ENOEXEC;
+      break;
+    }
+    if (errno != ENOENT && errno != ENOTDIR) error = errno;
+  }
+  const char* reason = error == ENOENT && plan.searched ? "command not found" : strerrordesc_np(error);
+  const auto piece = [](const char* text) { return iovec{const_cast<char*>(text), strnlen(text, 1024)}; };
+  const std::array<iovec, 4> message{piece(name), piece(": "), piece(reason), piece("\n")};
+  std::ignore = writev(STDERR_FILENO, message.data(), message.size());
+  return error == ENOENT ? 127 : 126;
+}
+
+int run_child(Plan& plan) {
+  plan.own_pid = getpid();
+  if (plan.pid_is_taken()) return 0;
+  plan.failed_step = prepare(plan);
+  plan.error = errno;
+  return plan.failed_step != nullptr ? 126 : execute(plan);
+}
+
+}  // namespace
+
+protocol::StringMap environment_for(protocol::StringMap env, const User& user) {
+  env.try_emplace("PATH", kDefaultPath);
+  env.try_emplace("HOME", user.home);
+  env.try_emplace("USER", user.name);
+  env.try_emplace("LOGNAME", user.name);
+  return env;
+}
+
+Spawned spawn(const protocol::Command& command, const User& user, const std::array<int, 3>& stdio, int cgroup_entrance,
+              bool on_terminal, const std::vector<pid_t>& taken) {
+  const std::string& name = command.argv.at(0);
+  Plan plan{user,
+            stdio,
+            cgroup_entrance,
+            on_terminal,
+            taken,
+            resolve_path(user.home, command.cwd.value_or("")),
+            !command.cwd,
+            name.find('/') == std::string::npos};
+
+  protocol::StringMap env = environment_for(command.env, user);
+  for (const auto& [key, value] : env) plan.variables.push_back(cat(key, "=", value));
+  for (std::string& variable : plan.variables) plan.env.push_back(variable.data());
+  plan.env.push_back(nullptr);
+
+  plan.argv.push_back(nullptr);
+  for (const std::string& argument : command.argv) plan.argv.push_back(const_cast<char*>(argument.c_str()));
+  plan.argv.push_back(nullptr);
+
+  if (!plan.searched) {
+    plan.candidates.push_back(name);
+  } else if (!name.empty()) {
+    for (const std::string_view folder : split(env["PATH"], ':')) plan.candidates.push_back(resolve_path(folder, name));
+  }
+
+  pid_t pid = 0;
+  while (pid == 0 || plan.pid_is_taken()) pid = start_child(user.uid, [&] { return run_child(plan); });
+  if (const char* step = plan.failed_step) {
+    throw Failure(errno_error(step == kEnterCwd ? cat(step, " ", quote(plan.cwd)) : step, plan.error));
+  }
+  return {pid, plan.own_pid};
+}
+
+}  // namespace sandpool::guest

@@ -1,0 +1,185 @@
+// `network`: the guest has an interface for as long as this call lasts, and the call's streams carry its frames.
+#include <poll.h>
+#include <unistd.h>
+
+#include "core/text.h"
+#include "guest/copies/hold.h"
+#include "guest/network/connections.h"
+#include "guest/network/datagrams.h"
+#include "guest/network/interface.h"
+#include "guest/network/own_connections.h"
+#include "guest/ops.h"
+#include "protocol/ethernet.h"
+
+namespace sandpool::guest {
+namespace {
+
+constexpr const char* kResolverSettings = "/run/sandpool/resolv.conf";
+
+/// Only where the guest has no kernel of its own. They outlast each interface.
+struct Sockets {
+  Surroundings surroundings;
+  Connections connections{};
+  Datagrams datagrams{};
+
+  void while_held(const Task& task) const {
+    const std::shared_ptr<void> release(nullptr, [was_held = processes_are_held()](void* /*none*/) {
+      if (!was_held) release_processes();
+    });
+    hold_processes(surroundings);
+    task();
+  }
+};
+
+class NetworkCall final : public Call {
+ public:
+  static inline NetworkCall* current = nullptr;
+
+  NetworkCall(Id id, protocol::Empty /*none*/, std::optional<Sockets>& sockets) : Call(id), sockets_(sockets) {}
+  ~NetworkCall() override {
+    if (current == this) current = nullptr;
+  }
+
+  void plug() {
+    if (ended()) return;
+    if (!tap_) {
+      tap_.emplace(make_interface(), [this] { on_room(); }).want(true, false);
+      write_text(kResolverSettings, cat("nameserver ", protocol::ethernet::kGateway, "\n"));
+    }
+    // Also after an `unplug` that failed halfway.
+    if (sockets_ && sockets_->datagrams.any_disconnected())
+      sockets_->while_held([this] { sockets_->datagrams.reconnect(); });
+  }
+
+  /// With no route, a program fails at once instead of waiting for an answer.
+  void unplug() { tap_.reset(); }
+
+  /// The processes must be held, or they would make new ones. Returns whether none is left.
+  bool reset_connections() {
+    Connections& connections = sockets_.value().connections;
+    const auto send = [this](std::string_view frame) {
+      if (tap_) std::ignore = write(tap_->fd(), frame.data(), frame.size());
+      read_frames(true);
+    };
+    const auto await_answers = [&] {
+      for (pollfd ready{tap_ ? tap_->fd() : -1, POLLIN, 0}; tap_ && !connections.empty() && poll(&ready, 1, 5) > 0;)
+        read_frames(true);
+    };
+    read_frames(true);
+    for (int round = 0; round < 4 && tap_ && !connections.empty(); ++round) {
+      if (round > 1) connections.cut_waits_short(send, await_answers);
+      connections.send_resets(send);
+      await_answers();
+    }
+    return !tap_ || (connections.empty() && !any_is_connecting());
+  }
+
+ private:
+  /// A reset needs the gateway to answer for its hardware address.
+  bool goes_on_while_held() const override { return sockets_.has_value(); }
+
+  void on_start() override {
+    current = this;
+    plug();
+    grant_input(protocol::guest::kMaxInputWindow);
+  }
+
+  void on_input(std::string_view data) override {
+    input_.append(data);
+    protocol::ethernet::take_packets(input_, [this](std::string_view frame) {
+      std::string copy;
+      if (sockets_) {
+        sockets_->connections.on_inbound(copy = frame);
+        frame = copy;
+      }
+      if (tap_) std::ignore = write(tap_->fd(), frame.data(), frame.size());
+    });
+    if ((taken_ += data.size()) >= protocol::guest::kMaxInputWindow / 2) grant_input(std::exchange(taken_, 0));
+  }
+
+  void on_room() override { read_frames(false); }
+
+  /// With `regardless`, it reads even those that it has no room to pass on.
+  void read_frames(bool regardless) {
+    if (!tap_) return;
+    std::string frames;
+    while ((regardless || can_emit()) && frames.size() + 2 + frame_.size() <= protocol::guest::kMaxChunk) {
+      const ssize_t got = read(tap_->fd(), frame_.data(), frame_.size());
+      if (got < 0 && errno != EAGAIN) return unplug();  // root has deleted it
+      if (got <= 0) break;
+      const std::string_view frame(frame_.data(), got);
+      if (sockets_) sockets_->connections.on_outbound(frame);
+      protocol::ethernet::append_packet(frames, frame);
+    }
+    if (!frames.empty() && can_emit()) emit("data", frames);
+    tap_->want(can_emit(), false);
+  }
+
+  void on_orphaned() override { unplug(); }
+
+  // Once this interface has gone, its connections could no longer answer.
+  void on_cancel() override {
+    if (sockets_ && !sockets_->connections.empty()) sockets_->while_held([this] { reset_connections(); });
+    unplug();
+    Call::on_cancel();
+  }
+
+  std::optional<Poll> tap_;
+  std::optional<Sockets>& sockets_;
+  ByteQueue input_;
+  size_t taken_ = 0;
+  std::string frame_ = std::string(protocol::ethernet::kMtu + protocol::ethernet::kHeader, '\0');
+};
+
+/// `unplug`: ends all use of the interface, and takes that down until the guest is resumed. Its processes are held.
+class UnplugCall final : public Call {
+ public:
+  UnplugCall(Id id, protocol::Empty /*none*/, Sockets& sockets) : Call(id), sockets_(sockets) {}
+
+ private:
+  void on_start() override {
+    NetworkCall* network = NetworkCall::current;
+    if (!has_datagram_sockets_) {
+      if (network != nullptr && !network->reset_connections()) return wait();
+      has_datagram_sockets_ = sockets_.datagrams.disconnect();
+      time_own_connections_out();
+      if (network != nullptr) network->unplug();
+    }
+    if (!sockets_to_own_address().empty()) return wait();
+    finish(protocol::to_map(protocol::guest::Unplugged{*has_datagram_sockets_}));
+  }
+
+  void wait() {
+    if (Clock::now() > deadline_) throw Failure(Code::conflict, "one of its connections does not end");
+    timer_.after(Millis(100), [this] { try_again(); });
+  }
+
+  void try_again() {
+    try {
+      if (!ended()) on_start();
+    } catch (const std::exception& exception) {
+      fail(to_error(exception));
+    }
+  }
+
+  Sockets& sockets_;
+  std::optional<bool> has_datagram_sockets_;  ///< Known once the interface is down.
+  TimePoint deadline_ = Clock::now() + protocol::guest::kLongestUnplug;
+  Timer timer_;
+};
+
+}  // namespace
+
+void add_network_ops(Calls& calls, const Surroundings& surroundings) {
+  write_text(kResolverSettings, "");
+  std::ignore = symlink(kResolverSettings, "/etc/resolv.conf");  // a disk that is booted again has it
+  static std::optional<Sockets> sockets;
+  calls.open<protocol::Empty, NetworkCall>("network", sockets);
+  if (!surroundings.own_kernel)
+    calls.open<protocol::Empty, UnplugCall>("unplug", sockets.emplace(Sockets{surroundings}));
+  calls.on_resumed = [] {
+    if (NetworkCall::current != nullptr) NetworkCall::current->plug();
+  };
+}
+
+}  // namespace sandpool::guest

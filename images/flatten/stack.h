@@ -1,0 +1,55 @@
+// Reads tar archives into a tree, one on top of another, and writes the result out. Everything here throws Failure.
+#pragma once
+
+#include <functional>
+
+#include "core/accounts.h"
+#include "images/flatten/tree.h"
+
+struct archive;
+struct archive_entry;
+
+namespace sandpool::pool::layers {
+
+class Stack {
+ public:
+  /// Files' bytes wait in `folder`, which must exist. All layers together may unpack to `limit` bytes.
+  Stack(std::string folder, uint64_t limit, std::string_view limit_key = "builds.size")
+      : folder_(std::move(folder)), limit_(limit), limit_key_(limit_key) {}
+
+  /// A device takes away what was at its path. So, in an image's layer, do the names that OCI calls whiteouts.
+  void apply(int archive, bool of_image);
+  /// As `cp` would, to the absolute path `to`. What is copied gets that owner and time.
+  void copy(int archive, const std::string& to, const std::string& owner, int64_t time);
+  /// Unless something is there. It is root's if there is no such user.
+  void make_folder(const std::string& path, const std::string& owner, int64_t time);
+  void add_program(int file, const std::string& path);
+  /// Makes the places that the agent mounts things on, and removes the files that it writes.
+  void make_bootable();
+
+  /// The first extended attribute that there was no room for, if any.
+  const std::string& left_out() const { return left_out_; }
+  Tree& tree() { return tree_; }
+  /// Once only. To set `owners` and attributes it needs root or fakeroot. Without them, all is the caller's to use.
+  void write_out(const std::string& root, bool owners = true);
+
+ private:
+  using OnEntry = std::function<void(archive* in, archive_entry* entry, const std::string& path)>;
+
+  void read(int archive, const OnEntry& on_entry);
+  User account(const std::string& who);
+  Inode take(archive* in, archive_entry* entry);
+  std::string new_file() { return folder_ + "/" + std::to_string(++files_); }
+  void write_node(const Tree::Node& node, const std::string& path, bool owners);
+
+  std::string folder_;
+  uint64_t limit_;
+  std::string_view limit_key_;
+  uint64_t used_ = 0;
+  uint64_t files_ = 0;
+  std::string left_out_;
+  Tree tree_;
+  std::map<const Inode*, std::string> written_;
+};
+
+}  // namespace sandpool::pool::layers

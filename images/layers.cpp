@@ -1,0 +1,63 @@
+#include "images/layers.h"
+
+#include <filesystem>
+
+#include "core/text.h"
+#include "images/stages.h"
+#include "io/files.h"
+
+namespace sandpool::pool::layers {
+namespace {
+
+constexpr std::string_view kRefusal = "refused: ";
+constexpr std::string_view kNote = "note: ";
+/// As for Debian's root, with no inline data, which gVisor cannot map.
+constexpr const char* kScript =
+    R"(exec fakeroot sh -ec '"$@"; mkfs.erofs --quiet -E noinline_data -x "$0" root.erofs root' "$0" "$@")";
+constexpr const char* kWorkspaceScript = R"(set -e; "$@"; exec mkfs.erofs --quiet --all-root -x "$0" root.erofs root)";
+
+/// Leaves root.erofs in `work`.
+void flatten_and_pack(const vmm::jail::Jail& jail, const char* script, std::span<const Layer> layers, uint64_t limit,
+                      bool attributes, const StageFolder& work, Code fault, const BuildControl& control) {
+  const std::string flatten = std::filesystem::canonical(libexec_path("sandpool-flatten"));
+  io::Launch launch{.argv = {"/bin/bash", "-c", script, attributes ? "2" : "-1", flatten, cat(limit)},
+                    .env = {"PATH=/usr/sbin:/usr/bin:/sbin:/bin", "LC_ALL=C", "FAKEROOTDONTTRYCHOWN=1"},
+                    .folder = work.path()};
+  std::vector<Fd> files;
+  for (const Layer& layer : layers) {
+    launch.argv.insert(launch.argv.end(), {layer.kind, layer.title, layer.to, layer.owner, cat(layer.time)});
+    launch.fds.push_back(layer.file ? files.emplace_back(vmm::reopen(layer.file)).get() : -1);
+  }
+  std::string refusal;
+  bool noted = false;
+  const auto listen = [&](std::string_view line) {
+    if (line.starts_with(kNote) && !std::exchange(noted, true)) control.progress(line.substr(kNote.size()));
+    if (line.starts_with(kRefusal)) refusal = printable(line.substr(kRefusal.size()));
+  };
+  try {
+    jail.run_tool(launch, pack_policy().allow_program(flatten), stage_bounds(),
+                  {kLongestStage, &control.cancelled, listen});
+  } catch (const Failure& failure) {
+    if (failure.error().code == Code::cancelled) throw;
+    throw Failure(fault, refusal.empty() ? "its files cannot be packed: " + printable(failure.what()) : refusal);
+  }
+}
+
+}  // namespace
+
+void pack(const vmm::jail::Jail& jail, const std::vector<Layer>& layers, uint64_t limit, bool attributes,
+          const std::string& folder, const BuildControl& control) {
+  const StageFolder work(folder + "/pack");
+  flatten_and_pack(jail, kScript, layers, limit, attributes, work, Code::template_failed, control);
+  work.copy_file("root.erofs", folder);
+}
+
+Fd pack_workspace(const vmm::jail::Jail& jail, const Fd& archive, uint64_t limit, const std::string& folder,
+                  const BuildControl& control) {
+  const StageFolder work(folder + "/pack");
+  const Layer layer{"workspace", "the archive", vmm::reopen(archive)};
+  flatten_and_pack(jail, kWorkspaceScript, {&layer, 1}, limit, false, work, Code::bad_request, control);
+  return work.open("root.erofs");
+}
+
+}  // namespace sandpool::pool::layers

@@ -1,0 +1,252 @@
+#include "machine/loader.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+
+#include "core/logs/log.h"
+#include "machine/blocking_machine.h"
+#include "store/manifest_writer.h"
+#include "vmm/clone_files.h"
+
+namespace sandpool::pool {
+namespace {
+
+constexpr size_t kLoaders = 4;
+
+uint64_t data_in(const store::Part& part) {
+  uint64_t pages = 0;
+  for (const store::Run& run : part.runs) pages += run.count;
+  return pages * vmm::kPageSize;
+}
+
+uint64_t data_in(const store::Manifest& manifest) {
+  uint64_t bytes = 0;
+  for (const store::Part& part : manifest.parts) bytes += data_in(part);
+  return bytes;
+}
+
+vmm::Blueprint blueprint_of(const store::Manifest& manifest, store::Blobs& blobs) {
+  const store::Hardware& hardware = manifest.hardware;
+  vmm::Blueprint blueprint{static_cast<uint32_t>(hardware.vcpus), hardware.memory, hardware.disk,
+                           blobs.check_file(manifest, store::kRootRole)};
+  if (const store::Blob* workspace = manifest.file(store::kWorkspaceRole))
+    blueprint.workspace = blobs.check_file(*workspace);
+  return blueprint;
+}
+
+const store::Part* disk_of(const store::Manifest& manifest) {
+  const auto disk = std::ranges::find(manifest.parts, vmm::kScratchFile, &store::Part::name);
+  return disk != manifest.parts.end() ? &*disk : nullptr;
+}
+
+}  // namespace
+
+Loader::Loader(io::Loop& loop, const Config& config, const vmm::Choices& backends, Shelf& shelf, std::string folder)
+    : loop_(loop),
+      config_(config),
+      shelf_(shelf),
+      folder_(std::move(folder)),
+      disposer_(new Disposer{{}, &workers_}),
+      workers_(loop, kLoaders) {
+  for (const vmm::Choice& choice : backends) backends_.emplace(choice.backend->name(), choice.backend);
+}
+
+Loader::~Loader() {
+  stopping_ = true;
+  const std::lock_guard lock(disposer_->mutex);
+  disposer_->workers = nullptr;
+}
+
+io::Future<Template> Loader::load(store::Entry entry, bool from_disk, bool keep) {
+  const auto busy = shelf_.keep_open();
+  // What is ready counts only while the files that it came from are as they were, so damage never goes unmentioned.
+  const std::string key = cat(entry.manifest->id, from_disk ? " disk " : " ", entry.stamp);
+  const bool is_new = !cache_.contains(key);
+  Cached& cached = cache_[key];
+  cached.used = Clock::now();
+  if (cached.loaded) co_return *cached.loaded;
+
+  const io::Promise<Template> ready(loop_);
+  cached.waiters.push_back(ready.callback());
+  if (is_new) {
+    ++loading_;
+    cached.id = keep ? entry.record.id : "";
+    cached.bytes = data_in(*entry.manifest);
+    const auto loaded = std::make_shared<Template>();
+    workers_.run([this, loaded, from_disk,
+                  manifest = entry.manifest] { *loaded = unpack(from_disk ? boot(manifest) : manifest); },
+                 [this, loaded, key](const Status& status) {
+                   status.ok() ? on_loaded(key, std::move(*loaded)) : on_loaded(key, status.error());
+                 });
+  }
+  try {
+    co_return co_await ready.future();
+  } catch (const Failure& failure) {
+    refuse(entry.record, failure.error());
+  }
+}
+
+void Loader::on_loaded(const std::string& key, Result<Template> result) {
+  Cached& cached = cache_.at(key);
+  for (const auto& waiter : std::exchange(cached.waiters, {})) waiter(result);
+  if (result.ok()) {
+    cached.loaded = result.value();
+    origins_.push_back(result.value().origin);
+  }
+  if (!result.ok() || cached.id.empty()) cache_.erase(key);
+  evict();
+  if (--loading_ == 0 && next_prefetch_) prefetch(*std::exchange(next_prefetch_, std::nullopt));
+}
+
+void Loader::prefetch(const store::Record& record) {
+  if (loading_ > 0) return void(next_prefetch_ = record);
+  shelf_.open(record).then([this](Result<store::Entry> entry) {
+    if (!entry.ok() || stopping_ || data_in(*entry.value().manifest) > config_.checkpoints.cache / 2) return;
+    load(std::move(entry.value()), false).then([](const Result<Template>& loaded) {
+      if (!loaded.ok()) log::warning("cannot get a checkpoint ready", {{"error", loaded.error().message}});
+    });
+  });
+}
+
+void Loader::forget(const std::string& id) {
+  if (next_prefetch_ && next_prefetch_->id == id) next_prefetch_.reset();
+  for (auto& [key, cached] : cache_) {
+    if (cached.id == id) cached.id.clear();
+  }
+  evict();
+}
+
+void Loader::stop() {
+  stopping_ = true;
+  next_prefetch_.reset();
+}
+
+void Loader::evict() {
+  std::vector<std::pair<TimePoint, std::string>> newest_first;
+  for (const auto& [key, cached] : cache_) {
+    if (cached.loaded) newest_first.emplace_back(cached.used, key);
+  }
+  std::ranges::sort(newest_first, std::greater());
+  uint64_t room = config_.checkpoints.cache;
+  for (const auto& [used, key] : newest_first) {
+    const Cached& cached = cache_.at(key);
+    // One that was deleted while it was being opened is caught here.
+    const bool wanted = !shelf_.if_kept(cached.id).empty() && elapsed(used) < kKeptFor && cached.bytes <= room;
+    wanted ? void(room -= cached.bytes) : void(cache_.erase(key));
+  }
+}
+
+uint64_t Loader::tidy() {
+  evict();
+  std::erase_if(origins_, [](const auto& origin) { return origin.expired(); });
+  shared_bytes_ = 0;
+  for (const auto& origin : origins_) {
+    if (const auto live = origin.lock()) shared_bytes_ += live->shared_bytes;
+  }
+  return shared_bytes_;
+}
+
+std::shared_ptr<const vmm::Backend> Loader::backend_named(const std::string& name) {
+  const std::lock_guard lock(backends_mutex_);
+  if (!backends_.contains(name)) backends_.emplace(name, vmm::choose_backend(config_, name).backend);
+  if (!vmm::is_allowed(config_, *backends_.at(name))) {
+    throw Failure(Code::unsupported, cat("it would have the isolation ", backends_.at(name)->isolation(),
+                                         " here, which require_isolation does not list"));
+  }
+  return backends_.at(name);
+}
+
+Fd Loader::unpack_part(const store::Manifest& manifest, const store::Part& part, bool in_memory) {
+  const std::string place = in_memory ? "its memory" : folder_;
+  Fd file = in_memory ? vmm::memory_file(part.name) : vmm::nameless_file(folder_);
+  check(ftruncate(file.get(), static_cast<off_t>(part.size)), "cannot write", place);
+  shelf_.store().blobs().read(manifest, part,
+                              [&](uint64_t offset, std::string_view pages) { write_at(file, offset, pages, place); });
+  if (in_memory) vmm::seal(file);
+  return file;
+}
+
+Template Loader::unpack(const store::Pin& manifest) {
+  Origin origin{.manifest = manifest};
+  std::string misfit;
+  try {
+    origin.backend = backend_named(manifest->hardware.traits.backend);
+    misfit = vmm::misfit(manifest->hardware.traits, origin.backend->traits());
+  } catch (const Failure& failure) {
+    misfit = cat("it was saved on ", printable(manifest->hardware.traits.backend), ", and ", failure.what());
+  }
+  if (!misfit.empty()) {
+    throw Failure(Code::incompatible,
+                  cat("its memory cannot be restored here, as ", misfit, ". ",
+                      disk_of(*manifest) != nullptr
+                          ? "To boot from its disk, with its files but not its processes, start a sandbox with "
+                            "`from_disk` (--from-disk)"
+                          : "Its files are part of its memory, so it needs a host like the one that saved it"));
+  }
+  const vmm::Blueprint blueprint = blueprint_of(*manifest, shelf_.store().blobs());
+  vmm::Parts parts;
+  for (const store::Part& part : manifest->parts) {
+    const bool in_memory = origin.backend->keeps_in_memory(part.name);
+    parts[part.name] = unpack_part(*manifest, part, in_memory);
+    origin.shared_bytes += in_memory ? data_in(part) : 0;
+  }
+  // Closing its files frees all their pages, which would hold the loop up.
+  auto snapshot = origin.backend->load(blueprint, std::move(parts));
+  const vmm::Snapshot* same = snapshot.get();
+  auto dispose = [snapshot = std::move(snapshot), disposer = disposer_](const vmm::Snapshot* /*the same*/) mutable {
+    const std::lock_guard lock(disposer->mutex);
+    if (disposer->workers != nullptr)
+      disposer->workers->run([last = std::move(snapshot)] {}, [](const Status& /*none*/) {});
+    snapshot.reset();
+  };
+  return {{same, std::move(dispose)}, std::make_shared<Origin>(std::move(origin))};
+}
+
+void Loader::try_out(const store::Pin& manifest) {
+  const std::atomic<bool> never = false;  // a daemon that is stopping needs this too
+  const BuildControl control{never, [](std::string_view /*step*/) {}};
+  const Template saved = unpack(manifest);
+  Booted guest(*saved.snapshot, cat(folder_, "/", new_sandbox_id()), control);
+  try {
+    guest.wait();
+  } catch (const Failure& failure) {
+    if (failure.error().code != Code::template_failed) throw;
+    throw Failure(Code::conflict, cat("the sandbox was not saved, as its back end could not restore it. Close any "
+                                      "socket that is in a multicast group, and try again. The cause: ",
+                                      failure.what()));
+  }
+}
+
+// The booted guest is saved and cloned like any other, so that it can be checkpointed like any other.
+store::Pin Loader::boot(const store::Pin& manifest) {
+  const store::Part* disk = disk_of(*manifest);
+  if (disk == nullptr)
+    throw Failure(Code::unsupported, "its files are part of its memory, so it has no disk to boot from");
+  std::shared_ptr<const vmm::Backend> backend;
+  try {
+    backend = backend_named(manifest->hardware.traits.backend);
+  } catch (const Failure& failure) {
+    backend = backend_named(config_.backend);
+    if (!backend->has_own_kernel()) {
+      throw Failure(Code::unsupported, cat(backend->name(), " boots no disks, and as for ",
+                                           printable(manifest->hardware.traits.backend), ", ", failure.what()));
+    }
+  }
+  store::Blobs& blobs = shelf_.store().blobs();
+  const Fd scratch = unpack_part(*manifest, *disk, false);
+  vmm::Blueprint blueprint = blueprint_of(*manifest, blobs);
+  blueprint.kernel = blobs.check_file(*manifest, store::kKernelRole);
+  blueprint.initramfs = blobs.check_file(*manifest, store::kInitramfsRole);
+  blueprint.scratch = vmm::fd_path(scratch.get());
+  const vmm::OwnedFolder parts(cat(folder_, "/", new_sandbox_id()));
+  boot_disk(*backend, blueprint, cat(folder_, "/", new_sandbox_id()), parts.path(),
+            {stopping_, [](std::string_view /*step*/) {}});
+
+  store::Draft draft(shelf_.store(), store::Draft::Purpose::checkpoint, manifest);
+  draft.drop_all();
+  for (const auto& [name, file] : vmm::open_parts(parts.path())) vmm::read_file(draft, name, file);
+  return draft.finish({backend->traits(), blueprint.vcpus, blueprint.memory, blueprint.disk});
+}
+
+}  // namespace sandpool::pool

@@ -1,0 +1,44 @@
+// Copies a sandbox's state into the store, with as little of the work as possible done while its guest waits.
+#pragma once
+
+#include "machine/loader.h"
+#include "sandboxes/sandboxes.h"
+#include "store/manifest_writer.h"
+
+namespace sandpool::pool {
+
+class Capturer {
+ public:
+  /// Each has a thread, so a paused guest never waits for one. One owner may have half of them.
+  static constexpr size_t kAtOnce = 8;
+
+  struct Captured {
+    store::Pin manifest;
+    std::chrono::microseconds pause{0};
+    bool failed_trial = false;  ///< Only in a rescue. For any other purpose, that is an error.
+  };
+
+  Capturer(io::Loop& loop, Pool& pool, Shelf& shelf, Loader& loader)
+      : pool_(pool), shelf_(shelf), loader_(loader), gate_(loop, kAtOnce), workers_(loop, kAtOnce) {}
+
+  /// The caller has the lease's turn. The guest is left running or paused as it was, whether or not this succeeds.
+  io::Future<Captured> capture(const Lease& lease, store::Draft::Purpose purpose = store::Draft::Purpose::checkpoint);
+
+ private:
+  io::Future<std::chrono::microseconds> read_into(store::Draft& draft, SlotId slot, bool paused);
+  Sandbox& sandbox(SlotId slot) const { return *pool_.leased(slot).sandbox; }
+
+  Pool& pool_;
+  Shelf& shelf_;
+  Loader& loader_;
+  io::SharedGate<Owner> gate_;
+  io::Workers workers_;
+};
+
+store::Context context_of(const TemplateConfig& settings, protocol::Acquire terms = {});
+/// What any entry that is made from a lease starts as.
+store::Record record_of(const Lease& lease, std::string_view kind, std::string id);
+/// The settings of the template that an entry came from, and with `and_terms` those of its lease on top.
+std::shared_ptr<TemplateConfig> settings_of(const store::Record& record, bool and_terms);
+
+}  // namespace sandpool::pool

@@ -1,0 +1,146 @@
+#include "network/firewall.h"
+
+#include <linux/rtnetlink.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+
+#include <cstring>
+
+#include "core/logs/audit.h"
+
+namespace sandpool::pool {
+namespace {
+
+using vmm::network::Found;
+
+/// Whether the host's routes lead anywhere but to another single host. In doubt, they do.
+bool is_own(const Address& address) {
+  const std::string_view bytes = address.wire();
+  struct {
+    nlmsghdr header;
+    rtmsg route;
+    rtattr to;
+    std::array<char, 16> address;
+  } message{
+      {static_cast<uint32_t>(NLMSG_LENGTH(sizeof(rtmsg) + RTA_LENGTH(bytes.size()))), RTM_GETROUTE, NLM_F_REQUEST},
+      {static_cast<uint8_t>(address.is_v4() ? AF_INET : AF_INET6), static_cast<uint8_t>(8 * bytes.size())},
+      {static_cast<uint16_t>(RTA_LENGTH(bytes.size())), RTA_DST}};
+  bytes.copy(message.address.data(), bytes.size());
+  const Fd kernel(socket(AF_NETLINK, SOCK_RAW | SOCK_NONBLOCK | SOCK_CLOEXEC, NETLINK_ROUTE));
+  if (send(kernel.get(), &message, message.header.nlmsg_len, 0) < 0 ||
+      recv(kernel.get(), &message, sizeof message, 0) < 0)
+    return true;
+  if (message.header.nlmsg_type == RTM_NEWROUTE) return message.route.rtm_type != RTN_UNICAST;
+  int error = 0;
+  std::memcpy(&error, &message.route, sizeof error);
+  return error != -ENETUNREACH && error != -EHOSTUNREACH;
+}
+
+Destination destination(const Address& address, std::optional<uint16_t> port, std::vector<std::string> names) {
+  return {address, port, std::move(names), !is_closed({address}) && is_own(address)};
+}
+
+}  // namespace
+
+void Resolved::add(const Address& address, const std::string& name) {
+  std::vector<std::string>& names = names_[address];
+  if (names.empty()) order_.push_back(address);
+  std::erase(names, name);
+  if (names.size() == kMostNamesEach) names.erase(names.begin());
+  names.push_back(name);
+  if (order_.size() <= kMostAddresses) return;
+  names_.erase(order_.front());
+  order_.pop_front();
+}
+
+std::vector<std::string> Resolved::names_of(const Address& address) const {
+  const auto found = names_.find(address);
+  return found != names_.end() ? found->second : std::vector<std::string>();
+}
+
+void Refused::add(const std::string& target) {
+  std::erase_if(latest, [&](const auto& one) { return one.second == target; });
+  if (latest.size() == kMost) latest.pop_front();
+  latest.emplace_back(++count, target);
+}
+
+std::vector<std::string> Refused::since(uint64_t earlier_count) const {
+  std::vector<std::string> targets;
+  for (const auto& [when, target] : latest) {
+    if (when > earlier_count) targets.push_back(target);
+  }
+  return targets;
+}
+
+int Warden::dial(const vmm::network::Dial& wanted, Fd& socket) {
+  const Address& address = wanted.address;
+  const Destination to = destination(address, wanted.port, ward_.resolved->names_of(address));
+  if (const std::string_view why = refusal_to_reach(ward_.rules, networks_.ceiling(), to); !why.empty()) {
+    const std::string number = address.is_v4() ? address.text() : cat("[", address.text(), "]");
+    note_refusal(cat(to.names.empty() ? number : to.names.back(), ":", wanted.port), why);
+    return ECONNREFUSED;
+  }
+  const sockaddr_storage peer = address.with_port(wanted.port);
+  const bool stream = wanted.datagrams == 0;
+  Fd made(::socket(peer.ss_family, (stream ? SOCK_STREAM : SOCK_DGRAM) | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+  if (!made) return errno;
+  // libslirp expects these, and may not set them itself.
+  const auto turn_on = [&, on = 1](int level, int option) { setsockopt(made.get(), level, option, &on, sizeof on); };
+  if (stream) {
+    turn_on(IPPROTO_TCP, TCP_NODELAY);
+    turn_on(SOL_SOCKET, SO_OOBINLINE);
+  } else {
+    address.is_v4() ? turn_on(IPPROTO_IP, IP_RECVERR) : turn_on(IPPROTO_IPV6, IPV6_RECVERR);
+  }
+  if (connect(made.get(), reinterpret_cast<const sockaddr*>(&peer), sizeof peer) < 0 && errno != EINPROGRESS)
+    return errno;
+  socket = std::move(made);
+  return 0;
+}
+
+void Warden::look_up(const vmm::network::Lookup& wanted, const std::function<void(const Found&)>& done) {
+  const std::string asked(wanted.name.data(), strnlen(wanted.name.data(), wanted.name.size()));
+  const std::string name = host_name(asked);
+  if (const std::string_view why = refusal_to_resolve(ward_.rules, networks_.ceiling(), name); !why.empty()) {
+    note_refusal(printable(asked), why);
+    return done({wanted.id, Found::unknown});
+  }
+  if (open_lookups_ == vmm::network::kMostLookups) return done({wanted.id, Found::failed});
+  ++open_lookups_;
+  networks_.resolve(ward_.owner, name, lookups_.enter(), lifetime_.watch())
+      .then(lifetime_.guard([=, this](Result<std::vector<Address>> addresses) {
+        --open_lookups_;
+        Found found{wanted.id, addresses.ok() ? Found::unknown : Found::failed};
+        if (addresses.ok()) admit(name, addresses.value(), wanted.version, found);
+        done(found);
+      }));
+}
+
+// A guest does not even learn an address that it may not reach.
+void Warden::admit(const std::string& name, const std::vector<Address>& addresses, uint32_t version, Found& found) {
+  std::string_view why;
+  for (const Address& address : addresses) {
+    if (found.count == found.addresses.size()) break;
+    why = refusal_to_reach(ward_.rules, networks_.ceiling(), destination(address, {}, {name}));
+    if (!why.empty()) continue;
+    found.outcome = Found::exists;
+    if (version != (address.is_v4() ? 4 : 6)) continue;
+    found.addresses.at(found.count++) = address;
+    ward_.resolved->add(address, name);
+  }
+  if (found.outcome != Found::exists && !why.empty()) note_refusal(name, why);
+}
+
+void Warden::note_refusal(const std::string& target, std::string_view why) {
+  ward_.refused->add(target);
+  if (elapsed(logged_since_) >= std::chrono::minutes(1)) {
+    logged_.clear();
+    logged_since_ = Clock::now();
+  }
+  if (logged_.size() == kMostLogged || !logged_.insert(target).second) return;
+  log::info("network refused", {{"sandbox", ward_.sandbox}, {"to", target}, {"why", why}});
+  audit::record("network_refused", ward_.owner, {{"sandbox", ward_.sandbox}, {"to", target}});
+  if (ward_.on_refusal) ward_.on_refusal(target, why);
+}
+
+}  // namespace sandpool::pool

@@ -1,0 +1,77 @@
+// Applies one sandbox's rules: every socket and every address that its gateway gets comes from here.
+#pragma once
+
+#include <deque>
+#include <set>
+
+#include "core/lifetime.h"
+#include "network/host_network.h"
+#include "network/questions.h"
+
+namespace sandpool::pool {
+
+/// The latest answers that a sandbox has had. They outlast its machine, whose programs may remember them.
+class Resolved {
+ public:
+  static constexpr size_t kMostAddresses = 4096;
+  static constexpr size_t kMostNamesEach = 16;
+
+  void add(const Address& address, const std::string& name);
+  std::vector<std::string> names_of(const Address& address) const;
+
+ private:
+  std::map<Address, std::vector<std::string>> names_;
+  std::deque<Address> order_;
+};
+
+/// What a sandbox was last refused, for its client.
+struct Refused {
+  static constexpr size_t kMost = 8;
+
+  uint64_t count = 0;
+  /// Different ones, each with the count at its latest time.
+  std::deque<std::pair<uint64_t, std::string>> latest;
+
+  void add(const std::string& target);
+  std::vector<std::string> since(uint64_t earlier_count) const;
+};
+
+class Warden {
+ public:
+  /// Of a sandbox's refusals, this many different ones are logged in a minute.
+  static constexpr size_t kMostLogged = 60;
+  static constexpr size_t kLookupsAtOnce = 4;
+
+  struct Ward {
+    std::string sandbox;
+    Owner owner;
+    NetworkRules rules;
+    std::shared_ptr<Resolved> resolved = std::make_shared<Resolved>();
+    std::shared_ptr<Refused> refused = std::make_shared<Refused>();
+    /// Also hears of each refusal that is logged. Optional.
+    std::function<void(const std::string& target, std::string_view why)> on_refusal;
+  };
+
+  Warden(Networks& networks, Ward ward) : networks_(networks), ward_(std::move(ward)) {}
+
+  /// The socket does not block, and may still be connecting. Returns an errno.
+  int dial(const vmm::network::Dial& wanted, Fd& socket);
+  /// `done` may run before this returns.
+  void look_up(const vmm::network::Lookup& wanted, const std::function<void(const vmm::network::Found&)>& done);
+  const std::string& sandbox() const { return ward_.sandbox; }
+
+ private:
+  void admit(const std::string& name, const std::vector<Address>& addresses, uint32_t version,
+             vmm::network::Found& found);
+  void note_refusal(const std::string& target, std::string_view why);
+
+  Networks& networks_;
+  Ward ward_;
+  size_t open_lookups_ = 0;
+  io::Gate lookups_{networks_.loop(), kLookupsAtOnce};
+  std::set<std::string> logged_;
+  TimePoint logged_since_;
+  Lifetime lifetime_;
+};
+
+}  // namespace sandpool::pool

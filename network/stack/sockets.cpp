@@ -1,0 +1,144 @@
+// libslirp makes its own sockets and has no hook for that. These take the place of the C library's functions, and get
+// each socket from the daemon instead.
+//
+// The daemon gives out only connected sockets, so that the rules hold for every datagram. libslirp has one descriptor
+// for all the peers of a guest's UDP socket, so each peer's socket takes that descriptor's place when it is needed.
+#include "network/stack/sockets.h"
+
+#include <arpa/inet.h>
+#include <fcntl.h>
+#include <sys/eventfd.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <bitset>
+#include <cerrno>
+#include <cstring>
+#include <list>
+
+#include "core/fd.h"
+#include "network/questions.h"
+#include "protocol/ethernet.h"
+
+namespace sandpool::vmm::network {
+namespace {
+
+/// By descriptor. A port of 0 means that it is still a stand-in.
+std::array<Dial, kMostSockets> peers;
+
+/// A socket for one of the other peers of the descriptor `owner`.
+struct Waiting {
+  int owner;
+  Dial peer;
+  Fd socket;
+};
+
+/// The rest of the descriptors are left for connections.
+constexpr size_t kMostWaiting = kMostSockets / 2;
+/// The one that has been out of use for longest comes first, and is the first to be closed.
+std::list<Waiting> waiting;
+
+bool is_same_peer(const Dial& one, const Dial& other) { return one.port == other.port && one.address == other.address; }
+
+/// Puts `socket` in the place of `fd`, and keeps the socket that was there.
+int replace(int fd, const Dial& peer, const Fd& socket) {
+  if (peers.at(fd).port != 0) {
+    if (waiting.size() == kMostWaiting) waiting.pop_front();
+    if (Fd kept(fcntl(fd, F_DUPFD, 0)); kept) waiting.push_back({fd, peers[fd], std::move(kept)});
+  }
+  peers[fd] = peer;
+  return dup2(socket.get(), fd) < 0 ? -1 : 0;
+}
+
+int bring_back(std::list<Waiting>::iterator one) {
+  const Waiting taken = std::move(*one);
+  waiting.erase(one);
+  return replace(taken.owner, taken.peer, taken.socket);
+}
+
+int fail_with(int error) {
+  errno = error;
+  return -1;
+}
+
+/// Makes `fd` a socket that is connected to `to`, unless it is one already.
+int dial(int fd, const sockaddr& to) {
+  const Dial& peer = peers.at(fd);
+  const Dial wanted{Address::of(to), ntohs(reinterpret_cast<const sockaddr_in&>(to).sin_port), peer.datagrams};
+  if (peer.port != 0 && is_same_peer(peer, wanted)) return 0;
+  const auto known = std::ranges::find_if(
+      waiting, [&](const Waiting& one) { return one.owner == fd && is_same_peer(one.peer, wanted); });
+  if (known != waiting.end()) return bring_back(known);
+  int error = 0;
+  iovec part{&error, sizeof error};
+  alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(int))> control{};
+  msghdr answer{.msg_iov = &part, .msg_iovlen = 1, .msg_control = control.data(), .msg_controllen = control.size()};
+  if (write(kDialFd, &wanted, sizeof wanted) < 0 || recvmsg(kDialFd, &answer, 0) != sizeof error) _exit(0);
+  const cmsghdr* passed = CMSG_FIRSTHDR(&answer);
+  if (passed == nullptr) return fail_with(error != 0 ? error : EMFILE);
+  int number = -1;
+  std::memcpy(&number, CMSG_DATA(passed), sizeof number);
+  return replace(fd, wanted, Fd(number));
+}
+
+}  // namespace
+
+int poll_all_peers(std::vector<pollfd>& watched, int patience) {
+  if (waiting.empty()) return poll(watched.data(), watched.size(), patience);
+  const size_t given = watched.size();
+  std::vector<size_t> place_of(kMostSockets, given);
+  for (size_t i = 0; i < given; ++i) place_of.at(watched[i].fd) = i;
+  std::vector<std::list<Waiting>::iterator> added;
+  for (auto one = waiting.begin(); one != waiting.end(); ++one) {
+    if (place_of[one->owner] == given) continue;
+    watched.push_back({one->socket.get(), POLLIN, 0});
+    added.push_back(one);
+  }
+  const int result = poll(watched.data(), watched.size(), patience);
+  // libslirp reads one datagram from each descriptor. Peers take turns, as the one that is replaced goes to the back.
+  std::bitset<kMostSockets> served;
+  for (size_t i = 0; i < added.size(); ++i) {
+    const int owner = added[i]->owner;
+    if (watched[given + i].revents == 0 || served[owner]) continue;
+    served[owner] = true;
+    watched[place_of[owner]].revents = watched[given + i].revents;
+    bring_back(added[i]);
+  }
+  watched.resize(given);
+  return result;
+}
+
+void close_other_peers(int fd) {
+  std::erase_if(waiting, [fd](const Waiting& one) { return one.owner == fd; });
+}
+
+extern "C" int socket(int /*domain*/, int type, int /*protocol*/) noexcept {
+  Fd stand_in(eventfd(0, EFD_NONBLOCK));
+  if (static_cast<size_t>(stand_in.get()) >= peers.size()) return fail_with(EMFILE);
+  peers[stand_in.get()] = {.datagrams = (type & ~(SOCK_CLOEXEC | SOCK_NONBLOCK)) == SOCK_DGRAM};
+  return stand_in.release();
+}
+
+extern "C" int connect(int fd, const sockaddr* addr, socklen_t /*len*/) {
+  return dial(fd, *addr) < 0 ? -1 : fail_with(EINPROGRESS);
+}
+
+extern "C" ssize_t sendto(int fd, const void* buf, size_t n, int /*flags*/, const sockaddr* addr, socklen_t /*len*/) {
+  return dial(fd, *addr) < 0 ? -1 : write(fd, buf, n);
+}
+
+// A guest knows the host's loopback by the gateway's address. libslirp puts that in only if it is the latest peer.
+extern "C" ssize_t recvfrom(int fd, void* buf, size_t n, int flags, sockaddr* addr, socklen_t* addr_len) {
+  const ssize_t got = syscall(SYS_recvfrom, fd, buf, n, flags, addr, addr_len);
+  if (got < 0 || addr == nullptr) return got;
+  if (auto* from = reinterpret_cast<sockaddr_in*>(addr);
+      addr->sa_family == AF_INET && from->sin_addr.s_addr == htonl(INADDR_LOOPBACK))
+    inet_pton(AF_INET, protocol::ethernet::kGateway, &from->sin_addr);
+  if (auto* from = reinterpret_cast<sockaddr_in6*>(addr);
+      addr->sa_family == AF_INET6 && IN6_IS_ADDR_LOOPBACK(&from->sin6_addr))
+    inet_pton(AF_INET6, protocol::ethernet::kGateway6, &from->sin6_addr);
+  return got;
+}
+
+}  // namespace sandpool::vmm::network

@@ -1,0 +1,1 @@
+add_folder(sandboxes USES pool workspaces)

@@ -1,0 +1,51 @@
+#include "server/audit_entry.h"
+
+#include <algorithm>
+#include <array>
+
+namespace sandpool::server {
+namespace {
+
+constexpr std::array<std::string_view, 3> kSubjects{"sandbox", "checkpoint", "template"};
+/// These change nothing and show nothing of any sandbox, so they are recorded only when they are forbidden.
+constexpr std::array<std::string_view, 4> kRoutine{"ping", "stats", "send", "credit"};
+constexpr size_t kLongestSubject = 128;
+
+/// Anything else may be a path or a command in the wrong field.
+std::string_view if_a_name(std::string_view text) {
+  const auto fits = [](unsigned char letter) {
+    return std::isalnum(letter) != 0 || letter == '_' || letter == '-' || letter == '.';
+  };
+  return text.size() <= kLongestSubject && std::ranges::all_of(text, fits) ? text : "?";
+}
+
+}  // namespace
+
+Trail::Trail(uint64_t connection, const std::string& op, const protocol::Map& arguments)
+    : routine_(std::ranges::count(kRoutine, op) > 0), fields_{{"connection", connection}, {"op", if_a_name(op)}} {
+  note(arguments);
+}
+
+void Trail::note(const protocol::Map& map) {
+  for (const auto& [name, value] : map) {
+    const auto* const subject = std::ranges::find(kSubjects, name);
+    if (subject == kSubjects.end() || !(value.get_if<std::string>() || value.get_if<protocol::Bytes>())) continue;
+    std::erase_if(fields_, [&](const log::Field& field) { return field.key == *subject; });
+    fields_.emplace_back(*subject, if_a_name(value.text()));
+  }
+}
+
+void Trail::finish(const Owner& owner, const protocol::Map* reply) {
+  std::string outcome = reply != nullptr ? "ok" : "abandoned";
+  for (size_t i = 0; reply != nullptr && i < reply->size(); ++i) {
+    const auto& [name, value] = (*reply)[i];
+    if (name == "error") outcome = value["code"].text();
+    if (const auto* result = value.get_if<protocol::Map>(); result != nullptr && name == "result") note(*result);
+  }
+  if (routine_ && outcome != "permission_denied") return;
+  fields_.emplace_back("outcome", outcome);
+  fields_.emplace_back("ms", elapsed(began_).count());
+  audit::record("request", owner, fields_);
+}
+
+}  // namespace sandpool::server

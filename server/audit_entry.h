@@ -1,0 +1,25 @@
+// What the audit log says of a request. Only the fields named here can reach it.
+#pragma once
+
+#include "core/logs/audit.h"
+#include "core/units.h"
+#include "protocol/value.h"
+
+namespace sandpool::server {
+
+class Trail {
+ public:
+  Trail(uint64_t connection, const std::string& op, const protocol::Map& arguments);
+
+  /// `reply` is the whole frame, or null if the client has gone.
+  void finish(const Owner& owner, const protocol::Map* reply);
+
+ private:
+  void note(const protocol::Map& map);
+
+  bool routine_;
+  TimePoint began_ = Clock::now();
+  std::vector<log::Field> fields_;
+};
+
+}  // namespace sandpool::server

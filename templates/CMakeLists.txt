@@ -1,0 +1,1 @@
+add_folder(templates USES machine images SUBFOLDERS builds)

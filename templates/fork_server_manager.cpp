@@ -1,0 +1,204 @@
+#include "templates/fork_server_manager.h"
+
+#include "core/ids.h"
+#include "core/logs/log.h"
+#include "machine/blocking_machine.h"
+
+namespace sandpool::pool {
+namespace {
+
+constexpr Millis kFirstRetryDelay = std::chrono::seconds(5);
+constexpr Millis kLongestRetryDelay = std::chrono::minutes(10);
+
+/// They leave no file behind, and a template need not have them. Most of what they make the emulator translate is the
+/// guest's kernel and C library, which serves every other program too.
+constexpr std::array kUsualCommands{
+    "/bin/echo",
+    "ls -l / | cat; bash -c :",
+    "tsort /dev/null; wc /usr/share/common-licenses/GPL-3",  // from the disk, as no snapshot has these in its cache
+    R"(file=$(mktemp) && { echo >"$file"; mv "$file" "$file~"; rm -f "$file" "$file~"; })",
+    "python3 -Bc 'print(1)'",
+};
+/// An idle guest runs its kernel's timers, of which the slowest usual one comes every 5 seconds. Translating those
+/// costs each clone 2 MiB. Only a replacement waits for them, as nobody waits for it.
+constexpr Millis kShortRest{100};
+constexpr Millis kFullRest{6000};
+/// With this many machines at once, that is worth a replacement.
+constexpr uint32_t kCrowd = 64;
+
+std::shared_ptr<vmm::ForkServer> start_server(const vmm::Snapshot& snapshot, const TemplateConfig& settings,
+                                              Millis limit, Millis rest, bool lenient, const std::string& folder,
+                                              const BuildControl& control) {
+  std::shared_ptr<vmm::ForkServer> server;
+  {
+    // Whatever a process did here, such as making a key, would be the same in every clone. But a template's own
+    // priming may need its service or its interpreter.
+    const bool own_priming = (!settings.prime.empty() && settings.prime != TemplateConfig().prime) ||
+                             (settings.python && !settings.python_prime.empty());
+    Booted guest(snapshot, cat(folder, "/", new_sandbox_id()), control, Booted::ToFork{own_priming});
+    guest.wait(limit);
+    guest.run_script(settings, Sandbox::Script::prime, limit, lenient);
+    const auto rehearse = [&] {
+      guest.rehearse_start(limit);
+      guest.rehearse(settings, {kUsualCommands.begin(), kUsualCommands.end()}, true, limit);
+    };
+    rehearse();
+    // The second time links the translated pieces to each other, and shows how a standby ends.
+    rehearse();
+    guest.rehearse(settings, {}, false, limit);
+    guest.rest(rest);
+    guest.call("ping", {}, {}, limit).value();
+    server = guest.become_server(limit);
+  }
+  // This shows whether forking works on the QEMU that is installed.
+  Booted clone(*server, cat(folder, "/", new_sandbox_id()), control);
+  clone.wait(limit);
+  clone.call("sync", {}, {}, limit).value();
+  return server;
+}
+
+/// A checkpoint's processes are not those that its template's priming was written for.
+std::shared_ptr<const TemplateConfig> without_priming(TemplateConfig settings) {
+  settings.prime.clear();
+  settings.python_prime.clear();
+  return std::make_shared<TemplateConfig>(std::move(settings));
+}
+
+}  // namespace
+
+ForkSupply::ForkSupply(io::Loop& loop, const Config& config, Template built,
+                       std::shared_ptr<const TemplateConfig> settings, bool of_client, bool promoted,
+                       std::string folder)
+    : loop_(loop),
+      config_(config),
+      built_(std::move(built)),
+      settings_(promoted ? without_priming(*settings) : std::move(settings)),
+      of_client_(of_client),
+      folder_(std::move(folder)),
+      patience_(loop) {}
+
+void ForkSupply::start(io::Task done) {
+  report_.why_not = built_.origin->backend->why_no_forks();
+  if (!report_.why_not.empty()) return done();
+  worker_ = std::make_shared<io::Workers>(loop_, 1);
+  if (!config_.forks.enabled || of_client_) return done();
+  on_first_outcome_ = std::move(done);
+  patience_.after(config_.limits.start_timeout, [this] { std::exchange(on_first_outcome_, nullptr)(); });
+  renew();
+}
+
+void ForkSupply::stop_waiting() {
+  if (on_first_outcome_) patience_.after(Millis(0), [this] { std::exchange(on_first_outcome_, nullptr)(); });
+}
+
+bool ForkSupply::is_spent() const {
+  return !server_ || report_.forks - forks_before_ >= config_.forks.most || elapsed(since_) >= config_.forks.longest;
+}
+
+const vmm::Snapshot* ForkSupply::take(uint32_t machines) {
+  if (!worker_ || !config_.forks.enabled) return nullptr;
+  if (const std::string failure = server_ ? server_->failure() : ""; !failure.empty()) {
+    give_up(failure);
+  }
+  if (server_) ++report_.forks;
+  has_forked_ = has_forked_ || server_;
+  last_taken_ = Clock::now();
+  const bool due = is_spent() || (machines >= kCrowd && !is_replacement_);
+  if (due && !starting_ && Clock::now() >= failed_ + retry_delay_) renew();
+  return server_.get();
+}
+
+bool ForkSupply::reconfigure() {
+  retry_delay_ = Millis(0);  // the operator may have mended something
+  if (config_.forks.enabled) return false;
+  drop_server();
+  return std::exchange(has_forked_, false);
+}
+
+void ForkSupply::end_when_idle() {
+  patience_.at(last_taken_ + kLongestIdle,
+               [this] { elapsed(last_taken_) >= kLongestIdle ? drop_server() : end_when_idle(); });
+}
+
+ForkSupply::Report ForkSupply::report() const {
+  Report report = report_;
+  if (worker_ && !config_.forks.enabled) {
+    report.why_not = "fork_server.enabled is false";
+  } else if (server_) {
+    report.pid = server_->pid();
+  } else if (report.why_not.empty()) {
+    report.why_not = starting_ ? "the fork server is starting" : "the fork server starts with the next sandbox";
+  } else {
+    report.failed = worker_ != nullptr;
+  }
+  return report;
+}
+
+void ForkSupply::renew() {
+  starting_ = true;
+  is_replacement_ = server_ != nullptr;
+  const auto started = started_ = std::make_shared<Started>();
+  worker_->run(
+      [started, built = built_, settings = settings_, limit = config_.limits.start_timeout, lenient = of_client_,
+       rest = is_replacement_ ? kFullRest : kShortRest, folder = folder_, cancelled = cancelled_] {
+        const BuildControl control{*cancelled, [](std::string_view /*step*/) {}};
+        auto server = start_server(*built.snapshot, *settings, limit, rest, lenient, folder, control);
+        started->exit.reset(check(io::open_process(server->pid()).release(), "cannot watch it"));
+        started->server = std::move(server);
+      },
+      lifetime_.guard([this, started](const Status& status) {
+        if (*cancelled_) return;
+        starting_ = false;
+        if (status.ok()) {
+          on_started(std::move(*started));
+        } else if (is_spent()) {
+          give_up("the fork server did not start: " + status.error().message);
+        }
+        if (!config_.forks.enabled) drop_server();
+        of_client_ ? end_when_idle() : patience_.cancel();
+        if (on_first_outcome_) std::exchange(on_first_outcome_, nullptr)();
+      }));
+}
+
+void ForkSupply::on_started(Started started) {
+  drop_server();
+  server_ = std::move(started.server);
+  report_.why_not.clear();
+  since_ = Clock::now();
+  forks_before_ = report_.forks;
+  ++report_.servers;
+  log::info("fork server ready", {{"template", settings_->name}, {"pid", server_->pid()}});
+  exit_.emplace(loop_, std::move(started.exit), [this] {
+    if (!io::has_ended(exit_.value().fd())) return;
+    give_up("the fork server has ended");
+  });
+}
+
+// One that is due for renewal goes too, or its limits would not hold.
+void ForkSupply::give_up(const std::string& why) {
+  if (server_ && elapsed(since_) >= kFirstRetryDelay) retry_delay_ = Millis(0);  // so it could work
+  failed_ = Clock::now();
+  drop_server();
+  report_.why_not = why;
+  retry_delay_ = std::clamp(2 * retry_delay_, kFirstRetryDelay, kLongestRetryDelay);
+  log::warning("sandboxes are restored, which is slower than forking",
+               {{"template", settings_->name}, {"reason", why}, {"retry_in", format_duration(retry_delay_)}});
+}
+
+void ForkSupply::drop_server() {
+  exit_.reset();
+  if (server_) worker_->run([old = std::move(server_)]() mutable { old.reset(); }, [](const Status& /*none*/) {});
+}
+
+io::Task ForkSupply::stop() {
+  *cancelled_ = true;
+  patience_.cancel();
+  if (worker_) drop_server();
+  return [worker = std::move(worker_), built = std::move(built_), started = started_]() mutable {
+    worker.reset();
+    if (started) started->server.reset();
+    built = {};
+  };
+}
+
+}  // namespace sandpool::pool

@@ -1,0 +1,137 @@
+#include "templates/snapshots.h"
+
+#include <fcntl.h>
+
+#include <algorithm>
+
+#include "core/text.h"
+#include "images/debian.h"
+#include "machine/blocking_machine.h"
+#include "vmm/clone_files.h"
+
+namespace sandpool::pool {
+namespace {
+
+constexpr const char* kPartsIn = "/parts";
+constexpr Millis kBetweenChecks{200};
+/// For a service with no check to fail in.
+constexpr Millis kSettlingTime{1000};
+
+void start_service(Booted& guest, const TemplateConfig& settings, const BuildControl& control) {
+  const Service& service = settings.service;
+  const std::string title = "the start command " + title_of(service.start);
+  control.progress("starting " + title_of(service.start));
+  const std::string process =
+      guest.call("spawn", protocol::to_map(launch_of(settings, service.start))).value()["process"].text();
+  const auto ended = [&] { return guest.run("wait", protocol::to_map(protocol::Wait{process})); };
+  const bool has_check = service.ready_port != 0 || !service.ready.empty();
+  const TimePoint deadline = Clock::now() + service.ready_timeout;
+  while (true) {
+    guest.rest(has_check ? kBetweenChecks : kSettlingTime);
+    // One that ends well may have left a server behind.
+    auto state = guest.call("wait", protocol::to_map(protocol::Wait{process, Millis(0)}));
+    if (state.ok() && state.value()["exit_code"].number() != 0)
+      throw Failure(Code::template_failed, cat(title, " ", ended().ending()));
+    std::string unmet;
+    if (service.ready_port != 0 && !guest.listens_on(service.ready_port))
+      unmet = cat("nothing listens on port ", service.ready_port);
+    if (!service.ready.empty()) {
+      protocol::Launch check = launch_of(settings, service.ready);
+      check.timeout = std::clamp(elapsed(Clock::now(), deadline), kSettlingTime, Booted::kLongestStep);
+      const Booted::Ran ran = guest.run("exec", protocol::to_map(check));
+      if (ran.status.exit_code != 0) unmet = cat(title_of(service.ready), " ", ran.ending());
+    }
+    if (unmet.empty()) return;
+    if (Clock::now() < deadline) continue;
+    guest.call("signal", protocol::to_map(protocol::Signal{process, SIGKILL}));
+    const std::string output = printable(trim(ended().last_output));
+    throw Failure(Code::template_failed,
+                  cat(title, " was not ready within ", format_duration(service.ready_timeout), ", as ", unmet,
+                      "; mend it, or raise ready_timeout", output.empty() ? "" : ". Its output: ", output));
+  }
+}
+
+void boot_and_save(const vmm::Backend& backend, const vmm::Blueprint& blueprint, const TemplateConfig& settings,
+                   const std::string& folder, const BuildControl& control) {
+  control.progress("booting");
+  Booted guest(backend, blueprint, folder + "/machine", control);
+  guest.wait();
+
+  control.progress("warming up");
+  guest.call("prepare", protocol::to_map(protocol::guest::Prepare{launch_of(settings, {})})).value();
+  // The default warm-up fills a guest kernel's cache of files. gVisor uses the host's, and each file that it has seen
+  // only makes its snapshot slower to restore.
+  TemplateConfig script = settings;
+  if (!backend.has_own_kernel() && script.warmup == TemplateConfig().warmup) script.warmup.clear();
+  guest.run_script(script, Sandbox::Script::warmup);
+  if (!settings.service.start.empty()) start_service(guest, settings, control);
+
+  control.progress("saving the snapshot");
+  make_folders(folder + kPartsIn, 0700);
+  guest.save(folder + kPartsIn);
+}
+
+/// Encoded, so that no two different sets of inputs read the same.
+std::string snapshot_inputs(const CacheEntry& image, const CacheEntry& root, std::string_view agent,
+                            std::string fingerprint, const TemplateConfig& settings) {
+  std::string inputs;
+  protocol::encode(protocol::Array{image.build_id, root.build_id, digest(agent), std::move(fingerprint),
+                                   protocol::to_value(settings.env), settings.cwd, settings.user,
+                                   protocol::to_value(settings.warmup),
+                                   settings.python ? protocol::Value(*settings.python) : protocol::Value(),
+                                   protocol::to_value(settings.service.start),
+                                   protocol::to_value(settings.service.ready), uint64_t{settings.service.ready_port}},
+                   inputs);
+  return inputs;
+}
+
+}  // namespace
+
+Saved save_template(const Cache& cache, const CacheEntry& image, const CacheEntry& root, const TemplateConfig& settings,
+                    const vmm::Backend& backend, const BuildControl& control) {
+  vmm::Blueprint blueprint = blueprint_for(image, settings);
+  blueprint.root = root.folder + "/root.erofs";
+  const std::string agent = read_text(blueprint.agent);
+  const std::string inputs = snapshot_inputs(image, root, agent, backend.fingerprint(blueprint), settings);
+  CacheEntry saved = cached(cache, inputs, control, [&](const std::string& folder) {
+    blueprint.initramfs = folder + "/initramfs";
+    write_initramfs(blueprint.initramfs, image, agent);
+    boot_and_save(backend, blueprint, settings, folder, control);
+  });
+  store::Seed seed{saved.build_id,
+                   {backend.traits(), blueprint.vcpus, blueprint.memory, blueprint.disk},
+                   vmm::open_parts(saved.folder + kPartsIn)};
+  seed.files.emplace(store::kRootRole, open_file(blueprint.root, O_RDONLY));
+  if (backend.has_own_kernel()) {
+    seed.files.emplace(store::kKernelRole, open_file(blueprint.kernel, O_RDONLY));
+    seed.files.emplace(store::kInitramfsRole, open_file(saved.folder + "/initramfs", O_RDONLY));
+  }
+  return {std::move(saved), std::move(blueprint), std::move(seed)};
+}
+
+Template prepare_template(const Config& config, const TemplateConfig& settings,
+                          const std::shared_ptr<const vmm::Backend>& backend, const BuildControl& control) {
+  CacheEntry image = ensure_image(config, settings, control);
+  Saved saved = save_template({config.cache_dir + "/snapshots"}, image, image, settings, *backend, control);
+  auto snapshot = backend->load(saved.blueprint, vmm::loadable(*backend, saved.seed.parts));
+  return {std::move(snapshot), std::make_shared<Origin>(Origin{backend, nullptr, std::move(saved.seed)}),
+          std::make_shared<std::pair<CacheEntry, CacheEntry>>(std::move(image), std::move(saved.entry))};
+}
+
+void try_template(const Template& built, const TemplateConfig& settings, Millis limit, bool lenient,
+                  const std::string& machine_folder, const BuildControl& control) {
+  control.progress("trying a sandbox");
+  Booted guest(*built.snapshot, machine_folder, control);
+  guest.wait();
+  if (settings.after_copy) guest.run_after_copy(*settings.after_copy, limit);
+  guest.run_script(settings, Sandbox::Script::prime, limit, lenient);
+}
+
+void boot_disk(const vmm::Backend& backend, const vmm::Blueprint& blueprint, const std::string& machine_folder,
+               const std::string& folder, const BuildControl& control) {
+  Booted guest(backend, blueprint, machine_folder, control);
+  guest.wait();
+  guest.save(folder);
+}
+
+}  // namespace sandpool::pool

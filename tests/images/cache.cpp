@@ -1,0 +1,63 @@
+// The cache of images and snapshots.
+#include "images/cache.h"
+
+#include <filesystem>
+#include <thread>
+
+#include "tests/support/checks.h"
+#include "tests/support/daemon.h"
+
+namespace sandpool::testing {
+namespace {
+
+struct CacheFixture {
+  pool::CacheEntry get(std::string_view inputs, bool fail = false) {
+    return pool::cached({root.path()}, inputs, {cancelled, [](std::string_view /*step*/) {}},
+                        [&](const std::string& folder) {
+                          ++builds;
+                          write_text(folder + "/file", inputs);
+                          std::this_thread::sleep_for(Millis(5));
+                          if (fail) throw Failure(Code::io_error, "it broke");
+                        });
+  }
+
+  TempFolder root;
+  std::atomic<bool> cancelled = false;
+  std::atomic<int> builds = 0;
+};
+
+TEST_CASE_METHOD(CacheFixture, "an entry is built once even by rivals") {
+  {
+    const std::jthread first([&] { get("a"); });
+    const std::jthread second([&] { get("a"); });
+  }
+  CHECK(read_text(get("a").folder + "/file") == "a");
+  CHECK(builds == 1);
+  CHECK(get("b").folder != get("a").folder);
+}
+
+TEST_CASE_METHOD(CacheFixture, "a failed build leaves nothing") {
+  CHECK(error_of([&] { get("a", true); }).message == "it broke");
+  CHECK(names_in(root.path()) == std::vector<std::string>{"locks"});
+}
+
+TEST_CASE_METHOD(CacheFixture, "a damaged entry is built again") {
+  const pool::CacheEntry first = get("abc");
+  write_text(first.folder + GENERATE("/file", "/manifest"), "a");
+  const pool::CacheEntry second = get("abc");
+  CHECK(read_text(second.folder + "/file") == "abc");
+  CHECK(second.build_id != first.build_id);
+}
+
+TEST_CASE_METHOD(CacheFixture, "old entries are collected unless they are in use") {
+  const pool::CacheEntry held = get("held");
+  const std::string dropped = get("dropped").folder;
+  write_text(root / "notes.txt", "not the cache's");
+  for (int i = 0; i < 12; ++i) get(cat(i));
+  CHECK(std::filesystem::exists(held.folder));
+  CHECK(std::filesystem::exists(root / "notes.txt"));
+  CHECK_FALSE(std::filesystem::exists(dropped));
+}
+
+}  // namespace
+}  // namespace sandpool::testing

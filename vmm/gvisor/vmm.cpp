@@ -1,0 +1,168 @@
+#include "vmm/gvisor/vmm.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <filesystem>
+
+#include "core/text.h"
+#include "io/unix_socket.h"
+
+namespace sandpool::vmm::gvisor {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr Millis kMemoryCheck{250};
+constexpr Millis kLongestSave = std::chrono::minutes(10);
+
+std::vector<Fd> open_memory(pid_t process) {
+  std::vector<Fd> files;
+  std::error_code gone;
+  for (fs::directory_iterator entry(cat("/proc/", process, "/fd"), gone); entry != fs::directory_iterator();
+       entry.increment(gone)) {
+    const std::string name = fs::read_symlink(*entry, gone);
+    if (name.starts_with("/memfd:runsc-memory")) files.push_back(open_file(entry->path(), O_PATH));
+  }
+  return files;
+}
+
+void explain_refusal(std::string_view line) {
+  if (line.find("unsupported networking state") == std::string_view::npos) return;
+  throw Failure(Code::conflict,
+                "gVisor cannot save a sandbox while a connection to the network is open or still ending; close them, "
+                "or try again in a minute");
+}
+
+// A checkpoint cannot hold a socket that the guest has opened on the host, but a restore replaces stdin and stdout.
+ProcessMachine::Recipe with_streams(ProcessMachine::Recipe recipe) {
+  std::tie(recipe.channel, recipe.files[STDIN_FILENO]) = io::socket_pair();
+  recipe.files[STDOUT_FILENO] = recipe.make_lane();
+  return recipe;
+}
+
+}  // namespace
+
+// Without directfs, gVisor's kernel may not open host files at all. The platform is named so that it is never KVM.
+std::vector<std::string> runsc_command(const std::string& binary, std::initializer_list<std::string_view> more) {
+  std::vector<std::string> argv{binary,
+                                "--root=runsc",
+                                "--platform=systrap",
+                                "--network=none",
+                                "--directfs=false",
+                                "--overlay2=none",
+                                "--ignore-cgroups"};
+  argv.insert(argv.end(), more.begin(), more.end());
+  argv.emplace_back(kContainer);
+  return argv;
+}
+
+GvisorMachine::GvisorMachine(Runtime runtime, const std::string& folder, std::string binary, Prepare prepare,
+                             Events events)
+    : ProcessMachine(runtime, "runsc", folder, std::move(events)),
+      binary_(std::move(binary)),
+      prepare_(std::move(prepare)),
+      watchdog_(runtime.loop) {}
+
+void GvisorMachine::start() {
+  launch([prepare = std::move(prepare_)](const OwnedFolder& own) { return with_streams(prepare(own)); });
+  ProcessMachine::start();
+}
+
+uint64_t GvisorMachine::Kernel::bytes_held() const {
+  uint64_t bytes = 0;
+  for (const Fd& file : memory) {
+    if (struct stat status{}; fstat(file.get(), &status) == 0) bytes += status.st_blocks * S_BLKSIZE;
+  }
+  return bytes;
+}
+
+// No sooner, because a restore replaces the memory file that the kernel starts with.
+void GvisorMachine::confirm() {
+  for (const pid_t pid : io::family_of(ProcessMachine::pid())) {
+    std::shared_ptr<Kernel> kernel(new Kernel{pid, io::open_process(pid), open_memory(pid)});
+    if (kernel->memory.empty() || !kernel->process) continue;
+    kernel_ = std::move(kernel);
+    return watchdog_.after(kMemoryCheck, [this] { check_memory(); });
+  }
+  throw Failure(
+      Code::unsupported,
+      "the memory of this runsc's guests cannot be found, and so not limited; use a version that the manual names");
+}
+
+// The guest decides how many processes there are by the time that it is released, so its teardown does not yield.
+void GvisorMachine::yield_cpu(bool yielding) {
+  if (!yielding || !kernel_) ProcessMachine::yield_cpu(yielding);
+}
+
+int GvisorMachine::pid() const { return kernel_ && live() ? kernel_->pid : ProcessMachine::pid(); }
+
+Machine::Gauge GvisorMachine::gauge() const {
+  return [runsc = ProcessMachine::pid(), kernel = kernel_] {
+    io::Usage total;
+    if (runsc == 0 || !kernel) return total;
+    for (const pid_t pid : io::family_of(runsc)) {
+      const io::Usage usage = io::usage_of(pid);
+      total = {total.cpu + usage.cpu, total.memory + usage.memory};
+    }
+    kernel->most_cpu = std::max(kernel->most_cpu.load(), total.cpu.count());  // one that ends takes its time with it
+    return io::Usage{std::chrono::nanoseconds(kernel->most_cpu), total.memory + kernel->bytes_held()};
+  };
+}
+
+// The agent keeps commands within their memory, but it does not see every kind, and it is not trusted.
+void GvisorMachine::check_memory() {
+  const uint64_t used = kernel_->bytes_held() + io::usage_of(kernel_->pid).memory;
+  if (used > recipe().cell.bounds.memory || ran_out_of_memory()) return fail_for_memory();
+  watchdog_.after(kMemoryCheck, [this] { check_memory(); });
+}
+
+void GvisorMachine::disconnect() {
+  watchdog_.cancel();
+  *stopped_ = true;
+}
+
+// Killing runsc would end the kernel too, but would leave nobody to wait for that.
+bool GvisorMachine::end_guest() {
+  if (!kernel_) return false;
+  io::signal_process(kernel_->process, SIGKILL);
+  return true;
+}
+
+void GvisorMachine::save(const std::string& folder, std::function<void(Status)> done) {
+  finish_saving(
+      [argv = runsc_command(binary_, {"checkpoint", "--compression=none", "--image-path", kDump}),
+       from = this->folder(), to = folder] {
+        io::run_tool({.argv = argv, .folder = from}, {kLongestSave});
+        for (const auto& part : fs::directory_iterator(cat(from, "/", kDump)))
+          fs::rename(part, to / part.path().filename());
+      },
+      std::move(done));
+}
+
+void GvisorMachine::set_paused(bool paused, std::function<void(Status)> done) {
+  on_worker([argv = runsc_command(binary_, {paused ? "pause" : "resume"}), from = folder(),
+             stopped = stopped_] { io::run_tool({.argv = argv, .folder = from}, {.cancelled = stopped.get()}); },
+            std::move(done));
+}
+
+void GvisorMachine::dump(std::function<void(Result<Reader>)> done) {
+  const auto files = std::make_shared<Parts>();
+  on_worker(
+      [argv = runsc_command(binary_, {"checkpoint", "--leave-running", "--compression=none", "--image-path", kDump}),
+       from = folder(), files, stopped = stopped_] {
+        const OwnedFolder place(cat(from, "/", kDump));
+        io::run_tool({.argv = argv, .folder = from}, {kLongestSave, stopped.get(), explain_refusal});
+        for (const auto& part : fs::directory_iterator(place.path()))
+          (*files)[part.path().filename()] = open_untrusted(part.path());
+      },
+      [files, done = std::move(done)](const Status& status) {
+        if (!status.ok()) return done(status.error());
+        done(Reader([files](PartSink& sink) {
+          for (const auto& [name, file] : std::exchange(*files, {})) read_file(sink, name, file);
+        }));
+      });
+}
+
+}  // namespace sandpool::vmm::gvisor

@@ -1,0 +1,169 @@
+// What the pool needs of a back end. Nothing here assumes a particular VMM, or that the guest has its own kernel.
+#pragma once
+
+#include "config/config.h"
+#include "io/process.h"
+#include "io/workers.h"
+#include "jail/jail.h"
+#include "store/parts.h"
+#include "store/traits.h"
+#include "vmm/program.h"
+
+namespace sandpool::vmm {
+
+/// Each kind of work that blocks has its own threads, so that a slow kind never holds up a launch.
+struct Runtime {
+  io::Loop& loop;
+  io::Workers& launches;
+  io::Workers& saves = launches;
+  io::Workers& teardowns = launches;
+};
+
+/// What a template's machines are made from. A back end uses the parts that it needs.
+struct Blueprint {
+  uint32_t vcpus = 1;
+  uint64_t memory = 0;
+  uint64_t disk = 0;
+  std::string root;
+  std::string kernel;
+  std::string initramfs;  ///< Holds the agent too.
+  std::string agent;
+  std::string scratch;    ///< A disk to boot with a copy of, instead of an empty one.
+  std::string workspace;  ///< As for `Machine::insert_workspace`, if the guest has one from its start.
+};
+
+class ForkServer;
+
+class Machine {
+ public:
+  /// Neither is called from within a call on the machine, nor after `stop`.
+  struct Events {
+    io::Task on_running;
+    /// It failed to start, or ended by itself. The text includes its last words.
+    std::function<void(std::string)> on_exit;
+  };
+
+  /// Ends the machine if `stop` has not, which may block.
+  virtual ~Machine() = default;
+
+  /// Until this call the VMM only gets ready, and holds no guest state. `on_running` follows it.
+  virtual void start() = 0;
+  /// The agent has answered for the first time. Throws Failure if the machine is not fit for use.
+  virtual void confirm() {}
+  /// While it yields, the machine gets only the CPU time that nothing else wants. Valid in any state.
+  virtual void yield_cpu(bool yielding) = 0;
+  /// The file behind the guest's lane, or none. Once only, when it is running.
+  virtual Fd take_lane() = 0;
+  /// A new byte stream to the agent. The last one must be closed first.
+  virtual void connect(std::function<void(Result<Fd>)> done) = 0;
+  /// Writes a snapshot of a booted machine into `folder`. The machine is then only fit to be stopped.
+  virtual void save(const std::string& folder, std::function<void(Status)> done) = 0;
+  // A machine that has been restored and is running takes these, one at a time. `done` is dropped if it ends first.
+  /// Each does nothing if the guest is in that state already. A machine that refuses is lost.
+  virtual void pause(io::Task done) = 0;
+  virtual void resume(io::Task done) = 0;
+  /// It is a clone of a fork server, whose guest was idle.
+  virtual bool is_fork() const { return false; }
+  /// Whether a pause cuts the channel without closing it.
+  virtual bool cuts_channel() const { return false; }
+  /// Otherwise it may be frozen only while its guest has no interface but the loopback.
+  virtual bool saves_network() const { return true; }
+  /// Whether nothing may pass on its channel, either way, during a `freeze`.
+  virtual bool needs_quiet_channel() const { return false; }
+  /// Puts that file, which is in the state folder and never changes, behind the guest's workspace disk. Once only.
+  /// That may take a long copy, which is made on `workers`.
+  virtual void insert_workspace(io::Workers& workers, const std::string& image, std::function<void(Status)> done) = 0;
+  /// Reads what can be read while the guest runs. It must come before each `freeze`, into the same sink.
+  virtual Reader read_ahead() = 0;
+  /// Fixes the guest's state, and gives a reader for all that the sink still lacks. Whether or not that succeeds, the
+  /// guest may be left paused, and must not be resumed before the reader has run.
+  virtual void freeze(std::function<void(Result<Reader>)> done) = 0;
+  /// For one from `restore_to_fork` that is paused. It blocks, and the machine is then only fit to be stopped.
+  virtual std::shared_ptr<ForkServer> become_server() { throw Failure(Code::unsupported, "it cannot be forked"); }
+
+  /// Valid in any state. When `done` runs, the machine's processes and folder are gone.
+  virtual void stop(io::Task done) = 0;
+
+  /// The end of what the VMM and the guest's console printed. Untrusted text.
+  virtual std::string last_words() = 0;
+  /// The host process that holds the guest's memory, or 0.
+  virtual int pid() const = 0;
+  /// Tells what the machine uses of the host. It may be called on any thread, and after the machine's end.
+  using Gauge = std::function<io::Usage()>;
+  virtual Gauge gauge() const {
+    return [pid = pid()] { return io::usage_of(pid); };
+  }
+};
+
+/// A saved machine, loaded and ready to be cloned any number of times. Clones cannot alter it.
+class Snapshot {
+ public:
+  virtual ~Snapshot() = default;
+  /// Otherwise each clone has a copy of all of it.
+  virtual bool shares_memory() const { return true; }
+  /// The machine makes `folder`, and keeps all its files there.
+  virtual std::unique_ptr<Machine> restore(Runtime runtime, const std::string& folder,
+                                           Machine::Events events) const = 0;
+  /// Likewise, for a machine that is to become a fork server.
+  virtual std::unique_ptr<Machine> restore_to_fork(Runtime runtime, const std::string& folder,
+                                                   Machine::Events events) const {
+    return restore(runtime, folder, std::move(events));
+  }
+};
+
+/// A paused VMM whose clones are forks of its process. They may outlive it. Its end blocks.
+class ForkServer : public Snapshot {
+ public:
+  virtual int pid() const = 0;
+  /// Empty until it has failed to give a machine.
+  virtual std::string failure() const = 0;
+};
+
+/// May be used from several threads at once.
+class Backend {
+ public:
+  /// With no `policy` the program confines itself, and gets only the jail's limits.
+  Backend(Program program, const jail::Jail& jail, const std::optional<jail::Policy>& policy);
+  virtual ~Backend() = default;
+
+  virtual std::string_view name() const = 0;
+  /// `kvm`, `gvisor` or `emulated`.
+  virtual std::string_view isolation() const = 0;
+  const std::string& version() const { return program_.version; }
+  /// The first call takes 20 ms.
+  Traits traits() const;
+  /// The jail's layers that its machines do without.
+  jail::Lacks missing_layers() const;
+  /// Otherwise it boots no kernel, and its disk is part of its memory.
+  virtual bool has_own_kernel() const { return true; }
+  /// Whether a machine can do any of its work before `start`, so that spares are of use.
+  virtual bool starts_ahead() const { return true; }
+  /// Whether what it saves can be restored only on the same series of the host's kernel.
+  virtual bool needs_same_kernel() const { return false; }
+  /// Empty if its templates can have fork servers.
+  virtual std::string why_no_forks() const { return "only emulated guests can be forked"; }
+  /// What an operator should know of it, if anything.
+  virtual std::string caveat() const { return {}; }
+  /// All that a snapshot depends on besides the guest's files: a snapshot is reused only while this stays the same.
+  virtual std::string fingerprint(const Blueprint& blueprint) const = 0;
+
+  virtual std::unique_ptr<Machine> boot(Runtime runtime, const Blueprint& blueprint, const std::string& folder,
+                                        Machine::Events events) const = 0;
+  /// Such a part is loaded into a sealed file in memory. The others stay on the disk.
+  virtual bool keeps_in_memory(std::string_view part) const { return part != kScratchFile; }
+  /// Loads what a machine saved or its readers gave. Blocks.
+  virtual std::shared_ptr<const Snapshot> load(const Blueprint& blueprint, Parts parts) const = 0;
+
+ protected:
+  const Program& program() const { return program_; }
+  const jail::Jail& jail() const { return jail_; }
+  jail::Cell cell(const jail::Bounds& bounds) const { return {&jail_, rules_, bounds}; }
+
+ private:
+  Program program_;
+  const jail::Jail& jail_;
+  bool confines_itself_;
+  std::shared_ptr<const jail::Rules> rules_;
+};
+
+}  // namespace sandpool::vmm

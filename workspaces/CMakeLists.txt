@@ -1,0 +1,1 @@
+add_folder(workspaces USES templates)
