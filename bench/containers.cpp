@@ -28,8 +28,8 @@ double time_to_line(const io::Launch& launch, const std::string& expected) {
 
 Containers::Containers() {
   const std::atomic<bool> never = false;
-  const pool::CacheEntry image = pool::ensure_image(Config(), {}, {never, [](std::string_view /*step*/) {}});
-  io::run_tool({.argv = {require_program("fsck.erofs"), "--extract=root", pool::blueprint_for(image, {}).root},
+  const images::CacheEntry image = images::ensure_image(Config(), {}, {never, [](std::string_view /*step*/) {}});
+  io::run_tool({.argv = {require_program("fsck.erofs"), "--extract=root", images::spec_for(image, {}).root},
                 .folder = folder_.path()},
                {std::chrono::minutes(5)});
   sync();  // or the write-back would compete with what is measured

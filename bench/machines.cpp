@@ -15,12 +15,12 @@ namespace {
 namespace qemu = vmm::qemu;
 
 /// With memory of QEMU's own in place of the template's file, a migration carries all of it.
-qemu::QemuMachine::Recipe plain_recipe(std::vector<std::string> argv, uint64_t memory,
-                                       const std::vector<std::string>& files) {
+qemu::QemuVmm::ProcessSpec plain_recipe(std::vector<std::string> argv, uint64_t memory,
+                                        const std::vector<std::string>& files) {
   for (std::string& argument : argv) {
     if (argument.starts_with("memory-backend-file")) argument = cat("memory-backend-ram,id=ram,size=", memory);
   }
-  qemu::QemuMachine::Recipe recipe{std::move(argv)};
+  qemu::QemuVmm::ProcessSpec recipe{std::move(argv)};
   int number = qemu::kRootFd;
   for (const std::string& path : files) recipe.files[number++] = open_file(path, O_RDONLY);
   return recipe;
@@ -35,10 +35,10 @@ qemu::Setup plain_setup() {
 
 Machines::Machines() : backend_(backend_measured()) {
   const std::atomic<bool> never = false;
-  image_ = pool::ensure_image(config_, {}, {never, [](std::string_view /*step*/) {}});
-  blueprint_ = pool::blueprint_for(image_, {});
-  blueprint_.initramfs = folder_ / "initramfs";
-  pool::write_initramfs(blueprint_.initramfs, image_, read_text(blueprint_.agent));
+  image_ = images::ensure_image(config_, {}, {never, [](std::string_view /*step*/) {}});
+  spec_ = images::spec_for(image_, {});
+  spec_.initramfs = folder_ / "initramfs";
+  images::write_initramfs(spec_.initramfs, image_, read_text(spec_.agent));
 }
 
 double Machines::run(const Make& make, const std::string& save_to, const Job& job) {
@@ -53,11 +53,11 @@ double Machines::run(const Make& make, const std::string& save_to, const Job& jo
   };
 
   const TimePoint start = Clock::now();
-  pool::Sandbox sandbox(loop, "peer", config_.limits,
-                        [&](vmm::Machine::Events events) {
-                          return make({loop, workers}, std::move(events));
-                        },
-                        {[&] { done = true; }, [&](const std::string& why) { failure = why; }});
+  machine::Machine sandbox(loop, "peer", config_.limits,
+                           [&](vmm::Vmm::Events events) {
+                             return make({loop, workers}, std::move(events));
+                           },
+                           {[&] { done = true; }, [&](const std::string& why) { failure = why; }});
   sandbox.start();
   wait();
   sandbox.agent()->call("exec", {{"argv", protocol::to_value(job.argv)}},
@@ -83,39 +83,39 @@ double Machines::run(const Make& make, const std::string& save_to, const Job& jo
 }
 
 double Machines::cold_boot() {
-  return run([&](vmm::Runtime runtime, vmm::Machine::Events events) {
-    return backend_->boot(runtime, blueprint_, folder_ / "machine", std::move(events));
+  return run([&](vmm::Runtime runtime, vmm::Vmm::Events events) {
+    return backend_->boot(runtime, spec_, folder_ / "machine", std::move(events));
   });
 }
 
 void Machines::save_plainly() {
   const qemu::Setup setup = plain_setup();
-  const auto prepare = [&](const vmm::OwnedFolder& own) {
-    vmm::add_boot_disk(own, blueprint_, vmm::jail::Jail::of(config_));
-    write_text(own / vmm::kMemoryFile, "");
-    return plain_recipe(qemu::boot_arguments(setup, blueprint_, io::measure_tsc_khz()), blueprint_.memory,
-                        {blueprint_.root, blueprint_.kernel, blueprint_.initramfs});
+  const auto prepare = [&](const io::OwnedFolder& own) {
+    vmm::add_boot_disk(own, spec_, jail::Jail::of(config_));
+    write_text(own / store::kMemoryFile, "");
+    return plain_recipe(qemu::boot_arguments(setup, spec_, io::measure_tsc_khz()), spec_.memory,
+                        {spec_.root, spec_.kernel, spec_.initramfs});
   };
   run(
-      [&](vmm::Runtime runtime, vmm::Machine::Events events) {
-        return std::make_unique<qemu::QemuMachine>(runtime, folder_ / "machine", setup, nullptr, prepare,
-                                                   std::move(events));
+      [&](vmm::Runtime runtime, vmm::Vmm::Events events) {
+        return std::make_unique<qemu::QemuVmm>(runtime, folder_ / "machine", setup, nullptr, prepare,
+                                               std::move(events));
       },
       folder_.path());
 }
 
 Machines::Make Machines::plain_clone(bool limited) {
   if (!std::exchange(saved_, true)) save_plainly();
-  std::vector<std::string> argv = qemu::restore_arguments(plain_setup(), blueprint_);
+  std::vector<std::string> argv = qemu::restore_arguments(plain_setup(), spec_);
   if (!limited) argv.insert(argv.end(), {"-global", "migration.x-max-bandwidth=1T"});
-  const auto prepare = [this, argv](const vmm::OwnedFolder& own) {
-    vmm::add_boot_disk(own, {.scratch = folder_ / vmm::kScratchFile}, vmm::jail::Jail::of(config_));
-    for (const std::string_view saved_to : {vmm::kMemoryFile, vmm::kStateFile}) write_text(own / saved_to, "");
-    return plain_recipe(argv, blueprint_.memory, {blueprint_.root, folder_ / vmm::kStateFile});
+  const auto prepare = [this, argv](const io::OwnedFolder& own) {
+    vmm::add_boot_disk(own, {.scratch = folder_ / store::kScratchFile}, jail::Jail::of(config_));
+    for (const std::string_view saved_to : {store::kMemoryFile, store::kStateFile}) write_text(own / saved_to, "");
+    return plain_recipe(argv, spec_.memory, {spec_.root, folder_ / store::kStateFile});
   };
-  return [this, prepare, setup = plain_setup()](vmm::Runtime runtime, vmm::Machine::Events events) {
-    return std::make_unique<qemu::QemuMachine>(runtime, folder_ / "machine", setup, std::make_shared<std::string>(),
-                                               prepare, std::move(events));
+  return [this, prepare, setup = plain_setup()](vmm::Runtime runtime, vmm::Vmm::Events events) {
+    return std::make_unique<qemu::QemuVmm>(runtime, folder_ / "machine", setup, std::make_shared<std::string>(),
+                                           prepare, std::move(events));
   };
 }
 

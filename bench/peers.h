@@ -20,7 +20,7 @@ class Machines {
   double full_migration(const Job& job, bool limited);
 
  private:
-  using Make = std::function<std::unique_ptr<vmm::Machine>(vmm::Runtime, vmm::Machine::Events)>;
+  using Make = std::function<std::unique_ptr<vmm::Vmm>(vmm::Runtime, vmm::Vmm::Events)>;
 
   /// With `save_to`, the time is that of the saving.
   double run(const Make& make, const std::string& save_to = "", const Job& job = kEcho);
@@ -30,8 +30,8 @@ class Machines {
   testing::TempFolder folder_;
   Config config_;
   std::shared_ptr<const vmm::Backend> backend_;
-  pool::CacheEntry image_;
-  vmm::Blueprint blueprint_;
+  images::CacheEntry image_;
+  vmm::MachineSpec spec_;
   bool saved_ = false;
 };
 

@@ -7,7 +7,7 @@
 
 #include "core/text.h"
 
-namespace sandpool::pool {
+namespace sandpool::channel {
 namespace {
 
 namespace wire = protocol::guest;
@@ -55,7 +55,7 @@ Agent::Agent(io::Loop& loop, Events events, bool batching, Fd lane)
     : on_lost_(std::move(events.on_lost)), may_be_held_up_(std::move(events.may_be_held_up)), heartbeat_(loop) {
   channel_.emplace(
       loop,
-      io::Channel::Events{
+      Channel::Events{
           .connect = std::move(events.connect),
           .on_frame = [this](Map frame) { receive(std::move(frame)); },
           .on_violation = [this](const std::string& what) { on_lost_("its agent broke the protocol: " + what); },
@@ -64,17 +64,17 @@ Agent::Agent(io::Loop& loop, Events events, bool batching, Fd lane)
       batching);
   if (!lane || !batching) return;
   upload_.emplace(loop, lane_.emplace(loop, std::move(lane)),
-                  Upload::Events{.announce =
-                                     [this](CallId id, wire::LanePiece piece) {
-                                       lane_bytes_ += piece.bytes;
-                                       channel_->send(protocol::request_frame(id, "lane", protocol::to_map(piece)));
-                                     },
-                                 .on_room = [this](CallId id) { offer_input_room(id); },
-                                 .on_failure = [this](const Error& error) { on_lost_(error.message); }});
+                  LaneUpload::Events{.announce =
+                                         [this](CallId id, wire::LanePiece piece) {
+                                           lane_bytes_ += piece.bytes;
+                                           channel_->send(protocol::request_frame(id, "lane", protocol::to_map(piece)));
+                                         },
+                                     .on_room = [this](CallId id) { offer_input_room(id); },
+                                     .on_failure = [this](const Error& error) { on_lost_(error.message); }});
 }
 
-io::Channel::Counters Agent::counters() const {
-  io::Channel::Counters counters = channel_ ? channel_->counters() : io::Channel::Counters{};
+Channel::Counters Agent::counters() const {
+  Channel::Counters counters = channel_ ? channel_->counters() : Channel::Counters{};
   counters.lane_bytes = channel_ ? lane_bytes_ : 0;
   return counters;
 }
@@ -315,4 +315,4 @@ void Agent::close(const Error& error) {
   }
 }
 
-}  // namespace sandpool::pool
+}  // namespace sandpool::channel

@@ -8,7 +8,7 @@
 #include "channel/lane_upload.h"
 #include "protocol/replies.h"
 
-namespace sandpool::pool {
+namespace sandpool::channel {
 
 class Agent {
  public:
@@ -75,7 +75,7 @@ class Agent {
   /// Fails every call, present and future.
   void close(const Error& error);
 
-  io::Channel::Counters counters() const;
+  Channel::Counters counters() const;
 
  private:
   enum class Output { none, console, file };
@@ -110,9 +110,9 @@ class Agent {
 
   std::function<void(std::string)> on_lost_;
   std::function<bool()> may_be_held_up_;
-  std::optional<io::Channel> channel_;
+  std::optional<Channel> channel_;
   std::optional<io::Lane> lane_;
-  std::optional<Upload> upload_;
+  std::optional<LaneUpload> upload_;
   /// The slots of the lane whose output has not been consumed, oldest first.
   std::vector<std::pair<CallId, uint64_t>> taken_slots_;
   uint64_t lane_bytes_ = 0;
@@ -125,4 +125,4 @@ class Agent {
   int silent_beats_ = 0;
 };
 
-}  // namespace sandpool::pool
+}  // namespace sandpool::channel

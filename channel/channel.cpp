@@ -6,7 +6,7 @@
 #include "core/text.h"
 #include "protocol/guest.h"
 
-namespace sandpool::io {
+namespace sandpool::channel {
 namespace {
 
 constexpr Millis kLongestRetry{500};
@@ -23,7 +23,7 @@ uint64_t random_number() {
 
 }  // namespace
 
-Channel::Channel(Loop& loop, Events events, bool batching)
+Channel::Channel(io::Loop& loop, Events events, bool batching)
     : loop_(loop),
       events_(std::move(events)),
       link_(protocol::Link::Role::host, random_number()),
@@ -58,10 +58,10 @@ void Channel::attach(Fd socket) {
   waste_ -= std::min(waste_, protocol::Link::kReplayLimit);  // for the tail of the last
   link_.connect(random_number(), std::exchange(events_.starts_idle, false));
   stream_.emplace(loop_, std::move(socket),
-                  Stream::Events{.on_data = [this](std::string_view wire) { receive(wire); },
-                                 .on_end = [this] { retry(); },
-                                 .on_broken = [this] { retry(); },
-                                 .gather = [this](std::string& wire) { gather(wire); }});
+                  io::Stream::Events{.on_data = [this](std::string_view wire) { receive(wire); },
+                                     .on_end = [this] { retry(); },
+                                     .on_broken = [this] { retry(); },
+                                     .gather = [this](std::string& wire) { gather(wire); }});
   stream_->output();
   if (events_.may_go_unanswered) expect_greeting();
 }
@@ -149,4 +149,4 @@ void Channel::receive(std::string_view wire) {
   }
 }
 
-}  // namespace sandpool::io
+}  // namespace sandpool::channel

@@ -9,7 +9,7 @@
 #include "protocol/frames.h"
 #include "protocol/link.h"
 
-namespace sandpool::io {
+namespace sandpool::channel {
 
 class Channel {
  public:
@@ -41,7 +41,7 @@ class Channel {
   static constexpr Millis kFirstGreetingWait{2000};
 
   /// Starts a new epoch: the agent forgets any calls from before. Without `batching`, each frame is a write.
-  Channel(Loop& loop, Events events, bool batching);
+  Channel(io::Loop& loop, Events events, bool batching);
 
   /// Throws `too_large` for a frame that the agent would refuse.
   void send(const protocol::Map& frame);
@@ -67,7 +67,7 @@ class Channel {
   void on_greeted();
   void count_waste(size_t arrived, size_t useful);
 
-  Loop& loop_;
+  io::Loop& loop_;
   Events events_;
   protocol::Link link_;
   protocol::FrameReader frames_;
@@ -77,8 +77,8 @@ class Channel {
   size_t queued_bytes_ = 0;
   bool paused_ = false;
   bool quiet_ = false;
-  std::optional<Stream> stream_;
-  Timer retry_;
+  std::optional<io::Stream> stream_;
+  io::Timer retry_;
   Millis retry_delay_{1};
   Millis greeting_wait_ = kFirstGreetingWait;
   TimePoint retries_paid_{};  // each quick retry puts this off
@@ -87,4 +87,4 @@ class Channel {
   Lifetime lifetime_;
 };
 
-}  // namespace sandpool::io
+}  // namespace sandpool::channel

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-namespace sandpool::pool {
+namespace sandpool::channel {
 namespace {
 
 namespace wire = protocol::guest;
@@ -11,7 +11,7 @@ constexpr size_t kMostStaged = 512 * kKiB;
 
 }  // namespace
 
-size_t Upload::write(uint64_t call, std::string_view data, Millis linger) {
+size_t LaneUpload::write(uint64_t call, std::string_view data, Millis linger) {
   if (pieces_.empty() || pieces_.back().closed) {
     if (pieces_.size() == wire::kSlotsEachWay) return 0;
     pieces_.push_back({{.slot = pieces_.empty() ? 0 : (pieces_.back().range.slot + 1) % wire::kSlotsEachWay}});
@@ -31,7 +31,7 @@ size_t Upload::write(uint64_t call, std::string_view data, Millis linger) {
   return size;
 }
 
-void Upload::write_staged() {
+void LaneUpload::write_staged() {
   const auto next = std::ranges::find_if(pieces_, [](const Piece& piece) { return !piece.staged.empty(); });
   if (next == pieces_.end() || std::exchange(writing_, true)) return;
   lane_.write(next->range.slot * wire::kLaneSlot + next->written, std::exchange(next->staged, {}),
@@ -45,12 +45,12 @@ void Upload::write_staged() {
               });
 }
 
-void Upload::flush() {
+void LaneUpload::flush() {
   if (!pieces_.empty()) pieces_.back().closed = true;
   announce_ready();
 }
 
-void Upload::on_freed() {
+void LaneUpload::on_freed() {
   if (pieces_.empty() || !pieces_.front().announced)
     throw Failure(Code::sandbox_lost, "it freed a slot of the lane that it was not given");
   pieces_.pop_front();
@@ -58,7 +58,7 @@ void Upload::on_freed() {
   std::function(events_.on_room)(owner_);
 }
 
-void Upload::announce_ready() {
+void LaneUpload::announce_ready() {
   if (lingered_ && pieces_.size() == 1) pieces_.front().closed = true;
   for (Piece& piece : pieces_) {
     if (!piece.closed || piece.written < piece.range.bytes) return;
@@ -66,4 +66,4 @@ void Upload::announce_ready() {
   }
 }
 
-}  // namespace sandpool::pool
+}  // namespace sandpool::channel

@@ -7,9 +7,9 @@
 #include "io/lane.h"
 #include "protocol/guest.h"
 
-namespace sandpool::pool {
+namespace sandpool::channel {
 
-class Upload {
+class LaneUpload {
  public:
   /// Any of these may destroy the upload, except `announce`.
   struct Events {
@@ -19,7 +19,7 @@ class Upload {
     std::function<void(const Error&)> on_failure;
   };
 
-  Upload(io::Loop& loop, io::Lane& lane, Events events) : lane_(lane), events_(std::move(events)), linger_(loop) {}
+  LaneUpload(io::Loop& loop, io::Lane& lane, Events events) : lane_(lane), events_(std::move(events)), linger_(loop) {}
 
   /// 0 if the lane is free.
   uint64_t owner() const { return pieces_.empty() ? 0 : owner_; }
@@ -51,4 +51,4 @@ class Upload {
   bool writing_ = false;
 };
 
-}  // namespace sandpool::pool
+}  // namespace sandpool::channel

@@ -3,7 +3,7 @@
 #include "core/error.h"
 #include "core/text.h"
 
-namespace sandpool::pool {
+namespace sandpool {
 
 void refuse_over_quota(std::string_view key, const std::string& held, const std::string& wanted,
                        const std::string& most) {
@@ -12,18 +12,18 @@ void refuse_over_quota(std::string_view key, const std::string& held, const std:
                     " more; hold or ask for less, or have the operator raise quota.", key, " for you"));
 }
 
-void Tally::require_room(const Owner& owner, uint64_t count) const {
+void QuotaCounter::require_room(const Owner& owner, uint64_t count) const {
   const uint32_t most = config_.quota_of(owner).*limit_;
   const auto found = held_->find(owner);
   const uint64_t held = found != held_->end() ? found->second : 0;
   if (most != Quota::kNone && held + count > most) refuse_over_quota(key_, cat(held), cat(count), cat(most));
 }
 
-Tally::Permit Tally::add(const Owner& owner) {
+QuotaCounter::Permit QuotaCounter::add(const Owner& owner) {
   ++(*held_)[owner];
   return {held_.get(), [held = held_, owner](void* /*the same*/) {
             if (--held->at(owner) == 0) held->erase(owner);
           }};
 }
 
-}  // namespace sandpool::pool
+}  // namespace sandpool

@@ -6,18 +6,18 @@
 
 #include "config/config.h"
 
-namespace sandpool::pool {
+namespace sandpool {
 
 /// Throws `quota_exceeded`. `key` is the quota's name in the configuration.
 [[noreturn]] void refuse_over_quota(std::string_view key, const std::string& held, const std::string& wanted,
                                     const std::string& most);
 
-class Tally {
+class QuotaCounter {
  public:
   /// The thing counts until this is destroyed. It may outlive the tally.
   using Permit = std::shared_ptr<void>;
 
-  Tally(const Config& config, std::string_view key, uint32_t Quota::*limit)
+  QuotaCounter(const Config& config, std::string_view key, uint32_t Quota::*limit)
       : config_(config), key_(key), limit_(limit) {}
 
   /// Throws unless there is room for `count` more.
@@ -38,4 +38,4 @@ class Tally {
   std::shared_ptr<Counts> held_ = std::make_shared<Counts>();
 };
 
-}  // namespace sandpool::pool
+}  // namespace sandpool

@@ -16,6 +16,7 @@ using Millis = std::chrono::milliseconds;
 inline constexpr size_t kKiB = 1024;
 inline constexpr size_t kMiB = 1024 * kKiB;
 inline constexpr size_t kGiB = 1024 * kMiB;
+inline constexpr size_t kPageSize = 4096;
 
 /// The longest duration accepted anywhere. It keeps all clock arithmetic far from overflow.
 inline constexpr Millis kLongestDuration = std::chrono::hours(24 * 365);

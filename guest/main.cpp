@@ -22,21 +22,21 @@ int main(int argc, char** argv) {
   }
   try {
     setenv("UV_THREADPOOL_SIZE", "2", 1);
-    const Surroundings surroundings = find_surroundings();
-    Devices devices = surroundings.own_kernel ? boot_machine() : boot_hosted();
+    const Platform platform = find_surroundings();
+    Devices devices = platform.own_kernel ? boot_machine() : boot_hosted();
     const std::string workspace_disk = devices.workspace;
     Calls calls(std::move(devices));
-    Supervisor supervisor(surroundings, [&] { return calls.batching(); });
-    add_identity_ops(calls, surroundings);
-    calls.open<sandpool::protocol::Launch, ExecCall>("exec", supervisor);
-    add_background_ops(calls, supervisor);
+    ProcessTable process_table(platform, [&] { return calls.batching(); });
+    add_identity_ops(calls, platform);
+    calls.open<sandpool::protocol::Launch, ExecCall>("exec", process_table);
+    add_background_ops(calls, process_table);
     add_file_ops(calls);
     add_transfer_ops(calls);
     add_watch_ops(calls);
     add_tunnel_op(calls);
-    add_network_ops(calls, surroundings);
-    add_workspace_ops(calls, supervisor, workspace_disk);
-    add_interpreter_op(calls, supervisor);
+    add_network_ops(calls, platform);
+    add_workspace_ops(calls, process_table, workspace_disk);
+    add_interpreter_op(calls, process_table);
     run_loop();
   } catch (const std::exception& exception) {
     // This reaches the daemon through the console. The kernel then panics, which ends the VMM.

@@ -5,16 +5,16 @@
 
 namespace sandpool::guest {
 
-class Supervisor;
+class ProcessTable;
 
-void add_identity_ops(Calls& calls, const Surroundings& surroundings);
-void add_background_ops(Calls& calls, Supervisor& supervisor);
+void add_identity_ops(Calls& calls, const Platform& platform);
+void add_background_ops(Calls& calls, ProcessTable& process_table);
 void add_file_ops(Calls& calls);
 void add_transfer_ops(Calls& calls);
 void add_watch_ops(Calls& calls);
 void add_tunnel_op(Calls& calls);
-void add_network_ops(Calls& calls, const Surroundings& surroundings);
-void add_workspace_ops(Calls& calls, Supervisor& supervisor, const std::string& disk);
-void add_interpreter_op(Calls& calls, Supervisor& supervisor);
+void add_network_ops(Calls& calls, const Platform& platform);
+void add_workspace_ops(Calls& calls, ProcessTable& process_table, const std::string& disk);
+void add_interpreter_op(Calls& calls, ProcessTable& process_table);
 
 }  // namespace sandpool::guest

@@ -18,7 +18,7 @@
 #include "core/text.h"
 #include "core/units.h"
 
-namespace sandpool::pool {
+namespace sandpool::images {
 namespace {
 
 namespace fs = std::filesystem;
@@ -158,4 +158,4 @@ CacheEntry cached(const Cache& cache, std::string_view inputs, const BuildContro
   return {folder, build_id_if_whole(folder).value(), std::move(in_use)};
 }
 
-}  // namespace sandpool::pool
+}  // namespace sandpool::images

@@ -9,7 +9,7 @@
 
 struct sha256_ctx;
 
-namespace sandpool::pool {
+namespace sandpool::images {
 
 /// How a long build is watched and interrupted from another thread.
 struct BuildControl {
@@ -58,4 +58,4 @@ void tidy(const Cache& cache);
 CacheEntry cached(const Cache& cache, std::string_view inputs, const BuildControl& control,
                   const std::function<void(const std::string& folder)>& build);
 
-}  // namespace sandpool::pool
+}  // namespace sandpool::images

@@ -10,7 +10,7 @@
 #include "core/text.h"
 #include "images/stages.h"
 
-namespace sandpool::pool {
+namespace sandpool::images {
 namespace {
 
 class Cpio {
@@ -53,11 +53,11 @@ CacheEntry ensure_image(const Config& config, const Cache& cache, const Template
   const std::set<std::string> packages(settings.packages.begin(), settings.packages.end());
   return cached(cache, cat(script, join(packages, " ")), control, [&](const std::string& folder) {
     control.progress("building the guest image from Debian's packages; this takes a minute or two, once");
-    build_image(vmm::jail::Jail::of(config), script, {packages.begin(), packages.end()}, limit, folder, control);
+    build_image(jail::Jail::of(config), script, {packages.begin(), packages.end()}, limit, folder, control);
   });
 }
 
-vmm::Blueprint blueprint_for(const CacheEntry& image, const TemplateConfig& settings) {
+vmm::MachineSpec spec_for(const CacheEntry& image, const TemplateConfig& settings) {
   return {settings.vcpus,
           settings.memory,
           settings.disk,
@@ -77,4 +77,4 @@ void write_initramfs(const std::string& path, const CacheEntry& image, std::stri
   cpio.finish();
 }
 
-}  // namespace sandpool::pool
+}  // namespace sandpool::images

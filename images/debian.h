@@ -5,7 +5,7 @@
 #include "images/cache.h"
 #include "vmm/vmm.h"
 
-namespace sandpool::pool {
+namespace sandpool::images {
 
 /// Builds the image on first use, which takes a minute or more and needs Debian's mirrors.
 CacheEntry ensure_image(const Config& config, const TemplateConfig& settings, const BuildControl& control);
@@ -14,8 +14,8 @@ CacheEntry ensure_image(const Config& config, const Cache& cache, const Template
                         const BuildControl& control);
 
 /// The initramfs is left for the caller to fill in.
-vmm::Blueprint blueprint_for(const CacheEntry& image, const TemplateConfig& settings);
+vmm::MachineSpec spec_for(const CacheEntry& image, const TemplateConfig& settings);
 
 void write_initramfs(const std::string& path, const CacheEntry& image, std::string_view agent);
 
-}  // namespace sandpool::pool
+}  // namespace sandpool::images

@@ -6,7 +6,7 @@
 #include "images/stages.h"
 #include "io/files.h"
 
-namespace sandpool::pool::layers {
+namespace sandpool::images {
 namespace {
 
 constexpr std::string_view kRefusal = "refused: ";
@@ -17,7 +17,7 @@ constexpr const char* kScript =
 constexpr const char* kWorkspaceScript = R"(set -e; "$@"; exec mkfs.erofs --quiet --all-root -x "$0" root.erofs root)";
 
 /// Leaves root.erofs in `work`.
-void flatten_and_pack(const vmm::jail::Jail& jail, const char* script, std::span<const Layer> layers, uint64_t limit,
+void flatten_and_pack(const jail::Jail& jail, const char* script, std::span<const Layer> layers, uint64_t limit,
                       bool attributes, const StageFolder& work, Code fault, const BuildControl& control) {
   const std::string flatten = std::filesystem::canonical(libexec_path("sandpool-flatten"));
   io::Launch launch{.argv = {"/bin/bash", "-c", script, attributes ? "2" : "-1", flatten, cat(limit)},
@@ -26,7 +26,7 @@ void flatten_and_pack(const vmm::jail::Jail& jail, const char* script, std::span
   std::vector<Fd> files;
   for (const Layer& layer : layers) {
     launch.argv.insert(launch.argv.end(), {layer.kind, layer.title, layer.to, layer.owner, cat(layer.time)});
-    launch.fds.push_back(layer.file ? files.emplace_back(vmm::reopen(layer.file)).get() : -1);
+    launch.fds.push_back(layer.file ? files.emplace_back(io::reopen(layer.file)).get() : -1);
   }
   std::string refusal;
   bool noted = false;
@@ -35,7 +35,7 @@ void flatten_and_pack(const vmm::jail::Jail& jail, const char* script, std::span
     if (line.starts_with(kRefusal)) refusal = printable(line.substr(kRefusal.size()));
   };
   try {
-    jail.run_tool(launch, pack_policy().allow_program(flatten), stage_bounds(),
+    jail.run_tool(launch, pack_policy().allow_program(flatten), stage_limits(),
                   {kLongestStage, &control.cancelled, listen});
   } catch (const Failure& failure) {
     if (failure.error().code == Code::cancelled) throw;
@@ -45,19 +45,19 @@ void flatten_and_pack(const vmm::jail::Jail& jail, const char* script, std::span
 
 }  // namespace
 
-void pack(const vmm::jail::Jail& jail, const std::vector<Layer>& layers, uint64_t limit, bool attributes,
+void pack(const jail::Jail& jail, const std::vector<Layer>& layers, uint64_t limit, bool attributes,
           const std::string& folder, const BuildControl& control) {
   const StageFolder work(folder + "/pack");
   flatten_and_pack(jail, kScript, layers, limit, attributes, work, Code::template_failed, control);
   work.copy_file("root.erofs", folder);
 }
 
-Fd pack_workspace(const vmm::jail::Jail& jail, const Fd& archive, uint64_t limit, const std::string& folder,
+Fd pack_workspace(const jail::Jail& jail, const Fd& archive, uint64_t limit, const std::string& folder,
                   const BuildControl& control) {
   const StageFolder work(folder + "/pack");
-  const Layer layer{"workspace", "the archive", vmm::reopen(archive)};
+  const Layer layer{"workspace", "the archive", io::reopen(archive)};
   flatten_and_pack(jail, kWorkspaceScript, {&layer, 1}, limit, false, work, Code::bad_request, control);
   return work.open("root.erofs");
 }
 
-}  // namespace sandpool::pool::layers
+}  // namespace sandpool::images

@@ -12,10 +12,10 @@
 #include "core/text.h"
 #include "io/files.h"
 
-namespace sandpool::pool {
+namespace sandpool::images {
 namespace {
 
-using vmm::jail::Policy;
+using jail::Policy;
 
 constexpr std::string_view kStepPrefix = "step: ";
 
@@ -33,12 +33,13 @@ std::vector<std::string> proxy_variables() {
 
 /// A jail leaves root only a fake chroot. With nothing else round that, a program that slipped out of it would change
 /// the host, so a real chroot and no jail is the safer of the two.
-const vmm::jail::Jail& jail_for(const Policy& policy, const vmm::jail::Jail& jail) {
-  const bool open = geteuid() == 0 && jail.lacks().contains("namespaces") && jail.lacks().contains("landlock");
+const jail::Jail& jail_for(const Policy& policy, const jail::Jail& jail) {
+  const bool open =
+      geteuid() == 0 && jail.missing_layers().contains("namespaces") && jail.missing_layers().contains("landlock");
   if (!open || !policy.access().runs_own_files) return jail;
   Config none;
   none.jail.enabled = false;
-  return vmm::jail::Jail::of(none);
+  return jail::Jail::of(none);
 }
 
 void require_kind(const std::string& path, std::filesystem::file_type kind) {
@@ -63,7 +64,7 @@ Policy install_policy() {
   return pack_policy().allow_running_own_files().allow_reading_any_of("/etc/resolv.conf /etc/hostname");
 }
 
-vmm::jail::Bounds stage_bounds() {
+jail::ResourceLimits stage_limits() {
   return {.vcpus = std::max(std::thread::hardware_concurrency(), 1U),
           .memory = 4 * kGiB,
           .tasks = 1024,
@@ -92,7 +93,7 @@ Fd StageFolder::open(const std::string& name) const {
 void StageFolder::copy_file(const std::string& name, const std::string& into) const {
   const Fd from = open(name);
   const std::string path = cat(into, "/", name);
-  vmm::copy_sparse(from, open_file(path, O_WRONLY | O_CREAT | O_EXCL, 0644), path);
+  io::copy_sparse(from, open_file(path, O_WRONLY | O_CREAT | O_EXCL, 0644), path);
 }
 
 void StageFolder::copy_folder(const std::string& name, const std::string& into) const {
@@ -102,25 +103,25 @@ void StageFolder::copy_folder(const std::string& name, const std::string& into) 
     copy_file(cat(name, "/", entry.path().filename().string()), into);
 }
 
-void build_image(const vmm::jail::Jail& jail, std::string_view script, const std::vector<std::string>& packages,
+void build_image(const jail::Jail& jail, std::string_view script, const std::vector<std::string>& packages,
                  uint64_t limit, const std::string& folder, const BuildControl& control) {
   // A jail's own uid may have no right to read the installed file.
-  const Fd text = vmm::memory_file("build-debian-image");
+  const Fd text = io::memory_file("build-debian-image");
   write_all(text.get(), script, "the image builder");
-  vmm::seal(text);
+  io::seal(text);
   const auto show = [&](std::string_view line) {
     if (line.starts_with(kStepPrefix)) control.progress(line.substr(kStepPrefix.size()));
   };
   const auto run = [&](const std::string& stage, const Policy& policy, const Fd& input) {
     auto work = std::make_unique<StageFolder>(cat(folder, "/", stage));
-    io::Launch launch{.argv = {"/bin/bash", vmm::fd_path(3), stage},
+    io::Launch launch{.argv = {"/bin/bash", io::fd_path(3), stage},
                       .env = policy.access().uses_network ? proxy_variables() : std::vector<std::string>(),
                       .folder = work->path(),
                       .fds = {input.get(), -1, -1, text.get()}};
     launch.env.push_back(cat("MOST_BYTES=", limit));
     launch.argv.insert(launch.argv.end(), packages.begin(), packages.end());
     try {
-      jail_for(policy, jail).run_tool(launch, policy, stage_bounds(), {kLongestStage, &control.cancelled, show});
+      jail_for(policy, jail).run_tool(launch, policy, stage_limits(), {kLongestStage, &control.cancelled, show});
     } catch (const Failure& failure) {
       throw Failure(failure.error().code, cat("build-debian-image ", stage, ": ", failure.what()));
     }
@@ -137,4 +138,4 @@ void build_image(const vmm::jail::Jail& jail, std::string_view script, const std
   for (const char* name : {"modules", "kvm-modules"}) kernel->copy_folder(name, folder);
 }
 
-}  // namespace sandpool::pool
+}  // namespace sandpool::images

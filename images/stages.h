@@ -4,17 +4,17 @@
 #include "images/cache.h"
 #include "jail/jail.h"
 
-namespace sandpool::pool {
+namespace sandpool::images {
 
 inline constexpr auto kLongestStage = std::chrono::hours(1);
 
 /// For downloading: the network, but it can run nothing that it has fetched.
-vmm::jail::Policy fetch_policy();
+jail::Policy fetch_policy();
 /// For packing and unpacking: no network.
-vmm::jail::Policy pack_policy();
+jail::Policy pack_policy();
 /// Likewise, but the packages' own programs run.
-vmm::jail::Policy install_policy();
-vmm::jail::Bounds stage_bounds();
+jail::Policy install_policy();
+jail::ResourceLimits stage_limits();
 
 /// A stage's folder, which is removed with this object. What is in it may be hostile, so no link is followed, and any
 /// other kind of file than the one asked for is a Failure. The stage must have ended.
@@ -37,7 +37,7 @@ class StageFolder {
 
 /// Leaves root.erofs, root.tar.zst, vmlinux, modules/ and kvm-modules/ in `folder`. `script` is the text of
 /// build-debian-image.
-void build_image(const vmm::jail::Jail& jail, std::string_view script, const std::vector<std::string>& packages,
+void build_image(const jail::Jail& jail, std::string_view script, const std::vector<std::string>& packages,
                  uint64_t limit, const std::string& folder, const BuildControl& control);
 
-}  // namespace sandpool::pool
+}  // namespace sandpool::images

@@ -28,7 +28,7 @@ std::vector<char*> pointers_to(const std::vector<std::string>& strings) {
   return pointers;
 }
 
-struct Plan {
+struct ChildSetup {
   const Launch& launch;
   std::vector<char*> argv;
   std::vector<char*> env;
@@ -39,7 +39,7 @@ struct Plan {
 };
 
 /// Runs in the child on the parent's memory, so it may not allocate. Returns the step that failed.
-const char* become(Plan& plan) {
+const char* become(ChildSetup& plan) {
   if (prctl(PR_SET_PDEATHSIG, plan.launch.death_signal) < 0 || getppid() != plan.parent) return "tie to the daemon";
   if ((plan.launch.own_session ? setsid() : setpgid(0, 0)) < 0) return "make a process group for";
   if (const int terminal = open("/dev/tty", O_RDONLY | O_NONBLOCK | O_CLOEXEC);
@@ -62,7 +62,7 @@ const char* become(Plan& plan) {
 }
 
 // posix_spawn cannot set a death signal, and fork would copy the daemon's page tables and stall its other threads.
-[[gnu::noinline]] pid_t spawn(Plan& plan) {
+[[gnu::noinline]] pid_t spawn(ChildSetup& plan) {
   const pid_t pid = vfork();
   if (pid != 0) return pid;
   plan.failed_step = become(plan);
@@ -89,7 +89,7 @@ bool signal_process(const Fd& process, int number) {
 
 Child::Child(const Launch& launch) : death_signal_(launch.death_signal) {
   const Fd null = open_file("/dev/null", O_RDWR);
-  Plan plan{launch, pointers_to(launch.argv), pointers_to(launch.env), launch.fds, getpid()};
+  ChildSetup plan{launch, pointers_to(launch.argv), pointers_to(launch.env), launch.fds, getpid()};
   for (int& fd : plan.fds) fd = fd < 0 ? null.get() : fd;
 
   // A handler must not run in the child while it shares this memory.

@@ -16,7 +16,7 @@
 #include "core/ids.h"
 #include "core/text.h"
 
-namespace sandpool::vmm {
+namespace sandpool::io {
 std::vector<Extent> data_extents(const Fd& file) {
   std::vector<Extent> extents;
   for (off_t start = 0; (start = lseek(file.get(), start, SEEK_DATA)) >= 0;) {
@@ -66,6 +66,14 @@ Fd fixed_size_memory(const char* name, uint64_t size) {
 Fd reopen(const Fd& file) { return open_file(fd_path(file.get()), O_RDONLY); }
 Fd duplicate(const Fd& file) { return Fd(check(fcntl(file.get(), F_DUPFD_CLOEXEC, 3), "cannot copy a descriptor")); }
 std::string fd_path(int fd) { return cat("/proc/self/fd/", fd); }
+
+Fd open_untrusted(const std::string& path) {
+  const Fd found = open_file(path, O_PATH | O_NOFOLLOW);
+  struct stat status {};
+  check(fstat(found.get(), &status), "cannot open", path);
+  if (!S_ISREG(status.st_mode)) throw Failure(Code::io_error, path + " is not a plain file");
+  return reopen(found);
+}
 
 Fd create_sparse(const std::string& path, uint64_t size) {
   Fd file = open_file(path, O_RDWR | O_CREAT | O_EXCL);
@@ -134,4 +142,4 @@ OwnedFolder::~OwnedFolder() {
   if (rename(path_.c_str(), aside.c_str()) == 0) leftovers.push_back(std::move(aside));
 }
 
-}  // namespace sandpool::vmm
+}  // namespace sandpool::io

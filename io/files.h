@@ -1,12 +1,13 @@
-// The files behind machines: sealed copies of a snapshot, and sparse scratch disks. All of this blocks.
+// Sparse files, sealed files in memory, and folders that remove themselves. All of this blocks.
 #pragma once
 
 #include <cstdint>
 #include <vector>
 
-#include "store/parts.h"
+#include "core/fd.h"
+#include "core/units.h"
 
-namespace sandpool::vmm {
+namespace sandpool::io {
 
 struct Extent {
   uint64_t start;
@@ -27,6 +28,8 @@ Fd nameless_file(const std::string& folder);
 Fd fixed_size_memory(const char* name, uint64_t size);
 /// A descriptor for reading the same file, with a position of its own.
 Fd reopen(const Fd& file);
+/// Opens a file that a VMM has had its hands on, and refuses a link or a device in its place.
+Fd open_untrusted(const std::string& path);
 /// A second descriptor for the same open file.
 Fd duplicate(const Fd& file);
 /// How a process names one of its own descriptors.
@@ -56,4 +59,4 @@ class OwnedFolder {
   std::string path_;
 };
 
-}  // namespace sandpool::vmm
+}  // namespace sandpool::io

@@ -18,7 +18,7 @@
 #include "io/child.h"
 #include "io/process.h"
 
-namespace sandpool::vmm::jail {
+namespace sandpool::jail {
 namespace {
 
 constexpr std::array<std::string_view, 4> kControllers{"cpu", "memory", "pids", "io"};
@@ -176,7 +176,7 @@ Controllers locate_controllers(std::string_view mounts, std::string_view members
   return found;
 }
 
-Controllers usable_controllers(Lacks& lacks) {
+Controllers usable_controllers(MissingLayers& lacks) {
   Controllers found = locate_controllers(read_text("/proc/self/mountinfo"), io::text_or_nothing("/proc/self/cgroup"));
   for (const std::string_view name : kControllers) {
     const auto one = found.find(name);
@@ -189,7 +189,7 @@ Controllers usable_controllers(Lacks& lacks) {
   return found;
 }
 
-void claim_controllers(Controllers& controllers, Lacks& lacks) {
+void claim_controllers(Controllers& controllers, MissingLayers& lacks) {
   const TimePoint deadline = Clock::now() + kLongestRemoval;
   for (const auto& [name, controller] : Controllers(controllers)) {
     try {
@@ -224,7 +224,7 @@ void Cgroup::Folder::set(std::string_view file, const std::string& value) const 
 
 bool Cgroup::Folder::has(std::string_view file) const { return access(cat(path, "/", file).c_str(), F_OK) == 0; }
 
-Cgroup::Cgroup(const Controllers& controllers, const Allowance& allowance) {
+Cgroup::Cgroup(const Controllers& controllers, const CgroupLimits& allowance) {
   const std::string own_name = cat("/", kCgroupPrefix, getpid(), "-", hex(random_bytes(6)));
   for (const auto& [name, controller] : controllers) {
     if (name == "io" && allowance.disk.empty()) continue;
@@ -306,4 +306,4 @@ bool Cgroup::ran_out_of_memory() const {
   return events.find("\noom_kill ") != std::string::npos && events.find("\noom_kill 0") == std::string::npos;
 }
 
-}  // namespace sandpool::vmm::jail
+}  // namespace sandpool::jail

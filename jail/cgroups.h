@@ -7,7 +7,7 @@
 
 #include "core/fd.h"
 
-namespace sandpool::vmm::jail {
+namespace sandpool::jail {
 
 struct Controller {
   std::string folder;  ///< The daemon's cgroup.
@@ -16,18 +16,18 @@ struct Controller {
 /// By layer: `cpu`, `memory`, `pids` and `io`.
 using Controllers = std::map<std::string, Controller, std::less<>>;
 /// For each layer that is lacking, the cause and the remedy.
-using Lacks = std::map<std::string, std::string, std::less<>>;
+using MissingLayers = std::map<std::string, std::string, std::less<>>;
 
 /// From the texts of /proc/self/mountinfo and /proc/self/cgroup.
 Controllers locate_controllers(std::string_view mounts, std::string_view membership);
 /// Those that this process could use. It changes nothing.
-Controllers usable_controllers(Lacks& lacks);
+Controllers usable_controllers(MissingLayers& lacks);
 /// Gets them ready, drops any that then fails, and removes the cgroups that dead daemons left.
-void claim_controllers(Controllers& controllers, Lacks& lacks);
+void claim_controllers(Controllers& controllers, MissingLayers& lacks);
 /// "MAJOR:MINOR" of the whole disk that holds `path` or would, or empty.
 std::string disk_under(std::string path);
 
-struct Allowance {
+struct CgroupLimits {
   uint64_t cpu_percent = 100;
   uint64_t memory = 0;
   uint64_t tasks = 0;
@@ -39,7 +39,7 @@ struct Allowance {
 /// A folder in each hierarchy. Making and removing them blocks.
 class Cgroup {
  public:
-  Cgroup(const Controllers& controllers, const Allowance& allowance);
+  Cgroup(const Controllers& controllers, const CgroupLimits& allowance);
   Cgroup(const Cgroup&) = delete;
   Cgroup& operator=(const Cgroup&) = delete;
 
@@ -76,4 +76,4 @@ class Cgroup {
   std::string memory_events_;
 };
 
-}  // namespace sandpool::vmm::jail
+}  // namespace sandpool::jail

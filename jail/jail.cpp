@@ -12,7 +12,7 @@
 #include "io/host.h"
 #include "protocol/codec.h"
 
-namespace sandpool::vmm::jail {
+namespace sandpool::jail {
 namespace {
 
 constexpr Millis kLongestSetUp{10'000};
@@ -27,16 +27,16 @@ std::string read_report(const Fd& pipe) {
   return text;
 }
 
-std::unique_ptr<io::Child> run_jailer(io::Launch launch, const Plan& plan) {
+std::unique_ptr<io::Child> run_jailer(io::Launch launch, const Spec& spec) {
   std::string bytes(sizeof(pid_t), '\0');
-  protocol::encode(protocol::to_map(plan), bytes);
-  const Fd file = memory_file("plan");
-  write_all(file.get(), bytes, "a jail's plan");
+  protocol::encode(protocol::to_map(spec), bytes);
+  const Fd file = io::memory_file("spec");
+  write_all(file.get(), bytes, "a jail's spec");
   Pipe report = make_pipe();
   launch.argv.insert(launch.argv.begin(), {libexec_path("sandpool-jail"), cat(launch.fds.size())});
   launch.fds.insert(launch.fds.end(), {file.get(), report.write.get()});
 
-  if (plan.access.makes_processes || plan.root_to_empty != 0) {
+  if (spec.access.makes_processes || spec.root_to_empty != 0) {
     launch.death_signal = SIGTERM;
     auto keeper = std::make_unique<io::Child>(launch);
     report.write.reset();
@@ -50,18 +50,18 @@ std::unique_ptr<io::Child> run_jailer(io::Launch launch, const Plan& plan) {
     error = read_report(report.read);
   }
   pid_t pid = 0;
-  read_at(file, 0, {reinterpret_cast<char*>(&pid), sizeof pid}, "a jail's plan");
+  read_at(file, 0, {reinterpret_cast<char*>(&pid), sizeof pid}, "a jail's spec");
   auto child = pid > 0 ? std::make_unique<io::Child>(pid) : nullptr;
   if (child && error.empty()) return child;
   throw Failure(Code::unavailable, error.empty() ? "the jailer was killed" : error);
 }
 
-/// Empty if the plan's steps all work.
-std::string trial(Plan plan) {
-  plan.confine = true;
-  plan.tasks = 1;
+/// Empty if the spec's steps all work.
+std::string trial(Spec spec) {
+  spec.confine = true;
+  spec.tasks = 1;
   try {
-    const auto child = run_jailer({}, plan);
+    const auto child = run_jailer({}, spec);
     return child->wait() == 0 ? "" : "a trial " + child->ending();
   } catch (const Failure& failure) {
     return failure.what();
@@ -96,12 +96,12 @@ std::string Rules::filter(uint64_t largest_file) const {
 
 Jail::Jail(const Config& config) : config_(config.jail), disk_(disk_under(config.state_dir)) {
   if (!config_.enabled) {
-    for (const std::string_view layer : layer_names()) lacks_.emplace(layer, "jail.enabled is false");
+    for (const std::string_view layer : layer_names()) missing_.emplace(layer, "jail.enabled is false");
     return;
   }
   for (const std::string& path : config_.readable) require_apart(path, config.state_dir);
   try_layers();
-  controllers_ = usable_controllers(lacks_);
+  controllers_ = usable_controllers(missing_);
   if (disk_.empty()) give_up("io", "the state folder is not on a block device of its own; put it on ext4 or XFS");
 }
 
@@ -115,7 +115,7 @@ Jail& Jail::of(const Config& config) {
 }
 
 void Jail::give_up(const std::string& layer, const std::string& why) {
-  lacks_.emplace(layer, why);
+  missing_.emplace(layer, why);
   controllers_.erase(layer);
 }
 
@@ -123,8 +123,8 @@ void Jail::try_layers() {
   // Without this one there is no jail at all, which must not pass for a host that lacks every layer.
   if (const std::string error = trial({}); !error.empty())
     throw Failure(Code::unavailable, cat("no process can be jailed: ", error, "; check the installation"));
-  const auto lacks = [&](const char* layer, const Plan& plan, std::string_view remedy) {
-    const std::string error = trial(plan);
+  const auto lacks = [&](const char* layer, const Spec& spec, std::string_view remedy) {
+    const std::string error = trial(spec);
     if (!error.empty()) give_up(layer, cat(error, "; ", remedy));
     return !error.empty();
   };
@@ -144,17 +144,17 @@ std::shared_ptr<const Rules> Jail::rules_for(const std::string& path, Policy pol
   return std::make_shared<Rules>(std::move(policy));
 }
 
-std::unique_ptr<Cgroup> Jail::make_cgroup(const Bounds& bounds) const {
-  return std::make_unique<Cgroup>(controllers_, Allowance{config_.cpu_percent * bounds.vcpus, bounds.memory,
-                                                          bounds.tasks, disk_, config_.disk_rate, config_.disk_ops});
+std::unique_ptr<Cgroup> Jail::make_cgroup(const ResourceLimits& bounds) const {
+  return std::make_unique<Cgroup>(controllers_, CgroupLimits{config_.cpu_percent * bounds.vcpus, bounds.memory,
+                                                             bounds.tasks, disk_, config_.disk_rate, config_.disk_ops});
 }
 
-std::unique_ptr<io::Child> Jail::start(const io::Launch& launch, const Rules* rules, const Bounds& bounds,
+std::unique_ptr<io::Child> Jail::start(const io::Launch& launch, const Rules* rules, const ResourceLimits& bounds,
                                        const Cgroup* cgroup) const {
   if (!config_.enabled) return std::make_unique<io::Child>(launch);
-  Plan plan{.program = launch.argv.at(0)};
+  Spec spec{.program = launch.argv.at(0)};
   if (rules != nullptr) {
-    plan = {.program = rules->policy().program(),
+    spec = {.program = rules->policy().program(),
             .confine = true,
             .namespaces = has("namespaces"),
             .first_uid = uid_for(0).value_or(0),
@@ -166,11 +166,11 @@ std::unique_ptr<io::Child> Jail::start(const io::Launch& launch, const Rules* ru
             .room = bounds.room};
   }
   if (cgroup != nullptr)
-    std::tie(plan.task_lists, plan.cgroup) = std::pair(cgroup->task_lists(), cgroup->unified_folder());
+    std::tie(spec.task_lists, spec.cgroup) = std::pair(cgroup->task_lists(), cgroup->unified_folder());
   try {
-    return run_jailer(launch, plan);
+    return run_jailer(launch, spec);
   } catch (const Failure& failure) {
-    throw Failure(failure.error().code, cat("cannot jail ", base_name(plan.program), ": ", failure.what()));
+    throw Failure(failure.error().code, cat("cannot jail ", base_name(spec.program), ": ", failure.what()));
   }
 }
 
@@ -179,12 +179,12 @@ std::optional<uid_t> Jail::uid_for(pid_t process) const {
 }
 
 void Jail::empty_root_of(pid_t process) const {
-  const Plan plan{.root_to_empty = static_cast<uint64_t>(process), .first_uid = uid_for(0).value_or(0)};
-  if (const auto jailer = run_jailer({}, plan); jailer->wait() != 0)
+  const Spec spec{.root_to_empty = static_cast<uint64_t>(process), .first_uid = uid_for(0).value_or(0)};
+  if (const auto jailer = run_jailer({}, spec); jailer->wait() != 0)
     throw Failure(Code::unavailable, "the jailer " + jailer->ending());
 }
 
-std::string Jail::run_tool(const io::Launch& launch, const Policy& policy, const Bounds& bounds,
+std::string Jail::run_tool(const io::Launch& launch, const Policy& policy, const ResourceLimits& bounds,
                            io::ToolOptions options) const {
   const auto rules = rules_for(launch.argv.at(0), policy);
   const auto cgroup = make_cgroup(bounds);
@@ -198,4 +198,4 @@ std::string Jail::run_tool(const io::Launch& launch, const Policy& policy, const
   return io::run_tool(launch, options);
 }
 
-}  // namespace sandpool::vmm::jail
+}  // namespace sandpool::jail

@@ -8,9 +8,9 @@
 #include "jail/cgroups.h"
 #include "jail/policy.h"
 
-namespace sandpool::vmm::jail {
+namespace sandpool::jail {
 
-struct Bounds {
+struct ResourceLimits {
   uint64_t vcpus = 1;
   uint64_t memory = 512 * kMiB;
   uint64_t tasks = 8;
@@ -40,28 +40,28 @@ class Jail {
   static Jail& of(const Config& config);
 
   /// For a daemon, before it has threads or children: it may move itself to another cgroup.
-  void claim_cgroups() { claim_controllers(controllers_, lacks_); }
+  void claim_cgroups() { claim_controllers(controllers_, missing_); }
   /// Does without a layer from now on.
   void give_up(const std::string& layer, const std::string& why);
 
   const JailConfig& config() const { return config_; }
-  const Lacks& lacks() const { return lacks_; }
-  bool has(std::string_view layer) const { return !lacks_.contains(layer); }
+  const MissingLayers& missing_layers() const { return missing_; }
+  bool has(std::string_view layer) const { return !missing_.contains(layer); }
   /// None if jailed processes keep the daemon's uid.
   std::optional<uid_t> uid_for(pid_t process) const;
   /// For `path`, with whatever else the configuration lets programs read. Null if the jail is off.
   std::shared_ptr<const Rules> rules_for(const std::string& path, Policy policy) const;
 
   // Any thread may use the rest, which blocks.
-  std::unique_ptr<Cgroup> make_cgroup(const Bounds& bounds) const;
+  std::unique_ptr<Cgroup> make_cgroup(const ResourceLimits& bounds) const;
   /// The launch's folder must be the program's alone, or else be `/`. Without `rules`, only the cgroup applies. Throws
   /// Failure, and leaves no process, if any step fails.
-  std::unique_ptr<io::Child> start(const io::Launch& launch, const Rules* rules, const Bounds& bounds,
+  std::unique_ptr<io::Child> start(const io::Launch& launch, const Rules* rules, const ResourceLimits& bounds,
                                    const Cgroup* cgroup) const;
   /// For one that has namespaces, and is in its root folder.
   void empty_root_of(pid_t process) const;
   /// Like `io::run_tool`, in a jail and a cgroup of its own.
-  std::string run_tool(const io::Launch& launch, const Policy& policy, const Bounds& bounds,
+  std::string run_tool(const io::Launch& launch, const Policy& policy, const ResourceLimits& bounds,
                        io::ToolOptions options = {}) const;
 
  private:
@@ -69,15 +69,15 @@ class Jail {
 
   JailConfig config_;
   std::string disk_;
-  Lacks lacks_;
+  MissingLayers missing_;
   Controllers controllers_;
 };
 
 /// Where and within what a machine's process runs.
-struct Cell {
+struct Confinement {
   const Jail* jail = nullptr;
   std::shared_ptr<const Rules> rules;
-  Bounds bounds;
+  ResourceLimits bounds;
 };
 
-}  // namespace sandpool::vmm::jail
+}  // namespace sandpool::jail

@@ -7,7 +7,7 @@
 
 #include "core/error.h"
 
-namespace sandpool::vmm::jail {
+namespace sandpool::jail {
 
 /// The kernel's `landlock_ruleset_attr`, of which Debian 12's headers know only the first field.
 struct LandlockRights {
@@ -26,4 +26,4 @@ inline LandlockRights all_landlock_rights() {
           version >= 6 ? kAbstractSocketsAndSignals : 0};
 }
 
-}  // namespace sandpool::vmm::jail
+}  // namespace sandpool::jail

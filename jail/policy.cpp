@@ -19,7 +19,7 @@
 #include "io/child.h"
 #include "io/files.h"
 
-namespace sandpool::vmm::jail {
+namespace sandpool::jail {
 namespace {
 
 constexpr const char* kLibraryIndex = "/etc/ld.so.cache";
@@ -236,9 +236,9 @@ std::string Policy::compile(uint64_t largest_file) const {
          {3, SCMP_CMP_LE, largest_file}}};
     require(seccomp_rule_add_array(filter.get(), SCMP_ACT_ALLOW, number_of("fallocate"), tests.size(), tests.data()));
   }
-  const Fd program = memory_file("filter");
+  const Fd program = io::memory_file("filter");
   require(seccomp_export_bpf(filter.get(), program.get()));
-  return read_text(fd_path(program.get()));
+  return read_text(io::fd_path(program.get()));
 }
 
-}  // namespace sandpool::vmm::jail
+}  // namespace sandpool::jail

@@ -3,7 +3,7 @@
 
 #include "jail/spec.h"
 
-namespace sandpool::vmm::jail {
+namespace sandpool::jail {
 
 class Policy {
  public:
@@ -73,4 +73,4 @@ class Policy {
   bool zeroes_in_place_ = false;
 };
 
-}  // namespace sandpool::vmm::jail
+}  // namespace sandpool::jail

@@ -2,22 +2,27 @@
 //
 //   sandpool-jail N ARGV...
 //
-// Descriptors below N are the program's. N is a file with room for a process id and then the plan; the jailer's own
+// Descriptors below N are the program's. N is a file with room for a process id and then the spec; the jailer's own
 // child, which it makes a child of the daemon, is named there. N + 1 is a pipe for the error of a step that fails.
 // For a program that makes processes, the jailer itself stays as the daemon's child. SIGTERM has it end them all.
 #pragma once
 
+#include <sys/types.h>
+
 #include "core/error.h"
 #include "protocol/fields.h"
 
-namespace sandpool::vmm::jail {
+namespace sandpool::jail {
+
+/// The jail gives it to each file that machines share, unless the file has it already.
+inline constexpr mode_t kSharedMode = 0444;
 
 /// What a program may reach, apart from the files in its folder and those that it is passed.
 struct Access {
   std::vector<std::string> executable;
   std::vector<std::string> readable;
   std::vector<std::string> devices;
-  /// Files and sockets in its folder. They are kept in memory, where `Plan::room` bounds them.
+  /// Files and sockets in its folder. They are kept in memory, where `Spec::room` bounds them.
   bool makes_files = false;
   /// Files, folders and links in its real folder, which becomes its uid's.
   bool works_in_folder = false;
@@ -40,7 +45,7 @@ struct Access {
   }
 };
 
-struct Plan {
+struct Spec {
   std::string program;                  ///< With none, the jailer only tries the steps.
   std::vector<std::string> task_lists;  ///< Of version 1 cgroups.
   std::string cgroup;                   ///< Of version 2.
@@ -75,4 +80,4 @@ struct Plan {
   }
 };
 
-}  // namespace sandpool::vmm::jail
+}  // namespace sandpool::jail

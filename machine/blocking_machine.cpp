@@ -5,7 +5,7 @@
 #include "machine/disk_watch.h"
 #include "protocol/interaction.h"
 
-namespace sandpool::pool {
+namespace sandpool::machine {
 namespace {
 
 constexpr auto kLongestBoot = std::chrono::minutes(2);
@@ -15,7 +15,7 @@ constexpr size_t kLastOutput = 2 * kKiB;
 
 }  // namespace
 
-std::string Booted::Ran::ending() const {
+std::string BlockingMachine::Ran::ending() const {
   std::vector<std::string> lines;
   for (const std::string_view line : split(trim(last_output), '\n')) lines.push_back(printable(trim(line)));
   const auto said = [&](std::string_view words) { return last_output.find(words) != std::string::npos; };
@@ -31,11 +31,12 @@ std::string Booted::Ran::ending() const {
                                                           : "");
 }
 
-Booted::Booted(const Make& make, const std::string& folder, const BuildControl& control, Memory memory)
+BlockingMachine::BlockingMachine(const Make& make, const std::string& folder, const images::BuildControl& control,
+                                 Memory memory)
     : control_(control),
       parent_folder_(parent_path(folder)),
       sandbox_(loop_, "sandpool", Limits{.start_timeout = kLongestBoot, .agent_timeout = kLongestStep},
-               [&](vmm::Machine::Events events) {
+               [&](vmm::Vmm::Events events) {
                  return make({loop_, workers_}, std::move(events));
                },
                {.on_ready = step_done(), .on_lost = [this](const std::string& why) {
@@ -45,29 +46,33 @@ Booted::Booted(const Make& make, const std::string& folder, const BuildControl& 
   keep_watch();
 }
 
-Booted::Booted(const vmm::Backend& backend, const vmm::Blueprint& blueprint, const std::string& folder,
-               const BuildControl& control)
-    : Booted([&](vmm::Runtime runtime,
-                 vmm::Machine::Events events) { return backend.boot(runtime, blueprint, folder, std::move(events)); },
-             folder, control) {}
+BlockingMachine::BlockingMachine(const vmm::Backend& backend, const vmm::MachineSpec& spec, const std::string& folder,
+                                 const images::BuildControl& control)
+    : BlockingMachine([&](vmm::Runtime runtime,
+                          vmm::Vmm::Events events) { return backend.boot(runtime, spec, folder, std::move(events)); },
+                      folder, control) {}
 
-Booted::Booted(const vmm::Snapshot& snapshot, const std::string& folder, const BuildControl& control)
-    : Booted([&](vmm::Runtime runtime,
-                 vmm::Machine::Events events) { return snapshot.restore(runtime, folder, std::move(events)); },
-             folder, control) {}
+BlockingMachine::BlockingMachine(const vmm::Snapshot& snapshot, const std::string& folder,
+                                 const images::BuildControl& control)
+    : BlockingMachine([&](vmm::Runtime runtime,
+                          vmm::Vmm::Events events) { return snapshot.restore(runtime, folder, std::move(events)); },
+                      folder, control) {}
 
-Booted::Booted(const vmm::Snapshot& snapshot, const std::string& folder, const BuildControl& control, ToFork how)
-    : Booted([&](vmm::Runtime runtime,
-                 vmm::Machine::Events events) { return snapshot.restore_to_fork(runtime, folder, std::move(events)); },
-             folder, control, how.runs_processes ? Memory::own : Memory::borrowed) {}
+BlockingMachine::BlockingMachine(const vmm::Snapshot& snapshot, const std::string& folder,
+                                 const images::BuildControl& control, ToFork how)
+    : BlockingMachine(
+          [&](vmm::Runtime runtime, vmm::Vmm::Events events) {
+            return snapshot.restore_to_fork(runtime, folder, std::move(events));
+          },
+          folder, control, how.runs_processes ? Memory::own : Memory::borrowed) {}
 
-Booted::~Booted() {
+BlockingMachine::~BlockingMachine() {
   bool stopped = false;
   sandbox_.stop({Code::cancelled, "the build has ended"}, [&] { stopped = true; });
   loop_.run_until([&] { return stopped && (!networks_ || networks_->idle()); });
 }
 
-void Booted::wait(Millis limit) {
+void BlockingMachine::wait(Millis limit) {
   io::Timer deadline(loop_);
   deadline.after(limit + kGrace, [&] {
     failure_ = {Code::timeout, "a step took more than " + format_duration(limit)};
@@ -77,10 +82,10 @@ void Booted::wait(Millis limit) {
   if (failure_) throw Failure(*failure_);
 }
 
-Result<protocol::Value> Booted::call(std::string_view op, protocol::Map arguments, const OnOutput& on_output,
-                                     Millis limit) {
-  Agent& agent = *sandbox_.agent();
-  const Agent::CallId id = agent.next_id();
+Result<protocol::Value> BlockingMachine::call(std::string_view op, protocol::Map arguments, const OnOutput& on_output,
+                                              Millis limit) {
+  channel::Agent& agent = *sandbox_.agent();
+  const channel::Agent::CallId id = agent.next_id();
   const std::shared_ptr<void> abandon(nullptr, [&](void* /*none*/) { agent.abandon(id); });
   Result<protocol::Value> outcome = protocol::Value();
   const auto finish = [&](Result<protocol::Value> result) {
@@ -100,8 +105,8 @@ Result<protocol::Value> Booted::call(std::string_view op, protocol::Map argument
   return outcome;
 }
 
-Booted::Ran Booted::run(std::string_view op, protocol::Map arguments, const OnOutput& on_output, Millis limit,
-                        bool data) {
+BlockingMachine::Ran BlockingMachine::run(std::string_view op, protocol::Map arguments, const OnOutput& on_output,
+                                          Millis limit, bool data) {
   std::string last;
   const auto keep = [&](std::string_view stream, std::string_view piece) {
     if (on_output) on_output(stream, piece);
@@ -113,14 +118,15 @@ Booted::Ran Booted::run(std::string_view op, protocol::Map arguments, const OnOu
           last};
 }
 
-void Booted::connect(const vmm::jail::Jail& jail, const NetworkCeiling& ceiling, Warden::Ward ward) {
-  sandbox_.connect(networks_ ? *networks_ : networks_.emplace(loop_, jail, ceiling), std::move(ward));
+void BlockingMachine::connect(const jail::Jail& jail, const NetworkCeiling& ceiling,
+                              network::Firewall::Settings firewall) {
+  sandbox_.connect(networks_ ? *networks_ : networks_.emplace(loop_, jail, ceiling), std::move(firewall));
 }
 
 // The agent asks for input once it has connected.
-bool Booted::listens_on(uint64_t port) {
-  Agent& agent = *sandbox_.agent();
-  const Agent::CallId id = agent.next_id();
+bool BlockingMachine::listens_on(uint64_t port) {
+  channel::Agent& agent = *sandbox_.agent();
+  const channel::Agent::CallId id = agent.next_id();
   const std::shared_ptr<void> abandon(nullptr, [&](void* /*none*/) { agent.abandon(id); });
   bool connected = false;
   agent.call("connect", protocol::to_map(protocol::Connect{port}),
@@ -131,44 +137,44 @@ bool Booted::listens_on(uint64_t port) {
   return connected;
 }
 
-void Booted::run_script(const TemplateConfig& settings, Sandbox::Script script, Millis limit, bool lenient) {
+void BlockingMachine::run_script(const TemplateConfig& settings, Machine::Script script, Millis limit, bool lenient) {
   sandbox_.run_script(settings, script, limit, step_done(), lenient);
   wait(limit);
 }
 
-void Booted::rehearse(const TemplateConfig& settings, const std::vector<std::string>& commands, bool afresh,
-                      Millis limit) {
+void BlockingMachine::rehearse(const TemplateConfig& settings, const std::vector<std::string>& commands, bool afresh,
+                               Millis limit) {
   sandbox_.rehearse(settings, commands, afresh, limit, step_done());
   wait(limit);
 }
 
-void Booted::run_after_copy(const AfterCopy& command, Millis limit) {
+void BlockingMachine::run_after_copy(const AfterCopy& command, Millis limit) {
   sandbox_.run_after_copy(command, limit, step_done());
   wait(limit);
 }
 
-void Booted::rest(Millis time) {
+void BlockingMachine::rest(Millis time) {
   io::Timer timer(loop_);
   timer.after(time, step_done());
   wait();
 }
 
 // A boot from a saved disk, or a stored template, has the agent of its time.
-void Booted::call_if_known(std::string_view op, Millis limit) {
+void BlockingMachine::call_if_known(std::string_view op, Millis limit) {
   if (auto result = call(op, {}, {}, limit); !result.ok() && result.error().code != Code::unsupported) result.value();
 }
 
-void Booted::hold_still(Millis limit) {
+void BlockingMachine::hold_still(Millis limit) {
   call("sync", {}, {}, limit).value();
   call_if_known("hold_processes", limit);
 }
 
-void Booted::rehearse_start(Millis limit) {
+void BlockingMachine::rehearse_start(Millis limit) {
   hold_still(limit);
   call("init", protocol::to_map(sandbox_.identity(new_sandbox_id())), {}, limit).value();
 }
 
-std::shared_ptr<vmm::ForkServer> Booted::become_server(Millis limit) {
+std::shared_ptr<vmm::ForkServer> BlockingMachine::become_server(Millis limit) {
   call_if_known("take_processes_back", limit);
   hold_still(limit);
   sandbox_.pause().then([this](const Status& /*a failure loses the sandbox*/) { done_ = true; });
@@ -176,7 +182,7 @@ std::shared_ptr<vmm::ForkServer> Booted::become_server(Millis limit) {
   return sandbox_.machine().become_server();
 }
 
-void Booted::save(const std::string& folder) {
+void BlockingMachine::save(const std::string& folder) {
   hold_still(kLongestStep);
   sandbox_.machine().save(folder, [this](const Status& status) {
     if (!status.ok()) failure_ = status.error();
@@ -185,7 +191,7 @@ void Booted::save(const std::string& folder) {
   wait();
 }
 
-void Booted::keep_watch() {
+void BlockingMachine::keep_watch() {
   ticker_.after(Millis(100), [this] {
     if (control_.cancelled) failure_ = {Code::cancelled, "the build was interrupted"};
     // Its guest would wait for room, but a build can simply be tried again.
@@ -195,4 +201,4 @@ void Booted::keep_watch() {
   });
 }
 
-}  // namespace sandpool::pool
+}  // namespace sandpool::machine

@@ -4,13 +4,13 @@
 #include "images/cache.h"
 #include "machine/machine.h"
 
-namespace sandpool::pool {
+namespace sandpool::machine {
 
-class Booted {
+class BlockingMachine {
  public:
   static constexpr Millis kLongestStep = std::chrono::minutes(10);
 
-  using Make = std::function<std::unique_ptr<vmm::Machine>(vmm::Runtime, vmm::Machine::Events)>;
+  using Make = std::function<std::unique_ptr<vmm::Vmm>(vmm::Runtime, vmm::Vmm::Events)>;
   using OnOutput = std::function<void(std::string_view stream, std::string_view data)>;
 
   struct Ran {
@@ -22,17 +22,18 @@ class Booted {
   };
 
   /// The guest is ready after the first `wait`. `folder` must not exist.
-  Booted(const vmm::Backend& backend, const vmm::Blueprint& blueprint, const std::string& folder,
-         const BuildControl& control);
-  Booted(const vmm::Snapshot& snapshot, const std::string& folder, const BuildControl& control);
+  BlockingMachine(const vmm::Backend& backend, const vmm::MachineSpec& spec, const std::string& folder,
+                  const images::BuildControl& control);
+  BlockingMachine(const vmm::Snapshot& snapshot, const std::string& folder, const images::BuildControl& control);
   struct ToFork {
     /// Whether the snapshot's processes run meanwhile.
     bool runs_processes = false;
   };
-  Booted(const vmm::Snapshot& snapshot, const std::string& folder, const BuildControl& control, ToFork how);
-  Booted(const Booted&) = delete;
-  Booted& operator=(const Booted&) = delete;
-  ~Booted();
+  BlockingMachine(const vmm::Snapshot& snapshot, const std::string& folder, const images::BuildControl& control,
+                  ToFork how);
+  BlockingMachine(const BlockingMachine&) = delete;
+  BlockingMachine& operator=(const BlockingMachine&) = delete;
+  ~BlockingMachine();
 
   void wait(Millis limit = kLongestStep);
   /// The result holds the agent's own refusal. An exception of `on_output` ends the build.
@@ -42,9 +43,9 @@ class Booted {
   Ran run(std::string_view op, protocol::Map arguments, const OnOutput& on_output = {}, Millis limit = kLongestStep,
           bool data = false);
   /// The guest has this network, and no other, from now on.
-  void connect(const vmm::jail::Jail& jail, const NetworkCeiling& ceiling, Warden::Ward ward);
+  void connect(const jail::Jail& jail, const NetworkCeiling& ceiling, network::Firewall::Settings firewall);
   bool listens_on(uint64_t port);
-  void run_script(const TemplateConfig& settings, Sandbox::Script script, Millis limit = kLongestStep,
+  void run_script(const TemplateConfig& settings, Machine::Script script, Millis limit = kLongestStep,
                   bool lenient = false);
   void rehearse(const TemplateConfig& settings, const std::vector<std::string>& commands, bool afresh, Millis limit);
   void run_after_copy(const AfterCopy& command, Millis limit);
@@ -56,7 +57,8 @@ class Booted {
   std::shared_ptr<vmm::ForkServer> become_server(Millis limit);
 
  private:
-  Booted(const Make& make, const std::string& folder, const BuildControl& control, Memory memory = Memory::own);
+  BlockingMachine(const Make& make, const std::string& folder, const images::BuildControl& control,
+                  Memory memory = Memory::own);
 
   io::Task step_done() {
     return [this] { done_ = true; };
@@ -65,15 +67,15 @@ class Booted {
   void hold_still(Millis limit);
   void keep_watch();
 
-  const BuildControl& control_;
+  const images::BuildControl& control_;
   std::string parent_folder_;
   bool done_ = false;
   std::optional<Error> failure_;
   io::Loop loop_;
   io::Workers workers_{loop_, 1};
   io::Timer ticker_{loop_};
-  std::optional<Networks> networks_;
-  Sandbox sandbox_;
+  std::optional<network::HostNetwork> networks_;
+  Machine sandbox_;
 };
 
-}  // namespace sandpool::pool
+}  // namespace sandpool::machine

@@ -5,7 +5,7 @@
 #include "core/logs/log.h"
 #include "core/text.h"
 
-namespace sandpool::pool {
+namespace sandpool::machine {
 
 DiskSpace disk_space(const std::string& folder) {
   struct statvfs disk {};
@@ -41,4 +41,4 @@ void DiskWatch::require_room(std::string_view outcome) {
                  "ENOSPC"});
 }
 
-}  // namespace sandpool::pool
+}  // namespace sandpool::machine

@@ -4,7 +4,7 @@
 #include "core/error.h"
 #include "io/loop.h"
 
-namespace sandpool::pool {
+namespace sandpool::machine {
 
 /// Writes start to fail a little before the last byte is taken, so a disk with less than this counts as full.
 inline constexpr uint64_t kLeastFreeDisk = 16 * kMiB;
@@ -33,4 +33,4 @@ class DiskWatch {
   io::Timer ticker_;
 };
 
-}  // namespace sandpool::pool
+}  // namespace sandpool::machine

@@ -9,7 +9,7 @@
 #include "store/manifest_writer.h"
 #include "vmm/clone_files.h"
 
-namespace sandpool::pool {
+namespace sandpool::machine {
 namespace {
 
 constexpr size_t kLoaders = 4;
@@ -17,7 +17,7 @@ constexpr size_t kLoaders = 4;
 uint64_t data_in(const store::Part& part) {
   uint64_t pages = 0;
   for (const store::Run& run : part.runs) pages += run.count;
-  return pages * vmm::kPageSize;
+  return pages * kPageSize;
 }
 
 uint64_t data_in(const store::Manifest& manifest) {
@@ -26,26 +26,27 @@ uint64_t data_in(const store::Manifest& manifest) {
   return bytes;
 }
 
-vmm::Blueprint blueprint_of(const store::Manifest& manifest, store::Blobs& blobs) {
+vmm::MachineSpec spec_of(const store::Manifest& manifest, store::Blobs& blobs) {
   const store::Hardware& hardware = manifest.hardware;
-  vmm::Blueprint blueprint{static_cast<uint32_t>(hardware.vcpus), hardware.memory, hardware.disk,
-                           blobs.check_file(manifest, store::kRootRole)};
+  vmm::MachineSpec spec{static_cast<uint32_t>(hardware.vcpus), hardware.memory, hardware.disk,
+                        blobs.check_file(manifest, store::kRootRole)};
   if (const store::Blob* workspace = manifest.file(store::kWorkspaceRole))
-    blueprint.workspace = blobs.check_file(*workspace);
-  return blueprint;
+    spec.workspace = blobs.check_file(*workspace);
+  return spec;
 }
 
 const store::Part* disk_of(const store::Manifest& manifest) {
-  const auto disk = std::ranges::find(manifest.parts, vmm::kScratchFile, &store::Part::name);
+  const auto disk = std::ranges::find(manifest.parts, store::kScratchFile, &store::Part::name);
   return disk != manifest.parts.end() ? &*disk : nullptr;
 }
 
 }  // namespace
 
-Loader::Loader(io::Loop& loop, const Config& config, const vmm::Choices& backends, Shelf& shelf, std::string folder)
+Loader::Loader(io::Loop& loop, const Config& config, const vmm::Choices& backends, store::AsyncStore& shelf,
+               std::string folder)
     : loop_(loop),
       config_(config),
-      shelf_(shelf),
+      store_(shelf),
       folder_(std::move(folder)),
       disposer_(new Disposer{{}, &workers_}),
       workers_(loop, kLoaders) {
@@ -58,8 +59,8 @@ Loader::~Loader() {
   disposer_->workers = nullptr;
 }
 
-io::Future<Template> Loader::load(store::Entry entry, bool from_disk, bool keep) {
-  const auto busy = shelf_.keep_open();
+io::Future<templates::LoadedSnapshot> Loader::load(store::Entry entry, bool from_disk, bool keep) {
+  const auto busy = store_.keep_open();
   // What is ready counts only while the files that it came from are as they were, so damage never goes unmentioned.
   const std::string key = cat(entry.manifest->id, from_disk ? " disk " : " ", entry.stamp);
   const bool is_new = !cache_.contains(key);
@@ -67,13 +68,13 @@ io::Future<Template> Loader::load(store::Entry entry, bool from_disk, bool keep)
   cached.used = Clock::now();
   if (cached.loaded) co_return *cached.loaded;
 
-  const io::Promise<Template> ready(loop_);
+  const io::Promise<templates::LoadedSnapshot> ready(loop_);
   cached.waiters.push_back(ready.callback());
   if (is_new) {
     ++loading_;
     cached.id = keep ? entry.record.id : "";
     cached.bytes = data_in(*entry.manifest);
-    const auto loaded = std::make_shared<Template>();
+    const auto loaded = std::make_shared<templates::LoadedSnapshot>();
     workers_.run([this, loaded, from_disk,
                   manifest = entry.manifest] { *loaded = unpack(from_disk ? boot(manifest) : manifest); },
                  [this, loaded, key](const Status& status) {
@@ -87,7 +88,7 @@ io::Future<Template> Loader::load(store::Entry entry, bool from_disk, bool keep)
   }
 }
 
-void Loader::on_loaded(const std::string& key, Result<Template> result) {
+void Loader::on_loaded(const std::string& key, Result<templates::LoadedSnapshot> result) {
   Cached& cached = cache_.at(key);
   for (const auto& waiter : std::exchange(cached.waiters, {})) waiter(result);
   if (result.ok()) {
@@ -101,9 +102,9 @@ void Loader::on_loaded(const std::string& key, Result<Template> result) {
 
 void Loader::prefetch(const store::Record& record) {
   if (loading_ > 0) return void(next_prefetch_ = record);
-  shelf_.open(record).then([this](Result<store::Entry> entry) {
+  store_.open(record).then([this](Result<store::Entry> entry) {
     if (!entry.ok() || stopping_ || data_in(*entry.value().manifest) > config_.checkpoints.cache / 2) return;
-    load(std::move(entry.value()), false).then([](const Result<Template>& loaded) {
+    load(std::move(entry.value()), false).then([](const Result<templates::LoadedSnapshot>& loaded) {
       if (!loaded.ok()) log::warning("cannot get a checkpoint ready", {{"error", loaded.error().message}});
     });
   });
@@ -132,7 +133,7 @@ void Loader::evict() {
   for (const auto& [used, key] : newest_first) {
     const Cached& cached = cache_.at(key);
     // One that was deleted while it was being opened is caught here.
-    const bool wanted = !shelf_.if_kept(cached.id).empty() && elapsed(used) < kKeptFor && cached.bytes <= room;
+    const bool wanted = !store_.if_kept(cached.id).empty() && elapsed(used) < kKeptFor && cached.bytes <= room;
     wanted ? void(room -= cached.bytes) : void(cache_.erase(key));
   }
 }
@@ -159,20 +160,20 @@ std::shared_ptr<const vmm::Backend> Loader::backend_named(const std::string& nam
 
 Fd Loader::unpack_part(const store::Manifest& manifest, const store::Part& part, bool in_memory) {
   const std::string place = in_memory ? "its memory" : folder_;
-  Fd file = in_memory ? vmm::memory_file(part.name) : vmm::nameless_file(folder_);
+  Fd file = in_memory ? io::memory_file(part.name) : io::nameless_file(folder_);
   check(ftruncate(file.get(), static_cast<off_t>(part.size)), "cannot write", place);
-  shelf_.store().blobs().read(manifest, part,
+  store_.store().blobs().read(manifest, part,
                               [&](uint64_t offset, std::string_view pages) { write_at(file, offset, pages, place); });
-  if (in_memory) vmm::seal(file);
+  if (in_memory) io::seal(file);
   return file;
 }
 
-Template Loader::unpack(const store::Pin& manifest) {
-  Origin origin{.manifest = manifest};
+templates::LoadedSnapshot Loader::unpack(const store::Pin& manifest) {
+  templates::Origin origin{.manifest = manifest};
   std::string misfit;
   try {
     origin.backend = backend_named(manifest->hardware.traits.backend);
-    misfit = vmm::misfit(manifest->hardware.traits, origin.backend->traits());
+    misfit = store::misfit(manifest->hardware.traits, origin.backend->traits());
   } catch (const Failure& failure) {
     misfit = cat("it was saved on ", printable(manifest->hardware.traits.backend), ", and ", failure.what());
   }
@@ -184,15 +185,15 @@ Template Loader::unpack(const store::Pin& manifest) {
                             "`from_disk` (--from-disk)"
                           : "Its files are part of its memory, so it needs a host like the one that saved it"));
   }
-  const vmm::Blueprint blueprint = blueprint_of(*manifest, shelf_.store().blobs());
-  vmm::Parts parts;
+  const vmm::MachineSpec spec = spec_of(*manifest, store_.store().blobs());
+  store::Parts parts;
   for (const store::Part& part : manifest->parts) {
     const bool in_memory = origin.backend->keeps_in_memory(part.name);
     parts[part.name] = unpack_part(*manifest, part, in_memory);
     origin.shared_bytes += in_memory ? data_in(part) : 0;
   }
   // Closing its files frees all their pages, which would hold the loop up.
-  auto snapshot = origin.backend->load(blueprint, std::move(parts));
+  auto snapshot = origin.backend->load(spec, std::move(parts));
   const vmm::Snapshot* same = snapshot.get();
   auto dispose = [snapshot = std::move(snapshot), disposer = disposer_](const vmm::Snapshot* /*the same*/) mutable {
     const std::lock_guard lock(disposer->mutex);
@@ -200,14 +201,14 @@ Template Loader::unpack(const store::Pin& manifest) {
       disposer->workers->run([last = std::move(snapshot)] {}, [](const Status& /*none*/) {});
     snapshot.reset();
   };
-  return {{same, std::move(dispose)}, std::make_shared<Origin>(std::move(origin))};
+  return {{same, std::move(dispose)}, std::make_shared<templates::Origin>(std::move(origin))};
 }
 
 void Loader::try_out(const store::Pin& manifest) {
   const std::atomic<bool> never = false;  // a daemon that is stopping needs this too
-  const BuildControl control{never, [](std::string_view /*step*/) {}};
-  const Template saved = unpack(manifest);
-  Booted guest(*saved.snapshot, cat(folder_, "/", new_sandbox_id()), control);
+  const images::BuildControl control{never, [](std::string_view /*step*/) {}};
+  const templates::LoadedSnapshot saved = unpack(manifest);
+  BlockingMachine guest(*saved.snapshot, cat(folder_, "/", new_sandbox_id()), control);
   try {
     guest.wait();
   } catch (const Failure& failure) {
@@ -233,20 +234,20 @@ store::Pin Loader::boot(const store::Pin& manifest) {
                                            printable(manifest->hardware.traits.backend), ", ", failure.what()));
     }
   }
-  store::Blobs& blobs = shelf_.store().blobs();
+  store::Blobs& blobs = store_.store().blobs();
   const Fd scratch = unpack_part(*manifest, *disk, false);
-  vmm::Blueprint blueprint = blueprint_of(*manifest, blobs);
-  blueprint.kernel = blobs.check_file(*manifest, store::kKernelRole);
-  blueprint.initramfs = blobs.check_file(*manifest, store::kInitramfsRole);
-  blueprint.scratch = vmm::fd_path(scratch.get());
-  const vmm::OwnedFolder parts(cat(folder_, "/", new_sandbox_id()));
-  boot_disk(*backend, blueprint, cat(folder_, "/", new_sandbox_id()), parts.path(),
-            {stopping_, [](std::string_view /*step*/) {}});
+  vmm::MachineSpec spec = spec_of(*manifest, blobs);
+  spec.kernel = blobs.check_file(*manifest, store::kKernelRole);
+  spec.initramfs = blobs.check_file(*manifest, store::kInitramfsRole);
+  spec.scratch = io::fd_path(scratch.get());
+  const io::OwnedFolder parts(cat(folder_, "/", new_sandbox_id()));
+  templates::boot_disk(*backend, spec, cat(folder_, "/", new_sandbox_id()), parts.path(),
+                       {stopping_, [](std::string_view /*step*/) {}});
 
-  store::Draft draft(shelf_.store(), store::Draft::Purpose::checkpoint, manifest);
-  draft.drop_all();
-  for (const auto& [name, file] : vmm::open_parts(parts.path())) vmm::read_file(draft, name, file);
-  return draft.finish({backend->traits(), blueprint.vcpus, blueprint.memory, blueprint.disk});
+  store::ManifestWriter writer(store_.store(), store::ManifestWriter::Purpose::checkpoint, manifest);
+  writer.drop_all();
+  for (const auto& [name, file] : vmm::open_parts(parts.path())) store::read_file(writer, name, file);
+  return writer.finish({backend->traits(), spec.vcpus, spec.memory, spec.disk});
 }
 
-}  // namespace sandpool::pool
+}  // namespace sandpool::machine

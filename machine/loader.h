@@ -5,7 +5,7 @@
 #include "templates/snapshots.h"
 #include "vmm/backends.h"
 
-namespace sandpool::pool {
+namespace sandpool::machine {
 
 class Loader {
  public:
@@ -13,13 +13,14 @@ class Loader {
   static constexpr Millis kKeptFor = std::chrono::minutes(10);
 
   /// Its files have no names, or names in `folder` that look like sandboxes' ids.
-  Loader(io::Loop& loop, const Config& config, const vmm::Choices& backends, Shelf& shelf, std::string folder);
+  Loader(io::Loop& loop, const Config& config, const vmm::Choices& backends, store::AsyncStore& shelf,
+         std::string folder);
   Loader(const Loader&) = delete;
   Loader& operator=(const Loader&) = delete;
   ~Loader();
 
   /// With `from_disk`, the snapshot is of a guest that has just booted from the entry's disk. Errors name the entry.
-  io::Future<Template> load(store::Entry entry, bool from_disk, bool keep = true);
+  io::Future<templates::LoadedSnapshot> load(store::Entry entry, bool from_disk, bool keep = true);
   /// Gets it ready in the background, if it fits, when nothing else is being loaded. Only the latest is remembered.
   void prefetch(const store::Record& record);
   /// Starts a machine from it, with no network, and throws `conflict` if that does not answer. Any other error means
@@ -36,8 +37,8 @@ class Loader {
  private:
   struct Cached {
     std::string id;
-    std::optional<Template> loaded;
-    std::vector<std::function<void(Result<Template>)>> waiters;
+    std::optional<templates::LoadedSnapshot> loaded;
+    std::vector<std::function<void(Result<templates::LoadedSnapshot>)>> waiters;
     uint64_t bytes = 0;
     TimePoint used;
   };
@@ -46,23 +47,23 @@ class Loader {
     io::Workers* workers;
   };
 
-  void on_loaded(const std::string& key, Result<Template> result);
+  void on_loaded(const std::string& key, Result<templates::LoadedSnapshot> result);
   void evict();
 
   // On a worker.
   std::shared_ptr<const vmm::Backend> backend_named(const std::string& name);
-  Template unpack(const store::Pin& manifest);
+  templates::LoadedSnapshot unpack(const store::Pin& manifest);
   store::Pin boot(const store::Pin& manifest);
   Fd unpack_part(const store::Manifest& manifest, const store::Part& part, bool in_memory);
 
   io::Loop& loop_;
   const Config& config_;
-  Shelf& shelf_;
+  store::AsyncStore& store_;
   std::string folder_;
   std::mutex backends_mutex_;
   std::map<std::string, std::shared_ptr<const vmm::Backend>, std::less<>> backends_;
   std::map<std::string, Cached> cache_;
-  std::vector<std::weak_ptr<const Origin>> origins_;
+  std::vector<std::weak_ptr<const templates::Origin>> origins_;
   uint64_t shared_bytes_ = 0;
   size_t loading_ = 0;
   std::optional<store::Record> next_prefetch_;
@@ -71,4 +72,4 @@ class Loader {
   io::Workers workers_;
 };
 
-}  // namespace sandpool::pool
+}  // namespace sandpool::machine

@@ -4,7 +4,7 @@
 #include "core/text.h"
 #include "protocol/interaction.h"
 
-namespace sandpool::pool {
+namespace sandpool::machine {
 namespace {
 
 using protocol::Value;
@@ -48,13 +48,13 @@ std::string title_of(const protocol::Strings& argv) {
   return quote(script ? std::string(trim(argv[2])) : join(argv, " "));
 }
 
-Sandbox::Sandbox(io::Loop& loop, std::string id, const Limits& limits, const MakeMachine& make_machine, Events events)
+Machine::Machine(io::Loop& loop, std::string id, const Limits& limits, const MakeMachine& make_machine, Events events)
     : loop_(loop), id_(std::move(id)), limits_(limits), events_(std::move(events)), deadline_(loop) {
   machine_ =
       make_machine({.on_running = [this] { on_running(); }, .on_exit = [this](const std::string& why) { lose(why); }});
 }
 
-void Sandbox::start(bool batching, Memory memory, const std::optional<AfterCopy>& after_copy, Limit limit) {
+void Machine::start(bool batching, Memory memory, const std::optional<AfterCopy>& after_copy, Limit limit) {
   memory_ = memory;
   if (memory != Memory::own) after_copy_ = after_copy;
   batching_ = batching;
@@ -62,18 +62,19 @@ void Sandbox::start(bool batching, Memory memory, const std::optional<AfterCopy>
   expect_progress("start", limit);
 }
 
-protocol::guest::Init Sandbox::identity(const std::string& name) const {
+protocol::guest::Init Machine::identity(const std::string& name) const {
   return {name, {random_bytes(kEntropyBytes)}, wall_clock_ns(), batching_, agent_->has_lane()};
 }
 
-void Sandbox::on_running() {
-  agent_ = std::make_shared<Agent>(loop_,
-                                   Agent::Events{.connect = [this](auto done) { machine_->connect(std::move(done)); },
-                                                 .on_lost = [this](const std::string& why) { lose(why); },
-                                                 .may_be_held_up = events_.disk_is_full,
-                                                 .may_go_unanswered = machine_->cuts_channel(),
-                                                 .starts_idle = machine_->is_fork()},
-                                   batching_, machine_->take_lane());
+void Machine::on_running() {
+  agent_ = std::make_shared<channel::Agent>(
+      loop_,
+      channel::Agent::Events{.connect = [this](auto done) { machine_->connect(std::move(done)); },
+                             .on_lost = [this](const std::string& why) { lose(why); },
+                             .may_be_held_up = events_.disk_is_full,
+                             .may_go_unanswered = machine_->cuts_channel(),
+                             .starts_idle = machine_->is_fork()},
+      batching_, machine_->take_lane());
   if (memory_ == Memory::rolled_back) try_call("rolled_back", {});  // an older agent does not know it
   if (memory_ == Memory::borrowed) try_call("set_processes_aside", {});
   require("init", protocol::to_map(identity(id_)), [this, sent = Clock::now()] {
@@ -94,7 +95,7 @@ void Sandbox::on_running() {
   });
 }
 
-void Sandbox::call(const std::string& op, protocol::Map arguments, Agent::Handler handler) {
+void Machine::call(const std::string& op, protocol::Map arguments, channel::Agent::Handler handler) {
   try {
     agent_->call(op, std::move(arguments), std::move(handler));
   } catch (const Failure& failure) {
@@ -102,14 +103,14 @@ void Sandbox::call(const std::string& op, protocol::Map arguments, Agent::Handle
   }
 }
 
-void Sandbox::require(const std::string& op, protocol::Map arguments, io::Task done) {
+void Machine::require(const std::string& op, protocol::Map arguments, io::Task done) {
   call(op, std::move(arguments), {.on_done = [this, done = std::move(done)](const Result<Value>& result) {
          if (!result.ok()) return lose(result.error().message);
          done();
        }});
 }
 
-void Sandbox::run_script(const TemplateConfig& settings, Script script, Limit limit, io::Task done, bool lenient) {
+void Machine::run_script(const TemplateConfig& settings, Script script, Limit limit, io::Task done, bool lenient) {
   lenient_ = lenient;
   expect_progress("finish its set-up commands", limit);
   script_.clear();
@@ -123,7 +124,7 @@ void Sandbox::run_script(const TemplateConfig& settings, Script script, Limit li
   run_next(launch_of(settings, {}), std::move(done));
 }
 
-void Sandbox::rehearse(const TemplateConfig& settings, const std::vector<std::string>& commands, bool afresh,
+void Machine::rehearse(const TemplateConfig& settings, const std::vector<std::string>& commands, bool afresh,
                        Limit limit, io::Task done) {
   lenient_ = true;
   expect_progress("finish its set-up commands", limit);
@@ -136,11 +137,11 @@ void Sandbox::rehearse(const TemplateConfig& settings, const std::vector<std::st
 }
 
 // Without its rehearsal, the commands before it would have outdated the standby.
-void Sandbox::cut_script_short() {
+void Machine::cut_script_short() {
   std::erase_if(script_, [](const Step& step) { return step.op != kRehearseCode; });
 }
 
-void Sandbox::run_after_copy(const AfterCopy& command, Limit limit, io::Task done) {
+void Machine::run_after_copy(const AfterCopy& command, Limit limit, io::Task done) {
   lenient_ = false;
   expect_progress("finish its after_copy command", limit);
   script_key_ = "after_copy";
@@ -148,7 +149,7 @@ void Sandbox::run_after_copy(const AfterCopy& command, Limit limit, io::Task don
   run_next(launch_of({.env = command.env, .cwd = command.cwd, .user = command.user}, {}), std::move(done));
 }
 
-void Sandbox::run_next(protocol::Launch launch, io::Task done) {
+void Machine::run_next(protocol::Launch launch, io::Task done) {
   script_output_.clear();
   if (script_.empty()) {
     return require("set_clock", protocol::to_map(protocol::guest::SetClock{wall_clock_ns()}),
@@ -160,7 +161,7 @@ void Sandbox::run_next(protocol::Launch launch, io::Task done) {
   const Step step = script_.front();
   launch.argv = step.argv;
   script_.erase(script_.begin());
-  const Agent::CallId id = agent_->next_id();
+  const channel::Agent::CallId id = agent_->next_id();
   const bool python = step.op != "exec";
   protocol::RunCode code{launch, step.argv[0], launch.env};
   code.reset = step.reset;
@@ -180,7 +181,7 @@ void Sandbox::run_next(protocol::Launch launch, io::Task done) {
             }});
 }
 
-void Sandbox::try_call(const std::string& op, protocol::Map arguments, Agent::Handler handler) {
+void Machine::try_call(const std::string& op, protocol::Map arguments, channel::Agent::Handler handler) {
   try {
     agent_->call(op, std::move(arguments), std::move(handler));
   } catch (const Failure&) {
@@ -188,13 +189,13 @@ void Sandbox::try_call(const std::string& op, protocol::Map arguments, Agent::Ha
   }
 }
 
-void Sandbox::connect(Networks& networks, Warden::Ward ward) {
+void Machine::connect(network::HostNetwork& networks, network::Firewall::Settings firewall) {
   gateway_.reset();
-  if (!ward.rules.empty()) gateway_.emplace(networks, agent_, std::move(ward));
+  if (!firewall.rules.empty()) gateway_.emplace(networks, agent_, std::move(firewall));
   had_network_ = had_network_ || gateway_;
 }
 
-io::Future<> Sandbox::insert_workspace(io::Workers& workers, const std::string& image) {
+io::Future<> Machine::insert_workspace(io::Workers& workers, const std::string& image) {
   const io::Promise<> inserted(loop_);
   expect_progress("take its workspace", kLongestFreeze);
   const auto done = inserted.callback();
@@ -206,7 +207,7 @@ io::Future<> Sandbox::insert_workspace(io::Workers& workers, const std::string& 
   return inserted.future();
 }
 
-io::Future<Value> Sandbox::ask(const char* op, Millis limit) {
+io::Future<Value> Machine::ask(const char* op, Millis limit) {
   const io::Promise<Value> answered(loop_);
   const auto done = answered.callback();
   io::Timer patience(loop_);
@@ -217,7 +218,7 @@ io::Future<Value> Sandbox::ask(const char* op, Millis limit) {
   co_return co_await answered.future();
 }
 
-io::Future<> Sandbox::prepare(const char* op) {
+io::Future<> Machine::prepare(const char* op) {
   try {
     co_await ask(op, kLongestSync);
   } catch (const Failure&) {
@@ -227,7 +228,7 @@ io::Future<> Sandbox::prepare(const char* op) {
 }
 
 // A guest that is paused must run for this, but its processes stay held.
-io::Future<> Sandbox::unplug() {
+io::Future<> Machine::unplug() {
   const std::weak_ptr<void> alive = lifetime_.watch();
   const auto require_alive = [&] {
     if (alive.expired() || !events_.on_lost) throw Failure(Code::sandbox_lost, "the sandbox has ended");
@@ -252,7 +253,7 @@ io::Future<> Sandbox::unplug() {
 }
 
 // The agent answers nothing else while it looks through a large process.
-io::Future<> Sandbox::hold() {
+io::Future<> Machine::hold() {
   const io::Promise<> held(loop_);
   const auto done = held.callback();
   const auto fail = [this, done](const Error& error) {
@@ -267,7 +268,7 @@ io::Future<> Sandbox::hold() {
     // An older agent cannot do it.
     result.ok() || result.error().code == Code::unsupported ? done(kOk) : fail(result.error());
   };
-  const Agent::CallId id = agent_->call("hold_processes", {}, {.on_done = on_answer});
+  const channel::Agent::CallId id = agent_->call("hold_processes", {}, {.on_done = on_answer});
   agent_->stop_heartbeat();
   deadline_.after(limits_.start_timeout, [this, id, fail, before = machine_->gauge()().cpu] {
     if (machine_->gauge()().cpu == before && !(events_.disk_is_full && events_.disk_is_full()))
@@ -279,7 +280,7 @@ io::Future<> Sandbox::hold() {
   return held.future();
 }
 
-io::Future<> Sandbox::pause() {
+io::Future<> Machine::pause() {
   const io::Promise<> paused(loop_);
   agent_->stop_heartbeat();
   expect_progress("pause", {});
@@ -293,7 +294,7 @@ io::Future<> Sandbox::pause() {
   return paused.future();
 }
 
-io::Future<> Sandbox::set_running(io::Task then) {
+io::Future<> Machine::set_running(io::Task then) {
   const io::Promise<> resumed(loop_);
   expect_progress("resume", {});
   const auto done = resumed.callback();
@@ -308,7 +309,7 @@ io::Future<> Sandbox::set_running(io::Task then) {
   return resumed.future();
 }
 
-io::Future<> Sandbox::resume() {
+io::Future<> Machine::resume() {
   return set_running([this] {
     unplugged_ = false;
     agent_->expect_heartbeat(limits_.agent_timeout);
@@ -317,8 +318,8 @@ io::Future<> Sandbox::resume() {
 }
 
 // A write that has begun ends as soon as the guest reads on, and one that is paused never does.
-io::Future<> Sandbox::quieten_channel() {
-  const std::shared_ptr<Agent> agent = agent_;
+io::Future<> Machine::quieten_channel() {
+  const std::shared_ptr<channel::Agent> agent = agent_;
   io::Loop& loop = loop_;
   agent->set_quiet(true);
   const TimePoint deadline = Clock::now() + (paused_ ? Millis(0) : kLongestSync);
@@ -326,7 +327,7 @@ io::Future<> Sandbox::quieten_channel() {
   co_return kOk;
 }
 
-io::Future<vmm::Reader> Sandbox::freeze() {
+io::Future<store::PartReader> Machine::freeze() {
   if (had_network_ && !machine_->saves_network() && !unplugged_) co_await unplug();
   agent_->stop_heartbeat();
   if (machine_->needs_quiet_channel()) {
@@ -334,11 +335,11 @@ io::Future<vmm::Reader> Sandbox::freeze() {
     co_await quieten_channel();
     if (alive.expired() || !events_.on_lost) throw Failure(Code::sandbox_lost, "the sandbox has ended");
   }
-  const io::Promise<vmm::Reader> frozen(loop_);
+  const io::Promise<store::PartReader> frozen(loop_);
   expect_work(Clock::now());
   const auto done = frozen.callback();
   fail_change_ = done;
-  machine_->freeze([this, done](Result<vmm::Reader> reader) {
+  machine_->freeze([this, done](Result<store::PartReader> reader) {
     deadline_.cancel();
     agent_->set_quiet(false);
     done(std::move(reader));
@@ -346,7 +347,7 @@ io::Future<vmm::Reader> Sandbox::freeze() {
   co_return co_await frozen.future();
 }
 
-void Sandbox::expect_progress(const char* what, Limit own) {
+void Machine::expect_progress(const char* what, Limit own) {
   const Millis limit = own.value_or(limits_.start_timeout);
   deadline_.after(limit, [this, what, limit, own] {
     const std::string words = machine_->last_words();
@@ -357,7 +358,7 @@ void Sandbox::expect_progress(const char* what, Limit own) {
 }
 
 // A large machine may rightly take minutes, so it is its use of the CPU that tells a slow VMM from one that hangs.
-void Sandbox::expect_work(TimePoint since) {
+void Machine::expect_work(TimePoint since) {
   deadline_.after(limits_.start_timeout, [this, since, before = machine_->gauge()().cpu] {
     const bool works = machine_->gauge()().cpu - before >= limits_.start_timeout / kIdleShare;
     if (works && elapsed(since) < kLongestFreeze) return expect_work(since);
@@ -365,11 +366,11 @@ void Sandbox::expect_work(TimePoint since) {
   });
 }
 
-void Sandbox::lose(const std::string& reason) {
+void Machine::lose(const std::string& reason) {
   if (const auto on_lost = std::exchange(events_, {}).on_lost) on_lost(reason);
 }
 
-void Sandbox::stop(const Error& why, io::Task done) {
+void Machine::stop(const Error& why, io::Task done) {
   events_ = {};
   deadline_.cancel();
   if (fail_change_) fail_change_(why);
@@ -378,4 +379,4 @@ void Sandbox::stop(const Error& why, io::Task done) {
   machine_->stop(std::move(done));
 }
 
-}  // namespace sandpool::pool
+}  // namespace sandpool::machine

@@ -5,7 +5,7 @@
 #include "network/guest_network.h"
 #include "vmm/vmm.h"
 
-namespace sandpool::pool {
+namespace sandpool::machine {
 
 /// With the template's variables, user and folder.
 protocol::Launch launch_of(const TemplateConfig& settings, protocol::Strings argv);
@@ -21,12 +21,12 @@ enum class Memory {
   borrowed,     ///< A fork server's, whose processes are to run only in its clones.
 };
 
-class Sandbox {
+class Machine {
  public:
   static constexpr Millis kLongestSync{5000};
   static constexpr Millis kLongestFreeze = std::chrono::minutes(10);
 
-  using MakeMachine = std::function<std::unique_ptr<vmm::Machine>(vmm::Machine::Events)>;
+  using MakeMachine = std::function<std::unique_ptr<vmm::Vmm>(vmm::Vmm::Events)>;
 
   /// Neither is called after `stop`.
   struct Events {
@@ -39,7 +39,7 @@ class Sandbox {
   };
 
   /// Its VMM gets ready, and then waits for `start`.
-  Sandbox(io::Loop& loop, std::string id, const Limits& limits, const MakeMachine& make_machine, Events events);
+  Machine(io::Loop& loop, std::string id, const Limits& limits, const MakeMachine& make_machine, Events events);
   /// How long a step may take. With none, that is `limits.start_timeout`, and errors name that key.
   using Limit = std::optional<Millis>;
   /// `after_copy`, which only a copy runs, has `limits.start_timeout` to itself.
@@ -48,10 +48,10 @@ class Sandbox {
 
   const std::string& id() const { return id_; }
   /// Null until the sandbox is ready. It may be kept longer than the sandbox; its calls then fail.
-  const std::shared_ptr<Agent>& agent() const { return agent_; }
+  const std::shared_ptr<channel::Agent>& agent() const { return agent_; }
   /// What its guest is told when it starts.
   protocol::guest::Init identity(const std::string& name) const;
-  vmm::Machine& machine() { return *machine_; }
+  vmm::Vmm& machine() { return *machine_; }
 
   enum class Script { warmup, prime };
   /// Runs a template's shell commands and then its Python. The sandbox is lost if one fails, unless it is `lenient`.
@@ -68,7 +68,7 @@ class Sandbox {
   void require(const std::string& op, protocol::Map arguments, io::Task done);
 
   /// In place of any that it had. With no rules it has no network.
-  void connect(Networks& networks, Warden::Ward ward);
+  void connect(network::HostNetwork& networks, network::Firewall::Settings firewall);
   /// Since the last call.
   bool used_network() { return gateway_ && gateway_->take_activity(); }
 
@@ -86,7 +86,7 @@ class Sandbox {
   /// The guest gets the right time before any later call.
   io::Future<> resume();
   /// See `Machine::freeze`. The sandbox is lost if its VMM does no work on that for `limits.start_timeout`.
-  io::Future<vmm::Reader> freeze();
+  io::Future<store::PartReader> freeze();
   /// After a `freeze`: whether the guest may have had something that its back end saves but cannot restore.
   bool save_needs_trial() const { return save_needs_trial_; }
 
@@ -101,11 +101,11 @@ class Sandbox {
   io::Future<> prepare(const char* op);
   io::Future<> quieten_channel();
   void run_next(protocol::Launch launch, io::Task done);
-  void call(const std::string& op, protocol::Map arguments, Agent::Handler handler);
+  void call(const std::string& op, protocol::Map arguments, channel::Agent::Handler handler);
   void expect_progress(const char* what, Limit own);
   void expect_work(TimePoint since);
   /// A call that the sandbox can do without.
-  void try_call(const std::string& op, protocol::Map arguments, Agent::Handler handler = {});
+  void try_call(const std::string& op, protocol::Map arguments, channel::Agent::Handler handler = {});
   void lose(const std::string& reason);
 
   io::Loop& loop_;
@@ -127,9 +127,9 @@ class Sandbox {
   std::string script_output_;  ///< The end of what the running step has written.
   io::Timer deadline_;
   std::function<void(Error)> fail_change_;  ///< Of the latest pause, resume or freeze.
-  std::unique_ptr<vmm::Machine> machine_;
-  std::shared_ptr<Agent> agent_;
-  std::optional<Gateway> gateway_;
+  std::unique_ptr<vmm::Vmm> machine_;
+  std::shared_ptr<channel::Agent> agent_;
+  std::optional<network::GuestNetwork> gateway_;
   /// The guest has taken its interface down until it is resumed.
   bool unplugged_ = false;
   bool had_network_ = false;
@@ -137,4 +137,4 @@ class Sandbox {
   Lifetime lifetime_;
 };
 
-}  // namespace sandpool::pool
+}  // namespace sandpool::machine

@@ -1,6 +1,6 @@
 #include "machine/meter.h"
 
-namespace sandpool::pool {
+namespace sandpool::machine {
 
 Meter::Meter(io::Loop& loop, Events events) : events_(std::move(events)), timer_(loop), worker_(loop, 1) {
   timer_.after(kInterval, [this] { measure(); });
@@ -26,4 +26,4 @@ void Meter::measure() {
       }));
 }
 
-}  // namespace sandpool::pool
+}  // namespace sandpool::machine

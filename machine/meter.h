@@ -5,7 +5,7 @@
 #include "io/process.h"
 #include "io/workers.h"
 
-namespace sandpool::pool {
+namespace sandpool::machine {
 
 class Meter {
  public:
@@ -39,4 +39,4 @@ class Meter {
   io::Workers worker_;
 };
 
-}  // namespace sandpool::pool
+}  // namespace sandpool::machine

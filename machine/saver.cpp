@@ -1,20 +1,20 @@
 #include "machine/saver.h"
 
-namespace sandpool::pool {
+namespace sandpool::machine {
 
 // The lease may end at any wait, so only what is copied from it here is used.
-io::Future<Capturer::Captured> Capturer::capture(const Lease& lease, store::Draft::Purpose purpose) {
-  const auto busy = shelf_.keep_open();
-  const SlotId slot = lease.slot;
+io::Future<Saver::Captured> Saver::capture(const sandboxes::Lease& lease, store::ManifestWriter::Purpose purpose) {
+  const auto busy = store_.keep_open();
+  const pool::SlotId slot = lease.slot;
   const bool paused = lease.paused;
-  const std::string parent_id = shelf_.if_kept(lease.parent);
-  const std::shared_ptr<const Origin> origin = pool_.leased(slot).origin;
+  const std::string parent_id = store_.if_kept(lease.parent);
+  const std::shared_ptr<const templates::Origin> origin = pool_.leased(slot).origin;
   const store::Pin workspace = pool_.leased(slot).workspace;
   const io::Gate::Permit permit = co_await gate_.enter(lease.owner);
-  if (purpose != store::Draft::Purpose::rescue) pool_.disk().require_room("the sandbox was not saved");
+  if (purpose != store::ManifestWriter::Purpose::rescue) pool_.disk().require_room("the sandbox was not saved");
 
-  store::Store& store = shelf_.store();
-  std::unique_ptr<store::Draft> draft;
+  store::Store& store = store_.store();
+  std::unique_ptr<store::ManifestWriter> writer;
   store::Hardware hardware;
   co_await io::on_worker(workers_, [&] {
     const store::Pin base = origin->manifest ? origin->manifest : store.base(origin->seed);
@@ -25,49 +25,49 @@ io::Future<Capturer::Captured> Capturer::capture(const Lease& lease, store::Draf
     } catch (const Failure&) {
       // It would only have saved space.
     }
-    draft = std::make_unique<store::Draft>(store, purpose, base, parent);
-    if (workspace) draft->share_file(store::kWorkspaceRole, workspace);
+    writer = std::make_unique<store::ManifestWriter>(store, purpose, base, parent);
+    if (workspace) writer->share_file(store::kWorkspaceRole, workspace);
   });
 
   Captured captured;
   Status read = kOk;
   bool needs_trial = false;
   try {
-    captured.pause = co_await read_into(*draft, slot, paused);
+    captured.pause = co_await read_into(*writer, slot, paused);
     needs_trial = sandbox(slot).save_needs_trial();
   } catch (const Failure& failure) {
     read = failure.error();
   }
   co_await io::on_worker(workers_, [&] {
-    const std::unique_ptr<store::Draft> ends_here = std::move(draft);
+    const std::unique_ptr<store::ManifestWriter> ends_here = std::move(writer);
     read.value();
     captured.manifest = ends_here->finish(hardware);
     try {
       if (needs_trial) loader_.try_out(captured.manifest);
     } catch (const Failure& failure) {
       // A trial can fail for want of room too, so a sandbox that is about to end is saved regardless.
-      if (purpose != store::Draft::Purpose::rescue) throw;
+      if (purpose != store::ManifestWriter::Purpose::rescue) throw;
       if (failure.error().code == Code::conflict) captured.failed_trial = true;
     }
   });
   co_return captured;
 }
 
-io::Future<std::chrono::microseconds> Capturer::read_into(store::Draft& draft, SlotId slot, bool paused) {
+io::Future<std::chrono::microseconds> Saver::read_into(store::ManifestWriter& writer, pool::SlotId slot, bool paused) {
   if (!paused) co_await sandbox(slot).sync();
-  const vmm::Reader ahead = sandbox(slot).machine().read_ahead();
-  co_await io::on_worker(workers_, [&] { ahead(draft); });
+  const store::PartReader ahead = sandbox(slot).machine().read_ahead();
+  co_await io::on_worker(workers_, [&] { ahead(writer); });
 
   const TimePoint start = Clock::now();
   Status read = kOk;
   try {
     if (!paused) co_await sandbox(slot).hold();
-    const vmm::Reader rest = co_await sandbox(slot).freeze();
+    const store::PartReader rest = co_await sandbox(slot).freeze();
     // A copy's guest may read on from the lane before it learns that it is a copy.
     const Fd lane = sandbox(slot).agent()->lane_in_use();
     co_await io::on_worker(workers_, [&] {
-      rest(draft);
-      lane ? vmm::read_file(draft, vmm::kLaneFile, lane) : draft.drop(vmm::kLaneFile);
+      rest(writer);
+      lane ? store::read_file(writer, store::kLaneFile, lane) : writer.drop(store::kLaneFile);
     });
   } catch (const Failure& failure) {
     const bool full = failure.error().message.find("o space left on device") != std::string::npos;  // in a VMM's words
@@ -85,7 +85,7 @@ store::Context context_of(const TemplateConfig& settings, protocol::Acquire term
           std::move(network), settings.after_copy};
 }
 
-store::Record record_of(const Lease& lease, std::string_view kind, std::string id) {
+store::Record record_of(const sandboxes::Lease& lease, std::string_view kind, std::string id) {
   store::Record record{.id = std::move(id),
                        .kind = std::string(kind),
                        .owner = lease.owner,
@@ -116,4 +116,4 @@ std::shared_ptr<TemplateConfig> settings_of(const store::Record& record, bool an
   return settings;
 }
 
-}  // namespace sandpool::pool
+}  // namespace sandpool::machine

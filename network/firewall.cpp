@@ -8,10 +8,8 @@
 
 #include "core/logs/audit.h"
 
-namespace sandpool::pool {
+namespace sandpool::network {
 namespace {
-
-using vmm::network::Found;
 
 /// Whether the host's routes lead anywhere but to another single host. In doubt, they do.
 bool is_own(const Address& address) {
@@ -42,7 +40,7 @@ Destination destination(const Address& address, std::optional<uint16_t> port, st
 
 }  // namespace
 
-void Resolved::add(const Address& address, const std::string& name) {
+void DnsHistory::add(const Address& address, const std::string& name) {
   std::vector<std::string>& names = names_[address];
   if (names.empty()) order_.push_back(address);
   std::erase(names, name);
@@ -53,18 +51,18 @@ void Resolved::add(const Address& address, const std::string& name) {
   order_.pop_front();
 }
 
-std::vector<std::string> Resolved::names_of(const Address& address) const {
+std::vector<std::string> DnsHistory::names_of(const Address& address) const {
   const auto found = names_.find(address);
   return found != names_.end() ? found->second : std::vector<std::string>();
 }
 
-void Refused::add(const std::string& target) {
+void RefusalLog::add(const std::string& target) {
   std::erase_if(latest, [&](const auto& one) { return one.second == target; });
   if (latest.size() == kMost) latest.pop_front();
   latest.emplace_back(++count, target);
 }
 
-std::vector<std::string> Refused::since(uint64_t earlier_count) const {
+std::vector<std::string> RefusalLog::since(uint64_t earlier_count) const {
   std::vector<std::string> targets;
   for (const auto& [when, target] : latest) {
     if (when > earlier_count) targets.push_back(target);
@@ -72,10 +70,10 @@ std::vector<std::string> Refused::since(uint64_t earlier_count) const {
   return targets;
 }
 
-int Warden::dial(const vmm::network::Dial& wanted, Fd& socket) {
+int Firewall::dial(const Dial& wanted, Fd& socket) {
   const Address& address = wanted.address;
-  const Destination to = destination(address, wanted.port, ward_.resolved->names_of(address));
-  if (const std::string_view why = refusal_to_reach(ward_.rules, networks_.ceiling(), to); !why.empty()) {
+  const Destination to = destination(address, wanted.port, settings_.resolved->names_of(address));
+  if (const std::string_view why = refusal_to_reach(settings_.rules, networks_.ceiling(), to); !why.empty()) {
     const std::string number = address.is_v4() ? address.text() : cat("[", address.text(), "]");
     note_refusal(cat(to.names.empty() ? number : to.names.back(), ":", wanted.port), why);
     return ECONNREFUSED;
@@ -98,16 +96,16 @@ int Warden::dial(const vmm::network::Dial& wanted, Fd& socket) {
   return 0;
 }
 
-void Warden::look_up(const vmm::network::Lookup& wanted, const std::function<void(const Found&)>& done) {
+void Firewall::look_up(const Lookup& wanted, const std::function<void(const Found&)>& done) {
   const std::string asked(wanted.name.data(), strnlen(wanted.name.data(), wanted.name.size()));
   const std::string name = host_name(asked);
-  if (const std::string_view why = refusal_to_resolve(ward_.rules, networks_.ceiling(), name); !why.empty()) {
+  if (const std::string_view why = refusal_to_resolve(settings_.rules, networks_.ceiling(), name); !why.empty()) {
     note_refusal(printable(asked), why);
     return done({wanted.id, Found::unknown});
   }
-  if (open_lookups_ == vmm::network::kMostLookups) return done({wanted.id, Found::failed});
+  if (open_lookups_ == kMostLookups) return done({wanted.id, Found::failed});
   ++open_lookups_;
-  networks_.resolve(ward_.owner, name, lookups_.enter(), lifetime_.watch())
+  networks_.resolve(settings_.owner, name, lookups_.enter(), lifetime_.watch())
       .then(lifetime_.guard([=, this](Result<std::vector<Address>> addresses) {
         --open_lookups_;
         Found found{wanted.id, addresses.ok() ? Found::unknown : Found::failed};
@@ -117,30 +115,30 @@ void Warden::look_up(const vmm::network::Lookup& wanted, const std::function<voi
 }
 
 // A guest does not even learn an address that it may not reach.
-void Warden::admit(const std::string& name, const std::vector<Address>& addresses, uint32_t version, Found& found) {
+void Firewall::admit(const std::string& name, const std::vector<Address>& addresses, uint32_t version, Found& found) {
   std::string_view why;
   for (const Address& address : addresses) {
     if (found.count == found.addresses.size()) break;
-    why = refusal_to_reach(ward_.rules, networks_.ceiling(), destination(address, {}, {name}));
+    why = refusal_to_reach(settings_.rules, networks_.ceiling(), destination(address, {}, {name}));
     if (!why.empty()) continue;
     found.outcome = Found::exists;
     if (version != (address.is_v4() ? 4 : 6)) continue;
     found.addresses.at(found.count++) = address;
-    ward_.resolved->add(address, name);
+    settings_.resolved->add(address, name);
   }
   if (found.outcome != Found::exists && !why.empty()) note_refusal(name, why);
 }
 
-void Warden::note_refusal(const std::string& target, std::string_view why) {
-  ward_.refused->add(target);
+void Firewall::note_refusal(const std::string& target, std::string_view why) {
+  settings_.refused->add(target);
   if (elapsed(logged_since_) >= std::chrono::minutes(1)) {
     logged_.clear();
     logged_since_ = Clock::now();
   }
   if (logged_.size() == kMostLogged || !logged_.insert(target).second) return;
-  log::info("network refused", {{"sandbox", ward_.sandbox}, {"to", target}, {"why", why}});
-  audit::record("network_refused", ward_.owner, {{"sandbox", ward_.sandbox}, {"to", target}});
-  if (ward_.on_refusal) ward_.on_refusal(target, why);
+  log::info("network refused", {{"sandbox", settings_.sandbox}, {"to", target}, {"why", why}});
+  audit::record("network_refused", settings_.owner, {{"sandbox", settings_.sandbox}, {"to", target}});
+  if (settings_.on_refusal) settings_.on_refusal(target, why);
 }
 
-}  // namespace sandpool::pool
+}  // namespace sandpool::network

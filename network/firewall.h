@@ -8,10 +8,10 @@
 #include "network/host_network.h"
 #include "network/questions.h"
 
-namespace sandpool::pool {
+namespace sandpool::network {
 
 /// The latest answers that a sandbox has had. They outlast its machine, whose programs may remember them.
-class Resolved {
+class DnsHistory {
  public:
   static constexpr size_t kMostAddresses = 4096;
   static constexpr size_t kMostNamesEach = 16;
@@ -25,7 +25,7 @@ class Resolved {
 };
 
 /// What a sandbox was last refused, for its client.
-struct Refused {
+struct RefusalLog {
   static constexpr size_t kMost = 8;
 
   uint64_t count = 0;
@@ -36,37 +36,36 @@ struct Refused {
   std::vector<std::string> since(uint64_t earlier_count) const;
 };
 
-class Warden {
+class Firewall {
  public:
   /// Of a sandbox's refusals, this many different ones are logged in a minute.
   static constexpr size_t kMostLogged = 60;
   static constexpr size_t kLookupsAtOnce = 4;
 
-  struct Ward {
+  struct Settings {
     std::string sandbox;
     Owner owner;
     NetworkRules rules;
-    std::shared_ptr<Resolved> resolved = std::make_shared<Resolved>();
-    std::shared_ptr<Refused> refused = std::make_shared<Refused>();
+    std::shared_ptr<DnsHistory> resolved = std::make_shared<DnsHistory>();
+    std::shared_ptr<RefusalLog> refused = std::make_shared<RefusalLog>();
     /// Also hears of each refusal that is logged. Optional.
     std::function<void(const std::string& target, std::string_view why)> on_refusal;
   };
 
-  Warden(Networks& networks, Ward ward) : networks_(networks), ward_(std::move(ward)) {}
+  Firewall(HostNetwork& networks, Settings settings) : networks_(networks), settings_(std::move(settings)) {}
 
   /// The socket does not block, and may still be connecting. Returns an errno.
-  int dial(const vmm::network::Dial& wanted, Fd& socket);
+  int dial(const Dial& wanted, Fd& socket);
   /// `done` may run before this returns.
-  void look_up(const vmm::network::Lookup& wanted, const std::function<void(const vmm::network::Found&)>& done);
-  const std::string& sandbox() const { return ward_.sandbox; }
+  void look_up(const Lookup& wanted, const std::function<void(const Found&)>& done);
+  const std::string& sandbox() const { return settings_.sandbox; }
 
  private:
-  void admit(const std::string& name, const std::vector<Address>& addresses, uint32_t version,
-             vmm::network::Found& found);
+  void admit(const std::string& name, const std::vector<Address>& addresses, uint32_t version, Found& found);
   void note_refusal(const std::string& target, std::string_view why);
 
-  Networks& networks_;
-  Ward ward_;
+  HostNetwork& networks_;
+  Settings settings_;
   size_t open_lookups_ = 0;
   io::Gate lookups_{networks_.loop(), kLookupsAtOnce};
   std::set<std::string> logged_;
@@ -74,4 +73,4 @@ class Warden {
   Lifetime lifetime_;
 };
 
-}  // namespace sandpool::pool
+}  // namespace sandpool::network

@@ -5,7 +5,7 @@
 #include "core/logs/log.h"
 #include "io/unix_socket.h"
 
-namespace sandpool::pool {
+namespace sandpool::network {
 namespace {
 
 constexpr size_t kMostUnsentFrames = 256 * kKiB;
@@ -19,12 +19,12 @@ std::string_view bytes_of(const Plain& plain) {
 
 }  // namespace
 
-Gateway::Gateway(Networks& networks, std::shared_ptr<Agent> agent, Warden::Ward ward)
-    : networks_(networks), agent_(std::move(agent)), warden_(networks, std::move(ward)), retry_(networks.loop()) {
+GuestNetwork::GuestNetwork(HostNetwork& networks, std::shared_ptr<channel::Agent> agent, Firewall::Settings settings)
+    : networks_(networks), agent_(std::move(agent)), firewall_(networks, std::move(settings)), retry_(networks.loop()) {
   plug();
 }
 
-Gateway::~Gateway() {
+GuestNetwork::~GuestNetwork() {
   try {
     unplug();
   } catch (const std::exception& exception) {
@@ -32,7 +32,7 @@ Gateway::~Gateway() {
   }
 }
 
-void Gateway::plug() {
+void GuestNetwork::plug() {
   link_ = std::make_unique<Link>();
   plugged_at_ = Clock::now();
   const auto on_done = [this](const Result<protocol::Value>& end) {
@@ -47,26 +47,25 @@ void Gateway::plug() {
   } catch (const Failure& failure) {
     return replug(failure.what());
   }
-  networks_.start_helper().then(link_->lifetime.guard([this](Result<std::shared_ptr<vmm::network::Helper>> helper) {
+  networks_.start_helper().then(link_->lifetime.guard([this](Result<std::shared_ptr<Helper>> helper) {
     helper.ok() ? on_helper(std::move(helper.value())) : replug(helper.error().message);
   }));
 }
 
-void Gateway::unplug() {
+void GuestNetwork::unplug() {
   if (const auto link = std::move(link_)) agent_->abandon(link->call);
 }
 
-void Gateway::replug(const std::string& why) {
+void GuestNetwork::replug(const std::string& why) {
   if (elapsed(plugged_at_) > kLongestReplugDelay) retry_delay_ = {};
   retry_delay_ = std::clamp(2 * retry_delay_, kFirstReplugDelay, kLongestReplugDelay);
   log::warning("a sandbox's network is down",
-               {{"sandbox", warden_.sandbox()}, {"error", why}, {"retry_in", format_duration(retry_delay_)}});
+               {{"sandbox", firewall_.sandbox()}, {"error", why}, {"retry_in", format_duration(retry_delay_)}});
   unplug();
   retry_.after(retry_delay_, [this] { plug(); });
 }
 
-void Gateway::on_helper(std::shared_ptr<vmm::network::Helper> helper) {
-  using namespace vmm::network;
+void GuestNetwork::on_helper(std::shared_ptr<Helper> helper) {
   Link& link = *link_;
   io::Loop& loop = networks_.loop();
   const auto on_data = [this](std::string_view frames) {
@@ -80,20 +79,20 @@ void Gateway::on_helper(std::shared_ptr<vmm::network::Helper> helper) {
   link.dials.emplace(loop, std::move(helper->dials), [this, &link] {
     if (const auto dial = hear<Dial>(link.dials.value())) {
       Fd socket;
-      const int error = warden_.dial(*dial, socket);
+      const int error = firewall_.dial(*dial, socket);
       tell(link.dials.value(), bytes_of(error), socket.get());
     }
   });
   link.lookups.emplace(loop, std::move(helper->lookups), [this, &link] {
     if (const auto lookup = hear<Lookup>(link.lookups.value()))
-      warden_.look_up(
+      firewall_.look_up(
           *lookup, link.lifetime.guard([&, this](const Found& found) { tell(link.lookups.value(), bytes_of(found)); }));
   });
   link.helper = std::move(helper);
   to_helper();
 }
 
-void Gateway::to_helper() {
+void GuestNetwork::to_helper() {
   Link& link = *link_;
   if (!link.frames || link.frames->backlog() >= kMostUnsentFrames) return;
   for (const std::string& frames : std::exchange(link.outbound, {})) {
@@ -102,14 +101,14 @@ void Gateway::to_helper() {
   }
 }
 
-void Gateway::to_guest() {
+void GuestNetwork::to_guest() {
   Link& link = *link_;
   link.inbound.consume(agent_->write(link.call, link.inbound.view()));
   if (link.frames) link.frames->pause_reading(!link.inbound.empty());
 }
 
 template <class Question>
-std::optional<Question> Gateway::hear(const io::Watch& from) {
+std::optional<Question> GuestNetwork::hear(const io::Watch& from) {
   Question question;
   const ssize_t got = recv(from.fd(), &question, sizeof question, MSG_TRUNC);
   if (got == sizeof question) return question;
@@ -117,7 +116,7 @@ std::optional<Question> Gateway::hear(const io::Watch& from) {
   return {};
 }
 
-void Gateway::tell(const io::Watch& to, std::string_view answer, int fd) {
+void GuestNetwork::tell(const io::Watch& to, std::string_view answer, int fd) {
   try {
     io::send_with_fds(to.fd(), answer, {&fd, fd < 0 ? 0U : 1U});
   } catch (const Failure& failure) {
@@ -125,4 +124,4 @@ void Gateway::tell(const io::Watch& to, std::string_view answer, int fd) {
   }
 }
 
-}  // namespace sandpool::pool
+}  // namespace sandpool::network

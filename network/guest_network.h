@@ -5,15 +5,15 @@
 #include "io/stream.h"
 #include "network/firewall.h"
 
-namespace sandpool::pool {
+namespace sandpool::network {
 
-class Gateway {
+class GuestNetwork {
  public:
   /// The guest has its interface before any later call runs, and loses it with this object.
-  Gateway(Networks& networks, std::shared_ptr<Agent> agent, Warden::Ward ward);
-  Gateway(const Gateway&) = delete;
-  Gateway& operator=(const Gateway&) = delete;
-  ~Gateway();
+  GuestNetwork(HostNetwork& networks, std::shared_ptr<channel::Agent> agent, Firewall::Settings settings);
+  GuestNetwork(const GuestNetwork&) = delete;
+  GuestNetwork& operator=(const GuestNetwork&) = delete;
+  ~GuestNetwork();
 
   /// Whether anything has gone to the guest since the last call.
   bool take_activity() { return std::exchange(active_, false); }
@@ -21,8 +21,8 @@ class Gateway {
  private:
   /// One call and one helper. If either ends, both are replaced.
   struct Link {
-    Agent::CallId call = 0;
-    std::shared_ptr<vmm::network::Helper> helper;
+    channel::Agent::CallId call = 0;
+    std::shared_ptr<Helper> helper;
     std::optional<io::Stream> frames;
     std::optional<io::Watch> dials;
     std::optional<io::Watch> lookups;
@@ -35,16 +35,16 @@ class Gateway {
   void plug();
   void unplug();
   void replug(const std::string& why);
-  void on_helper(std::shared_ptr<vmm::network::Helper> helper);
+  void on_helper(std::shared_ptr<Helper> helper);
   void to_helper();
   void to_guest();
   template <class Question>
   std::optional<Question> hear(const io::Watch& from);
   void tell(const io::Watch& to, std::string_view answer, int fd = -1);
 
-  Networks& networks_;
-  std::shared_ptr<Agent> agent_;
-  Warden warden_;
+  HostNetwork& networks_;
+  std::shared_ptr<channel::Agent> agent_;
+  Firewall firewall_;
   std::unique_ptr<Link> link_;
   io::Timer retry_;
   TimePoint plugged_at_;
@@ -52,4 +52,4 @@ class Gateway {
   bool active_ = false;
 };
 
-}  // namespace sandpool::pool
+}  // namespace sandpool::network

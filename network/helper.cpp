@@ -5,11 +5,11 @@
 
 #include "io/unix_socket.h"
 
-namespace sandpool::vmm::network {
+namespace sandpool::network {
 namespace {
 
 /// libslirp keeps 256 KiB for each connection.
-constexpr jail::Bounds kHelperBounds{.memory = 384 * kMiB, .tasks = 2};
+constexpr jail::ResourceLimits kHelperBounds{.memory = 384 * kMiB, .tasks = 2};
 
 /// Returns the helper's end.
 Fd open_questions(Fd& ours) {
@@ -43,4 +43,4 @@ Helper::Helper(const jail::Jail& jail) : cgroup(jail.make_cgroup(kHelperBounds))
   child = jail.start(launch, rules.get(), kHelperBounds, cgroup.get());
 }
 
-}  // namespace sandpool::vmm::network
+}  // namespace sandpool::network

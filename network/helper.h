@@ -3,7 +3,7 @@
 
 #include "jail/jail.h"
 
-namespace sandpool::vmm::network {
+namespace sandpool::network {
 
 /// It can use the sockets that it is given, but make none, and aim none elsewhere.
 jail::Policy helper_policy();
@@ -20,4 +20,4 @@ struct Helper {
   std::unique_ptr<io::Child> child;  // after its cgroup, so that it ends first
 };
 
-}  // namespace sandpool::vmm::network
+}  // namespace sandpool::network

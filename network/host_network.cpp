@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-namespace sandpool::pool {
+namespace sandpool::network {
 namespace {
 
 std::vector<Address> addresses_of(const std::string& name) {
@@ -24,8 +24,7 @@ std::vector<Address> addresses_of(const std::string& name) {
 
 }  // namespace
 
-io::Future<std::shared_ptr<vmm::network::Helper>> Networks::start_helper() {
-  using vmm::network::Helper;
+io::Future<std::shared_ptr<Helper>> HostNetwork::start_helper() {
   io::Workers& launcher = launcher_ ? *launcher_ : launcher_.emplace(loop_, 1);
   const auto busy = busy_;
   std::unique_ptr<Helper> helper;
@@ -36,8 +35,9 @@ io::Future<std::shared_ptr<vmm::network::Helper>> Networks::start_helper() {
   co_return std::shared_ptr<Helper>(helper.release(), dispose);
 }
 
-io::Future<std::vector<Address>> Networks::resolve(Owner owner, std::string name, io::Future<io::Gate::Permit> own_turn,
-                                                   std::weak_ptr<void> wanted) {
+io::Future<std::vector<Address>> HostNetwork::resolve(Owner owner, std::string name,
+                                                      io::Future<io::Gate::Permit> own_turn,
+                                                      std::weak_ptr<void> wanted) {
   io::Workers& resolvers = resolvers_ ? *resolvers_ : resolvers_.emplace(loop_, kLookupsAtOnce);
   const auto busy = busy_;
   const TimePoint asked = Clock::now();
@@ -49,4 +49,4 @@ io::Future<std::vector<Address>> Networks::resolve(Owner owner, std::string name
   co_return addresses;
 }
 
-}  // namespace sandpool::pool
+}  // namespace sandpool::network

@@ -5,9 +5,9 @@
 #include "io/semaphore.h"
 #include "network/helper.h"
 
-namespace sandpool::pool {
+namespace sandpool::network {
 
-class Networks {
+class HostNetwork {
  public:
   /// One owner may have half of them.
   static constexpr size_t kLookupsAtOnce = 32;
@@ -15,14 +15,14 @@ class Networks {
   static constexpr Millis kLongestQueueing{5000};
 
   /// `ceiling` is read anew for each decision.
-  Networks(io::Loop& loop, const vmm::jail::Jail& jail, const NetworkCeiling& ceiling)
+  HostNetwork(io::Loop& loop, const jail::Jail& jail, const NetworkCeiling& ceiling)
       : loop_(loop), jail_(jail), ceiling_(ceiling), turns_(loop, kLookupsAtOnce) {}
 
   io::Loop& loop() const { return loop_; }
   const NetworkCeiling& ceiling() const { return ceiling_; }
 
   /// Its process ends in the background, once it is let go.
-  io::Future<std::shared_ptr<vmm::network::Helper>> start_helper();
+  io::Future<std::shared_ptr<Helper>> start_helper();
   /// Empty if there is no such name, or if `wanted` expires before its turn. Throws if the resolver has no answer,
   /// or its turn comes too late. That follows its sandbox's `own_turn`.
   io::Future<std::vector<Address>> resolve(Owner owner, std::string name, io::Future<io::Gate::Permit> own_turn,
@@ -32,7 +32,7 @@ class Networks {
 
  private:
   io::Loop& loop_;
-  const vmm::jail::Jail& jail_;
+  const jail::Jail& jail_;
   const NetworkCeiling& ceiling_;
   io::SharedGate<Owner> turns_;
   std::shared_ptr<void> busy_ = std::make_shared<char>();
@@ -41,4 +41,4 @@ class Networks {
   std::optional<io::Workers> resolvers_;
 };
 
-}  // namespace sandpool::pool
+}  // namespace sandpool::network

@@ -3,7 +3,7 @@
 
 #include "core/address.h"
 
-namespace sandpool::vmm::network {
+namespace sandpool::network {
 
 // Its descriptors. The first carries the guest's frames.
 inline constexpr int kFramesFd = 0;
@@ -37,4 +37,4 @@ struct Found {
   std::array<Address, 8> addresses{};  ///< With the longest name, they still fit in 512 bytes.
 };
 
-}  // namespace sandpool::vmm::network
+}  // namespace sandpool::network

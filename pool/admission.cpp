@@ -36,10 +36,10 @@ std::vector<WaiterId> PoolState::callers_within_max() const {
     auto next = pool.queue.begin();
     WaiterId latest = 0;
     const auto add = [&](WaiterId id) { callers.emplace_back(latest = std::max(latest, id), id); };
-    const auto add_queue_before = [&](Place place) {
+    const auto add_queue_before = [&](QueuePosition place) {
       for (; next != pool.queue.end() && *next < place && room > 0; --room) add(next++->waiter);
     };
-    for (const Place place : pool.placements) {
+    for (const QueuePosition place : pool.placements) {
       add_queue_before(place);
       const Waiter& waiter = waiters_.at(place.waiter);
       if (replaces_in_its_pool(waiter) || (room -= waiter.rooms->count) >= 0) add(place.waiter);
@@ -56,7 +56,7 @@ std::vector<WaiterId> PoolState::callers_within_max() const {
 void PoolState::admit_callers() {
   for (Pool& pool : pools_) {
     pool.admitted = 0;
-    for (const Place place : pool.placements) waiters_.at(place.waiter).admitted = false;
+    for (const QueuePosition place : pool.placements) waiters_.at(place.waiter).admitted = false;
   }
   memory_promised_ = 0;
   short_of_memory_ = false;

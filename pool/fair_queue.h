@@ -13,23 +13,23 @@ namespace sandpool::pool {
 using WaiterId = uint64_t;
 
 /// The least is served first.
-struct Place {
+struct QueuePosition {
   uint64_t round = 0;
   WaiterId waiter = 0;
-  auto operator<=>(const Place&) const = default;  // NOLINT(modernize-use-nullptr): as for Owner
+  auto operator<=>(const QueuePosition&) const = default;  // NOLINT(modernize-use-nullptr): as for Owner
 };
 
-class Turns {
+class FairQueue {
  public:
   /// An owner has one place in each round, and none in the round that is being served.
-  Place join(const Owner& owner, WaiterId waiter) {
-    std::set<Place>& own = places_[owner];
+  QueuePosition join(const Owner& owner, WaiterId waiter) {
+    std::set<QueuePosition>& own = places_[owner];
     return *own.insert({std::max(round_, own.empty() ? 0 : own.rbegin()->round) + 1, waiter}).first;
   }
 
-  void serve(Place place) { round_ = std::max(round_, place.round); }
+  void serve(QueuePosition place) { round_ = std::max(round_, place.round); }
 
-  void leave(const Owner& owner, Place place) {
+  void leave(const Owner& owner, QueuePosition place) {
     const auto own = places_.find(owner);
     own->second.erase(place);
     if (own->second.empty()) places_.erase(own);
@@ -45,7 +45,7 @@ class Turns {
 
  private:
   uint64_t round_ = 0;
-  std::map<Owner, std::set<Place>> places_;
+  std::map<Owner, std::set<QueuePosition>> places_;
 };
 
 }  // namespace sandpool::pool

@@ -22,9 +22,9 @@ uint32_t starts_for_cores(const vmm::Choices& backends) {
   return (waits ? 2 : 1) * io::usable_cores();
 }
 
-void add_traffic(io::Channel::Counters& total, const Sandbox& sandbox) {
+void add_traffic(channel::Channel::Counters& total, const machine::Machine& sandbox) {
   if (!sandbox.agent()) return;
-  const io::Channel::Counters more = sandbox.agent()->counters();
+  const channel::Channel::Counters more = sandbox.agent()->counters();
   total.frames_sent += more.frames_sent;
   total.writes += more.writes;
   total.lane_bytes += more.lane_bytes;
@@ -46,7 +46,7 @@ Pool::Pool(io::Loop& loop, const Config& config, const vmm::Choices& backends, s
       teardowns_(loop, workers_for_cores()),
       meter_(loop, {.list =
                         [this] {
-                          Meter::Gauges machines;
+                          machine::Meter::Gauges machines;
                           for (const auto& [id, slot] : slots_) {
                             if (state_.phase(id) != Phase::warm)
                               machines.emplace_back(id, slot.sandbox->machine().gauge());
@@ -56,7 +56,7 @@ Pool::Pool(io::Loop& loop, const Config& config, const vmm::Choices& backends, s
                     .on_reading =
                         [this](SlotId id, const io::Usage& usage) {
                           if (const auto found = slots_.find(id); found != slots_.end())
-                            found->second.reading = Meter::next(found->second.reading, usage);
+                            found->second.reading = machine::Meter::next(found->second.reading, usage);
                         },
                     .on_round = [this] { on_metered(); }}) {
   if (const std::string problem = io::yield_problem(); !problem.empty()) log::info(problem);
@@ -69,12 +69,12 @@ void Pool::reconfigure(const vmm::Choices& backends) {
   state_.set_memory_limit(memory_budget_);
   state_.set_queue_limit(config_.limits.queue);
   for (size_t i = 0; i < backends.size(); ++i) {
-    Version version = sources_.from_config(config_.templates[i], backends[i].backend);
+    templates::Version version = sources_.from_config(config_.templates[i], backends[i].backend);
     const auto pool = sources_.configured(config_.templates[i].name);
     pool ? replace_template(*pool, std::move(version)) : add_template(std::move(version));
   }
   for (size_t pool = 0; pool < sources_.size(); ++pool) {
-    const Source& source = sources_[pool];
+    const templates::Template& source = sources_[pool];
     if (source.forks && source.forks->reconfigure()) renew_reserve(pool);
     if (source.retired || source.owner) continue;
     if (std::ranges::count(config_.templates, source.settings->name, &TemplateConfig::name) == 0) retire_template(pool);
@@ -90,18 +90,18 @@ Pool::Grant::~Grant() {
   }
 }
 
-Sizes Pool::sizes_of(const Version& version) const {
+Sizes Pool::sizes_of(const templates::Version& version) const {
   const TemplateConfig& settings = *version.settings;
   return {settings.warm, settings.warm_max,           settings.spare,
           settings.max,  config_.limits.shrink_after, version.kind != "configured"};
 }
 
-void Pool::add_template(Version version, std::optional<Owner> owner) {
+void Pool::add_template(templates::Version version, std::optional<Owner> owner) {
   const size_t pool = state_.add_pool(version.settings->name, sizes_of(version));
   sources_.add(pool, std::move(version), std::move(owner));
 }
 
-void Pool::replace_template(size_t pool, Version version) {
+void Pool::replace_template(size_t pool, templates::Version version) {
   state_.resize(pool, sizes_of(version));
   sources_.replace(pool, std::move(version));
 }
@@ -164,7 +164,7 @@ std::optional<Pool::Grant> Pool::take_warm(size_t pool) {
 }
 
 void Pool::acquire(size_t pool, const Owner& owner, WaiterId waiter, std::optional<Millis> wait, OnGrant done) {
-  const Source& source = sources_[pool];
+  const templates::Template& source = sources_[pool];
   if (source.failure && !source.built) return done(*source.failure);
   if (auto hit = take_warm(pool)) return done(std::move(*hit));
   sources_.note_miss(pool);
@@ -175,7 +175,7 @@ void Pool::acquire(size_t pool, const Owner& owner, WaiterId waiter, std::option
   settle();
 }
 
-void Pool::reserve(size_t pool, const Owner& owner, WaiterId waiter, std::optional<Millis> wait, Rooms rooms,
+void Pool::reserve(size_t pool, const Owner& owner, WaiterId waiter, std::optional<Millis> wait, Placement rooms,
                    OnRooms done) {
   state_.place(pool, waiter, wait.value_or(config_.limits.wait), rooms, Clock::now(), owner);
   room_waiters_.emplace(waiter, std::move(done));
@@ -183,7 +183,7 @@ void Pool::reserve(size_t pool, const Owner& owner, WaiterId waiter, std::option
 }
 
 void Pool::start_in(Grant room, const std::string& id, std::shared_ptr<const TemplateConfig> settings,
-                    const Template& from, Memory memory, OnGrant done) {
+                    const templates::LoadedSnapshot& from, machine::Memory memory, OnGrant done) {
   const SlotId slot = room.take();
   if (!state_.is_restoring(slot)) return done(Slot().ending);
   launch(state_.pool_of(slot), slot, id, from);
@@ -264,7 +264,7 @@ void Pool::perform(const Action& action) {
   const SlotId slot = action.slot;
   switch (action.kind) {
     case Action::Kind::launch: {
-      const Source& source = sources_[action.pool];
+      const templates::Template& source = sources_[action.pool];
       return launch(action.pool, slot, new_sandbox_id(), source.built.value(),
                     source.forks ? source.forks->take(state_.counts(action.pool).total()) : nullptr);
     }
@@ -274,8 +274,8 @@ void Pool::perform(const Action& action) {
     case Action::Kind::place:
       return give_rooms(action);
     case Action::Kind::prime: {
-      const Source& source = sources_[action.pool];
-      Sandbox& sandbox = *slots_.at(slot).sandbox;
+      const templates::Template& source = sources_[action.pool];
+      machine::Machine& sandbox = *slots_.at(slot).sandbox;
       const io::Task done = [this, slot] { on_primed(slot); };
       const bool translates = !sandbox.machine().is_fork() && source.isolation == "emulated";
       priming_[slot] = !translates && Clock::now() < source.last_miss + kOutrunFor;
@@ -286,7 +286,7 @@ void Pool::perform(const Action& action) {
         return sandbox.rehearse(*source.settings, commands, false, {}, done);
       }
       // A tenant may have removed anything from the checkpoint behind a template of its own.
-      return sandbox.run_script(*source.settings, Sandbox::Script::prime, {}, done, source.owner.has_value());
+      return sandbox.run_script(*source.settings, machine::Machine::Script::prime, {}, done, source.owner.has_value());
     }
     case Action::Kind::grant:
       return grant(slot, action.waiter, action.hit);
@@ -299,26 +299,27 @@ void Pool::perform(const Action& action) {
   }
 }
 
-void Pool::launch(size_t pool, SlotId slot, const std::string& id, const Template& from, const vmm::Snapshot* server) {
+void Pool::launch(size_t pool, SlotId slot, const std::string& id, const templates::LoadedSnapshot& from,
+                  const vmm::Snapshot* server) {
   // A sandbox that is rolled back has two machines for a moment.
   const std::string folder = cat(folder_, "/", state_.phase(slot) == Phase::restoring ? new_sandbox_id() : id);
-  const auto restore = [&](vmm::Machine::Events events) {
+  const auto restore = [&](vmm::Vmm::Events events) {
     return (server != nullptr ? *server : *from.snapshot)
         .restore({loop_, launches_, saves_, teardowns_}, folder, std::move(events));
   };
   slots_[slot] = {.pool = pool,
-                  .sandbox = std::make_unique<Sandbox>(
+                  .sandbox = std::make_unique<machine::Machine>(
                       loop_, id, config_.limits, restore,
-                      Sandbox::Events{[this, slot] { on_restored(slot); },
-                                      [this, pool, slot](const std::string& why) { lose(pool, slot, why); },
-                                      [this] { return disk_.look().full; }}),
+                      machine::Machine::Events{[this, slot] { on_restored(slot); },
+                                               [this, pool, slot](const std::string& why) { lose(pool, slot, why); },
+                                               [this] { return disk_.look().full; }}),
                   .settings = sources_[pool].settings,
                   .origin = from.origin,
                   .reading = {.taken = Clock::now()}};
   yield_cpu(slot, state_.phase(slot) != Phase::restoring);
 }
 
-void Pool::start(SlotId slot, Memory memory) {
+void Pool::start(SlotId slot, machine::Memory memory) {
   slots_.at(slot).started = Clock::now();
   slots_.at(slot).sandbox->start(config_.batching, memory, slots_.at(slot).settings->after_copy);
 }
@@ -415,7 +416,7 @@ void Pool::keep_within_memory() {
   uint64_t held = 0;
   uint64_t uncharged = 0;
   std::pair<uint64_t, SlotId> furthest_over;
-  std::set<const Origin*> origins;
+  std::set<const templates::Origin*> origins;
   for (const auto& [id, slot] : slots_) {
     if (!slot.leased) continue;
     const uint64_t own = slot.reading.usage.memory;

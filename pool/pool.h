@@ -42,12 +42,12 @@ class Pool {
 
   struct Slot {
     size_t pool = 0;
-    std::unique_ptr<Sandbox> sandbox;
+    std::unique_ptr<machine::Machine> sandbox;
     std::shared_ptr<const TemplateConfig> settings;
-    std::shared_ptr<const Origin> origin;
+    std::shared_ptr<const templates::Origin> origin;
     store::Pin workspace;  ///< One that it was given, and that its origin therefore lacks.
     TimePoint started;     ///< Unset for a spare.
-    Meter::Reading reading;
+    machine::Meter::Reading reading;
     bool leased = false;
     WaiterId placed_for = 0;
     Error ending{Code::shutting_down, "the sandbox was stopped, as the daemon is shutting down"};
@@ -55,9 +55,9 @@ class Pool {
 
   struct Report {
     PoolCounts counts;
-    const Source* source;
+    const templates::Template* source;
     std::optional<Millis> refill;
-    io::Channel::Counters traffic;
+    channel::Channel::Counters traffic;
     std::string blocked;
     uint64_t memory = 0;
   };
@@ -65,14 +65,14 @@ class Pool {
   /// Machines get their folders under `folder`.
   Pool(io::Loop& loop, const Config& config, const vmm::Choices& backends, std::string folder);
 
-  const Sources& sources() const { return sources_; }
+  const templates::Registry& sources() const { return sources_; }
   /// Takes up the limits and templates that the configuration has now.
   void reconfigure(const vmm::Choices& backends);
   /// For each configured template.
   const vmm::Choices& backends() const { return backends_; }
-  void add_template(Version version, std::optional<Owner> owner = {});
+  void add_template(templates::Version version, std::optional<Owner> owner = {});
   /// The new counts apply at once, and the old version serves until the new one is ready.
-  void replace_template(size_t pool, Version version);
+  void replace_template(size_t pool, templates::Version version);
   /// Its sandboxes that are leased go on.
   void retire_template(size_t pool);
   size_t retired_templates() const { return state_.retired_pools(); }
@@ -85,10 +85,10 @@ class Pool {
 
   uint32_t parallel_starts() const { return state_.parallel_starts(); }
   std::vector<Report> reports(const Owner& owner) const;
-  Timings& timings(size_t pool) { return sources_[pool].timings; }
+  templates::Timings& timings(size_t pool) { return sources_[pool].timings; }
   uint64_t memory_budget() const { return memory_budget_; }
   uint64_t free_memory() const { return state_.free_memory(); }
-  DiskWatch& disk() { return disk_; }
+  machine::DiskWatch& disk() { return disk_; }
   /// Memory that no machine's own figure includes, and that the reserves must leave room for.
   void set_shared_memory(uint64_t bytes) { shared_memory_ = bytes; }
 
@@ -96,16 +96,17 @@ class Pool {
   const Slot& leased(SlotId slot) const;
   /// For a leased one. Its commands now start in that folder.
   void note_workspace(SlotId slot, store::Pin workspace);
-  Networks& networks() { return networks_; }
+  network::HostNetwork& networks() { return networks_; }
   /// A hit, if there is one to be had at once.
   std::optional<Grant> take_warm(size_t pool);
   WaiterId new_waiter() { return ++last_waiter_; }
   // `done` may run before these return.
   void acquire(size_t pool, const Owner& owner, WaiterId waiter, std::optional<Millis> wait, OnGrant done);
   /// Room for sandboxes from a snapshot of their own.
-  void reserve(size_t pool, const Owner& owner, WaiterId waiter, std::optional<Millis> wait, Rooms rooms, OnRooms done);
-  void start_in(Grant room, const std::string& id, std::shared_ptr<const TemplateConfig> settings, const Template& from,
-                Memory memory, OnGrant done);
+  void reserve(size_t pool, const Owner& owner, WaiterId waiter, std::optional<Millis> wait, Placement rooms,
+               OnRooms done);
+  void start_in(Grant room, const std::string& id, std::shared_ptr<const TemplateConfig> settings,
+                const templates::LoadedSnapshot& from, machine::Memory memory, OnGrant done);
   void cancel(WaiterId waiter);
   /// Destroys the sandbox if it is still leased, and fails its open calls with `why`.
   void release(SlotId slot, const Error& why);
@@ -119,15 +120,15 @@ class Pool {
   bool idle() const;
 
  private:
-  Sizes sizes_of(const Version& version) const;
+  Sizes sizes_of(const templates::Version& version) const;
   void renew_reserve(size_t pool);
   void on_template_outcome(size_t pool);
   void settle();
   void settle_after_replies();
   void perform(const Action& action);
-  void launch(size_t pool, SlotId slot, const std::string& id, const Template& from,
+  void launch(size_t pool, SlotId slot, const std::string& id, const templates::LoadedSnapshot& from,
               const vmm::Snapshot* server = nullptr);
-  void start(SlotId slot, Memory memory = Memory::copied);
+  void start(SlotId slot, machine::Memory memory = machine::Memory::copied);
 
   void give_rooms(const Action& action);
   void grant(SlotId slot, WaiterId waiter, bool hit);
@@ -147,7 +148,7 @@ class Pool {
 
   vmm::Choices backends_;
   std::string folder_;
-  DiskWatch disk_;
+  machine::DiskWatch disk_;
   PoolState state_;
   bool draining_ = false;
   bool settling_ = false;
@@ -166,14 +167,14 @@ class Pool {
   std::map<SlotId, bool> priming_;
   io::Timer wakeup_;
   std::optional<TimePoint> wakeup_at_;
-  Sources sources_;
+  templates::Registry sources_;
   Lifetime lifetime_;
   io::Workers launches_;
   io::Workers saves_;
   io::Workers teardowns_;
-  Networks networks_{loop_, vmm::jail::Jail::of(config_), config_.network};
+  network::HostNetwork networks_{loop_, jail::Jail::of(config_), config_.network};
   std::unordered_map<SlotId, Slot> slots_;
-  Meter meter_;
+  machine::Meter meter_;
 };
 
 }  // namespace sandpool::pool

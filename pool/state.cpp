@@ -88,9 +88,9 @@ bool PoolState::may_queue(size_t pool, WaiterId waiter, const Owner& owner) {
   return false;
 }
 
-Place PoolState::enqueue(size_t pool, WaiterId waiter, Millis wait, TimePoint now, const Owner& owner,
-                         std::optional<Rooms> rooms) {
-  const Place place = pools_[pool].turns.join(owner, waiter);
+QueuePosition PoolState::enqueue(size_t pool, WaiterId waiter, Millis wait, TimePoint now, const Owner& owner,
+                                 std::optional<Placement> rooms) {
+  const QueuePosition place = pools_[pool].turns.join(owner, waiter);
   waiters_.emplace(waiter, Waiter{pool, wait, now + wait, owner, place, rooms});
   deadlines_.emplace(now + wait, waiter);
   return place;
@@ -113,7 +113,7 @@ bool PoolState::replaces_in_its_pool(const Waiter& waiter) const {
   return replaced != slots_.end() && replaced->second.pool == waiter.pool;
 }
 
-void PoolState::place(size_t pool, WaiterId waiter, Millis wait, Rooms rooms, TimePoint now, const Owner& owner) {
+void PoolState::place(size_t pool, WaiterId waiter, Millis wait, Placement rooms, TimePoint now, const Owner& owner) {
   Pool& wanted = pools_.at(pool);
   const PoolCounts& counts = wanted.counts;
   const uint32_t taken = counts.in(Phase::leased) + counts.in(Phase::restoring) + counts.waiting + counts.placing;
@@ -128,7 +128,7 @@ void PoolState::cancel(WaiterId waiter) {
   if (!node) return;
   deadlines_.erase({node.mapped().deadline, waiter});
   Pool& pool = pools_[node.mapped().pool];
-  const Place place = node.mapped().place;
+  const QueuePosition place = node.mapped().place;
   pool.turns.leave(node.mapped().owner, place);
   pool.counts.waiting -= pool.queue.erase(place);
   if (pool.placements.erase(place) > 0) pool.counts.placing -= node.mapped().rooms->count;
@@ -237,7 +237,7 @@ void PoolState::serve_placements(size_t index) {
   for (auto next = pool.placements.begin(); next != pool.placements.end();) {
     const WaiterId id = next++->waiter;
     const Waiter waiter = waiters_.at(id);
-    const Rooms rooms = waiter.rooms.value();
+    const Placement rooms = waiter.rooms.value();
     const bool replaces = replaces_in_its_pool(waiter);
     deadlines_.emplace(waiter.deadline, id);
     if (!waiter.admitted) continue;

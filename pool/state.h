@@ -39,7 +39,7 @@ struct Action {
 };
 
 /// What a caller needs for machines of its own. It gets all of it at once, or none.
-struct Rooms {
+struct Placement {
   uint32_t count = 1;
   uint64_t charge = 0;  ///< For each.
   SlotId replaces = 0;  ///< A machine that will make way, and whose room counts as free.
@@ -63,7 +63,7 @@ struct PoolCounts {
   bool ready = false;
   std::array<uint32_t, 7> phases{};
   uint32_t waiting = 0;
-  uint32_t placing = 0;  ///< Rooms that callers wait for, rather than for a sandbox of the template.
+  uint32_t placing = 0;  ///< Placement that callers wait for, rather than for a sandbox of the template.
   uint64_t hits = 0;
   uint64_t misses = 0;
   uint64_t failures = 0;
@@ -105,7 +105,7 @@ class PoolState {
   /// An `acquire` that needs no waiter and no action. Nothing happens unless it is a hit.
   std::optional<SlotId> take_warm(size_t pool, TimePoint now);
   /// Waits for room, which the reserve gives up. The waiter gets a `place` or a refusal.
-  void place(size_t pool, WaiterId waiter, Millis wait, Rooms rooms, TimePoint now, const Owner& owner = {});
+  void place(size_t pool, WaiterId waiter, Millis wait, Placement rooms, TimePoint now, const Owner& owner = {});
   void cancel(WaiterId waiter);
   void release(SlotId slot);
 
@@ -156,9 +156,9 @@ class PoolState {
     uint32_t admitted = 0;  ///< There is room and memory for this many of the first in `queue`.
     std::deque<SlotId> spares;
     std::deque<SlotId> warm;
-    Turns turns;
-    std::set<Place> queue;
-    std::set<Place> placements;
+    FairQueue turns;
+    std::set<QueuePosition> queue;
+    std::set<QueuePosition> placements;
     bool retired = false;
     Millis back_off{0};
     std::optional<TimePoint> resting_until;
@@ -174,8 +174,8 @@ class PoolState {
     Millis wait;
     TimePoint deadline;
     Owner owner;
-    Place place;
-    std::optional<Rooms> rooms;
+    QueuePosition place;
+    std::optional<Placement> rooms;
     bool admitted = false;  ///< There is memory for its `rooms`.
   };
 
@@ -189,8 +189,8 @@ class PoolState {
   bool replaces_in_its_pool(const Waiter& waiter) const;
   void size_reserves(TimePoint now);
   bool may_queue(size_t pool, WaiterId waiter, const Owner& owner);
-  Place enqueue(size_t pool, WaiterId waiter, Millis wait, TimePoint now, const Owner& owner,
-                std::optional<Rooms> rooms);
+  QueuePosition enqueue(size_t pool, WaiterId waiter, Millis wait, TimePoint now, const Owner& owner,
+                        std::optional<Placement> rooms);
   void serve_placements(size_t index);
   /// Stops a machine that no caller counts on, if there is one.
   bool make_room(size_t index, uint32_t earlier_callers);

@@ -3,7 +3,7 @@
 
 #include "sandboxes/means.h"
 
-namespace sandpool::pool {
+namespace sandpool::sandboxes {
 
 class Branching {
  public:
@@ -25,10 +25,10 @@ class Branching {
 
  private:
   /// The caller has its turn.
-  io::Future<Capturer::Captured> state_of(const Lease& lease);
-  io::Future<Pool::Grant> start_new(WaiterId waiter, store::Record record, protocol::LeaseTerms terms);
+  io::Future<machine::Saver::Captured> state_of(const Lease& lease);
+  io::Future<pool::Pool::Grant> start_new(pool::WaiterId waiter, store::Record record, protocol::LeaseTerms terms);
 
   const Means& means_;
 };
 
-}  // namespace sandpool::pool
+}  // namespace sandpool::sandboxes

@@ -2,24 +2,26 @@
 
 #include "core/text.h"
 
-namespace sandpool::pool {
+namespace sandpool::sandboxes {
 
-io::Future<std::vector<Pool::Grant>> Starter::rooms(WaiterId waiter, const store::Entry& entry,
-                                                    std::optional<Millis> wait, Rooms rooms) {
-  rooms.charge = entry.manifest->hardware.memory + Pool::kMemoryAllowance;
+io::Future<std::vector<pool::Pool::Grant>> Launcher::rooms(pool::WaiterId waiter, const store::Entry& entry,
+                                                           std::optional<Millis> wait, pool::Placement rooms) {
+  rooms.charge = entry.manifest->hardware.memory + pool::Pool::kMemoryAllowance;
   const store::Record& record = entry.record;
-  const io::Promise<std::vector<Pool::Grant>> reserved(loop_);
+  const io::Promise<std::vector<pool::Pool::Grant>> reserved(loop_);
   pool_.reserve(pool_.home_of(record.owner, record.template_name), record.owner, waiter, wait, rooms,
                 reserved.callback());
   return reserved.future();
 }
 
-io::Future<Pool::Grant> Starter::start(Pool::Grant room, std::string id, std::shared_ptr<const TemplateConfig> settings,
-                                       Template from, std::optional<std::string> stored, Memory memory) {
+io::Future<pool::Pool::Grant> Launcher::start(pool::Pool::Grant room, std::string id,
+                                              std::shared_ptr<const TemplateConfig> settings,
+                                              templates::LoadedSnapshot from, std::optional<std::string> stored,
+                                              machine::Memory memory) {
   io::Gate::Permit turn = co_await turns_.enter();
   io::Timer end_of_turn(loop_);
   end_of_turn.after(kLongestTurn, [&turn] { turn.reset(); });
-  const io::Promise<Pool::Grant> started(loop_);
+  const io::Promise<pool::Pool::Grant> started(loop_);
   pool_.start_in(std::move(room), id, settings, from, memory, started.callback());
   try {
     co_return co_await started.future();
@@ -32,4 +34,4 @@ io::Future<Pool::Grant> Starter::start(Pool::Grant room, std::string id, std::sh
   }
 }
 
-}  // namespace sandpool::pool
+}  // namespace sandpool::sandboxes

@@ -5,21 +5,21 @@
 #include "protocol/checkpoints.h"
 #include "sandboxes/launcher.h"
 
-namespace sandpool::pool {
+namespace sandpool::sandboxes {
 
 struct Means {
   io::Loop& loop;
   const Config& config;
-  Pool& pool;
+  pool::Pool& pool;
   Leases& leases;
-  Shelf& shelf;
-  Loader& loader;
-  Capturer& capturer;
-  Starter& starter;
+  store::AsyncStore& shelf;
+  machine::Loader& loader;
+  machine::Saver& capturer;
+  Launcher& starter;
 
   /// Gives the lease a machine that has started. Its saved state goes first, so that a crash cannot bring back its
   /// past.
-  io::Future<> take_over(Owner owner, std::string id, Pool::Grant grant, Error why) const {
+  io::Future<> take_over(Owner owner, std::string id, pool::Pool::Grant grant, Error why) const {
     if (leases.find(owner, id).saved) co_await shelf.erase(id);
     Lease& lease = leases.find(owner, id);
     lease.saved = false;
@@ -33,4 +33,4 @@ struct Means {
   }
 };
 
-}  // namespace sandpool::pool
+}  // namespace sandpool::sandboxes

@@ -2,10 +2,10 @@
 
 #include "core/logs/log.h"
 
-namespace sandpool::pool {
+namespace sandpool::sandboxes {
 namespace {
 
-using Purpose = store::Draft::Purpose;
+using Purpose = store::ManifestWriter::Purpose;
 
 constexpr Millis kTick{500};
 constexpr Millis kBetweenRescues{5000};
@@ -15,7 +15,7 @@ uint64_t to_wall_clock(TimePoint time) { return (wall_clock() + elapsed(Clock::n
 TimePoint from_wall_clock(uint64_t time_ms) { return Clock::now() + (Millis(time_ms) - wall_clock()); }
 
 store::Record sandbox_record(const Lease& lease) {
-  store::Record record = record_of(lease, store::kSandbox, lease.id);
+  store::Record record = machine::record_of(lease, store::kSandbox, lease.id);
   record.created_ms = to_wall_clock(lease.began);
   record.expires_ms = to_wall_clock(lease.expires);
   record.backend = lease.settings->backend;
@@ -41,7 +41,7 @@ Parking::Parking(const Means& means) : means_(means), ticker_(means.loop) {
     }
     means_.leases.add({.id = record.id,
                        .owner = record.owner,
-                       .settings = settings_of(record, false),
+                       .settings = machine::settings_of(record, false),
                        .terms = record.context.terms,
                        .began = from_wall_clock(record.created_ms),
                        .expires = from_wall_clock(record.expires_ms),
@@ -56,7 +56,7 @@ Parking::Parking(const Means& means) : means_(means), ticker_(means.loop) {
 io::Future<> Parking::halt(Owner owner, std::string id) {
   const Lease& lease = means_.leases.find(owner, id);
   if (lease.paused) co_return kOk;
-  const SlotId slot = lease.slot;
+  const pool::SlotId slot = lease.slot;
   co_await means_.pool.leased(slot).sandbox->rest();
   try {
     co_await means_.pool.leased(slot).sandbox->hold();  // it may be saved or copied while it is paused
@@ -70,7 +70,7 @@ io::Future<> Parking::halt(Owner owner, std::string id) {
 
 io::Future<> Parking::save(Owner owner, std::string id, Purpose purpose) {
   Leases& leases = means_.leases;
-  const Capturer::Captured captured = co_await means_.capturer.capture(leases.find(owner, id), purpose);
+  const machine::Saver::Captured captured = co_await means_.capturer.capture(leases.find(owner, id), purpose);
   const store::Record record = sandbox_record(leases.find(owner, id));
   leases.find(owner, id).saved = true;  // already, so that its end or a new time to live follows this into the store
   try {
@@ -110,7 +110,7 @@ io::Future<> Parking::halt_and_save(Owner owner, std::string id, Purpose purpose
 io::Future<> Parking::go_on(Owner owner, std::string id, protocol::Resume how) {
   Leases& leases = means_.leases;
   if (!leases.find(owner, id).paused) co_return kOk;
-  if (const SlotId slot = leases.find(owner, id).slot; slot != 0) {
+  if (const pool::SlotId slot = leases.find(owner, id).slot; slot != 0) {
     if (leases.find(owner, id).saved) co_await means_.shelf.erase(id);
     leases.find(owner, id).saved = false;
     if (leases.find(owner, id).slot == 0) leases.end(id, "was lost while it was being resumed");
@@ -121,10 +121,10 @@ io::Future<> Parking::go_on(Owner owner, std::string id, protocol::Resume how) {
   const store::Record record = sandbox_record(leases.find(owner, id));
   const store::Entry entry = co_await means_.shelf.open(record);
   auto room = co_await means_.starter.rooms(means_.pool.new_waiter(), entry, how.wait);
-  const Template from = co_await means_.loader.load(entry, how.from_disk, false);
+  const templates::LoadedSnapshot from = co_await means_.loader.load(entry, how.from_disk, false);
   auto starting = means_.starter.start(std::move(room.front()), id, leases.find(owner, id).settings, from,
-                                       record.title(), Memory::own);
-  Pool::Grant grant = co_await starting;
+                                       record.title(), machine::Memory::own);
+  pool::Pool::Grant grant = co_await starting;
   auto waking = means_.take_over(owner, id, std::move(grant), {});
   co_await waking;
   log::info("sandbox woken", {{"sandbox", id}});
@@ -212,7 +212,7 @@ void Parking::tick() {
   means_.pool.set_shared_memory(means_.loader.tidy());
   std::vector<std::pair<Owner, std::string>> due;
   means_.leases.for_each([&](Lease& lease) {
-    if (const Pool::Slot* slot = lease.paused ? nullptr : &means_.pool.leased(lease.slot);
+    if (const pool::Pool::Slot* slot = lease.paused ? nullptr : &means_.pool.leased(lease.slot);
         slot != nullptr && (slot->sandbox->used_network() || lease.agent->busy() || slot->reading.cores > kBusyCores))
       lease.last_used = Clock::now();
     if (!stopping_ && moving_ + due.size() < kMostMoving && lease.hold.expired() && is_due(lease))
@@ -278,7 +278,7 @@ io::Future<> Parking::park_patiently(Owner owner, std::string id, TimePoint dead
 io::Future<> Parking::await_room(uint64_t free_bytes) {
   co_await let_machines_stop();
   for (; Clock::now() < room_deadline_; co_await io::sleep(means_.loop, kTick)) {
-    if (const DiskSpace disk = means_.pool.disk().look(); !disk.full && disk.free_bytes >= free_bytes) break;
+    if (const machine::DiskSpace disk = means_.pool.disk().look(); !disk.full && disk.free_bytes >= free_bytes) break;
     if (std::exchange(awaits_room_, true)) continue;
     log::error("waiting for room to save detached sandboxes; free some space, or signal again to give them up",
                {{"folder", means_.config.state_dir},
@@ -316,7 +316,7 @@ io::Future<Parking::Losses> Parking::put_away() {
     }
   }
   for (bool short_of_room = true; std::exchange(short_of_room, false);) {
-    const DiskSpace before = means_.pool.disk().look();
+    const machine::DiskSpace before = means_.pool.disk().look();
     const TimePoint patience_ends = Clock::now() + protocol::guest::kLongestUnplug;
     const bool is_last_try = Clock::now() >= room_deadline_;
     for (const auto& left : detached(true)) {
@@ -333,9 +333,9 @@ io::Future<Parking::Losses> Parking::put_away() {
         }
       }
     }
-    if (short_of_room) co_await await_room(before.full ? 0 : before.free_bytes + kLeastFreeDisk);
+    if (short_of_room) co_await await_room(before.full ? 0 : before.free_bytes + machine::kLeastFreeDisk);
   }
   co_return losses_;
 }
 
-}  // namespace sandpool::pool
+}  // namespace sandpool::sandboxes

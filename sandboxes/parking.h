@@ -3,7 +3,7 @@
 
 #include "sandboxes/means.h"
 
-namespace sandpool::pool {
+namespace sandpool::sandboxes {
 
 class Parking {
  public:
@@ -44,9 +44,9 @@ class Parking {
   io::Future<> let_machines_stop();
   io::Future<> await_room(uint64_t free_bytes);
   // The caller has its turn.
-  io::Future<> halt_and_save(Owner owner, std::string id, store::Draft::Purpose purpose);
+  io::Future<> halt_and_save(Owner owner, std::string id, store::ManifestWriter::Purpose purpose);
   io::Future<> halt(Owner owner, std::string id);
-  io::Future<> save(Owner owner, std::string id, store::Draft::Purpose purpose);
+  io::Future<> save(Owner owner, std::string id, store::ManifestWriter::Purpose purpose);
   io::Future<> go_on(Owner owner, std::string id, protocol::Resume how);
 
   const Means& means_;
@@ -58,4 +58,4 @@ class Parking {
   io::Timer ticker_;
 };
 
-}  // namespace sandpool::pool
+}  // namespace sandpool::sandboxes

@@ -4,7 +4,7 @@
 
 #include "core/logs/audit.h"
 
-namespace sandpool::pool {
+namespace sandpool::sandboxes {
 namespace {
 
 std::string key_of(const Owner& owner, const std::string& idempotency_key) {
@@ -43,12 +43,12 @@ void Lease::apply_defaults(protocol::Command& command) const {
   command.env.insert(settings->env.begin(), settings->env.end());
 }
 
-Leases::Leases(io::Loop& loop, Pool& pool, const Config& config)
+Leases::Leases(io::Loop& loop, pool::Pool& pool, const Config& config)
     : loop_(loop), pool_(pool), config_(config), tally_(config, "sandboxes", &Quota::sandboxes), expiry_(loop) {
-  pool_.on_lost([this](const std::string& id, SlotId slot, const Error& error) { on_lost(id, slot, error); });
+  pool_.on_lost([this](const std::string& id, pool::SlotId slot, const Error& error) { on_lost(id, slot, error); });
 }
 
-void Leases::on_lost(const std::string& id, SlotId slot, const Error& error) {
+void Leases::on_lost(const std::string& id, pool::SlotId slot, const Error& error) {
   const auto found = leases_.find(id);
   if (found == leases_.end() || found->second.slot != slot) return;
   found->second.saved ? detach(found->second, error) : forget(id, "was lost", error);
@@ -62,12 +62,12 @@ const Lease* Leases::acquire_now(const Owner& owner, HolderId holder, protocol::
   return hit ? &begin({.owner = owner, .holder = holder, .terms = std::move(terms)}, std::move(*hit)) : nullptr;
 }
 
-WaiterId Leases::acquire(const Owner& owner, HolderId holder, protocol::Acquire terms, bool one_shot, Done done,
-                         const Supply& supply) {
+pool::WaiterId Leases::acquire(const Owner& owner, HolderId holder, protocol::Acquire terms, bool one_shot, Done done,
+                               const Supply& supply) {
   if (!supply.start) terms.template_name = terms.template_name.value_or("default");
   const size_t pool = supply.start ? 0 : pool_.sources().find(owner, terms.template_name.value());
-  const WaiterId waiter = pool_.new_waiter();
-  std::optional<Tally::Permit> permit;  // a retry shares that of its first try
+  const pool::WaiterId waiter = pool_.new_waiter();
+  std::optional<QuotaCounter::Permit> permit;  // a retry shares that of its first try
   if (terms.idempotency_key) {
     if (const auto found = by_key_.find(key_of(owner, *terms.idempotency_key)); found != by_key_.end()) {
       Lease& lease = leases_.at(found->second);
@@ -90,8 +90,8 @@ WaiterId Leases::acquire(const Owner& owner, HolderId holder, protocol::Acquire 
                                     .parent = supply.parent,
                                     .permit = *permit},
                                    std::move(done)});
-  const auto on_ready = [this, waiter](Result<Pool::Grant> grant) { on_outcome(waiter, std::move(grant)); };
-  const auto on_grant = [this, waiter, on_ready, furnish = supply.furnish](Result<Pool::Grant> grant) {
+  const auto on_ready = [this, waiter](Result<pool::Pool::Grant> grant) { on_outcome(waiter, std::move(grant)); };
+  const auto on_grant = [this, waiter, on_ready, furnish = supply.furnish](Result<pool::Pool::Grant> grant) {
     if (!furnish || !grant.ok() || !is_waiting(waiter)) return on_ready(std::move(grant));
     pending_.at(waiter).furnishing = grant.value().slot();
     furnish(std::move(grant.value())).then(on_ready);
@@ -100,14 +100,14 @@ WaiterId Leases::acquire(const Owner& owner, HolderId holder, protocol::Acquire 
   return waiter;
 }
 
-void Leases::cancel(WaiterId waiter) {
+void Leases::cancel(pool::WaiterId waiter) {
   const auto gone = pending_.extract(waiter);
   if (!gone) return;
-  const SlotId slot = gone.mapped().furnishing;
+  const pool::SlotId slot = gone.mapped().furnishing;
   slot != 0 ? pool_.release(slot, {Code::cancelled, "its caller has gone"}) : pool_.cancel(waiter);
 }
 
-Lease& Leases::begin(Lease lease, Pool::Grant grant) {
+Lease& Leases::begin(Lease lease, pool::Pool::Grant grant) {
   lease.id = pool_.leased(grant.slot()).sandbox->id();
   lease.warm = grant.warm();
   attach(lease, std::move(grant));
@@ -116,10 +116,10 @@ Lease& Leases::begin(Lease lease, Pool::Grant grant) {
   return add(std::move(lease));
 }
 
-std::vector<Tally::Permit> Leases::permits(const Owner& owner, uint64_t count) {
+std::vector<QuotaCounter::Permit> Leases::permits(const Owner& owner, uint64_t count) {
   tally_.require_room(owner, count);
-  std::vector<Tally::Permit> taken(count);
-  for (Tally::Permit& permit : taken) permit = tally_.add(owner);
+  std::vector<QuotaCounter::Permit> taken(count);
+  for (QuotaCounter::Permit& permit : taken) permit = tally_.add(owner);
   return taken;
 }
 
@@ -141,9 +141,9 @@ Lease& Leases::add(Lease lease) {
   return added;
 }
 
-void Leases::connect(Lease& lease, const Pool::Slot& slot, const protocol::Strings& rules) {
-  if (!lease.resolved) lease.resolved = std::make_shared<Resolved>();
-  lease.refused = std::make_shared<Refused>();
+void Leases::connect(Lease& lease, const pool::Pool::Slot& slot, const protocol::Strings& rules) {
+  if (!lease.resolved) lease.resolved = std::make_shared<network::DnsHistory>();
+  lease.refused = std::make_shared<network::RefusalLog>();
   slot.sandbox->connect(pool_.networks(),
                         {lease.id, lease.owner, parse_network_rules(rules), lease.resolved, lease.refused});
 }
@@ -153,8 +153,8 @@ void Leases::set_network(Lease& lease, protocol::Strings rules) {
   lease.terms.network = std::move(rules);
 }
 
-void Leases::attach(Lease& lease, Pool::Grant grant, const Error& why) {
-  const Pool::Slot& slot = pool_.leased(grant.slot());
+void Leases::attach(Lease& lease, pool::Pool::Grant grant, const Error& why) {
+  const pool::Pool::Slot& slot = pool_.leased(grant.slot());
   const protocol::Strings& rules = lease.terms.network ? *lease.terms.network : slot.settings->network;
   if (!rules.empty()) connect(lease, slot, rules);
   const store::Hardware& hardware = slot.origin->hardware();
@@ -166,7 +166,7 @@ void Leases::attach(Lease& lease, Pool::Grant grant, const Error& why) {
   lease.pid = slot.sandbox->machine().pid();
   lease.paused = false;
   lease.last_used = Clock::now();
-  if (const SlotId old = std::exchange(lease.slot, grant.take()); old != 0) pool_.release(old, why);
+  if (const pool::SlotId old = std::exchange(lease.slot, grant.take()); old != 0) pool_.release(old, why);
 }
 
 void Leases::detach(Lease& lease, const Error& why) {
@@ -187,7 +187,7 @@ io::Future<Leases::Turn> Leases::turn(Owner owner, std::string id, bool hold) {
   co_return turn;
 }
 
-void Leases::on_outcome(WaiterId waiter, Result<Pool::Grant> grant) {
+void Leases::on_outcome(pool::WaiterId waiter, Result<pool::Pool::Grant> grant) {
   auto node = pending_.extract(waiter);
   if (!node) return;
   Pending& pending = node.mapped();
@@ -199,14 +199,14 @@ void Leases::on_outcome(WaiterId waiter, Result<Pool::Grant> grant) {
   }
   const Lease& lease = *begun;
   const std::string id = lease.id;
-  std::vector<WaiterId> retries;
+  std::vector<pool::WaiterId> retries;
   if (lease.terms.idempotency_key) {
     for (const auto& [other_waiter, other] : pending_) {
       if (same_key(other.lease, lease.owner, lease.terms.idempotency_key)) retries.push_back(other_waiter);
     }
   }
   pending.done(&lease);
-  for (const WaiterId retry : retries) {
+  for (const pool::WaiterId retry : retries) {
     if (!leases_.contains(id) || !pending_.contains(retry)) continue;
     const Pending again = std::move(pending_.extract(retry).mapped());
     pool_.cancel(retry);
@@ -253,7 +253,7 @@ void Leases::end(const std::string& id, std::string_view how) {
                             {"uid", lease.owner.uid},
                             {"ms", elapsed(lease.began).count()},
                             {"how", how}});
-  const SlotId slot = lease.slot;
+  const pool::SlotId slot = lease.slot;
   if (lease.saved) on_saved_ended_(id);
   const std::string message = cat("sandbox ", id, " ", how, "; acquire another");
   forget(id, how, {Code::not_found, message});
@@ -327,4 +327,4 @@ void Leases::forget(const std::string& id, std::string_view how, Error later_err
   ended_order_.pop_front();
 }
 
-}  // namespace sandpool::pool
+}  // namespace sandpool::sandboxes

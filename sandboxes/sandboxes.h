@@ -7,7 +7,7 @@
 #include "pool/pool.h"
 #include "protocol/requests.h"
 
-namespace sandpool::pool {
+namespace sandpool::sandboxes {
 
 /// Stands for the connection that a sandbox ends with.
 using HolderId = uint64_t;
@@ -32,15 +32,15 @@ struct Lease {
   Size size;            ///< All 0 until it has had a machine of this daemon's.
   std::string parent;   ///< The checkpoint that it last took or came from.
   std::string copy_of;  ///< The sandbox that it was forked from, for the audit log.
-  Tally::Permit permit;
+  QuotaCounter::Permit permit;
   // Only with a network.
-  std::shared_ptr<Resolved> resolved;
-  std::shared_ptr<Refused> refused;
+  std::shared_ptr<network::DnsHistory> resolved;
+  std::shared_ptr<network::RefusalLog> refused;
 
   // Its machine. It has none while it is on disk.
-  SlotId slot = 0;
-  std::shared_ptr<Agent> agent;
-  Timings* timings = nullptr;
+  pool::SlotId slot = 0;
+  std::shared_ptr<channel::Agent> agent;
+  templates::Timings* timings = nullptr;
   int pid = 0;
 
   bool paused = false;
@@ -70,9 +70,9 @@ class Leases {
   struct Supply {
     std::string parent;
     /// Gets a sandbox by other means than from a template's pool. Optional.
-    std::function<io::Future<Pool::Grant>(WaiterId)> start;
+    std::function<io::Future<pool::Pool::Grant>(pool::WaiterId)> start;
     /// What is done to it before it is handed out. Optional.
-    std::function<io::Future<Pool::Grant>(Pool::Grant)> furnish;
+    std::function<io::Future<pool::Pool::Grant>(pool::Pool::Grant)> furnish;
   };
   /// The right to change a sandbox's machine. It lasts as long as this does.
   struct Turn {
@@ -80,22 +80,22 @@ class Leases {
     std::shared_ptr<void> hold;
   };
 
-  Leases(io::Loop& loop, Pool& pool, const Config& config);
+  Leases(io::Loop& loop, pool::Pool& pool, const Config& config);
 
   /// A warm sandbox, or null with `terms` left as they are.
   const Lease* acquire_now(const Owner& owner, HolderId holder, protocol::Acquire& terms);
   /// `done` may run before this returns. Throws Failure for terms that cannot be met.
-  WaiterId acquire(const Owner& owner, HolderId holder, protocol::Acquire terms, bool one_shot, Done done,
-                   const Supply& supply = {});
-  bool is_waiting(WaiterId waiter) const { return pending_.contains(waiter); }
-  void cancel(WaiterId waiter);
+  pool::WaiterId acquire(const Owner& owner, HolderId holder, protocol::Acquire terms, bool one_shot, Done done,
+                         const Supply& supply = {});
+  bool is_waiting(pool::WaiterId waiter) const { return pending_.contains(waiter); }
+  void cancel(pool::WaiterId waiter);
   /// Places in the owner's quota, for leases that are to be added. Throws `quota_exceeded`.
-  std::vector<Tally::Permit> permits(const Owner& owner, uint64_t count);
+  std::vector<QuotaCounter::Permit> permits(const Owner& owner, uint64_t count);
   /// For a lease whose id and times are set. One with no permit is counted even beyond the quota.
   Lease& add(Lease lease);
 
   /// Gives the lease this machine, and destroys any that it had with `why`. Throws Failure if the new one has ended.
-  void attach(Lease& lease, Pool::Grant grant, const Error& why = {});
+  void attach(Lease& lease, pool::Pool::Grant grant, const Error& why = {});
   /// For one that is running. Its connections are cut.
   void set_network(Lease& lease, protocol::Strings rules);
   /// Destroys its machine, and leaves it on disk.
@@ -130,27 +130,27 @@ class Leases {
   struct Pending {
     Lease lease;
     Done done;
-    SlotId furnishing = 0;
+    pool::SlotId furnishing = 0;
   };
   struct Ended {
     Owner owner;
     Error error;
   };
 
-  void on_outcome(WaiterId waiter, Result<Pool::Grant> grant);
-  Lease& begin(Lease lease, Pool::Grant grant);
-  void connect(Lease& lease, const Pool::Slot& slot, const protocol::Strings& rules);
-  void on_lost(const std::string& id, SlotId slot, const Error& error);
+  void on_outcome(pool::WaiterId waiter, Result<pool::Pool::Grant> grant);
+  Lease& begin(Lease lease, pool::Pool::Grant grant);
+  void connect(Lease& lease, const pool::Pool::Slot& slot, const protocol::Strings& rules);
+  void on_lost(const std::string& id, pool::SlotId slot, const Error& error);
   void hand_again(Lease& lease, HolderId holder, const Done& done);
   void expire_at(Lease& lease, TimePoint when);
   void arm_expiry();
   void forget(const std::string& id, std::string_view how, Error later_error);
 
   io::Loop& loop_;
-  Pool& pool_;
+  pool::Pool& pool_;
   const Config& config_;
-  Tally tally_;
-  std::map<WaiterId, Pending> pending_;
+  QuotaCounter tally_;
+  std::map<pool::WaiterId, Pending> pending_;
   std::unordered_map<std::string, Lease> leases_;
   std::unordered_map<std::string, std::string> by_key_;
   std::set<std::pair<HolderId, const Lease*>> by_holder_;
@@ -162,4 +162,4 @@ class Leases {
   std::deque<std::string> ended_order_;
 };
 
-}  // namespace sandpool::pool
+}  // namespace sandpool::sandboxes

@@ -21,12 +21,12 @@ std::string_view if_a_name(std::string_view text) {
 
 }  // namespace
 
-Trail::Trail(uint64_t connection, const std::string& op, const protocol::Map& arguments)
+AuditEntry::AuditEntry(uint64_t connection, const std::string& op, const protocol::Map& arguments)
     : routine_(std::ranges::count(kRoutine, op) > 0), fields_{{"connection", connection}, {"op", if_a_name(op)}} {
   note(arguments);
 }
 
-void Trail::note(const protocol::Map& map) {
+void AuditEntry::note(const protocol::Map& map) {
   for (const auto& [name, value] : map) {
     const auto* const subject = std::ranges::find(kSubjects, name);
     if (subject == kSubjects.end() || !(value.get_if<std::string>() || value.get_if<protocol::Bytes>())) continue;
@@ -35,7 +35,7 @@ void Trail::note(const protocol::Map& map) {
   }
 }
 
-void Trail::finish(const Owner& owner, const protocol::Map* reply) {
+void AuditEntry::finish(const Owner& owner, const protocol::Map* reply) {
   std::string outcome = reply != nullptr ? "ok" : "abandoned";
   for (size_t i = 0; reply != nullptr && i < reply->size(); ++i) {
     const auto& [name, value] = (*reply)[i];

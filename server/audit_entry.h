@@ -7,9 +7,9 @@
 
 namespace sandpool::server {
 
-class Trail {
+class AuditEntry {
  public:
-  Trail(uint64_t connection, const std::string& op, const protocol::Map& arguments);
+  AuditEntry(uint64_t connection, const std::string& op, const protocol::Map& arguments);
 
   /// `reply` is the whole frame, or null if the client has gone.
   void finish(const Owner& owner, const protocol::Map* reply);

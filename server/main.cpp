@@ -126,7 +126,7 @@ void prepare(const Config& config, const vmm::Choices& backends, Fd signals) {
     std::optional<Status> status;
     builder.run(
         [&] {
-          pool::prepare_template(config, settings, backends[i].backend, {cancelled, show});
+          templates::prepare_template(config, settings, backends[i].backend, {cancelled, show});
         },
         [&](const Status& result) { status = result; });
     loop.run_until([&] { return status.has_value(); });
@@ -145,7 +145,7 @@ void log_choices(const Config& config, const vmm::Choices& backends) {
                                   {"isolation", backend->isolation()},
                                   {"why", why.empty() ? "it was asked for" : why}});
   }
-  for (const auto& [layer, why] : vmm::jail::Jail::of(config).lacks())
+  for (const auto& [layer, why] : jail::Jail::of(config).missing_layers())
     log::warning("the jail lacks a layer", {{"layer", layer}, {"why", why}});
   if (const vmm::Backend& weakest = vmm::weakest(backends); weakest.isolation() == "emulated")
     log::warning(weakest.caveat() + ". `sandpool doctor` says how to get either");
@@ -229,7 +229,7 @@ int run_daemon(int argc, char** argv) {
     return 0;
   }
   Fd signals = take_signals();
-  vmm::jail::Jail::of(config).claim_cgroups();
+  jail::Jail::of(config).claim_cgroups();
   log::start(config.log_level, config.log_format);
   const vmm::Choices backends = vmm::choose_backends(config);
   options.prepare ? prepare(config, backends, std::move(signals))

@@ -14,7 +14,7 @@ constexpr size_t kLargestEvent = 256 * kKiB;
 size_t cost_of(size_t size) { return size > protocol::guest::kMaxChunk ? 0 : size + protocol::guest::kEventCost; }
 }  // namespace
 
-Relay::Relay(Request& request, std::shared_ptr<pool::Agent> agent, Plan plan)
+Relay::Relay(Request& request, std::shared_ptr<channel::Agent> agent, Plan plan)
     : request_(request), agent_(std::move(agent)), plan_(std::move(plan)) {}
 
 void Relay::begin() {

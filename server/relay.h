@@ -29,7 +29,7 @@ class Relay final : public Operation {
     } input = Input::none;
   };
 
-  Relay(Request& request, std::shared_ptr<pool::Agent> agent, Plan plan);
+  Relay(Request& request, std::shared_ptr<channel::Agent> agent, Plan plan);
 
   /// Throws Failure if the call could not be made.
   void begin();
@@ -47,9 +47,9 @@ class Relay final : public Operation {
   void answer();
 
   Request& request_;
-  std::shared_ptr<pool::Agent> agent_;
+  std::shared_ptr<channel::Agent> agent_;
   Plan plan_;
-  pool::Agent::CallId call_ = 0;
+  channel::Agent::CallId call_ = 0;
   bool input_closed_ = false;
   bool cancelled_ = false;
   struct Piece {

@@ -32,7 +32,7 @@ Request::Request(Connection& connection, uint64_t id, std::string op, Owner owne
       arguments_(std::move(arguments)),
       held_(footprint) {
   connection_.hold(held_);
-  if (audit::enabled()) trail_ = std::make_unique<Trail>(connection_.id(), op_, arguments_);
+  if (audit::enabled()) audit_ = std::make_unique<AuditEntry>(connection_.id(), op_, arguments_);
 }
 
 const std::string& Request::sandbox() {
@@ -68,7 +68,7 @@ void Request::end(bool succeeded, const protocol::Map* frame) {
   if (ended_) return;
   if (frame != nullptr) connection_.send(*frame);
   ended_ = true;
-  if (trail_) trail_->finish(owner_, frame);
+  if (audit_) audit_->finish(owner_, frame);
   if (operation_) operation_->close();
   for (const Chunk& chunk : std::exchange(input_, {})) {
     if (chunk.sender)

@@ -108,7 +108,7 @@ class Request : public std::enable_shared_from_this<Request> {
   std::string sandbox_;
   size_t held_;
   TimePoint arrived_ = Clock::now();
-  std::unique_ptr<Trail> trail_;
+  std::unique_ptr<AuditEntry> audit_;
   std::unique_ptr<Operation> operation_;
   std::list<Chunk> input_;
   std::weak_ptr<Request> target_;  ///< of a `send`

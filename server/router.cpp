@@ -164,7 +164,7 @@ void queue_input(Request& request) {
 void dispatch(Request& request) {
   const Op& op = find_op(request.op());
   Services& services = request.connection().services();
-  pool::Lease* lease = services.leases.lookup(request.owner(), request.sandbox());
+  sandboxes::Lease* lease = services.leases.lookup(request.owner(), request.sandbox());
   if (lease == nullptr || (op.traits & Op::in_guest) == 0) return handle(request, op);
   lease->last_used = Clock::now();
   if (lease->takes_calls()) return handle(request, op);

@@ -14,14 +14,14 @@ struct Services {
   io::Loop& loop;
   const Config& config;
   pool::Pool& pool;
-  pool::Leases& leases;
-  pool::Shelf& shelf;
-  pool::Loader& loader;
-  pool::Branching& branching;
-  pool::Parking& parking;
-  pool::Promotions& promotions;
-  pool::Builds& builds;
-  pool::Workspaces& workspaces;
+  sandboxes::Leases& leases;
+  store::AsyncStore& shelf;
+  machine::Loader& loader;
+  sandboxes::Branching& branching;
+  sandboxes::Parking& parking;
+  templates::ClientTemplates& promotions;
+  templates::Builds& builds;
+  workspaces::Workspaces& workspaces;
   /// A thread for each export or import. One owner may have half of them.
   static constexpr size_t kMostArchives = 8;
   io::Workers& archivers;
@@ -63,7 +63,7 @@ void validate_tenant(const std::string& tenant);
 bool is_operator(const Owner& owner);
 void validate_labels(const protocol::StringMap& labels);
 void validate(const protocol::TakeCheckpoint& naming);
-protocol::CheckpointInfo describe(const pool::store::Record& record);
+protocol::CheckpointInfo describe(const store::Record& record);
 
 // lease_ops.cpp
 void acquire(Request& request, Services& services);

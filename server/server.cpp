@@ -31,22 +31,22 @@ void turn_away(const Fd& socket, const Error& error) {
 Server::Server(io::Loop& loop, Config& config, const vmm::Choices& backends, Fd activated)
     : config_(config),
       state_dir_(config.state_dir),
-      shelf_(loop, config, config.state_dir + "/checkpoints"),
+      store_(loop, config, config.state_dir + "/checkpoints"),
       listener_(std::in_place, loop, std::move(activated), config.socket, config.socket_mode,
                 [this](Fd socket) { accept(std::move(socket)); }),
-      loader_(loop, config, backends, shelf_, state_dir_.sandboxes()),
+      loader_(loop, config, backends, store_, state_dir_.sandboxes()),
       pool_(loop, config, backends, state_dir_.sandboxes()),
       leases_(loop, pool_, config),
-      capturer_(loop, pool_, shelf_, loader_),
+      capturer_(loop, pool_, store_, loader_),
       starter_(loop, pool_),
-      means_{loop, config, pool_, leases_, shelf_, loader_, capturer_, starter_},
+      means_{loop, config, pool_, leases_, store_, loader_, capturer_, starter_},
       branching_(means_),
       parking_(means_),
       promotions_(means_),
       builds_(means_, promotions_, state_dir_.sandboxes()),
       workspaces_(means_, state_dir_.sandboxes()),
       archivers_(loop, Services::kMostArchives),
-      services_{loop,       config,   pool_,       leases_, shelf_,      loader_,
+      services_{loop,       config,   pool_,       leases_, store_,      loader_,
                 branching_, parking_, promotions_, builds_, workspaces_, archivers_},
       hangups_(loop,
                [this](uint64_t id) {
@@ -73,7 +73,7 @@ void Server::accept(Fd socket) {
     return turn_away(socket, {Code::overloaded,
                               cat("the daemon has ", limit, " connections; share one, or raise limits.connections")});
   }
-  pool::Tally::Permit permit;
+  QuotaCounter::Permit permit;
   try {
     permit = connected_.take({io::peer_uid(socket.get())});
   } catch (const Failure& failure) {
@@ -157,9 +157,10 @@ void Server::continue_draining() {
     return;
   }
   stage_ = Stage::saving;
-  parking_.put_away().then([this](Result<pool::Parking::Losses> losses) {
+  parking_.put_away().then([this](Result<sandboxes::Parking::Losses> losses) {
     std::vector<std::string> lines{"these detached sandboxes could not be saved whole:"};
-    for (const auto& [id, why] : losses.ok() ? losses.value() : pool::Parking::Losses{{"any", losses.error().message}})
+    for (const auto& [id, why] :
+         losses.ok() ? losses.value() : sandboxes::Parking::Losses{{"any", losses.error().message}})
       lines.push_back(cat(id, ": ", printable(why)));
     if (lines.size() > 1) outcome_ = Error{Code::io_error, join(lines, "\n  ")};
     leases_.end_all();

@@ -22,7 +22,7 @@ class Server {
   /// Takes no new work, and gives open requests `limits.drain` to end. A second call ends that wait.
   void shut_down();
   /// Every connection and machine is gone.
-  bool finished() const { return stage_ == Stage::ending && connections_.empty() && pool_.idle() && shelf_.idle(); }
+  bool finished() const { return stage_ == Stage::ending && connections_.empty() && pool_.idle() && store_.idle(); }
   /// Once it has finished: an error if that has lost any sandbox that it should have kept.
   Status outcome() const { return outcome_; }
 
@@ -34,23 +34,23 @@ class Server {
 
   Config& config_;
   StateDir state_dir_;
-  pool::Shelf shelf_;
+  store::AsyncStore store_;
   std::optional<Listener> listener_;
-  pool::Loader loader_;
+  machine::Loader loader_;
   pool::Pool pool_;
-  pool::Leases leases_;
-  pool::Capturer capturer_;
-  pool::Starter starter_;
-  pool::Means means_;
-  pool::Branching branching_;
-  pool::Parking parking_;
-  pool::Promotions promotions_;
-  pool::Builds builds_;
-  pool::Workspaces workspaces_;
+  sandboxes::Leases leases_;
+  machine::Saver capturer_;
+  sandboxes::Launcher starter_;
+  sandboxes::Means means_;
+  sandboxes::Branching branching_;
+  sandboxes::Parking parking_;
+  templates::ClientTemplates promotions_;
+  templates::Builds builds_;
+  workspaces::Workspaces workspaces_;
   io::Workers archivers_;
   Services services_;
   io::Hangups hangups_;
-  pool::Tally connected_;
+  QuotaCounter connected_;
   std::unordered_map<uint64_t, std::unique_ptr<Connection>> connections_;
   uint64_t last_connection_ = 0;
   enum class Stage { serving, draining, saving, ending } stage_ = Stage::serving;

@@ -18,7 +18,7 @@
 #include "store/importer.h"
 #include "store/unpack/unpack.h"
 
-namespace sandpool::pool::store {
+namespace sandpool::store {
 namespace {
 
 class ArchiveWriter {
@@ -45,9 +45,9 @@ class ArchiveWriter {
     archive_entry_set_mode(entry.get(), AE_IFREG | 0600);
     archive_entry_set_size(entry.get(), static_cast<int64_t>(size));
     for (const Run& run : runs) {
-      const uint64_t start = run.page * vmm::kPageSize;
+      const uint64_t start = run.page * kPageSize;
       archive_entry_sparse_add_entry(entry.get(), static_cast<int64_t>(start),
-                                     static_cast<int64_t>(std::min(run.end() * vmm::kPageSize, size) - start));
+                                     static_cast<int64_t>(std::min(run.end() * kPageSize, size) - start));
     }
     require(archive_write_header(archive_.get(), entry.get()) == ARCHIVE_OK);
     at_ = 0;
@@ -122,7 +122,7 @@ void write_archive(Store& store, const Entry& entry, const Fd& to) {
   out.finish();
 }
 
-Entry read_archive(Store& store, const Fd& from, const vmm::jail::Jail& jail) {
+Entry read_archive(Store& store, const Fd& from, const jail::Jail& jail) {
   Pipe records = make_pipe();
   fcntl(records.read.get(), F_SETPIPE_SZ, 1 * kMiB);  // only for speed
   // It gets these two descriptors, and the policy that allows least.
@@ -139,4 +139,4 @@ Entry read_archive(Store& store, const Fd& from, const vmm::jail::Jail& jail) {
   });
 }
 
-}  // namespace sandpool::pool::store
+}  // namespace sandpool::store

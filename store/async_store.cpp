@@ -5,7 +5,7 @@
 #include "config/quotas.h"
 #include "core/logs/log.h"
 
-namespace sandpool::pool {
+namespace sandpool::store {
 namespace {
 
 /// What only a running sandbox or a failed request needed goes this soon after it.
@@ -13,21 +13,21 @@ constexpr Millis kCollectEvery{1000};
 
 }  // namespace
 
-void refuse(const store::Record& record, const Error& error) {
+void refuse(const Record& record, const Error& error) {
   if (error.code != Code::corrupt) throw Failure(error.code, cat(record.title(), " cannot be used: ", error.message));
   throw Failure(error.code, cat(record.title(), " is damaged: ", error.message, "; ",
-                                record.kind == store::kSandbox ? "restore a checkpoint into it, or release it"
-                                                               : "delete it, and use another"));
+                                record.kind == kSandbox ? "restore a checkpoint into it, or release it"
+                                                        : "delete it, and use another"));
 }
 
-Shelf::Shelf(io::Loop& loop, const Config& config, const std::string& folder)
+AsyncStore::AsyncStore(io::Loop& loop, const Config& config, const std::string& folder)
     : config_(config),
       store_(folder, config.checkpoints.quota),
       collector_(loop),
       deletions_(loop, 2),
       writer_(loop, 1),
       sweeper_(loop, 1) {
-  for (store::Record& record : store_.records()) {
+  for (Record& record : store_.records()) {
     if (record.damaged) log::error("an entry of the checkpoint store is damaged", {{"id", record.id}});
     last_created_ms_ = std::max(last_created_ms_, record.created_ms);
     records_[record.id].record = record;
@@ -35,11 +35,11 @@ Shelf::Shelf(io::Loop& loop, const Config& config, const std::string& folder)
   collect_later();
 }
 
-uint64_t Shelf::next_created_ms() {
+uint64_t AsyncStore::next_created_ms() {
   return last_created_ms_ = std::max<uint64_t>(wall_clock().count(), last_created_ms_ + 1);
 }
 
-void Shelf::collect_later() {
+void AsyncStore::collect_later() {
   collector_.after(kCollectEvery, [this] {
     if (!store_.may_have_garbage()) return collect_later();
     sweeper_.run([this] { store_.collect(); }, lifetime_.guard([this](const Status& status) {
@@ -49,7 +49,7 @@ void Shelf::collect_later() {
   });
 }
 
-const Shelf::Kept* Shelf::lookup(const Owner& owner, std::string_view kind, const std::string& name) const {
+const AsyncStore::Kept* AsyncStore::lookup(const Owner& owner, std::string_view kind, const std::string& name) const {
   const auto fits = [&](const Kept& kept) { return kept.record.kind == kind && kept.record.owner == owner; };
   if (const auto found = records_.find(name); found != records_.end() && fits(found->second)) return &found->second;
   for (const auto& [id, kept] : records_) {
@@ -58,30 +58,30 @@ const Shelf::Kept* Shelf::lookup(const Owner& owner, std::string_view kind, cons
   return nullptr;
 }
 
-const store::Record& Shelf::find(const Owner& owner, std::string_view kind, const std::string& name) const {
+const Record& AsyncStore::find(const Owner& owner, std::string_view kind, const std::string& name) const {
   if (const Kept* kept = lookup(owner, kind, name); kept != nullptr && kept->listed) return kept->record;
   throw Failure(Code::not_found, cat("you have no ", kind, " ", quote(name), "; list yours, and give an id or a name"));
 }
 
-std::vector<const store::Record*> Shelf::list(std::string_view kind, const Owner* owner) const {
-  std::vector<const store::Record*> found;
+std::vector<const Record*> AsyncStore::list(std::string_view kind, const Owner* owner) const {
+  std::vector<const Record*> found;
   for (const auto& [id, kept] : records_) {
     if (kept.listed && kept.record.kind == kind && (owner == nullptr || kept.record.owner == *owner))
       found.push_back(&kept.record);
   }
-  std::ranges::sort(found, {}, &store::Record::created_ms);
+  std::ranges::sort(found, {}, &Record::created_ms);
   return found;
 }
 
-size_t Shelf::count(std::string_view kind) const {
+size_t AsyncStore::count(std::string_view kind) const {
   return std::ranges::count_if(records_, [&](const auto& entry) { return entry.second.record.kind == kind; });
 }
 
-void Shelf::require_room(const Owner& owner, std::string_view kind, const std::string& name) const {
+void AsyncStore::require_room(const Owner& owner, std::string_view kind, const std::string& name) const {
   if (const Kept* taken = lookup(owner, kind, name))
     throw Failure(Code::conflict,
                   cat("the name is taken by ", taken->record.title(), "; delete that, or choose another"));
-  const bool is_template = kind == store::kTemplate;
+  const bool is_template = kind == kTemplate;
   const uint32_t allowed = is_template ? config_.quota_of(owner).templates : config_.quota_of(owner).checkpoints;
   const size_t held = std::ranges::count_if(records_, [&](const auto& entry) {
     return entry.second.record.kind == kind && entry.second.record.owner == owner;
@@ -93,15 +93,15 @@ void Shelf::require_room(const Owner& owner, std::string_view kind, const std::s
                                     "s; delete some, or raise checkpoints.", is_template ? "templates" : "max"));
 }
 
-void Shelf::require_storage(const Owner& owner, const store::Manifest& manifest, std::optional<uint64_t> most) {
+void AsyncStore::require_storage(const Owner& owner, const Manifest& manifest, std::optional<uint64_t> most) {
   if (!most) return;
   const auto [now, then] = store_.usage_of(owner, manifest);
   if (then > *most) refuse_over_quota("storage", format_size(now), format_size(then - now), format_size(*most));
 }
 
-io::Future<store::Entry> Shelf::open(store::Record record) {
+io::Future<Entry> AsyncStore::open(Record record) {
   const auto busy = keep_open();
-  store::Entry entry;
+  Entry entry;
   try {
     co_await io::on_worker(writer_, [&] { entry = store_.open(record.id); });
   } catch (const Failure& failure) {
@@ -110,9 +110,9 @@ io::Future<store::Entry> Shelf::open(store::Record record) {
   co_return entry;
 }
 
-io::Future<store::Record> Shelf::put(store::Record record, store::Pin manifest) {
+io::Future<Record> AsyncStore::put(Record record, Pin manifest) {
   const auto busy = keep_open();
-  if (record.kind != store::kSandbox) {
+  if (record.kind != kSandbox) {
     require_room(record.owner, record.kind, record.name);
     record.created_ms = next_created_ms();
   }
@@ -126,7 +126,7 @@ io::Future<store::Record> Shelf::put(store::Record record, store::Pin manifest) 
     co_await io::on_worker(writer_, [&] {
       // A sandbox is saved regardless, as it might otherwise be lost. The quota of sandboxes bounds those. A
       // template is made of what has been let in already.
-      if (record.kind == store::kCheckpoint) require_storage(record.owner, *manifest, most);
+      if (record.kind == kCheckpoint) require_storage(record.owner, *manifest, most);
       store_.put(record, manifest);
     });
   } catch (const Failure&) {
@@ -139,7 +139,7 @@ io::Future<store::Record> Shelf::put(store::Record record, store::Pin manifest) 
   co_return kept->second.record;
 }
 
-io::Future<store::Record> Shelf::replace(store::Record record, store::Pin manifest) {
+io::Future<Record> AsyncStore::replace(Record record, Pin manifest) {
   const auto busy = keep_open();
   record.created_ms = next_created_ms();
   co_await io::on_worker(writer_, [&] { store_.put(record, manifest); });
@@ -147,7 +147,7 @@ io::Future<store::Record> Shelf::replace(store::Record record, store::Pin manife
   co_return record;
 }
 
-io::Future<> Shelf::claim(Owner owner, store::Pin manifest) {
+io::Future<> AsyncStore::claim(Owner owner, Pin manifest) {
   const std::optional<uint64_t> most = config_.quota_of(owner).storage;
   if (!most) co_return kOk;
   const auto busy = keep_open();
@@ -158,13 +158,13 @@ io::Future<> Shelf::claim(Owner owner, store::Pin manifest) {
   co_return kOk;
 }
 
-io::Future<> Shelf::update(store::Record record) {
+io::Future<> AsyncStore::update(Record record) {
   const auto busy = keep_open();
   co_await io::on_worker(writer_, [&] { store_.update(record); });
   co_return kOk;
 }
 
-io::Future<> Shelf::erase(std::string id) {
+io::Future<> AsyncStore::erase(std::string id) {
   const auto busy = keep_open();
   auto gone = records_.extract(id);
   for (auto& [other, kept] : records_) {
@@ -172,8 +172,7 @@ io::Future<> Shelf::erase(std::string id) {
   }
   // Other ids are used again, so their changes must keep their order.
   io::Gate::Permit turn;
-  if (gone && gone.mapped().record.kind == store::kCheckpoint)
-    turn = co_await deletions_.enter(gone.mapped().record.owner);
+  if (gone && gone.mapped().record.kind == kCheckpoint) turn = co_await deletions_.enter(gone.mapped().record.owner);
   try {
     co_await io::on_worker(writer_, [&] { store_.erase(id); });
   } catch (const Failure& failure) {
@@ -183,12 +182,12 @@ io::Future<> Shelf::erase(std::string id) {
   }
   // Whoever deletes something expects its space to be free then. A sandbox that wakes or ends need not wait for that.
   io::Future<> swept = sweep();
-  if (!gone || gone.mapped().record.kind != store::kSandbox) co_await swept;
+  if (!gone || gone.mapped().record.kind != kSandbox) co_await swept;
   co_return kOk;
 }
 
 // What this fails to remove is found at the next start.
-io::Future<> Shelf::sweep() {
+io::Future<> AsyncStore::sweep() {
   const auto busy = keep_open();
   try {
     co_await io::on_worker(sweeper_, [&] {
@@ -201,4 +200,4 @@ io::Future<> Shelf::sweep() {
   co_return kOk;
 }
 
-}  // namespace sandpool::pool
+}  // namespace sandpool::store

@@ -6,34 +6,34 @@
 #include "io/semaphore.h"
 #include "store/store.h"
 
-namespace sandpool::pool {
+namespace sandpool::store {
 
-class Shelf {
+class AsyncStore {
  public:
   /// Blocks while it opens the store. Throws Failure if that is unusable.
-  Shelf(io::Loop& loop, const Config& config, const std::string& folder);
+  AsyncStore(io::Loop& loop, const Config& config, const std::string& folder);
 
-  store::Store& store() { return store_; }
+  Store& store() { return store_; }
 
   // Only a sandbox's record has its `context`, and only until it is next written. `open` gives the whole of any.
   /// By its id or its name. Throws `not_found`, also for another owner's.
-  const store::Record& find(const Owner& owner, std::string_view kind, const std::string& name) const;
+  const Record& find(const Owner& owner, std::string_view kind, const std::string& name) const;
   /// Oldest first. No two have the same `created_ms`, except sandboxes.
-  std::vector<const store::Record*> list(std::string_view kind, const Owner* owner = nullptr) const;
+  std::vector<const Record*> list(std::string_view kind, const Owner* owner = nullptr) const;
   size_t count(std::string_view kind) const;
   /// Throws if the name is taken or there are too many, in all or of the owner's.
   void require_room(const Owner& owner, std::string_view kind, const std::string& name) const;
   /// The id, if it is still a checkpoint's.
   std::string if_kept(const std::string& id) const { return records_.contains(id) ? id : ""; }
 
-  io::Future<store::Entry> open(store::Record record);
+  io::Future<Entry> open(Record record);
   /// It is listed once it is on the disk. Gives the record as it is listed.
-  io::Future<store::Record> put(store::Record record, store::Pin manifest);
+  io::Future<Record> put(Record record, Pin manifest);
   /// Takes the place of the entry with its id, which stays as it was if this fails.
-  io::Future<store::Record> replace(store::Record record, store::Pin manifest);
+  io::Future<Record> replace(Record record, Pin manifest);
   /// For what is kept with no entry, as a fork's state is. Throws `quota_exceeded`.
-  io::Future<> claim(Owner owner, store::Pin manifest);
-  io::Future<> update(store::Record record);
+  io::Future<> claim(Owner owner, Pin manifest);
+  io::Future<> update(Record record);
   io::Future<> erase(std::string id);
 
   /// The daemon does not end while one of these exists.
@@ -42,19 +42,19 @@ class Shelf {
 
  private:
   struct Kept {
-    store::Record record;
+    Record record;
     bool listed = true;
   };
 
   const Kept* lookup(const Owner& owner, std::string_view kind, const std::string& name) const;
   /// Blocks.
-  void require_storage(const Owner& owner, const store::Manifest& manifest, std::optional<uint64_t> most);
+  void require_storage(const Owner& owner, const Manifest& manifest, std::optional<uint64_t> most);
   uint64_t next_created_ms();
   void collect_later();
   io::Future<> sweep();
 
   const Config& config_;
-  store::Store store_;
+  Store store_;
   std::map<std::string, Kept> records_;
   uint64_t last_created_ms_ = 0;
   std::shared_ptr<void> busy_ = std::make_shared<char>();
@@ -67,6 +67,6 @@ class Shelf {
 };
 
 /// Throws `error` again, as a reason why the entry cannot be used.
-[[noreturn]] void refuse(const store::Record& record, const Error& error);
+[[noreturn]] void refuse(const Record& record, const Error& error);
 
-}  // namespace sandpool::pool
+}  // namespace sandpool::store

@@ -12,7 +12,7 @@
 #include "store/pack.h"
 #include "store/parts.h"
 
-namespace sandpool::pool::store {
+namespace sandpool::store {
 namespace {
 
 constexpr size_t kMostOpenPacks = 512;
@@ -107,14 +107,14 @@ void Blobs::read(const Manifest& manifest, const Part& part,
         Pack& pack = open.contains(run.pack)
                          ? open.at(run.pack)
                          : open.try_emplace(run.pack, path(blob.name), digest_in(blob.name)).first->second;
-        pages = pack.pages_from(run.slot + done).substr(0, (run.count - done) * vmm::kPageSize);
+        pages = pack.pages_from(run.slot + done).substr(0, (run.count - done) * kPageSize);
       } catch (const Failure& failure) {
         if (failure.error().code == Code::corrupt) mark_damaged(blob.name);
         throw;
       }
-      const uint64_t offset = (run.page + done) * vmm::kPageSize;
+      const uint64_t offset = (run.page + done) * kPageSize;
       take(offset, pages.substr(0, part.size - offset));
-      done += pages.size() / vmm::kPageSize;
+      done += pages.size() / kPageSize;
     }
   }
 }
@@ -197,4 +197,4 @@ std::string Blobs::stamp(const Manifest& manifest) const {
   return hex(hash_of(all).bytes());
 }
 
-}  // namespace sandpool::pool::store
+}  // namespace sandpool::store

@@ -7,7 +7,7 @@
 
 #include "store/manifest.h"
 
-namespace sandpool::pool::store {
+namespace sandpool::store {
 
 class Blobs {
  public:
@@ -70,4 +70,4 @@ class Blobs {
 void read_whole(const std::string& path, const std::function<void(std::string_view)>& take);
 std::string digest_of_file(const std::string& path);
 
-}  // namespace sandpool::pool::store
+}  // namespace sandpool::store

@@ -8,7 +8,7 @@
 #include "core/fd.h"
 #include "core/text.h"
 
-namespace sandpool::pool::store {
+namespace sandpool::store {
 namespace {
 
 constexpr off_t kReserve = 8 * kMiB;
@@ -169,8 +169,8 @@ bool Catalogue::has_manifest(const std::string& manifest_id) {
   return !column("SELECT 1 FROM entries WHERE manifest_id = ? LIMIT 1", {manifest_id}).empty();
 }
 
-std::optional<Holding> Catalogue::holding_of(const std::string& id) {
-  std::optional<Holding> holding;
+std::optional<OwnedUses> Catalogue::holding_of(const std::string& id) {
+  std::optional<OwnedUses> holding;
   run("SELECT id, kind, uid, tenant, parent FROM entries WHERE id = ?", {id},
       [&](const Row& row) { holding = {with_columns({}, row).owner}; });
   run("SELECT blob, frames FROM uses WHERE entry = ?", {id}, [&](const Row& row) {
@@ -203,4 +203,4 @@ uint64_t Catalogue::size() {
                          .at(0));
 }
 
-}  // namespace sandpool::pool::store
+}  // namespace sandpool::store

@@ -7,7 +7,7 @@
 
 struct sqlite3;
 
-namespace sandpool::pool::store {
+namespace sandpool::store {
 
 /// For each blob, a bit for each frame that is needed. A whole file has none.
 using Uses = std::map<std::string, std::string>;
@@ -15,7 +15,7 @@ using Uses = std::map<std::string, std::string>;
 /// For each blob, how many entries use it.
 using UseCounts = std::map<std::string, uint64_t>;
 
-struct Holding {
+struct OwnedUses {
   Owner owner;
   Uses uses;
 };
@@ -35,7 +35,7 @@ class Catalogue {
   void erase(const std::string& id);
 
   bool has_manifest(const std::string& manifest_id);
-  std::optional<Holding> holding_of(const std::string& id);
+  std::optional<OwnedUses> holding_of(const std::string& id);
   UseCounts use_counts(const Owner& owner);
   /// Gives what each entry needs of it, for as long as `visit` returns true.
   void visit_uses(const std::string& blob, const std::function<bool(const std::string& frames)>& visit);
@@ -62,4 +62,4 @@ class Catalogue {
   std::shared_ptr<sqlite3> database_;
 };
 
-}  // namespace sandpool::pool::store
+}  // namespace sandpool::store

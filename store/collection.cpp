@@ -7,7 +7,7 @@
 #include "store/pack.h"
 #include "store/store.h"
 
-namespace sandpool::pool::store {
+namespace sandpool::store {
 namespace {
 
 void add_frames(std::string& frames, const std::string& more) {
@@ -89,4 +89,4 @@ void Store::release(const std::vector<std::string>& blobs, uint64_t charged) {
   for (const std::string& blob : blobs) tidy(blob);
 }
 
-}  // namespace sandpool::pool::store
+}  // namespace sandpool::store

@@ -2,7 +2,7 @@
 
 #include <xxhash.h>
 
-namespace sandpool::pool::store {
+namespace sandpool::store {
 
 Hash hash_of(std::string_view bytes) {
   const XXH128_hash_t hash = XXH3_128bits(bytes.data(), bytes.size());
@@ -20,4 +20,4 @@ Hash Hasher::result() const {
   return {hash.low64, hash.high64};
 }
 
-}  // namespace sandpool::pool::store
+}  // namespace sandpool::store

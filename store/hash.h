@@ -8,7 +8,7 @@
 
 struct XXH3_state_s;
 
-namespace sandpool::pool::store {
+namespace sandpool::store {
 
 struct Hash {
   uint64_t low = 0;
@@ -31,4 +31,4 @@ class Hasher {
   std::shared_ptr<XXH3_state_s> state_;
 };
 
-}  // namespace sandpool::pool::store
+}  // namespace sandpool::store

@@ -4,7 +4,7 @@
 #include "protocol/codec.h"
 #include "store/manifest_writer.h"
 
-namespace sandpool::pool::store {
+namespace sandpool::store {
 namespace {
 
 constexpr size_t kLargestHeader = 8 * kMiB;
@@ -27,18 +27,18 @@ ArchiveHeader read_header(RecordReader& in) {
                 cat("the file has the format ", format, " and this version reads ", kFormat, "; upgrade sandpool"));
 }
 
-/// The pieces come in any size, and the draft takes whole pages.
-void read_part(RecordReader& in, std::string_view name, Draft& draft) {
-  draft.begin(name, in.size(), vmm::PartSink::Rest::zeros);
+/// The pieces come in any size, and the writer takes whole pages.
+void read_part(RecordReader& in, std::string_view name, ManifestWriter& writer) {
+  writer.begin(name, in.size(), PartSink::Rest::zeros);
   uint64_t start = 0;
   std::string pages;
   for (auto piece = in.piece(); !piece.second.empty(); piece = in.piece()) {
-    if (piece.first != start + pages.size()) draft.add(std::exchange(start, piece.first), std::exchange(pages, {}));
-    const size_t whole = (pages += piece.second).size() / vmm::kPageSize * vmm::kPageSize;
-    draft.add(std::exchange(start, start + whole), std::string_view(pages).substr(0, whole));
+    if (piece.first != start + pages.size()) writer.add(std::exchange(start, piece.first), std::exchange(pages, {}));
+    const size_t whole = (pages += piece.second).size() / kPageSize * kPageSize;
+    writer.add(std::exchange(start, start + whole), std::string_view(pages).substr(0, whole));
     pages.erase(0, whole);
   }
-  draft.add(start, pages);
+  writer.add(start, pages);
 }
 
 }  // namespace
@@ -46,13 +46,13 @@ void read_part(RecordReader& in, std::string_view name, Draft& draft) {
 Entry take_in(Store& store, ByteSource records) {
   RecordReader in(std::move(records));
   ArchiveHeader header = read_header(in);
-  Draft draft(store, Draft::Purpose::checkpoint);
+  ManifestWriter writer(store, ManifestWriter::Purpose::checkpoint);
   while (in.next()) {
     const std::string name = in.name().substr(in.name().find('/') + 1);
-    in.name().starts_with(kPartsFolder) ? read_part(in, name, draft)
-                                        : draft.receive_file(name, [&] { return in.dense_piece(); });
+    in.name().starts_with(kPartsFolder) ? read_part(in, name, writer)
+                                        : writer.receive_file(name, [&] { return in.dense_piece(); });
   }
-  return {std::move(header.record), draft.finish(header.hardware)};
+  return {std::move(header.record), writer.finish(header.hardware)};
 }
 
-}  // namespace sandpool::pool::store
+}  // namespace sandpool::store

@@ -4,7 +4,7 @@
 #include "store/records.h"
 #include "store/store.h"
 
-namespace sandpool::pool::store {
+namespace sandpool::store {
 
 /// What an archive's first entry holds.
 struct ArchiveHeader {
@@ -22,4 +22,4 @@ struct ArchiveHeader {
 /// Its result and its errors are those of `read_archive`.
 Entry take_in(Store& store, ByteSource records);
 
-}  // namespace sandpool::pool::store
+}  // namespace sandpool::store

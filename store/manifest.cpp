@@ -12,7 +12,7 @@
 #include "store/parts.h"
 #include "store/records.h"
 
-namespace sandpool::pool::store {
+namespace sandpool::store {
 namespace {
 
 static_assert(sizeof(Run) == 24, "runs are stored as they lie in memory");
@@ -20,7 +20,7 @@ static_assert(sizeof(Run) == 24, "runs are stored as they lie in memory");
 /// zstd takes at least four bytes for a block, which holds at most 128 KiB.
 constexpr uint64_t kBestRatio = 32 * kKiB;
 /// As many as the largest archive has.
-constexpr uint64_t kMostSlots = kMostEntries * kLargestEntry / vmm::kPageSize;
+constexpr uint64_t kMostSlots = kMostEntries * kLargestEntry / kPageSize;
 
 [[noreturn]] void refuse_entry(std::string_view how) {
   throw Failure(Code::corrupt, cat("its entry in the catalogue ", how));
@@ -86,7 +86,7 @@ void require_sound(const Manifest& manifest) {
   for (const Blob& file : manifest.files) require_plain(file.name);
   for (const Part& part : manifest.parts) {
     require_plain(part.name);
-    const uint64_t pages = (part.size + vmm::kPageSize - 1) / vmm::kPageSize;
+    const uint64_t pages = (part.size + kPageSize - 1) / kPageSize;
     uint64_t next = 0;
     for (const Run& run : part.runs) {
       if (run.pack >= manifest.packs.size() || run.slot > kMostSlots || run.count == 0 || run.page < next ||
@@ -152,4 +152,4 @@ Manifest decode_manifest(std::string_view bytes) {
 
 Record decode_record(std::string_view bytes) { return unwrap<Record>(bytes); }
 
-}  // namespace sandpool::pool::store
+}  // namespace sandpool::store

@@ -8,7 +8,7 @@
 #include "protocol/requests.h"
 #include "store/traits.h"
 
-namespace sandpool::pool::store {
+namespace sandpool::store {
 
 inline constexpr uint64_t kFormat = 1;
 
@@ -51,7 +51,7 @@ inline constexpr std::string_view kWorkspaceRole = "workspace";
 inline constexpr std::string_view kArchiveRole = "archive";
 
 struct Hardware {
-  vmm::Traits traits;
+  Traits traits;
   uint64_t vcpus = 0;
   uint64_t memory = 0;
   uint64_t disk = 0;
@@ -164,4 +164,4 @@ std::string encode(const Record& record);
 Manifest decode_manifest(std::string_view bytes);
 Record decode_record(std::string_view bytes);
 
-}  // namespace sandpool::pool::store
+}  // namespace sandpool::store

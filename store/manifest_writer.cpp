@@ -10,10 +10,8 @@
 #include "io/files.h"
 #include "store/pack.h"
 
-namespace sandpool::pool::store {
+namespace sandpool::store {
 namespace {
-
-using vmm::kPageSize;
 
 /// A usual checkpoint's new pages fit in this, and so touch no file while its guest waits.
 constexpr size_t kFreshBytes = 16 * kMiB;
@@ -57,7 +55,7 @@ bool same_bytes(const std::string& one, const std::string& other) {
 
 }  // namespace
 
-Draft::Draft(Store& store, Purpose purpose, const Pin& origin, const Pin& parent)
+ManifestWriter::ManifestWriter(Store& store, Purpose purpose, const Pin& origin, const Pin& parent)
     : store_(store), purpose_(purpose), ancestors_{origin, parent}, fresh_(kFreshBytes, '\0') {
   fresh_.clear();  // its pages are now in memory
   manifest_.packs.emplace_back();
@@ -70,7 +68,7 @@ Draft::Draft(Store& store, Purpose purpose, const Pin& origin, const Pin& parent
   known_.reserve(known_.size() + kFreshBytes / kPageSize);
 }
 
-Draft::~Draft() {
+ManifestWriter::~ManifestWriter() {
   try {
     store_.release(protected_, charged_);
   } catch (const std::exception& exception) {
@@ -79,7 +77,7 @@ Draft::~Draft() {
 }
 
 // Only the pages that the manifest names are safe from collection, and not all that its packs list.
-std::vector<Part> Draft::learn(const Manifest& manifest) {
+std::vector<Part> ManifestWriter::learn(const Manifest& manifest) {
   store_.blobs().check_pages(manifest);
   const std::vector<std::vector<Run>> runs = manifest.runs_by_pack();
   std::vector<uint32_t> indices;
@@ -110,7 +108,7 @@ std::vector<Part> Draft::learn(const Manifest& manifest) {
   return parts;
 }
 
-void Draft::move_pages(std::vector<Part>& parts, const Moves& moves) {
+void ManifestWriter::move_pages(std::vector<Part>& parts, const Moves& moves) {
   for (Part& part : parts) {
     for (Run run : std::exchange(part.runs, {})) {
       const Place end{run.pack, run.slot + run.count};
@@ -125,14 +123,14 @@ void Draft::move_pages(std::vector<Part>& parts, const Moves& moves) {
   }
 }
 
-void Draft::begin(std::string_view name, uint64_t size, Rest rest) {
+void ManifestWriter::begin(std::string_view name, uint64_t size, Rest rest) {
   end_part();
   changes_ = Part{std::string(name), size};
   rest_ = rest;
   next_page_ = 0;
 }
 
-void Draft::add(uint64_t offset, std::string_view pages) {
+void ManifestWriter::add(uint64_t offset, std::string_view pages) {
   Part& part = changes_.value();
   if (offset % kPageSize != 0 || offset / kPageSize < next_page_ || offset > part.size ||
       pages.size() > part.size - offset)
@@ -145,7 +143,7 @@ void Draft::add(uint64_t offset, std::string_view pages) {
   }
 }
 
-Draft::Place Draft::place_of(std::string_view page) {
+ManifestWriter::Place ManifestWriter::place_of(std::string_view page) {
   static const std::string zeros(kPageSize, '\0');
   if (page == zeros) return {kZeros, 0};
   const Hash hash = hash_of(page);
@@ -154,9 +152,9 @@ Draft::Place Draft::place_of(std::string_view page) {
   return known_[hash] = add_new(page, hash);
 }
 
-Draft::Place Draft::add_new(std::string_view page, const Hash& hash) {
+ManifestWriter::Place ManifestWriter::add_new(std::string_view page, const Hash& hash) {
   if (fresh_.size() == kFreshBytes) {
-    if (!spool_) spool_ = vmm::nameless_file(store_.blobs().folder());
+    if (!spool_) spool_ = io::nameless_file(store_.blobs().folder());
     write_at(spool_, spooled_, fresh_, store_.blobs().folder());
     spooled_ += fresh_.size();
     fresh_.clear();
@@ -166,7 +164,7 @@ Draft::Place Draft::add_new(std::string_view page, const Hash& hash) {
   return {kNewPack, hashes_.size() - 1};
 }
 
-void Draft::absorb_small_packs() {
+void ManifestWriter::absorb_small_packs() {
   Blobs& blobs = store_.blobs();
   const std::vector<std::vector<Run>> runs = manifest_.runs_by_pack();
   std::map<uint32_t, std::set<uint64_t>> small;
@@ -199,13 +197,13 @@ void Draft::absorb_small_packs() {
   move_pages(manifest_.parts, moves);
 }
 
-void Draft::charge(uint64_t bytes) {
+void ManifestWriter::charge(uint64_t bytes) {
   if (purpose_ == Purpose::base) return;
   store_.charge(bytes, charged_, purpose_ == Purpose::checkpoint);
   charged_ += bytes;
 }
 
-void Draft::end_part() {
+void ManifestWriter::end_part() {
   if (!changes_) return;
   const Part changes = std::move(*std::exchange(changes_, std::nullopt));
   auto part = std::ranges::find(manifest_.parts, changes.name, &Part::name);
@@ -214,23 +212,23 @@ void Draft::end_part() {
   *part = overlay(part->runs, changes);
 }
 
-void Draft::drop(std::string_view name) {
+void ManifestWriter::drop(std::string_view name) {
   end_part();
   std::erase_if(manifest_.parts, [&](const Part& part) { return part.name == name; });
 }
 
-void Draft::drop_all() {
+void ManifestWriter::drop_all() {
   changes_.reset();
   manifest_.parts.clear();
 }
 
-std::string Draft::new_blob(std::string_view ending, const std::string& digest) {
+std::string ManifestWriter::new_blob(std::string_view ending, const std::string& digest) {
   std::string name = Blobs::new_name(source(), ending, digest);
   store_.protect(name);
   return protected_.emplace_back(std::move(name));
 }
 
-std::string Draft::name_blob(const std::string& written, std::string_view ending, const std::string& digest) {
+std::string ManifestWriter::name_blob(const std::string& written, std::string_view ending, const std::string& digest) {
   std::string name = new_blob(ending, digest);
   Blobs& blobs = store_.blobs();
   check(rename(blobs.path(written).c_str(), blobs.path(name).c_str()), "cannot write", blobs.path(name));
@@ -240,7 +238,7 @@ std::string Draft::name_blob(const std::string& written, std::string_view ending
 }
 
 // It is a copy and not a link, so that damage to the cache or to the store stays there.
-void Draft::copy_file(std::string_view role, const std::string& path) {
+void ManifestWriter::copy_file(std::string_view role, const std::string& path) {
   Blobs& blobs = store_.blobs();
   const std::string digest = digest_of_file(path);
   for (const std::string& twin : blobs.names_for(source(), digest)) {
@@ -249,18 +247,18 @@ void Draft::copy_file(std::string_view role, const std::string& path) {
     if (same_bytes(path, blobs.path(twin))) return manifest_.files.push_back({twin, std::string(role)});
   }
   const std::string written = new_blob(".file");
-  const Fd copy = open_file(blobs.path(written), O_WRONLY | O_CREAT | O_EXCL, vmm::kSharedMode);
-  vmm::copy_sparse(open_file(path, O_RDONLY), copy, blobs.path(written));
+  const Fd copy = open_file(blobs.path(written), O_WRONLY | O_CREAT | O_EXCL, jail::kSharedMode);
+  io::copy_sparse(open_file(path, O_RDONLY), copy, blobs.path(written));
   check(fsync(copy.get()), "cannot write", blobs.path(written));
   manifest_.files.push_back({name_blob(written, ".file", digest), std::string(role)});
 }
 
-void Draft::share_file(std::string_view role, const Pin& holder) {
+void ManifestWriter::share_file(std::string_view role, const Pin& holder) {
   ancestors_.push_back(holder);
   if (const Blob* file = holder->file(role)) manifest_.files.push_back(*file);
 }
 
-void Draft::add_file(std::string_view role, const Fd& file, const std::atomic<bool>& cancelled) {
+void ManifestWriter::add_file(std::string_view role, const Fd& file, const std::atomic<bool>& cancelled) {
   std::string buffer(256 * kKiB, '\0');
   uint64_t offset = 0;
   receive_file(role, [&] {
@@ -270,11 +268,11 @@ void Draft::add_file(std::string_view role, const Fd& file, const std::atomic<bo
 }
 
 // A digest can be forged, so a file that is there already stands in for this one only if its bytes are the same.
-void Draft::receive_file(std::string_view role, const std::function<std::string_view()>& next) {
+void ManifestWriter::receive_file(std::string_view role, const std::function<std::string_view()>& next) {
   Blobs& blobs = store_.blobs();
   const std::string written = new_blob(".file");
   const std::string path = blobs.path(written);
-  const Fd copy = open_file(path, O_WRONLY | O_CREAT | O_EXCL, vmm::kSharedMode);
+  const Fd copy = open_file(path, O_WRONLY | O_CREAT | O_EXCL, jail::kSharedMode);
   const uint64_t charged_before = charged_;
   Hasher hasher;
   for (std::string_view piece = next(); !piece.empty(); piece = next()) {
@@ -298,7 +296,7 @@ void Draft::receive_file(std::string_view role, const std::function<std::string_
 }
 
 // A page that was read ahead may have changed again since, and is then not needed.
-void Draft::write_pack() {
+void ManifestWriter::write_pack() {
   std::vector<Run*> runs;
   std::vector<bool> needed(hashes_.size());
   for (Part& part : manifest_.parts) {
@@ -318,14 +316,14 @@ void Draft::write_pack() {
       slots.push_back(needed[slots.size()] ? next_slot++ : 0);
     }
   };
-  if (spool_) read_whole(vmm::fd_path(spool_.get()), write);
+  if (spool_) read_whole(io::fd_path(spool_.get()), write);
   spool_.reset();
   write(fresh_);
   manifest_.packs[kNewPack].name = name_blob(written, ".pack", writer.finish());
   for (Run* run : runs) run->slot = slots[run->slot];
 }
 
-Pin Draft::finish(const Hardware& hardware) {
+Pin ManifestWriter::finish(const Hardware& hardware) {
   end_part();
   absorb_small_packs();
   write_pack();
@@ -346,4 +344,4 @@ Pin Draft::finish(const Hardware& hardware) {
   return store_.pin(std::move(manifest_));
 }
 
-}  // namespace sandpool::pool::store
+}  // namespace sandpool::store

@@ -10,9 +10,9 @@
 #include "store/parts.h"
 #include "store/store.h"
 
-namespace sandpool::pool::store {
+namespace sandpool::store {
 
-class Draft final : public vmm::PartSink {
+class ManifestWriter final : public PartSink {
  public:
   enum class Purpose {
     checkpoint,
@@ -27,11 +27,11 @@ class Draft final : public vmm::PartSink {
   static constexpr uint64_t kSmallPackPages = 256;
 
   /// It starts as a copy of `origin`, and may use the pages of `parent` too.
-  Draft(Store& store, Purpose purpose, const Pin& origin = nullptr, const Pin& parent = nullptr);
-  Draft(const Draft&) = delete;
-  Draft& operator=(const Draft&) = delete;
+  ManifestWriter(Store& store, Purpose purpose, const Pin& origin = nullptr, const Pin& parent = nullptr);
+  ManifestWriter(const ManifestWriter&) = delete;
+  ManifestWriter& operator=(const ManifestWriter&) = delete;
   /// Removes all that it wrote, unless it was finished.
-  ~Draft() override;
+  ~ManifestWriter() override;
 
   void begin(std::string_view name, uint64_t size, Rest rest) override;
   void add(uint64_t offset, std::string_view pages) override;
@@ -91,4 +91,4 @@ class Draft final : public vmm::PartSink {
   uint64_t charged_ = 0;
 };
 
-}  // namespace sandpool::pool::store
+}  // namespace sandpool::store

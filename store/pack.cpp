@@ -11,10 +11,8 @@
 #include "core/text.h"
 #include "store/parts.h"
 
-namespace sandpool::pool::store {
+namespace sandpool::store {
 namespace {
-
-using vmm::kPageSize;
 
 constexpr std::string_view kPackMagic = "sandpool pack 1\n";
 constexpr size_t kFrameSize = kFramePages * kPageSize;
@@ -133,4 +131,4 @@ void Pack::keep_only(std::string_view frames) const {
   }
 }
 
-}  // namespace sandpool::pool::store
+}  // namespace sandpool::store

@@ -8,7 +8,7 @@
 
 struct ZSTD_CCtx_s;
 
-namespace sandpool::pool::store {
+namespace sandpool::store {
 
 inline constexpr size_t kFramePages = 16;
 
@@ -57,4 +57,4 @@ class Pack {
   std::string frame_;
 };
 
-}  // namespace sandpool::pool::store
+}  // namespace sandpool::store

@@ -1,114 +1,11 @@
 #include "store/parts.h"
 
-#include <fcntl.h>
-#include <sys/stat.h>
-#include <sys/uio.h>
-
 #include <algorithm>
-#include <bit>
-#include <cinttypes>
-#include <cstdio>
 
 #include "core/error.h"
 #include "core/text.h"
-#include "io/child.h"
-#include "io/files.h"
 
-namespace sandpool::vmm {
-namespace {
-
-/// Small enough to stay in the processor's cache until it has been hashed.
-constexpr size_t kBatch = 512 * kKiB;
-
-struct Mapping {
-  uint64_t offset;
-  uint64_t address;
-  uint64_t size;
-};
-
-std::vector<Mapping> mappings_of(pid_t pid, MappedFile file) {
-  std::vector<Mapping> found;
-  const std::string maps = read_text(cat("/proc/", pid, "/maps"));
-  for (const std::string_view line : split(maps, '\n')) {
-    uint64_t start = 0;
-    uint64_t end = 0;
-    uint64_t offset = 0;
-    uint64_t inode = 0;
-    if (line.find("/memfd:") != std::string_view::npos &&
-        std::sscanf(std::string(line).c_str(), "%" SCNx64 "-%" SCNx64 " %*s %" SCNx64 " %*s %" SCNu64, &start, &end,
-                    &offset, &inode) == 4 &&
-        inode == file.inode)
-      found.push_back({offset, start, end - start});
-  }
-  std::ranges::sort(found, {}, &Mapping::offset);
-  uint64_t covered = 0;
-  for (const Mapping& mapping : found) covered = mapping.offset == covered ? covered + mapping.size : UINT64_MAX;
-  if (covered != file.size) throw Failure(Code::unsupported, "its VMM does not map the guest's memory as expected");
-  return found;
-}
-
-/// Gathers scattered pages of another process, and passes them on in order.
-class PageCopier {
- public:
-  PageCopier(PartSink& sink, pid_t pid, const Mapping& mapping) : sink_(sink), pid_(pid), mapping_(mapping) {}
-
-  void add(uint64_t address) {
-    if (ranges_.empty() || address != next_) ranges_.push_back({std::bit_cast<void*>(address), 0});
-    ranges_.back().iov_len += kPageSize;
-    next_ = address + kPageSize;
-    if ((size_ += kPageSize) == kBatch) flush();
-  }
-
-  void flush() {
-    const iovec local{buffer_.data(), std::exchange(size_, 0)};
-    if (check(process_vm_readv(pid_, &local, 1, ranges_.data(), ranges_.size(), 0), "cannot read its VMM's memory") !=
-        static_cast<ssize_t>(local.iov_len))
-      throw Failure(Code::io_error, "its VMM's memory was cut short");
-    std::string_view rest = buffer_;
-    for (const iovec& range : ranges_) {
-      sink_.add(mapping_.offset + std::bit_cast<uint64_t>(range.iov_base) - mapping_.address,
-                rest.substr(0, range.iov_len));
-      rest.remove_prefix(range.iov_len);
-    }
-    ranges_.clear();
-  }
-
- private:
-  PartSink& sink_;
-  pid_t pid_;
-  Mapping mapping_;
-  std::vector<iovec> ranges_;
-  uint64_t next_ = 0;
-  size_t size_ = 0;
-  std::string buffer_ = std::string(kBatch, '\0');
-};
-
-/// An entry of /proc/PID/pagemap.
-struct PageState {
-  uint64_t bits;
-
-  bool has(int bit) const { return (bits >> bit & 1) != 0; }
-  bool present() const { return has(63); }
-  /// A page of a private map stops belonging to the file when it is first written. It may then be swapped out.
-  bool changed() const { return (present() || has(62)) && !has(61); }
-  /// Another process has it too, so this one has not written to it since it was forked.
-  bool inherited() const { return changed() && present() && !has(56); }
-};
-
-/// In rising order.
-void for_each_page(pid_t pid, const Mapping& mapping, const auto& visit) {
-  const Fd pagemap = open_file(cat("/proc/", pid, "/pagemap"), O_RDONLY);
-  std::vector<PageState> states;
-  for (uint64_t address = mapping.address; address < mapping.address + mapping.size;) {
-    states.resize(std::min<uint64_t>(16384, (mapping.address + mapping.size - address) / kPageSize));
-    const std::span bytes(reinterpret_cast<char*>(states.data()), states.size() * sizeof(PageState));
-    if (read_at(pagemap, address / kPageSize * sizeof(PageState), bytes, "a page map").size() < bytes.size())
-      throw Failure(Code::sandbox_lost, "its VMM has ended");
-    for (const PageState state : states) visit(std::exchange(address, address + kPageSize), state);
-  }
-}
-
-}  // namespace
+namespace sandpool::store {
 
 void read_bytes(PartSink& sink, std::string_view name, std::string_view bytes) {
   sink.begin(name, bytes.size(), PartSink::Rest::zeros);
@@ -118,12 +15,12 @@ void read_bytes(PartSink& sink, std::string_view name, std::string_view bytes) {
 void read_file(PartSink& sink, std::string_view name, const Fd& file) {
   const uint64_t size = size_of(file);
   sink.begin(name, size, PartSink::Rest::zeros);
-  std::string buffer(kBatch, '\0');
+  std::string buffer(kBatchSize, '\0');
   uint64_t at = 0;
-  for (const Extent& extent : data_extents(file)) {
+  for (const io::Extent& extent : io::data_extents(file)) {
     at = std::max(at, extent.start / kPageSize * kPageSize);
     for (const uint64_t end = std::min(size, (extent.end + kPageSize - 1) / kPageSize * kPageSize); at < end;) {
-      const size_t wanted = std::min(kBatch, end - at);
+      const size_t wanted = std::min(kBatchSize, end - at);
       const std::string_view pages = read_at(file, at, {buffer.data(), wanted}, name);
       if (pages.size() < wanted) throw Failure(Code::io_error, cat("the file ", name, " was cut short"));
       sink.add(std::exchange(at, at + wanted), pages);
@@ -131,53 +28,4 @@ void read_file(PartSink& sink, std::string_view name, const Fd& file) {
   }
 }
 
-Fd open_untrusted(const std::string& path) {
-  const Fd found = open_file(path, O_PATH | O_NOFOLLOW);
-  struct stat status {};
-  check(fstat(found.get(), &status), "cannot open", path);
-  if (!S_ISREG(status.st_mode)) throw Failure(Code::io_error, path + " is not a plain file");
-  return reopen(found);
-}
-
-// process_vm_readv would give the process a copy of its own of each page.
-PageAddresses read_inherited_memory(PartSink& sink, pid_t pid, MappedFile file) {
-  // In a map with this flag, KSM may also share a page that has been written.
-  if (read_text(cat("/proc/", pid, "/smaps")).find(" mg ") != std::string::npos) return {};
-  sink.begin(kMemoryFile, file.size, PartSink::Rest::unchanged);
-  const Fd memory = open_file(cat("/proc/", pid, "/mem"), O_RDONLY);
-  std::string buffer(kBatch, '\0');
-  PageAddresses found;
-  for (const Mapping& mapping : mappings_of(pid, file)) {
-    std::vector<Extent> runs;
-    for_each_page(pid, mapping, [&](uint64_t address, PageState state) {
-      if (!state.inherited()) return;
-      found.push_back(address);
-      if (runs.empty() || runs.back().end != address || address - runs.back().start == kBatch)
-        runs.push_back({address, address});
-      runs.back().end += kPageSize;
-    });
-    for (const auto [start, end] : runs) {
-      const std::string_view pages = read_at(memory, start, {buffer.data(), end - start}, "its VMM's memory");
-      if (pages.size() < end - start) throw Failure(Code::sandbox_lost, "its VMM has ended");
-      sink.add(mapping.offset + start - mapping.address, pages);
-    }
-  }
-  std::ranges::sort(found);
-  return found;
-}
-
-void read_changed_memory(PartSink& sink, const Fd& process, pid_t pid, MappedFile file,
-                         const PageAddresses& inherited) {
-  sink.begin(kMemoryFile, file.size, PartSink::Rest::unchanged);
-  for (const Mapping& mapping : mappings_of(pid, file)) {
-    PageCopier copier(sink, pid, mapping);
-    for_each_page(pid, mapping, [&](uint64_t address, PageState state) {
-      if (state.changed() && !(state.inherited() && std::ranges::binary_search(inherited, address)))
-        copier.add(address);
-    });
-    copier.flush();
-  }
-  if (!io::signal_process(process, 0)) throw Failure(Code::sandbox_lost, "its VMM has ended");
-}
-
-}  // namespace sandpool::vmm
+}  // namespace sandpool::store

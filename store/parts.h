@@ -5,14 +5,13 @@
 #include <map>
 #include <vector>
 
-#include "core/fd.h"
+#include "core/units.h"
+#include "io/files.h"
 
-namespace sandpool::vmm {
+namespace sandpool::store {
 
-inline constexpr size_t kPageSize = 4096;
-
-/// The jail gives it to each file that machines share, unless the file has it already.
-inline constexpr mode_t kSharedMode = 0444;
+/// Pages are read this many bytes at a time. That is small enough to stay in the cache until it has been hashed.
+inline constexpr size_t kBatchSize = 512 * kKiB;
 
 /// The names of parts, which are also those of files in a machine's folder. A back end may have others.
 inline constexpr std::string_view kScratchFile = "scratch";
@@ -37,26 +36,10 @@ class PartSink {
 };
 
 /// Gives some of a machine's parts. It may run on any thread, and throws Failure if the machine has gone.
-using Reader = std::function<void(PartSink&)>;
+using PartReader = std::function<void(PartSink&)>;
 
 void read_bytes(PartSink& sink, std::string_view name, std::string_view bytes);
 /// Skips the file's holes.
 void read_file(PartSink& sink, std::string_view name, const Fd& file);
-/// Opens a file that a VMM has had its hands on, and refuses a link or a device in its place.
-Fd open_untrusted(const std::string& path);
 
-/// A file in memory that a VMM has mapped privately.
-struct MappedFile {
-  ino_t inode = 0;
-  uint64_t size = 0;
-};
-
-using PageAddresses = std::vector<uint64_t>;
-
-/// Of the part `memory`: the pages that a forked process still shares with its server. It may be running.
-PageAddresses read_inherited_memory(PartSink& sink, pid_t pid, MappedFile file);
-/// The part `memory`: the pages that differ in the process's map from `file`, but for those of `inherited` that it has
-/// left alone. `process` is a pidfd for `pid`.
-void read_changed_memory(PartSink& sink, const Fd& process, pid_t pid, MappedFile file, const PageAddresses& inherited);
-
-}  // namespace sandpool::vmm
+}  // namespace sandpool::store

@@ -2,7 +2,7 @@
 
 #include "core/text.h"
 
-namespace sandpool::pool::store {
+namespace sandpool::store {
 namespace {
 
 static_assert(sizeof(RecordHead) == 16, "heads are written as they lie in memory");
@@ -94,4 +94,4 @@ void RecordReader::fill(std::span<char> into) {
   }
 }
 
-}  // namespace sandpool::pool::store
+}  // namespace sandpool::store

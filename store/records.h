@@ -9,7 +9,7 @@
 #include "core/error.h"
 #include "core/units.h"
 
-namespace sandpool::pool::store {
+namespace sandpool::store {
 
 inline constexpr std::string_view kHeaderEntry = "sandpool-checkpoint";
 inline constexpr std::string_view kPartsFolder = "parts/";
@@ -67,4 +67,4 @@ class RecordReader {
   uint64_t at_ = 0;
 };
 
-}  // namespace sandpool::pool::store
+}  // namespace sandpool::store

@@ -12,7 +12,7 @@
 #include "store/manifest_writer.h"
 #include "store/pack.h"
 
-namespace sandpool::pool::store {
+namespace sandpool::store {
 namespace {
 
 Uses uses_in(const Manifest& manifest) {
@@ -133,7 +133,7 @@ void Store::erase(const std::string& id) {
 
 void Store::reserve_space() const { catalogue_.reserve_space(); }
 
-void Store::let_go(const Holding& holding) {
+void Store::let_go(const OwnedUses& holding) {
   doubt(holding.uses);
   const auto counts = use_counts_.find(holding.owner);
   if (counts == use_counts_.end()) return;
@@ -143,7 +143,7 @@ void Store::let_go(const Holding& holding) {
   if (counts->second.empty()) use_counts_.erase(counts);
 }
 
-Pin Store::base(const Seed& seed) {
+Pin Store::base(const BaseSnapshot& seed) {
   const std::lock_guard lock(bases_mutex_);
   const std::string id = cat(kBase, "-", seed.key);
   Pin& known = bases_[id];
@@ -159,11 +159,11 @@ Pin Store::base(const Seed& seed) {
   return known = copy_in(seed, id);
 }
 
-Pin Store::copy_in(const Seed& seed, const std::string& id) {
-  Draft draft(*this, Draft::Purpose::base);
-  for (const auto& [role, file] : seed.files) draft.copy_file(role, vmm::fd_path(file.get()));
-  for (const auto& [name, file] : seed.parts) vmm::read_file(draft, name, file);
-  Pin manifest = draft.finish(seed.hardware);
+Pin Store::copy_in(const BaseSnapshot& seed, const std::string& id) {
+  ManifestWriter writer(*this, ManifestWriter::Purpose::base);
+  for (const auto& [role, file] : seed.files) writer.copy_file(role, io::fd_path(file.get()));
+  for (const auto& [name, file] : seed.parts) read_file(writer, name, file);
+  Pin manifest = writer.finish(seed.hardware);
   put({.id = id, .kind = std::string(kBase)}, manifest);
   return manifest;
 }
@@ -178,4 +178,4 @@ void Store::charge(uint64_t bytes, uint64_t so_far, bool limited) {
                                     " before compression; delete checkpoints, or raise checkpoints.quota"));
 }
 
-}  // namespace sandpool::pool::store
+}  // namespace sandpool::store

@@ -12,7 +12,7 @@
 #include "store/catalogue.h"
 #include "store/parts.h"
 
-namespace sandpool::pool::store {
+namespace sandpool::store {
 
 struct Entry {
   Record record;
@@ -21,11 +21,11 @@ struct Entry {
 };
 
 /// A configured template, as its first checkpoint copies it in. Its files are open, as the cache may be rebuilt.
-struct Seed {
+struct BaseSnapshot {
   std::string key;
   Hardware hardware;
-  vmm::Parts parts;
-  vmm::Parts files;  ///< By role.
+  Parts parts;
+  Parts files;  ///< By role.
 };
 
 class Store {
@@ -50,7 +50,7 @@ class Store {
   void reserve_space() const;
 
   /// It stays pinned as long as the store is open.
-  Pin base(const Seed& seed);
+  Pin base(const BaseSnapshot& seed);
 
   Blobs& blobs() { return blobs_; }
   Usage usage() const {
@@ -63,7 +63,7 @@ class Store {
   bool may_have_garbage() const { return pin_count_ > 0 || has_doubts_; }
 
  private:
-  friend class Draft;
+  friend class ManifestWriter;
 
   struct Pinned {
     std::weak_ptr<const Manifest> manifest;
@@ -74,15 +74,15 @@ class Store {
 
   Pin pin(Manifest manifest);
   void claim_locked(const Owner& owner, const Pin& manifest);
-  void let_go(const Holding& holding);
-  Pin copy_in(const Seed& seed, const std::string& id);
+  void let_go(const OwnedUses& holding);
+  Pin copy_in(const BaseSnapshot& seed, const std::string& id);
 
   // In collection.cpp, as are `collect`, `protect` and `release`.
   void doubt(const Uses& lost);
   /// Removes what nothing needs of that blob. If `lost` is given, no other frames can have become unneeded.
   void tidy(const std::string& name, const std::string* lost = nullptr);
 
-  // For drafts.
+  // For writers.
   /// Throws `no_space` if `limited` and the quota is used up.
   void charge(uint64_t bytes, uint64_t so_far, bool limited);
   void protect(const std::string& blob);
@@ -105,4 +105,4 @@ class Store {
   std::map<std::string, Pin> bases_;
 };
 
-}  // namespace sandpool::pool::store
+}  // namespace sandpool::store

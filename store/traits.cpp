@@ -4,7 +4,7 @@
 
 #include "core/text.h"
 
-namespace sandpool::vmm {
+namespace sandpool::store {
 namespace {
 
 /// Linux lists these among a processor's flags, but they tell of its own choices, or of parts that only a host uses.
@@ -59,4 +59,4 @@ std::string misfit(const Traits& saved, const Traits& here) {
              here.tsc_khz / 1000);
 }
 
-}  // namespace sandpool::vmm
+}  // namespace sandpool::store

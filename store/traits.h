@@ -5,7 +5,7 @@
 #include <optional>
 #include <string>
 
-namespace sandpool::vmm {
+namespace sandpool::store {
 
 struct Traits {
   std::string backend;
@@ -32,4 +32,4 @@ struct Traits {
 /// Empty if memory that was saved with the one can be restored with the other. Otherwise what has changed.
 std::string misfit(const Traits& saved, const Traits& here);
 
-}  // namespace sandpool::vmm
+}  // namespace sandpool::store

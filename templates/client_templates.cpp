@@ -2,7 +2,7 @@
 
 #include "core/text.h"
 
-namespace sandpool::pool {
+namespace sandpool::templates {
 namespace {
 
 constexpr uint64_t kUsualWarm = 2;
@@ -10,7 +10,7 @@ constexpr uint64_t kUsualWarm = 2;
 std::string new_template_id() { return cat("tp-", hex(random_bytes(12))); }
 
 void take_context(const store::Record& record, TemplateConfig& settings) {
-  const std::shared_ptr<TemplateConfig> stored = settings_of(record, true);
+  const std::shared_ptr<TemplateConfig> stored = machine::settings_of(record, true);
   settings.network = stored->network;
   settings.after_copy = stored->after_copy;
   std::tie(settings.env, settings.cwd, settings.user, settings.prime, settings.python, settings.python_prime) =
@@ -19,12 +19,12 @@ void take_context(const store::Record& record, TemplateConfig& settings) {
 
 }  // namespace
 
-Promotions::Promotions(const Means& means) : means_(means) {
+ClientTemplates::ClientTemplates(const sandboxes::Means& means) : means_(means) {
   for (const store::Record* record : means_.shelf.list(store::kTemplate))
     means_.pool.add_template(version_of(*record), record->owner);
 }
 
-Version Promotions::version_of(const store::Record& record, std::optional<Template> loaded) {
+Version ClientTemplates::version_of(const store::Record& record, std::optional<LoadedSnapshot> loaded) {
   const auto settings =
       std::make_shared<TemplateConfig>(TemplateConfig{.name = record.name, .backend = record.backend});
   settings->warm = record.warm;
@@ -39,8 +39,8 @@ Version Promotions::version_of(const store::Record& record, std::optional<Templa
 }
 
 // The rest of the settings come with the entry, before any sandbox can use them.
-io::Future<Template> Promotions::load(store::Record record, std::shared_ptr<TemplateConfig> settings,
-                                      std::optional<Template> loaded) {
+io::Future<LoadedSnapshot> ClientTemplates::load(store::Record record, std::shared_ptr<TemplateConfig> settings,
+                                                 std::optional<LoadedSnapshot> loaded) {
   if (loaded) {
     take_context(record, *settings);
     co_return *loaded;
@@ -50,14 +50,14 @@ io::Future<Template> Promotions::load(store::Record record, std::shared_ptr<Temp
   co_return co_await means_.loader.load(entry, false, false);
 }
 
-std::shared_ptr<void> Promotions::hold(const Owner& owner, const std::string& name) {
+std::shared_ptr<void> ClientTemplates::hold(const Owner& owner, const std::string& name) {
   const auto [place, is_free] = held_.emplace(owner, name);
   if (!is_free)
     throw Failure(Code::conflict, cat("template ", name, " is being made or deleted; wait for that to end"));
   return {nullptr, [this, place = place](void* /*none*/) { held_.erase(place); }};
 }
 
-void Promotions::require_room(const Owner& owner, const std::string& name) const {
+void ClientTemplates::require_room(const Owner& owner, const std::string& name) const {
   means_.shelf.require_room(owner, store::kTemplate, name);
   if (means_.shelf.count(store::kTemplate) + means_.pool.retired_templates() < means_.config.checkpoints.templates)
     return;
@@ -66,7 +66,7 @@ void Promotions::require_room(const Owner& owner, const std::string& name) const
                 "those, or raise it");
 }
 
-std::shared_ptr<void> Promotions::reserve(const Owner& owner, const std::string& name) {
+std::shared_ptr<void> ClientTemplates::reserve(const Owner& owner, const std::string& name) {
   const auto pool = means_.pool.sources().lookup(owner, name);
   if (pool && !means_.pool.sources()[*pool].owner)
     throw Failure(Code::permission_denied, cat("template ", name, " is the daemon's own; choose another name"));
@@ -75,7 +75,7 @@ std::shared_ptr<void> Promotions::reserve(const Owner& owner, const std::string&
   return hold(owner, name);
 }
 
-io::Future<bool> Promotions::install(store::Entry entry, Template loaded) {
+io::Future<bool> ClientTemplates::install(store::Entry entry, LoadedSnapshot loaded) {
   store::Record& record = entry.record;
   const auto pool = means_.pool.sources().lookup(record.owner, record.name);
   if (pool && means_.pool.sources()[*pool].owner) {
@@ -90,14 +90,14 @@ io::Future<bool> Promotions::install(store::Entry entry, Template loaded) {
   co_return false;
 }
 
-io::Future<store::Record> Promotions::promote(Owner owner, protocol::Promote request) {
+io::Future<store::Record> ClientTemplates::promote(Owner owner, protocol::Promote request) {
   const auto busy = means_.shelf.keep_open();
-  const Sources& sources = means_.pool.sources();
+  const Registry& sources = means_.pool.sources();
   if (sources.lookup(owner, request.template_name))
     throw Failure(Code::conflict, cat("there is a template ", request.template_name, " already; choose another name"));
   const auto name = hold(owner, request.template_name);
   const store::Record checkpoint = means_.shelf.find(owner, store::kCheckpoint, request.checkpoint);
-  const PoolCounts home = means_.pool.counts(means_.pool.home_of(owner, checkpoint.template_name));
+  const pool::PoolCounts home = means_.pool.counts(means_.pool.home_of(owner, checkpoint.template_name));
   const uint64_t max = request.max.value_or(home.sizes.max);
   const uint64_t warm = request.warm.value_or(std::min(kUsualWarm, max));
   if (max < 1 || max > home.sizes.max)
@@ -121,7 +121,7 @@ io::Future<store::Record> Promotions::promote(Owner owner, protocol::Promote req
   co_return record;
 }
 
-io::Future<> Promotions::remove(Owner owner, std::string name) {
+io::Future<> ClientTemplates::remove(Owner owner, std::string name) {
   const auto held = hold(owner, name);
   const size_t pool = means_.pool.sources().find(owner, name);
   if (!means_.pool.sources()[pool].owner)
@@ -133,4 +133,4 @@ io::Future<> Promotions::remove(Owner owner, std::string name) {
   co_return kOk;
 }
 
-}  // namespace sandpool::pool
+}  // namespace sandpool::templates

@@ -3,12 +3,12 @@
 
 #include "sandboxes/means.h"
 
-namespace sandpool::pool {
+namespace sandpool::templates {
 
-class Promotions {
+class ClientTemplates {
  public:
   /// Gives those in the store their pools.
-  explicit Promotions(const Means& means);
+  explicit ClientTemplates(const sandboxes::Means& means);
 
   io::Future<store::Record> promote(Owner owner, protocol::Promote request);
   io::Future<> remove(Owner owner, std::string name);
@@ -16,17 +16,17 @@ class Promotions {
   /// Nothing else can make, replace or delete that template while the result lives. Throws if it cannot be had.
   std::shared_ptr<void> reserve(const Owner& owner, const std::string& name);
   /// For a name that is reserved. Gives whether it has replaced an earlier version.
-  io::Future<bool> install(store::Entry entry, Template loaded);
+  io::Future<bool> install(store::Entry entry, LoadedSnapshot loaded);
 
  private:
   std::shared_ptr<void> hold(const Owner& owner, const std::string& name);
   void require_room(const Owner& owner, const std::string& name) const;
-  Version version_of(const store::Record& record, std::optional<Template> loaded = {});
-  io::Future<Template> load(store::Record record, std::shared_ptr<TemplateConfig> settings,
-                            std::optional<Template> loaded);
+  Version version_of(const store::Record& record, std::optional<LoadedSnapshot> loaded = {});
+  io::Future<LoadedSnapshot> load(store::Record record, std::shared_ptr<TemplateConfig> settings,
+                                  std::optional<LoadedSnapshot> loaded);
 
-  const Means& means_;
+  const sandboxes::Means& means_;
   std::set<std::pair<Owner, std::string>> held_;
 };
 
-}  // namespace sandpool::pool
+}  // namespace sandpool::templates

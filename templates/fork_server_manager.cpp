@@ -4,7 +4,7 @@
 #include "core/logs/log.h"
 #include "machine/blocking_machine.h"
 
-namespace sandpool::pool {
+namespace sandpool::templates {
 namespace {
 
 constexpr Millis kFirstRetryDelay = std::chrono::seconds(5);
@@ -28,16 +28,17 @@ constexpr uint32_t kCrowd = 64;
 
 std::shared_ptr<vmm::ForkServer> start_server(const vmm::Snapshot& snapshot, const TemplateConfig& settings,
                                               Millis limit, Millis rest, bool lenient, const std::string& folder,
-                                              const BuildControl& control) {
+                                              const images::BuildControl& control) {
   std::shared_ptr<vmm::ForkServer> server;
   {
     // Whatever a process did here, such as making a key, would be the same in every clone. But a template's own
     // priming may need its service or its interpreter.
     const bool own_priming = (!settings.prime.empty() && settings.prime != TemplateConfig().prime) ||
                              (settings.python && !settings.python_prime.empty());
-    Booted guest(snapshot, cat(folder, "/", new_sandbox_id()), control, Booted::ToFork{own_priming});
+    machine::BlockingMachine guest(snapshot, cat(folder, "/", new_sandbox_id()), control,
+                                   machine::BlockingMachine::ToFork{own_priming});
     guest.wait(limit);
-    guest.run_script(settings, Sandbox::Script::prime, limit, lenient);
+    guest.run_script(settings, machine::Machine::Script::prime, limit, lenient);
     const auto rehearse = [&] {
       guest.rehearse_start(limit);
       guest.rehearse(settings, {kUsualCommands.begin(), kUsualCommands.end()}, true, limit);
@@ -51,7 +52,7 @@ std::shared_ptr<vmm::ForkServer> start_server(const vmm::Snapshot& snapshot, con
     server = guest.become_server(limit);
   }
   // This shows whether forking works on the QEMU that is installed.
-  Booted clone(*server, cat(folder, "/", new_sandbox_id()), control);
+  machine::BlockingMachine clone(*server, cat(folder, "/", new_sandbox_id()), control);
   clone.wait(limit);
   clone.call("sync", {}, {}, limit).value();
   return server;
@@ -66,9 +67,9 @@ std::shared_ptr<const TemplateConfig> without_priming(TemplateConfig settings) {
 
 }  // namespace
 
-ForkSupply::ForkSupply(io::Loop& loop, const Config& config, Template built,
-                       std::shared_ptr<const TemplateConfig> settings, bool of_client, bool promoted,
-                       std::string folder)
+ForkServerManager::ForkServerManager(io::Loop& loop, const Config& config, LoadedSnapshot built,
+                                     std::shared_ptr<const TemplateConfig> settings, bool of_client, bool promoted,
+                                     std::string folder)
     : loop_(loop),
       config_(config),
       built_(std::move(built)),
@@ -77,7 +78,7 @@ ForkSupply::ForkSupply(io::Loop& loop, const Config& config, Template built,
       folder_(std::move(folder)),
       patience_(loop) {}
 
-void ForkSupply::start(io::Task done) {
+void ForkServerManager::start(io::Task done) {
   report_.why_not = built_.origin->backend->why_no_forks();
   if (!report_.why_not.empty()) return done();
   worker_ = std::make_shared<io::Workers>(loop_, 1);
@@ -87,15 +88,15 @@ void ForkSupply::start(io::Task done) {
   renew();
 }
 
-void ForkSupply::stop_waiting() {
+void ForkServerManager::stop_waiting() {
   if (on_first_outcome_) patience_.after(Millis(0), [this] { std::exchange(on_first_outcome_, nullptr)(); });
 }
 
-bool ForkSupply::is_spent() const {
+bool ForkServerManager::is_spent() const {
   return !server_ || report_.forks - forks_before_ >= config_.forks.most || elapsed(since_) >= config_.forks.longest;
 }
 
-const vmm::Snapshot* ForkSupply::take(uint32_t machines) {
+const vmm::Snapshot* ForkServerManager::take(uint32_t machines) {
   if (!worker_ || !config_.forks.enabled) return nullptr;
   if (const std::string failure = server_ ? server_->failure() : ""; !failure.empty()) {
     give_up(failure);
@@ -108,19 +109,19 @@ const vmm::Snapshot* ForkSupply::take(uint32_t machines) {
   return server_.get();
 }
 
-bool ForkSupply::reconfigure() {
+bool ForkServerManager::reconfigure() {
   retry_delay_ = Millis(0);  // the operator may have mended something
   if (config_.forks.enabled) return false;
   drop_server();
   return std::exchange(has_forked_, false);
 }
 
-void ForkSupply::end_when_idle() {
+void ForkServerManager::end_when_idle() {
   patience_.at(last_taken_ + kLongestIdle,
                [this] { elapsed(last_taken_) >= kLongestIdle ? drop_server() : end_when_idle(); });
 }
 
-ForkSupply::Report ForkSupply::report() const {
+ForkServerManager::Report ForkServerManager::report() const {
   Report report = report_;
   if (worker_ && !config_.forks.enabled) {
     report.why_not = "fork_server.enabled is false";
@@ -134,14 +135,14 @@ ForkSupply::Report ForkSupply::report() const {
   return report;
 }
 
-void ForkSupply::renew() {
+void ForkServerManager::renew() {
   starting_ = true;
   is_replacement_ = server_ != nullptr;
   const auto started = started_ = std::make_shared<Started>();
   worker_->run(
       [started, built = built_, settings = settings_, limit = config_.limits.start_timeout, lenient = of_client_,
        rest = is_replacement_ ? kFullRest : kShortRest, folder = folder_, cancelled = cancelled_] {
-        const BuildControl control{*cancelled, [](std::string_view /*step*/) {}};
+        const images::BuildControl control{*cancelled, [](std::string_view /*step*/) {}};
         auto server = start_server(*built.snapshot, *settings, limit, rest, lenient, folder, control);
         started->exit.reset(check(io::open_process(server->pid()).release(), "cannot watch it"));
         started->server = std::move(server);
@@ -160,7 +161,7 @@ void ForkSupply::renew() {
       }));
 }
 
-void ForkSupply::on_started(Started started) {
+void ForkServerManager::on_started(Started started) {
   drop_server();
   server_ = std::move(started.server);
   report_.why_not.clear();
@@ -175,7 +176,7 @@ void ForkSupply::on_started(Started started) {
 }
 
 // One that is due for renewal goes too, or its limits would not hold.
-void ForkSupply::give_up(const std::string& why) {
+void ForkServerManager::give_up(const std::string& why) {
   if (server_ && elapsed(since_) >= kFirstRetryDelay) retry_delay_ = Millis(0);  // so it could work
   failed_ = Clock::now();
   drop_server();
@@ -185,12 +186,12 @@ void ForkSupply::give_up(const std::string& why) {
                {{"template", settings_->name}, {"reason", why}, {"retry_in", format_duration(retry_delay_)}});
 }
 
-void ForkSupply::drop_server() {
+void ForkServerManager::drop_server() {
   exit_.reset();
   if (server_) worker_->run([old = std::move(server_)]() mutable { old.reset(); }, [](const Status& /*none*/) {});
 }
 
-io::Task ForkSupply::stop() {
+io::Task ForkServerManager::stop() {
   *cancelled_ = true;
   patience_.cancel();
   if (worker_) drop_server();
@@ -201,4 +202,4 @@ io::Task ForkSupply::stop() {
   };
 }
 
-}  // namespace sandpool::pool
+}  // namespace sandpool::templates

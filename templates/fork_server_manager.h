@@ -5,9 +5,9 @@
 #include "io/task.h"
 #include "templates/snapshots.h"
 
-namespace sandpool::pool {
+namespace sandpool::templates {
 
-class ForkSupply {
+class ForkServerManager {
  public:
   /// A client's template gives up its server, and so its memory, after this long with no new machine.
   static constexpr Millis kLongestIdle = std::chrono::minutes(10);
@@ -21,10 +21,10 @@ class ForkSupply {
   };
 
   /// The server's machine gets a folder under `folder` while it is primed.
-  ForkSupply(io::Loop& loop, const Config& config, Template built, std::shared_ptr<const TemplateConfig> settings,
-             bool of_client, bool promoted, std::string folder);
-  ForkSupply(const ForkSupply&) = delete;
-  ForkSupply& operator=(const ForkSupply&) = delete;
+  ForkServerManager(io::Loop& loop, const Config& config, LoadedSnapshot built,
+                    std::shared_ptr<const TemplateConfig> settings, bool of_client, bool promoted, std::string folder);
+  ForkServerManager(const ForkServerManager&) = delete;
+  ForkServerManager& operator=(const ForkServerManager&) = delete;
 
   /// `done` runs when the first server is ready or has failed, or after `limits.start_timeout`. It runs at once if
   /// there is to be none, and for a client's template, whose new version must serve as soon as it is built. That
@@ -56,7 +56,7 @@ class ForkSupply {
 
   io::Loop& loop_;
   const Config& config_;
-  Template built_;
+  LoadedSnapshot built_;
   std::shared_ptr<const TemplateConfig> settings_;
   bool of_client_;
   std::string folder_;
@@ -80,4 +80,4 @@ class ForkSupply {
   Lifetime lifetime_;
 };
 
-}  // namespace sandpool::pool
+}  // namespace sandpool::templates

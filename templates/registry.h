@@ -9,7 +9,7 @@
 #include "io/task.h"
 #include "templates/fork_server_manager.h"
 
-namespace sandpool::pool {
+namespace sandpool::templates {
 
 struct Timings {
   Latencies acquire;
@@ -27,16 +27,16 @@ struct Definition {
 struct Version : Definition {
   using Cancelled = std::shared_ptr<const std::atomic<bool>>;
 
-  std::function<io::Future<Template>(size_t index, Cancelled)> obtain;
+  std::function<io::Future<LoadedSnapshot>(size_t index, Cancelled)> obtain;
 };
 
 /// Its `Definition` is the one that serves, if any does.
-struct Source : Definition {
+struct Template : Definition {
   std::optional<Owner> owner;  ///< Of one that a client has made.
   bool retired = false;
-  std::optional<Template> built;
-  std::unique_ptr<ForkSupply> forks;  ///< For `built`.
-  std::unique_ptr<ForkSupply> next_forks;
+  std::optional<LoadedSnapshot> built;
+  std::unique_ptr<ForkServerManager> forks;  ///< For `built`.
+  std::unique_ptr<ForkServerManager> next_forks;
   /// It takes over once it is ready. There is none if that has happened.
   std::optional<Version> next;
   std::shared_ptr<std::atomic<bool>> building;  ///< Setting it cancels the build.
@@ -46,18 +46,18 @@ struct Source : Definition {
   std::unique_ptr<io::Timer> retry;
   Timings timings;
   TimePoint last_miss;
-  io::Channel::Counters past_traffic;
+  channel::Channel::Counters past_traffic;
 
   bool visible_to(const Owner& caller) const { return !retired && (!owner || *owner == caller); }
 };
 
-class Sources {
+class Registry {
  public:
   /// `on_outcome` is told whenever a template is built or has failed. Machines on trial get folders under `folder`.
-  Sources(io::Loop& loop, const Config& config, std::string folder, std::function<void(size_t index)> on_outcome);
-  Sources(const Sources&) = delete;
-  Sources& operator=(const Sources&) = delete;
-  ~Sources() { stop(); }
+  Registry(io::Loop& loop, const Config& config, std::string folder, std::function<void(size_t index)> on_outcome);
+  Registry(const Registry&) = delete;
+  Registry& operator=(const Registry&) = delete;
+  ~Registry() { stop(); }
 
   Version from_config(const TemplateConfig& settings, const std::shared_ptr<const vmm::Backend>& backend);
   /// `index` is a retired one's, or the next.
@@ -79,25 +79,25 @@ class Sources {
   void note_miss(size_t index);
 
   size_t size() const { return all_.size(); }
-  Source& operator[](size_t index) { return all_.at(index); }
-  const Source& operator[](size_t index) const { return all_.at(index); }
+  Template& operator[](size_t index) { return all_.at(index); }
+  const Template& operator[](size_t index) const { return all_.at(index); }
 
  private:
-  static void hurry(Source& source);
+  static void hurry(Template& source);
   void build(size_t index);
-  void stop_building(Source& source);
-  void stop_forks(std::unique_ptr<ForkSupply>& forks);
-  void drop_snapshot(Source& source);
-  void on_built(size_t index, Result<Template> result);
+  void stop_building(Template& source);
+  void stop_forks(std::unique_ptr<ForkServerManager>& forks);
+  void drop_snapshot(Template& source);
+  void on_built(size_t index, Result<LoadedSnapshot> result);
 
   io::Loop& loop_;
   const Config& config_;
   std::string folder_;
   std::function<void(size_t)> on_outcome_;
   bool stopping_ = false;
-  std::deque<Source> all_;  // leases point into it
+  std::deque<Template> all_;  // leases point into it
   Lifetime lifetime_;
   io::Workers builders_;
 };
 
-}  // namespace sandpool::pool
+}  // namespace sandpool::templates

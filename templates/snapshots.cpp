@@ -9,7 +9,7 @@
 #include "machine/blocking_machine.h"
 #include "vmm/clone_files.h"
 
-namespace sandpool::pool {
+namespace sandpool::templates {
 namespace {
 
 constexpr const char* kPartsIn = "/parts";
@@ -17,12 +17,13 @@ constexpr Millis kBetweenChecks{200};
 /// For a service with no check to fail in.
 constexpr Millis kSettlingTime{1000};
 
-void start_service(Booted& guest, const TemplateConfig& settings, const BuildControl& control) {
+void start_service(machine::BlockingMachine& guest, const TemplateConfig& settings,
+                   const images::BuildControl& control) {
   const Service& service = settings.service;
-  const std::string title = "the start command " + title_of(service.start);
-  control.progress("starting " + title_of(service.start));
+  const std::string title = "the start command " + machine::title_of(service.start);
+  control.progress("starting " + machine::title_of(service.start));
   const std::string process =
-      guest.call("spawn", protocol::to_map(launch_of(settings, service.start))).value()["process"].text();
+      guest.call("spawn", protocol::to_map(machine::launch_of(settings, service.start))).value()["process"].text();
   const auto ended = [&] { return guest.run("wait", protocol::to_map(protocol::Wait{process})); };
   const bool has_check = service.ready_port != 0 || !service.ready.empty();
   const TimePoint deadline = Clock::now() + service.ready_timeout;
@@ -36,10 +37,11 @@ void start_service(Booted& guest, const TemplateConfig& settings, const BuildCon
     if (service.ready_port != 0 && !guest.listens_on(service.ready_port))
       unmet = cat("nothing listens on port ", service.ready_port);
     if (!service.ready.empty()) {
-      protocol::Launch check = launch_of(settings, service.ready);
-      check.timeout = std::clamp(elapsed(Clock::now(), deadline), kSettlingTime, Booted::kLongestStep);
-      const Booted::Ran ran = guest.run("exec", protocol::to_map(check));
-      if (ran.status.exit_code != 0) unmet = cat(title_of(service.ready), " ", ran.ending());
+      protocol::Launch check = machine::launch_of(settings, service.ready);
+      check.timeout =
+          std::clamp(elapsed(Clock::now(), deadline), kSettlingTime, machine::BlockingMachine::kLongestStep);
+      const machine::BlockingMachine::Ran ran = guest.run("exec", protocol::to_map(check));
+      if (ran.status.exit_code != 0) unmet = cat(machine::title_of(service.ready), " ", ran.ending());
     }
     if (unmet.empty()) return;
     if (Clock::now() < deadline) continue;
@@ -51,19 +53,19 @@ void start_service(Booted& guest, const TemplateConfig& settings, const BuildCon
   }
 }
 
-void boot_and_save(const vmm::Backend& backend, const vmm::Blueprint& blueprint, const TemplateConfig& settings,
-                   const std::string& folder, const BuildControl& control) {
+void boot_and_save(const vmm::Backend& backend, const vmm::MachineSpec& spec, const TemplateConfig& settings,
+                   const std::string& folder, const images::BuildControl& control) {
   control.progress("booting");
-  Booted guest(backend, blueprint, folder + "/machine", control);
+  machine::BlockingMachine guest(backend, spec, folder + "/machine", control);
   guest.wait();
 
   control.progress("warming up");
-  guest.call("prepare", protocol::to_map(protocol::guest::Prepare{launch_of(settings, {})})).value();
+  guest.call("prepare", protocol::to_map(protocol::guest::Prepare{machine::launch_of(settings, {})})).value();
   // The default warm-up fills a guest kernel's cache of files. gVisor uses the host's, and each file that it has seen
   // only makes its snapshot slower to restore.
   TemplateConfig script = settings;
   if (!backend.has_own_kernel() && script.warmup == TemplateConfig().warmup) script.warmup.clear();
-  guest.run_script(script, Sandbox::Script::warmup);
+  guest.run_script(script, machine::Machine::Script::warmup);
   if (!settings.service.start.empty()) start_service(guest, settings, control);
 
   control.progress("saving the snapshot");
@@ -72,10 +74,10 @@ void boot_and_save(const vmm::Backend& backend, const vmm::Blueprint& blueprint,
 }
 
 /// Encoded, so that no two different sets of inputs read the same.
-std::string snapshot_inputs(const CacheEntry& image, const CacheEntry& root, std::string_view agent,
+std::string snapshot_inputs(const images::CacheEntry& image, const images::CacheEntry& root, std::string_view agent,
                             std::string fingerprint, const TemplateConfig& settings) {
   std::string inputs;
-  protocol::encode(protocol::Array{image.build_id, root.build_id, digest(agent), std::move(fingerprint),
+  protocol::encode(protocol::Array{image.build_id, root.build_id, images::digest(agent), std::move(fingerprint),
                                    protocol::to_value(settings.env), settings.cwd, settings.user,
                                    protocol::to_value(settings.warmup),
                                    settings.python ? protocol::Value(*settings.python) : protocol::Value(),
@@ -87,51 +89,52 @@ std::string snapshot_inputs(const CacheEntry& image, const CacheEntry& root, std
 
 }  // namespace
 
-Saved save_template(const Cache& cache, const CacheEntry& image, const CacheEntry& root, const TemplateConfig& settings,
-                    const vmm::Backend& backend, const BuildControl& control) {
-  vmm::Blueprint blueprint = blueprint_for(image, settings);
-  blueprint.root = root.folder + "/root.erofs";
-  const std::string agent = read_text(blueprint.agent);
-  const std::string inputs = snapshot_inputs(image, root, agent, backend.fingerprint(blueprint), settings);
-  CacheEntry saved = cached(cache, inputs, control, [&](const std::string& folder) {
-    blueprint.initramfs = folder + "/initramfs";
-    write_initramfs(blueprint.initramfs, image, agent);
-    boot_and_save(backend, blueprint, settings, folder, control);
+Saved save_template(const images::Cache& cache, const images::CacheEntry& image, const images::CacheEntry& root,
+                    const TemplateConfig& settings, const vmm::Backend& backend, const images::BuildControl& control) {
+  vmm::MachineSpec spec = images::spec_for(image, settings);
+  spec.root = root.folder + "/root.erofs";
+  const std::string agent = read_text(spec.agent);
+  const std::string inputs = snapshot_inputs(image, root, agent, backend.fingerprint(spec), settings);
+  images::CacheEntry saved = cached(cache, inputs, control, [&](const std::string& folder) {
+    spec.initramfs = folder + "/initramfs";
+    images::write_initramfs(spec.initramfs, image, agent);
+    boot_and_save(backend, spec, settings, folder, control);
   });
-  store::Seed seed{saved.build_id,
-                   {backend.traits(), blueprint.vcpus, blueprint.memory, blueprint.disk},
-                   vmm::open_parts(saved.folder + kPartsIn)};
-  seed.files.emplace(store::kRootRole, open_file(blueprint.root, O_RDONLY));
+  store::BaseSnapshot seed{
+      saved.build_id, {backend.traits(), spec.vcpus, spec.memory, spec.disk}, vmm::open_parts(saved.folder + kPartsIn)};
+  seed.files.emplace(store::kRootRole, open_file(spec.root, O_RDONLY));
   if (backend.has_own_kernel()) {
-    seed.files.emplace(store::kKernelRole, open_file(blueprint.kernel, O_RDONLY));
+    seed.files.emplace(store::kKernelRole, open_file(spec.kernel, O_RDONLY));
     seed.files.emplace(store::kInitramfsRole, open_file(saved.folder + "/initramfs", O_RDONLY));
   }
-  return {std::move(saved), std::move(blueprint), std::move(seed)};
+  return {std::move(saved), std::move(spec), std::move(seed)};
 }
 
-Template prepare_template(const Config& config, const TemplateConfig& settings,
-                          const std::shared_ptr<const vmm::Backend>& backend, const BuildControl& control) {
-  CacheEntry image = ensure_image(config, settings, control);
+LoadedSnapshot prepare_template(const Config& config, const TemplateConfig& settings,
+                                const std::shared_ptr<const vmm::Backend>& backend,
+                                const images::BuildControl& control) {
+  images::CacheEntry image = images::ensure_image(config, settings, control);
   Saved saved = save_template({config.cache_dir + "/snapshots"}, image, image, settings, *backend, control);
-  auto snapshot = backend->load(saved.blueprint, vmm::loadable(*backend, saved.seed.parts));
-  return {std::move(snapshot), std::make_shared<Origin>(Origin{backend, nullptr, std::move(saved.seed)}),
-          std::make_shared<std::pair<CacheEntry, CacheEntry>>(std::move(image), std::move(saved.entry))};
+  auto snapshot = backend->load(saved.spec, vmm::loadable(*backend, saved.seed.parts));
+  return {
+      std::move(snapshot), std::make_shared<Origin>(Origin{backend, nullptr, std::move(saved.seed)}),
+      std::make_shared<std::pair<images::CacheEntry, images::CacheEntry>>(std::move(image), std::move(saved.entry))};
 }
 
-void try_template(const Template& built, const TemplateConfig& settings, Millis limit, bool lenient,
-                  const std::string& machine_folder, const BuildControl& control) {
+void try_template(const LoadedSnapshot& built, const TemplateConfig& settings, Millis limit, bool lenient,
+                  const std::string& machine_folder, const images::BuildControl& control) {
   control.progress("trying a sandbox");
-  Booted guest(*built.snapshot, machine_folder, control);
+  machine::BlockingMachine guest(*built.snapshot, machine_folder, control);
   guest.wait();
   if (settings.after_copy) guest.run_after_copy(*settings.after_copy, limit);
-  guest.run_script(settings, Sandbox::Script::prime, limit, lenient);
+  guest.run_script(settings, machine::Machine::Script::prime, limit, lenient);
 }
 
-void boot_disk(const vmm::Backend& backend, const vmm::Blueprint& blueprint, const std::string& machine_folder,
-               const std::string& folder, const BuildControl& control) {
-  Booted guest(backend, blueprint, machine_folder, control);
+void boot_disk(const vmm::Backend& backend, const vmm::MachineSpec& spec, const std::string& machine_folder,
+               const std::string& folder, const images::BuildControl& control) {
+  machine::BlockingMachine guest(backend, spec, machine_folder, control);
   guest.wait();
   guest.save(folder);
 }
 
-}  // namespace sandpool::pool
+}  // namespace sandpool::templates

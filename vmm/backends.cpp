@@ -79,18 +79,19 @@ void require_layers(const Config& config, const Backend& backend) {
 }
 
 /// The host's own lacks stand in if a template cannot run at all.
-std::vector<jail::Lacks> lacks_of_templates(Config config) {
+std::vector<jail::MissingLayers> lacks_of_templates(Config config) {
   config.require_layers = config.require_isolation = {};
-  std::vector<jail::Lacks> lacks;
+  std::vector<jail::MissingLayers> lacks;
   try {
     for (const Choice& choice : choose_backends(config)) lacks.push_back(choice.backend->missing_layers());
   } catch (const Failure&) {
-    lacks.assign(config.templates.size(), jail::Jail::of(config).lacks());
+    lacks.assign(config.templates.size(), jail::Jail::of(config).missing_layers());
   }
   return lacks;
 }
 
-Finding examine_jail(const Config& config, const std::vector<jail::Lacks>& of_templates, std::string_view layer) {
+Finding examine_jail(const Config& config, const std::vector<jail::MissingLayers>& of_templates,
+                     std::string_view layer) {
   std::vector<std::string> without;
   std::string why;
   for (size_t i = 0; i < of_templates.size(); ++i) {
@@ -100,7 +101,7 @@ Finding examine_jail(const Config& config, const std::vector<jail::Lacks>& of_te
     why = lack->second;
   }
   if (without.empty()) return {cat("jail.", layer), "ok", "in use"};
-  const char* const unless_required = jail::Jail::of(config).lacks().contains(layer) ? "warning" : "unused";
+  const char* const unless_required = jail::Jail::of(config).missing_layers().contains(layer) ? "warning" : "unused";
   return {cat("jail.", layer), std::ranges::count(config.require_layers, layer) > 0 ? "problem" : unless_required,
           without.size() == of_templates.size() ? why : cat("not for ", join(without, ", "), ": ", why)};
 }
@@ -123,8 +124,8 @@ Backend::Backend(Program program, const jail::Jail& jail, const std::optional<ja
       confines_itself_(!policy),
       rules_(policy ? jail.rules_for(program_.path, *policy) : nullptr) {}
 
-jail::Lacks Backend::missing_layers() const {
-  jail::Lacks lacks = jail_.lacks();
+jail::MissingLayers Backend::missing_layers() const {
+  jail::MissingLayers lacks = jail_.missing_layers();
   if (!confines_itself_) return lacks;
   for (const char* own : {"namespaces", "seccomp"}) lacks.erase(own);
   for (const char* none : {"uid", "landlock"})
@@ -132,7 +133,7 @@ jail::Lacks Backend::missing_layers() const {
   return lacks;
 }
 
-Traits Backend::traits() const {
+store::Traits Backend::traits() const {
   static const uint64_t tsc_khz = io::measure_tsc_khz();
   static const std::string cpu = io::cpu_identity();
   return {.backend = std::string(name()),
@@ -197,7 +198,7 @@ std::vector<Finding> survey(const Config& config) {
     const auto needs_it = [&](const TemplateConfig& settings) { return name_for(config, settings) == kind.name; };
     findings.push_back(examine(config, kind, std::ranges::any_of(config.templates, needs_it)));
   }
-  const std::vector<jail::Lacks> lacks = lacks_of_templates(config);
+  const std::vector<jail::MissingLayers> lacks = lacks_of_templates(config);
   for (const std::string_view layer : layer_names()) findings.push_back(examine_jail(config, lacks, layer));
   findings.push_back(std::move(choice));
   return findings;

@@ -5,13 +5,13 @@
 
 namespace sandpool::vmm {
 
-/// Those that `Machine::save` wrote there.
-Parts open_parts(const std::string& folder);
+/// Those that `Vmm::save` wrote there.
+store::Parts open_parts(const std::string& folder);
 /// As `Backend::load` takes them.
-Parts loadable(const Backend& backend, const Parts& files);
+store::Parts loadable(const Backend& backend, const store::Parts& files);
 
-/// Gives a machine that is to boot the blueprint's disks, or else empty ones.
-void add_boot_disk(const OwnedFolder& own, const Blueprint& blueprint, const jail::Jail& jail);
+/// Gives a machine that is to boot the spec's disks, or else empty ones.
+void add_boot_disk(const io::OwnedFolder& own, const MachineSpec& spec, const jail::Jail& jail);
 /// Puts a link to the image behind the workspace disk of the machine in `folder`. With none, that disk is one hole.
 void link_workspace(const std::string& folder, const std::string& image);
 /// Copies the image into that hole instead.
@@ -20,22 +20,22 @@ void fill_workspace(const std::string& folder, const std::string& image);
 jail::Policy formatter_policy();
 
 /// For a VMM that may hold this many `copies` of its guest's memory.
-jail::Bounds bounds_for(const Blueprint& blueprint, uint64_t copies);
+jail::ResourceLimits bounds_for(const MachineSpec& spec, uint64_t copies);
 
 /// Each descriptor that it returns has a position of its own.
 class CloneFiles {
  public:
-  CloneFiles(const Blueprint& blueprint, Parts parts);
+  CloneFiles(const MachineSpec& spec, store::Parts parts);
 
   /// Makes the clone's own disks, if the snapshot has one, and tells the recipe of its memory and lane.
-  void add_to(ProcessMachine::Recipe& recipe, const OwnedFolder& own) const;
-  Fd root() const { return reopen(root_); }
+  void add_to(VmmProcess::ProcessSpec& recipe, const io::OwnedFolder& own) const;
+  Fd root() const { return io::reopen(root_); }
   /// Throws `corrupt` if there is none.
   Fd part(std::string_view name) const;
-  const Parts& parts() const { return parts_; }
+  const store::Parts& parts() const { return parts_; }
 
  private:
-  Parts parts_;
+  store::Parts parts_;
   Fd root_;
   std::string workspace_;
 };

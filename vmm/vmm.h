@@ -20,7 +20,7 @@ struct Runtime {
 };
 
 /// What a template's machines are made from. A back end uses the parts that it needs.
-struct Blueprint {
+struct MachineSpec {
   uint32_t vcpus = 1;
   uint64_t memory = 0;
   uint64_t disk = 0;
@@ -29,12 +29,12 @@ struct Blueprint {
   std::string initramfs;  ///< Holds the agent too.
   std::string agent;
   std::string scratch;    ///< A disk to boot with a copy of, instead of an empty one.
-  std::string workspace;  ///< As for `Machine::insert_workspace`, if the guest has one from its start.
+  std::string workspace;  ///< As for `Vmm::insert_workspace`, if the guest has one from its start.
 };
 
 class ForkServer;
 
-class Machine {
+class Vmm {
  public:
   /// Neither is called from within a call on the machine, nor after `stop`.
   struct Events {
@@ -44,7 +44,7 @@ class Machine {
   };
 
   /// Ends the machine if `stop` has not, which may block.
-  virtual ~Machine() = default;
+  virtual ~Vmm() = default;
 
   /// Until this call the VMM only gets ready, and holds no guest state. `on_running` follows it.
   virtual void start() = 0;
@@ -74,10 +74,10 @@ class Machine {
   /// That may take a long copy, which is made on `workers`.
   virtual void insert_workspace(io::Workers& workers, const std::string& image, std::function<void(Status)> done) = 0;
   /// Reads what can be read while the guest runs. It must come before each `freeze`, into the same sink.
-  virtual Reader read_ahead() = 0;
+  virtual store::PartReader read_ahead() = 0;
   /// Fixes the guest's state, and gives a reader for all that the sink still lacks. Whether or not that succeeds, the
   /// guest may be left paused, and must not be resumed before the reader has run.
-  virtual void freeze(std::function<void(Result<Reader>)> done) = 0;
+  virtual void freeze(std::function<void(Result<store::PartReader>)> done) = 0;
   /// For one from `restore_to_fork` that is paused. It blocks, and the machine is then only fit to be stopped.
   virtual std::shared_ptr<ForkServer> become_server() { throw Failure(Code::unsupported, "it cannot be forked"); }
 
@@ -102,11 +102,9 @@ class Snapshot {
   /// Otherwise each clone has a copy of all of it.
   virtual bool shares_memory() const { return true; }
   /// The machine makes `folder`, and keeps all its files there.
-  virtual std::unique_ptr<Machine> restore(Runtime runtime, const std::string& folder,
-                                           Machine::Events events) const = 0;
+  virtual std::unique_ptr<Vmm> restore(Runtime runtime, const std::string& folder, Vmm::Events events) const = 0;
   /// Likewise, for a machine that is to become a fork server.
-  virtual std::unique_ptr<Machine> restore_to_fork(Runtime runtime, const std::string& folder,
-                                                   Machine::Events events) const {
+  virtual std::unique_ptr<Vmm> restore_to_fork(Runtime runtime, const std::string& folder, Vmm::Events events) const {
     return restore(runtime, folder, std::move(events));
   }
 };
@@ -131,9 +129,9 @@ class Backend {
   virtual std::string_view isolation() const = 0;
   const std::string& version() const { return program_.version; }
   /// The first call takes 20 ms.
-  Traits traits() const;
+  store::Traits traits() const;
   /// The jail's layers that its machines do without.
-  jail::Lacks missing_layers() const;
+  jail::MissingLayers missing_layers() const;
   /// Otherwise it boots no kernel, and its disk is part of its memory.
   virtual bool has_own_kernel() const { return true; }
   /// Whether a machine can do any of its work before `start`, so that spares are of use.
@@ -145,19 +143,19 @@ class Backend {
   /// What an operator should know of it, if anything.
   virtual std::string caveat() const { return {}; }
   /// All that a snapshot depends on besides the guest's files: a snapshot is reused only while this stays the same.
-  virtual std::string fingerprint(const Blueprint& blueprint) const = 0;
+  virtual std::string fingerprint(const MachineSpec& spec) const = 0;
 
-  virtual std::unique_ptr<Machine> boot(Runtime runtime, const Blueprint& blueprint, const std::string& folder,
-                                        Machine::Events events) const = 0;
+  virtual std::unique_ptr<Vmm> boot(Runtime runtime, const MachineSpec& spec, const std::string& folder,
+                                    Vmm::Events events) const = 0;
   /// Such a part is loaded into a sealed file in memory. The others stay on the disk.
-  virtual bool keeps_in_memory(std::string_view part) const { return part != kScratchFile; }
+  virtual bool keeps_in_memory(std::string_view part) const { return part != store::kScratchFile; }
   /// Loads what a machine saved or its readers gave. Blocks.
-  virtual std::shared_ptr<const Snapshot> load(const Blueprint& blueprint, Parts parts) const = 0;
+  virtual std::shared_ptr<const Snapshot> load(const MachineSpec& spec, store::Parts parts) const = 0;
 
  protected:
   const Program& program() const { return program_; }
   const jail::Jail& jail() const { return jail_; }
-  jail::Cell cell(const jail::Bounds& bounds) const { return {&jail_, rules_, bounds}; }
+  jail::Confinement confinement(const jail::ResourceLimits& bounds) const { return {&jail_, rules_, bounds}; }
 
  private:
   Program program_;

@@ -33,23 +33,23 @@ std::string essentials(std::string_view console) {
 
 }  // namespace
 
-Fd ProcessMachine::Recipe::make_lane() {
-  const Fd contents = std::exchange(lane, fixed_size_memory("lane", protocol::guest::kLaneSize));
-  if (contents) copy_sparse(contents, lane, "a lane");
-  return duplicate(lane);
+Fd VmmProcess::ProcessSpec::make_lane() {
+  const Fd contents = std::exchange(lane, io::fixed_size_memory("lane", protocol::guest::kLaneSize));
+  if (contents) io::copy_sparse(contents, lane, "a lane");
+  return io::duplicate(lane);
 }
 
-Fd ProcessMachine::Recipe::make_output(std::shared_ptr<Fd>& kept, std::string_view name) {
-  kept = std::make_shared<Fd>(memory_file(name));
-  return duplicate(*kept);
+Fd VmmProcess::ProcessSpec::make_output(std::shared_ptr<Fd>& kept, std::string_view name) {
+  kept = std::make_shared<Fd>(io::memory_file(name));
+  return io::duplicate(*kept);
 }
 
-struct ProcessMachine::Process {
-  std::optional<OwnedFolder> folder;
+struct VmmProcess::Process {
+  std::optional<io::OwnedFolder> folder;
   std::unique_ptr<jail::Cgroup> cgroup;
   std::shared_ptr<void> support;
   std::unique_ptr<io::Child> child;  // after those, so that it ends first
-  Recipe recipe;
+  ProcessSpec recipe;
   Fd console;
 
   void launch(const std::string& path, const Prepare& prepare) {
@@ -67,7 +67,7 @@ struct ProcessMachine::Process {
       spec.fds.resize(std::max<size_t>(spec.fds.size(), number + 1), -1);
       spec.fds[number] = file.get();
     }
-    const auto& [jail, rules, bounds] = recipe.cell;
+    const auto& [jail, rules, bounds] = recipe.confinement;
     if (jail != nullptr) cgroup = jail->make_cgroup(bounds);
     if (recipe.start) {
       Started started = std::exchange(recipe.start, nullptr)(spec, *cgroup);
@@ -91,31 +91,31 @@ struct ProcessMachine::Process {
   }
 };
 
-ProcessMachine::ProcessMachine(Runtime runtime, std::string_view name, std::string folder, Events events)
+VmmProcess::VmmProcess(Runtime runtime, std::string_view name, std::string folder, Events events)
     : runtime_(runtime),
       name_(name),
       folder_(std::move(folder)),
       events_(std::move(events)),
       process_(std::make_shared<Process>()) {}
 
-void ProcessMachine::launch(Prepare prepare) {
+void VmmProcess::launch(Prepare prepare) {
   launching_ = true;
   runtime_.launches.run(
       [process = process_, folder = folder_, prepare = std::move(prepare)] { process->launch(folder, prepare); },
       lifetime_.guard([this](const Status& status) { take_over(status); }));
 }
 
-void ProcessMachine::take_over(const Status& status) {
+void VmmProcess::take_over(const Status& status) {
   launching_ = false;
   if (stopping_) return tear_down();
   if (!status.ok()) return fail(status.error().message);
 
   pid_ = process_->child->pid();
-  if (std::exchange(yielding_, false)) ProcessMachine::yield_cpu(true);
-  attempt(&ProcessMachine::watch);
+  if (std::exchange(yielding_, false)) VmmProcess::yield_cpu(true);
+  attempt(&VmmProcess::watch);
 }
 
-void ProcessMachine::attempt(void (ProcessMachine::*step)()) {
+void VmmProcess::attempt(void (VmmProcess::*step)()) {
   try {
     (this->*step)();
   } catch (const std::exception& exception) {
@@ -123,7 +123,7 @@ void ProcessMachine::attempt(void (ProcessMachine::*step)()) {
   }
 }
 
-void ProcessMachine::watch() {
+void VmmProcess::watch() {
   console_.emplace(runtime_.loop, std::move(process_->console), [this] { read_console(); });
   exit_.emplace(runtime_.loop, process_->child->exit_fd(), [this] {
     if (!process_->child->ended()) return;
@@ -137,18 +137,18 @@ void ProcessMachine::watch() {
   if (started_) run();
 }
 
-void ProcessMachine::start() {
+void VmmProcess::start() {
   started_ = true;
-  if (live()) attempt(&ProcessMachine::run);
+  if (live()) attempt(&VmmProcess::run);
 }
 
-void ProcessMachine::yield_cpu(bool yielding) {
+void VmmProcess::yield_cpu(bool yielding) {
   if (std::exchange(yielding_, yielding) == yielding || pid_ == 0) return;
   if (process_ && process_->cgroup) process_->cgroup->yield_cpu(yielding);
   io::yield_cpu(pid_, yielding, has_family());
 }
 
-void ProcessMachine::connect(std::function<void(Result<Fd>)> done) {
+void VmmProcess::connect(std::function<void(Result<Fd>)> done) {
   Result<Fd> socket = Error{Code::sandbox_lost, "the machine is not running"};
   try {
     if (live()) socket = open_channel();
@@ -158,7 +158,7 @@ void ProcessMachine::connect(std::function<void(Result<Fd>)> done) {
   done(std::move(socket));
 }
 
-void ProcessMachine::change_to(bool paused, io::Task done) {
+void VmmProcess::change_to(bool paused, io::Task done) {
   if (!live()) return;
   if (std::exchange(paused_, paused) == paused) return done();
   set_paused(paused, [this, done = std::move(done)](const Status& status) {
@@ -167,8 +167,7 @@ void ProcessMachine::change_to(bool paused, io::Task done) {
   });
 }
 
-void ProcessMachine::insert_workspace(io::Workers& workers, const std::string& image,
-                                      std::function<void(Status)> done) {
+void VmmProcess::insert_workspace(io::Workers& workers, const std::string& image, std::function<void(Status)> done) {
   on(
       workers, [folder = folder_, image] { link_workspace(folder, image); },
       [this, done = std::move(done)](const Status& linked) {
@@ -179,77 +178,78 @@ void ProcessMachine::insert_workspace(io::Workers& workers, const std::string& i
 
 // No VMM tells which blocks it has written. But any write sets the file's time, so a time of 0 shows that there was
 // none.
-Reader ProcessMachine::read_ahead() {
+store::PartReader VmmProcess::read_ahead() {
   inherited_ = std::make_shared<PageAddresses>();
   const auto memory = is_fork() && live() ? std::optional(recipe().memory) : std::nullopt;
-  return [path = cat(folder_, "/", kScratchFile), inherited = inherited_, pid = pid_, memory](PartSink& sink) {
+  return [path = cat(folder_, "/", store::kScratchFile), inherited = inherited_, pid = pid_,
+          memory](store::PartSink& sink) {
     if (memory) *inherited = read_inherited_memory(sink, pid, *memory);
-    const Fd disk = open_untrusted(path);
+    const Fd disk = io::open_untrusted(path);
     const std::array<timespec, 2> never{};
     futimens(disk.get(), never.data());
-    read_file(sink, kScratchFile, disk);
+    store::read_file(sink, store::kScratchFile, disk);
   };
 }
 
-void ProcessMachine::freeze(std::function<void(Result<Reader>)> done) {
+void VmmProcess::freeze(std::function<void(Result<store::PartReader>)> done) {
   pause([this, done = std::move(done)] {
     dump([done, process = std::make_shared<Fd>(io::open_process(pid_)), pid = pid_, memory = recipe().memory,
           inherited = std::exchange(inherited_, std::make_shared<PageAddresses>()),
-          path = cat(folder_, "/", kScratchFile)](Result<Reader> devices) {
+          path = cat(folder_, "/", store::kScratchFile)](Result<store::PartReader> devices) {
       if (!devices.ok()) return done(devices);
-      done(Reader([=, read_devices = devices.value()](PartSink& sink) {
+      done(store::PartReader([=, read_devices = devices.value()](store::PartSink& sink) {
         read_devices(sink);
-        const Fd disk = open_untrusted(path);
+        const Fd disk = io::open_untrusted(path);
         if (struct stat status{}; fstat(disk.get(), &status) != 0 || status.st_mtime != 0)
-          read_file(sink, kScratchFile, disk);
+          store::read_file(sink, store::kScratchFile, disk);
         read_changed_memory(sink, *process, pid, memory, *inherited);
       }));
     });
   });
 }
 
-ProcessMachine::Started ProcessMachine::give_process_away() {
+VmmProcess::Started VmmProcess::give_process_away() {
   if (!live()) throw Failure(Code::sandbox_lost, "the machine is not running");
   exit_.reset();
   pid_ = 0;
   return {std::move(process_->support), std::move(process_->child)};
 }
 
-std::string ProcessMachine::inside() const { return cat("/proc/", pid_, "/cwd"); }
+std::string VmmProcess::inside() const { return cat("/proc/", pid_, "/cwd"); }
 
-bool ProcessMachine::ran_out_of_memory() const { return process_->cgroup && process_->cgroup->ran_out_of_memory(); }
+bool VmmProcess::ran_out_of_memory() const { return process_->cgroup && process_->cgroup->ran_out_of_memory(); }
 
-void ProcessMachine::fail_for_memory() {
-  fail(cat("it wanted more of the host's memory, and its limit is ", format_size(recipe().cell.bounds.memory),
+void VmmProcess::fail_for_memory() {
+  fail(cat("it wanted more of the host's memory, and its limit is ", format_size(recipe().confinement.bounds.memory),
            "; raise its template's memory"));
 }
 
-ProcessMachine::Recipe& ProcessMachine::recipe() { return process_->recipe; }
+VmmProcess::ProcessSpec& VmmProcess::recipe() { return process_->recipe; }
 
-void ProcessMachine::later(io::Task task) {
+void VmmProcess::later(io::Task task) {
   runtime_.loop.post(lifetime_.guard([this, task = std::move(task)] {
     if (!stopping_) task();
   }));
 }
 
-void ProcessMachine::report_running() {
+void VmmProcess::report_running() {
   later([this] {
     if (events_.on_running) std::exchange(events_.on_running, nullptr)();
   });
 }
 
-void ProcessMachine::finish_saving(io::Task job, std::function<void(Status)> done) {
+void VmmProcess::finish_saving(io::Task job, std::function<void(Status)> done) {
   exit_.reset();
   on_worker(std::move(job), std::move(done));
 }
 
-void ProcessMachine::on(io::Workers& workers, io::Task job, std::function<void(Status)> done) {
+void VmmProcess::on(io::Workers& workers, io::Task job, std::function<void(Status)> done) {
   workers.run(std::move(job), lifetime_.guard([this, done = std::move(done)](const Status& status) {
     if (!stopping_) done(status);
   }));
 }
 
-void ProcessMachine::read_console() {
+void VmmProcess::read_console() {
   std::array<char, kConsoleTail> buffer{};
   const ssize_t got = read(console_->fd(), buffer.data(), buffer.size());
   if (got == 0) console_.reset();
@@ -258,25 +258,25 @@ void ProcessMachine::read_console() {
   console_tail_.erase(0, console_tail_.size() - std::min(console_tail_.size(), kConsoleTail));
 }
 
-std::string ProcessMachine::last_words() {
+std::string VmmProcess::last_words() {
   for (int i = 0; i < 4 && console_; ++i) read_console();  // a pipe holds four buffers
   return essentials(console_tail_);
 }
 
-void ProcessMachine::fail(const std::string& what) {
+void VmmProcess::fail(const std::string& what) {
   if (!events_.on_exit) return;
   const std::string words = last_words();
   std::exchange(events_, {}).on_exit(words.empty() ? what : cat(what, "; its last words: ", printable(words)));
 }
 
-void ProcessMachine::stop(io::Task done) {
+void VmmProcess::stop(io::Task done) {
   events_ = {};
   stopping_ = true;
   on_stopped_ = std::move(done);
   if (!launching_) tear_down();
 }
 
-void ProcessMachine::tear_down() {
+void VmmProcess::tear_down() {
   disconnect();
   console_.reset();
   exit_.reset();

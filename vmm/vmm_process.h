@@ -4,20 +4,21 @@
 #include "core/lifetime.h"
 #include "io/child.h"
 #include "io/files.h"
+#include "vmm/guest_memory.h"
 #include "vmm/vmm.h"
 
 namespace sandpool::vmm {
 
-class ProcessMachine : public Machine {
+class VmmProcess : public Vmm {
  public:
   struct Started {
     std::shared_ptr<void> support;  ///< It is kept for longer than the child.
     std::unique_ptr<io::Child> child;
   };
 
-  struct Recipe {
+  struct ProcessSpec {
     std::vector<std::string> argv;
-    jail::Cell cell;  ///< Only a benchmark's peer has no jail.
+    jail::Confinement confinement;  ///< Only a benchmark's peer has no jail.
     std::vector<std::string> env;
     /// The process's descriptors, by number. Where stdout and stderr are left out, they are the console.
     std::map<int, Fd> files;
@@ -40,7 +41,7 @@ class ProcessMachine : public Machine {
     static Fd make_output(std::shared_ptr<Fd>& kept, std::string_view name);
   };
   /// Runs on a worker, and puts the machine's files in its folder.
-  using Prepare = std::function<Recipe(const OwnedFolder&)>;
+  using Prepare = std::function<ProcessSpec(const io::OwnedFolder&)>;
 
   void start() override;
   void yield_cpu(bool yielding) override;
@@ -49,15 +50,15 @@ class ProcessMachine : public Machine {
   void pause(io::Task done) override { change_to(true, std::move(done)); }
   void resume(io::Task done) override { change_to(false, std::move(done)); }
   void insert_workspace(io::Workers& workers, const std::string& image, std::function<void(Status)> done) override;
-  Reader read_ahead() override;
-  void freeze(std::function<void(Result<Reader>)> done) override;
+  store::PartReader read_ahead() override;
+  void freeze(std::function<void(Result<store::PartReader>)> done) override;
   void stop(io::Task done) override;
   std::string last_words() override;
   int pid() const override { return pid_; }
 
  protected:
   /// `name` is the VMM's, for errors.
-  ProcessMachine(Runtime runtime, std::string_view name, std::string folder, Events events);
+  VmmProcess(Runtime runtime, std::string_view name, std::string folder, Events events);
 
   /// Once. `on_launched` follows, and then `run` when the machine has been started. Both may throw Failure.
   void launch(Prepare prepare);
@@ -69,7 +70,7 @@ class ProcessMachine : public Machine {
   /// Has the VMM open `kWorkspaceFile` again.
   virtual void reopen_workspace(std::function<void(Status)> done) = 0;
   /// While it is paused: has the VMM write down all but the guest's memory and disk, and gives a reader for that.
-  virtual void dump(std::function<void(Result<Reader>)> done) = 0;
+  virtual void dump(std::function<void(Result<store::PartReader>)> done) = 0;
   /// The machine is stopping: let go of all that is connected to the process.
   virtual void disconnect() {}
   /// Whether the process has others below it.
@@ -102,7 +103,7 @@ class ProcessMachine : public Machine {
   /// Whether Linux has killed any of its processes at its cgroup's limit.
   bool ran_out_of_memory() const;
   /// Only while it is live.
-  Recipe& recipe();
+  ProcessSpec& recipe();
   const std::string& folder() const { return folder_; }
   io::Loop& loop() const { return runtime_.loop; }
 
@@ -111,7 +112,7 @@ class ProcessMachine : public Machine {
 
   void change_to(bool paused, io::Task done);
   void take_over(const Status& status);
-  void attempt(void (ProcessMachine::*step)());
+  void attempt(void (VmmProcess::*step)());
   void watch();
   void read_console();
   void tear_down();

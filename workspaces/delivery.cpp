@@ -4,10 +4,10 @@
 
 #include "core/text.h"
 
-namespace sandpool::pool {
+namespace sandpool::workspaces {
 
-io::Future<> call_guest(io::Loop& loop, std::shared_ptr<Agent> agent, std::string op, protocol::guest::Workspace how,
-                        io::Workers* readers, std::string input) {
+io::Future<> call_guest(io::Loop& loop, std::shared_ptr<channel::Agent> agent, std::string op,
+                        protocol::guest::Workspace how, io::Workers* readers, std::string input) {
   std::optional<Status> outcome;
   std::function<void(Status)> wake = [](const Status& /*nobody waits*/) {};
   const auto news = [&] {
@@ -23,7 +23,7 @@ io::Future<> call_guest(io::Loop& loop, std::shared_ptr<Agent> agent, std::strin
   deadline.after(kLongestDelivery, [&] {
     on_done(Error{Code::timeout, "it took more than " + format_duration(kLongestDelivery)});
   });
-  const Agent::CallId call =
+  const channel::Agent::CallId call =
       agent->call(op, protocol::to_map(how), {.on_done = on_done, .on_input_room = [&] { wake(kOk); }});
   const std::shared_ptr<void> abandon(nullptr, [&](void* /*none*/) { agent->abandon(call); });
 
@@ -45,4 +45,4 @@ io::Future<> call_guest(io::Loop& loop, std::shared_ptr<Agent> agent, std::strin
   co_return outcome.value().value();
 }
 
-}  // namespace sandpool::pool
+}  // namespace sandpool::workspaces

@@ -10,14 +10,14 @@
 #include "io/files.h"
 #include "workspaces/delivery.h"
 
-namespace sandpool::pool {
+namespace sandpool::workspaces {
 namespace {
 
 constexpr size_t kLongestWorkspaceName = 256;
 constexpr Millis kDropEvery{1000};
 
 Fd receive_archive(const Fd& input, uint64_t limit, const std::string& folder) {
-  Fd file = vmm::nameless_file(folder);
+  Fd file = io::nameless_file(folder);
   std::string buffer(256 * kKiB, '\0');
   uint64_t size = 0;
   while (const size_t got =
@@ -45,7 +45,7 @@ void require_workspace_fits(uint64_t size, uint64_t limit) {
                                      "; send a folder with fewer, or have the operator raise workspaces.size"));
 }
 
-Workspaces::Workspaces(const Means& means, std::string folder)
+Workspaces::Workspaces(const sandboxes::Means& means, std::string folder)
     : means_(means),
       folder_(std::move(folder)),
       turns_(means.loop, kPackedAtOnce),
@@ -114,21 +114,21 @@ io::Future<uint64_t> Workspaces::pack(Order order) {
                        .owner = order.owner,
                        .name = order.name};
   store::Pin manifest;
-  const BuildControl control{*order.cancelled, [](std::string_view /*step*/) {}};
+  const images::BuildControl control{*order.cancelled, [](std::string_view /*step*/) {}};
   co_await io::on_worker(packers_, [&] {
     const Fd archive = receive_archive(*order.input, limit, folder_);
-    store::Draft draft(means_.shelf.store(), store::Draft::Purpose::checkpoint);
+    store::ManifestWriter writer(means_.shelf.store(), store::ManifestWriter::Purpose::checkpoint);
     const auto add = [&](std::string_view role, const Fd& file) {
-      draft.add_file(role, file, control.cancelled);
+      writer.add_file(role, file, control.cancelled);
       record.bytes += size_of(file);
     };
     if (has_disks.contains(true)) {
-      const vmm::OwnedFolder work(cat(folder_, "/", new_sandbox_id()));
+      const io::OwnedFolder work(cat(folder_, "/", new_sandbox_id()));
       add(store::kWorkspaceRole,
-          layers::pack_workspace(vmm::jail::Jail::of(means_.config), archive, limit, work.path(), control));
+          images::pack_workspace(jail::Jail::of(means_.config), archive, limit, work.path(), control));
     }
     if (has_disks.contains(false)) add(store::kArchiveRole, archive);
-    manifest = draft.finish({});
+    manifest = writer.finish({});
   });
   co_await means_.shelf.claim(order.owner, manifest);
   if (const store::Record* old = lookup(order.owner, order.name)) record.id = old->id;
@@ -155,23 +155,23 @@ io::Future<> Workspaces::remove(const Owner& owner, const std::string& name) {
 }
 
 // The entry is opened at once, so that it stays however long its caller waits for a sandbox.
-std::function<io::Future<Pool::Grant>(Pool::Grant)> Workspaces::furnisher(const Owner& owner,
-                                                                          const protocol::Acquire& terms) {
+std::function<io::Future<pool::Pool::Grant>(pool::Pool::Grant)> Workspaces::furnisher(const Owner& owner,
+                                                                                      const protocol::Acquire& terms) {
   const store::Record record = use(owner, terms.workspace.value());
-  return [this, record, opening = means_.shelf.open(record), terms](Pool::Grant grant) {
+  return [this, record, opening = means_.shelf.open(record), terms](pool::Pool::Grant grant) {
     return furnish(std::move(grant), record, opening, terms);
   };
 }
 
-io::Future<Pool::Grant> Workspaces::furnish(Pool::Grant grant, store::Record record, io::Future<store::Entry> opening,
-                                            protocol::Acquire terms) {
+io::Future<pool::Pool::Grant> Workspaces::furnish(pool::Pool::Grant grant, store::Record record,
+                                                  io::Future<store::Entry> opening, protocol::Acquire terms) {
   const auto busy = means_.shelf.keep_open();
-  const Pool::Slot& slot = means_.pool.leased(grant.slot());
+  const pool::Pool::Slot& slot = means_.pool.leased(grant.slot());
   if (slot.origin->manifest && slot.origin->manifest->file(store::kWorkspaceRole) != nullptr)
     throw Failure(Code::conflict, "its checkpoint or template has a workspace already; leave 'workspace' out");
   const bool has_disks = slot.origin->backend->has_own_kernel();
   const protocol::guest::Workspace how{terms.user.value_or(slot.settings->user), terms.read_only.value_or(false)};
-  const std::shared_ptr<Agent> agent = slot.sandbox->agent();
+  const std::shared_ptr<channel::Agent> agent = slot.sandbox->agent();
 
   io::Gate::Permit turn = co_await reading_turns_.enter(record.owner);
   store::Entry entry;
@@ -227,4 +227,4 @@ void Workspaces::drop_old() {
   last_used_ = std::move(kept);
 }
 
-}  // namespace sandpool::pool
+}  // namespace sandpool::workspaces

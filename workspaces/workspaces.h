@@ -3,7 +3,7 @@
 
 #include "sandboxes/means.h"
 
-namespace sandpool::pool {
+namespace sandpool::workspaces {
 
 /// Throws `too_large`.
 void require_workspace_fits(uint64_t size, uint64_t limit);
@@ -26,7 +26,7 @@ class Workspaces {
   };
 
   /// Its files have no names, or names in `folder` that look like sandboxes' ids.
-  Workspaces(const Means& means, std::string folder);
+  Workspaces(const sandboxes::Means& means, std::string folder);
 
   // The first two give its size in the store.
   /// It replaces any of that name.
@@ -35,17 +35,18 @@ class Workspaces {
   io::Future<uint64_t> find(Owner owner, std::string name);
   io::Future<> remove(const Owner& owner, const std::string& name);
   /// For `Leases::Supply`. Throws `not_found`.
-  std::function<io::Future<Pool::Grant>(Pool::Grant)> furnisher(const Owner& owner, const protocol::Acquire& terms);
+  std::function<io::Future<pool::Pool::Grant>(pool::Pool::Grant)> furnisher(const Owner& owner,
+                                                                            const protocol::Acquire& terms);
 
  private:
   const store::Record* lookup(const Owner& owner, const std::string& name) const;
   const store::Record& use(const Owner& owner, const std::string& name);
   io::Future<uint64_t> pack(Order order);
-  io::Future<Pool::Grant> furnish(Pool::Grant grant, store::Record record, io::Future<store::Entry> opening,
-                                  protocol::Acquire terms);
+  io::Future<pool::Pool::Grant> furnish(pool::Pool::Grant grant, store::Record record, io::Future<store::Entry> opening,
+                                        protocol::Acquire terms);
   void drop_old();
 
-  const Means& means_;
+  const sandboxes::Means& means_;
   std::string folder_;
   std::map<std::pair<Owner, std::string>, std::vector<std::function<void(Status)>>> under_way_;
   std::map<std::string, TimePoint> last_used_;
@@ -56,4 +57,4 @@ class Workspaces {
   io::Workers readers_;
 };
 
-}  // namespace sandpool::pool
+}  // namespace sandpool::workspaces

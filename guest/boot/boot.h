@@ -8,7 +8,7 @@
 
 namespace sandpool::guest {
 
-struct Surroundings {
+struct Platform {
   /// Otherwise the clock and the source of randomness are the host's, and no kernel limits memory.
   bool own_kernel = true;
   /// For all commands together. Only without a kernel.
@@ -24,7 +24,7 @@ struct Devices {
 };
 
 /// Reads the variables of protocol/guest.h. All of these throw Failure.
-Surroundings find_surroundings();
+Platform find_surroundings();
 /// From an initramfs, in a virtual machine.
 Devices boot_machine();
 /// From a read-only root, on a kernel that the back end provides.

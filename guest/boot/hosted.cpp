@@ -67,7 +67,7 @@ Fd take_over(int standard) {
 
 }  // namespace
 
-Surroundings find_surroundings() {
+Platform find_surroundings() {
   const uint64_t memory = size_from(protocol::guest::kHostedMemory);
   return {.own_kernel = memory == 0, .memory = memory};
 }

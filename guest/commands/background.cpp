@@ -13,9 +13,9 @@ class Jobs {
  public:
   static constexpr size_t kMaxJobs = 64;
 
-  explicit Jobs(Supervisor& supervisor) : supervisor_(supervisor) {}
+  explicit Jobs(ProcessTable& process_table) : process_table_(process_table) {}
 
-  protocol::ProcessInfo spawn(const protocol::Spawn& order, const Plumbing& plumbing = {}) {
+  protocol::ProcessInfo spawn(const protocol::Spawn& order, const CustomStreams& custom = {}) {
     const auto oldest_ended =
         std::ranges::find_if(jobs_, [](const auto& job) { return job.second->status().has_value(); });
     const bool full = jobs_.size() >= kMaxJobs;
@@ -24,12 +24,12 @@ class Jobs {
                     cat("the sandbox already runs ", kMaxJobs, " background processes; end one first"));
     }
     const std::string id = cat("p-", ++started_);
-    auto job = std::make_shared<Job>(id, supervisor_, order, plumbing);
+    auto job = std::make_shared<Job>(id, process_table_, order, custom);
     if (full) jobs_.erase(oldest_ended);
     return jobs_.emplace_back(id, std::move(job)).second->info();
   }
 
-  /// The supervisor's own limit bounds these.
+  /// The process_table's own limit bounds these.
   void adopt(std::unique_ptr<Process> process) {
     const auto ended = std::ranges::find_if(jobs_, [](const auto& job) { return job.second->status().has_value(); });
     if (jobs_.size() >= kMaxJobs && ended != jobs_.end()) jobs_.erase(ended);
@@ -52,7 +52,7 @@ class Jobs {
   }
 
  private:
-  Supervisor& supervisor_;
+  ProcessTable& process_table_;
   std::vector<std::pair<std::string, std::shared_ptr<Job>>> jobs_;
   uint64_t started_ = 0;
 };
@@ -225,19 +225,19 @@ protocol::Launch on_a_terminal(protocol::Command command) {
 
 }  // namespace
 
-void add_background_ops(Calls& calls, Supervisor& supervisor) {
+void add_background_ops(Calls& calls, ProcessTable& process_table) {
   // A fork server gets the first before its `init`, and the second before its last `hold_processes`.
-  calls.answer<protocol::Empty>("set_processes_aside", [&supervisor](protocol::Empty none) {
-    supervisor.set_aside(true);
+  calls.answer<protocol::Empty>("set_processes_aside", [&process_table](protocol::Empty none) {
+    process_table.set_aside(true);
     return none;
   });
-  calls.answer<protocol::Empty>("take_processes_back", [&supervisor](protocol::Empty none) {
+  calls.answer<protocol::Empty>("take_processes_back", [&process_table](protocol::Empty none) {
     freeze_commands(true);
-    supervisor.set_aside(false);
+    process_table.set_aside(false);
     return none;
   });
-  static Jobs jobs(supervisor);
-  supervisor.adopt = [](std::unique_ptr<Process> process) { jobs.adopt(std::move(process)); };
+  static Jobs jobs(process_table);
+  process_table.adopt = [](std::unique_ptr<Process> process) { jobs.adopt(std::move(process)); };
   calls.answer<protocol::Spawn>("spawn", [](const protocol::Spawn& order) { return jobs.spawn(order); });
   calls.answer<protocol::Empty>("processes", [](protocol::Empty /*none*/) { return jobs.list(); });
   calls.open<protocol::Attach, AttachCall>("attach", jobs);

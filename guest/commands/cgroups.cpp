@@ -91,7 +91,7 @@ void Cgroup::reopen() {
   if (std::exchange(closed_, false)) write_setting("pids.max", cat(kMostTasks));
 }
 
-Cgroups::Cgroups(const Surroundings& surroundings) : own_kernel_(surroundings.own_kernel) { set_up_parent(); }
+Cgroups::Cgroups(const Platform& platform) : own_kernel_(platform.own_kernel) { set_up_parent(); }
 
 void Cgroups::set_up_parent() const {
   const std::string parent(kCommandsCgroup);

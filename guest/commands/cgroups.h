@@ -59,7 +59,7 @@ class Cgroup {
 
 class Cgroups {
  public:
-  explicit Cgroups(const Surroundings& surroundings);
+  explicit Cgroups(const Platform& platform);
 
   /// An empty cgroup. They are reused, because making one takes longer than running a short command.
   Cgroup* take() { return ready_ != nullptr ? std::exchange(ready_, nullptr) : find_empty(); }

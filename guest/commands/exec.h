@@ -10,8 +10,8 @@ namespace sandpool::guest {
 
 class ExecCall : public Call, Process::Observer {
  public:
-  ExecCall(Id id, const protocol::Launch& launch, Supervisor& supervisor)
-      : Call(id), supervisor_(supervisor), process_(new Process(supervisor, launch, *this)) {}
+  ExecCall(Id id, const protocol::Launch& launch, ProcessTable& process_table)
+      : Call(id), process_table_(process_table), process_(new Process(process_table, launch, *this)) {}
 
  protected:
   void on_input(std::string_view data) override { process_->write(data); }
@@ -26,7 +26,7 @@ class ExecCall : public Call, Process::Observer {
   }
 
   void on_orphaned() override {
-    if (!cancelled_) supervisor_.adopt(std::move(process_));
+    if (!cancelled_) process_table_.adopt(std::move(process_));
   }
 
   bool wants_output() const override { return cancelled_ || can_emit(); }
@@ -54,7 +54,7 @@ class ExecCall : public Call, Process::Observer {
   bool cancelled() const { return cancelled_; }
 
  private:
-  Supervisor& supervisor_;
+  ProcessTable& process_table_;
   bool cancelled_ = false;
   size_t taken_ = 0;
   std::unique_ptr<Process> process_;

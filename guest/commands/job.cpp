@@ -10,10 +10,10 @@ constexpr size_t kMergedChunk = 16 * kKiB;
 
 }  // namespace
 
-Job::Job(std::string id, Supervisor& supervisor, const protocol::Spawn& spawn, const Plumbing& plumbing)
+Job::Job(std::string id, ProcessTable& process_table, const protocol::Spawn& spawn, const CustomStreams& custom)
     : id_(std::move(id)),
       awaits_reader_(spawn.lossless.value_or(false)),
-      process_(new Process(supervisor, spawn, *this, plumbing)) {}
+      process_(new Process(process_table, spawn, *this, custom)) {}
 
 Job::Job(std::string id, std::unique_ptr<Process> process) : id_(std::move(id)), process_(std::move(process)) {
   process_->set_observer(*this);

@@ -29,7 +29,7 @@ class Job final : Process::Observer {
     std::string_view data;
   };
 
-  Job(std::string id, Supervisor& supervisor, const protocol::Spawn& spawn, const Plumbing& plumbing);
+  Job(std::string id, ProcessTable& process_table, const protocol::Spawn& spawn, const CustomStreams& custom);
   /// Takes over a command that is running.
   Job(std::string id, std::unique_ptr<Process> process);
 

@@ -25,9 +25,8 @@ Fd open_commands(const char* name) { return Fd(open(cat(kCommandsCgroup, "/", na
 
 }  // namespace
 
-MemoryGuard::MemoryGuard(const Surroundings& surroundings, Cgroups& cgroups)
-    : limit_(surroundings.memory), cgroups_(cgroups) {
-  if (!surroundings.own_kernel) {
+MemoryGuard::MemoryGuard(const Platform& platform, Cgroups& cgroups) : limit_(platform.memory), cgroups_(cgroups) {
+  if (!platform.own_kernel) {
     figures_ = open_file("/proc/meminfo", O_RDONLY);
     return;
   }

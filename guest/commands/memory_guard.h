@@ -11,7 +11,7 @@ namespace sandpool::guest {
 
 class MemoryGuard {
  public:
-  MemoryGuard(const Surroundings& surroundings, Cgroups& cgroups);
+  MemoryGuard(const Platform& platform, Cgroups& cgroups);
 
   void on_command_started();
 

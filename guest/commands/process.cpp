@@ -47,17 +47,17 @@ void hand_over(const Fd& pipe, const User& user) {
 
 }  // namespace
 
-Supervisor::Supervisor(const Surroundings& surroundings, std::function<bool()> batching)
+ProcessTable::ProcessTable(const Platform& platform, std::function<bool()> batching)
     : batching_(std::move(batching)),
-      cgroups_(surroundings),
-      memory_guard_(surroundings, cgroups_),
+      cgroups_(platform),
+      memory_guard_(platform, cgroups_),
       null_(open_file("/dev/null", O_RDONLY)),
       signals_(child_signals(), [this] { reap(); }),
       buffer_(protocol::guest::kMaxChunk, '\0') {
   signals_.want(true, false);
 }
 
-void Supervisor::reap() {
+void ProcessTable::reap() {
   signalfd_siginfo ignored{};
   std::ignore = read(signals_.fd(), &ignored, sizeof ignored);
   int status = 0;
@@ -74,18 +74,18 @@ void Supervisor::reap() {
   more_to_reap_.after(Millis(0), [this] { reap(); });
 }
 
-std::vector<pid_t> Supervisor::shown_pids() const {
+std::vector<pid_t> ProcessTable::shown_pids() const {
   std::vector<pid_t> pids;
   pids.reserve(running_.size());
   for (const auto& [pid, process] : running_) pids.push_back(process->shown_pid());
   return pids;
 }
 
-Supervisor::OutputPipe::OutputPipe(Pipe pipe) : ours(std::move(pipe.read), [] {}), theirs(std::move(pipe.write)) {
+ProcessTable::OutputPipe::OutputPipe(Pipe pipe) : ours(std::move(pipe.read), [] {}), theirs(std::move(pipe.write)) {
   ours.want(true, false);
 }
 
-void Supervisor::get_ready() {
+void ProcessTable::get_ready() {
   try {
     while (ready_pipes_.size() < 2) ready_pipes_.emplace_back();
     cgroups_.get_ready();
@@ -94,7 +94,7 @@ void Supervisor::get_ready() {
   }
 }
 
-void Supervisor::discard(Fd pipe) {
+void ProcessTable::discard(Fd pipe) {
   const auto slot = discarding_.emplace(discarding_.end());
   slot->emplace(std::move(pipe), [this, slot] {
     if (read((*slot)->fd(), buffer_.data(), buffer_.size()) == 0) discarding_.erase(slot);
@@ -102,32 +102,33 @@ void Supervisor::discard(Fd pipe) {
   (*slot)->want(true, false);
 }
 
-Process::Process(Supervisor& supervisor, const protocol::Launch& launch, Observer& observer, const Plumbing& plumbing)
-    : supervisor_(supervisor), observer_(&observer), on_terminal_(plumbing.terminal) {
-  if (supervisor.running_.size() >= Supervisor::kMaxProcesses) {
+Process::Process(ProcessTable& process_table, const protocol::Launch& launch, Observer& observer,
+                 const CustomStreams& custom)
+    : process_table_(process_table), observer_(&observer), on_terminal_(custom.terminal) {
+  if (process_table.running_.size() >= ProcessTable::kMaxProcesses) {
     throw Failure(Code::overloaded,
-                  cat("the sandbox already runs ", Supervisor::kMaxProcesses, " commands; wait for one to end"));
+                  cat("the sandbox already runs ", ProcessTable::kMaxProcesses, " commands; wait for one to end"));
   }
   const User user = find_user(launch.user);
-  if (plumbing.terminal) connect_terminal(user, *plumbing.terminal);
+  if (custom.terminal) connect_terminal(user, *custom.terminal);
   const std::array<Fd, 3> theirs = terminal_ ? std::array<Fd, 3>() : connect_pipes(user, launch.stdin_open);
-  std::array<int, 3> stdio{theirs[0] ? theirs[0].get() : plumbing.input, theirs[1].get(), theirs[2].get()};
-  if (stdio[0] < 0) stdio[0] = supervisor.null_.get();
+  std::array<int, 3> stdio{theirs[0] ? theirs[0].get() : custom.input, theirs[1].get(), theirs[2].get()};
+  if (stdio[0] < 0) stdio[0] = process_table.null_.get();
   if (terminal_) stdio.fill(terminal_->inner_end());
 
   freeze_commands(false);  // or the agent would wait for ever for the child to start
-  cgroup_ = supervisor.cgroups_.take();
+  cgroup_ = process_table.cgroups_.take();
 
   try {
-    const Spawned spawned = spawn(launch, user, stdio, cgroup_->entrance(), on_terminal_, supervisor.shown_pids());
+    const Spawned spawned = spawn(launch, user, stdio, cgroup_->entrance(), on_terminal_, process_table.shown_pids());
     pid_ = spawned.pid;
     shown_pid_ = spawned.own_pid;
   } catch (const Failure&) {
-    supervisor.cgroups_.give_back(std::exchange(cgroup_, nullptr));
+    process_table.cgroups_.give_back(std::exchange(cgroup_, nullptr));
     throw;
   }
-  supervisor.running_[pid_] = this;
-  supervisor.memory_guard_.on_command_started();
+  process_table.running_[pid_] = this;
+  process_table.memory_guard_.on_command_started();
   for (Output& output : outputs_) {
     if (output.pipe) output.pipe->want(true, false);
   }
@@ -150,8 +151,8 @@ std::array<Fd, 3> Process::connect_pipes(const User& user, bool with_input) {
     input_.emplace(std::move(pipe.write), [this] { flush_input(); });
   }
   for (size_t i = 0; i < outputs_.size(); ++i) {
-    auto& ready = supervisor_.ready_pipes_;
-    Supervisor::OutputPipe& pipe = ready.empty() ? ready.emplace_back() : ready.back();
+    auto& ready = process_table_.ready_pipes_;
+    ProcessTable::OutputPipe& pipe = ready.empty() ? ready.emplace_back() : ready.back();
     hand_over(pipe.theirs, user);
     theirs.at(i + 1) = std::move(pipe.theirs);
     outputs_.at(i).pipe.emplace(std::move(pipe.ours), [this, i] { read_output(outputs_.at(i)); });
@@ -169,10 +170,10 @@ void Process::connect_terminal(const User& user, const protocol::TerminalSize& s
 Process::~Process() {
   if (phase_ == Phase::running) {
     signal(SIGKILL);
-    supervisor_.running_.erase(pid_);
+    process_table_.running_.erase(pid_);
   }
   for (Output& output : outputs_) release_pipe(output);
-  if (cgroup_ != nullptr) supervisor_.cgroups_.give_back(std::exchange(cgroup_, nullptr));
+  if (cgroup_ != nullptr) process_table_.cgroups_.give_back(std::exchange(cgroup_, nullptr));
 }
 
 void Process::signal(int number) {
@@ -190,7 +191,7 @@ void Process::signal(int number) {
 
 void Process::set_standing_by(bool standing_by) {
   if (cgroup_ == nullptr || std::exchange(cgroup_->standing_by, standing_by) == standing_by) return;
-  standing_by ? supervisor_.get_ready() : supervisor_.cgroups_.distrust_ready();
+  standing_by ? process_table_.get_ready() : process_table_.cgroups_.distrust_ready();
 }
 
 void Process::resize(const protocol::TerminalSize& size) {
@@ -240,20 +241,20 @@ void Process::read_output(Output& output) {
   if (phase_ != Phase::running || !observer_->wants_output()) return output.pipe->want(false, false);
   int waiting = 0;
   if (output.wide) ioctl(output.pipe->fd(), FIONREAD, &waiting);
-  const auto buffer = observer_->room_for(std::max<size_t>(waiting, kUsualPipe), supervisor_.buffer_);
+  const auto buffer = observer_->room_for(std::max<size_t>(waiting, kUsualPipe), process_table_.buffer_);
   if (buffer.empty()) return output.pipe->want(false, false);
   const ssize_t got = read(output.pipe->fd(), buffer.data(), buffer.size());
   if (got == 0 || (got < 0 && errno != EAGAIN)) return output.pipe.reset();
   if (got > 0) observer_->on_output(output.name, {buffer.data(), static_cast<size_t>(got)});
-  if (got > 0 && got >= waiting && !on_terminal_ && supervisor_.batching_()) pace(output, got);
+  if (got > 0 && got >= waiting && !on_terminal_ && process_table_.batching_()) pace(output, got);
   output.pipe->want(!output.held, false);
 }
 
 void Process::pace(Output& output, size_t got) {
   if (!output.wide && output.pacer.chatty() && got > kUsualPipe / 4 * 3 && observer_->takes_bulk() &&
-      supervisor_.wide_pipes_ < Supervisor::kMaxWidePipes) {
+      process_table_.wide_pipes_ < ProcessTable::kMaxWidePipes) {
     output.wide = fcntl(output.pipe->fd(), F_SETPIPE_SZ, protocol::guest::kLaneSlot) > 0;
-    supervisor_.wide_pipes_ += output.wide ? 1 : 0;
+    process_table_.wide_pipes_ += output.wide ? 1 : 0;
   }
   const Millis hold = output.pacer.hold(got, output.wide ? protocol::guest::kLaneSlot : kUsualPipe, Clock::now());
   output.held = hold > Millis(0);
@@ -329,8 +330,8 @@ void Process::await_empty_cgroup(TimePoint deadline) {
     });
   }
   if (killed_)
-    defer([&supervisor = supervisor_] { supervisor.reap(); });  // leave no zombie for the next command to see
-  supervisor_.cgroups_.give_back(std::exchange(cgroup_, nullptr));
+    defer([&process_table = process_table_] { process_table.reap(); });  // leave no zombie for the next command to see
+  process_table_.cgroups_.give_back(std::exchange(cgroup_, nullptr));
   // A command ends when its process does. What that wrote is in the pipes now; later bytes are from its leftovers.
   for (Output& output : outputs_) {
     int waiting = 0;
@@ -344,7 +345,7 @@ void Process::await_empty_cgroup(TimePoint deadline) {
 void Process::finish_if_drained() {
   for (Output& output : outputs_) {
     while (output.left > 0) {
-      const auto buffer = observer_->room_for(output.left, supervisor_.buffer_);
+      const auto buffer = observer_->room_for(output.left, process_table_.buffer_);
       if (!observer_->wants_output() || buffer.empty()) return;
       const ssize_t got = read(output.pipe->fd(), buffer.data(), std::min(output.left, buffer.size()));
       output.left = got > 0 ? output.left - got : 0;
@@ -356,19 +357,19 @@ void Process::finish_if_drained() {
   phase_ = Phase::finished;
   input_.reset();
   terminal_.reset();
-  supervisor_.at_rest_.after(Millis(0), [&supervisor = supervisor_] { supervisor.get_ready(); });
+  process_table_.at_rest_.after(Millis(0), [&process_table = process_table_] { process_table.get_ready(); });
   observer_->on_exit(status_);
 }
 
 void Process::release_pipe(Output& output) {
-  supervisor_.wide_pipes_ -= std::exchange(output.wide, false) ? 1 : 0;
+  process_table_.wide_pipes_ -= std::exchange(output.wide, false) ? 1 : 0;
   if (!output.pipe || on_terminal_) return output.pipe.reset();
   pollfd state{output.pipe->fd(), POLLIN, 0};
   const bool has_writers = poll(&state, 1, 0) >= 0 && (state.revents & POLLHUP) == 0;
   Fd copy(has_writers ? fcntl(state.fd, F_DUPFD_CLOEXEC, 3) : -1);
   output.pipe.reset();
   try {
-    if (copy) supervisor_.discard(std::move(copy));
+    if (copy) process_table_.discard(std::move(copy));
   } catch (const Failure&) {
     // Out of memory or descriptors: the leftover process gets SIGPIPE instead.
   }

@@ -20,14 +20,14 @@ namespace sandpool::guest {
 class Process;
 
 /// What processes share. As PID 1, it also reaps every orphan.
-class Supervisor {
+class ProcessTable {
  public:
   static constexpr size_t kMaxProcesses = 256;
 
   /// A wide pipe holds a slot of the lane, in memory that counts against its command.
   static constexpr size_t kMaxWidePipes = 2;
 
-  Supervisor(const Surroundings& surroundings, std::function<bool()> batching);
+  ProcessTable(const Platform& platform, std::function<bool()> batching);
 
   /// Keeps a command going that has lost its caller.
   std::function<void(std::unique_ptr<Process>)> adopt;
@@ -64,7 +64,7 @@ class Supervisor {
 };
 
 /// What a command has in place of its usual pipes.
-struct Plumbing {
+struct CustomStreams {
   std::optional<protocol::TerminalSize> terminal;
   int input = -1;
 };
@@ -90,7 +90,8 @@ class Process {
   };
 
   /// Throws Failure if the command did not start.
-  Process(Supervisor& supervisor, const protocol::Launch& launch, Observer& observer, const Plumbing& plumbing = {});
+  Process(ProcessTable& process_table, const protocol::Launch& launch, Observer& observer,
+          const CustomStreams& custom = {});
   Process(const Process&) = delete;
   Process& operator=(const Process&) = delete;
   /// Kills a command that is still running.
@@ -127,7 +128,7 @@ class Process {
   void hang_up();
 
  private:
-  friend class Supervisor;
+  friend class ProcessTable;
 
   struct Output {
     std::string_view name;
@@ -152,7 +153,7 @@ class Process {
   void finish_if_drained();
   void release_pipe(Output& output);
 
-  Supervisor& supervisor_;
+  ProcessTable& process_table_;
   Observer* observer_;
   protocol::Strings shown_argv_;
   Cgroup* cgroup_ = nullptr;

@@ -20,7 +20,7 @@ namespace {
 constexpr std::string_view kDefaultPath = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 /// All that the child needs, made beforehand: it runs on the agent's memory, and may not allocate.
-struct Plan {
+struct ChildSetup {
   const User& user;
   const std::array<int, 3>& stdio;
   int cgroup_entrance;
@@ -43,7 +43,7 @@ struct Plan {
 constexpr const char* kEnterCwd = "cannot enter the working folder";
 
 /// Returns the step that failed, or null.
-const char* prepare(const Plan& plan) {
+const char* prepare(const ChildSetup& plan) {
   if (write(plan.cgroup_entrance, "0", 1) < 0) return "cannot join the command's cgroup";
   setsid();
   for (int fd = 0; fd < 3; ++fd) {
@@ -64,7 +64,7 @@ const char* prepare(const Plan& plan) {
 }
 
 /// Returns the exit code if no candidate could be run.
-int execute(Plan& plan) {
+int execute(ChildSetup& plan) {
   char* const name = plan.argv[1];
   int error = ENOENT;
   for (std::string& candidate : plan.candidates) {
@@ -85,7 +85,7 @@ int execute(Plan& plan) {
   return error == ENOENT ? 127 : 126;
 }
 
-int run_child(Plan& plan) {
+int run_child(ChildSetup& plan) {
   plan.own_pid = getpid();
   if (plan.pid_is_taken()) return 0;
   plan.failed_step = prepare(plan);
@@ -106,14 +106,14 @@ protocol::StringMap environment_for(protocol::StringMap env, const User& user) {
 Spawned spawn(const protocol::Command& command, const User& user, const std::array<int, 3>& stdio, int cgroup_entrance,
               bool on_terminal, const std::vector<pid_t>& taken) {
   const std::string& name = command.argv.at(0);
-  Plan plan{user,
-            stdio,
-            cgroup_entrance,
-            on_terminal,
-            taken,
-            resolve_path(user.home, command.cwd.value_or("")),
-            !command.cwd,
-            name.find('/') == std::string::npos};
+  ChildSetup plan{user,
+                  stdio,
+                  cgroup_entrance,
+                  on_terminal,
+                  taken,
+                  resolve_path(user.home, command.cwd.value_or("")),
+                  !command.cwd,
+                  name.find('/') == std::string::npos};
 
   protocol::StringMap env = environment_for(command.env, user);
   for (const auto& [key, value] : env) plan.variables.push_back(cat(key, "=", value));

@@ -84,10 +84,10 @@ void let_go(pid_t thread) {
 
 }  // namespace
 
-std::vector<pid_t> hold_processes(const Surroundings& surroundings) {
+std::vector<pid_t> hold_processes(const Platform& platform) {
   Timeout::suspend_all(true);
   if (std::exchange(the_hold().active, true) || !has_children()) return {};
-  if (surroundings.own_kernel) {
+  if (platform.own_kernel) {
     freeze_commands(true);
     await([] { return line_after(cat(kCommandsCgroup, "/cgroup.events"), "frozen") != "0"; });
   }
@@ -96,7 +96,7 @@ std::vector<pid_t> hold_processes(const Surroundings& surroundings) {
     all = other_processes();
     std::erase_if(all, serves_a_namespace);
     std::vector<pid_t> running = all;
-    if (surroundings.own_kernel) std::erase_if(running, is_in_commands_cgroup);
+    if (platform.own_kernel) std::erase_if(running, is_in_commands_cgroup);
     if (!stop_threads(running)) break;
   }
   return all;

@@ -11,7 +11,7 @@
 namespace sandpool::guest {
 
 /// Stops them all, unseen by their parents, and returns them. Returns none if they were held already.
-std::vector<pid_t> hold_processes(const Surroundings& surroundings);
+std::vector<pid_t> hold_processes(const Platform& platform);
 /// Also undoes `freeze_commands`.
 void release_processes();
 /// Meanwhile no command may be started.

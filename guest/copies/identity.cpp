@@ -68,10 +68,10 @@ void set_clock(uint64_t nanoseconds) {
 
 }  // namespace
 
-void add_identity_ops(Calls& calls, const Surroundings& surroundings) {
-  const bool own_kernel = surroundings.own_kernel;
-  const auto hold = [surroundings] {
-    for (const pid_t process : hold_processes(surroundings)) expire_generators(process);
+void add_identity_ops(Calls& calls, const Platform& platform) {
+  const bool own_kernel = platform.own_kernel;
+  const auto hold = [platform] {
+    for (const pid_t process : hold_processes(platform)) expire_generators(process);
   };
   link_identity();
   calls.answer<protocol::Empty>("ping", [](protocol::Empty none) { return none; });

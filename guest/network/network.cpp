@@ -18,7 +18,7 @@ constexpr const char* kResolverSettings = "/run/sandpool/resolv.conf";
 
 /// Only where the guest has no kernel of its own. They outlast each interface.
 struct Sockets {
-  Surroundings surroundings;
+  Platform platform;
   Connections connections{};
   Datagrams datagrams{};
 
@@ -26,7 +26,7 @@ struct Sockets {
     const std::shared_ptr<void> release(nullptr, [was_held = processes_are_held()](void* /*none*/) {
       if (!was_held) release_processes();
     });
-    hold_processes(surroundings);
+    hold_processes(platform);
     task();
   }
 };
@@ -170,13 +170,12 @@ class UnplugCall final : public Call {
 
 }  // namespace
 
-void add_network_ops(Calls& calls, const Surroundings& surroundings) {
+void add_network_ops(Calls& calls, const Platform& platform) {
   write_text(kResolverSettings, "");
   std::ignore = symlink(kResolverSettings, "/etc/resolv.conf");  // a disk that is booted again has it
   static std::optional<Sockets> sockets;
   calls.open<protocol::Empty, NetworkCall>("network", sockets);
-  if (!surroundings.own_kernel)
-    calls.open<protocol::Empty, UnplugCall>("unplug", sockets.emplace(Sockets{surroundings}));
+  if (!platform.own_kernel) calls.open<protocol::Empty, UnplugCall>("unplug", sockets.emplace(Sockets{platform}));
   calls.on_resumed = [] {
     if (NetworkCall::current != nullptr) NetworkCall::current->plug();
   };

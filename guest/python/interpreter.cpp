@@ -62,7 +62,7 @@ class CodeCall final : public Call {
 // the same: it has the same variables, and nothing has run or been written since that could change how Python starts.
 class Interpreter final : Process::Observer {
  public:
-  explicit Interpreter(Supervisor& supervisor) : supervisor_(supervisor) {}
+  explicit Interpreter(ProcessTable& process_table) : process_table_(process_table) {}
 
   void add(CodeCall& call) {
     if (call.rehearsal && process_ && !standby_) return call.finish(protocol::to_map(protocol::CodeOutcome{}));
@@ -181,7 +181,7 @@ class Interpreter final : Process::Observer {
     static_cast<protocol::Actor&>(launch) = request;
     launch.argv = {"python3", kScript};
     launch.env = request.env;
-    process_.reset(new Process(supervisor_, launch, *this, {.input = theirs.get()}));
+    process_.reset(new Process(process_table_, launch, *this, {.input = theirs.get()}));
     control_->want(true, false);
     fresh_ = true;
     timer_.after(kLongestStart, [this] { process_->signal(SIGKILL); });
@@ -294,7 +294,7 @@ class Interpreter final : Process::Observer {
     advance_later();
   }
 
-  Supervisor& supervisor_;
+  ProcessTable& process_table_;
   std::deque<CodeCall*> waiting_;
   CodeCall* current_ = nullptr;
   std::unique_ptr<Process> process_;
@@ -329,9 +329,9 @@ void CodeCall::on_cancel() {
 
 }  // namespace
 
-void add_interpreter_op(Calls& calls, Supervisor& supervisor) {
+void add_interpreter_op(Calls& calls, ProcessTable& process_table) {
   static std::map<uid_t, Interpreter> interpreters;
-  static const std::function<Interpreter&(const User&)> find = [&supervisor](const User& user) -> Interpreter& {
+  static const std::function<Interpreter&(const User&)> find = [&process_table](const User& user) -> Interpreter& {
     if (interpreters.size() == kMostInterpreters && !interpreters.contains(user.uid)) {
       throw Failure(Code::overloaded,
                     cat("the sandbox has interpreters for ", kMostInterpreters, " users; use one of those"));
@@ -339,7 +339,7 @@ void add_interpreter_op(Calls& calls, Supervisor& supervisor) {
     for (auto& [uid, other] : interpreters) {
       if (uid != user.uid) other.on_files_may_change();
     }
-    return interpreters.try_emplace(user.uid, supervisor).first->second;
+    return interpreters.try_emplace(user.uid, process_table).first->second;
   };
   static constexpr bool kRehearsal = true;
   static constexpr bool kInEarnest = false;

@@ -63,10 +63,10 @@ void mount_workspace(const std::string& disk, const User& user, bool read_only) 
 /// The agent's own program does the work, as a command, so that its memory and time are bounded like any other's.
 class ToolCall final : public ExecCall {
  public:
-  ToolCall(Id id, const protocol::guest::Workspace& how, Supervisor& supervisor)
-      : ExecCall(id, unpacking(how), supervisor) {}
-  ToolCall(Id id, const protocol::guest::Diff& diff, Supervisor& supervisor)
-      : ExecCall(id, comparing(diff), supervisor), limit_(diff.limit.value_or(UINT64_MAX)) {}
+  ToolCall(Id id, const protocol::guest::Workspace& how, ProcessTable& process_table)
+      : ExecCall(id, unpacking(how), process_table) {}
+  ToolCall(Id id, const protocol::guest::Diff& diff, ProcessTable& process_table)
+      : ExecCall(id, comparing(diff), process_table), limit_(diff.limit.value_or(UINT64_MAX)) {}
 
  private:
   static protocol::Launch unpacking(const protocol::guest::Workspace& how) {
@@ -110,13 +110,13 @@ class ToolCall final : public ExecCall {
 
 }  // namespace
 
-void add_workspace_ops(Calls& calls, Supervisor& supervisor, const std::string& disk) {
+void add_workspace_ops(Calls& calls, ProcessTable& process_table, const std::string& disk) {
   if (has_workspace()) {
     const std::string terms = read_text(terms_file());
     mount_workspace(disk, find_user(terms.substr(3)), terms.starts_with("ro"));
   }
-  calls.open<protocol::guest::Workspace, ToolCall>("unpack_workspace", supervisor);
-  calls.open<protocol::guest::Diff, ToolCall>("diff", supervisor);
+  calls.open<protocol::guest::Workspace, ToolCall>("unpack_workspace", process_table);
+  calls.open<protocol::guest::Diff, ToolCall>("diff", process_table);
   calls.answer<protocol::guest::Workspace>("open_workspace", [disk](const protocol::guest::Workspace& how) {
     require_no_workspace();
     const User user = find_user(how.user);

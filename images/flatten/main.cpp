@@ -26,8 +26,8 @@ int main(int argc, char** argv) {
     const rlimit memory{3 * kGiB, 3 * kGiB};
     setrlimit(RLIMIT_AS, &memory);
     make_folders("files", 0700);
-    pool::layers::Stack stack("files", std::stoull(words[0]),
-                              words.size() > 1 && words[1] == "workspace" ? "workspaces.size" : "builds.size");
+    images::Stack stack("files", std::stoull(words[0]),
+                        words.size() > 1 && words[1] == "workspace" ? "workspaces.size" : "builds.size");
     int fd = 3;
     for (auto layer = std::span(words).subspan(1); !layer.empty(); layer = layer.subspan(kWordsEach), ++fd) {
       const std::string& kind = layer[0];

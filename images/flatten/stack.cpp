@@ -16,7 +16,7 @@
 #include "core/text.h"
 #include "protocol/guest.h"
 
-namespace sandpool::pool::layers {
+namespace sandpool::images {
 namespace {
 
 constexpr std::string_view kWhiteout = ".wh.";
@@ -220,4 +220,4 @@ void Stack::write_node(const Tree::Node& node, const std::string& path, bool own
   check(utimensat(AT_FDCWD, name, times.data(), AT_SYMLINK_NOFOLLOW), failed);
 }
 
-}  // namespace sandpool::pool::layers
+}  // namespace sandpool::images

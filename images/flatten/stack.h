@@ -9,7 +9,7 @@
 struct archive;
 struct archive_entry;
 
-namespace sandpool::pool::layers {
+namespace sandpool::images {
 
 class Stack {
  public:
@@ -52,4 +52,4 @@ class Stack {
   std::map<const Inode*, std::string> written_;
 };
 
-}  // namespace sandpool::pool::layers
+}  // namespace sandpool::images

@@ -6,7 +6,7 @@
 #include "core/error.h"
 #include "core/text.h"
 
-namespace sandpool::pool::layers {
+namespace sandpool::images {
 namespace {
 
 [[noreturn]] void refuse(std::string_view path, std::string_view problem) {
@@ -128,4 +128,4 @@ const Inode* Tree::find(std::string_view path, bool follow) {
   return node != nullptr ? node->inode.get() : nullptr;
 }
 
-}  // namespace sandpool::pool::layers
+}  // namespace sandpool::images

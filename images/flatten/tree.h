@@ -10,7 +10,7 @@
 #include <string>
 #include <vector>
 
-namespace sandpool::pool::layers {
+namespace sandpool::images {
 
 struct Inode {
   mode_t mode = S_IFDIR | 0755;
@@ -65,4 +65,4 @@ class Tree {
   size_t length_ = 0;
 };
 
-}  // namespace sandpool::pool::layers
+}  // namespace sandpool::images

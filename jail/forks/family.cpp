@@ -8,7 +8,7 @@
 
 #include "core/text.h"
 
-namespace sandpool::vmm::jail::forks {
+namespace sandpool::jail::forks {
 namespace {
 
 // The first process of a namespace ends only when all the others have been waited for, so any may be the next.
@@ -54,4 +54,4 @@ std::shared_ptr<void> Family::claim(pid_t clone) {
           }};
 }
 
-}  // namespace sandpool::vmm::jail::forks
+}  // namespace sandpool::jail::forks

@@ -8,13 +8,13 @@
 
 #include "jail/jail.h"
 
-namespace sandpool::vmm::jail::forks {
+namespace sandpool::jail::forks {
 
 /// The kernel ties a child to the thread that started it, and a clone to its server's thread. So a family has a thread
 /// of its own, and must be kept for as long as any of its processes is wanted. All of this blocks.
 class Family : public std::enable_shared_from_this<Family> {
  public:
-  Family(const Jail& jail, const Bounds& bounds) : cgroup_(jail.make_cgroup(bounds)) {}
+  Family(const Jail& jail, const ResourceLimits& bounds) : cgroup_(jail.make_cgroup(bounds)) {}
   Family(const Family&) = delete;
   Family& operator=(const Family&) = delete;
   /// Ends whatever is left: the first process of the server's PID namespace, and any that the server made unasked.
@@ -34,4 +34,4 @@ class Family : public std::enable_shared_from_this<Family> {
   std::jthread thread_;
 };
 
-}  // namespace sandpool::vmm::jail::forks
+}  // namespace sandpool::jail::forks

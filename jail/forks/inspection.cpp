@@ -8,7 +8,7 @@
 
 #include "core/text.h"
 
-namespace sandpool::vmm::jail::forks {
+namespace sandpool::jail::forks {
 namespace {
 
 constexpr std::array kNamespaces{"ns/user", "ns/mnt", "ns/pid", "ns/ipc", "ns/uts", "ns/net", "ns/cgroup"};
@@ -89,4 +89,4 @@ void Inspection::require_jailed(pid_t clone, const Cgroup& cgroup, std::span<con
   require(mounts.starts_with("empty / tmpfs ro,") && std::ranges::count(mounts, '\n') == 1, "has files in its root");
 }
 
-}  // namespace sandpool::vmm::jail::forks
+}  // namespace sandpool::jail::forks

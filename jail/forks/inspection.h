@@ -3,7 +3,7 @@
 
 #include "jail/jail.h"
 
-namespace sandpool::vmm::jail::forks {
+namespace sandpool::jail::forks {
 
 class Inspection {
  public:
@@ -22,4 +22,4 @@ class Inspection {
   std::vector<ino_t> namespaces_;
 };
 
-}  // namespace sandpool::vmm::jail::forks
+}  // namespace sandpool::jail::forks

@@ -12,7 +12,7 @@
 #include <cstddef>
 #include <cstdint>
 
-namespace sandpool::vmm::jail::forks {
+namespace sandpool::jail::forks {
 
 /// The server's end of its socket, which keeps messages apart.
 inline constexpr int kServerFd = 11;
@@ -62,4 +62,4 @@ struct Order {
   std::array<sock_filter, 1024> filter;  ///< Only so much of it is sent.
 };
 
-}  // namespace sandpool::vmm::jail::forks
+}  // namespace sandpool::jail::forks

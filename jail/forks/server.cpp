@@ -16,7 +16,7 @@
 #include "jail/forks/messages.h"
 #include "jail/landlock_rights.h"
 
-namespace sandpool::vmm::jail::forks {
+namespace sandpool::jail::forks {
 namespace {
 
 constexpr Millis kLongestAnswer{10'000};
@@ -83,19 +83,20 @@ Policy allow_forking(Policy policy) {
       "chdir pipe close_range setpgid setresuid setresgid capset landlock_create_ruleset landlock_restrict_self");
 }
 
-Server::Server(Cell clones, std::shared_ptr<const Rules> rules) : cell_(std::move(clones)), rules_(std::move(rules)) {}
+Server::Server(Confinement clones, std::shared_ptr<const Rules> rules)
+    : confinement_(std::move(clones)), rules_(std::move(rules)) {}
 
 std::unique_ptr<io::Child> Server::start(io::Launch launch) {
-  Bounds bounds = cell_.bounds;
+  ResourceLimits bounds = confinement_.bounds;
   bounds.memory += kKernelMemoryOfClones;
   bounds.vcpus = std::max<uint64_t>(bounds.vcpus, io::usable_cores());  // a clone starts in the server's cgroup
-  family_ = std::make_shared<Family>(*cell_.jail, bounds);
+  family_ = std::make_shared<Family>(*confinement_.jail, bounds);
   Fd servers_end;
   std::tie(socket_, servers_end) = message_pair();
   launch.fds.resize(std::max<size_t>(launch.fds.size(), kServerFd + 1), -1);
   launch.fds[kServerFd] = servers_end.get();
   return family_->start_server(
-      [&](const Cgroup* cgroup) { return cell_.jail->start(launch, rules_.get(), bounds, cgroup); });
+      [&](const Cgroup* cgroup) { return confinement_.jail->start(launch, rules_.get(), bounds, cgroup); });
 }
 
 // A thread that is busy takes no notice of the signal, and one may start or end meanwhile.
@@ -135,20 +136,21 @@ void Server::use_huge_pages(pid_t pid) const {
 
 void Server::prepare_to_fork(pid_t pid) {
   use_huge_pages(pid);
-  if (cell_.jail->has("namespaces")) cell_.jail->empty_root_of(pid);
-  inspection_.emplace(*cell_.jail, pid);
+  if (confinement_.jail->has("namespaces")) confinement_.jail->empty_root_of(pid);
+  inspection_.emplace(*confinement_.jail, pid);
 }
 
 Server::Clone Server::fork(const io::Launch& launch, int control_fd, const Cgroup& cgroup) const {
-  const Jail& jail = *cell_.jail;
+  const Jail& jail = *confinement_.jail;
   auto [socket, clones_end] = message_pair();
   const Request request{Request::Kind::fork, jail.has("namespaces")};
   io::send_with_fds(socket_.get(), bytes_of(request), std::array{clones_end.get()});
   clones_end.reset();
 
   // While the server forks.
-  Order order{
-      .descriptors = static_cast<uint32_t>(launch.fds.size()), .control_fd = control_fd, .tasks = cell_.bounds.tasks};
+  Order order{.descriptors = static_cast<uint32_t>(launch.fds.size()),
+              .control_fd = control_fd,
+              .tasks = confinement_.bounds.tasks};
   const Fd null = open_file("/dev/null", O_RDWR);
   std::vector<int> passed = launch.fds;
   std::ranges::replace(passed, -1, null.get());
@@ -156,7 +158,7 @@ Server::Clone Server::fork(const io::Launch& launch, int control_fd, const Cgrou
   for (const Fd& list : lists) passed.push_back(list.get());
   order.cgroups = lists.size();
   if (jail.has("landlock")) order.landlock = std::bit_cast<decltype(order.landlock)>(all_landlock_rights());
-  const std::string filter = jail.has("seccomp") ? cell_.rules->filter(cell_.bounds.largest_file) : "";
+  const std::string filter = jail.has("seccomp") ? confinement_.rules->filter(confinement_.bounds.largest_file) : "";
   if (filter.size() > sizeof order.filter || passed.size() > kMostDescriptors)
     throw Failure(Code::internal, "its filter or its descriptors are too many");
   order.filter_length = filter.copy(reinterpret_cast<char*>(order.filter.data()), filter.size()) / sizeof(sock_filter);
@@ -175,4 +177,4 @@ Server::Clone Server::fork(const io::Launch& launch, int control_fd, const Cgrou
   return clone;
 }
 
-}  // namespace sandpool::vmm::jail::forks
+}  // namespace sandpool::jail::forks

@@ -4,7 +4,7 @@
 #include "jail/forks/family.h"
 #include "jail/forks/inspection.h"
 
-namespace sandpool::vmm::jail::forks {
+namespace sandpool::jail::forks {
 
 /// What a server needs beyond what its clones may do.
 Policy allow_forking(Policy policy);
@@ -16,8 +16,8 @@ class Server {
     std::unique_ptr<io::Child> child;
   };
 
-  /// `clones` is the cell of each clone. The server's own differs by its `rules`.
-  Server(Cell clones, std::shared_ptr<const Rules> rules);
+  /// `clones` is the confinement of each clone. The server's own differs by its `rules`.
+  Server(Confinement clones, std::shared_ptr<const Rules> rules);
 
   /// The launch must leave `kServerFd` free. The server lives no longer than this object.
   std::unique_ptr<io::Child> start(io::Launch launch);
@@ -32,11 +32,11 @@ class Server {
  private:
   void use_huge_pages(pid_t pid) const;
 
-  Cell cell_;
+  Confinement confinement_;
   std::shared_ptr<const Rules> rules_;
   std::shared_ptr<Family> family_;
   Fd socket_;
   std::optional<Inspection> inspection_;
 };
 
-}  // namespace sandpool::vmm::jail::forks
+}  // namespace sandpool::jail::forks

@@ -8,7 +8,7 @@
 
 #include "jail/jailer/steps.h"
 
-namespace sandpool::vmm::jail {
+namespace sandpool::jail {
 namespace {
 
 sigset_t awaited_signals() {
@@ -62,4 +62,4 @@ void keep(pid_t first) {
   _exit(code);
 }
 
-}  // namespace sandpool::vmm::jail
+}  // namespace sandpool::jail

@@ -10,7 +10,7 @@
 #include "jail/jailer/steps.h"
 #include "jail/landlock_rights.h"
 
-namespace sandpool::vmm::jail {
+namespace sandpool::jail {
 namespace {
 
 // Debian 12's headers stop at version 2.
@@ -27,9 +27,9 @@ constexpr uint64_t kWork = LANDLOCK_ACCESS_FS_MAKE_REG | LANDLOCK_ACCESS_FS_MAKE
 
 }  // namespace
 
-Fd make_ruleset(const Plan& plan, int passed) {
+Fd make_ruleset(const Spec& spec, int passed) {
   LandlockRights handled = all_landlock_rights();
-  if (plan.access.uses_network) handled.network &= ~kConnectTcp;
+  if (spec.access.uses_network) handled.network &= ~kConnectTcp;
   Fd ruleset(static_cast<int>(
       check(syscall(SYS_landlock_create_ruleset, &handled, sizeof handled, 0), "cannot make Landlock's rules")));
   const auto allow_fd = [&](int fd, uint64_t rights, std::string_view name) {
@@ -41,13 +41,13 @@ Fd make_ruleset(const Plan& plan, int passed) {
   const auto allow = [&](const std::string& path, uint64_t rights) {
     allow_fd(open_file(path, O_PATH).get(), rights | (std::filesystem::is_directory(path) ? kList : 0), path);
   };
-  for (const std::string& path : plan.access.executable) allow(path, kRead | LANDLOCK_ACCESS_FS_EXECUTE);
-  for (const std::string& path : plan.access.readable) allow(path, kRead);
-  for (const std::string& path : plan.access.devices) allow(path, kRead | kWrite | kDeviceIoctl);
-  if (plan.namespaces) allow("/proc", kRead);
+  for (const std::string& path : spec.access.executable) allow(path, kRead | LANDLOCK_ACCESS_FS_EXECUTE);
+  for (const std::string& path : spec.access.readable) allow(path, kRead);
+  for (const std::string& path : spec.access.devices) allow(path, kRead | kWrite | kDeviceIoctl);
+  if (spec.namespaces) allow("/proc", kRead);
   if (std::filesystem::current_path() != "/") {
-    allow(".", kRead | kWrite | (plan.access.makes_files ? kMake : 0) | (plan.access.works_in_folder ? kWork : 0) |
-                   (plan.access.runs_own_files ? LANDLOCK_ACCESS_FS_EXECUTE : 0));
+    allow(".", kRead | kWrite | (spec.access.makes_files ? kMake : 0) | (spec.access.works_in_folder ? kWork : 0) |
+                   (spec.access.runs_own_files ? LANDLOCK_ACCESS_FS_EXECUTE : 0));
   }
   for (int fd = 0; fd < passed; ++fd) {
     if (struct stat status{}; fstat(fd, &status) == 0 && S_ISREG(status.st_mode))
@@ -60,4 +60,4 @@ void enforce(const Fd& ruleset) {
   check(syscall(SYS_landlock_restrict_self, ruleset.get(), 0), "cannot enforce Landlock's rules");
 }
 
-}  // namespace sandpool::vmm::jail
+}  // namespace sandpool::jail

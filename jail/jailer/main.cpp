@@ -23,9 +23,8 @@
 #include "core/text.h"
 #include "jail/jailer/steps.h"
 #include "protocol/codec.h"
-#include "store/parts.h"
 
-namespace sandpool::vmm::jail {
+namespace sandpool::jail {
 namespace {
 
 constexpr uint64_t kNamespaces =
@@ -34,21 +33,21 @@ constexpr uid_t kNobody = 65534;
 constexpr rlim_t kMostDescriptors = 2048;
 
 /// Returns whether this is the new process. The kernel itself writes its id, so none can start unknown to the daemon.
-bool split_off(const Plan& plan, pid_t* id) {
-  const uint64_t exit_signal = plan.access.makes_processes ? SIGCHLD : 0;
-  uint64_t flags = (plan.access.makes_processes ? 0 : CLONE_PARENT) | CLONE_PARENT_SETTID;
+bool split_off(const Spec& spec, pid_t* id) {
+  const uint64_t exit_signal = spec.access.makes_processes ? SIGCHLD : 0;
+  uint64_t flags = (spec.access.makes_processes ? 0 : CLONE_PARENT) | CLONE_PARENT_SETTID;
   // Root makes the user namespace last, so that it does not own the others.
-  if (plan.namespaces) flags |= kNamespaces | (plan.first_uid == 0 ? CLONE_NEWUSER : 0);
-  if (plan.access.makes_clones) flags &= ~uint64_t{CLONE_NEWPID | CLONE_NEWUSER};  // which it has already
-  if (plan.access.uses_network) flags &= ~uint64_t{CLONE_NEWNET};
-  const char* step = plan.namespaces ? "cannot make its namespaces" : "cannot make its process";
-  if (plan.cgroup.empty()) return check(syscall(SYS_clone, flags | exit_signal, 0, id, 0, 0), step) == 0;
-  const Fd cgroup = open_file(plan.cgroup, O_RDONLY | O_DIRECTORY);
+  if (spec.namespaces) flags |= kNamespaces | (spec.first_uid == 0 ? CLONE_NEWUSER : 0);
+  if (spec.access.makes_clones) flags &= ~uint64_t{CLONE_NEWPID | CLONE_NEWUSER};  // which it has already
+  if (spec.access.uses_network) flags &= ~uint64_t{CLONE_NEWNET};
+  const char* step = spec.namespaces ? "cannot make its namespaces" : "cannot make its process";
+  if (spec.cgroup.empty()) return check(syscall(SYS_clone, flags | exit_signal, 0, id, 0, 0), step) == 0;
+  const Fd cgroup = open_file(spec.cgroup, O_RDONLY | O_DIRECTORY);
   clone_args how{.flags = flags | CLONE_INTO_CGROUP,
                  .parent_tid = reinterpret_cast<uintptr_t>(id),
                  .exit_signal = exit_signal,
                  .cgroup = static_cast<uint64_t>(cgroup.get())};
-  return check(syscall(SYS_clone3, &how, sizeof how), step, "in " + plan.cgroup) == 0;
+  return check(syscall(SYS_clone3, &how, sizeof how), step, "in " + spec.cgroup) == 0;
 }
 
 /// A change of uid undoes this. The daemon cannot be seen from a PID namespace, but its end of the pipe can.
@@ -96,7 +95,7 @@ void take_uid(uid_t uid, bool own_users) {
   if (own_users) check(unshare(CLONE_NEWUSER), "cannot make its user namespace");
 }
 
-void set_limits(const Plan& plan) {
+void set_limits(const Spec& spec) {
   const auto lower = [](auto resource, rlim_t most) {
     rlimit limit{};
     getrlimit(resource, &limit);
@@ -104,10 +103,10 @@ void set_limits(const Plan& plan) {
     check(setrlimit(resource, &limit), "cannot set its limits");
   };
   lower(RLIMIT_CORE, 0);
-  lower(RLIMIT_FSIZE, plan.largest_file);
+  lower(RLIMIT_FSIZE, spec.largest_file);
   lower(RLIMIT_NOFILE, kMostDescriptors);
   // This is counted for each user namespace, with all that are below it.
-  if (plan.namespaces && !plan.access.makes_clones) lower(RLIMIT_NPROC, plan.tasks);
+  if (spec.namespaces && !spec.access.makes_clones) lower(RLIMIT_NPROC, spec.tasks);
 }
 
 void drop_privileges() {
@@ -132,9 +131,9 @@ struct Origin {
 
 /// A PID namespace ends with its first process, and a fork server's clones must outlive the server. So the first is
 /// one that does nothing. Returns its id, which stays taken for as long as there are clones.
-pid_t open_namespace_for_server(const Plan& plan, const Origin& origin) {
-  check(unshare(CLONE_NEWPID | (plan.first_uid == 0 ? CLONE_NEWUSER : 0)), "cannot make its namespaces");
-  if (plan.first_uid == 0) map_own_ids(origin.uid, origin.gid);
+pid_t open_namespace_for_server(const Spec& spec, const Origin& origin) {
+  check(unshare(CLONE_NEWPID | (spec.first_uid == 0 ? CLONE_NEWUSER : 0)), "cannot make its namespaces");
+  if (spec.first_uid == 0) map_own_ids(origin.uid, origin.gid);
   const long first = check(syscall(SYS_clone, CLONE_PARENT, 0, 0, 0, 0), "cannot make its first process");
   if (first != 0) return static_cast<pid_t>(first);
   prctl(PR_SET_NAME, "sandpool-hold");
@@ -146,20 +145,20 @@ pid_t open_namespace_for_server(const Plan& plan, const Origin& origin) {
   while (true) pause();
 }
 
-void confine(const Plan& plan, const Origin& origin, pid_t id) {
+void confine(const Spec& spec, const Origin& origin, pid_t id) {
   // No other living process has its id, whichever daemon started it.
-  const auto own_uid = plan.first_uid != 0 ? std::optional<uid_t>(plan.first_uid + id) : std::nullopt;
-  if (plan.namespaces && !own_uid && !plan.access.makes_clones) map_own_ids(origin.uid, origin.gid);
+  const auto own_uid = spec.first_uid != 0 ? std::optional<uid_t>(spec.first_uid + id) : std::nullopt;
+  if (spec.namespaces && !own_uid && !spec.access.makes_clones) map_own_ids(origin.uid, origin.gid);
   protect_shared_files(origin.passed);
-  if (plan.namespaces) enter_own_root(plan, own_uid);
-  if (plan.namespaces) check(sethostname("jail", 4), "cannot set its host name");
-  const Fd ruleset = plan.landlock ? make_ruleset(plan, origin.passed) : Fd();
-  if (own_uid) take_uid(*own_uid, !plan.access.makes_clones);
-  set_limits(plan);
+  if (spec.namespaces) enter_own_root(spec, own_uid);
+  if (spec.namespaces) check(sethostname("jail", 4), "cannot set its host name");
+  const Fd ruleset = spec.landlock ? make_ruleset(spec, origin.passed) : Fd();
+  if (own_uid) take_uid(*own_uid, !spec.access.makes_clones);
+  set_limits(spec);
   drop_privileges();
   tie_to_daemon(origin.report);
   if (ruleset) enforce(ruleset);
-  if (!plan.filter.data.empty()) load_filter(plan.filter.data);
+  if (!spec.filter.data.empty()) load_filter(spec.filter.data);
 }
 
 void run(const Origin& origin, char** argv) {
@@ -167,30 +166,30 @@ void run(const Origin& origin, char** argv) {
   const Fd file(origin.passed);
   const size_t size = size_of(file);
   void* shared = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0);
-  if (shared == MAP_FAILED) check(-1, "cannot read its plan");
+  if (shared == MAP_FAILED) check(-1, "cannot read its spec");
   auto* id = static_cast<pid_t*>(shared);
-  const auto plan =
-      protocol::from_map<Plan>(protocol::decode(std::string_view(static_cast<char*>(shared), size).substr(sizeof *id)));
+  const auto spec =
+      protocol::from_map<Spec>(protocol::decode(std::string_view(static_cast<char*>(shared), size).substr(sizeof *id)));
 
-  if (plan.root_to_empty != 0) return empty_root_of(static_cast<pid_t>(plan.root_to_empty), plan.first_uid == 0);
+  if (spec.root_to_empty != 0) return empty_root_of(static_cast<pid_t>(spec.root_to_empty), spec.first_uid == 0);
 
   // A thread that moves only itself waits for no grace period, and nor does one that starts in its cgroup.
-  for (const std::string& list : plan.task_lists) write_all(open_file(list, O_WRONLY).get(), "0", list);
-  const pid_t first = plan.access.makes_clones && plan.namespaces ? open_namespace_for_server(plan, origin) : 0;
-  if (plan.access.makes_processes) prepare_to_keep();
-  if (!split_off(plan, id)) {
-    if (!plan.access.makes_processes) return;
+  for (const std::string& list : spec.task_lists) write_all(open_file(list, O_WRONLY).get(), "0", list);
+  const pid_t first = spec.access.makes_clones && spec.namespaces ? open_namespace_for_server(spec, origin) : 0;
+  if (spec.access.makes_processes) prepare_to_keep();
+  if (!split_off(spec, id)) {
+    if (!spec.access.makes_processes) return;
     close(origin.report);
     keep(*id);
   }
-  if (plan.access.makes_processes) leave_keeper();
+  if (spec.access.makes_processes) leave_keeper();
   tie_to_daemon(origin.report);
-  if (plan.confine) confine(plan, origin, first != 0 ? first : *id);
-  if (!plan.program.empty()) check(execv(plan.program.c_str(), argv), "cannot run", plan.program);
+  if (spec.confine) confine(spec, origin, first != 0 ? first : *id);
+  if (!spec.program.empty()) check(execv(spec.program.c_str(), argv), "cannot run", spec.program);
 }
 
 }  // namespace
-}  // namespace sandpool::vmm::jail
+}  // namespace sandpool::jail
 
 int main(int argc, char** argv) {
   const int passed = argc >= 2 ? std::atoi(argv[1]) : 0;
@@ -199,7 +198,7 @@ int main(int argc, char** argv) {
     return 2;
   }
   try {
-    sandpool::vmm::jail::run({passed, passed + 1}, argv + 2);
+    sandpool::jail::run({passed, passed + 1}, argv + 2);
     return 0;
   } catch (const std::exception& exception) {
     const std::string_view error = exception.what();

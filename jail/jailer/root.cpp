@@ -12,7 +12,7 @@
 #include "core/text.h"
 #include "jail/jailer/steps.h"
 
-namespace sandpool::vmm::jail {
+namespace sandpool::jail {
 namespace {
 
 namespace fs = std::filesystem;
@@ -49,9 +49,9 @@ void mount_fresh(const char* type, const std::string& path, unsigned flags, cons
   check(mount(type, (kNewRoot + path).c_str(), type, flags, options.c_str()), "cannot mount a new", type);
 }
 
-void mirror(const std::string& folder, const Plan& plan, std::optional<uid_t> owner) {
+void mirror(const std::string& folder, const Spec& spec, std::optional<uid_t> owner) {
   mount_fresh("tmpfs", folder, kPlain,
-              cat("mode=0700,nr_inodes=64,size=", plan.room, owner ? cat(",uid=", *owner) : ""));
+              cat("mode=0700,nr_inodes=64,size=", spec.room, owner ? cat(",uid=", *owner) : ""));
   for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
     const std::string path = entry.path();
     if (entry.is_symlink()) {
@@ -67,12 +67,12 @@ void mirror(const std::string& folder, const Plan& plan, std::optional<uid_t> ow
   }
 }
 
-void mount_work_folder(const std::string& real, const Plan& plan, std::optional<uid_t> owner) {
+void mount_work_folder(const std::string& real, const Spec& spec, std::optional<uid_t> owner) {
   const std::string place = cat(kNewRoot, kWorkFolder);
   if (owner) check(chown(real.c_str(), *owner, *owner), "cannot hand over", real);
   check(mount(real.c_str(), place.c_str(), nullptr, MS_BIND, nullptr), "cannot mount", real);
   mount_attr plain{.attr_set = MOUNT_ATTR_NOSUID | MOUNT_ATTR_NODEV};
-  if (!plan.access.runs_own_files) plain.attr_set |= MOUNT_ATTR_NOEXEC;
+  if (!spec.access.runs_own_files) plain.attr_set |= MOUNT_ATTR_NOEXEC;
   check(mount_setattr(AT_FDCWD, place.c_str(), 0, &plain, sizeof plain), "cannot restrict", real);
 }
 
@@ -92,17 +92,17 @@ void add_usual_places() {
 
 }  // namespace
 
-void enter_own_root(const Plan& plan, std::optional<uid_t> owner) {
+void enter_own_root(const Spec& spec, std::optional<uid_t> owner) {
   const std::string real = fs::current_path();
-  if (plan.access.works_in_folder && real == "/") throw Failure(Code::internal, "it has no work folder");
-  const std::string folder = plan.access.works_in_folder ? kWorkFolder : real;
+  if (spec.access.works_in_folder && real == "/") throw Failure(Code::internal, "it has no work folder");
+  const std::string folder = spec.access.works_in_folder ? kWorkFolder : real;
   const mode_t mask = umask(0);
   check(mount(nullptr, "/", nullptr, MS_REC | MS_PRIVATE, nullptr), "cannot part its mounts from the host's");
   mount_fresh("tmpfs", "", MS_NOSUID | MS_NOEXEC, "mode=0755,size=64k");
-  for (const std::string& path : plan.access.executable) show(path);
-  for (const std::string& path : plan.access.readable) show(path);
-  for (const std::string& path : plan.access.devices) show_device(path, owner.has_value());
-  if (plan.access.makes_processes) add_usual_places();
+  for (const std::string& path : spec.access.executable) show(path);
+  for (const std::string& path : spec.access.readable) show(path);
+  for (const std::string& path : spec.access.devices) show_device(path, owner.has_value());
+  if (spec.access.makes_processes) add_usual_places();
   make_folders(kNewRoot + folder, 0755);
   make_folders(place_for("/proc"), 0755);
   mount_attr read_only{.attr_set = MOUNT_ATTR_RDONLY | MOUNT_ATTR_NOSUID};
@@ -111,11 +111,11 @@ void enter_own_root(const Plan& plan, std::optional<uid_t> owner) {
   // Files reach a VMM as descriptors, which it opens again by their names there.
   // A fork server must not see its namespace's first process, whose entries show the host's mounts and sockets.
   mount_fresh("proc", "/proc", kPlain | MS_RDONLY,
-              plan.access.makes_clones ? "subset=pid,hidepid=ptraceable" : "subset=pid");
-  if (plan.access.works_in_folder) {
-    mount_work_folder(real, plan, owner);
+              spec.access.makes_clones ? "subset=pid,hidepid=ptraceable" : "subset=pid");
+  if (spec.access.works_in_folder) {
+    mount_work_folder(real, spec, owner);
   } else if (folder != "/") {
-    mirror(folder, plan, owner);
+    mirror(folder, spec, owner);
   }
 
   change_root(kNewRoot);
@@ -132,4 +132,4 @@ void empty_root_of(pid_t process, bool own_users) {
   change_root("/proc");
 }
 
-}  // namespace sandpool::vmm::jail
+}  // namespace sandpool::jail

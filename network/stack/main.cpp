@@ -17,7 +17,7 @@
 #include "network/stack/sockets.h"
 #include "protocol/ethernet.h"
 
-namespace sandpool::vmm::network {
+namespace sandpool::network {
 namespace {
 
 constexpr std::array<std::pair<int, short>, 5> kPollEvents{{{SLIRP_POLL_IN, POLLIN},
@@ -141,18 +141,18 @@ class Stack {
 };
 
 }  // namespace
-}  // namespace sandpool::vmm::network
+}  // namespace sandpool::network
 
 int main() {
   int type = 0;
   socklen_t size = sizeof type;
-  if (getsockopt(sandpool::vmm::network::kDialFd, SOL_SOCKET, SO_TYPE, &type, &size) < 0) {
+  if (getsockopt(sandpool::network::kDialFd, SOL_SOCKET, SO_TYPE, &type, &size) < 0) {
     std::fputs("sandpool-net is a part of sandpoold. Do not run it by hand.\n", stderr);
     return 2;
   }
   std::signal(SIGPIPE, SIG_IGN);
   try {
-    for (sandpool::vmm::network::Stack stack; stack.step();) {
+    for (sandpool::network::Stack stack; stack.step();) {
     }
     return 0;
   } catch (const std::exception& exception) {

@@ -8,7 +8,7 @@
 #include "core/text.h"
 #include "protocol/ethernet.h"
 
-namespace sandpool::vmm::network {
+namespace sandpool::network {
 namespace {
 
 namespace ethernet = protocol::ethernet;
@@ -81,4 +81,4 @@ std::string Names::answer(const Found& found) {
   return frame_back(query, message);
 }
 
-}  // namespace sandpool::vmm::network
+}  // namespace sandpool::network

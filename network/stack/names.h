@@ -5,7 +5,7 @@
 
 #include "network/questions.h"
 
-namespace sandpool::vmm::network {
+namespace sandpool::network {
 
 class Names {
  public:
@@ -22,4 +22,4 @@ class Names {
   uint32_t last_id_ = 0;
 };
 
-}  // namespace sandpool::vmm::network
+}  // namespace sandpool::network

@@ -21,7 +21,7 @@
 #include "network/questions.h"
 #include "protocol/ethernet.h"
 
-namespace sandpool::vmm::network {
+namespace sandpool::network {
 namespace {
 
 /// By descriptor. A port of 0 means that it is still a stand-in.
@@ -141,4 +141,4 @@ extern "C" ssize_t recvfrom(int fd, void* buf, size_t n, int flags, sockaddr* ad
   return got;
 }
 
-}  // namespace sandpool::vmm::network
+}  // namespace sandpool::network

@@ -5,11 +5,11 @@
 
 #include <vector>
 
-namespace sandpool::vmm::network {
+namespace sandpool::network {
 
 /// As `poll`, but a UDP socket is ready when any of its peers has sent something, and is then read from that peer.
 int poll_all_peers(std::vector<pollfd>& watched, int patience);
 /// libslirp is about to close `fd`.
 void close_other_peers(int fd);
 
-}  // namespace sandpool::vmm::network
+}  // namespace sandpool::network

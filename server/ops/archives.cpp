@@ -8,7 +8,7 @@
 namespace sandpool::server {
 namespace {
 
-namespace store = pool::store;
+namespace store = store;
 
 void require_place(const Request& request, const Services& services) {
   const size_t own = services.archives.count(request.owner());
@@ -69,7 +69,7 @@ class Export final : public Transfer {
     try {
       co_await io::on_worker(services.archivers, [&] { store::write_archive(services.shelf.store(), entry, *to); });
     } catch (const Failure& failure) {
-      pool::refuse(record, failure.error());
+      store::refuse(record, failure.error());
     }
     co_return kOk;
   }
@@ -102,7 +102,7 @@ class Import final : public Inbound {
     const auto busy = services.shelf.keep_open();
     store::Entry entry;
     co_await io::on_worker(services.archivers, [&] {
-      entry = store::read_archive(services.shelf.store(), *from, vmm::jail::Jail::of(services.config));
+      entry = store::read_archive(services.shelf.store(), *from, jail::Jail::of(services.config));
     });
     if (request->ended()) throw Failure(Code::cancelled, "its caller has gone");
     store::Record& record = entry.record;

@@ -29,7 +29,7 @@ void validate(const protocol::TakeCheckpoint& naming) {
                                        " bytes of printable UTF-8 that do not start with 'cp-', as ids do"));
 }
 
-protocol::CheckpointInfo describe(const pool::store::Record& record) {
+protocol::CheckpointInfo describe(const store::Record& record) {
   return {record.id,         unless_empty(record.name),
           record.labels,     unless_empty(record.parent),
           record.sandbox,    record.template_name,
@@ -41,7 +41,7 @@ void checkpoint(Request& request, Services& services) {
   const auto arguments = request.parse<InSandbox<protocol::TakeCheckpoint>>();
   validate(arguments);
   answer_with(request, services.branching.checkpoint(request.owner(), arguments),
-              [](const pool::Branching::Taken& taken) {
+              [](const sandboxes::Branching::Taken& taken) {
                 protocol::CheckpointInfo info = describe(taken.record);
                 info.pause_us = taken.pause.count();
                 return protocol::to_map(std::move(info));
@@ -85,7 +85,7 @@ void resume_sandbox(Request& request, Services& services) {
 void list_checkpoints(Request& request, Services& services) {
   const auto wanted = request.parse<protocol::ListCheckpoints>();
   protocol::CheckpointList list;
-  for (const pool::store::Record* record : services.shelf.list(pool::store::kCheckpoint, &request.owner())) {
+  for (const store::Record* record : services.shelf.list(store::kCheckpoint, &request.owner())) {
     if (wanted.created_after_ms >= record->created_ms || wanted.sandbox.value_or(record->sandbox) != record->sandbox ||
         !std::ranges::includes(record->labels, wanted.labels))
       continue;
@@ -102,8 +102,8 @@ void delete_checkpoint(Request& request, Services& services) {
 
 void promote(Request& request, Services& services) {
   const auto arguments = request.parse<protocol::Promote>();
-  pool::require_template_name(arguments.template_name);
-  answer_with(request, services.promotions.promote(request.owner(), arguments), [](const pool::store::Record& record) {
+  templates::require_template_name(arguments.template_name);
+  answer_with(request, services.promotions.promote(request.owner(), arguments), [](const store::Record& record) {
     return Map{{"template", record.name}, {"warm", record.warm}, {"max", record.max}, {"isolation", record.isolation}};
   });
 }

@@ -78,7 +78,7 @@ void accept_exec(Request& request, protocol::Exec& exec) {
   exec.stdin_open = exec.stdin_open || exec.stdin_data;
 }
 
-Relay::Plan exec_plan(const pool::Lease& lease, protocol::Exec exec) {
+Relay::Plan exec_plan(const sandboxes::Lease& lease, protocol::Exec exec) {
   lease.apply_defaults(exec);
   validate(static_cast<const protocol::Command&>(exec));  // again, with the env of its lease and template
   const Input input = exec.stdin_open ? Input::stream : Input::none;
@@ -95,7 +95,7 @@ Relay::Plan exec_plan(const pool::Lease& lease, protocol::Exec exec) {
 void exec(Request& request, Services& services) {
   auto arguments = request.parse<InSandbox<protocol::Exec>>();
   accept_exec(request, arguments);
-  const pool::Lease& lease = services.leases.find(request.owner(), arguments.sandbox);
+  const sandboxes::Lease& lease = services.leases.find(request.owner(), arguments.sandbox);
   relay(request, lease, exec_plan(lease, std::move(arguments)));
 }
 

@@ -11,7 +11,7 @@ void validate(const protocol::Delivery& delivery);
 void validate_env(const protocol::StringMap& env);
 /// Validates an `exec` or a `run`, and opens the request's input.
 void accept_exec(Request& request, protocol::Exec& exec);
-Relay::Plan exec_plan(const pool::Lease& lease, protocol::Exec exec);
+Relay::Plan exec_plan(const sandboxes::Lease& lease, protocol::Exec exec);
 /// For an op whose result is a file's worth of bytes.
 Relay::Plan download_plan(std::string op, protocol::Map arguments, const protocol::Delivery& delivery);
 
@@ -36,10 +36,10 @@ struct Parsed {
   }
 
   protocol::InSandbox<Arguments> arguments;
-  const pool::Lease& lease;
+  const sandboxes::Lease& lease;
 };
 
-inline void relay(Request& request, const pool::Lease& lease, Relay::Plan plan) {
+inline void relay(Request& request, const sandboxes::Lease& lease, Relay::Plan plan) {
   request.start<Relay>(lease.agent, std::move(plan)).begin();
 }
 

@@ -21,7 +21,7 @@ void require_size(const protocol::TerminalSize& size) {
 }
 
 /// Adds the lease's defaults, and checks it as if it had a program.
-protocol::Command completed(const pool::Lease& lease, protocol::Command command) {
+protocol::Command completed(const sandboxes::Lease& lease, protocol::Command command) {
   lease.apply_defaults(command);
   const bool bare = command.argv.empty();
   if (bare) command.argv.emplace_back();

@@ -7,7 +7,7 @@
 namespace sandpool::server {
 namespace {
 
-using pool::Lease;
+using sandboxes::Lease;
 
 using protocol::Map;
 
@@ -53,7 +53,7 @@ class Acquisition : public Operation {
   Acquisition(Request& request, Services& services) : request_(request), services_(services) {}
 
   void begin(protocol::Acquire terms, bool one_shot) {
-    auto supply = terms.checkpoint ? services_.branching.supply(request_.owner(), terms) : pool::Leases::Supply();
+    auto supply = terms.checkpoint ? services_.branching.supply(request_.owner(), terms) : sandboxes::Leases::Supply();
     if (terms.workspace) supply.furnish = services_.workspaces.furnisher(request_.owner(), terms);
     count_as_waiting(true);
     waiter_ = services_.leases.acquire(

@@ -21,7 +21,7 @@ Map summarise(const Latencies& latencies) {
           {"p90", known(times.p90)}, {"p99", known(times.p99)}, {"max", known(times.max)}};
 }
 
-Value missing_layers(const pool::Source& source) {
+Value missing_layers(const templates::Template& source) {
   if (!source.built) return {};
   protocol::Strings names;
   for (const auto& lack : source.built->origin->backend->missing_layers()) names.push_back(lack.first);
@@ -31,23 +31,23 @@ Value missing_layers(const pool::Source& source) {
 Value in_ms(std::chrono::nanoseconds time) { return protocol::to_value(std::chrono::duration_cast<Millis>(time)); }
 
 /// A fork server works for the machines that it makes.
-std::chrono::nanoseconds machines_cpu(const pool::Sources& sources) {
+std::chrono::nanoseconds machines_cpu(const templates::Registry& sources) {
   std::chrono::nanoseconds total = io::cpu_of_ended_children();
   for (size_t i = 0; i < sources.size(); ++i)
     total += io::usage_of(sources[i].forks ? sources[i].forks->report().pid : 0).cpu;
   return total;
 }
 
-Value summarise(const pool::ForkSupply* supply) {
+Value summarise(const templates::ForkServerManager* supply) {
   if (supply == nullptr) return {};
-  const pool::ForkSupply::Report report = supply->report();
+  const templates::ForkServerManager::Report report = supply->report();
   return Map{{"in_use", report.pid != 0}, {"why_not", text_or_nil(report.why_not)},
              {"failed", report.failed},   {"host_pid", report.pid != 0 ? Value(report.pid) : Value()},
              {"sandboxes", report.forks}, {"servers", report.servers}};
 }
 
 Map summarise(const pool::Pool::Report& report) {
-  const pool::Source& source = *report.source;
+  const templates::Template& source = *report.source;
   const pool::PoolCounts& counts = report.counts;
   return {{"template", counts.name},
           {"backend", source.settings->backend},
@@ -94,13 +94,13 @@ void list(Request& request, Services& services) {
   protocol::Array sandboxes;
   const auto wanted = request.parse<protocol::List>();
   const auto known = [](uint64_t figure) { return figure != 0 ? Value(figure) : Value(); };
-  for (const pool::Lease* lease :
-       wanted.sandbox ? std::vector<const pool::Lease*>{&services.leases.find(request.owner(), *wanted.sandbox)}
+  for (const sandboxes::Lease* lease :
+       wanted.sandbox ? std::vector<const sandboxes::Lease*>{&services.leases.find(request.owner(), *wanted.sandbox)}
                       : services.leases.list(request.owner(), wanted.labels)) {
     if (!std::ranges::includes(lease->terms.labels, wanted.labels)) continue;
     protocol::Actor actor;
     lease->apply_defaults(actor);
-    const auto reading = lease->slot != 0 ? services.pool.leased(lease->slot).reading : pool::Meter::Reading();
+    const auto reading = lease->slot != 0 ? services.pool.leased(lease->slot).reading : machine::Meter::Reading();
     sandboxes.emplace_back(Map{{"sandbox", lease->id},
                                {"template", lease->settings->name},
                                {"state", lease->paused ? "paused" : "running"},
@@ -129,20 +129,20 @@ void stats(Request& request, Services& services) {
   request.parse<protocol::Empty>();
   protocol::Array pools;
   const std::vector<pool::Pool::Report> reports = services.pool.reports(request.owner());
-  const pool::Source& weakest = *std::ranges::min(reports, {}, [](const auto& report) {
-                                   return vmm::strength_of(report.source->isolation);
-                                 }).source;
+  const templates::Template& weakest = *std::ranges::min(reports, {}, [](const auto& report) {
+                                          return vmm::strength_of(report.source->isolation);
+                                        }).source;
   for (const pool::Pool::Report& report : reports) pools.emplace_back(summarise(report));
   const auto usage = services.shelf.store().usage();
-  const Map store{{"checkpoints", services.shelf.count(pool::store::kCheckpoint)},
-                  {"sandboxes", services.shelf.count(pool::store::kSandbox)},
+  const Map store{{"checkpoints", services.shelf.count(store::kCheckpoint)},
+                  {"sandboxes", services.shelf.count(store::kSandbox)},
                   {"bytes", usage.bytes},
                   {"base_bytes", usage.base_bytes},
                   {"quota_bytes", services.config.checkpoints.quota},
                   {"memory_bytes", services.loader.shared_bytes()}};
-  const pool::DiskSpace disk = services.pool.disk().look();
+  const machine::DiskSpace disk = services.pool.disk().look();
   Map lacks;
-  for (const auto& [layer, why] : vmm::jail::Jail::of(services.config).lacks()) lacks.emplace_back(layer, why);
+  for (const auto& [layer, why] : jail::Jail::of(services.config).missing_layers()) lacks.emplace_back(layer, why);
   request.reply({{"pools", std::move(pools)},
                  {"store", store},
                  {"backend", weakest.settings->backend},

@@ -11,11 +11,11 @@ class Build final : public Cancellable {
  public:
   using Cancellable::Cancellable;
 
-  void begin(pool::Recipe recipe) {
+  void begin(templates::Recipe recipe) {
     const auto tell = lifetime_.guard([this](const std::string& event, const std::string& data) {
       if (!request_.ended()) request_.attempt([&] { request_.emit(event, data); });
     });
-    pool::Builds& builds = request_.connection().services().builds;
+    templates::Builds& builds = request_.connection().services().builds;
     builds.build({request_.owner(), std::move(recipe), std::make_shared<Fd>(connect()), cancelled_, tell})
         .then(lifetime_.guard([this](Result<protocol::Built> built) {
           request_.attempt([&] { request_.reply(protocol::to_map(built.value())); });
@@ -30,7 +30,8 @@ void build_template(Request& request, Services& services) {
   auto arguments = request.parse<protocol::BuildTemplate>();
   validate_env(arguments.env);
   request.open_input(std::move(arguments.data.data), arguments.stream);
-  pool::Recipe recipe = pool::make_recipe(std::move(arguments), services.config.builds, services.config.network);
+  templates::Recipe recipe =
+      templates::make_recipe(std::move(arguments), services.config.builds, services.config.network);
   request.start<Build>().begin(std::move(recipe));
 }
 

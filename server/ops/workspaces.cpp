@@ -13,7 +13,7 @@ class Packing final : public Cancellable {
  public:
   using Cancellable::Cancellable;
 
-  void begin(pool::Workspaces& workspaces, const std::string& name) {
+  void begin(workspaces::Workspaces& workspaces, const std::string& name) {
     workspaces.put({request_.owner(), name, std::make_shared<Fd>(connect()), cancelled_})
         .then(lifetime_.guard([this](Result<uint64_t> bytes) {
           bytes.ok() ? request_.reply(with_bytes(bytes.value())) : request_.fail(bytes.error());
@@ -26,7 +26,7 @@ class Packing final : public Cancellable {
 
 void put_workspace(Request& request, Services& services) {
   auto arguments = request.parse<protocol::PutWorkspace>();
-  pool::require_workspace_fits(arguments.size, services.config.workspaces.size);
+  workspaces::require_workspace_fits(arguments.size, services.config.workspaces.size);
   request.open_input(std::move(arguments.data.data), arguments.stream);
   request.start<Packing>().begin(services.workspaces, arguments.workspace);
 }

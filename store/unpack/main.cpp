@@ -19,7 +19,7 @@ int main() {
   };
   const auto to = [](std::string_view record) { sandpool::write_all(STDOUT_FILENO, record, "a record"); };
   try {
-    return sandpool::pool::store::unpack(from, to) ? 0 : 1;
+    return sandpool::store::unpack(from, to) ? 0 : 1;
   } catch (const std::exception&) {
     return 1;  // its reader has gone
   }

@@ -6,7 +6,7 @@
 #include "core/text.h"
 #include "store/hash.h"
 
-namespace sandpool::pool::store {
+namespace sandpool::store {
 namespace {
 
 constexpr size_t kTrailerSize = kTrailerStart.size() + sizeof(Hash);
@@ -103,4 +103,4 @@ bool unpack(const ByteSource& from, const std::function<void(std::string_view)>&
   return true;
 }
 
-}  // namespace sandpool::pool::store
+}  // namespace sandpool::store

@@ -8,7 +8,7 @@
 #include "protocol/codec.h"
 #include "store/manifest_writer.h"
 
-namespace sandpool::pool {
+namespace sandpool::templates {
 namespace {
 
 constexpr size_t kSpareSteps = 1024;
@@ -16,17 +16,17 @@ constexpr size_t kPiece = 256 * kKiB;
 
 std::string tool_path() { return cat(protocol::guest::kBuildFolder, "/changes"); }
 
-store::Pin put_in(store::Store& store, const store::Seed& seed, const BuildControl& control) {
-  store::Draft draft(store, store::Draft::Purpose::checkpoint);
-  for (const auto& [role, file] : seed.files) draft.add_file(role, file, control.cancelled);
-  for (const auto& [name, file] : seed.parts) vmm::read_file(draft, name, file);
-  return draft.finish(seed.hardware);
+store::Pin put_in(store::Store& store, const store::BaseSnapshot& seed, const images::BuildControl& control) {
+  store::ManifestWriter writer(store, store::ManifestWriter::Purpose::checkpoint);
+  for (const auto& [role, file] : seed.files) writer.add_file(role, file, control.cancelled);
+  for (const auto& [name, file] : seed.parts) store::read_file(writer, name, file);
+  return writer.finish(seed.hardware);
 }
 
 }  // namespace
 
 Builder::Builder(const Config& config, const Owner& owner, const Recipe& recipe, const vmm::Backend& backend,
-                 std::string folder, const BuildControl& control, Booted::OnOutput on_output)
+                 std::string folder, const images::BuildControl& control, machine::BlockingMachine::OnOutput on_output)
     : config_(config),
       owner_(owner),
       recipe_(recipe),
@@ -64,15 +64,15 @@ store::Pin Builder::build(const Fd& input, store::Store& store) {
     take_step(step,
               cat("step ", i + 1, " of ", recipe_.steps.size(), " (",
                   step.copy ? cat("copy ", step.title.empty() ? "" : quote(step.title) + " ", "to ", quote(step.to))
-                            : "run " + title_of(step.run),
+                            : "run " + machine::title_of(step.run),
                   ")"),
               std::move(copies[i]));
   }
   guest_.reset();
   const bool only_debian = !recipe_.layers && recipe_.steps.empty();
-  const CacheEntry root = only_debian ? CacheEntry() : pack(chain_);
+  const images::CacheEntry root = only_debian ? images::CacheEntry() : pack(chain_);
   const Saved saved = save_template(cache_, image_, only_debian ? image_ : root, recipe_.settings, backend_, control_);
-  if (const uint64_t size = size_of(open_file(saved.blueprint.root, O_RDONLY));
+  if (const uint64_t size = size_of(open_file(saved.spec.root, O_RDONLY));
       !only_debian && size > recipe_.storage.value_or(size))
     throw Failure(Code::quota_exceeded, cat("its files alone take ", format_size(size),
                                             ", which is more than your quota of storage; make it smaller, or have the "
@@ -82,8 +82,8 @@ store::Pin Builder::build(const Fd& input, store::Store& store) {
 }
 
 Builder::Input Builder::receive(const Fd& input, uint64_t size) const {
-  Fd file = vmm::nameless_file(folder_);
-  Digester digester;
+  Fd file = io::nameless_file(folder_);
+  images::Digester digester;
   std::string buffer(kPiece, '\0');
   while (size > 0) {
     const size_t got =
@@ -99,16 +99,16 @@ Builder::Input Builder::receive(const Fd& input, uint64_t size) const {
 
 // Every template has the kernel of Debian's image.
 void Builder::lay_base(std::vector<Input> layers) {
-  const vmm::jail::Lacks& lacks = vmm::jail::Jail::of(config_).lacks();
+  const jail::MissingLayers& lacks = jail::Jail::of(config_).missing_layers();
   if (!recipe_.settings.packages.empty() && lacks.contains("namespaces") && lacks.contains("landlock")) {
     throw Failure(Code::unsupported,
                   "this host's jail could not hold the packages' own scripts; start from an image that has them");
   }
   image_ = recipe_.settings.packages.empty()
-               ? ensure_image(config_, {}, control_)
-               : ensure_image(config_, cache_, recipe_.settings, recipe_.limits.size, control_);
+               ? images::ensure_image(config_, {}, control_)
+               : images::ensure_image(config_, cache_, recipe_.settings, recipe_.limits.size, control_);
   chain_ = cat(backend_.has_own_kernel(), " ", recipe_.limits.size, " ",
-               digest(read_text(libexec_path("sandpool-flatten"))));
+               images::digest(read_text(libexec_path("sandpool-flatten"))));
   if (!recipe_.layers) {
     layers_.push_back({"changes", "Debian's root", open_file(image_.folder + "/root.tar.zst", O_RDONLY)});
     chain_ += " debian " + image_.build_id;
@@ -122,11 +122,12 @@ void Builder::lay_base(std::vector<Input> layers) {
 void Builder::take_step(const protocol::BuildStep& step, const std::string& title, Input copied) {
   const TemplateConfig& settings = recipe_.settings;
   std::string inputs;
-  protocol::encode(step.copy ? protocol::Array{chain_, copied.digest, step.to, step.user, settings.cwd, settings.user}
-                             : protocol::Array{chain_, protocol::to_map(launch_of(settings, step.run)), step.user},
+  protocol::encode(step.copy
+                       ? protocol::Array{chain_, copied.digest, step.to, step.user, settings.cwd, settings.user}
+                       : protocol::Array{chain_, protocol::to_map(machine::launch_of(settings, step.run)), step.user},
                    inputs);
   bool was_cached = true;
-  const CacheEntry& entry = held_.emplace_back(cached(cache_, inputs, control_, [&](const std::string& folder) {
+  const images::CacheEntry& entry = held_.emplace_back(cached(cache_, inputs, control_, [&](const std::string& folder) {
     was_cached = false;
     if (!step.copy) return run_step(step, title, open_file(folder + "/changes.tar", O_WRONLY | O_CREAT | O_EXCL));
     // The files' own times would spoil the cache, and a fixed one would hide a change from make and from Python.
@@ -149,21 +150,22 @@ void Builder::take_step(const protocol::BuildStep& step, const std::string& titl
 void Builder::run_step(const protocol::BuildStep& step, const std::string& title, const Fd& changes) {
   if (!guest_) boot();
   control_.progress(title);
-  Warden::Ward ward{"build of " + recipe_.settings.name, owner_,
-                    parse_network_rules(step.network.value_or(recipe_.settings.network))};
-  ward.on_refusal = [this](const std::string& target, std::string_view why) {
+  network::Firewall::Settings firewall{"build of " + recipe_.settings.name, owner_,
+                                       parse_network_rules(step.network.value_or(recipe_.settings.network))};
+  firewall.on_refusal = [this](const std::string& target, std::string_view why) {
     on_output_("stderr", cat("sandpool: refused ", target, ", as ", why, "\n"));
   };
   try {
-    guest_->connect(vmm::jail::Jail::of(config_), recipe_.network, std::move(ward));
-    protocol::Launch launch = launch_of(recipe_.settings, step.run);
+    guest_->connect(jail::Jail::of(config_), recipe_.network, std::move(firewall));
+    protocol::Launch launch = machine::launch_of(recipe_.settings, step.run);
     // The working folder is made for the template's user, unless a step has yet to add that.
     if (!guest_->call("prepare", protocol::to_map(protocol::guest::Prepare{launch})).ok())
       guest_->call("prepare", protocol::to_map(protocol::guest::Prepare{{"root", launch.cwd}})).value();
     launch.user = step.user;
     launch.cwd = launch.cwd.value_or("/");
     launch.timeout = std::min(step.timeout.value_or(Millis::max()), recipe_.limits.timeout);
-    const Booted::Ran ran = guest_->run("exec", protocol::to_map(launch), on_output_, *launch.timeout);
+    const machine::BlockingMachine::Ran ran =
+        guest_->run("exec", protocol::to_map(launch), on_output_, *launch.timeout);
     if (ran.status.exit_code != 0) throw Failure(Code::template_failed, "it " + ran.ending());
     run_tool("take", [&](std::string_view stream, std::string_view data) {
       if (stream != "stdout") return;
@@ -185,32 +187,32 @@ void Builder::boot() {
   const std::string tool = libexec_path("sandpool-changes");
   layers_.push_back({"program", "the build's own tool", open_file(tool, O_RDONLY), tool_path()});
   boot_root_ = {};
-  boot_root_ = pack(cat(chain_, " with ", digest(read_text(tool))));
+  boot_root_ = pack(cat(chain_, " with ", images::digest(read_text(tool))));
   layers_.pop_back();
 
   control_.progress("starting a sandbox for the build");
-  vmm::Blueprint blueprint = blueprint_for(image_, recipe_.settings);
-  blueprint.root = boot_root_.folder + "/root.erofs";
-  blueprint.initramfs = boot_files_.emplace(cat(folder_, "/", new_sandbox_id())) / "initramfs";
-  write_initramfs(blueprint.initramfs, image_, read_text(blueprint.agent));
-  guest_.emplace(backend_, blueprint, cat(folder_, "/", new_sandbox_id()), control_).wait();
+  vmm::MachineSpec spec = images::spec_for(image_, recipe_.settings);
+  spec.root = boot_root_.folder + "/root.erofs";
+  spec.initramfs = boot_files_.emplace(cat(folder_, "/", new_sandbox_id())) / "initramfs";
+  images::write_initramfs(spec.initramfs, image_, read_text(spec.agent));
+  guest_.emplace(backend_, spec, cat(folder_, "/", new_sandbox_id()), control_).wait();
   run_tool("note", {});
 }
 
-void Builder::run_tool(const char* action, const Booted::OnOutput& on_output) {
+void Builder::run_tool(const char* action, const machine::BlockingMachine::OnOutput& on_output) {
   protocol::Launch launch;
   launch.argv = {tool_path(), action};
-  const Booted::Ran ran = guest_.value().run("exec", protocol::to_map(launch), on_output, recipe_.limits.timeout, true);
+  const machine::BlockingMachine::Ran ran =
+      guest_.value().run("exec", protocol::to_map(launch), on_output, recipe_.limits.timeout, true);
   if (ran.status.exit_code != 0)
     throw Failure(Code::template_failed, "the program that collects its files " + ran.ending());
 }
 
-CacheEntry Builder::pack(const std::string& key) {
+images::CacheEntry Builder::pack(const std::string& key) {
   return cached(cache_, "root " + key, control_, [&](const std::string& folder) {
     control_.progress("packing the root file system");
-    layers::pack(vmm::jail::Jail::of(config_), layers_, recipe_.limits.size, backend_.has_own_kernel(), folder,
-                 control_);
+    images::pack(jail::Jail::of(config_), layers_, recipe_.limits.size, backend_.has_own_kernel(), folder, control_);
   });
 }
 
-}  // namespace sandpool::pool
+}  // namespace sandpool::templates

@@ -9,13 +9,13 @@
 #include "templates/builds/recipe.h"
 #include "templates/snapshots.h"
 
-namespace sandpool::pool {
+namespace sandpool::templates {
 
 class Builder {
  public:
   /// Its machines and its input lie in `folder`. Of `config` it reads only what never changes.
   Builder(const Config& config, const Owner& owner, const Recipe& recipe, const vmm::Backend& backend,
-          std::string folder, const BuildControl& control, Booted::OnOutput on_output);
+          std::string folder, const images::BuildControl& control, machine::BlockingMachine::OnOutput on_output);
 
   Builder(const Builder&) = delete;
   Builder& operator=(const Builder&) = delete;
@@ -37,28 +37,28 @@ class Builder {
   void run_step(const protocol::BuildStep& step, const std::string& title, const Fd& changes);
   void count_written(uint64_t bytes);
   void boot();
-  void run_tool(const char* action, const Booted::OnOutput& on_output);
+  void run_tool(const char* action, const machine::BlockingMachine::OnOutput& on_output);
   /// `key` stands for all of `layers_`.
-  CacheEntry pack(const std::string& key);
+  images::CacheEntry pack(const std::string& key);
 
   const Config& config_;
   Owner owner_;
   const Recipe& recipe_;
   const vmm::Backend& backend_;
   std::string folder_;
-  const BuildControl& control_;
-  Booted::OnOutput on_output_;
-  Cache cache_;
-  CacheEntry image_;
-  std::vector<layers::Layer> layers_;
+  const images::BuildControl& control_;
+  machine::BlockingMachine::OnOutput on_output_;
+  images::Cache cache_;
+  images::CacheEntry image_;
+  std::vector<images::Layer> layers_;
   /// Stands for all of `layers_`.
   std::string chain_;
   uint64_t cached_steps_ = 0;
-  std::vector<CacheEntry> held_;
+  std::vector<images::CacheEntry> held_;
   uint64_t written_ = 0;  ///< By all commands so far.
-  CacheEntry boot_root_;
-  std::optional<vmm::OwnedFolder> boot_files_;
-  std::optional<Booted> guest_;
+  images::CacheEntry boot_root_;
+  std::optional<io::OwnedFolder> boot_files_;
+  std::optional<machine::BlockingMachine> guest_;
 };
 
-}  // namespace sandpool::pool
+}  // namespace sandpool::templates

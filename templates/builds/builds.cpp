@@ -5,7 +5,7 @@
 #include "core/logs/log.h"
 #include "templates/builds/builder.h"
 
-namespace sandpool::pool {
+namespace sandpool::templates {
 namespace {
 
 constexpr size_t kPieceCost = 64;
@@ -80,7 +80,8 @@ io::Future<protocol::Built> Builds::carry_out(Order order, std::shared_ptr<const
     output += data.size() + kPieceCost;
     output > kMostOutput ? tell("progress", "the rest of the output is not shown") : tell(event, data);
   };
-  const BuildControl control{*order.cancelled, [&](std::string_view step) { tell("progress", printable(step)); }};
+  const images::BuildControl control{*order.cancelled,
+                                     [&](std::string_view step) { tell("progress", printable(step)); }};
 
   store::Entry entry;
   store::Record& record = entry.record;
@@ -92,7 +93,7 @@ io::Future<protocol::Built> Builds::carry_out(Order order, std::shared_ptr<const
   std::tie(record.warm, record.warm_max, record.spare, record.max) =
       std::tie(settings.warm, settings.warm_max, settings.spare, settings.max);
   record.built = true;
-  record.context = context_of(settings);
+  record.context = machine::context_of(settings);
 
   protocol::Built result{{settings.name}, record.isolation};
   co_await io::on_worker(workers_, [&] {
@@ -102,7 +103,7 @@ io::Future<protocol::Built> Builds::carry_out(Order order, std::shared_ptr<const
   });
   record.bytes = entry.manifest->added_bytes;
   co_await means_.shelf.claim(order.owner, entry.manifest);
-  const Template loaded = co_await means_.loader.load(entry, false, false);
+  const LoadedSnapshot loaded = co_await means_.loader.load(entry, false, false);
   const Millis patience = means_.config.limits.start_timeout;
   co_await io::on_worker(workers_, [&] {
     try_template(loaded, settings, patience, !order.recipe.must_prime, cat(folder_, "/", new_sandbox_id()), control);
@@ -112,4 +113,4 @@ io::Future<protocol::Built> Builds::carry_out(Order order, std::shared_ptr<const
   co_return result;
 }
 
-}  // namespace sandpool::pool
+}  // namespace sandpool::templates

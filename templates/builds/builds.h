@@ -4,7 +4,7 @@
 #include "templates/builds/recipe.h"
 #include "templates/client_templates.h"
 
-namespace sandpool::pool {
+namespace sandpool::templates {
 
 class Builds {
  public:
@@ -23,7 +23,7 @@ class Builds {
   };
 
   /// Machines get their folders under `folder`.
-  Builds(const Means& means, Promotions& promotions, std::string folder)
+  Builds(const sandboxes::Means& means, ClientTemplates& promotions, std::string folder)
       : means_(means), promotions_(promotions), folder_(std::move(folder)), workers_(means.loop, kAtOnce) {}
 
   io::Future<protocol::Built> build(Order order);
@@ -33,11 +33,11 @@ class Builds {
   std::shared_ptr<void> take_place(const Owner& owner, bool fresh);
   io::Future<protocol::Built> carry_out(Order order, std::shared_ptr<const vmm::Backend> backend);
 
-  const Means& means_;
-  Promotions& promotions_;
+  const sandboxes::Means& means_;
+  ClientTemplates& promotions_;
   std::string folder_;
   std::multimap<Owner, bool> under_way_;  ///< Whether each is fresh.
   io::Workers workers_;
 };
 
-}  // namespace sandpool::pool
+}  // namespace sandpool::templates

@@ -8,7 +8,7 @@
 #include "protocol/codec.h"
 #include "protocol/guest.h"
 
-namespace sandpool::pool {
+namespace sandpool::templates {
 namespace {
 
 constexpr size_t kLargestRecipe = 512 * kKiB;
@@ -138,4 +138,4 @@ Recipe make_recipe(protocol::BuildTemplate request, const BuildLimits& limits, c
   return recipe;
 }
 
-}  // namespace sandpool::pool
+}  // namespace sandpool::templates

@@ -4,7 +4,7 @@
 #include "config/config.h"
 #include "protocol/templates.h"
 
-namespace sandpool::pool {
+namespace sandpool::templates {
 
 struct Recipe {
   TemplateConfig settings;
@@ -25,4 +25,4 @@ void require_template_name(const std::string& name);
 /// Throws `bad_request`, `too_large` or `permission_denied`.
 Recipe make_recipe(protocol::BuildTemplate request, const BuildLimits& limits, const NetworkCeiling& network = {});
 
-}  // namespace sandpool::pool
+}  // namespace sandpool::templates

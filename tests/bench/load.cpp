@@ -103,20 +103,20 @@ TEST_CASE("a load plot is bounded and escapes its text") {
 }
 
 TEST_CASE("the faults of a chaos run follow its seed and hold every kind") {
-  using load::chaos::make_strikes;
-  using load::chaos::Strike;
+  using load::chaos::plan_faults;
+  using load::chaos::PlannedFault;
   for (const Millis duration : {1ms, 15'000ms, 600'000ms}) {
     Plan plan{.scenario = load::Scenario::chaos, .duration = duration, .seed = 7};
-    const std::vector<Strike> strikes = make_strikes(plan);
-    CHECK(strikes == make_strikes(plan));
-    CHECK(std::ranges::is_sorted(strikes, {}, &Strike::at));
-    CHECK(strikes.back().at < duration);
+    const std::vector<PlannedFault> planned = plan_faults(plan);
+    CHECK(planned == plan_faults(plan));
+    CHECK(std::ranges::is_sorted(planned, {}, &PlannedFault::at));
+    CHECK(planned.back().at < duration);
     for (size_t kind = 0; kind < load::chaos::kFaultNames.size(); ++kind) {
-      CHECK(std::ranges::count(strikes, static_cast<load::chaos::FaultKind>(kind), &Strike::kind) >=
+      CHECK(std::ranges::count(planned, static_cast<load::chaos::FaultKind>(kind), &PlannedFault::kind) >=
             std::max<int64_t>(duration / 12s, 1));
     }
     ++plan.seed;
-    CHECK(strikes != make_strikes(plan));
+    CHECK(planned != plan_faults(plan));
   }
 }
 
@@ -155,7 +155,7 @@ TEST_CASE("the verdict on a chaos run catches each kind of problem") {
     fails_with(code);
   }
   SECTION("a crash") {
-    run.mishaps = {"the daemon was killed by SIGABRT"};
+    run.incidents = {"the daemon was killed by SIGABRT"};
     fails_with("SIGABRT");
   }
   SECTION("too little work") {

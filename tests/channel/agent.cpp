@@ -34,10 +34,10 @@ struct ScriptedGuest {
                                       .gather = [this](std::string& out) { link.take_wire(out); }});
     host_end = std::move(ends.first);
     agent.emplace(loop,
-                  pool::Agent::Events{[this](const auto& done) {
-                                        if (++dials == 1) done(std::move(host_end));
-                                      },
-                                      [this](const std::string& why) { lost = why; }},
+                  channel::Agent::Events{[this](const auto& done) {
+                                           if (++dials == 1) done(std::move(host_end));
+                                         },
+                                         [this](const std::string& why) { lost = why; }},
                   true, Fd(dup(lane.get())));
   }
 
@@ -61,10 +61,10 @@ struct ScriptedGuest {
     loop.run_until([&] { return !lost.empty(); });
     return lost;
   }
-  pool::Agent& host() { return agent.value(); }
+  channel::Agent& host() { return agent.value(); }
 
   io::Loop loop = loop_or_skip();
-  Fd lane = vmm::fixed_size_memory("lane", wire::kLaneSize);
+  Fd lane = io::fixed_size_memory("lane", wire::kLaneSize);
   protocol::Link link{protocol::Link::Role::guest};
   protocol::FrameReader frames;
   std::vector<protocol::Value> heard;
@@ -72,7 +72,7 @@ struct ScriptedGuest {
   Fd host_end;
   int dials = 0;
   std::optional<io::Stream> stream;
-  std::optional<pool::Agent> agent;
+  std::optional<channel::Agent> agent;
 };
 
 TEST_CASE_METHOD(ScriptedGuest, "calls made in one turn leave in one write") {
@@ -109,14 +109,14 @@ TEST_CASE_METHOD(ScriptedGuest, "a guest that floods with events that cost no cr
   host().abandon(host().call("read_file", {}, {}));
   hear(2);
   const Map event = GENERATE(Map{{"id", 1}, {"event", "credit"}, {"bytes", 1}}, in_lane(2, kMiB));
-  for (size_t i = 0; i <= pool::Agent::kFreeEvents; ++i) say(event);
+  for (size_t i = 0; i <= channel::Agent::kFreeEvents; ++i) say(event);
   CHECK_THAT(why_lost(), Contains("floods"));
 }
 
 TEST_CASE_METHOD(ScriptedGuest, "a guest may give credit for each byte of input") {
   bool ended = false;
   const auto id = host().call("exec", {}, {.on_done = [&](const auto& /*outcome*/) { ended = true; }});
-  const size_t taken = host().write(id, std::string(4 * pool::Agent::kFreeEvents, 'x'));
+  const size_t taken = host().write(id, std::string(4 * channel::Agent::kFreeEvents, 'x'));
   hear(2);
   for (size_t i = 0; i < taken; ++i) say({{"id", id}, {"event", "credit"}, {"bytes", 1}});
   say(protocol::result_frame(id, Map{}));
@@ -148,7 +148,7 @@ TEST_CASE_METHOD(ScriptedGuest, "a guest that floods with bytes that say nothing
     hear(1);
   }
   const std::string empty_packet = "SPLD" + std::string(20, '\0') + "SPLE";
-  for (size_t size = 0; size < io::Channel::kMostWaste + kMiB; size += empty_packet.size())
+  for (size_t size = 0; size < channel::Channel::kMostWaste + kMiB; size += empty_packet.size())
     stream.value().output() += empty_packet;
   CHECK_THAT(why_lost(), Contains("said nothing"));
 }
@@ -180,11 +180,11 @@ TEST_CASE("a guest that greets and hangs up does not set the pace of connections
     guest.emplace(loop, std::move(ends.second), greet);
     done(std::move(ends.first));
   };
-  const pool::Agent agent(loop, {connect, [](const std::string& why) { FAIL(why); }});
-  loop.run_until([&] { return agent.counters().connections == io::Channel::kQuickRetries + 20; });
+  const channel::Agent agent(loop, {connect, [](const std::string& why) { FAIL(why); }});
+  loop.run_until([&] { return agent.counters().connections == channel::Channel::kQuickRetries + 20; });
   const TimePoint start = Clock::now();
   pass(loop, Millis(500));
-  const uint64_t most = io::Channel::kQuickRetries + 40 + elapsed(start).count() / 25;
+  const uint64_t most = channel::Channel::kQuickRetries + 40 + elapsed(start).count() / 25;
   CHECK(agent.counters().connections < most);
 }
 
@@ -210,10 +210,10 @@ TEST_CASE("a connection that stays open and is never answered is opened again") 
     }
     done(std::move(ends.first));
   };
-  pool::Agent agent(
+  channel::Agent agent(
       loop, {.connect = connect, .on_lost = [](const std::string& why) { FAIL(why); }, .may_go_unanswered = true});
   agent.call("ping", {}, {});
-  pass(loop, 3 * io::Channel::kFirstGreetingWait + Millis(500));  // long enough for a third, too
+  pass(loop, 3 * channel::Channel::kFirstGreetingWait + Millis(500));  // long enough for a third, too
   CHECK_THAT(heard, Contains("ping"));
   CHECK(agent.counters().connections == 2);
 }
@@ -247,17 +247,17 @@ TEST_CASE_METHOD(ScriptedGuest, "a silent guest is lost") {
 
 TEST_CASE_METHOD(ScriptedGuest, "transfers beyond the limit wait their turn") {
   bool ended = false;
-  for (size_t i = 0; i <= pool::Agent::kMaxTransfers; ++i)
+  for (size_t i = 0; i <= channel::Agent::kMaxTransfers; ++i)
     host().call("read_file", {}, {.on_done = [&](const auto& /*outcome*/) { ended = true; }});
-  hear(pool::Agent::kMaxTransfers);
+  hear(channel::Agent::kMaxTransfers);
   say(protocol::result_frame(1, Map{}));
   loop.run_until([&] { return ended; });
   host().call("ping", {}, {});
-  hear(pool::Agent::kMaxTransfers + 1);
+  hear(channel::Agent::kMaxTransfers + 1);
   CHECK(heard.back()["op"].text() == "ping");
   host().abandon(1);
-  hear(pool::Agent::kMaxTransfers + 2);
-  CHECK(heard.back()["id"].number() == pool::Agent::kMaxTransfers + 1);
+  hear(channel::Agent::kMaxTransfers + 2);
+  CHECK(heard.back()["id"].number() == channel::Agent::kMaxTransfers + 1);
 }
 
 TEST_CASE_METHOD(ScriptedGuest, "output from the lane is copied once and keeps its place and its slot") {

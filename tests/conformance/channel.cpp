@@ -35,9 +35,9 @@ void relay(Fd host, Fd guest, size_t budget) {
   }
 }
 
-class CuttingMachine final : public vmm::Machine {
+class CuttingVmm final : public vmm::Vmm {
  public:
-  CuttingMachine(std::unique_ptr<vmm::Machine> real, bool lane) : lane_(lane), real_(std::move(real)) {}
+  CuttingVmm(std::unique_ptr<vmm::Vmm> real, bool lane) : lane_(lane), real_(std::move(real)) {}
 
   void connect(std::function<void(Result<Fd>)> done) override {
     real_->connect([this, done](Result<Fd> guest) {
@@ -59,8 +59,8 @@ class CuttingMachine final : public vmm::Machine {
   void insert_workspace(io::Workers& workers, const std::string& image, std::function<void(Status)> done) override {
     real_->insert_workspace(workers, image, std::move(done));
   }
-  vmm::Reader read_ahead() override { return real_->read_ahead(); }
-  void freeze(std::function<void(Result<vmm::Reader>)> done) override { real_->freeze(done); }
+  store::PartReader read_ahead() override { return real_->read_ahead(); }
+  void freeze(std::function<void(Result<store::PartReader>)> done) override { real_->freeze(done); }
   void stop(io::Task done) override { real_->stop(done); }
   std::string last_words() override { return real_->last_words(); }
   int pid() const override { return real_->pid(); }
@@ -71,7 +71,7 @@ class CuttingMachine final : public vmm::Machine {
   bool sparse_ = lane_ && has_own_kernel();
   Dice dice_{5};
   std::vector<std::jthread> relays_;
-  std::unique_ptr<vmm::Machine> real_;
+  std::unique_ptr<vmm::Vmm> real_;
 };
 
 TEST_CASE("a stream resumes without loss after cuts in the middle of frames") {
@@ -79,24 +79,26 @@ TEST_CASE("a stream resumes without loss after cuts in the middle of frames") {
   const bool lane = GENERATE(false, true);
   const Config config;
   const std::atomic<bool> never = false;
-  const pool::Template source = pool::prepare_template(config, {}, backend, {never, [](std::string_view /*step*/) {}});
+  const templates::LoadedSnapshot source =
+      templates::prepare_template(config, {}, backend, {never, [](std::string_view /*step*/) {}});
 
   const TempFolder folder;
   io::Loop loop = loop_or_skip();
   io::Workers workers(loop, 1);
   bool ready = false;
   std::string lost;
-  pool::Sandbox sandbox(loop, "cut", config.limits,
-                        [&](vmm::Machine::Events events) {
-                          return std::make_unique<CuttingMachine>(
-                              source.snapshot->restore({loop, workers}, folder / "machine", std::move(events)), lane);
-                        },
-                        {[&] { ready = true; }, [&](const std::string& why) { lost = why; }});
+  machine::Machine sandbox(loop, "cut", config.limits,
+                           [&](vmm::Vmm::Events events) {
+                             return std::make_unique<CuttingVmm>(
+                                 source.snapshot->restore({loop, workers}, folder / "machine", std::move(events)),
+                                 lane);
+                           },
+                           {[&] { ready = true; }, [&](const std::string& why) { lost = why; }});
   sandbox.start();
   loop.run_until([&] { return ready || !lost.empty(); });
   REQUIRE(lost.empty());
 
-  pool::Agent& agent = *sandbox.agent();
+  channel::Agent& agent = *sandbox.agent();
   const std::string data = Dice(6).bytes(16 * kMiB);
   std::string_view unsent = data;
   std::string echoed;

@@ -40,7 +40,7 @@ bool has_own_kernel() { return require_backend()->isolation() != "gvisor"; }
 std::vector<std::string> cgroups_of(pid_t maker) {
   std::vector<std::string> found;
   for (const auto& [layer, own] :
-       vmm::jail::locate_controllers(read_text("/proc/self/mountinfo"), read_text("/proc/self/cgroup"))) {
+       jail::locate_controllers(read_text("/proc/self/mountinfo"), read_text("/proc/self/cgroup"))) {
     for (const std::string& name : names_in(own.folder)) {
       if (name.starts_with(cat("sandpool-", maker, "-"))) found.push_back(cat(own.folder, "/", name));
     }

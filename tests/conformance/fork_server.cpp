@@ -79,7 +79,7 @@ TEST_CASE_METHOD(Forking, "forks share nothing writable with each other or with 
 
 TEST_CASE("a clone that lacks a part of its jail is refused") {
   Forking::require_forks("");
-  vmm::jail::Jail whole{Config()};
+  jail::Jail whole{Config()};
   whole.claim_cgroups();
   if (!whole.has("namespaces") || !whole.has("seccomp")) skip("the jail lacks namespaces or seccomp");
   const io::Child server{io::Launch{.argv = {"/bin/sleep", "600"}}};
@@ -87,15 +87,15 @@ TEST_CASE("a clone that lacks a part of its jail is refused") {
   const Fd null = open_file("/dev/null", O_RDWR);
   const std::array given{null.get(), null.get(), null.get()};
   // This one has come through the jailer instead. It has one filter, where a clone also has QEMU's.
-  const auto verdict = [&](const vmm::jail::Jail& claimed, const vmm::jail::Cgroup* joined, std::vector<int> fds) {
+  const auto verdict = [&](const jail::Jail& claimed, const jail::Cgroup* joined, std::vector<int> fds) {
     const auto rules = whole.rules_for("/bin/sleep", {});
     const auto process = whole.start({.argv = {"/bin/sleep", "600"}, .fds = std::move(fds)}, rules.get(), {}, joined);
     REQUIRE(eventually([&] { return read_text(cat("/proc/", process->pid(), "/syscall")).starts_with("230 "); }));
-    const vmm::jail::forks::Inspection inspection(claimed, server.pid());
+    const jail::forks::Inspection inspection(claimed, server.pid());
     return refusal([&] { inspection.require_jailed(process->pid(), *cgroup, given); });
   };
   CHECK_THAT(verdict(whole, cgroup.get(), {-1, -1, -1}), Contains("lacks a seccomp filter"));
-  vmm::jail::Jail lenient = whole;
+  jail::Jail lenient = whole;
   lenient.give_up("seccomp", "so that one filter is enough");
   if (!cgroup->open_member_lists().empty())
     CHECK_THAT(verdict(lenient, nullptr, {-1, -1, -1}), Contains("is not in its cgroup"));
@@ -104,10 +104,9 @@ TEST_CASE("a clone that lacks a part of its jail is refused") {
   CHECK_THAT(verdict(lenient, cgroup.get(), {foreign.read.get(), -1, -1}), Contains("that it was not given"));
   CHECK_THAT(verdict(lenient, cgroup.get(), {-1, -1, -1}), Contains("has files in its root"));
   const io::Child unjailed{io::Launch{.argv = {"/bin/sleep", "600"}}};
-  CHECK_THAT(refusal([&] {
-               vmm::jail::forks::Inspection(whole, server.pid()).require_jailed(unjailed.pid(), *cgroup, given);
-             }),
-             Contains("is not jailed"));
+  CHECK_THAT(
+      refusal([&] { jail::forks::Inspection(whole, server.pid()).require_jailed(unjailed.pid(), *cgroup, given); }),
+      Contains("is not jailed"));
 }
 
 TEST_CASE_METHOD(Forking, "a fork is charged only for the memory that it does not share") {

@@ -24,9 +24,9 @@ std::string process_of(Rig& rig, const std::string& sandbox) {
   return cat("/proc/", rig.listing(sandbox)["host_pid"].number());
 }
 
-vmm::jail::Controller cgroup_of(Rig& rig, const std::string& layer) {
+jail::Controller cgroup_of(Rig& rig, const std::string& layer) {
   const std::string membership = read_text(process_of(rig, rig.box()) + "/cgroup");
-  return vmm::jail::locate_controllers(read_text("/proc/self/mountinfo"), membership).at(layer);
+  return jail::locate_controllers(read_text("/proc/self/mountinfo"), membership).at(layer);
 }
 
 /// A setting of the sandbox's cgroup, which the two versions name differently.
@@ -56,12 +56,12 @@ TEST_CASE("the jail has every layer that other programs can use on this host") {
       {"seccomp", read_text("/proc/self/status").find("\nSeccomp_filters:") != std::string::npos}};
   // Version 2 also depends on who else is in the cgroup.
   for (const auto& [layer, own] :
-       vmm::jail::locate_controllers(read_text("/proc/self/mountinfo"), read_text("/proc/self/cgroup")))
+       jail::locate_controllers(read_text("/proc/self/mountinfo"), read_text("/proc/self/cgroup")))
     offered[layer] = layer != "io" && !own.unified && access(own.folder.c_str(), W_OK) == 0;
 
-  vmm::jail::Jail jail(config);
+  jail::Jail jail(config);
   jail.claim_cgroups();
-  for (const auto& [layer, why] : jail.lacks()) {
+  for (const auto& [layer, why] : jail.missing_layers()) {
     INFO(layer << ": " << why);
     CHECK_FALSE(offered[layer]);
   }

@@ -18,18 +18,15 @@
 namespace sandpool::testing {
 namespace {
 
-using vmm::jail::Jail;
-using vmm::jail::Policy;
+using jail::Jail;
+using jail::Policy;
 using Layers = std::vector<std::string>;
 
 std::map<std::string, Policy> real_policies() {
-  return {{"qemu", vmm::qemu::policy(false)},
-          {"qemu on KVM", vmm::qemu::policy(true)},
-          {"firecracker", vmm::firecracker::policy()},
-          {"cloud-hypervisor", vmm::cloud_hypervisor::policy()},
-          {"mke2fs", vmm::formatter_policy()},
-          {"sandpool-unpack", Policy()},
-          {"sandpool-net", vmm::network::helper_policy()}};
+  return {{"qemu", vmm::qemu::policy(false)},          {"qemu on KVM", vmm::qemu::policy(true)},
+          {"firecracker", vmm::firecracker::policy()}, {"cloud-hypervisor", vmm::cloud_hypervisor::policy()},
+          {"mke2fs", vmm::formatter_policy()},         {"sandpool-unpack", Policy()},
+          {"sandpool-net", network::helper_policy()}};
 }
 
 Fd listen_with(const void* address, socklen_t size) {
@@ -52,7 +49,7 @@ class Scene {
     unix_ = io::listen_at(folder_ / "s", 0666);
     for (const char* name : {"", "other", "planted", "other/scratch"}) chmod((folder_ / name).c_str(), 0777);
     write_all(memory_.get(), "whole", "memory");
-    vmm::seal(memory_);
+    io::seal(memory_);
 
     sockaddr_in loopback{.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
     socklen_t size = sizeof loopback;
@@ -108,7 +105,7 @@ class Scene {
 
  private:
   TempFolder folder_;
-  Fd memory_ = vmm::memory_file("memory");
+  Fd memory_ = io::memory_file("memory");
   io::Child neighbour_{io::Launch{.argv = {"/bin/sleep", "600"}}};
   std::string name_ = new_sandbox_id();
   int port_ = 0;
@@ -122,7 +119,8 @@ Jail jail_with(const Layers& needed, const Layers& without = {}) {
   Jail jail{Config()};
   jail.claim_cgroups();
   for (const std::string& layer : needed) {
-    if (jail.lacks().contains(layer)) skip(cat("the jail lacks ", layer, ": ", jail.lacks().at(layer)));
+    if (jail.missing_layers().contains(layer))
+      skip(cat("the jail lacks ", layer, ": ", jail.missing_layers().at(layer)));
   }
   for (const std::string& layer : without) jail.give_up(layer, "the test does without");
   // A daemon that is not root would have found this out for itself, and done without namespaces.
@@ -181,10 +179,10 @@ TEST_CASE("in its jail a gateway can aim a socket that it is given at no other p
     return io::Launch{.argv = {libexec_path("jail-probe"), act, cat(ntohs(address.sin_port))},
                       .fds = {-1, -1, -1, socket.get()}};
   };
-  CHECK(jail.run_tool(launch("send", given), vmm::network::helper_policy(), {}) == "done");
+  CHECK(jail.run_tool(launch("send", given), network::helper_policy(), {}) == "done");
   for (const char* act : {"sendto", "sendmsg", "setsockopt", "connect"}) {
     INFO(act);
-    CHECK(jail.run_tool(launch(act, datagrams), vmm::network::helper_policy(), {}) == "ENOSYS");
+    CHECK(jail.run_tool(launch(act, datagrams), network::helper_policy(), {}) == "ENOSYS");
     CHECK(io::run_tool(launch(act, datagrams)) == "done");
   }
 }
@@ -208,7 +206,7 @@ TEST_CASE("in the jail a stage of the image builder has the network or its own p
   const Layers without = GENERATE(Layers{}, Layers{"uid"}, Layers{"uid", "landlock"}, Layers{"uid", "namespaces"});
   const Jail jail = jail_with({"namespaces", "landlock", "seccomp"}, without);
   const std::map<std::string, Policy> stages{
-      {"fetch", pool::fetch_policy()}, {"install", pool::install_policy()}, {"pack", pool::pack_policy()}};
+      {"fetch", images::fetch_policy()}, {"install", images::install_policy()}, {"pack", images::pack_policy()}};
   for (const auto& [name, policy] : stages) {
     INFO(name << " without " << join(without, ", "));
     const Scene scene;
@@ -237,10 +235,10 @@ TEST_CASE("no process outlives a stage of the image builder", "[jail]") {
   pid_t left = 0;
   const auto run = [&] {
     jail.run_tool({.argv = {libexec_path("jail-probe"), "leave", cancel ? "1" : "0"}, .folder = folder.path()},
-                  pool::pack_policy(), {}, {.cancelled = &cancelled, .on_line = [&](std::string_view line) {
-                                              left = std::stoi(std::string(line));
-                                              cancelled = cancel;
-                                            }});
+                  images::pack_policy(), {}, {.cancelled = &cancelled, .on_line = [&](std::string_view line) {
+                                                left = std::stoi(std::string(line));
+                                                cancelled = cancel;
+                                              }});
   };
   if (cancel) {
     CHECK(error_of(run).code == Code::cancelled);
@@ -256,7 +254,7 @@ TEST_CASE("only plain files are taken from a stage of the image builder", "[jail
   write_text(folder / "planted", "whole");
   make_folders(folder / "taken", 0700);
   {
-    const pool::StageFolder stage(folder / "stage");
+    const images::StageFolder stage(folder / "stage");
     make_folders(folder / "stage/holds-link", 0700);
     make_folders(folder / "stage/closed/inner", 0700);
     write_text(folder / "stage/plain", "text", 04777);
@@ -279,7 +277,7 @@ TEST_CASE("only plain files are taken from a stage of the image builder", "[jail
 }
 
 TEST_CASE("the jail ends what a dead daemon has left in its cgroups", "[jail]") {
-  const auto own = vmm::jail::locate_controllers(read_text("/proc/self/mountinfo"), read_text("/proc/self/cgroup"));
+  const auto own = jail::locate_controllers(read_text("/proc/self/mountinfo"), read_text("/proc/self/cgroup"));
   Jail jail = jail_with({"pids"});
   io::Child maker({.argv = {"/bin/true"}});
   const std::string cgroup = cat(own.at("pids").folder, "/sandpool-", maker.pid(), "-left");
@@ -293,7 +291,7 @@ TEST_CASE("the jail ends what a dead daemon has left in its cgroups", "[jail]") 
 }
 
 TEST_CASE("on cgroup v2 the daemon can start beside a probe and again in the cgroup that it has left", "[jail]") {
-  const auto own = vmm::jail::locate_controllers(read_text("/proc/self/mountinfo"), read_text("/proc/self/cgroup"));
+  const auto own = jail::locate_controllers(read_text("/proc/self/mountinfo"), read_text("/proc/self/cgroup"));
   if (geteuid() != 0 || !own.contains("memory") || !own.at("memory").unified ||
       io::text_or_nothing(own.at("memory").folder + "/cgroup.controllers").find("memory") == std::string::npos ||
       std::filesystem::exists(own.at("memory").folder + "/cgroup.type"))

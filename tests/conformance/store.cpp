@@ -56,7 +56,7 @@ TEST_CASE_METHOD(Rig, "a saved sandbox whose record is damaged is kept and refus
   const std::string sandbox = client().acquire({{.detached = true}}).sandbox;
   restart(SIGTERM, [&] {
     const std::string folder = daemon().folder() / "state/checkpoints";
-    const std::string record = pool::store::encode(pool::store::Store(folder, 1 * kGiB).open(sandbox).record);
+    const std::string record = store::encode(store::Store(folder, 1 * kGiB).open(sandbox).record);
     std::string catalogue = read_text(folder + "/catalogue.db");
     catalogue.at(catalogue.find(record.substr(0, 16))) ^= 1;
     write_text(folder + "/catalogue.db", catalogue);
@@ -86,12 +86,12 @@ TEST_CASE_METHOD(Rig, "memory from another VMM is refused and its disk can be bo
       "/usr/bin/jq");
   const std::string saved = client().checkpoint(box()).checkpoint;
   restart(SIGTERM, [&] {
-    pool::store::Store store(daemon().folder() / "state/checkpoints", 1 * kGiB);
-    const pool::store::Entry entry = store.open(saved);
-    pool::store::Hardware older = entry.manifest->hardware;
+    store::Store store(daemon().folder() / "state/checkpoints", 1 * kGiB);
+    const store::Entry entry = store.open(saved);
+    store::Hardware older = entry.manifest->hardware;
     older.traits.release = "0.1";
     store.put(entry.record,
-              pool::store::Draft(store, pool::store::Draft::Purpose::checkpoint, entry.manifest).finish(older));
+              store::ManifestWriter(store, store::ManifestWriter::Purpose::checkpoint, entry.manifest).finish(older));
   });
   output("echo now >/note");
   const std::string why = refusal([&] { client().restore(box(), saved); });

@@ -21,8 +21,7 @@ void sandpool::log::warning(std::string_view /*message*/, Fields /*fields*/) { I
 namespace sandpool::fuzz {
 namespace {
 
-using namespace pool::store;
-using vmm::kPageSize;
+using namespace store;
 
 enum Mode : char { kTar, kCompressedTar, kRecords, kPlainEntry, kCompressedEntry, kPack, kModes };
 

@@ -13,7 +13,7 @@ namespace {
 
 namespace wire = protocol::guest;
 
-constexpr size_t kMostCallers = pool::Agent::kMaxTransfers + 16;
+constexpr size_t kMostCallers = channel::Agent::kMaxTransfers + 16;
 /// Enough to fill both slots and come round again. It keeps a run short, and the daemon's backlog with it.
 constexpr size_t kMostInput = 3 * wire::kLaneSlot;
 /// The input, the slots, a frame and this guest's own buffers, each with room to grow.
@@ -51,12 +51,12 @@ Rig::Rig(bool batching, bool with_lane) : input_left_(kMostInput) {
     check(ftruncate(lane_.get(), wire::kLaneSize), "cannot make a lane");
   }
   agent_.emplace(the_loop(),
-                 pool::Agent::Events{[this](const auto& done) { connect(done); },
-                                     [this](const std::string& why) {
-                                       INSIST(!over() && !why.empty() && is_tame(why) && why.size() < 2 * kKiB);
-                                       lost_ = why;
-                                       if (close_when_lost_) close();
-                                     }},
+                 channel::Agent::Events{[this](const auto& done) { connect(done); },
+                                        [this](const std::string& why) {
+                                          INSIST(!over() && !why.empty() && is_tame(why) && why.size() < 2 * kKiB);
+                                          lost_ = why;
+                                          if (close_when_lost_) close();
+                                        }},
                  batching, with_lane ? Fd(dup(lane_.get())) : Fd());
 }
 
@@ -83,7 +83,7 @@ void Rig::close() {
 Rig::Caller* Rig::open(std::string_view op, bool prompt) {
   if (callers_.size() == kMostCallers) return nullptr;
   Caller& caller = callers_.emplace_back(Caller{agent_->next_id(), std::string(op), prompt});
-  const pool::Agent::Handler handler{
+  const channel::Agent::Handler handler{
       [this, &caller](Result<protocol::Value> outcome) { take_outcome(caller, std::move(outcome)); },
       [this, &caller](std::string_view event, const std::string& data) { take_output(caller, event, data); },
       [this, &caller] {
@@ -181,7 +181,7 @@ void Rig::act_as_caller(Input& in) {
   if (choice == 6) agent_->reconnect();
   if (choice == 7) close_when_lost_ = false;
   if (choice == 8) wait(Millis(3));
-  for (size_t i = 0; choice == 9 && i < pool::Agent::kMaxTransfers; ++i) open("write_file");
+  for (size_t i = 0; choice == 9 && i < channel::Agent::kMaxTransfers; ++i) open("write_file");
 }
 
 void Rig::say(const protocol::Map& frame) {

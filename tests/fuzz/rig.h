@@ -85,7 +85,7 @@ class Rig {
   bool close_when_lost_ = true;
   std::string lost_;
   bool closed_ = false;
-  std::optional<pool::Agent> agent_;
+  std::optional<channel::Agent> agent_;
 };
 
 }  // namespace sandpool::fuzz

@@ -11,14 +11,14 @@ namespace sandpool::testing {
 namespace {
 
 struct CacheFixture {
-  pool::CacheEntry get(std::string_view inputs, bool fail = false) {
-    return pool::cached({root.path()}, inputs, {cancelled, [](std::string_view /*step*/) {}},
-                        [&](const std::string& folder) {
-                          ++builds;
-                          write_text(folder + "/file", inputs);
-                          std::this_thread::sleep_for(Millis(5));
-                          if (fail) throw Failure(Code::io_error, "it broke");
-                        });
+  images::CacheEntry get(std::string_view inputs, bool fail = false) {
+    return images::cached({root.path()}, inputs, {cancelled, [](std::string_view /*step*/) {}},
+                          [&](const std::string& folder) {
+                            ++builds;
+                            write_text(folder + "/file", inputs);
+                            std::this_thread::sleep_for(Millis(5));
+                            if (fail) throw Failure(Code::io_error, "it broke");
+                          });
   }
 
   TempFolder root;
@@ -42,15 +42,15 @@ TEST_CASE_METHOD(CacheFixture, "a failed build leaves nothing") {
 }
 
 TEST_CASE_METHOD(CacheFixture, "a damaged entry is built again") {
-  const pool::CacheEntry first = get("abc");
+  const images::CacheEntry first = get("abc");
   write_text(first.folder + GENERATE("/file", "/manifest"), "a");
-  const pool::CacheEntry second = get("abc");
+  const images::CacheEntry second = get("abc");
   CHECK(read_text(second.folder + "/file") == "abc");
   CHECK(second.build_id != first.build_id);
 }
 
 TEST_CASE_METHOD(CacheFixture, "old entries are collected unless they are in use") {
-  const pool::CacheEntry held = get("held");
+  const images::CacheEntry held = get("held");
   const std::string dropped = get("dropped").folder;
   write_text(root / "notes.txt", "not the cache's");
   for (int i = 0; i < 12; ++i) get(cat(i));

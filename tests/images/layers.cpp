@@ -22,10 +22,10 @@ struct Layered {
   }
 
   /// Such as "a/ a/file=text link->a".
-  std::string listing(const pool::layers::Tree::Node* node = nullptr, const std::string& prefix = "") {
+  std::string listing(const images::Tree::Node* node = nullptr, const std::string& prefix = "") {
     std::string all;
     for (const auto& [name, child] : (node != nullptr ? *node : stack.tree().root()).children) {
-      const pool::layers::Inode& inode = *child->inode;
+      const images::Inode& inode = *child->inode;
       all += cat(" ", prefix, name,
                  S_ISDIR(inode.mode)   ? "/"
                  : S_ISLNK(inode.mode) ? "->" + inode.data
@@ -37,7 +37,7 @@ struct Layered {
 
   TempFolder folder;
   TempFolder files;
-  pool::layers::Stack stack{files.path(), 4 * kMiB};
+  images::Stack stack{files.path(), 4 * kMiB};
 };
 
 TEST_CASE_METHOD(Layered, "a whiteout hides only what lower layers have wherever it comes in its own") {
@@ -116,7 +116,7 @@ TEST_CASE_METHOD(Layered, "a layer pays for the folders that it implies and keep
           0,
           0,
           {{"user.big", std::string(2000, 'x')}, {"user.small", "1"}, {"trusted.overlay.opaque", "y"}}}});
-  CHECK(stack.tree().find("x")->attributes == decltype(pool::layers::Inode::attributes){{"user.small", "1"}});
+  CHECK(stack.tree().find("x")->attributes == decltype(images::Inode::attributes){{"user.small", "1"}});
   CHECK(stack.left_out() == "'user.big' of 'x'");
   TarEntries deep;
   for (int i = 0; i < 20; ++i) deep.push_back({cat(i, "/", join(std::vector<std::string>(100, "d"), "/"))});
@@ -131,7 +131,7 @@ TEST_CASE_METHOD(Layered, "files are copied as cp would and get the owner that i
   copy({{"./b", "4"}}, "/new/");
   CHECK_THAT(listing(), Contains("lib->usr/lib new/ new/b=4 renamed=3 usr/ usr/lib/ usr/lib/.wh.a=1 usr/lib/b=2"));
   CHECK(stack.tree().find("lib")->mode == (S_IFDIR | 0711));
-  const pool::layers::Inode& copied = *stack.tree().find("lib/b");
+  const images::Inode& copied = *stack.tree().find("lib/b");
   CHECK(cat(copied.uid, ":", copied.gid, " at ", copied.mtime) == "7:8 at 7");
   CHECK_THAT(refusal([&] { copy({{"./usr", "5"}}, "/"); }), Contains("is a folder"));
   CHECK_THAT(refusal([&] { copy({folder_entry("./")}, "/renamed"); }), Contains("is not a folder"));

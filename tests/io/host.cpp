@@ -65,9 +65,9 @@ TEST_CASE("a host is advised on SMT and KSM and favordynmods by its own settings
 }
 
 TEST_CASE("a sealed copy cannot be changed through a writable descriptor") {
-  const Fd sealed = vmm::memory_file("memory");
+  const Fd sealed = io::memory_file("memory");
   write_at(sealed, 0, "template", "memory");
-  vmm::seal(sealed);
+  io::seal(sealed);
   const std::string path = cat("/proc/self/fd/", sealed.get());
   const Fd writable = open_file(path, O_RDWR);
   CHECK(pwrite(writable.get(), "x", 1, 0) == -1);
@@ -80,8 +80,8 @@ TEST_CASE("a cloned disk has the same bytes and stays sparse") {
   const TempFolder folder;
   const std::string contents = cat("head", std::string(8 * kMiB, '\0'), "tail", std::string(kMiB, '\0'));
   write_text(folder / "disk", contents);
-  vmm::punch_zeros(folder / "disk");
-  vmm::copy_sparse(open_file(folder / "disk", O_RDONLY), open_file(folder / "clone", O_WRONLY | O_CREAT), "a clone");
+  io::punch_zeros(folder / "disk");
+  io::copy_sparse(open_file(folder / "disk", O_RDONLY), open_file(folder / "clone", O_WRONLY | O_CREAT), "a clone");
   CHECK((read_text(folder / "clone") == contents));
   struct stat status {};
   REQUIRE(stat((folder / "clone").c_str(), &status) == 0);

@@ -8,7 +8,7 @@ namespace {
 
 std::string located(std::string_view mounts, std::string_view membership) {
   std::string text;
-  for (const auto& [layer, one] : vmm::jail::locate_controllers(mounts, membership))
+  for (const auto& [layer, one] : jail::locate_controllers(mounts, membership))
     text += cat(layer, one.unified ? " 2 " : " 1 ", one.folder, "\n");
   return text;
 }

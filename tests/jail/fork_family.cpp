@@ -10,9 +10,9 @@ namespace sandpool::testing {
 namespace {
 
 TEST_CASE("a fork server's leftover processes are ended even when no descriptor is free") {
-  auto family = std::make_shared<vmm::jail::forks::Family>(vmm::jail::Jail::of(Config()), vmm::jail::Bounds());
+  auto family = std::make_shared<jail::forks::Family>(jail::Jail::of(Config()), jail::ResourceLimits());
   pid_t leftover = 0;
-  family->start_server([&](const vmm::jail::Cgroup* /*unused*/) {
+  family->start_server([&](const jail::Cgroup* /*unused*/) {
     if ((leftover = fork()) == 0) _exit(static_cast<int>(sleep(20)));
     return std::make_unique<io::Child>(io::Launch{.argv = {"/bin/true"}});
   });

@@ -8,9 +8,9 @@ namespace sandpool::testing {
 
 using pool::Action;
 using pool::Phase;
+using pool::Placement;
 using pool::PoolCounts;
 using pool::PoolState;
-using pool::Rooms;
 using pool::Sizes;
 using pool::SlotId;
 using pool::WaiterId;
@@ -27,7 +27,7 @@ struct World {
     size_t pool;
     TimePoint deadline;
     bool places = false;
-    Rooms rooms;
+    Placement rooms;
   };
 
   World(uint32_t parallel_starts, uint32_t queue)
@@ -54,7 +54,7 @@ struct World {
       const auto caller = callers.extract(action.waiter);
       expect(caller && caller.mapped().places && caller.mapped().pool == action.pool,
              "only who asks is placed, and once");
-      const Rooms rooms = caller.mapped().rooms;
+      const Placement rooms = caller.mapped().rooms;
       expect(action.count == rooms.count, "a caller gets all its rooms at once");
       for (SlotId slot = action.slot; slot < action.slot + action.count; ++slot)
         expect(machines.emplace(slot, Machine{action.pool, Phase::restoring, rooms.charge}).second,
@@ -124,7 +124,7 @@ struct World {
     return last_caller;
   }
 
-  WaiterId place(size_t pool, Millis wait, Rooms rooms = {}) {
+  WaiterId place(size_t pool, Millis wait, Placement rooms = {}) {
     callers[++last_caller] = {pool, now + wait, true, rooms};
     state.place(pool, last_caller, wait, rooms, now);
     settle();

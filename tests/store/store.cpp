@@ -22,10 +22,9 @@
 namespace sandpool::testing {
 namespace {
 
-namespace store = pool::store;
-using store::Draft;
+namespace store = store;
+using store::ManifestWriter;
 using store::Store;
-using vmm::kPageSize;
 
 constexpr uint64_t kNoQuota = 1024 * kGiB;
 const store::Hardware kHardware{{"qemu", "emulated", "7.2", 1, "", 1000}, 1, 256 * kMiB, 2 * kGiB};
@@ -39,19 +38,19 @@ struct Model {
 
 /// Changes some pages to noise, to text, to zeros or to copies of others, and saves the result.
 store::Pin change(Store& in, Model& model, const store::Pin& origin, Dice& dice, const store::Pin& parent = nullptr) {
-  Draft draft(in, Draft::Purpose::checkpoint, origin, parent);
-  vmm::read_bytes(draft, "devices", dice.bytes(2 * kPageSize));  // as if read ahead, and then changed
-  vmm::read_bytes(draft, "devices", model.devices = dice.bytes(dice.below(3) * dice.below(3000)));
-  draft.begin("memory", model.memory.size(), Draft::Rest::unchanged);
+  ManifestWriter writer(in, ManifestWriter::Purpose::checkpoint, origin, parent);
+  store::read_bytes(writer, "devices", dice.bytes(2 * kPageSize));  // as if read ahead, and then changed
+  store::read_bytes(writer, "devices", model.devices = dice.bytes(dice.below(3) * dice.below(3000)));
+  writer.begin("memory", model.memory.size(), ManifestWriter::Rest::unchanged);
   for (size_t at = dice.below(20) * kPageSize; at < model.memory.size();
        at += (1 + dice.below(2) * dice.below(12)) * kPageSize) {
     const std::array<std::string, 4> kinds{dice.bytes(kPageSize), dice.bytes(8) + std::string(kPageSize - 8, 'x'),
                                            std::string(kPageSize, '\0'),
                                            model.memory.substr(dice.below(96) * kPageSize, kPageSize)};
     model.memory.replace(at, kPageSize, kinds.at(dice.below(4)));
-    draft.add(at, std::string_view(model.memory).substr(at, kPageSize));
+    writer.add(at, std::string_view(model.memory).substr(at, kPageSize));
   }
-  return draft.finish(kHardware);
+  return writer.finish(kHardware);
 }
 
 Model contents(Store& in, const store::Pin& manifest) {
@@ -75,15 +74,15 @@ store::Record checkpoint_record(const std::string& id, const std::string& parent
 }
 
 std::string exported(Store& in, const store::Entry& entry) {
-  const Fd file = vmm::memory_file("export");
+  const Fd file = io::memory_file("export");
   store::write_archive(in, entry, file);
-  return read_text(vmm::fd_path(file.get()));
+  return read_text(io::fd_path(file.get()));
 }
 
 store::Entry imported(Store& in, std::string_view bytes) {
-  const Fd file = vmm::memory_file("import");
+  const Fd file = io::memory_file("import");
   write_at(file, 0, bytes, "an import");
-  return store::read_archive(in, file, vmm::jail::Jail::of({}));
+  return store::read_archive(in, file, jail::Jail::of({}));
 }
 
 TEST_CASE("every checkpoint stays whole under seeded changes and deletions and reopenings") {
@@ -129,11 +128,11 @@ TEST_CASE("a deleted parent keeps only the pages that its child needs") {
   Store in(folder / "store", kNoQuota);
   const std::string pages = Dice(1).bytes(20 * kMiB);
   {
-    Draft parent(in, Draft::Purpose::checkpoint);
-    vmm::read_bytes(parent, "memory", pages);
+    ManifestWriter parent(in, ManifestWriter::Purpose::checkpoint);
+    store::read_bytes(parent, "memory", pages);
     in.put(checkpoint_record("parent"), parent.finish(kHardware));
-    Draft child(in, Draft::Purpose::checkpoint, in.open("parent").manifest);
-    vmm::read_bytes(child, "memory", pages.substr(17 * kMiB, 1 * kMiB));
+    ManifestWriter child(in, ManifestWriter::Purpose::checkpoint, in.open("parent").manifest);
+    store::read_bytes(child, "memory", pages.substr(17 * kMiB, 1 * kMiB));
     in.put(checkpoint_record("child", "parent"), child.finish(kHardware));
   }
   CHECK(in.open("child").manifest->added_bytes == 0);
@@ -146,7 +145,7 @@ TEST_CASE("a deleted parent keeps only the pages that its child needs") {
 
 TEST_CASE("a long chain names few packs and stays whole as it is deleted in a seeded order") {
   constexpr size_t kDepth = 110;
-  constexpr size_t kRestoredAt = Draft::kMostSmallPacks - 1;  // the later ones all start from that one's packs
+  constexpr size_t kRestoredAt = ManifestWriter::kMostSmallPacks - 1;  // the later ones all start from that one's packs
   Dice dice(GENERATE(1, 2));
   const TempFolder folder;
   Store in(folder / "store", kNoQuota);
@@ -158,12 +157,12 @@ TEST_CASE("a long chain names few packs and stays whole as it is deleted in a se
     store::Pin parent;
     uint64_t pages_stored = 0;
     for (size_t depth = 1; depth <= kDepth; ++depth) {
-      Draft draft(in, Draft::Purpose::checkpoint, origin, parent);
-      draft.begin("memory", depth * kPageSize, Draft::Rest::unchanged);
+      ManifestWriter writer(in, ManifestWriter::Purpose::checkpoint, origin, parent);
+      writer.begin("memory", depth * kPageSize, ManifestWriter::Rest::unchanged);
       const size_t start = origin ? kRestoredAt * kPageSize : 0;
-      draft.add(start, std::string_view(memory).substr(start, depth * kPageSize - start));
-      in.put(checkpoint_record(cat(kept.emplace_back(depth))), parent = draft.finish(kHardware));
-      REQUIRE(parent->packs.size() <= Draft::kMostSmallPacks + 1);
+      writer.add(start, std::string_view(memory).substr(start, depth * kPageSize - start));
+      in.put(checkpoint_record(cat(kept.emplace_back(depth))), parent = writer.finish(kHardware));
+      REQUIRE(parent->packs.size() <= ManifestWriter::kMostSmallPacks + 1);
       REQUIRE(in.usage_of(owner, {}).first == in.blobs().bytes(store::Blobs::Source::checkpoint));
       pages_stored += parent->added_bytes / kPageSize - 1;  // its index takes a block
       if (depth == kRestoredAt) origin = parent;
@@ -272,10 +271,10 @@ TEST_CASE("an import from a socket ends with its input and is cancelled by its c
     shutdown(ends.first.get(), cancelled ? SHUT_RDWR : SHUT_WR);
   });
   if (cancelled) {
-    CHECK(error_of([&] { store::read_archive(in, ends.second, vmm::jail::Jail::of({})); }).code == Code::corrupt);
+    CHECK(error_of([&] { store::read_archive(in, ends.second, jail::Jail::of({})); }).code == Code::corrupt);
     CHECK(names_in(folder / "blobs").empty());
   } else {
-    CHECK(store::read_archive(in, ends.second, vmm::jail::Jail::of({})).record.name == "name of cp-2");
+    CHECK(store::read_archive(in, ends.second, jail::Jail::of({})).record.name == "name of cp-2");
   }
 }
 
@@ -355,9 +354,9 @@ TEST_CASE("a pack whose index points outside it is corrupt") {
 TEST_CASE("an export whose reader has gone fails") {
   const TempFolder folder;
   Store in(folder.path(), kNoQuota);
-  Draft draft(in, Draft::Purpose::checkpoint);
-  vmm::read_bytes(draft, "memory", Dice(1).bytes(1 * kMiB));
-  const store::Entry entry{checkpoint_record("a"), draft.finish(kHardware)};
+  ManifestWriter writer(in, ManifestWriter::Purpose::checkpoint);
+  store::read_bytes(writer, "memory", Dice(1).bytes(1 * kMiB));
+  const store::Entry entry{checkpoint_record("a"), writer.finish(kHardware)};
   CHECK(error_of([&] { store::write_archive(in, entry, open_file("/dev/full", O_WRONLY)); }).code == Code::io_error);
 }
 
@@ -387,7 +386,7 @@ Model fill_sample(Store& in, const std::string& scratch) {
   Dice dice(2);
   Model model;
   write_text(scratch, "a root file system");
-  Draft base(in, Draft::Purpose::base);
+  ManifestWriter base(in, ManifestWriter::Purpose::base);
   base.copy_file(store::kRootRole, scratch);
   const store::Pin first = change(in, model, base.finish(kHardware), dice);
   in.put(checkpoint_record("cp-1"), first);
@@ -416,7 +415,7 @@ TEST_CASE("the stored sample of format 1 opens whole") {
     CHECK(read_text(sample.blobs().check_file(*entry.manifest, store::kRootRole)) == "a root file system");
     CHECK(entry.record.name == "name of cp-2");
     CHECK(entry.record.context.env.at("MODE") == "fast");
-    CHECK(vmm::misfit(entry.manifest->hardware.traits, kHardware.traits).empty());
+    CHECK(store::misfit(entry.manifest->hardware.traits, kHardware.traits).empty());
   }
   CHECK(join(vmm::qemu::restore_arguments({"qemu", false}, {1, 256 * kMiB}), "\n") + "\n" ==
         read_text(SANDPOOL_SAMPLES "/format-1/qemu-layout-1.txt"));

@@ -48,7 +48,7 @@ TEST_CASE("a client's template stays within the operator's limits") {
   const BuildLimits limits{.memory = 128 * kMiB, .max = 4, .size = 1 * kMiB};
   const auto recipe = [&](protocol::Map fields) {
     fields.emplace_back("template", "t");
-    return pool::make_recipe(protocol::from_map<protocol::BuildTemplate>(fields), limits);
+    return templates::make_recipe(protocol::from_map<protocol::BuildTemplate>(fields), limits);
   };
   const TemplateConfig usual = recipe({}).settings;
   CHECK(cat(usual.memory / kMiB, " ", usual.warm, " ", usual.warm_max, " ", usual.max) == "128 2 4 4");

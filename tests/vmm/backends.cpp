@@ -92,22 +92,22 @@ TEST_CASE_METHOD(StandIns, "an isolation that is not required is refused for any
 }
 
 TEST_CASE("a new kernel on the host keeps saved memory usable unless the back end needs the same one") {
-  const vmm::Traits before{"qemu", "kvm", "7.2", 1, "model\t: 1\nflags\t: fpu invpcid_single pti invpcid vnmi\n"};
-  vmm::Traits after = before;
+  const store::Traits before{"qemu", "kvm", "7.2", 1, "model\t: 1\nflags\t: fpu invpcid_single pti invpcid vnmi\n"};
+  store::Traits after = before;
   after.cpu = "model\t: 1\nflags\t: fpu invpcid user_shstk\n";
-  CHECK(vmm::misfit(before, after).empty());
-  CHECK(vmm::misfit(after, before).empty());
+  CHECK(store::misfit(before, after).empty());
+  CHECK(store::misfit(after, before).empty());
   after.cpu = "model\t: 1\nflags\t: fpu\n";
-  CHECK_THAT(vmm::misfit(before, after), Contains("'invpcid'"));
+  CHECK_THAT(store::misfit(before, after), Contains("'invpcid'"));
 
   const auto stored_on = [&](std::optional<std::string> kernel) {
-    vmm::Traits traits = before;
+    store::Traits traits = before;
     traits.kernel = std::move(kernel);
-    return protocol::from_map<vmm::Traits>(protocol::to_map(traits));
+    return protocol::from_map<store::Traits>(protocol::to_map(traits));
   };
-  CHECK(vmm::misfit(stored_on("6.1"), stored_on("6.1")).empty());
-  CHECK(vmm::misfit(stored_on({}), stored_on("6.1")).empty());
-  CHECK_THAT(vmm::misfit(stored_on("6.1"), stored_on("6.12")), Contains("Linux 6.1, this host has 6.12"));
+  CHECK(store::misfit(stored_on("6.1"), stored_on("6.1")).empty());
+  CHECK(store::misfit(stored_on({}), stored_on("6.1")).empty());
+  CHECK_THAT(store::misfit(stored_on("6.1"), stored_on("6.12")), Contains("Linux 6.1, this host has 6.12"));
 }
 
 TEST_CASE("a VMM's answers are read however they are cut up and never without limit") {

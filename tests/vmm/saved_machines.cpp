@@ -7,12 +7,13 @@ namespace sandpool::testing {
 namespace {
 
 TEST_CASE("saved memory fits only the same VMM and a processor that can run it") {
-  const vmm::Traits saved{"firecracker", "kvm", "1.16", 1, "model\t: 1\nstepping\t: 1\nflags\t: fpu avx2\n", 3'000'000};
-  const auto misfit = [&](const std::function<void(vmm::Traits&, vmm::Traits&)>& alter) {
-    vmm::Traits then = saved;
-    vmm::Traits now = saved;
+  const store::Traits saved{"firecracker", "kvm", "1.16", 1, "model\t: 1\nstepping\t: 1\nflags\t: fpu avx2\n",
+                            3'000'000};
+  const auto misfit = [&](const std::function<void(store::Traits&, store::Traits&)>& alter) {
+    store::Traits then = saved;
+    store::Traits now = saved;
     alter(then, now);
-    return vmm::misfit(then, now);
+    return store::misfit(then, now);
   };
   CHECK(misfit([](auto&, auto& now) { now.cpu = "model\t: 1\nstepping\t: 2\nflags\t: fpu sse avx2\n"; }).empty());
   CHECK_THAT(misfit([](auto&, auto& now) { now.cpu = "model\t: 1\nflags\t: fpu\n"; }), Contains("avx2"));

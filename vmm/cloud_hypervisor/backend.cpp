@@ -29,7 +29,7 @@ http::Request call(std::string_view action, const json& body = {}) {
   return {"PUT", cat("/api/v1/vm.", action), body.is_null() ? "" : body.dump()};
 }
 
-http::Requests boot_requests(const Blueprint& blueprint, const std::string& limiter) {
+http::Requests boot_requests(const MachineSpec& spec, const std::string& limiter) {
   json disks = json::array();
   for (const http::Disk& disk : http::disks()) {
     // A request has at most as many pages as its queue has entries. seccomp does not see what goes through a ring.
@@ -40,10 +40,11 @@ http::Requests boot_requests(const Blueprint& blueprint, const std::string& limi
                      {"queue_size", disk.read_only ? 128 : 1024},
                      {"disable_io_uring", true},
                      {"disable_aio", true}});
-    if (disk.name == kScratchFile && !limiter.empty()) disks.back()["rate_limiter_config"] = json::parse(limiter);
+    if (disk.name == store::kScratchFile && !limiter.empty())
+      disks.back()["rate_limiter_config"] = json::parse(limiter);
   }
-  const json zone{{"id", "ram"}, {"size", blueprint.memory}, {"file", kMemoryFile}, {"shared", true}};
-  const json settings{{"cpus", {{"boot_vcpus", blueprint.vcpus}, {"max_vcpus", blueprint.vcpus}, {"nested", false}}},
+  const json zone{{"id", "ram"}, {"size", spec.memory}, {"file", store::kMemoryFile}, {"shared", true}};
+  const json settings{{"cpus", {{"boot_vcpus", spec.vcpus}, {"max_vcpus", spec.vcpus}, {"nested", false}}},
                       {"memory", {{"size", 0}, {"thp", false}, {"zones", json::array({zone})}}},
                       {"payload",
                        {{"kernel", http::kKernelFile},
@@ -61,10 +62,10 @@ bool no_deeper(int depth, json::parse_event_t /*event*/, json& /*value*/) {
 }
 
 void keep(const std::string& from, const std::string& to) {
-  keep_made_file(from, to, kDevices);
+  io::keep_made_file(from, to, kDevices);
   if (struct stat copied{}; stat(cat(from, "/", http::kCopiedMemory).c_str(), &copied) == 0 && copied.st_size > 0)
-    keep_made_file(from, to, http::kCopiedMemory);
-  json settings = json::parse(read_text(fd_path(open_untrusted(cat(from, "/", kSettings)).get())), no_deeper);
+    io::keep_made_file(from, to, http::kCopiedMemory);
+  json settings = json::parse(read_text(io::fd_path(io::open_untrusted(cat(from, "/", kSettings)).get())), no_deeper);
   settings.at("memory").at("zones").at(0).at("shared") = false;
   settings.at("payload").erase("initramfs");  // or each clone would open it
   write_text(cat(to, "/", kSettings), settings.dump());
@@ -72,10 +73,10 @@ void keep(const std::string& from, const std::string& to) {
 
 // A snapshot of a private map would copy all of it. But the devices are written first, and the snapshot ends with an
 // error if the file for memory exists already. What is left to do is to take the memory off the list of things to load.
-void read_dump(PartSink& sink, const std::string& folder, const Fd& /*file*/, const std::string& refusal) {
+void read_dump(store::PartSink& sink, const std::string& folder, const Fd& /*file*/, const std::string& refusal) {
   std::string devices;
   try {
-    json state = json::parse(read_text(fd_path(open_untrusted(cat(folder, "/", kDevices)).get())), no_deeper);
+    json state = json::parse(read_text(io::fd_path(io::open_untrusted(cat(folder, "/", kDevices)).get())), no_deeper);
     json& text = state.at("/snapshots/memory-manager/snapshot_data/state"_json_pointer);
     json memory = json::parse(text.get<std::string>(), no_deeper);
     memory.at("memory_ranges").at("data") = json::array();
@@ -85,31 +86,31 @@ void read_dump(PartSink& sink, const std::string& folder, const Fd& /*file*/, co
     throw Failure(Code::io_error,
                   cat("Cloud Hypervisor did not save its devices (", printable(exception.what()), "); it ", refusal));
   }
-  read_bytes(sink, kDevices, devices);
+  store::read_bytes(sink, kDevices, devices);
 }
 
 // With the time of day in its saved clock, KVM moves the guest's clocks on by the snapshot's age, the monotonic one
 // included. Every timeout in a checkpoint would then run out as it starts. The agent sets the time of day by itself.
-void stop_clock(Parts& parts) {
+void stop_clock(store::Parts& parts) {
   const auto part = parts.find(kDevices);
   if (part == parts.end()) return;
   try {
-    json state = json::parse(read_text(fd_path(part->second.get())), no_deeper);
+    json state = json::parse(read_text(io::fd_path(part->second.get())), no_deeper);
     json& text = state.at("/snapshot_data/state"_json_pointer);
     json machine = json::parse(text.get<std::string>(), no_deeper);
     json& flags = machine.at("clock").at("Kvm").at(offsetof(kvm_clock_data, flags));  // it is a list of bytes
     flags = flags.get<uint8_t>() & ~KVM_CLOCK_REALTIME;
     text = machine.dump();
-    part->second = memory_file(kDevices);
+    part->second = io::memory_file(kDevices);
     write_at(part->second, 0, state.dump(), "its saved devices");
-    seal(part->second);
+    io::seal(part->second);
   } catch (const json::exception& exception) {
     throw Failure(Code::unsupported, cat("Cloud Hypervisor saved its clock in an unknown form (",
                                          printable(exception.what()), "); use a version that the manual names"));
   }
 }
 
-http::HttpMachine::Script script() {
+http::HttpVmm::Script script() {
   return {.name = "Cloud Hypervisor",
           .restore = {call("restore", {{"source_url", kOwnFolder}, {"resume", true}})},
           .save = {call("pause"), call("snapshot", {{"destination_url", kOwnFolder}})},
@@ -130,13 +131,13 @@ jail::Policy policy() {
 }
 
 std::unique_ptr<Backend> make_backend(const Config& config) {
-  static const http::Vmm vmm{.requirement = {"cloud-hypervisor", "cloud-hypervisor", "cloud-hypervisor v", "53",
-                                             "put a release of Cloud Hypervisor on the PATH"},
-                             .options = {"--api-socket", cat("path=", http::kApiSocket)},
-                             .boot = boot_requests,
-                             .script = script(),
-                             .policy = policy(),
-                             .adapt = stop_clock};
+  static const http::Flavour vmm{.requirement = {"cloud-hypervisor", "cloud-hypervisor", "cloud-hypervisor v", "53",
+                                                 "put a release of Cloud Hypervisor on the PATH"},
+                                 .options = {"--api-socket", cat("path=", http::kApiSocket)},
+                                 .boot = boot_requests,
+                                 .script = script(),
+                                 .policy = policy(),
+                                 .adapt = stop_clock};
   return http::make_backend(config, vmm);
 }
 

@@ -28,19 +28,18 @@ json without_nested_virtualisation() {
   return {{"cpuid_modifiers", json::array({clear("0x1", kVmx), clear("0x80000001", kSvm)})}};
 }
 
-http::Requests boot_requests(const Blueprint& blueprint, const std::string& limiter) {
-  http::Requests requests{
-      put("/machine-config", {{"vcpu_count", blueprint.vcpus}, {"mem_size_mib", blueprint.memory / kMiB}}),
-      put("/cpu-config", without_nested_virtualisation()),
-      put("/boot-source", {{"kernel_image_path", http::kKernelFile},
-                           {"initrd_path", http::kInitramfsFile},
-                           {"boot_args", http::kernel_options("reboot=k pci=off")}})};
+http::Requests boot_requests(const MachineSpec& spec, const std::string& limiter) {
+  http::Requests requests{put("/machine-config", {{"vcpu_count", spec.vcpus}, {"mem_size_mib", spec.memory / kMiB}}),
+                          put("/cpu-config", without_nested_virtualisation()),
+                          put("/boot-source", {{"kernel_image_path", http::kKernelFile},
+                                               {"initrd_path", http::kInitramfsFile},
+                                               {"boot_args", http::kernel_options("reboot=k pci=off")}})};
   for (const http::Disk& disk : http::disks()) {
     json drive{{"drive_id", disk.name},
                {"path_on_host", disk.name},
                {"is_root_device", false},
                {"is_read_only", disk.read_only}};
-    if (disk.name == kScratchFile && !limiter.empty()) drive["rate_limiter"] = json::parse(limiter);
+    if (disk.name == store::kScratchFile && !limiter.empty()) drive["rate_limiter"] = json::parse(limiter);
     requests.push_back(put(cat("/drives/", disk.name), drive));
   }
   requests.push_back(put("/vsock", {{"guest_cid", http::kGuestCid}, {"uds_path", http::kVsockSocket}}));
@@ -50,22 +49,22 @@ http::Requests boot_requests(const Blueprint& blueprint, const std::string& limi
 
 http::Request set_state(std::string_view state) { return {"PATCH", "/vm", json{{"state", state}}.dump()}; }
 
-void keep(const std::string& from, const std::string& to) { keep_made_file(from, to, kStateFile); }
+void keep(const std::string& from, const std::string& to) { io::keep_made_file(from, to, store::kStateFile); }
 
-void read_dump(PartSink& sink, const std::string& /*folder*/, const Fd& file, const std::string& /*refusal*/) {
-  read_bytes(sink, kStateFile, read_text(fd_path(file.get())));
+void read_dump(store::PartSink& sink, const std::string& /*folder*/, const Fd& file, const std::string& /*refusal*/) {
+  store::read_bytes(sink, store::kStateFile, read_text(io::fd_path(file.get())));
 }
 
-http::HttpMachine::Script script() {
+http::HttpVmm::Script script() {
   // Firecracker maps a memory file privately. Tracking keeps down what a snapshot writes, all of which is thrown away.
-  const json load{{"snapshot_path", kStateFile},
-                  {"mem_backend", {{"backend_type", "File"}, {"backend_path", kMemoryFile}}},
+  const json load{{"snapshot_path", store::kStateFile},
+                  {"mem_backend", {{"backend_type", "File"}, {"backend_path", store::kMemoryFile}}},
                   {"track_dirty_pages", true},
                   {"resume_vm", true}};
-  const json whole{{"snapshot_path", kStateFile}, {"mem_file_path", kMemoryFile}};
+  const json whole{{"snapshot_path", store::kStateFile}, {"mem_file_path", store::kMemoryFile}};
   const json devices{{"snapshot_type", "Diff"},
-                     {"snapshot_path", fd_path(http::kDumpFd)},
-                     {"mem_file_path", fd_path(http::kDiscardFd)}};
+                     {"snapshot_path", io::fd_path(http::kDumpFd)},
+                     {"mem_file_path", io::fd_path(http::kDiscardFd)}};
   return {.name = "Firecracker",
           .restore = {put("/snapshot/load", load)},
           .save = {set_state("Paused"), put("/snapshot/create", whole)},
@@ -85,7 +84,7 @@ jail::Policy policy() {
 }
 
 std::unique_ptr<Backend> make_backend(const Config& config) {
-  static const http::Vmm vmm{
+  static const http::Flavour vmm{
       .requirement = {"firecracker", "firecracker", "Firecracker v", "1.16.1",
                       "put a release of Firecracker on the PATH"},
       .options = {"--api-sock", std::string(http::kApiSocket), "--level", "Error"},

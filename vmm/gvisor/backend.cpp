@@ -26,14 +26,13 @@ constexpr int kAgentFd = 4;
 constexpr uint64_t kAllowance = 256 * kMiB;
 
 /// The guest's disk is in the host's memory too. Each of its tasks is a process there, with a few threads.
-jail::Bounds bounds_of(const Blueprint& blueprint) {
-  return {.vcpus = blueprint.vcpus,
-          .memory = 2 * blueprint.memory + blueprint.disk + kAllowance,
-          .tasks = 1024 + 8 * blueprint.memory / kMiB};
+jail::ResourceLimits bounds_of(const MachineSpec& spec) {
+  return {
+      .vcpus = spec.vcpus, .memory = 2 * spec.memory + spec.disk + kAllowance, .tasks = 1024 + 8 * spec.memory / kMiB};
 }
 
 /// The root is the image itself, and nothing else of the host's is mounted, so runsc starts no file server.
-std::string container_spec(const Blueprint& blueprint) {
+std::string container_spec(const MachineSpec& spec) {
   json capabilities = json::array();
   for (const char* name : {"CHOWN", "DAC_OVERRIDE", "DAC_READ_SEARCH", "FOWNER", "FSETID", "IPC_LOCK", "KILL", "MKNOD",
                            "NET_ADMIN", "NET_BIND_SERVICE", "SETFCAP", "SETGID", "SETPCAP", "SETUID", "SYS_ADMIN",
@@ -43,61 +42,61 @@ std::string container_spec(const Blueprint& blueprint) {
   const json process{
       {"user", {{"uid", 0}, {"gid", 0}}},
       {"args", json::array({"/init"})},
-      {"env", json::array({cat(protocol::guest::kHostedMemory, "=", blueprint.memory),
-                           cat(protocol::guest::kHostedDisk, "=", blueprint.disk)})},
+      {"env", json::array({cat(protocol::guest::kHostedMemory, "=", spec.memory),
+                           cat(protocol::guest::kHostedDisk, "=", spec.disk)})},
       {"cwd", "/"},
       {"rlimits", json::array({{{"type", "RLIMIT_NOFILE"}, {"soft", 65536}, {"hard", 1048576}}})},
       {"capabilities", {{"bounding", capabilities}, {"effective", capabilities}, {"permitted", capabilities}}}};
-  return json{
-      {"ociVersion", "1.0.0"},
-      {"annotations", {{"dev.gvisor.spec.rootfs.source", fd_path(kRootFd)}, {"dev.gvisor.spec.rootfs.type", "erofs"}}},
-      {"process", process},
-      {"root", {{"path", "root"}, {"readonly", true}}},
-      // The agent mounts /proc itself. Its C library gives up if /proc/self/exe is there and is not a path.
-      {"mounts", json::array({{{"destination", "/proc"}, {"type", "tmpfs"}}})}}
+  return json{{"ociVersion", "1.0.0"},
+              {"annotations",
+               {{"dev.gvisor.spec.rootfs.source", io::fd_path(kRootFd)}, {"dev.gvisor.spec.rootfs.type", "erofs"}}},
+              {"process", process},
+              {"root", {{"path", "root"}, {"readonly", true}}},
+              // The agent mounts /proc itself. Its C library gives up if /proc/self/exe is there and is not a path.
+              {"mounts", json::array({{{"destination", "/proc"}, {"type", "tmpfs"}}})}}
       .dump();
 }
 
-ProcessMachine::Recipe bundle(const OwnedFolder& own, const std::string& spec, std::vector<std::string> argv,
-                              jail::Cell cell, Fd root) {
+VmmProcess::ProcessSpec bundle(const io::OwnedFolder& own, const std::string& spec, std::vector<std::string> argv,
+                               jail::Confinement confinement, Fd root) {
   write_text(own / "config.json", spec);
   make_folders(own / "root", 0700);
-  ProcessMachine::Recipe recipe{std::move(argv), std::move(cell)};
+  VmmProcess::ProcessSpec recipe{std::move(argv), std::move(confinement)};
   recipe.files[kRootFd] = std::move(root);
   return recipe;
 }
 
 class GvisorSnapshot final : public Snapshot, public std::enable_shared_from_this<GvisorSnapshot> {
  public:
-  GvisorSnapshot(std::string binary, jail::Cell cell, const Blueprint& blueprint, Parts parts)
+  GvisorSnapshot(std::string binary, jail::Confinement confinement, const MachineSpec& spec, store::Parts parts)
       : binary_(std::move(binary)),
-        spec_(container_spec(blueprint)),
-        cell_(std::move(cell)),
-        files_(blueprint, std::move(parts)) {}
+        spec_(container_spec(spec)),
+        confinement_(std::move(confinement)),
+        files_(spec, std::move(parts)) {}
 
   bool shares_memory() const override { return false; }
 
   // runsc opens the checkpoint for reading, and its kernel gets no more than those descriptors.
-  std::unique_ptr<Machine> restore(Runtime runtime, const std::string& folder, Machine::Events events) const override {
-    const auto prepare = [self = shared_from_this()](const OwnedFolder& own) {
+  std::unique_ptr<Vmm> restore(Runtime runtime, const std::string& folder, Vmm::Events events) const override {
+    const auto prepare = [self = shared_from_this()](const io::OwnedFolder& own) {
       auto recipe = bundle(own, self->spec_, runsc_command(self->binary_, {"restore", "--image-path", kImage}),
-                           self->cell_, self->files_.root());
+                           self->confinement_, self->files_.root());
       self->files_.add_to(recipe, own);
       make_folders(own / kImage, 0700);
       int number = kRootFd;
       for (const auto& [name, file] : self->files_.parts()) {
-        recipe.files[++number] = reopen(file);
-        own.link(cat(kImage, "/", name), fd_path(number));
+        recipe.files[++number] = io::reopen(file);
+        own.link(cat(kImage, "/", name), io::fd_path(number));
       }
       return recipe;
     };
-    return std::make_unique<GvisorMachine>(runtime, folder, binary_, prepare, std::move(events));
+    return std::make_unique<GvisorVmm>(runtime, folder, binary_, prepare, std::move(events));
   }
 
  private:
   std::string binary_;
   std::string spec_;
-  jail::Cell cell_;
+  jail::Confinement confinement_;
   CloneFiles files_;
 };
 
@@ -115,25 +114,25 @@ class GvisorBackend final : public Backend {
     return "each sandbox gets a copy of its template's memory, and keeps its disk in memory";
   }
 
-  std::string fingerprint(const Blueprint& blueprint) const override {
-    return cat(program().fingerprint(), join(runsc_command("", {}), " "), container_spec(blueprint), " cores ",
+  std::string fingerprint(const MachineSpec& spec) const override {
+    return cat(program().fingerprint(), join(runsc_command("", {}), " "), container_spec(spec), " cores ",
                io::usable_cores());
   }
 
-  std::unique_ptr<Machine> boot(Runtime runtime, const Blueprint& blueprint, const std::string& folder,
-                                Machine::Events events) const override {
-    const auto prepare = [binary = program().path, cell = cell(bounds_of(blueprint)),
-                          blueprint](const OwnedFolder& own) {
-      auto recipe = bundle(own, container_spec(blueprint), runsc_command(binary, {"run", "--exec-fd", cat(kAgentFd)}),
-                           cell, open_file(blueprint.root, O_RDONLY));
-      recipe.files[kAgentFd] = open_file(blueprint.agent, O_RDONLY);
+  std::unique_ptr<Vmm> boot(Runtime runtime, const MachineSpec& spec, const std::string& folder,
+                            Vmm::Events events) const override {
+    const auto prepare = [binary = program().path, confinement = confinement(bounds_of(spec)),
+                          spec](const io::OwnedFolder& own) {
+      auto recipe = bundle(own, container_spec(spec), runsc_command(binary, {"run", "--exec-fd", cat(kAgentFd)}),
+                           confinement, open_file(spec.root, O_RDONLY));
+      recipe.files[kAgentFd] = open_file(spec.agent, O_RDONLY);
       return recipe;
     };
-    return std::make_unique<GvisorMachine>(runtime, folder, program().path, prepare, std::move(events));
+    return std::make_unique<GvisorVmm>(runtime, folder, program().path, prepare, std::move(events));
   }
 
-  std::shared_ptr<const Snapshot> load(const Blueprint& blueprint, Parts parts) const override {
-    return std::make_shared<GvisorSnapshot>(program().path, cell(bounds_of(blueprint)), blueprint, std::move(parts));
+  std::shared_ptr<const Snapshot> load(const MachineSpec& spec, store::Parts parts) const override {
+    return std::make_shared<GvisorSnapshot>(program().path, confinement(bounds_of(spec)), spec, std::move(parts));
   }
 };
 

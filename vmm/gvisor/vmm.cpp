@@ -36,7 +36,7 @@ void explain_refusal(std::string_view line) {
 }
 
 // A checkpoint cannot hold a socket that the guest has opened on the host, but a restore replaces stdin and stdout.
-ProcessMachine::Recipe with_streams(ProcessMachine::Recipe recipe) {
+VmmProcess::ProcessSpec with_streams(VmmProcess::ProcessSpec recipe) {
   std::tie(recipe.channel, recipe.files[STDIN_FILENO]) = io::socket_pair();
   recipe.files[STDOUT_FILENO] = recipe.make_lane();
   return recipe;
@@ -58,19 +58,18 @@ std::vector<std::string> runsc_command(const std::string& binary, std::initializ
   return argv;
 }
 
-GvisorMachine::GvisorMachine(Runtime runtime, const std::string& folder, std::string binary, Prepare prepare,
-                             Events events)
-    : ProcessMachine(runtime, "runsc", folder, std::move(events)),
+GvisorVmm::GvisorVmm(Runtime runtime, const std::string& folder, std::string binary, Prepare prepare, Events events)
+    : VmmProcess(runtime, "runsc", folder, std::move(events)),
       binary_(std::move(binary)),
       prepare_(std::move(prepare)),
       watchdog_(runtime.loop) {}
 
-void GvisorMachine::start() {
-  launch([prepare = std::move(prepare_)](const OwnedFolder& own) { return with_streams(prepare(own)); });
-  ProcessMachine::start();
+void GvisorVmm::start() {
+  launch([prepare = std::move(prepare_)](const io::OwnedFolder& own) { return with_streams(prepare(own)); });
+  VmmProcess::start();
 }
 
-uint64_t GvisorMachine::Kernel::bytes_held() const {
+uint64_t GvisorVmm::Kernel::bytes_held() const {
   uint64_t bytes = 0;
   for (const Fd& file : memory) {
     if (struct stat status{}; fstat(file.get(), &status) == 0) bytes += status.st_blocks * S_BLKSIZE;
@@ -79,8 +78,8 @@ uint64_t GvisorMachine::Kernel::bytes_held() const {
 }
 
 // No sooner, because a restore replaces the memory file that the kernel starts with.
-void GvisorMachine::confirm() {
-  for (const pid_t pid : io::family_of(ProcessMachine::pid())) {
+void GvisorVmm::confirm() {
+  for (const pid_t pid : io::family_of(VmmProcess::pid())) {
     std::shared_ptr<Kernel> kernel(new Kernel{pid, io::open_process(pid), open_memory(pid)});
     if (kernel->memory.empty() || !kernel->process) continue;
     kernel_ = std::move(kernel);
@@ -92,14 +91,14 @@ void GvisorMachine::confirm() {
 }
 
 // The guest decides how many processes there are by the time that it is released, so its teardown does not yield.
-void GvisorMachine::yield_cpu(bool yielding) {
-  if (!yielding || !kernel_) ProcessMachine::yield_cpu(yielding);
+void GvisorVmm::yield_cpu(bool yielding) {
+  if (!yielding || !kernel_) VmmProcess::yield_cpu(yielding);
 }
 
-int GvisorMachine::pid() const { return kernel_ && live() ? kernel_->pid : ProcessMachine::pid(); }
+int GvisorVmm::pid() const { return kernel_ && live() ? kernel_->pid : VmmProcess::pid(); }
 
-Machine::Gauge GvisorMachine::gauge() const {
-  return [runsc = ProcessMachine::pid(), kernel = kernel_] {
+Vmm::Gauge GvisorVmm::gauge() const {
+  return [runsc = VmmProcess::pid(), kernel = kernel_] {
     io::Usage total;
     if (runsc == 0 || !kernel) return total;
     for (const pid_t pid : io::family_of(runsc)) {
@@ -112,25 +111,25 @@ Machine::Gauge GvisorMachine::gauge() const {
 }
 
 // The agent keeps commands within their memory, but it does not see every kind, and it is not trusted.
-void GvisorMachine::check_memory() {
+void GvisorVmm::check_memory() {
   const uint64_t used = kernel_->bytes_held() + io::usage_of(kernel_->pid).memory;
-  if (used > recipe().cell.bounds.memory || ran_out_of_memory()) return fail_for_memory();
+  if (used > recipe().confinement.bounds.memory || ran_out_of_memory()) return fail_for_memory();
   watchdog_.after(kMemoryCheck, [this] { check_memory(); });
 }
 
-void GvisorMachine::disconnect() {
+void GvisorVmm::disconnect() {
   watchdog_.cancel();
   *stopped_ = true;
 }
 
 // Killing runsc would end the kernel too, but would leave nobody to wait for that.
-bool GvisorMachine::end_guest() {
+bool GvisorVmm::end_guest() {
   if (!kernel_) return false;
   io::signal_process(kernel_->process, SIGKILL);
   return true;
 }
 
-void GvisorMachine::save(const std::string& folder, std::function<void(Status)> done) {
+void GvisorVmm::save(const std::string& folder, std::function<void(Status)> done) {
   finish_saving(
       [argv = runsc_command(binary_, {"checkpoint", "--compression=none", "--image-path", kDump}),
        from = this->folder(), to = folder] {
@@ -141,26 +140,26 @@ void GvisorMachine::save(const std::string& folder, std::function<void(Status)> 
       std::move(done));
 }
 
-void GvisorMachine::set_paused(bool paused, std::function<void(Status)> done) {
+void GvisorVmm::set_paused(bool paused, std::function<void(Status)> done) {
   on_worker([argv = runsc_command(binary_, {paused ? "pause" : "resume"}), from = folder(),
              stopped = stopped_] { io::run_tool({.argv = argv, .folder = from}, {.cancelled = stopped.get()}); },
             std::move(done));
 }
 
-void GvisorMachine::dump(std::function<void(Result<Reader>)> done) {
-  const auto files = std::make_shared<Parts>();
+void GvisorVmm::dump(std::function<void(Result<store::PartReader>)> done) {
+  const auto files = std::make_shared<store::Parts>();
   on_worker(
       [argv = runsc_command(binary_, {"checkpoint", "--leave-running", "--compression=none", "--image-path", kDump}),
        from = folder(), files, stopped = stopped_] {
-        const OwnedFolder place(cat(from, "/", kDump));
+        const io::OwnedFolder place(cat(from, "/", kDump));
         io::run_tool({.argv = argv, .folder = from}, {kLongestSave, stopped.get(), explain_refusal});
         for (const auto& part : fs::directory_iterator(place.path()))
-          (*files)[part.path().filename()] = open_untrusted(part.path());
+          (*files)[part.path().filename()] = io::open_untrusted(part.path());
       },
       [files, done = std::move(done)](const Status& status) {
         if (!status.ok()) return done(status.error());
-        done(Reader([files](PartSink& sink) {
-          for (const auto& [name, file] : std::exchange(*files, {})) read_file(sink, name, file);
+        done(store::PartReader([files](store::PartSink& sink) {
+          for (const auto& [name, file] : std::exchange(*files, {})) store::read_file(sink, name, file);
         }));
       });
 }

@@ -13,10 +13,10 @@ inline constexpr std::string_view kContainer = "sandbox";
 inline constexpr std::string_view kImage = "image";
 inline constexpr std::string_view kDump = "dump";
 
-class GvisorMachine final : public ProcessMachine {
+class GvisorVmm final : public VmmProcess {
  public:
-  /// It is destroyed if it takes more of the host's memory than its cell's bounds allow, even with no cgroup.
-  GvisorMachine(Runtime runtime, const std::string& folder, std::string binary, Prepare prepare, Events events);
+  /// It is destroyed if it takes more of the host's memory than its confinement's bounds allow, even with no cgroup.
+  GvisorVmm(Runtime runtime, const std::string& folder, std::string binary, Prepare prepare, Events events);
 
   /// runsc cannot get ready without also restoring, so nothing happens before this.
   void start() override;
@@ -28,10 +28,10 @@ class GvisorMachine final : public ProcessMachine {
   void yield_cpu(bool yielding) override;
   void save(const std::string& folder, std::function<void(Status)> done) override;
   /// The disk is part of the memory, and runsc stops the guest for itself while it saves that.
-  Reader read_ahead() override {
-    return [](PartSink& /*sink*/) {};
+  store::PartReader read_ahead() override {
+    return [](store::PartSink& /*sink*/) {};
   }
-  void freeze(std::function<void(Result<Reader>)> done) override { dump(std::move(done)); }
+  void freeze(std::function<void(Result<store::PartReader>)> done) override { dump(std::move(done)); }
   int pid() const override;
   Gauge gauge() const override;
 
@@ -48,13 +48,13 @@ class GvisorMachine final : public ProcessMachine {
 
   void run() override { report_running(); }  // what the daemon sends waits in the socket
   bool has_family() const override { return true; }
-  Fd open_channel() override { return duplicate(recipe().channel); }
+  Fd open_channel() override { return io::duplicate(recipe().channel); }
   void disconnect() override;
   void reopen_workspace(std::function<void(Status)> done) override {
     done(Error{Code::unsupported, "gVisor has no disks"});
   }
   void set_paused(bool paused, std::function<void(Status)> done) override;
-  void dump(std::function<void(Result<Reader>)> done) override;
+  void dump(std::function<void(Result<store::PartReader>)> done) override;
   bool end_guest() override;
   void check_memory();
 

@@ -13,28 +13,29 @@ namespace {
 
 class HttpSnapshot final : public Snapshot, public std::enable_shared_from_this<HttpSnapshot> {
  public:
-  HttpSnapshot(const Vmm& vmm, std::vector<std::string> argv, jail::Cell cell, const Blueprint& blueprint, Parts parts)
-      : vmm_(vmm), argv_(std::move(argv)), cell_(std::move(cell)), files_(blueprint, std::move(parts)) {}
+  HttpSnapshot(const Flavour& vmm, std::vector<std::string> argv, jail::Confinement confinement,
+               const MachineSpec& spec, store::Parts parts)
+      : vmm_(vmm), argv_(std::move(argv)), confinement_(std::move(confinement)), files_(spec, std::move(parts)) {}
 
   bool shares_memory() const override { return !files_.parts().contains(kCopiedMemory); }
 
-  std::unique_ptr<Machine> restore(Runtime runtime, const std::string& folder, Machine::Events events) const override {
-    const auto prepare = [self = shared_from_this()](const OwnedFolder& own) {
-      HttpMachine::Recipe recipe{self->argv_, self->cell_};
+  std::unique_ptr<Vmm> restore(Runtime runtime, const std::string& folder, Vmm::Events events) const override {
+    const auto prepare = [self = shared_from_this()](const io::OwnedFolder& own) {
+      HttpVmm::ProcessSpec recipe{self->argv_, self->confinement_};
       self->files_.add_to(recipe, own);
       pass_file(recipe, own, protocol::guest::kRootSerial, self->files_.root());
       for (const auto& [name, file] : self->files_.parts()) {
-        if (name != kScratchFile && name != kLaneFile) pass_file(recipe, own, name, reopen(file));
+        if (name != store::kScratchFile && name != store::kLaneFile) pass_file(recipe, own, name, io::reopen(file));
       }
       return recipe;
     };
-    return std::make_unique<HttpMachine>(runtime, folder, vmm_.script, Requests(), prepare, std::move(events));
+    return std::make_unique<HttpVmm>(runtime, folder, vmm_.script, Requests(), prepare, std::move(events));
   }
 
  private:
-  const Vmm& vmm_;
+  const Flavour& vmm_;
   std::vector<std::string> argv_;
-  jail::Cell cell_;
+  jail::Confinement confinement_;
   CloneFiles files_;
 };
 
@@ -50,7 +51,7 @@ std::string limiter_for(const JailConfig& limits) {
 
 class HttpBackend final : public Backend {
  public:
-  HttpBackend(const Program& found, const jail::Jail& jail, const Vmm& vmm)
+  HttpBackend(const Program& found, const jail::Jail& jail, const Flavour& vmm)
       : Backend(found, jail, jail::Policy(vmm.policy).allow_device("/dev/kvm")),
         vmm_(vmm),
         argv_(vmm.options),
@@ -62,36 +63,35 @@ class HttpBackend final : public Backend {
   std::string_view isolation() const override { return "kvm"; }
   bool needs_same_kernel() const override { return vmm_.needs_same_kernel; }
 
-  std::string fingerprint(const Blueprint& blueprint) const override {
-    return cat(program().fingerprint(), describe(vmm_.boot(blueprint, limiter_)), "disk ", blueprint.disk,
+  std::string fingerprint(const MachineSpec& spec) const override {
+    return cat(program().fingerprint(), describe(vmm_.boot(spec, limiter_)), "disk ", spec.disk,
                needs_same_kernel() ? "\nLinux " + io::kernel_series() : "");
   }
 
-  std::unique_ptr<Machine> boot(Runtime runtime, const Blueprint& blueprint, const std::string& folder,
-                                Machine::Events events) const override {
-    jail::Bounds bounds = bounds_for(blueprint, kCopies);
-    bounds.room += blueprint.memory;  // for `kCopiedMemory`
-    const auto prepare = [argv = argv_, cell = cell(bounds), blueprint](const OwnedFolder& own) {
-      HttpMachine::Recipe recipe{argv, cell};
-      add_boot_disk(own, blueprint, *cell.jail);
-      create_sparse(own / kMemoryFile, blueprint.memory);
-      pass_file(recipe, own, protocol::guest::kRootSerial, open_file(blueprint.root, O_RDONLY));
-      pass_file(recipe, own, kKernelFile, open_file(blueprint.kernel, O_RDONLY));
-      pass_file(recipe, own, kInitramfsFile, open_file(blueprint.initramfs, O_RDONLY));
+  std::unique_ptr<Vmm> boot(Runtime runtime, const MachineSpec& spec, const std::string& folder,
+                            Vmm::Events events) const override {
+    jail::ResourceLimits bounds = bounds_for(spec, kCopies);
+    bounds.room += spec.memory;  // for `kCopiedMemory`
+    const auto prepare = [argv = argv_, confinement = confinement(bounds), spec](const io::OwnedFolder& own) {
+      HttpVmm::ProcessSpec recipe{argv, confinement};
+      add_boot_disk(own, spec, *confinement.jail);
+      io::create_sparse(own / store::kMemoryFile, spec.memory);
+      pass_file(recipe, own, protocol::guest::kRootSerial, open_file(spec.root, O_RDONLY));
+      pass_file(recipe, own, kKernelFile, open_file(spec.kernel, O_RDONLY));
+      pass_file(recipe, own, kInitramfsFile, open_file(spec.initramfs, O_RDONLY));
       return recipe;
     };
-    return std::make_unique<HttpMachine>(runtime, folder, vmm_.script, vmm_.boot(blueprint, limiter_), prepare,
-                                         std::move(events));
+    return std::make_unique<HttpVmm>(runtime, folder, vmm_.script, vmm_.boot(spec, limiter_), prepare,
+                                     std::move(events));
   }
 
-  std::shared_ptr<const Snapshot> load(const Blueprint& blueprint, Parts parts) const override {
+  std::shared_ptr<const Snapshot> load(const MachineSpec& spec, store::Parts parts) const override {
     if (vmm_.adapt != nullptr) vmm_.adapt(parts);
-    return std::make_shared<HttpSnapshot>(vmm_, argv_, cell(bounds_for(blueprint, kCopies)), blueprint,
-                                          std::move(parts));
+    return std::make_shared<HttpSnapshot>(vmm_, argv_, confinement(bounds_for(spec, kCopies)), spec, std::move(parts));
   }
 
  private:
-  const Vmm& vmm_;
+  const Flavour& vmm_;
   std::vector<std::string> argv_;
   std::string limiter_;
 };
@@ -104,7 +104,7 @@ jail::Policy common_policy() {
   return policy.allow_call("madvise", 2, {MADV_DONTFORK, MADV_DONTDUMP, MADV_HUGEPAGE, MADV_NOHUGEPAGE});
 }
 
-std::unique_ptr<Backend> make_backend(const Config& config, const Vmm& vmm) {
+std::unique_ptr<Backend> make_backend(const Config& config, const Flavour& vmm) {
   const Program program = find_vmm(config, vmm.requirement);
   require_kvm(vmm.script.name);
   return std::make_unique<HttpBackend>(program, jail::Jail::of(config), vmm);

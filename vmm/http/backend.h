@@ -1,4 +1,4 @@
-// A back end whose machines are HttpMachines.
+// A back end whose machines are HttpVmms.
 #pragma once
 
 #include "vmm/http/vmm.h"
@@ -6,23 +6,23 @@
 namespace sandpool::vmm::http {
 
 /// It must last as long as the program does.
-struct Vmm {
+struct Flavour {
   Requirement requirement;
   /// Its seccomp filters stay on, as none of these turns them off.
   std::vector<std::string> options;
   /// `limiter` is the JSON that limits the scratch disk's rate, or empty.
-  Requests (*boot)(const Blueprint& blueprint, const std::string& limiter);
-  HttpMachine::Script script;
+  Requests (*boot)(const MachineSpec& spec, const std::string& limiter);
+  HttpVmm::Script script;
   jail::Policy policy;
   /// See `Backend::needs_same_kernel`.
   bool needs_same_kernel = false;
   /// Alters a snapshot as it is loaded. Optional.
-  void (*adapt)(Parts& parts) = nullptr;
+  void (*adapt)(store::Parts& parts) = nullptr;
 };
 
 /// What both need, but for /dev/kvm.
 jail::Policy common_policy();
 
-std::unique_ptr<Backend> make_backend(const Config& config, const Vmm& vmm);
+std::unique_ptr<Backend> make_backend(const Config& config, const Flavour& vmm);
 
 }  // namespace sandpool::vmm::http

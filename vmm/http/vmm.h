@@ -34,9 +34,9 @@ const std::vector<Disk>& disks();
 std::string kernel_options(std::string_view more);
 
 /// Passes `file` to the VMM, which finds it under `name` in its folder.
-void pass_file(ProcessMachine::Recipe& recipe, const OwnedFolder& own, std::string_view name, Fd file);
+void pass_file(VmmProcess::ProcessSpec& recipe, const io::OwnedFolder& own, std::string_view name, Fd file);
 
-class HttpMachine final : public ProcessMachine {
+class HttpVmm final : public VmmProcess {
  public:
   /// What differs between the VMMs.
   struct Script {
@@ -52,12 +52,12 @@ class HttpMachine final : public ProcessMachine {
     /// These follow `pause` in a checkpoint, and write to the folder `kDumpFolder`. They may be refused.
     Requests dump;
     /// Gives what was written there or to `kDumpFd`. `refusal` may be empty.
-    void (*read_dump)(PartSink& sink, const std::string& folder, const Fd& file, const std::string& refusal);
+    void (*read_dump)(store::PartSink& sink, const std::string& folder, const Fd& file, const std::string& refusal);
   };
 
   /// With no `boot` requests, the machine is restored.
-  HttpMachine(Runtime runtime, const std::string& folder, const Script& script, Requests boot, Prepare prepare,
-              Events events);
+  HttpVmm(Runtime runtime, const std::string& folder, const Script& script, Requests boot, Prepare prepare,
+          Events events);
 
   void confirm() override;
   bool cuts_channel() const override { return true; }
@@ -71,7 +71,7 @@ class HttpMachine final : public ProcessMachine {
   void disconnect() override { api_.reset(); }
   void set_paused(bool paused, std::function<void(Status)> done) override;
   void reopen_workspace(std::function<void(Status)> done) override { ask(script_.reopen_workspace, std::move(done)); }
-  void dump(std::function<void(Result<Reader>)> done) override;
+  void dump(std::function<void(Result<store::PartReader>)> done) override;
   /// For a worker, by whose time the process's id may be another's. It is invalid if the folder cannot be opened.
   std::shared_ptr<Fd> hold_inside() const;
   bool boots() const { return !boot_.empty(); }

@@ -25,12 +25,12 @@ void add_disk(Arguments& out, std::string_view name, const std::string& source, 
 
 std::string scratch_source(Arguments& out, const Setup& setup) {
   if (setup.disk_rate == 0)
-    return cat("driver=file,locking=off,cache.no-flush=on,discard=unmap,filename=", kScratchFile);
+    return cat("driver=file,locking=off,cache.no-flush=on,discard=unmap,filename=", store::kScratchFile);
   add(out, "-object",
       cat(R"({"qom-type":"throttle-group","id":"rate","limits":{"bps-total":)", setup.disk_rate, R"(,"iops-total":)",
           setup.disk_ops, "}}"));
   return cat("driver=throttle,throttle-group=rate,cache.no-flush=on,discard=unmap,",
-             "file.driver=file,file.locking=off,file.filename=", kScratchFile);
+             "file.driver=file,file.locking=off,file.filename=", store::kScratchFile);
 }
 
 void add_devices(Arguments& out, const Setup& setup) {
@@ -39,15 +39,16 @@ void add_devices(Arguments& out, const Setup& setup) {
   add(out, "-chardev", cat("socket,id=channel,server=on,wait=off,fd=", kChannelFd));
   add(out, "-device", "virtio-serial-device,max_ports=2");
   add(out, "-device", cat("virtserialport,chardev=channel,name=", protocol::guest::kPortName));
-  add_disk(out, protocol::guest::kRootSerial, cat("driver=file,read-only=on,locking=off,filename=", fd_path(kRootFd)));
+  add_disk(out, protocol::guest::kRootSerial,
+           cat("driver=file,read-only=on,locking=off,filename=", io::fd_path(kRootFd)));
   add_disk(out, protocol::guest::kScratchSerial, scratch_source(out, setup), kLargeRequests);
   add_disk(out, protocol::guest::kLaneSerial,
-           cat("driver=file,locking=off,cache.no-flush=on,filename=", fd_path(kLaneFd)), kLargeRequests);
+           cat("driver=file,locking=off,cache.no-flush=on,filename=", io::fd_path(kLaneFd)), kLargeRequests);
   add_disk(out, protocol::guest::kWorkspaceSerial,
-           cat("driver=raw,read-only=on,file.driver=file,file.locking=off,file.filename=", kWorkspaceFile));
+           cat("driver=raw,read-only=on,file.driver=file,file.locking=off,file.filename=", store::kWorkspaceFile));
 }
 
-Arguments common_arguments(const Setup& setup, const Blueprint& blueprint, bool share_memory) {
+Arguments common_arguments(const Setup& setup, const MachineSpec& spec, bool share_memory) {
   Arguments out{setup.binary, "-nodefaults", "-no-user-config", "-no-reboot"};
   // Debian's kernel finds virtio devices only through ACPI. It stops its tick when idle only with a PIT and ARAT.
   // One IOAPIC leaves room for 8 devices; the empty places of a second cost memory and time in every clone.
@@ -58,11 +59,11 @@ Arguments common_arguments(const Setup& setup, const Blueprint& blueprint, bool 
   add(out, "-accel", setup.kvm ? "kvm" : "tcg,tb-size=256");
   // Many images need x86-64-v2. OpenBLAS takes this model for an Opteron, and so uses 3DNow! without asking.
   add(out, "-cpu", setup.kvm ? "host,-vmx,-svm" : "qemu64,+arat,+ssse3,+sse4.1,+sse4.2,+popcnt,+3dnow,+3dnowext");
-  add(out, "-smp", cat(blueprint.vcpus));
-  add(out, "-m", cat(blueprint.memory / kMiB, "M"));
+  add(out, "-smp", cat(spec.vcpus));
+  add(out, "-m", cat(spec.memory / kMiB, "M"));
   add(out, "-object",
-      cat("memory-backend-file,id=ram,size=", blueprint.memory, ",share=", share_memory ? "on" : "off",
-          ",mem-path=", fd_path(kMemoryFd)));
+      cat("memory-backend-file,id=ram,size=", spec.memory, ",share=", share_memory ? "on" : "off",
+          ",mem-path=", io::fd_path(kMemoryFd)));
   add(out, "-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny");
   add(out, "-display", "none");
   add(out, "-serial", "stdio");
@@ -84,16 +85,16 @@ std::string kernel_options(const Setup& setup, uint64_t tsc_khz) {
 
 }  // namespace
 
-Arguments boot_arguments(const Setup& setup, const Blueprint& blueprint, uint64_t tsc_khz) {
-  Arguments out = common_arguments(setup, blueprint, true);
-  add(out, "-kernel", fd_path(kKernelFd));
-  add(out, "-initrd", fd_path(kInitramfsFd));
+Arguments boot_arguments(const Setup& setup, const MachineSpec& spec, uint64_t tsc_khz) {
+  Arguments out = common_arguments(setup, spec, true);
+  add(out, "-kernel", io::fd_path(kKernelFd));
+  add(out, "-initrd", io::fd_path(kInitramfsFd));
   add(out, "-append", kernel_options(setup, tsc_khz));
   return out;
 }
 
-Arguments restore_arguments(const Setup& setup, const Blueprint& blueprint) {
-  Arguments out = common_arguments(setup, blueprint, false);
+Arguments restore_arguments(const Setup& setup, const MachineSpec& spec) {
+  Arguments out = common_arguments(setup, spec, false);
   add(out, "-incoming", "defer");
   return out;
 }

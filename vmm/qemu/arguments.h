@@ -35,8 +35,8 @@ inline constexpr int kInitramfsFd = 9;  ///< Likewise.
 inline constexpr int kFlagsLibraryFd = 10;
 inline constexpr int kForkLibraryFd = 12;  ///< A fork server's, as is the one before.
 
-std::vector<std::string> boot_arguments(const Setup& setup, const Blueprint& blueprint, uint64_t tsc_khz);
+std::vector<std::string> boot_arguments(const Setup& setup, const MachineSpec& spec, uint64_t tsc_khz);
 /// Stored checkpoints are restored with these too. A change that the guest can see needs a new `Traits::layout`.
-std::vector<std::string> restore_arguments(const Setup& setup, const Blueprint& blueprint);
+std::vector<std::string> restore_arguments(const Setup& setup, const MachineSpec& spec);
 
 }  // namespace sandpool::vmm::qemu

@@ -41,45 +41,44 @@ jail::Policy policy_for(const Program& qemu, bool kvm) {
 class QemuSnapshot final : public Snapshot, public std::enable_shared_from_this<QemuSnapshot> {
  public:
   // QEMU opens the memory file for writing even to map it privately. The seals are what protect the template.
-  QemuSnapshot(const Setup& setup, jail::Cell cell, std::shared_ptr<const jail::Rules> servers_rules,
-               const Blueprint& blueprint, Parts parts)
+  QemuSnapshot(const Setup& setup, jail::Confinement confinement, std::shared_ptr<const jail::Rules> servers_rules,
+               const MachineSpec& spec, store::Parts parts)
       : setup_(setup),
-        argv_(restore_arguments(setup, blueprint)),
-        cell_(std::move(cell)),
+        argv_(restore_arguments(setup, spec)),
+        confinement_(std::move(confinement)),
         servers_rules_(std::move(servers_rules)),
-        files_(blueprint, std::move(parts)),
-        stream_(std::make_shared<std::string>(read_text(fd_path(files_.part(kStateFile).get())))) {}
+        files_(spec, std::move(parts)),
+        stream_(std::make_shared<std::string>(read_text(io::fd_path(files_.part(store::kStateFile).get())))) {}
 
-  std::unique_ptr<Machine> restore(Runtime runtime, const std::string& folder, Machine::Events events) const override {
+  std::unique_ptr<Vmm> restore(Runtime runtime, const std::string& folder, Vmm::Events events) const override {
     return make(runtime, folder, std::move(events), nullptr);
   }
 
-  std::unique_ptr<Machine> restore_to_fork(Runtime runtime, const std::string& folder,
-                                           Machine::Events events) const override {
-    return make(runtime, folder, std::move(events), std::make_shared<jail::forks::Server>(cell_, servers_rules_));
+  std::unique_ptr<Vmm> restore_to_fork(Runtime runtime, const std::string& folder, Vmm::Events events) const override {
+    return make(runtime, folder, std::move(events),
+                std::make_shared<jail::forks::Server>(confinement_, servers_rules_));
   }
 
  private:
-  std::unique_ptr<Machine> make(Runtime runtime, const std::string& folder, Machine::Events events,
-                                std::shared_ptr<jail::forks::Server> server) const {
-    const auto prepare = [self = shared_from_this()](const OwnedFolder& own) {
-      QemuMachine::Recipe recipe{self->argv_, self->cell_};
+  std::unique_ptr<Vmm> make(Runtime runtime, const std::string& folder, Vmm::Events events,
+                            std::shared_ptr<jail::forks::Server> server) const {
+    const auto prepare = [self = shared_from_this()](const io::OwnedFolder& own) {
+      QemuVmm::ProcessSpec recipe{self->argv_, self->confinement_};
       self->files_.add_to(recipe, own);
-      recipe.files[kMemoryFd] = self->files_.part(kMemoryFile);
+      recipe.files[kMemoryFd] = self->files_.part(store::kMemoryFile);
       recipe.files[kRootFd] = self->files_.root();
-      recipe.files[kStateFd] = self->files_.part(kStateFile);
+      recipe.files[kStateFd] = self->files_.part(store::kStateFile);
       return recipe;
     };
-    return std::make_unique<QemuMachine>(runtime, folder, setup_, stream_, prepare, std::move(events),
-                                         std::move(server));
+    return std::make_unique<QemuVmm>(runtime, folder, setup_, stream_, prepare, std::move(events), std::move(server));
   }
 
   Setup setup_;
   std::vector<std::string> argv_;
-  jail::Cell cell_;
+  jail::Confinement confinement_;
   std::shared_ptr<const jail::Rules> servers_rules_;
   CloneFiles files_;
-  QemuMachine::Origin stream_;
+  QemuVmm::Origin stream_;
 };
 
 class QemuBackend final : public Backend {
@@ -88,7 +87,7 @@ class QemuBackend final : public Backend {
       : Backend(qemu, jail, policy_for(qemu, kvm)),
         setup_{qemu.path, kvm, jail.config().enabled ? jail.config().disk_rate : 0, jail.config().disk_ops,
                qemu.release} {
-    if (const auto rules = cell({}).rules)
+    if (const auto rules = confinement({}).rules)
       servers_rules_ = std::make_shared<jail::Rules>(jail::forks::allow_forking(rules->policy()));
   }
 
@@ -103,26 +102,27 @@ class QemuBackend final : public Backend {
            "gVisor (backend = \"gvisor\")";
   }
 
-  std::string fingerprint(const Blueprint& blueprint) const override {
-    return cat(program().fingerprint(), join(boot_arguments(setup_, blueprint, 0), " "), "\ndisk ", blueprint.disk);
+  std::string fingerprint(const MachineSpec& spec) const override {
+    return cat(program().fingerprint(), join(boot_arguments(setup_, spec, 0), " "), "\ndisk ", spec.disk);
   }
 
-  std::unique_ptr<Machine> boot(Runtime runtime, const Blueprint& blueprint, const std::string& folder,
-                                Machine::Events events) const override {
-    const auto prepare = [setup = setup_, cell = cell(bounds_for(blueprint, 2)), blueprint](const OwnedFolder& own) {
-      add_boot_disk(own, blueprint, *cell.jail);
-      QemuMachine::Recipe recipe{boot_arguments(setup, blueprint, setup.kvm ? 0 : io::measure_tsc_khz()), cell};
-      recipe.files[kMemoryFd] = create_sparse(own / kMemoryFile, blueprint.memory);
-      recipe.files[kRootFd] = open_file(blueprint.root, O_RDONLY);
-      recipe.files[kKernelFd] = open_file(blueprint.kernel, O_RDONLY);
-      recipe.files[kInitramfsFd] = open_file(blueprint.initramfs, O_RDONLY);
+  std::unique_ptr<Vmm> boot(Runtime runtime, const MachineSpec& spec, const std::string& folder,
+                            Vmm::Events events) const override {
+    const auto prepare = [setup = setup_, confinement = confinement(bounds_for(spec, 2)),
+                          spec](const io::OwnedFolder& own) {
+      add_boot_disk(own, spec, *confinement.jail);
+      QemuVmm::ProcessSpec recipe{boot_arguments(setup, spec, setup.kvm ? 0 : io::measure_tsc_khz()), confinement};
+      recipe.files[kMemoryFd] = io::create_sparse(own / store::kMemoryFile, spec.memory);
+      recipe.files[kRootFd] = open_file(spec.root, O_RDONLY);
+      recipe.files[kKernelFd] = open_file(spec.kernel, O_RDONLY);
+      recipe.files[kInitramfsFd] = open_file(spec.initramfs, O_RDONLY);
       return recipe;
     };
-    return std::make_unique<QemuMachine>(runtime, folder, setup_, nullptr, prepare, std::move(events));
+    return std::make_unique<QemuVmm>(runtime, folder, setup_, nullptr, prepare, std::move(events));
   }
 
-  std::shared_ptr<const Snapshot> load(const Blueprint& blueprint, Parts parts) const override {
-    return std::make_shared<QemuSnapshot>(setup_, cell(bounds_for(blueprint, 2)), servers_rules_, blueprint,
+  std::shared_ptr<const Snapshot> load(const MachineSpec& spec, store::Parts parts) const override {
+    return std::make_shared<QemuSnapshot>(setup_, confinement(bounds_for(spec, 2)), servers_rules_, spec,
                                           std::move(parts));
   }
 

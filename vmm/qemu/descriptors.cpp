@@ -34,8 +34,8 @@ Descriptor describe(const std::string& process, int fd) {
   if (target == target_of(kLaneFd)) return {Role::lane};
   if (target.starts_with("/memfd:sandpool-")) return {};  // it has been mapped or read
   if (target == target_of(kRootFd)) return {Role::root};
-  if (target.ends_with(cat("/", kScratchFile))) return {Role::scratch};
-  if (target.ends_with(cat("/", kWorkspaceFile))) return {Role::workspace};
+  if (target.ends_with(cat("/", store::kScratchFile))) return {Role::scratch};
+  if (target.ends_with(cat("/", store::kWorkspaceFile))) return {Role::workspace};
   if (target == "anon_inode:[eventfd]") return {Role::event, hex_after(details, "eventfd-count:")};
   if (target == "anon_inode:[signalfd]") return {Role::signal, hex_after(details, "sigmask:")};
   if (target == "anon_inode:[eventpoll]" && details.find("tfd:") == std::string::npos) return {Role::epoll};

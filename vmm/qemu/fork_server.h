@@ -14,8 +14,8 @@ class QemuForkServer final : public ForkServer, public std::enable_shared_from_t
   /// What it takes over from the machine that it was.
   struct Inheritance {
     Setup setup;
-    QemuMachine::Origin origin;
-    jail::Cell cell;
+    QemuVmm::Origin origin;
+    jail::Confinement confinement;
     MappedFile memory;
     Fd root;
     std::string folder;
@@ -26,13 +26,13 @@ class QemuForkServer final : public ForkServer, public std::enable_shared_from_t
   /// Blocks.
   explicit QemuForkServer(Inheritance inherited);
 
-  std::unique_ptr<Machine> restore(Runtime runtime, const std::string& folder, Machine::Events events) const override;
+  std::unique_ptr<Vmm> restore(Runtime runtime, const std::string& folder, Vmm::Events events) const override;
   int pid() const override { return from_.process->pid(); }
   std::string failure() const override;
 
  private:
-  ProcessMachine::Recipe prepare(const OwnedFolder& own) const;
-  ProcessMachine::Started fork(const io::Launch& launch, const jail::Cgroup& cgroup) const;
+  VmmProcess::ProcessSpec prepare(const io::OwnedFolder& own) const;
+  VmmProcess::Started fork(const io::Launch& launch, const jail::Cgroup& cgroup) const;
 
   Inheritance from_;
   std::vector<Descriptor> descriptors_;

@@ -20,7 +20,7 @@ constexpr int kWorkspaceSet = 2;
 constexpr std::string_view kCapabilities =
     R"({"capabilities":[{"capability":"x-ignore-shared","state":true},{"capability":"events","state":true}]})";
 
-ProcessMachine::Recipe with_connections(ProcessMachine::Recipe recipe, const OwnedFolder& own) {
+VmmProcess::ProcessSpec with_connections(VmmProcess::ProcessSpec recipe, const io::OwnedFolder& own) {
   // With a single, tight heap, what QEMU frees after its start is used again, which saves each clone over a MiB. The
   // threads that a fork makes anew would have no restartable sequences.
   recipe.env = {"G_SLICE=always-malloc",
@@ -35,28 +35,28 @@ ProcessMachine::Recipe with_connections(ProcessMachine::Recipe recipe, const Own
 }
 
 // A copy needs no place in the jail, and has a name that LD_PRELOAD can hold wherever sandpool is installed.
-std::string pass_library(ProcessMachine::Recipe& recipe, std::string_view name, int fd) {
-  const Fd& copy = recipe.files[fd] = memory_file(name);
+std::string pass_library(VmmProcess::ProcessSpec& recipe, std::string_view name, int fd) {
+  const Fd& copy = recipe.files[fd] = io::memory_file(name);
   write_all(copy.get(), read_text(libexec_path(name)), "QEMU's library");
-  seal(copy);
-  return fd_path(fd);
+  io::seal(copy);
+  return io::fd_path(fd);
 }
 
 }  // namespace
 
-QemuMachine::QemuMachine(Runtime runtime, const std::string& folder, Setup setup, Origin origin, Prepare prepare,
-                         Events events, std::shared_ptr<jail::forks::Server> server)
-    : ProcessMachine(runtime, "QEMU", folder, std::move(events)), setup_(std::move(setup)), origin_(std::move(origin)) {
+QemuVmm::QemuVmm(Runtime runtime, const std::string& folder, Setup setup, Origin origin, Prepare prepare, Events events,
+                 std::shared_ptr<jail::forks::Server> server)
+    : VmmProcess(runtime, "QEMU", folder, std::move(events)), setup_(std::move(setup)), origin_(std::move(origin)) {
   launch([prepare = std::move(prepare), boots = !origin_, corrects = setup_.corrupts_flags(),
-          server = std::move(server)](const OwnedFolder& own) {
-    Recipe recipe = with_connections(prepare(own), own);
-    if (boots) create_sparse(own / kStateFile, 0);  // for `save`, as a jailed QEMU cannot make a file
+          server = std::move(server)](const io::OwnedFolder& own) {
+    ProcessSpec recipe = with_connections(prepare(own), own);
+    if (boots) io::create_sparse(own / store::kStateFile, 0);  // for `save`, as a jailed QEMU cannot make a file
     std::vector<std::string> libraries;
     if (corrects) libraries.push_back(pass_library(recipe, kFlagsLibrary, kFlagsLibraryFd));
     if (server) libraries.push_back(pass_library(recipe, kForkLibrary, kForkLibraryFd));
     if (!libraries.empty()) recipe.env.push_back("LD_PRELOAD=" + join(libraries, ":"));
     if (server) {
-      recipe.root = duplicate(recipe.files.at(kRootFd));
+      recipe.root = io::duplicate(recipe.files.at(kRootFd));
       recipe.start = [server](const io::Launch& launch, const jail::Cgroup& /*it has its own*/) {
         return Started{server, server->start(launch)};
       };
@@ -65,35 +65,35 @@ QemuMachine::QemuMachine(Runtime runtime, const std::string& folder, Setup setup
   });
 }
 
-QemuMachine::QemuMachine(Runtime runtime, const std::string& folder, Setup setup, Origin origin, Prepare prepare,
-                         Events events, Forked /*tag*/)
-    : ProcessMachine(runtime, "QEMU", folder, std::move(events)),
+QemuVmm::QemuVmm(Runtime runtime, const std::string& folder, Setup setup, Origin origin, Prepare prepare, Events events,
+                 Forked /*tag*/)
+    : VmmProcess(runtime, "QEMU", folder, std::move(events)),
       setup_(std::move(setup)),
       origin_(std::move(origin)),
       forked_(true) {
   launch(std::move(prepare));
 }
 
-std::shared_ptr<ForkServer> QemuMachine::become_server() {
+std::shared_ptr<ForkServer> QemuVmm::become_server() {
   if (io::text_or_nothing(cat("/proc/", pid(), "/maps")).find(kForkLibrary) == std::string::npos)
     throw Failure(Code::unsupported, cat("this QEMU has not loaded ", kForkLibrary));
   auto [server, process] = give_process_away();
   return std::make_shared<QemuForkServer>(
-      QemuForkServer::Inheritance{setup_, origin_, recipe().cell, recipe().memory, std::move(recipe().root), folder(),
-                                  std::static_pointer_cast<jail::forks::Server>(server), std::move(process)});
+      QemuForkServer::Inheritance{setup_, origin_, recipe().confinement, recipe().memory, std::move(recipe().root),
+                                  folder(), std::static_pointer_cast<jail::forks::Server>(server), std::move(process)});
 }
 
-Machine::Gauge QemuMachine::gauge() const { return forks_gauge_ && pid() != 0 ? forks_gauge_ : Machine::gauge(); }
+Vmm::Gauge QemuVmm::gauge() const { return forks_gauge_ && pid() != 0 ? forks_gauge_ : Vmm::gauge(); }
 
 // The loader goes on without a library that it cannot preload, and a static program has no loader.
-void QemuMachine::confirm() {
+void QemuVmm::confirm() {
   if (origin_ || !setup_.corrupts_flags()) return;
   if (io::text_or_nothing(cat("/proc/", pid(), "/maps")).find(kFlagsLibrary) != std::string::npos) return;
   throw Failure(Code::unsupported, cat("this QEMU has not loaded ", kFlagsLibrary,
                                        ", without which its guests crash; use Debian's build, or QEMU 8.0 or later"));
 }
 
-void QemuMachine::on_launched() {
+void QemuVmm::on_launched() {
   const auto on_event = [this](std::string_view event, std::string_view status) {
     later([this, event = std::string(event), status = std::string(status)] { on_qmp_event(event, status); });
   };
@@ -106,14 +106,14 @@ void QemuMachine::on_launched() {
   }
 }
 
-void QemuMachine::run() {
+void QemuVmm::run() {
   if (!origin_) return report_running();
   if (forked_ && qmp_) return qmp_->execute("cont");
-  const std::string source = setup_.migrates_by_path() ? "file:" + fd_path(kStateFd) : cat("fd:", kStateFd);
+  const std::string source = setup_.migrates_by_path() ? "file:" + io::fd_path(kStateFd) : cat("fd:", kStateFd);
   if (qmp_) qmp_->execute("migrate-incoming", cat(R"({"uri":")", source, R"("})"));
 }
 
-void QemuMachine::on_qmp_event(std::string_view event, std::string_view status) {
+void QemuVmm::on_qmp_event(std::string_view event, std::string_view status) {
   if (event == "RESUME") return report_running();
   if (event == "STOP" && save_folder_.empty() && !paused())
     return fail("QEMU halted the guest");  // as it does on an error in KVM
@@ -122,19 +122,20 @@ void QemuMachine::on_qmp_event(std::string_view event, std::string_view status) 
   if (status != "completed") return;
   finish_saving(
       [from = folder(), to = save_folder_] {
-        for (const std::string_view name : {kStateFile, kMemoryFile, kScratchFile}) keep_file(from, to, name);
+        for (const std::string_view name : {store::kStateFile, store::kMemoryFile, store::kScratchFile})
+          io::keep_file(from, to, name);
       },
       std::exchange(on_saved_, nullptr));
 }
 
-void QemuMachine::set_paused(bool paused, std::function<void(Status)> done) {
+void QemuVmm::set_paused(bool paused, std::function<void(Status)> done) {
   qmp_->execute(paused ? "stop" : "cont", "{}",
                 [this, done = std::move(done)](const Status& status) { later([done, status] { done(status); }); });
 }
 
-void QemuMachine::reopen_workspace(std::function<void(Status)> done) {
+void QemuVmm::reopen_workspace(std::function<void(Status)> done) {
   try {
-    qmp_->pass_file(kWorkspaceSet, open_untrusted(cat(folder(), "/", kWorkspaceFile)).get());
+    qmp_->pass_file(kWorkspaceSet, io::open_untrusted(cat(folder(), "/", store::kWorkspaceFile)).get());
   } catch (const Failure& failure) {
     return done(failure.error());
   }
@@ -147,10 +148,10 @@ void QemuMachine::reopen_workspace(std::function<void(Status)> done) {
 }
 
 // Despite its name, this command needs no Xen.
-void QemuMachine::dump(std::function<void(Result<Reader>)> done) {
+void QemuVmm::dump(std::function<void(Result<store::PartReader>)> done) {
   try {
     if (!dump_writer_) {
-      Fd writer = open_file(fd_path(Recipe::make_output(recipe().dump, "dump").get()), O_WRONLY);
+      Fd writer = open_file(io::fd_path(ProcessSpec::make_output(recipe().dump, "dump").get()), O_WRONLY);
       qmp_->pass_file(kDumpSet, writer.get());
       dump_writer_ = std::move(writer);
     }
@@ -158,8 +159,8 @@ void QemuMachine::dump(std::function<void(Result<Reader>)> done) {
   } catch (const Failure& failure) {
     return done(failure.error());
   }
-  const Reader reader = [origin = origin_, file = recipe().dump](PartSink& sink) {
-    read_bytes(sink, kStateFile, with_devices(*origin, read_text(fd_path(file->get()))));
+  const store::PartReader reader = [origin = origin_, file = recipe().dump](store::PartSink& sink) {
+    store::read_bytes(sink, store::kStateFile, with_devices(*origin, read_text(io::fd_path(file->get()))));
   };
   qmp_->execute("xen-save-devices-state", cat(R"({"live":false,"filename":")", Qmp::path_of(kDumpSet), R"("})"),
                 [this, reader, done = std::move(done)](const Status& status) {
@@ -167,21 +168,22 @@ void QemuMachine::dump(std::function<void(Result<Reader>)> done) {
                 });
 }
 
-Fd QemuMachine::open_channel() {
+Fd QemuVmm::open_channel() {
   return recipe().channel ? std::move(recipe().channel) : io::connect_to(cat(folder(), "/", kChannelSocket));
 }
 
 // The machine is saved while it runs, so that its clones start running without being told to.
-void QemuMachine::save(const std::string& folder, std::function<void(Status)> done) {
+void QemuVmm::save(const std::string& folder, std::function<void(Status)> done) {
   try {
     if (!setup_.migrates_by_path())
-      qmp_->pass_fd(kStateFile, open_file(cat(this->folder(), "/", kStateFile), O_WRONLY | O_NOFOLLOW).get());
+      qmp_->pass_fd(store::kStateFile,
+                    open_file(cat(this->folder(), "/", store::kStateFile), O_WRONLY | O_NOFOLLOW).get());
   } catch (const Failure& failure) {
     return done(failure.error());
   }
   save_folder_ = folder;
   on_saved_ = std::move(done);
-  qmp_->execute("migrate", cat(R"({"uri":")", setup_.migrates_by_path() ? "file:" : "fd:", kStateFile, R"("})"));
+  qmp_->execute("migrate", cat(R"({"uri":")", setup_.migrates_by_path() ? "file:" : "fd:", store::kStateFile, R"("})"));
 }
 
 }  // namespace sandpool::vmm::qemu

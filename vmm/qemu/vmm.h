@@ -8,18 +8,18 @@
 
 namespace sandpool::vmm::qemu {
 
-class QemuMachine final : public ProcessMachine {
+class QemuVmm final : public VmmProcess {
  public:
   /// The migration stream that a machine is restored from, or null for a boot.
   using Origin = std::shared_ptr<const std::string>;
 
   /// `prepare` gives the command line and the files from `kMemoryFd` on. With a `server` it can become one.
-  QemuMachine(Runtime runtime, const std::string& folder, Setup setup, Origin origin, Prepare prepare, Events events,
-              std::shared_ptr<jail::forks::Server> server = nullptr);
+  QemuVmm(Runtime runtime, const std::string& folder, Setup setup, Origin origin, Prepare prepare, Events events,
+          std::shared_ptr<jail::forks::Server> server = nullptr);
   /// For a fork, `prepare` gives all files, and the way to start it.
   struct Forked {};
-  QemuMachine(Runtime runtime, const std::string& folder, Setup setup, Origin origin, Prepare prepare, Events events,
-              Forked /*tag*/);
+  QemuVmm(Runtime runtime, const std::string& folder, Setup setup, Origin origin, Prepare prepare, Events events,
+          Forked /*tag*/);
 
   void confirm() override;
   bool is_fork() const override { return forked_; }
@@ -33,7 +33,7 @@ class QemuMachine final : public ProcessMachine {
   Fd open_channel() override;
   void set_paused(bool paused, std::function<void(Status)> done) override;
   void reopen_workspace(std::function<void(Status)> done) override;
-  void dump(std::function<void(Result<Reader>)> done) override;
+  void dump(std::function<void(Result<store::PartReader>)> done) override;
   void disconnect() override { qmp_.reset(); }
   void on_qmp_event(std::string_view event, std::string_view status);
 

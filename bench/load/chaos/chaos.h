@@ -26,16 +26,16 @@ enum class Job : uint8_t { run, agent, files, disk, checkpoint, fork, pause, det
 inline constexpr std::array<std::string_view, 8> kJobNames{"run",        "agent", "files", "disk",
                                                            "checkpoint", "fork",  "pause", "detached"};
 
-struct Strike {
+struct PlannedFault {
   Millis at{};  ///< From the start of the faults.
   FaultKind kind{};
   Millis lasts{};     ///< For the kinds that are undone.
   uint64_t dice = 0;  ///< Decides the rest, such as which process is hit.
-  bool operator==(const Strike&) const = default;
+  bool operator==(const PlannedFault&) const = default;
 };
 
-/// In order of time, and with every kind, however short the plan. The same seed and duration give the same strikes.
-std::vector<Strike> make_strikes(const Plan& plan);
+/// In order of time, and with every kind, however short the plan. The same seed and duration give the same planned.
+std::vector<PlannedFault> plan_faults(const Plan& plan);
 
 /// What the daemon holds while it is at rest.
 struct Levels {
@@ -82,8 +82,8 @@ struct Findings {
   std::vector<ErrorCount> requests;                   ///< By outcome, "ok" included; the commonest first.
   std::optional<Levels> before;
   std::optional<Levels> after;
-  std::vector<std::string> mishaps;  ///< What the figures do not show, such as the daemon's end.
-  std::string log;                   ///< The path of the daemon's log, which is kept if there is a problem.
+  std::vector<std::string> incidents;  ///< What the figures do not show, such as the daemon's end.
+  std::string log;                     ///< The path of the daemon's log, which is kept if there is a problem.
 };
 
 enum class Verdict : uint8_t { passed, failed, wrong_answer, interrupted };

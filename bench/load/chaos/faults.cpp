@@ -29,7 +29,7 @@ bool is_unborn(pid_t child, pid_t daemon) {
 
 }  // namespace
 
-bool Saboteur::strike(const Strike& strike) {
+bool FaultInjector::strike(const PlannedFault& strike) {
   try {
     switch (strike.kind) {
       case FaultKind::kill:
@@ -43,7 +43,7 @@ bool Saboteur::strike(const Strike& strike) {
       case FaultKind::drop_mid_stream:
       case FaultKind::drop_mid_fork:
       case FaultKind::drop_queued:
-        return Tenant(stage_).get_halfway(strike.kind, strike.dice, subject_.most_machines());
+        return Workload(state_).get_halfway(strike.kind, strike.dice, daemon_.most_machines());
       case FaultKind::descriptor_limit:
         return limit_descriptors(strike);
       case FaultKind::connection_flood:
@@ -58,8 +58,8 @@ bool Saboteur::strike(const Strike& strike) {
 }
 
 // A child of the daemon, or one of that child's own, which is what gVisor's kernel is. Below that are the guest's.
-Fd Saboteur::choose_process(uint64_t dice) const {
-  pid_t chosen = subject_.pid();
+Fd FaultInjector::choose_process(uint64_t dice) const {
+  pid_t chosen = daemon_.pid();
   Fd process;
   for (uint64_t depth = 1 + dice % 2; depth > 0; --depth) {
     const pid_t parent = chosen;
@@ -69,47 +69,47 @@ Fd Saboteur::choose_process(uint64_t dice) const {
     Fd child = io::open_process(chosen);
     // Its id may have passed to a stranger before it was opened, and its parent's since.
     if (std::ranges::count(children_of(parent), chosen) == 0 || (process && !io::signal_process(process, 0))) return {};
-    if (is_unborn(chosen, subject_.pid())) return {};
+    if (is_unborn(chosen, daemon_.pid())) return {};
     process = std::move(child);
   }
   return process;
 }
 
-bool Saboteur::stop_process(const Strike& strike) {
+bool FaultInjector::stop_process(const PlannedFault& strike) {
   Fd process = choose_process(strike.dice);
   if (!io::signal_process(process, SIGSTOP)) return false;
   if (strike.kind == FaultKind::stop) {
     std::erase_if(stopped_, [](const Fd& earlier) { return !io::signal_process(earlier, 0); });
     stopped_.push_back(std::move(process));
   } else {
-    stage_.rest_until(Clock::now() + strike.lasts);
+    state_.rest_until(Clock::now() + strike.lasts);
     io::signal_process(process, SIGCONT);
   }
   return true;
 }
 
-void Saboteur::continue_all() {
+void FaultInjector::continue_all() {
   for (const Fd& process : std::exchange(stopped_, {})) io::signal_process(process, SIGCONT);
 }
 
 // A whole request goes first, so that the connection has something to lose.
-bool Saboteur::drop_mid_frame(const Strike& strike) {
+bool FaultInjector::drop_mid_frame(const PlannedFault& strike) {
   std::string frames;
   protocol::append_frame(frames, protocol::request_frame(1, "acquire", {}));
   const size_t whole = frames.size();
   const protocol::Map command{{"argv", protocol::Array{"cat"}}, {"stdin", contents(strike.dice, 0, 32 * kKiB)}};
   protocol::append_frame(frames, protocol::request_frame(2, "run", command));
   const size_t cut = whole + 1 + mix(strike.dice) % (strike.dice % 4 == 0 ? 3 : frames.size() - whole - 1);
-  const Fd connection = io::connect_to(subject_.socket(), kConnectPatience);
+  const Fd connection = io::connect_to(daemon_.socket(), kConnectPatience);
   if (send(connection.get(), frames.data(), cut, MSG_DONTWAIT | MSG_NOSIGNAL) <= static_cast<ssize_t>(whole))
     return false;
-  stage_.rest_until(Clock::now() + strike.lasts / 4);
+  state_.rest_until(Clock::now() + strike.lasts / 4);
   return true;
 }
 
 // Under a steady limit, work always fails at its first step. One that flickers lets it reach the later ones.
-bool Saboteur::limit_descriptors(const Strike& strike) {
-  const pid_t daemon = subject_.pid();
+bool FaultInjector::limit_descriptors(const PlannedFault& strike) {
+  const pid_t daemon = daemon_.pid();
   rlimit usual{};
   check(prlimit(daemon, RLIMIT_NOFILE, nullptr, &usual), "cannot read the daemon's descriptor limit");
   const Millis step = strike.dice % 3 == 0 ? strike.lasts : kFlicker;
@@ -120,30 +120,30 @@ bool Saboteur::limit_descriptors(const Strike& strike) {
     const rlim_t wanted = dice % 3 == 0 ? 3 : count_descriptors(daemon) + mix(dice) % kMostSpareDescriptors;
     const rlimit lowered{std::min(wanted, usual.rlim_cur), usual.rlim_max};
     check(prlimit(daemon, RLIMIT_NOFILE, &lowered, nullptr), "cannot lower the daemon's descriptor limit");
-    stage_.rest_until(Clock::now() + step);
-  } while (!stage_.calm && Clock::now() < end);
+    state_.rest_until(Clock::now() + step);
+  } while (!state_.calm && Clock::now() < end);
   check(prlimit(daemon, RLIMIT_NOFILE, &usual, nullptr), "cannot restore the daemon's descriptor limit");
   return true;
 }
 
-bool Saboteur::flood(const Strike& strike) {
+bool FaultInjector::flood(const PlannedFault& strike) {
   std::vector<Fd> connections;
-  while (connections.size() < 2 * Subject::kMostClients && !stage_.calm)
-    connections.push_back(io::connect_to(subject_.socket(), kConnectPatience));
-  stage_.rest_until(Clock::now() + strike.lasts);
-  return connections.size() > Subject::kMostClients;
+  while (connections.size() < 2 * DaemonUnderTest::kMostClients && !state_.calm)
+    connections.push_back(io::connect_to(daemon_.socket(), kConnectPatience));
+  state_.rest_until(Clock::now() + strike.lasts);
+  return connections.size() > DaemonUnderTest::kMostClients;
 }
 
 // The file has no name, so its space is free again however this ends.
-bool Saboteur::fill_disk(const Strike& strike) {
-  const Fd ballast = open_file(subject_.disk(), O_TMPFILE | O_WRONLY);
+bool FaultInjector::fill_disk(const PlannedFault& strike) {
+  const Fd ballast = open_file(daemon_.disk(), O_TMPFILE | O_WRONLY);
   const uint64_t spare = strike.dice % 2 == 0 ? 0 : mix(strike.dice) % (8 * kMiB);
   uint64_t size = 0;
   std::optional<TimePoint> end;
-  while (!stage_.calm && (!end || Clock::now() < *end)) {
+  while (!state_.calm && (!end || Clock::now() < *end)) {
     struct statfs disk {};
-    check(fstatfs(ballast.get(), &disk), "cannot measure", subject_.disk());
-    if (disk.f_type != TMPFS_MAGIC || disk.f_blocks * disk.f_bsize != Subject::kDiskSize) return false;
+    check(fstatfs(ballast.get(), &disk), "cannot measure", daemon_.disk());
+    if (disk.f_type != TMPFS_MAGIC || disk.f_blocks * disk.f_bsize != DaemonUnderTest::kDiskSize) return false;
     const uint64_t room = disk.f_bavail * disk.f_bsize;
     if (room > spare) {
       const uint64_t more = std::min(room - spare, 32 * kMiB);
@@ -154,7 +154,7 @@ bool Saboteur::fill_disk(const Strike& strike) {
       if (errno != ENOSPC && errno != EINTR) return false;
     }
     if (!end) end = Clock::now() + strike.lasts;
-    stage_.rest_until(Clock::now() + kTopUp);
+    state_.rest_until(Clock::now() + kTopUp);
   }
   return end.has_value();
 }

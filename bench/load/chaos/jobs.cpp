@@ -25,7 +25,7 @@ constexpr Millis kLongPause{2500};
 
 }  // namespace
 
-void Stage::count(std::string_view outcome, std::string_view message) {
+void RunState::count(std::string_view outcome, std::string_view message) {
   const std::lock_guard lock(mutex);
   auto& requests = findings.requests;
   auto known = std::ranges::find(requests, outcome, &ErrorCount::code);
@@ -35,34 +35,34 @@ void Stage::count(std::string_view outcome, std::string_view message) {
   if (is_fatal(outcome)) calm = true;  // so that the end of the log shows the cause
 }
 
-void Stage::rest_until(TimePoint time) const {
+void RunState::rest_until(TimePoint time) const {
   while (!calm && Clock::now() < time) std::this_thread::sleep_until(std::min(time, Clock::now() + Millis(50)));
 }
 
-Tenant::Tenant(Stage& stage) : Caller(stage), stage_(stage) {
+Workload::Workload(RunState& state) : Caller(state), state_(state) {
   on_reply_ = [this](std::string_view outcome, std::string_view message) {
-    stage_.count(outcome, message.empty() ? "" : cat(last_op_, ": ", message));
+    state_.count(outcome, message.empty() ? "" : cat(last_op_, ": ", message));
     allow(plan_.wait + plan_.timeout);
   };
 }
 
-std::optional<Fault> Tenant::attempt(std::string_view name, const std::function<void()>& action) {
+std::optional<Fault> Workload::attempt(std::string_view name, const std::function<void()>& action) {
   allow(plan_.wait + plan_.timeout);
   std::optional<Fault> fault = fault_of(action);
   if (fault && !fault->replied)
-    stage_.count(fault->code, cat(name, sandbox_.empty() ? "" : " in ", sandbox_, ": ", fault->what()));
+    state_.count(fault->code, cat(name, sandbox_.empty() ? "" : " in ", sandbox_, ": ", fault->what()));
   return fault;
 }
 
-uint64_t Tenant::roll(uint64_t sides) { return mix(++dice_) % sides; }
+uint64_t Workload::roll(uint64_t sides) { return mix(++dice_) % sides; }
 
-Value Tenant::request(std::string_view op, Map arguments) {
+Value Workload::request(std::string_view op, Map arguments) {
   if (!connected()) throw Fault("unavailable", "the connection is closed");
   allow(plan_.wait + plan_.timeout);
   return call(op, std::move(arguments));
 }
 
-std::optional<Fault> Tenant::work(Job job, uint64_t key) {
+std::optional<Fault> Workload::work(Job job, uint64_t key) {
   key_ = key;
   dice_ = mix(key);
   const std::string_view name = kJobNames.at(static_cast<size_t>(job));
@@ -97,23 +97,23 @@ std::optional<Fault> Tenant::work(Job job, uint64_t key) {
   return fault;
 }
 
-void Tenant::take() { adopt(call("acquire", {{"wait_ms", plan_.wait.count()}})["sandbox"].text()); }
+void Workload::take() { adopt(call("acquire", {{"wait_ms", plan_.wait.count()}})["sandbox"].text()); }
 
-void Tenant::adopt(const std::string& sandbox) {
+void Workload::adopt(const std::string& sandbox) {
   chores_.emplace_back("release", Map{{"sandbox", sandbox_ = sandbox}});
   expect_new(sandbox);
 }
 
-void Tenant::mark(uint64_t version) {
+void Workload::mark(uint64_t version) {
   for (const std::string_view path : kMarks)
     call_inside("write_file", {{"path", path}, {"data", token(key_ + version)}});
 }
 
-void Tenant::expect_mark(uint64_t version) {
+void Workload::expect_mark(uint64_t version) {
   expect_exit(exec({"cat", kMarks[0], kMarks[1]}), 0, token(key_ + version) + token(key_ + version), "");
 }
 
-void Tenant::round_trip() {
+void Workload::round_trip() {
   take();
   for (const uint64_t size : {1 + roll(kSmallFile), 1 + roll(kLargeFile)}) {
     upload(std::string(kFile), size);
@@ -124,7 +124,7 @@ void Tenant::round_trip() {
 }
 
 // Each file takes new space on the host, and is read back from there and not from the guest's cache.
-void Tenant::write_through() {
+void Workload::write_through() {
   take();
   for (int file = 0; file < 6; ++file) {
     const std::string data = contents(key_ + file, 0, 1 + roll(kMiB));
@@ -134,7 +134,7 @@ void Tenant::write_through() {
   }
 }
 
-void Tenant::go_back() {
+void Workload::go_back() {
   take();
   const uint64_t size = 1 + roll(kMiB);
   upload(std::string(kFile), size);
@@ -153,7 +153,7 @@ void Tenant::go_back() {
   download(std::string(kFile), size);
 }
 
-void Tenant::branch() {
+void Workload::branch() {
   take();
   mark(1);
   const std::string original = sandbox_;
@@ -170,21 +170,21 @@ void Tenant::branch() {
   expect_mark(1);
 }
 
-void Tenant::suspend() {
+void Workload::suspend() {
   take();
   mark(1);
   call_inside("pause", {});
-  if (roll(2) == 0) stage_.rest_until(Clock::now() + kLongPause);
+  if (roll(2) == 0) state_.rest_until(Clock::now() + kLongPause);
   allow(plan_.wait + plan_.timeout);
   if (roll(2) == 0) call_inside("resume", {{"wait_ms", plan_.wait.count()}});  // or else the command does it
   expect_mark(1);
 }
 
-void Tenant::take_over() {
+void Workload::take_over() {
   {
-    std::optional<Tenant> first;
+    std::optional<Workload> first;
     try {
-      first.emplace(stage_);
+      first.emplace(state_);
     } catch (const Failure& failure) {
       throw Fault(code_name(failure.error().code), failure.what());
     }
@@ -197,7 +197,7 @@ void Tenant::take_over() {
   expect_mark(1);
 }
 
-bool Tenant::get_halfway(FaultKind kind, uint64_t key, uint64_t most_machines) {
+bool Workload::get_halfway(FaultKind kind, uint64_t key, uint64_t most_machines) {
   key_ = key;
   dice_ = mix(key);
   return !attempt(kFaultNames.at(static_cast<size_t>(kind)), [&] {
@@ -207,11 +207,11 @@ bool Tenant::get_halfway(FaultKind kind, uint64_t key, uint64_t most_machines) {
     if (kind == FaultKind::drop_mid_stream) return start_stream();
     submit("fork", {{"sandbox", sandbox_}});
     call("ping", {});
-    stage_.rest_until(Clock::now() + Millis(roll(1000)));
+    state_.rest_until(Clock::now() + Millis(roll(1000)));
   });
 }
 
-void Tenant::start_upload() {
+void Workload::start_upload() {
   const auto write = submit("write_file", {{"sandbox", sandbox_}, {"path", kFile}, {"stream", true}});
   const Map piece{{"request", write}, {"data", Bytes{contents(key_, 0, 256 * kKiB)}}};
   const auto first = submit("send", piece);
@@ -219,7 +219,7 @@ void Tenant::start_upload() {
   collect(first);
 }
 
-void Tenant::start_stream() {
+void Workload::start_stream() {
   const auto received = std::make_shared<uint64_t>(0);
   const auto command =
       submit("exec", {{"sandbox", sandbox_}, {"argv", Array{"yes"}}, {"stream", true}},
@@ -227,14 +227,14 @@ void Tenant::start_stream() {
   await([&, enough = roll(kMiB)] { return *received > enough || client_->done(command); });
   if (client_->done(command))
     throw Fault(kWrongAnswer, cat("an endless command ended with code ", collect(command)["exit_code"].number()));
-  stage_.rest_until(Clock::now() + Millis(roll(500)));  // while unread output piles up
+  state_.rest_until(Clock::now() + Millis(roll(500)));  // while unread output piles up
 }
 
 // The last of these cannot be served while this connection holds the others.
-void Tenant::join_queue(uint64_t most_machines) {
+void Workload::join_queue(uint64_t most_machines) {
   for (uint64_t i = 0; i <= most_machines; ++i) submit("acquire", {{"wait_ms", plan_.wait.count()}});
   call("ping", {});
-  stage_.rest_until(Clock::now() + Millis(roll(200)));
+  state_.rest_until(Clock::now() + Millis(roll(200)));
 }
 
 }  // namespace sandpool::load::chaos

@@ -7,7 +7,7 @@
 namespace sandpool::load::chaos {
 
 /// What all threads of a run share. `mutex` guards the counts of jobs and requests.
-struct Stage : Shared {
+struct RunState : Shared {
   Findings findings;
   /// Set once no more work or faults should begin.
   std::atomic<bool> calm{false};
@@ -17,12 +17,12 @@ struct Stage : Shared {
   void rest_until(TimePoint time) const;
 };
 
-class Tenant : public Caller {
+class Workload : public Caller {
  public:
   /// Throws Failure if it cannot connect.
-  explicit Tenant(Stage& stage);
-  Tenant(const Tenant&) = delete;
-  Tenant& operator=(const Tenant&) = delete;
+  explicit Workload(RunState& state);
+  Workload(const Workload&) = delete;
+  Workload& operator=(const Workload&) = delete;
 
   /// Afterwards it gives back what the job took. `key` makes its contents and choices unique.
   std::optional<Fault> work(Job job, uint64_t key);
@@ -51,7 +51,7 @@ class Tenant : public Caller {
   void start_stream();
   void join_queue(uint64_t most_machines);
 
-  Stage& stage_;
+  RunState& state_;
   uint64_t dice_ = 0;
   /// Releases and deletions. One that fails is tried again after the next job.
   std::vector<std::pair<std::string, protocol::Map>> chores_;

@@ -5,7 +5,7 @@
 #include <filesystem>
 #include <fstream>
 
-#include "bench/load/chaos/subject.h"
+#include "bench/load/chaos/daemon.h"
 #include "core/error.h"
 #include "core/text.h"
 #include "io/process.h"
@@ -47,7 +47,7 @@ std::vector<pid_t> children_of(pid_t parent) {
 uint64_t count_descriptors(pid_t daemon) { return entries_of(cat("/proc/", daemon, "/fd")).size(); }
 uint64_t count_cgroups(pid_t daemon) { return count_below("/sys/fs/cgroup", cat("sandpool-", daemon, "-")); }
 
-Levels measure_levels(const Subject& subject) {
+Levels measure_levels(const DaemonUnderTest& subject) {
   const pid_t daemon = subject.pid();
   // Deeper ones are gVisor's stubs for its guest's processes. Their number varies, and they end with its kernel.
   uint64_t processes = subject.orphans().size();

@@ -20,34 +20,34 @@ constexpr Millis kSteadyFor = std::chrono::seconds(2);
 /// A machine that was stopped, or that started under a low limit, may still fail the first job that meets it.
 constexpr int kTriesAtRest = 4;
 
-class Ordeal {
+class ChaosRun {
  public:
-  Ordeal(const Plan& plan, const std::atomic<bool>& interrupted)
-      : plan_(plan), interrupted_(interrupted), strikes_(make_strikes(plan)), subject_(plan), stage_{{plan_}, {plan}} {
-    plan_.socket = subject_.socket();
+  ChaosRun(const Plan& plan, const std::atomic<bool>& interrupted)
+      : plan_(plan), interrupted_(interrupted), planned_(plan_faults(plan)), daemon_(plan), state_{{plan_}, {plan}} {
+    plan_.socket = daemon_.socket();
   }
 
   Findings run() {
     const TimePoint start = Clock::now();
-    Findings& findings = stage_.findings;
+    Findings& findings = state_.findings;
     std::future<void> steps = std::async(std::launch::async, [this] { go_through(); });
     while (steps.wait_for(kGlance) != std::future_status::ready) {
-      if (interrupted_ || subject_.ended()) stage_.calm = stage_.abandon = true;
+      if (interrupted_ || daemon_.ended()) state_.calm = state_.abandon = true;
     }
     try {
       steps.get();
     } catch (const std::exception& exception) {
-      if (!interrupted_ && !subject_.ended()) findings.mishaps.push_back(printable(exception.what()));
+      if (!interrupted_ && !daemon_.ended()) findings.incidents.push_back(printable(exception.what()));
     }
     findings.interrupted = interrupted_;
-    for (std::string& mishap : subject_.stop()) findings.mishaps.push_back(std::move(mishap));
+    for (std::string& incident : daemon_.stop()) findings.incidents.push_back(std::move(incident));
     if (findings.backend.empty()) {
       if (interrupted_) throw Failure(Code::cancelled, "interrupted before the run began");
-      throw Failure(Code::unavailable, join(findings.mishaps, "; "));
+      throw Failure(Code::unavailable, join(findings.incidents, "; "));
     }
     findings.elapsed = Clock::now() - start;
     std::ranges::sort(findings.requests, std::greater(), &ErrorCount::count);
-    if (!problems_in(findings).empty()) findings.log = subject_.keep_log();
+    if (!problems_in(findings).empty()) findings.log = daemon_.keep_log();
     return std::move(findings);
   }
 
@@ -57,18 +57,18 @@ class Ordeal {
   void go_through() {
     await_template();
     do_every_job("before the faults");
-    const Levels before = stage_.findings.before.emplace(steady_levels());
+    const Levels before = state_.findings.before.emplace(steady_levels());
     work_under_faults();
-    if (std::ranges::any_of(stage_.findings.requests, is_fatal, &ErrorCount::code)) return;
+    if (std::ranges::any_of(state_.findings.requests, is_fatal, &ErrorCount::code)) return;
     clear_out();
     do_every_job("once the faults had stopped");
     // What is freed in the background is no leak.
-    poll(patience(), [&] { return leaks_between(before, stage_.findings.after.emplace(steady_levels())).empty(); });
+    poll(patience(), [&] { return leaks_between(before, state_.findings.after.emplace(steady_levels())).empty(); });
   }
 
   bool poll(Millis limit, const std::function<bool()>& condition) const {
     for (const TimePoint deadline = Clock::now() + limit;; std::this_thread::sleep_for(kGlance)) {
-      if (stage_.abandon) throw Failure(Code::cancelled, "the run was cut short");
+      if (state_.abandon) throw Failure(Code::cancelled, "the run was cut short");
       if (condition()) return true;
       if (Clock::now() > deadline) return false;
     }
@@ -76,7 +76,7 @@ class Ordeal {
 
   void await_template() {
     std::optional<Caller> probe;
-    const bool listens = poll(patience(), [&] { return !fault_of([&] { probe.emplace(stage_); }); });
+    const bool listens = poll(patience(), [&] { return !fault_of([&] { probe.emplace(state_); }); });
     if (!listens || !probe) throw Failure(Code::timeout, "the daemon does not listen");
     protocol::Value pool;
     poll(kBuildPatience, [&] {
@@ -88,15 +88,15 @@ class Ordeal {
                     "the template was not built: " +
                         (pool["last_failure"].is_nil() ? "it took too long" : pool["last_failure"].text()));
     }
-    stage_.findings.backend = printable(pool["backend"].text());
-    stage_.findings.isolation = printable(pool["isolation"].text());
+    state_.findings.backend = printable(pool["backend"].text());
+    state_.findings.isolation = printable(pool["isolation"].text());
   }
 
   uint64_t next_key() { return mix(mix(~plan_.seed) + tickets_++); }
 
   void do_every_job(std::string_view when) {
     refill_from_fork_server();
-    Tenant tenant(stage_);
+    Workload tenant(state_);
     for (size_t job = 0; job < kJobNames.size(); ++job) {
       for (int tries = 1; const auto fault = tenant.work(static_cast<Job>(job), next_key()); ++tries) {
         if (tries < kTriesAtRest && tenant.connected() && !is_fatal(fault->code)) continue;
@@ -108,9 +108,9 @@ class Ordeal {
 
   /// Levels can be compared only if the whole reserve comes from one fork server. A reload starts that without delay.
   void refill_from_fork_server() {
-    if (!plan_.fork_server || stage_.findings.isolation != "emulated") return;
-    kill(subject_.pid(), SIGHUP);
-    Tenant tenant(stage_);
+    if (!plan_.fork_server || state_.findings.isolation != "emulated") return;
+    kill(daemon_.pid(), SIGHUP);
+    Workload tenant(state_);
     uint64_t forked = 0;
     protocol::Value server;
     const bool refilled = poll(patience(), [&] {
@@ -137,13 +137,13 @@ class Ordeal {
   }
 
   Levels steady_levels() {
-    Caller probe(stage_);
+    Caller probe(state_);
     Levels levels;
     std::string unrest;
     TimePoint since = Clock::now();
     const bool steady = poll(patience() + kSteadyFor, [&] {
       unrest = unrest_in(probe.ask("stats", Clock::now() + patience()));
-      Levels last = std::exchange(levels, measure_levels(subject_));
+      Levels last = std::exchange(levels, measure_levels(daemon_));
       last.memory_bytes = levels.memory_bytes;
       last.disk_bytes = levels.disk_bytes;
       // The daemon's meter opens a file now and then, so the lowest count is the true one.
@@ -156,60 +156,60 @@ class Ordeal {
   }
 
   void work_under_faults() {
-    std::deque<Tenant> tenants;
-    while (tenants.size() < plan_.connections) tenants.emplace_back(stage_).request("ping");
-    Saboteur saboteur(subject_, stage_);
+    std::deque<Workload> tenants;
+    while (tenants.size() < plan_.connections) tenants.emplace_back(state_).request("ping");
+    FaultInjector injector(daemon_, state_);
     std::vector<std::future<void>> workers;
-    std::vector<std::future<void>> saboteurs;
+    std::vector<std::future<void>> injectors;
     const TimePoint start = Clock::now();
     try {
-      for (Tenant& tenant : tenants) workers.push_back(std::async(std::launch::async, [&] { work(tenant); }));
+      for (Workload& tenant : tenants) workers.push_back(std::async(std::launch::async, [&] { work(tenant); }));
       for (size_t kind = 0; kind < kFaultNames.size(); ++kind) {
-        saboteurs.push_back(
-            std::async(std::launch::async, [&, kind] { sabotage(saboteur, static_cast<FaultKind>(kind), start); }));
+        injectors.push_back(
+            std::async(std::launch::async, [&, kind] { inject_all(injector, static_cast<FaultKind>(kind), start); }));
       }
-      for (auto& one : saboteurs) one.get();
+      for (auto& one : injectors) one.get();
     } catch (const std::exception&) {
-      stage_.calm = true;
+      state_.calm = true;
       throw;
     }
-    stage_.rest_until(start + plan_.duration);
-    stage_.calm = true;
+    state_.rest_until(start + plan_.duration);
+    state_.calm = true;
     for (auto& one : workers) one.get();
     // No sooner, because a request that waits for a stopped process must end all the same.
-    saboteur.continue_all();
-    stage_.calm = stage_.abandon.load();
+    injector.continue_all();
+    state_.calm = state_.abandon.load();
   }
 
-  void work(Tenant& tenant) {
-    while (!stage_.calm && tenant.connected()) {
+  void work(Workload& tenant) {
+    while (!state_.calm && tenant.connected()) {
       const uint64_t key = next_key();
       const size_t job = key % kJobNames.size();
       const std::optional<Fault> fault = tenant.work(static_cast<Job>(job), key);
       {
-        const std::lock_guard lock(stage_.mutex);
-        JobCount& count = stage_.findings.jobs.at(job);
+        const std::lock_guard lock(state_.mutex);
+        JobCount& count = state_.findings.jobs.at(job);
         ++(fault ? count.failed : count.ok);
       }
-      if (fault) stage_.rest_until(Clock::now() + kAfterFailure);
+      if (fault) state_.rest_until(Clock::now() + kAfterFailure);
     }
-    if (tenant.hung_up_on()) stage_.count("hung_up", "the daemon closed a connection that was in use");
+    if (tenant.hung_up_on()) state_.count("hung_up", "the daemon closed a connection that was in use");
   }
 
   // A strike that is late comes as soon as it can. Only a kind that has yet to take effect outlasts the duration.
-  void sabotage(Saboteur& saboteur, FaultKind kind, TimePoint start) {
-    uint64_t& landed = stage_.findings.faults.at(static_cast<size_t>(kind));
+  void inject_all(FaultInjector& injector, FaultKind kind, TimePoint start) {
+    uint64_t& landed = state_.findings.faults.at(static_cast<size_t>(kind));
     const auto over = [&] {
-      return stage_.calm || elapsed(start) >= plan_.duration + (landed == 0 ? patience() : Millis(0));
+      return state_.calm || elapsed(start) >= plan_.duration + (landed == 0 ? patience() : Millis(0));
     };
-    for (Strike strike : strikes_) {
+    for (PlannedFault strike : planned_) {
       if (strike.kind != kind) continue;
-      for (stage_.rest_until(start + strike.at); !over(); strike.dice = mix(strike.dice + 1)) {
-        if (saboteur.strike(strike)) {
+      for (state_.rest_until(start + strike.at); !over(); strike.dice = mix(strike.dice + 1)) {
+        if (injector.strike(strike)) {
           ++landed;
           break;
         }
-        stage_.rest_until(Clock::now() + kAfterFailure);
+        state_.rest_until(Clock::now() + kAfterFailure);
       }
     }
   }
@@ -218,7 +218,7 @@ class Ordeal {
   void clear_out() {
     poll(patience(), [&] {
       return !fault_of([&] {
-        Tenant owner(stage_);
+        Workload owner(state_);
         const protocol::Value listed = owner.request("list");
         for (const protocol::Value& one : listed["sandboxes"].items()) {
           if (one["detached"].flag()) owner.request("release", {{"sandbox", one["sandbox"]}});
@@ -232,14 +232,14 @@ class Ordeal {
 
   Plan plan_;
   const std::atomic<bool>& interrupted_;
-  const std::vector<Strike> strikes_;
-  Subject subject_;
-  Stage stage_;
+  const std::vector<PlannedFault> planned_;
+  DaemonUnderTest daemon_;
+  RunState state_;
   std::atomic<uint64_t> tickets_{0};
 };
 
 }  // namespace
 
-Findings run(const Plan& plan, const std::atomic<bool>& interrupted) { return Ordeal(plan, interrupted).run(); }
+Findings run(const Plan& plan, const std::atomic<bool>& interrupted) { return ChaosRun(plan, interrupted).run(); }
 
 }  // namespace sandpool::load::chaos

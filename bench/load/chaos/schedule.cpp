@@ -17,24 +17,24 @@ constexpr Millis kLongestStall{6000};
 }  // namespace
 
 // No standard distribution or shuffle is used, because their values differ between standard libraries.
-std::vector<Strike> make_strikes(const Plan& plan) {
+std::vector<PlannedFault> plan_faults(const Plan& plan) {
   validate(plan);
   std::mt19937_64 engine(plan.seed);
   const auto between = [&](Millis from, Millis to) { return from + Millis(engine() % (to - from).count()); };
   std::vector<FaultKind> kinds(kMoreKills, FaultKind::kill);
   for (size_t i = 0; i < kFaultNames.size(); ++i) kinds.push_back(static_cast<FaultKind>(i));
 
-  std::vector<Strike> strikes;
+  std::vector<PlannedFault> planned;
   const int64_t rounds = std::max<int64_t>(plan.duration / kRound, 1);
   for (int64_t round = 0; round < rounds; ++round) {
     for (const FaultKind kind : kinds) {
-      strikes.push_back(
+      planned.push_back(
           {between(plan.duration * round / rounds, plan.duration * (round + 1) / rounds), kind,
            between(kShortestStrike, kind == FaultKind::stop_and_continue ? kLongestStall : kLongestStrike), engine()});
     }
   }
-  std::ranges::stable_sort(strikes, {}, &Strike::at);
-  return strikes;
+  std::ranges::stable_sort(planned, {}, &PlannedFault::at);
+  return planned;
 }
 
 }  // namespace sandpool::load::chaos

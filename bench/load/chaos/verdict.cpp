@@ -44,7 +44,7 @@ std::vector<std::string> leaks_between(const Levels& before, const Levels& after
 }
 
 std::vector<std::string> problems_in(const Findings& findings) {
-  std::vector<std::string> problems = findings.mishaps;
+  std::vector<std::string> problems = findings.incidents;
   for (const ErrorCount& outcome : findings.requests) {
     if (is_fatal(outcome.code)) problems.push_back(cat(outcome.code, " (", outcome.count, "): ", outcome.example));
   }

@@ -6,16 +6,16 @@
 
 namespace sandpool::load::chaos {
 
-class Subject {
+class DaemonUnderTest {
  public:
   static constexpr uint64_t kDiskSize = 1 * kGiB;
   static constexpr uint64_t kMostClients = 96;
 
   /// Throws Failure. The daemon may not be listening yet.
-  explicit Subject(const Plan& plan);
-  Subject(const Subject&) = delete;
-  Subject& operator=(const Subject&) = delete;
-  ~Subject();
+  explicit DaemonUnderTest(const Plan& plan);
+  DaemonUnderTest(const DaemonUnderTest&) = delete;
+  DaemonUnderTest& operator=(const DaemonUnderTest&) = delete;
+  ~DaemonUnderTest();
 
   /// It stays the daemon's until `stop`, even if the daemon ends.
   pid_t pid() const { return daemon_.value().pid(); }
@@ -57,6 +57,6 @@ std::vector<pid_t> children_of(pid_t parent);
 uint64_t count_descriptors(pid_t daemon);
 uint64_t count_cgroups(pid_t daemon);
 /// Throws if the daemon has ended.
-Levels measure_levels(const Subject& subject);
+Levels measure_levels(const DaemonUnderTest& subject);
 
 }  // namespace sandpool::load::chaos

@@ -1,4 +1,4 @@
-#include "bench/load/chaos/subject.h"
+#include "bench/load/chaos/daemon.h"
 
 #include <fcntl.h>
 #include <poll.h>
@@ -25,7 +25,7 @@ constexpr Millis kOrphanPatience = std::chrono::seconds(10);
 std::string configuration(uint64_t most_machines, bool fork_server) {
   return cat("templates.default = {warm = 2, max = ", most_machines, "}\n",
              "limits = {memory = '1T', agent_timeout = '5s', start_timeout = '10s', drain = '1s', connections = ",
-             Subject::kMostClients, "}\n", "parking = {paused_after = '1s', on_stop = false}\n",
+             DaemonUnderTest::kMostClients, "}\n", "parking = {paused_after = '1s', on_stop = false}\n",
              "fork_server.enabled = ", fork_server ? "true" : "false");
 }
 
@@ -54,13 +54,13 @@ bool has_ended(const Fd& process, Millis patience) {
 
 }  // namespace
 
-Subject::Folder::Folder() {
+DaemonUnderTest::Folder::Folder() {
   const std::string temporary = environment("TMPDIR");
   path = std::filesystem::absolute(temporary.empty() ? "/tmp" : temporary) / "sandpool-chaos-XXXXXX";
   if (mkdtemp(path.data()) == nullptr) check(-1, "cannot make", path);
 }
 
-Subject::Folder::~Folder() {
+DaemonUnderTest::Folder::~Folder() {
   umount2((path + "/disk").c_str(), MNT_DETACH);
   for (const char* name : {"/disk", "/socket", "/config.toml"}) std::remove((path + name).c_str());
   if (!keep_log) std::remove((path + "/log").c_str());
@@ -68,7 +68,7 @@ Subject::Folder::~Folder() {
 }
 
 // A fork job holds three machines, so with more connections callers must sometimes queue.
-Subject::Subject(const Plan& plan) : most_machines_(2 * plan.connections + 6) {
+DaemonUnderTest::DaemonUnderTest(const Plan& plan) : most_machines_(2 * plan.connections + 6) {
   enter_mount_namespace();
   make_folders(disk(), 0755);
   check(
@@ -88,7 +88,7 @@ Subject::Subject(const Plan& plan) : most_machines_(2 * plan.connections + 6) {
               .exit_fd();
 }
 
-Subject::~Subject() {
+DaemonUnderTest::~DaemonUnderTest() {
   try {
     if (daemon_) stop();
   } catch (const std::exception& exception) {
@@ -96,21 +96,21 @@ Subject::~Subject() {
   }
 }
 
-bool Subject::ended() const { return has_ended(exit_, Millis(0)); }
+bool DaemonUnderTest::ended() const { return has_ended(exit_, Millis(0)); }
 
-std::vector<std::string> Subject::stop() {
-  std::vector<std::string> mishaps;
+std::vector<std::string> DaemonUnderTest::stop() {
+  std::vector<std::string> incidents;
   io::Child& daemon = daemon_.value();
   const pid_t former = daemon.pid();
   const bool ended_early = ended();
   daemon.signal(SIGTERM);
   if (!has_ended(exit_, kExitPatience)) {
-    mishaps.push_back(cat("the daemon did not end within ", format_duration(kExitPatience), " of SIGTERM"));
+    incidents.push_back(cat("the daemon did not end within ", format_duration(kExitPatience), " of SIGTERM"));
     daemon.signal(SIGKILL);
   } else if (daemon.wait() != 0 || ended_early) {
     const std::string text = read_text(log());
     const std::string_view lines = trim(text);
-    mishaps.push_back(
+    incidents.push_back(
         cat("the daemon ", daemon.ending(), "; its last words: ", printable(lines.substr(lines.rfind('\n') + 1))));
   }
   daemon_.reset();
@@ -125,20 +125,20 @@ std::vector<std::string> Subject::stop() {
     return true;
   };
   if (outlast([](pid_t /*it may be ending*/) {})) {
-    mishaps.push_back(cat(orphans().size(), " processes outlived the daemon"));
+    incidents.push_back(cat(orphans().size(), " processes outlived the daemon"));
     outlast([](pid_t orphan) { kill(orphan, SIGKILL); });
   }
   if (const uint64_t left = count_cgroups(former); left > 0)
-    mishaps.push_back(cat(left, " cgroups outlived the daemon"));
-  return mishaps;
+    incidents.push_back(cat(left, " cgroups outlived the daemon"));
+  return incidents;
 }
 
-std::string Subject::keep_log() {
+std::string DaemonUnderTest::keep_log() {
   folder_.keep_log = true;
   return log();
 }
 
-std::vector<pid_t> Subject::orphans() const {
+std::vector<pid_t> DaemonUnderTest::orphans() const {
   std::vector<pid_t> found = children_of(getpid());
   std::erase_if(found, [this](pid_t child) {
     return (daemon_ && child == daemon_->pid()) || waitpid(child, nullptr, WNOHANG | __WALL) != 0;
