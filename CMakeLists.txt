@@ -34,7 +34,6 @@ find_package(nlohmann_json REQUIRED)
 pkg_check_modules(ARCHIVE REQUIRED IMPORTED_TARGET libarchive)
 pkg_check_modules(NETTLE REQUIRED IMPORTED_TARGET nettle)
 
-include_directories(${PROJECT_SOURCE_DIR})
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -fstack-protector-strong
                     -ffunction-sections -fdata-sections $<$<BOOL:${SANDPOOL_WERROR}>:-Werror>)
 # g++ takes a lambda in a coroutine for a linkage fault if the file is part of a batch.

@@ -1,5 +1,7 @@
 #include <unistd.h>
 
+#include <nlohmann/json.hpp>
+
 #include "bench/peers.h"
 #include "images/debian.h"
 
@@ -27,24 +29,23 @@ double time_to_line(const io::Launch& launch, const std::string& expected) {
 }  // namespace
 
 Containers::Containers() {
-  const std::atomic<bool> never = false;
-  const images::CacheEntry image = images::ensure_image(Config(), {}, {never, [](std::string_view /*step*/) {}});
+  const images::CacheEntry image = images::ensure_image(Config(), {}, {});
   io::run_tool({.argv = {require_program("fsck.erofs"), "--extract=root", images::spec_for(image, {}).root},
                 .folder = folder_.path()},
                {std::chrono::minutes(5)});
   sync();  // or the write-back would compete with what is measured
 }
 
-// The benchmarks' own commands need no escaping.
 void Containers::write_bundle(const protocol::Strings& argv) {
-  write_text(folder_ / "config.json", cat(R"({
-  "ociVersion": "1.0.0",
-  "process": {"user": {"uid": 0, "gid": 0}, "args": [")",
-                                          join(argv, R"(", ")"), R"("], "env": ["PATH=/usr/bin:/bin"], "cwd": "/"},
-  "root": {"path": "root", "readonly": true},
-  "mounts": [{"destination": "/proc", "type": "proc", "source": "proc"}],
-  "linux": {"namespaces": [{"type": "pid"}, {"type": "ipc"}, {"type": "uts"}, {"type": "mount"}, {"type": "network"}]}
-})"));
+  nlohmann::json bundle = nlohmann::json::parse(R"({
+    "ociVersion": "1.0.0",
+    "process": {"user": {"uid": 0, "gid": 0}, "env": ["PATH=/usr/bin:/bin"], "cwd": "/"},
+    "root": {"path": "root", "readonly": true},
+    "mounts": [{"destination": "/proc", "type": "proc", "source": "proc"}],
+    "linux": {"namespaces": [{"type": "pid"}, {"type": "ipc"}, {"type": "uts"}, {"type": "mount"}, {"type": "network"}]}
+  })");
+  bundle["process"]["args"] = argv;
+  write_text(folder_ / "config.json", bundle.dump());
 }
 
 io::Launch Containers::runsc(const protocol::Strings& arguments) {

@@ -34,8 +34,7 @@ qemu::Setup plain_setup() {
 }  // namespace
 
 Machines::Machines() : backend_(backend_measured()) {
-  const std::atomic<bool> never = false;
-  image_ = images::ensure_image(config_, {}, {never, [](std::string_view /*step*/) {}});
+  image_ = images::ensure_image(config_, {}, {});
   spec_ = images::spec_for(image_, {});
   spec_.initramfs = folder_ / "initramfs";
   images::write_initramfs(spec_.initramfs, image_, read_text(spec_.agent));
@@ -44,47 +43,31 @@ Machines::Machines() : backend_(backend_measured()) {
 double Machines::run(const Make& make, const std::string& save_to, const Job& job) {
   io::Loop loop;
   io::Workers workers(loop, 1);
-  bool done = false;
-  double taken = 0;
-  std::string failure;
-  const auto wait = [&] {
-    loop.run_until([&] { return std::exchange(done, false) || !failure.empty(); });
-    require(failure.empty(), failure);
-  };
-
   const TimePoint start = Clock::now();
-  machine::Machine sandbox(loop, "peer", config_.limits,
-                           [&](vmm::Vmm::Events events) {
-                             return make({loop, workers}, std::move(events));
+  machine::Machine machine(loop, "peer", config_.limits,
+                           [&](vmm::Vmm::OnExit on_exit) {
+                             return make({loop, workers}, std::move(on_exit));
                            },
-                           {[&] { done = true; }, [&](const std::string& why) { failure = why; }});
-  sandbox.start();
-  wait();
-  sandbox.agent()->call("exec", {{"argv", protocol::to_value(job.argv)}},
-                        {.on_done = [&](const auto& /*status*/) { done = true; },
-                         .on_output =
-                             [&](std::string_view /*stream*/, const std::string& data) {
-                               if (trim(data) == job.line) taken = milliseconds_since(start);
-                             }});
-  wait();
+                           {});
+  io::block_on(loop, machine.start({})).value();
+  double taken = 0;
+  const auto on_output = [&](std::string_view /*stream*/, std::string_view data) {
+    if (trim(data) == job.line) taken = milliseconds_since(start);
+  };
+  io::block_on(loop, machine.agent()->ask("exec", {{"argv", protocol::to_value(job.argv)}}, on_output)).value();
   require(taken > 0, "a guest gave the wrong answer");
   if (!save_to.empty()) {
     const TimePoint saving = Clock::now();
-    sandbox.machine().save(save_to, [&](const Status& status) {
-      status.ok() ? void(done = true) : void(failure = status.error().message);
-    });
-    wait();
+    io::block_on(loop, machine.save(save_to)).value();
     taken = milliseconds_since(saving);
   }
-  sandbox.stop({}, [&] { done = true; });
-  wait();
-
+  io::block_on(loop, machine.stop({})).value();
   return taken;
 }
 
 double Machines::cold_boot() {
-  return run([&](vmm::Runtime runtime, vmm::Vmm::Events events) {
-    return backend_->boot(runtime, spec_, folder_ / "machine", std::move(events));
+  return run([&](vmm::Runtime runtime, vmm::Vmm::OnExit on_exit) {
+    return backend_->boot(runtime, spec_, folder_ / "machine", std::move(on_exit));
   });
 }
 
@@ -97,9 +80,9 @@ void Machines::save_plainly() {
                         {spec_.root, spec_.kernel, spec_.initramfs});
   };
   run(
-      [&](vmm::Runtime runtime, vmm::Vmm::Events events) {
+      [&](vmm::Runtime runtime, vmm::Vmm::OnExit on_exit) {
         return std::make_unique<qemu::QemuVmm>(runtime, folder_ / "machine", setup, nullptr, prepare,
-                                               std::move(events));
+                                               std::move(on_exit));
       },
       folder_.path());
 }
@@ -113,9 +96,9 @@ Machines::Make Machines::plain_clone(bool limited) {
     for (const std::string_view saved_to : {store::kMemoryFile, store::kStateFile}) write_text(own / saved_to, "");
     return plain_recipe(argv, spec_.memory, {spec_.root, folder_ / store::kStateFile});
   };
-  return [this, prepare, setup = plain_setup()](vmm::Runtime runtime, vmm::Vmm::Events events) {
+  return [this, prepare, setup = plain_setup()](vmm::Runtime runtime, vmm::Vmm::OnExit on_exit) {
     return std::make_unique<qemu::QemuVmm>(runtime, folder_ / "machine", setup, std::make_shared<std::string>(),
-                                           prepare, std::move(events));
+                                           prepare, std::move(on_exit));
   };
 }
 

@@ -20,7 +20,7 @@ class Machines {
   double full_migration(const Job& job, bool limited);
 
  private:
-  using Make = std::function<std::unique_ptr<vmm::Vmm>(vmm::Runtime, vmm::Vmm::Events)>;
+  using Make = std::function<std::unique_ptr<vmm::Vmm>(vmm::Runtime, vmm::Vmm::OnExit)>;
 
   /// With `save_to`, the time is that of the saving.
   double run(const Make& make, const std::string& save_to = "", const Job& job = kEcho);

@@ -6,6 +6,7 @@
 #include <array>
 
 #include "core/text.h"
+#include "protocol/ops.h"
 
 namespace sandpool::channel {
 namespace {
@@ -45,14 +46,11 @@ void Agent::Call::spend_free_event() {
   --free_events;
 }
 
-Agent::Output Agent::output_of(std::string_view op) {
-  if (op == "exec" || op == "attach" || op == "hold" || op == "wait" || op == "run_code" || op == "rehearse_code")
-    return Output::console;
-  return op == "read_file" || op == "connect" || op == "network" || op == "diff" ? Output::file : Output::none;
-}
-
 Agent::Agent(io::Loop& loop, Events events, bool batching, Fd lane)
-    : on_lost_(std::move(events.on_lost)), may_be_held_up_(std::move(events.may_be_held_up)), heartbeat_(loop) {
+    : loop_(loop),
+      on_lost_(std::move(events.on_lost)),
+      may_be_held_up_(std::move(events.may_be_held_up)),
+      heartbeat_(loop) {
   channel_.emplace(
       loop,
       Channel::Events{
@@ -87,11 +85,14 @@ Agent::CallId Agent::call(std::string_view op, Map arguments, Handler handler) {
                                         format_size(channel_->backlog()), " unread; wait for some to end"));
   }
   const CallId id = ++last_id_;
+  const protocol::OpInfo info = protocol::agent_op(op);
   Call call{.handler = std::make_shared<Handler>(std::move(handler)),
-            .transfer = op == "read_file" || op == "write_file",
+            .transfer = info.has(protocol::kFileTransfer),
             .unsent = protocol::request_frame(id, op, std::move(arguments)),
-            .takes_bulk = op == "exec" || op == "write_file" || op == "unpack_workspace",
-            .output = output_of(op)};
+            .takes_bulk = info.has(protocol::kBulkInput),
+            .output = info.has(protocol::kConsoleOutput) ? Output::console
+                      : info.has(protocol::kDataOutput)  ? Output::file
+                                                         : Output::none};
   call.input_credit = call.takes_bulk ? wire::kInputWindow : 0;
   if (call.transfer && turns_.size() == kMaxTransfers) {
     waiting_transfers_.insert(id);
@@ -100,6 +101,24 @@ Agent::CallId Agent::call(std::string_view op, Map arguments, Handler handler) {
   }
   calls_.emplace(id, std::move(call));
   return id;
+}
+
+io::Task<protocol::Value> Agent::ask(std::string_view op, Map arguments, OnOutput on_output) {
+  const CallId id = next_id();
+  const io::Promise<protocol::Value> answer(loop_, [this, id] { abandon(id); });
+  Handler handler{.on_done = [answer](Result<protocol::Value> outcome) { answer.set(std::move(outcome)); }};
+  handler.on_output = [this, id, answer, on_output = std::move(on_output)](std::string_view event,
+                                                                           const std::string& data) {
+    try {
+      if (on_output) on_output(event, data);
+      consumed(id, data.size());
+    } catch (const Failure& failure) {
+      answer.set(failure.error());
+      abandon(id);
+    }
+  };
+  call(op, std::move(arguments), std::move(handler));
+  co_return co_await answer.task();
 }
 
 void Agent::send(CallId id, Call& call) {

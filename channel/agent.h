@@ -6,6 +6,7 @@
 
 #include "channel/channel.h"
 #include "channel/lane_upload.h"
+#include "io/task.h"
 #include "protocol/replies.h"
 
 namespace sandpool::channel {
@@ -26,13 +27,13 @@ class Agent {
     /// Each must be answered with `consumed`, now or later, or the stream stops.
     std::function<void(std::string_view event, std::string data)> on_output;
     /// `write` may take more.
-    io::Task on_input_room;
+    io::Callback on_input_room;
     /// It does not make the agent `busy`.
     bool standing = false;
   };
 
   struct Events {
-    std::function<void(std::function<void(Result<Fd>)>)> connect;
+    std::function<Fd()> connect;
     /// The agent broke the protocol or fell silent. The owner should close it.
     std::function<void(std::string)> on_lost;
     /// While this holds, its silence does not count against it. Optional.
@@ -48,6 +49,9 @@ class Agent {
 
   /// Throws Failure if the call was not sent.
   CallId call(std::string_view op, protocol::Map arguments, Handler handler);
+  using OnOutput = std::function<void(std::string_view event, std::string_view data)>;
+  /// A call that has no input. Cancelling it abandons the call, and so does a Failure that `on_output` throws.
+  io::Task<protocol::Value> ask(std::string_view op, protocol::Map arguments = {}, OnOutput on_output = {});
   CallId next_id() const { return last_id_ + 1; }
   /// Sends as much as the call's credit or the lane allows, and returns how much that was.
   size_t write(CallId id, std::string_view data);
@@ -96,7 +100,6 @@ class Agent {
     void spend_free_event();
   };
 
-  static Output output_of(std::string_view op);
   Call* find_sent(CallId id);
   void send(CallId id, Call& call);
   void offer_input_room(CallId id);
@@ -108,6 +111,7 @@ class Agent {
   void end_turn(CallId ended);
   void beat(Millis timeout);
 
+  io::Loop& loop_;
   std::function<void(std::string)> on_lost_;
   std::function<bool()> may_be_held_up_;
   std::optional<Channel> channel_;

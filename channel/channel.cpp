@@ -46,11 +46,12 @@ void Channel::send(const protocol::Map& frame) {
 }
 
 void Channel::connect() {
-  events_.connect(lifetime_.guard([this](Result<Fd> socket) {
-    if (!events_.on_violation) return;
-    if (socket.ok()) return attach(std::move(socket.value()));
+  if (!events_.on_violation) return;
+  try {
+    attach(events_.connect());
+  } catch (const Failure&) {
     retry();
-  }));
+  }
 }
 
 void Channel::attach(Fd socket) {

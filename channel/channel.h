@@ -14,8 +14,8 @@ namespace sandpool::channel {
 class Channel {
  public:
   struct Events {
-    /// Opens a new connection to the guest. After a failure the channel tries again, until it is destroyed.
-    std::function<void(std::function<void(Result<Fd>)>)> connect;
+    /// Opens a new connection to the guest. If it throws Failure, the channel tries again, until it is destroyed.
+    std::function<Fd()> connect;
     /// May throw Failure to reject the frame, which ends the channel.
     std::function<void(protocol::Map)> on_frame;
     /// The guest broke the protocol. Nothing follows.

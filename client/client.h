@@ -10,10 +10,8 @@
 
 #include "core/fd.h"
 #include "core/paths.h"
-#include "protocol/checkpoints.h"
 #include "protocol/frames.h"
-#include "protocol/interaction.h"
-#include "protocol/templates.h"
+#include "protocol/ops.h"
 
 namespace sandpool {
 

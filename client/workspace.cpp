@@ -14,7 +14,7 @@
 #include "client/workspace/selection.h"
 #include "core/ids.h"
 #include "core/text.h"
-#include "protocol/workspaces.h"
+#include "protocol/ops/workspaces.h"
 
 namespace sandpool {
 namespace {

@@ -19,6 +19,13 @@ void QuotaCounter::require_room(const Owner& owner, uint64_t count) const {
   if (most != Quota::kNone && held + count > most) refuse_over_quota(key_, cat(held), cat(count), cat(most));
 }
 
+std::vector<QuotaCounter::Permit> QuotaCounter::take_many(const Owner& owner, uint64_t count) {
+  require_room(owner, count);
+  std::vector<Permit> taken(count);
+  for (Permit& permit : taken) permit = add(owner);
+  return taken;
+}
+
 QuotaCounter::Permit QuotaCounter::add(const Owner& owner) {
   ++(*held_)[owner];
   return {held_.get(), [held = held_, owner](void* /*the same*/) {

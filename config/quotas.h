@@ -14,7 +14,7 @@ namespace sandpool {
 
 class QuotaCounter {
  public:
-  /// The thing counts until this is destroyed. It may outlive the tally.
+  /// The thing counts until this is destroyed. It may outlive the counter.
   using Permit = std::shared_ptr<void>;
 
   QuotaCounter(const Config& config, std::string_view key, uint32_t Quota::*limit)
@@ -24,6 +24,7 @@ class QuotaCounter {
   void require_room(const Owner& owner, uint64_t count = 1) const;
   /// Whether or not there is room.
   Permit add(const Owner& owner);
+  std::vector<Permit> take_many(const Owner& owner, uint64_t count);
   Permit take(const Owner& owner) {
     require_room(owner);
     return add(owner);

@@ -39,9 +39,10 @@ install(EXPORT sandpool NAMESPACE sandpool:: FILE sandpool-config.cmake DESTINAT
 include(CMakePackageConfigHelpers)
 write_basic_package_version_file(sandpool-config-version.cmake COMPATIBILITY AnyNewerVersion)
 install(FILES ${CMAKE_CURRENT_BINARY_DIR}/sandpool-config-version.cmake DESTINATION lib/cmake/sandpool)
+file(GLOB op_headers RELATIVE ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/protocol/ops/*.h)
+list(TRANSFORM op_headers REPLACE "\\.h$" "")
 foreach(header client/client client/forward client/workspace core/byte_queue core/error core/fd core/paths core/units
-               protocol/checkpoints protocol/codec protocol/fields protocol/frames protocol/interaction
-               protocol/requests protocol/sandbox_ops protocol/templates protocol/value)
+               protocol/codec protocol/fields protocol/frames protocol/op protocol/ops protocol/value ${op_headers})
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ../${header}.h)
   file(READ ../${header}.h text)
   string(REGEX REPLACE "#include \"(client/)?" "#include \"sandpool/" text "${text}")

@@ -3,7 +3,7 @@
 
 #include "core/accounts.h"
 #include "core/fd.h"
-#include "protocol/sandbox_ops.h"
+#include "protocol/ops/commands.h"
 
 namespace sandpool::guest {
 

@@ -48,7 +48,7 @@ Fd wait_for_lock(const std::string& root, const std::string& key, Right right, c
   const TimePoint deadline = Clock::now() + kLongestWait;
   for (bool first = true; !try_lock(file, key, right, right == Right::use ? F_RDLCK : F_WRLCK); first = false) {
     if (first) control.progress("waiting for another build of the same files");
-    if (control.cancelled) throw Failure(Code::cancelled, "the build was interrupted");
+    if (control.stop.stop_requested()) throw Failure(Code::cancelled, "the build was interrupted");
     if (Clock::now() > deadline)
       throw Failure(Code::timeout, cat("another process has locked ", root, " for an hour; end it"));
     std::this_thread::sleep_for(Millis(50));

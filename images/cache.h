@@ -1,9 +1,9 @@
 // Folders that are built once, named by a hash of their inputs, and shared between daemons. All of this blocks.
 #pragma once
 
-#include <atomic>
 #include <functional>
 #include <memory>
+#include <stop_token>
 
 #include "core/fd.h"
 
@@ -13,8 +13,8 @@ namespace sandpool::images {
 
 /// How a long build is watched and interrupted from another thread.
 struct BuildControl {
-  const std::atomic<bool>& cancelled;
-  std::function<void(std::string_view step)> progress;
+  std::stop_token stop;
+  std::function<void(std::string_view step)> progress = [](std::string_view /*step*/) {};
 };
 
 /// A finished entry, which nothing removes while this object lives.

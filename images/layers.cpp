@@ -35,8 +35,7 @@ void flatten_and_pack(const jail::Jail& jail, const char* script, std::span<cons
     if (line.starts_with(kRefusal)) refusal = printable(line.substr(kRefusal.size()));
   };
   try {
-    jail.run_tool(launch, pack_policy().allow_program(flatten), stage_limits(),
-                  {kLongestStage, &control.cancelled, listen});
+    jail.run_tool(launch, pack_policy().allow_program(flatten), stage_limits(), {kLongestStage, control.stop, listen});
   } catch (const Failure& failure) {
     if (failure.error().code == Code::cancelled) throw;
     throw Failure(fault, refusal.empty() ? "its files cannot be packed: " + printable(failure.what()) : refusal);

@@ -121,7 +121,7 @@ void build_image(const jail::Jail& jail, std::string_view script, const std::vec
     launch.env.push_back(cat("MOST_BYTES=", limit));
     launch.argv.insert(launch.argv.end(), packages.begin(), packages.end());
     try {
-      jail_for(policy, jail).run_tool(launch, policy, stage_limits(), {kLongestStage, &control.cancelled, show});
+      jail_for(policy, jail).run_tool(launch, policy, stage_limits(), {kLongestStage, control.stop, show});
     } catch (const Failure& failure) {
       throw Failure(failure.error().code, cat("build-debian-image ", stage, ": ", failure.what()));
     }

@@ -145,7 +145,7 @@ std::string run_tool(Launch launch, const ToolOptions& options) {
   std::string line;
   std::array<char, 4096> buffer{};
   while (true) {
-    if (options.cancelled != nullptr && *options.cancelled) throw Failure(Code::cancelled, name + " was interrupted");
+    if (options.stop.stop_requested()) throw Failure(Code::cancelled, name + " was interrupted");
     if (Clock::now() > deadline) {
       throw Failure(Code::timeout,
                     cat(name, " did not finish in ", format_duration(options.timeout), ": ", trim(tail)));

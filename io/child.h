@@ -1,10 +1,10 @@
 // The one launcher through which every child process starts, and the handle that ends it.
 #pragma once
 
-#include <atomic>
 #include <csignal>
 #include <functional>
 #include <memory>
+#include <stop_token>
 #include <string>
 #include <vector>
 
@@ -63,7 +63,7 @@ class Child {
 
 struct ToolOptions {
   Millis timeout = std::chrono::minutes(1);
-  const std::atomic<bool>* cancelled = nullptr;
+  std::stop_token stop;
   std::function<void(std::string_view)> on_line;
   /// In place of a plain start.
   std::function<std::unique_ptr<Child>(const Launch&)> start;

@@ -49,23 +49,23 @@ void Loop::run_until(const std::function<bool()>& finished) {
   while (!finished()) contain([this] { context_->run_one(); });
 }
 
-void Loop::post(Task task) { asio::post(*context_, std::move(task)); }
+void Loop::post(Callback task) { asio::post(*context_, std::move(task)); }
 
 // A stream prepares its write in one turn, and Asio submits that in the next.
-void Loop::post_after_output(Task task) {
+void Loop::post_after_output(Callback task) {
   post([this, task = std::move(task)]() mutable { post(std::move(task)); });
 }
 
 struct Timer::State {
   AsioTimer timer;
-  Task task;
+  Callback task;
   uint64_t generation = 0;  // a wait that has already completed cannot be cancelled, only ignored
 };
 
 Timer::Timer(Loop& loop) : state_(std::make_shared<State>(State{AsioTimer(loop.context())})) {}
 Timer::~Timer() { cancel(); }
 
-void Timer::at(TimePoint when, Task task) {
+void Timer::at(TimePoint when, Callback task) {
   state_->task = std::move(task);
   state_->timer.expires_at(when);
   state_->timer.async_wait([state = state_, generation = ++state_->generation](std::error_code /*cancelled*/) {
@@ -81,7 +81,7 @@ void Timer::cancel() {
 
 struct Watch::State {
   asio::posix::basic_stream_descriptor<Executor> descriptor;
-  Task on_readable;
+  Callback on_readable;
   bool closed = false;
 
   // The handler keeps the descriptor open until the ring has let go of it.
@@ -93,7 +93,7 @@ struct Watch::State {
   }
 };
 
-Watch::Watch(Loop& loop, Fd fd, Task on_readable)
+Watch::Watch(Loop& loop, Fd fd, Callback on_readable)
     : state_(std::make_shared<State>(State{{loop.context(), fd.release()}, std::move(on_readable)})) {
   State::wait(state_);
 }

@@ -15,7 +15,7 @@ class io_context;
 
 namespace sandpool::io {
 
-using Task = std::function<void()>;
+using Callback = std::function<void()>;
 
 /// What this program was linked with: "io_uring" or "epoll".
 std::string_view engine();
@@ -26,8 +26,8 @@ void on_stray_exception(std::function<void(const std::exception&)> handler);
 void report_stray(const std::exception& exception);
 
 /// Runs one of several callbacks, whose failure must not keep the others from running.
-template <class Callback>
-void contain(const Callback& callback) {
+template <class Function>
+void contain(const Function& callback) {
   try {
     callback();
   } catch (const std::exception& exception) {
@@ -43,10 +43,10 @@ class Loop {
 
   void run_until(const std::function<bool()>& finished);
   /// Runs `task` after the callbacks that are already due. The only call that other threads may make.
-  void post(Task task);
+  void post(Callback task);
 
   /// Like `post`, but also after what has just been written to a stream has gone to the kernel.
-  void post_after_output(Task task);
+  void post_after_output(Callback task);
 
   asio::io_context& context() { return *context_; }
 
@@ -62,8 +62,8 @@ class Timer {
   ~Timer();
 
   /// Replaces any earlier setting.
-  void at(TimePoint when, Task task);
-  void after(Millis delay, Task task) { at(Clock::now() + delay, std::move(task)); }
+  void at(TimePoint when, Callback task);
+  void after(Millis delay, Callback task) { at(Clock::now() + delay, std::move(task)); }
   void cancel();
 
  private:
@@ -74,7 +74,7 @@ class Timer {
 /// Calls back for as long as a descriptor is readable. It may do so spuriously, so reads must not block.
 class Watch {
  public:
-  Watch(Loop& loop, Fd fd, Task on_readable);
+  Watch(Loop& loop, Fd fd, Callback on_readable);
   Watch(const Watch&) = delete;
   Watch& operator=(const Watch&) = delete;
   ~Watch();

@@ -1,80 +1,56 @@
-// Lets a number of coroutines through at a time, in the order in which they came.
+// Permits for a limited capacity. Tasks get them in the order in which they asked.
 #pragma once
 
-#include <list>
 #include <map>
 
 #include "io/task.h"
 
 namespace sandpool::io {
 
-class Gate {
+/// It is given back when its last copy is destroyed, which may be after its semaphore's end.
+using Permit = std::shared_ptr<void>;
+
+class Semaphore {
  public:
-  /// The place is free again when the last copy is destroyed. It may outlive the gate.
-  using Permit = std::shared_ptr<void>;
+  Semaphore(Loop& loop, size_t permits);
 
-  Gate(Loop& loop, size_t places) : state_(std::make_shared<State>(State{loop, places})) {}
-
-  Future<Permit> enter() {
-    if (state_->free > 0) {
-      --state_->free;
-    } else {
-      const Promise<> turn(state_->loop);
-      const std::shared_ptr<State> state = state_;
-      state->waiting.push_back(turn.callback());
-      co_await turn.future();
-      co_return permit(state);
-    }
-    co_return permit(state_);
-  }
-
-  size_t waiting() const { return state_->waiting.size(); }
+  Task<Permit> acquire();
+  size_t waiting() const;
 
  private:
-  struct State {
-    Loop& loop;
-    size_t free;
-    std::list<std::function<void(Status)>> waiting;
-  };
-
-  static Permit permit(const std::shared_ptr<State>& state) {
-    return Permit(state.get(), [state](void* /*the same*/) {
-      if (state->waiting.empty()) return void(++state->free);
-      state->waiting.front()(kOk);
-      state->waiting.pop_front();
-    });
-  }
+  struct State;
+  static Permit new_permit(const std::shared_ptr<State>& state);
 
   std::shared_ptr<State> state_;
 };
 
-/// Places of which no one key may hold more than half.
+/// A semaphore of which no one key may hold more than half.
 template <class Key>
-class SharedGate {
+class FairSemaphore {
  public:
-  SharedGate(Loop& loop, size_t places) : loop_(loop), share_(places / 2), all_(loop, places) {}
+  FairSemaphore(Loop& loop, size_t permits) : loop_(loop), share_(permits / 2), all_(loop, permits) {}
 
-  Future<Gate::Permit> enter(Key key) {
+  Task<Permit> acquire(Key key) {
     std::erase_if(shares_, [](const auto& entry) { return entry.second.expired(); });
     const auto held = std::make_shared<Held>();
-    held->gate = shares_[key].lock();
-    if (!held->gate) shares_[key] = held->gate = std::make_shared<Gate>(loop_, share_);
-    held->share = co_await held->gate->enter();
-    held->place = co_await all_.enter();
+    held->own = shares_[key].lock();
+    if (!held->own) shares_[key] = held->own = std::make_shared<Semaphore>(loop_, share_);
+    held->of_own = co_await held->own->acquire();
+    held->of_all = co_await all_.acquire();
     co_return held;
   }
 
  private:
   struct Held {
-    std::shared_ptr<Gate> gate;
-    Gate::Permit share;
-    Gate::Permit place;
+    std::shared_ptr<Semaphore> own;
+    Permit of_own;
+    Permit of_all;
   };
 
   Loop& loop_;
   size_t share_;
-  Gate all_;
-  std::map<Key, std::weak_ptr<Gate>> shares_;
+  Semaphore all_;
+  std::map<Key, std::weak_ptr<Semaphore>> shares_;
 };
 
 }  // namespace sandpool::io

@@ -10,11 +10,11 @@ class Stream {
   struct Events {
     std::function<void(std::string_view)> on_data;
     /// The peer will send no more. It may still be reading.
-    Task on_end;
+    Callback on_end;
     /// A write failed, so output is dropped from now on. What the peer had sent is still delivered.
-    Task on_broken;
+    Callback on_broken;
     /// Some output has left. Optional.
-    Task on_written;
+    Callback on_written;
     /// A write is about to start: the last chance to add to it. Optional.
     std::function<void(std::string&)> gather;
   };

@@ -1,117 +1,216 @@
-// Results that come later, so that work of many steps reads in order. All of it runs on the loop's thread.
+// The one way to wait: a coroutine that returns a Task. All of this runs on the loop's thread.
 //
-// A coroutine starts at once and runs to its end, so it takes its arguments by value. g++ 12 destroys a lambda or an
-// aggregate twice if it is written inside a `co_await`: name it first, unless it holds only references.
+// A task starts at once, and may outlive its caller's variables, so it takes its arguments by value unless the caller
+// awaits it. It ends with a value or with a Failure.
+//
+// Cancelling a task ends the wait that it is in, and every later one, by throwing the reason there. That happens in a
+// later turn of the loop, never inside `cancel`. A task that has nothing left to wait for still returns its value.
+//
+// g++ 12 destroys a lambda or an aggregate twice if it is written inside a `co_await`. Give it a name first, unless it
+// holds only references.
 #pragma once
 
 #include <coroutine>
 #include <type_traits>
+#include <vector>
 
-#include "io/workers.h"
+#include "core/error.h"
+#include "io/loop.h"
 
 namespace sandpool::io {
 
-template <class T = std::monostate>
-class Future {
- public:
-  struct State {
-    std::optional<Result<T>> result;
-    Task next;
+/// What a task's handles, its coroutine and its awaiter share. Only this folder uses it.
+struct TaskState {
+  bool done = false;
+  bool runs_to_end = false;
+  std::optional<Error> cancelled;
+  std::shared_ptr<TaskState> awaited;
+  Callback on_cancel;
+  Callback on_done;
 
-    void notify() {
-      if (next) contain(std::exchange(next, nullptr));
-    }
-  };
-
-  struct promise_type {
-    std::shared_ptr<State> state = std::make_shared<State>();
-
-    Future get_return_object() { return Future(state); }
-    std::suspend_never initial_suspend() { return {}; }
-    void return_value(T value) { state->result.emplace(std::move(value)); }
-    void unhandled_exception() {
-      try {
-        throw;
-      } catch (const std::exception& exception) {
-        state->result.emplace(to_error(exception));
-      }
-    }
-    std::suspend_never final_suspend() noexcept {
-      state->notify();
-      return {};
-    }
-  };
-
-  explicit Future(std::shared_ptr<State> state) : state_(std::move(state)) {}
-
-  // A future has one reader, who awaits it or calls `then`. Awaiting throws its error as a Failure.
-  bool await_ready() const { return state_->result.has_value(); }
-  void await_suspend(std::coroutine_handle<> reader) { state_->next = reader; }
-  T await_resume() { return std::move(state_->result->value()); }
-
-  /// `done` may run before this returns, and must not throw.
-  void then(std::function<void(Result<T>)> done) {
-    state_->next = [state = state_.get(), done = std::move(done)] { done(std::move(*state->result)); };
-    if (await_ready()) state_->notify();
-  }
-
- private:
-  std::shared_ptr<State> state_;
+  void cancel(const Error& why);
+  void wait_for(std::shared_ptr<TaskState> other, std::coroutine_handle<> self);
+  void finish();
 };
 
-/// Turns a callback into a future. Its reader goes on in a later turn of the loop.
-template <class T = std::monostate>
+template <class T>
+using ValueOf = std::conditional_t<std::is_void_v<T>, std::monostate, T>;
+
+template <class T>
+struct TaskStateOf : TaskState {
+  std::optional<Result<ValueOf<T>>> result;
+
+  /// For a wait that is not a coroutine. If it was cancelled meanwhile, its value is dropped.
+  void finish_wait() {
+    if (cancelled) result.emplace(*cancelled);
+    finish();
+  }
+};
+
+template <class T>
+struct TaskReturn {
+  std::shared_ptr<TaskStateOf<T>> state = std::make_shared<TaskStateOf<T>>();
+  void return_value(T value) { state->result.emplace(std::move(value)); }
+};
+
+template <>
+struct TaskReturn<void> {
+  std::shared_ptr<TaskStateOf<void>> state = std::make_shared<TaskStateOf<void>>();
+  void return_void() { state->result.emplace(kOk); }
+};
+
+/// A handle. Any copy can cancel the task, but only one may await it.
+template <class T = void>
+class [[nodiscard]] Task {
+ public:
+  struct promise_type : TaskReturn<T> {
+    /// The coroutine's arguments are destroyed before its awaiter goes on.
+    struct End : std::suspend_always {
+      void await_suspend(std::coroutine_handle<promise_type> self) noexcept {
+        const auto state = std::move(self.promise().state);
+        self.destroy();
+        state->finish();
+      }
+    };
+
+    Task get_return_object() { return Task(this->state); }
+    std::suspend_never initial_suspend() { return {}; }
+    End final_suspend() noexcept { return {}; }
+    void unhandled_exception() { this->state->result.emplace(current_error()); }
+  };
+
+  explicit Task(std::shared_ptr<TaskStateOf<T>> state) : state_(std::move(state)) {}
+
+  /// One that has ended already.
+  static Task ready(Result<ValueOf<T>> result) {
+    Task task(std::make_shared<TaskStateOf<T>>());
+    task.state_->result.emplace(std::move(result));
+    task.state_->done = true;
+    return task;
+  }
+
+  bool done() const { return state_->done; }
+  /// Once it is done.
+  Result<ValueOf<T>> take_result() const { return std::move(state_->result.value()); }
+  void cancel(const Error& why) const { state_->cancel(why); }
+
+  /// Await this to get a failure as a value. It still throws if the awaiting task has itself been cancelled.
+  auto result() const { return ResultAwaiter(state_); }
+
+  bool await_ready() const { return state_->done; }
+  template <class Promise>
+  void await_suspend(std::coroutine_handle<Promise> self) const {
+    self.promise().state->wait_for(state_, self);
+  }
+  T await_resume() const { return static_cast<T>(std::move(state_->result->value())); }
+
+ private:
+  friend class Gate;
+
+  class ResultAwaiter : public std::suspend_always {
+   public:
+    explicit ResultAwaiter(std::shared_ptr<TaskStateOf<T>> state) : state_(std::move(state)) {}
+
+    template <class Promise>
+    bool await_suspend(std::coroutine_handle<Promise> self) {
+      awaiting_ = self.promise().state.get();
+      if (!state_->done) awaiting_->wait_for(state_, self);
+      return !state_->done;
+    }
+    Result<ValueOf<T>> await_resume() {
+      if (!state_->result->ok() && awaiting_->cancelled) throw Failure(*awaiting_->cancelled);
+      return std::move(*state_->result);
+    }
+
+   private:
+    std::shared_ptr<TaskStateOf<T>> state_;
+    TaskState* awaiting_ = nullptr;
+  };
+
+  static Error current_error() {
+    try {
+      throw;
+    } catch (const std::exception& exception) {
+      return to_error(exception);
+    }
+  }
+
+  std::shared_ptr<TaskStateOf<T>> state_;
+};
+
+/// After `co_await RunToEnd()`, the task ignores all cancelling. It is for changes that must not stop halfway.
+struct RunToEnd : std::suspend_always {
+  template <class Promise>
+  bool await_suspend(std::coroutine_handle<Promise> self) const {
+    self.promise().state->runs_to_end = true;
+    self.promise().state->cancelled.reset();
+    return false;
+  }
+};
+
+/// Lets a task wait for an event. Copies stand for the same promise.
+template <class T = void>
 class Promise {
  public:
-  explicit Promise(Loop& loop) : loop_(loop) {}
+  /// `on_cancel` runs at once if the task is cancelled before `set`.
+  explicit Promise(Loop& loop, Callback on_cancel = {}) : loop_(&loop) {
+    state_->on_cancel = [&loop, state = std::weak_ptr(state_), on_cancel = std::move(on_cancel)] {
+      const auto waiting = state.lock();
+      if (waiting->result) return;
+      deliver(loop, waiting, *waiting->cancelled);
+      if (on_cancel) on_cancel();
+    };
+  }
 
-  Future<T> future() const { return Future<T>(state_); }
+  Task<T> task() const { return Task<T>(state_); }
 
-  /// Once only. The first call of the callback counts. If it is destroyed without one, the future is `cancelled`.
-  std::function<void(Result<T>)> callback() const {
-    return [giver = std::make_shared<Giver>(loop_, state_)](Result<T> result) { giver->give(std::move(result)); };
+  /// Only the first call counts. The task goes on in a later turn of the loop.
+  void set(Result<ValueOf<T>> result) const {
+    if (!state_->result) deliver(*loop_, state_, std::move(result));
   }
 
  private:
-  using State = typename Future<T>::State;
+  static void deliver(Loop& loop, const std::shared_ptr<TaskStateOf<T>>& state, Result<ValueOf<T>> result) {
+    state->result.emplace(std::move(result));
+    loop.post([state] { state->finish_wait(); });
+  }
 
-  struct Giver {
-    Giver(Loop& loop, std::shared_ptr<State> state) : loop(loop), state(std::move(state)) {}
-    Giver(const Giver&) = delete;
-    Giver& operator=(const Giver&) = delete;
-    ~Giver() { give(Error{Code::cancelled, "what it waited for has ended"}); }
-
-    void give(Result<T> result) {
-      if (!state) return;
-      loop.post([to = std::exchange(state, nullptr), given = std::make_shared<Result<T>>(std::move(result))] {
-        to->result.emplace(std::move(*given));
-        to->notify();
-      });
-    }
-
-    Loop& loop;
-    std::shared_ptr<State> state;
-  };
-
-  Loop& loop_;
-  std::shared_ptr<State> state_ = std::make_shared<State>();
+  Loop* loop_;
+  std::shared_ptr<TaskStateOf<T>> state_ = std::make_shared<TaskStateOf<T>>();
 };
 
-inline Future<> sleep(Loop& loop, Millis time) {
-  const Promise<> over(loop);
+/// Lets any number of tasks wait for the same event.
+template <class T = void>
+class Condition {
+ public:
+  explicit Condition(Loop& loop) : loop_(loop) {}
+
+  Task<T> wait() { return waiters_.emplace_back(loop_).task(); }
+  size_t waiting() const { return waiters_.size(); }
+  void notify_all(const Result<ValueOf<T>>& result) {
+    for (const Promise<T>& waiter : std::exchange(waiters_, {})) waiter.set(result);
+  }
+
+ private:
+  Loop& loop_;
+  std::vector<Promise<T>> waiters_;
+};
+
+Task<> sleep(Loop& loop, Millis time);
+
+/// Cancels the task after `limit`, with the code `timeout` and that message.
+template <class T>
+Task<T> with_timeout(Loop& loop, Task<T> task, Millis limit, std::string message) {
   Timer timer(loop);
-  timer.after(time, [done = over.callback()] { done(kOk); });
-  co_return co_await over.future();
+  timer.after(limit, [&] { task.cancel({Code::timeout, message}); });
+  co_return co_await task;
 }
 
-/// The awaiting coroutine outlives the job, which may therefore use its variables.
-inline Future<> on_worker(Workers& workers, Task job) {
-  const auto state = std::make_shared<Future<>::State>();
-  workers.run(std::move(job), [state](Status status) {
-    state->result.emplace(std::move(status));
-    state->notify();
-  });
-  return Future<>(state);
+/// For a thread that may block: runs its own loop until the task has ended.
+template <class T>
+Result<ValueOf<T>> block_on(Loop& loop, const Task<T>& task) {
+  loop.run_until([&] { return task.done(); });
+  return task.take_result();
 }
 
 }  // namespace sandpool::io

@@ -11,6 +11,13 @@ constexpr Millis kIdleBeforeTrim{1000};
 
 }  // namespace
 
+#pragma GCC diagnostic push
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+std::stop_source new_stop_source() { return {}; }
+#pragma GCC diagnostic pop
+
 Workers::Workers(Loop& loop, size_t threads) : loop_(loop) {
   for (size_t i = 0; i < threads; ++i) threads_.emplace_back([this] { serve(); });
 }
@@ -21,10 +28,10 @@ Workers::~Workers() {
   wake_.notify_all();
 }
 
-void Workers::run(Task job, std::function<void(Status)> done) {
+void Workers::enqueue(Queued job) {
   {
     const std::lock_guard lock(mutex_);
-    jobs_.push_back({std::move(job), std::move(done)});
+    jobs_.push_back(std::move(job));
   }
   wake_.notify_one();
 }
@@ -40,7 +47,7 @@ void Workers::serve() {
     }
     wake_.wait(lock, is_needed);
     if (jobs_.empty()) return;
-    Job job = std::move(jobs_.front());
+    Queued job = std::move(jobs_.front());
     jobs_.pop_front();
     lock.unlock();
 
@@ -50,7 +57,7 @@ void Workers::serve() {
     } catch (const std::exception& exception) {
       status = to_error(exception);
     }
-    loop_.post([done = std::move(job.done), status] { done(status); });
+    if (job.done) loop_.post([done = std::move(job.done), status] { done(status); });
   }
 }
 

@@ -42,55 +42,49 @@ const store::Part* disk_of(const store::Manifest& manifest) {
 
 }  // namespace
 
-Loader::Loader(io::Loop& loop, const Config& config, const vmm::Choices& backends, store::AsyncStore& shelf,
+Loader::Loader(io::Loop& loop, const Config& config, const vmm::Choices& backends, store::AsyncStore& store,
                std::string folder)
     : loop_(loop),
       config_(config),
-      store_(shelf),
+      store_(store),
       folder_(std::move(folder)),
+      tasks_(loop),
       disposer_(new Disposer{{}, &workers_}),
       workers_(loop, kLoaders) {
   for (const vmm::Choice& choice : backends) backends_.emplace(choice.backend->name(), choice.backend);
 }
 
 Loader::~Loader() {
-  stopping_ = true;
+  stopping_.request_stop();
   const std::lock_guard lock(disposer_->mutex);
   disposer_->workers = nullptr;
 }
 
-io::Future<templates::LoadedSnapshot> Loader::load(store::Entry entry, bool from_disk, bool keep) {
-  const auto busy = store_.keep_open();
+io::Task<LoadedSnapshot> Loader::load(store::Entry entry, bool from_disk, bool keep) {
   // What is ready counts only while the files that it came from are as they were, so damage never goes unmentioned.
   const std::string key = cat(entry.manifest->id, from_disk ? " disk " : " ", entry.stamp);
-  const bool is_new = !cache_.contains(key);
-  Cached& cached = cache_[key];
+  const auto [place, is_new] = cache_.try_emplace(key, Cached{io::Condition<LoadedSnapshot>(loop_)});
+  Cached& cached = place->second;
   cached.used = Clock::now();
   if (cached.loaded) co_return *cached.loaded;
-
-  const io::Promise<templates::LoadedSnapshot> ready(loop_);
-  cached.waiters.push_back(ready.callback());
   if (is_new) {
-    ++loading_;
     cached.id = keep ? entry.record.id : "";
     cached.bytes = data_in(*entry.manifest);
-    const auto loaded = std::make_shared<templates::LoadedSnapshot>();
-    workers_.run([this, loaded, from_disk,
-                  manifest = entry.manifest] { *loaded = unpack(from_disk ? boot(manifest) : manifest); },
-                 [this, loaded, key](const Status& status) {
-                   status.ok() ? on_loaded(key, std::move(*loaded)) : on_loaded(key, status.error());
-                 });
+    tasks_.spawn(load_into_cache(key, entry.manifest, from_disk));
   }
-  try {
-    co_return co_await ready.future();
-  } catch (const Failure& failure) {
-    refuse(entry.record, failure.error());
-  }
+  Result<LoadedSnapshot> loaded = co_await cached.ready.wait().result();
+  if (!loaded.ok()) refuse(entry.record, loaded.error());
+  co_return std::move(loaded.value());
 }
 
-void Loader::on_loaded(const std::string& key, Result<templates::LoadedSnapshot> result) {
+// It is a task of its own, as several callers may wait for it and any of them may leave.
+io::Task<> Loader::load_into_cache(std::string key, store::Pin manifest, bool from_disk) {
+  co_await io::RunToEnd();
+  ++loading_;
+  Result<LoadedSnapshot> result =
+      co_await workers_.run([&] { return unpack(from_disk ? boot(manifest) : manifest); }).result();
   Cached& cached = cache_.at(key);
-  for (const auto& waiter : std::exchange(cached.waiters, {})) waiter(result);
+  cached.ready.notify_all(result);
   if (result.ok()) {
     cached.loaded = result.value();
     origins_.push_back(result.value().origin);
@@ -101,13 +95,15 @@ void Loader::on_loaded(const std::string& key, Result<templates::LoadedSnapshot>
 }
 
 void Loader::prefetch(const store::Record& record) {
-  if (loading_ > 0) return void(next_prefetch_ = record);
-  store_.open(record).then([this](Result<store::Entry> entry) {
-    if (!entry.ok() || stopping_ || data_in(*entry.value().manifest) > config_.checkpoints.cache / 2) return;
-    load(std::move(entry.value()), false).then([](const Result<templates::LoadedSnapshot>& loaded) {
-      if (!loaded.ok()) log::warning("cannot get a checkpoint ready", {{"error", loaded.error().message}});
-    });
-  });
+  if (stopping_.stop_requested()) return;
+  loading_ > 0 ? void(next_prefetch_ = record) : tasks_.spawn(open_and_load(record));
+}
+
+io::Task<> Loader::open_and_load(store::Record record) {
+  const store::Entry entry = co_await store_.open(record);
+  if (stopping_.stop_requested() || data_in(*entry.manifest) > config_.checkpoints.cache / 2) co_return;
+  const Result<LoadedSnapshot> loaded = co_await load(entry, false).result();
+  if (!loaded.ok()) log::warning("cannot get a checkpoint ready", {{"error", loaded.error().message}});
 }
 
 void Loader::forget(const std::string& id) {
@@ -119,7 +115,7 @@ void Loader::forget(const std::string& id) {
 }
 
 void Loader::stop() {
-  stopping_ = true;
+  stopping_.request_stop();
   next_prefetch_.reset();
 }
 
@@ -162,14 +158,14 @@ Fd Loader::unpack_part(const store::Manifest& manifest, const store::Part& part,
   const std::string place = in_memory ? "its memory" : folder_;
   Fd file = in_memory ? io::memory_file(part.name) : io::nameless_file(folder_);
   check(ftruncate(file.get(), static_cast<off_t>(part.size)), "cannot write", place);
-  store_.store().blobs().read(manifest, part,
-                              [&](uint64_t offset, std::string_view pages) { write_at(file, offset, pages, place); });
+  store_.blocking().blobs().read(
+      manifest, part, [&](uint64_t offset, std::string_view pages) { write_at(file, offset, pages, place); });
   if (in_memory) io::seal(file);
   return file;
 }
 
-templates::LoadedSnapshot Loader::unpack(const store::Pin& manifest) {
-  templates::Origin origin{.manifest = manifest};
+LoadedSnapshot Loader::unpack(const store::Pin& manifest) {
+  Origin origin{.manifest = manifest};
   std::string misfit;
   try {
     origin.backend = backend_named(manifest->hardware.traits.backend);
@@ -185,7 +181,7 @@ templates::LoadedSnapshot Loader::unpack(const store::Pin& manifest) {
                             "`from_disk` (--from-disk)"
                           : "Its files are part of its memory, so it needs a host like the one that saved it"));
   }
-  const vmm::MachineSpec spec = spec_of(*manifest, store_.store().blobs());
+  const vmm::MachineSpec spec = spec_of(*manifest, store_.blocking().blobs());
   store::Parts parts;
   for (const store::Part& part : manifest->parts) {
     const bool in_memory = origin.backend->keeps_in_memory(part.name);
@@ -197,20 +193,18 @@ templates::LoadedSnapshot Loader::unpack(const store::Pin& manifest) {
   const vmm::Snapshot* same = snapshot.get();
   auto dispose = [snapshot = std::move(snapshot), disposer = disposer_](const vmm::Snapshot* /*the same*/) mutable {
     const std::lock_guard lock(disposer->mutex);
-    if (disposer->workers != nullptr)
-      disposer->workers->run([last = std::move(snapshot)] {}, [](const Status& /*none*/) {});
+    if (disposer->workers != nullptr) disposer->workers->post([last = std::move(snapshot)] {});
     snapshot.reset();
   };
-  return {{same, std::move(dispose)}, std::make_shared<templates::Origin>(std::move(origin))};
+  return {{same, std::move(dispose)}, std::make_shared<Origin>(std::move(origin))};
 }
 
 void Loader::try_out(const store::Pin& manifest) {
-  const std::atomic<bool> never = false;  // a daemon that is stopping needs this too
-  const images::BuildControl control{never, [](std::string_view /*step*/) {}};
-  const templates::LoadedSnapshot saved = unpack(manifest);
-  BlockingMachine guest(*saved.snapshot, cat(folder_, "/", new_sandbox_id()), control);
+  const LoadedSnapshot saved = unpack(manifest);
+  BlockingMachine guest(*saved.snapshot, cat(folder_, "/", new_sandbox_id()),
+                        {});  // a daemon that is stopping needs this too
   try {
-    guest.wait();
+    guest.start();
   } catch (const Failure& failure) {
     if (failure.error().code != Code::template_failed) throw;
     throw Failure(Code::conflict, cat("the sandbox was not saved, as its back end could not restore it. Close any "
@@ -234,17 +228,20 @@ store::Pin Loader::boot(const store::Pin& manifest) {
                                            printable(manifest->hardware.traits.backend), ", ", failure.what()));
     }
   }
-  store::Blobs& blobs = store_.store().blobs();
+  store::Blobs& blobs = store_.blocking().blobs();
   const Fd scratch = unpack_part(*manifest, *disk, false);
   vmm::MachineSpec spec = spec_of(*manifest, blobs);
   spec.kernel = blobs.check_file(*manifest, store::kKernelRole);
   spec.initramfs = blobs.check_file(*manifest, store::kInitramfsRole);
   spec.scratch = io::fd_path(scratch.get());
   const io::OwnedFolder parts(cat(folder_, "/", new_sandbox_id()));
-  templates::boot_disk(*backend, spec, cat(folder_, "/", new_sandbox_id()), parts.path(),
-                       {stopping_, [](std::string_view /*step*/) {}});
+  {
+    BlockingMachine guest(*backend, spec, cat(folder_, "/", new_sandbox_id()), stopping_.get_token());
+    guest.start();
+    guest.save(parts.path());
+  }
 
-  store::ManifestWriter writer(store_.store(), store::ManifestWriter::Purpose::checkpoint, manifest);
+  store::ManifestWriter writer(store_.blocking(), store::ManifestWriter::Purpose::checkpoint, manifest);
   writer.drop_all();
   for (const auto& [name, file] : vmm::open_parts(parts.path())) store::read_file(writer, name, file);
   return writer.finish({backend->traits(), spec.vcpus, spec.memory, spec.disk});

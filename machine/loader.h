@@ -1,8 +1,8 @@
 // Unpacks entries of the store into snapshots that can be cloned, and keeps the latest ready.
 #pragma once
 
+#include "machine/origin.h"
 #include "store/async_store.h"
-#include "templates/snapshots.h"
 #include "vmm/backends.h"
 
 namespace sandpool::machine {
@@ -13,14 +13,14 @@ class Loader {
   static constexpr Millis kKeptFor = std::chrono::minutes(10);
 
   /// Its files have no names, or names in `folder` that look like sandboxes' ids.
-  Loader(io::Loop& loop, const Config& config, const vmm::Choices& backends, store::AsyncStore& shelf,
+  Loader(io::Loop& loop, const Config& config, const vmm::Choices& backends, store::AsyncStore& store,
          std::string folder);
   Loader(const Loader&) = delete;
   Loader& operator=(const Loader&) = delete;
   ~Loader();
 
   /// With `from_disk`, the snapshot is of a guest that has just booted from the entry's disk. Errors name the entry.
-  io::Future<templates::LoadedSnapshot> load(store::Entry entry, bool from_disk, bool keep = true);
+  io::Task<LoadedSnapshot> load(store::Entry entry, bool from_disk, bool keep = true);
   /// Gets it ready in the background, if it fits, when nothing else is being loaded. Only the latest is remembered.
   void prefetch(const store::Record& record);
   /// Starts a machine from it, with no network, and throws `conflict` if that does not answer. Any other error means
@@ -29,6 +29,8 @@ class Loader {
   void forget(const std::string& id);
   /// Interrupts boots, and fetches nothing more.
   void stop();
+  /// Waits for what is being loaded.
+  io::Task<> close() { return tasks_.close({Code::shutting_down, "the daemon is shutting down"}); }
 
   /// Lets go of old ones. Returns the memory of all that are loaded or have machines.
   uint64_t tidy();
@@ -36,9 +38,9 @@ class Loader {
 
  private:
   struct Cached {
+    io::Condition<LoadedSnapshot> ready;
     std::string id;
-    std::optional<templates::LoadedSnapshot> loaded;
-    std::vector<std::function<void(Result<templates::LoadedSnapshot>)>> waiters;
+    std::optional<LoadedSnapshot> loaded;
     uint64_t bytes = 0;
     TimePoint used;
   };
@@ -47,12 +49,13 @@ class Loader {
     io::Workers* workers;
   };
 
-  void on_loaded(const std::string& key, Result<templates::LoadedSnapshot> result);
+  io::Task<> load_into_cache(std::string key, store::Pin manifest, bool from_disk);
+  io::Task<> open_and_load(store::Record record);
   void evict();
 
   // On a worker.
   std::shared_ptr<const vmm::Backend> backend_named(const std::string& name);
-  templates::LoadedSnapshot unpack(const store::Pin& manifest);
+  LoadedSnapshot unpack(const store::Pin& manifest);
   store::Pin boot(const store::Pin& manifest);
   Fd unpack_part(const store::Manifest& manifest, const store::Part& part, bool in_memory);
 
@@ -63,11 +66,12 @@ class Loader {
   std::mutex backends_mutex_;
   std::map<std::string, std::shared_ptr<const vmm::Backend>, std::less<>> backends_;
   std::map<std::string, Cached> cache_;
-  std::vector<std::weak_ptr<const templates::Origin>> origins_;
+  std::vector<std::weak_ptr<const Origin>> origins_;
   uint64_t shared_bytes_ = 0;
   size_t loading_ = 0;
   std::optional<store::Record> next_prefetch_;
-  std::atomic<bool> stopping_ = false;
+  std::stop_source stopping_ = io::new_stop_source();
+  io::Gate tasks_;
   std::shared_ptr<Disposer> disposer_;
   io::Workers workers_;
 };

@@ -1,17 +1,12 @@
-// A machine and its agent, from launch until the guest has an identity of its own, and on to its end.
+// One guest: its VMM, the link to its agent and its network, from its launch to its end.
 #pragma once
 
-#include "io/task.h"
+#include "io/gate.h"
+#include "machine/origin.h"
+#include "machine/scripts.h"
 #include "network/guest_network.h"
-#include "vmm/vmm.h"
 
 namespace sandpool::machine {
-
-/// With the template's variables, user and folder.
-protocol::Launch launch_of(const TemplateConfig& settings, protocol::Strings argv);
-
-/// A command as a user wrote it, for messages.
-std::string title_of(const protocol::Strings& argv);
 
 /// What a machine's memory is to the sandbox that starts with it.
 enum class Memory {
@@ -21,120 +16,143 @@ enum class Memory {
   borrowed,     ///< A fork server's, whose processes are to run only in its clones.
 };
 
+/// A machine is lost when its VMM ends, its agent breaks the rules, or a step fails that it cannot do without. Once it
+/// is lost or stopped, each of its tasks fails with the reason, whether that has begun already or begins later.
 class Machine {
  public:
   static constexpr Millis kLongestSync{5000};
   static constexpr Millis kLongestFreeze = std::chrono::minutes(10);
 
-  using MakeMachine = std::function<std::unique_ptr<vmm::Vmm>(vmm::Vmm::Events)>;
+  using MakeVmm = std::function<std::unique_ptr<vmm::Vmm>(vmm::Vmm::OnExit)>;
+  /// How long a step may take. With none, that is `limits.start_timeout`, and errors name that key.
+  using Limit = std::optional<Millis>;
 
-  /// Neither is called after `stop`.
   struct Events {
-    /// The guest has fresh randomness, the right time and its name, and has run its `after_copy`.
-    io::Task on_ready;
-    /// At most once. The owner should then stop the sandbox.
+    /// At most once, and not after `stop`. The owner should then stop the machine.
     std::function<void(std::string)> on_lost;
     /// Whether the host's disk is full, which may hold the agent up for any time. Optional.
     std::function<bool()> disk_is_full;
   };
 
-  /// Its VMM gets ready, and then waits for `start`.
-  Machine(io::Loop& loop, std::string id, const Limits& limits, const MakeMachine& make_machine, Events events);
-  /// How long a step may take. With none, that is `limits.start_timeout`, and errors name that key.
-  using Limit = std::optional<Millis>;
-  /// `after_copy`, which only a copy runs, has `limits.start_timeout` to itself.
-  void start(bool batching = true, Memory memory = Memory::own, const std::optional<AfterCopy>& after_copy = {},
-             Limit limit = {});
+  struct StartOptions {
+    bool batching = true;
+    Memory memory = Memory::own;
+    /// Only a copy runs it. It has `limits.start_timeout` to itself.
+    std::optional<AfterCopy> after_copy;
+    Limit limit;
+  };
 
-  const std::string& id() const { return id_; }
-  /// Null until the sandbox is ready. It may be kept longer than the sandbox; its calls then fail.
+  /// What it used of the host when that was last measured.
+  struct Reading {
+    io::Usage usage;
+    double cores = 0;  ///< Since the reading before.
+    TimePoint taken = Clock::now();
+  };
+
+  /// Its VMM gets ready, and then waits for `start`. `name` will be the guest's host name.
+  Machine(io::Loop& loop, std::string name, const Limits& limits, const MakeVmm& make_vmm, Events events,
+          std::shared_ptr<const Origin> origin = nullptr);
+
+  /// Ends when the guest has fresh randomness, the right time and its name, and has run its `after_copy`.
+  io::Task<> start(StartOptions options);
+  /// Fails its tasks and its agent's calls with `why`. It may be destroyed once this has ended.
+  io::Task<> stop(Error why);
+  /// Throws the reason if it is lost or stopped.
+  void require_live() const;
+
+  const std::string& name() const { return name_; }
+  const std::shared_ptr<const Origin>& origin() const { return origin_; }
+  vmm::Vmm& vmm() { return *vmm_; }
+  /// Null until its guest runs. It may be kept longer than the machine; its calls then fail.
   const std::shared_ptr<channel::Agent>& agent() const { return agent_; }
   /// What its guest is told when it starts.
   protocol::guest::Init identity(const std::string& name) const;
-  vmm::Vmm& machine() { return *machine_; }
 
-  enum class Script { warmup, prime };
-  /// Runs a template's shell commands and then its Python. The sandbox is lost if one fails, unless it is `lenient`.
-  void run_script(const TemplateConfig& settings, Script script, Limit limit, io::Task done, bool lenient = false);
-  /// The commands that a fork runs before it is warm, or its server before it is forked, and then a rehearsal for
-  /// `run_code` that leaves an interpreter standing by. Any of them may fail. `afresh` replaces an earlier standby.
-  void rehearse(const TemplateConfig& settings, const std::vector<std::string>& commands, bool afresh, Limit limit,
-                io::Task done);
-  /// The sandbox is lost if it fails.
-  void run_after_copy(const AfterCopy& command, Limit limit, io::Task done);
-  /// The script ends after the command that it is running.
-  void cut_script_short();
-  /// A call that must succeed, or the sandbox is lost.
-  void require(const std::string& op, protocol::Map arguments, io::Task done);
+  const Reading& reading() const { return reading_; }
+  void note_usage(const io::Usage& usage);
+  /// Measures it now, and counts its CPU from here.
+  void reset_reading() { reading_ = {vmm_->gauge()()}; }
+
+  /// The machine is lost if a step fails that may not.
+  io::Task<> run(Script script, Limit limit = {});
+  /// The script leaves out its optional steps, after the one that it is running.
+  void cut_script_short() { script_is_cut_ = true; }
 
   /// In place of any that it had. With no rules it has no network.
-  void connect(network::HostNetwork& networks, network::Firewall::Settings firewall);
+  void connect(network::HostNetwork& host, network::Firewall::Settings firewall);
   /// Since the last call.
-  bool used_network() { return gateway_ && gateway_->take_activity(); }
+  bool used_network() { return network_ && network_->take_activity(); }
 
-  // For a clone that is ready, one at a time. Each fails, with the reason, if the sandbox is stopped first.
+  /// Puts the file `image` of that entry behind the guest's workspace disk. See `Vmm::insert_workspace`.
+  io::Task<> insert_workspace(io::Workers& workers, store::Pin entry, std::string image);
+  /// One that was inserted, and that its origin therefore lacks.
+  const store::Pin& workspace() const { return workspace_; }
+
+  // The rest is in pausing.cpp. They run one at a time.
   /// Asks the guest to write its files to its disk, and waits for that up to `kLongestSync`.
-  io::Future<> sync() { return prepare("sync"); }
+  io::Task<> sync() { return ask_if_able("sync"); }
   /// Likewise, and its commands stop until `resume`. It should come before a `pause`.
-  io::Future<> rest() { return prepare("rest"); }
+  io::Task<> rest() { return ask_if_able("rest"); }
   /// Its processes stop, and their random generators reseed when they go on: after `resume`, or in a copy once that has
   /// fresh randomness. Calls wait until then too. It must come last before a `pause` or a `freeze`.
-  io::Future<> hold();
-  io::Future<> pause();
-  /// See `Machine::insert_workspace`.
-  io::Future<> insert_workspace(io::Workers& workers, const std::string& image);
+  io::Task<> hold_processes();
+  io::Task<> pause();
   /// The guest gets the right time before any later call.
-  io::Future<> resume();
-  /// See `Machine::freeze`. The sandbox is lost if its VMM does no work on that for `limits.start_timeout`.
-  io::Future<store::PartReader> freeze();
+  io::Task<> resume();
+  /// See `Vmm::freeze`. The machine is lost if its VMM does no work on that for `limits.start_timeout`.
+  io::Task<store::PartReader> freeze();
   /// After a `freeze`: whether the guest may have had something that its back end saves but cannot restore.
   bool save_needs_trial() const { return save_needs_trial_; }
-
-  /// Fails open calls with `why`.
-  void stop(const Error& why, io::Task done);
+  /// See `Vmm::save`.
+  io::Task<> save(std::string folder);
 
  private:
-  void on_running();
-  io::Future<protocol::Value> ask(const char* op, Millis limit);
-  io::Future<> set_running(io::Task then = {});
-  io::Future<> unplug();
-  io::Future<> prepare(const char* op);
-  io::Future<> quieten_channel();
-  void run_next(protocol::Launch launch, io::Task done);
-  void call(const std::string& op, protocol::Map arguments, channel::Agent::Handler handler);
-  void expect_progress(const char* what, Limit own);
-  void expect_work(TimePoint since);
-  /// A call that the sandbox can do without.
-  void try_call(const std::string& op, protocol::Map arguments, channel::Agent::Handler handler = {});
+  io::Task<> greet_agent(Memory memory);
+  io::Task<> run_step(const Script& script, const Script::Step& step);
+  io::Task<> set_clock();
+  /// A call that the machine can do without.
+  void try_call(const char* op, protocol::Map arguments = {});
+  /// The machine is lost if the step fails.
+  template <class T>
+  io::Task<> essential(io::Task<T> step) {
+    const auto outcome = co_await step.result();
+    if (!outcome.ok()) fail(outcome.error().message);
+  }
+  /// The machine is lost if the timer is still there after the limit.
+  void expect_progress(io::Timer& timer, const char* what, Limit own = {});
   void lose(const std::string& reason);
+  /// Loses it, and throws.
+  [[noreturn]] void fail(const std::string& reason);
+
+  io::Task<protocol::Value> ask(const char* op, Millis limit);
+  io::Task<> ask_if_able(const char* op);
+  io::Task<> set_running();
+  io::Task<> unplug();
+  void expect_work(io::Timer& timer, TimePoint since);
+  void carry_on();
 
   io::Loop& loop_;
-  std::string id_;
+  std::string name_;
   Limits limits_;
   Events events_;
+  std::shared_ptr<const Origin> origin_;
+  store::Pin workspace_;
+  Reading reading_;
   bool batching_ = true;
-  Memory memory_ = Memory::own;
-  std::optional<AfterCopy> after_copy_;
-  bool lenient_ = false;
   bool paused_ = false;
-  struct Step {
-    std::string op;
-    protocol::Strings argv;  ///< For Python, only the code.
-    bool reset = false;
-  };
-  std::vector<Step> script_;
-  std::string_view script_key_;
-  std::string script_output_;  ///< The end of what the running step has written.
-  io::Timer deadline_;
-  std::function<void(Error)> fail_change_;  ///< Of the latest pause, resume or freeze.
-  std::unique_ptr<vmm::Vmm> machine_;
+  bool script_is_cut_ = false;
+  std::string step_output_;  ///< The end of what a script's running step has written.
+  std::unique_ptr<vmm::Vmm> vmm_;
   std::shared_ptr<channel::Agent> agent_;
-  std::optional<network::GuestNetwork> gateway_;
+  std::optional<network::GuestNetwork> network_;
   /// The guest has taken its interface down until it is resumed.
   bool unplugged_ = false;
   bool had_network_ = false;
   bool save_needs_trial_ = false;
-  Lifetime lifetime_;
+  io::Gate tasks_;
 };
+
+/// The argument of `set_clock`, for now.
+protocol::Map clock_setting();
 
 }  // namespace sandpool::machine

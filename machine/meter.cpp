@@ -2,28 +2,29 @@
 
 namespace sandpool::machine {
 
-Meter::Meter(io::Loop& loop, Events events) : events_(std::move(events)), timer_(loop), worker_(loop, 1) {
-  timer_.after(kInterval, [this] { measure(); });
+Meter::Meter(io::Loop& loop, std::function<Machines()> list, io::Callback on_round)
+    : list_(std::move(list)), on_round_(std::move(on_round)), timer_(loop), tasks_(loop), worker_(loop, 1) {
+  schedule();
 }
 
-Meter::Reading Meter::next(const Reading& last, const io::Usage& usage) {
-  const TimePoint now = Clock::now();
-  if (usage.memory == 0 || usage.cpu < last.usage.cpu) return last;  // it has ended, or `last` is the newer
-  return {usage, std::chrono::duration<double>(usage.cpu - last.usage.cpu) / (now - last.taken), now};
+void Meter::schedule() {
+  timer_.after(kInterval, [this] {
+    if (!tasks_.closed()) tasks_.spawn(measure());
+  });
 }
 
-void Meter::measure() {
-  const auto machines = events_.list();
-  const auto usages = std::make_shared<std::vector<io::Usage>>();
-  worker_.run(
-      [machines, usages] {
-        for (const auto& machine : machines) usages->push_back(machine.second());
-      },
-      lifetime_.guard([this, machines, usages](const Status& /*what was read counts*/) {
-        timer_.after(kInterval, [this] { measure(); });
-        for (size_t i = 0; i < usages->size(); ++i) events_.on_reading(machines[i].first, usages->at(i));
-        events_.on_round();
-      }));
+io::Task<> Meter::measure() {
+  const Machines machines = list_();
+  std::vector<vmm::Vmm::Gauge> gauges;
+  for (const auto& machine : machines) gauges.push_back(machine->vmm().gauge());
+  std::vector<io::Usage> usages;
+  const auto read_all = [&] {
+    for (const auto& gauge : gauges) usages.push_back(gauge());
+  };
+  co_await worker_.run(read_all).result();  // what was read counts
+  schedule();
+  for (size_t i = 0; i < usages.size(); ++i) machines[i]->note_usage(usages[i]);
+  on_round_();
 }
 
 }  // namespace sandpool::machine

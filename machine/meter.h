@@ -1,9 +1,7 @@
 // Measures what machines use of the host, once a second and off the loop.
 #pragma once
 
-#include "core/lifetime.h"
-#include "io/process.h"
-#include "io/workers.h"
+#include "machine/machine.h"
 
 namespace sandpool::machine {
 
@@ -11,31 +9,21 @@ class Meter {
  public:
   static constexpr Millis kInterval{1000};
 
-  struct Reading {
-    io::Usage usage;
-    double cores = 0;  ///< Since the reading before.
-    TimePoint taken;
-  };
+  using Machines = std::vector<std::shared_ptr<Machine>>;
 
-  using Gauges = std::vector<std::pair<uint64_t, std::function<io::Usage()>>>;
+  /// `list` gives the machines to measure. `on_round` runs when each of them has its new reading.
+  Meter(io::Loop& loop, std::function<Machines()> list, io::Callback on_round);
 
-  struct Events {
-    /// The machines to measure.
-    std::function<Gauges()> list;
-    std::function<void(uint64_t machine, const io::Usage&)> on_reading;
-    io::Task on_round;
-  };
-
-  Meter(io::Loop& loop, Events events);
-
-  static Reading next(const Reading& last, const io::Usage& usage);
+  io::Task<> close() { return tasks_.close({Code::shutting_down, "the meter is closing"}); }
 
  private:
-  void measure();
+  void schedule();
+  io::Task<> measure();
 
-  Events events_;
+  std::function<Machines()> list_;
+  io::Callback on_round_;
   io::Timer timer_;
-  Lifetime lifetime_;
+  io::Gate tasks_;
   io::Workers worker_;
 };
 

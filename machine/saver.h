@@ -1,8 +1,9 @@
-// Copies a sandbox's state into the store, with as little of the work as possible done while its guest waits.
+// Copies a machine's state into the store, with as little of the work as possible done while its guest waits.
 #pragma once
 
+#include "machine/disk_watch.h"
 #include "machine/loader.h"
-#include "sandboxes/sandboxes.h"
+#include "machine/machine.h"
 #include "store/manifest_writer.h"
 
 namespace sandpool::machine {
@@ -12,34 +13,42 @@ class Saver {
   /// Each has a thread, so a paused guest never waits for one. One owner may have half of them.
   static constexpr size_t kAtOnce = 8;
 
-  struct Captured {
+  using Purpose = store::ManifestWriter::Purpose;
+
+  struct Options {
+    Owner owner;
+    std::string parent;  ///< A checkpoint whose pages it may share.
+    bool paused = false;
+    Purpose purpose = Purpose::checkpoint;
+  };
+
+  struct Saved {
     store::Pin manifest;
     std::chrono::microseconds pause{0};
     bool failed_trial = false;  ///< Only in a rescue. For any other purpose, that is an error.
   };
 
-  Saver(io::Loop& loop, pool::Pool& pool, store::AsyncStore& shelf, Loader& loader)
-      : pool_(pool), store_(shelf), loader_(loader), gate_(loop, kAtOnce), workers_(loop, kAtOnce) {}
+  Saver(io::Loop& loop, store::AsyncStore& store, Loader& loader, DiskWatch& disk)
+      : store_(store), loader_(loader), disk_(disk), permits_(loop, kAtOnce), workers_(loop, kAtOnce) {}
 
-  /// The caller has the lease's turn. The guest is left running or paused as it was, whether or not this succeeds.
-  io::Future<Captured> capture(const sandboxes::Lease& lease,
-                               store::ManifestWriter::Purpose purpose = store::ManifestWriter::Purpose::checkpoint);
+  /// Throws `no_space` if the host's disk is full. A rescue is tried regardless.
+  void require_room(Purpose purpose);
+  /// Nothing else may pause or resume the machine meanwhile. Its guest is left running or paused as it was, whether or
+  /// not this succeeds. The manifest is in the store, but has no entry there yet.
+  io::Task<Saved> save(std::shared_ptr<Machine> machine, Options options);
 
  private:
-  io::Future<std::chrono::microseconds> read_into(store::ManifestWriter& writer, pool::SlotId slot, bool paused);
-  Machine& sandbox(pool::SlotId slot) const { return *pool_.leased(slot).sandbox; }
+  std::unique_ptr<store::ManifestWriter> begin_manifest(const store::Pin& base, const std::string& parent,
+                                                        Purpose purpose);
+  io::Task<std::chrono::microseconds> read_guest(Machine& machine, bool paused, store::ManifestWriter& writer);
+  io::Task<> read_while_frozen(Machine& machine, bool paused, store::ManifestWriter& writer);
+  bool passes_trial(const store::Pin& manifest, Purpose purpose);
 
-  pool::Pool& pool_;
   store::AsyncStore& store_;
   Loader& loader_;
-  io::SharedGate<Owner> gate_;
+  DiskWatch& disk_;
+  io::FairSemaphore<Owner> permits_;
   io::Workers workers_;
 };
-
-store::Context context_of(const TemplateConfig& settings, protocol::Acquire terms = {});
-/// What any entry that is made from a lease starts as.
-store::Record record_of(const sandboxes::Lease& lease, std::string_view kind, std::string id);
-/// The settings of the template that an entry came from, and with `and_terms` those of its lease on top.
-std::shared_ptr<TemplateConfig> settings_of(const store::Record& record, bool and_terms);
 
 }  // namespace sandpool::machine

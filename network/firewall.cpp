@@ -73,7 +73,7 @@ std::vector<std::string> RefusalLog::since(uint64_t earlier_count) const {
 int Firewall::dial(const Dial& wanted, Fd& socket) {
   const Address& address = wanted.address;
   const Destination to = destination(address, wanted.port, settings_.resolved->names_of(address));
-  if (const std::string_view why = refusal_to_reach(settings_.rules, networks_.ceiling(), to); !why.empty()) {
+  if (const std::string_view why = refusal_to_reach(settings_.rules, host_.ceiling(), to); !why.empty()) {
     const std::string number = address.is_v4() ? address.text() : cat("[", address.text(), "]");
     note_refusal(cat(to.names.empty() ? number : to.names.back(), ":", wanted.port), why);
     return ECONNREFUSED;
@@ -96,22 +96,21 @@ int Firewall::dial(const Dial& wanted, Fd& socket) {
   return 0;
 }
 
-void Firewall::look_up(const Lookup& wanted, const std::function<void(const Found&)>& done) {
+io::Task<Found> Firewall::look_up(Lookup wanted) {
   const std::string asked(wanted.name.data(), strnlen(wanted.name.data(), wanted.name.size()));
   const std::string name = host_name(asked);
-  if (const std::string_view why = refusal_to_resolve(settings_.rules, networks_.ceiling(), name); !why.empty()) {
+  Found found{wanted.id, Found::unknown};
+  if (const std::string_view why = refusal_to_resolve(settings_.rules, host_.ceiling(), name); !why.empty()) {
     note_refusal(printable(asked), why);
-    return done({wanted.id, Found::unknown});
+    co_return found;
   }
-  if (open_lookups_ == kMostLookups) return done({wanted.id, Found::failed});
-  ++open_lookups_;
-  networks_.resolve(settings_.owner, name, lookups_.enter(), lifetime_.watch())
-      .then(lifetime_.guard([=, this](Result<std::vector<Address>> addresses) {
-        --open_lookups_;
-        Found found{wanted.id, addresses.ok() ? Found::unknown : Found::failed};
-        if (addresses.ok()) admit(name, addresses.value(), wanted.version, found);
-        done(found);
-      }));
+  if (lookups_.waiting() + kLookupsAtOnce >= kMostLookups) co_return Found{wanted.id, Found::failed};
+  const TimePoint began = Clock::now();
+  const io::Permit permit = co_await lookups_.acquire();
+  Result<std::vector<Address>> addresses = co_await host_.resolve(settings_.owner, name, began).result();
+  if (!addresses.ok()) co_return Found{wanted.id, Found::failed};
+  admit(name, addresses.value(), wanted.version, found);
+  co_return found;
 }
 
 // A guest does not even learn an address that it may not reach.
@@ -119,7 +118,7 @@ void Firewall::admit(const std::string& name, const std::vector<Address>& addres
   std::string_view why;
   for (const Address& address : addresses) {
     if (found.count == found.addresses.size()) break;
-    why = refusal_to_reach(settings_.rules, networks_.ceiling(), destination(address, {}, {name}));
+    why = refusal_to_reach(settings_.rules, host_.ceiling(), destination(address, {}, {name}));
     if (!why.empty()) continue;
     found.outcome = Found::exists;
     if (version != (address.is_v4() ? 4 : 6)) continue;

@@ -1,10 +1,9 @@
-// Applies one sandbox's rules: every socket and every address that its gateway gets comes from here.
+// Applies one sandbox's rules: every socket and every address that its helper gets comes from here.
 #pragma once
 
 #include <deque>
 #include <set>
 
-#include "core/lifetime.h"
 #include "network/host_network.h"
 #include "network/questions.h"
 
@@ -52,25 +51,23 @@ class Firewall {
     std::function<void(const std::string& target, std::string_view why)> on_refusal;
   };
 
-  Firewall(HostNetwork& networks, Settings settings) : networks_(networks), settings_(std::move(settings)) {}
+  Firewall(HostNetwork& host, Settings settings) : host_(host), settings_(std::move(settings)) {}
 
   /// The socket does not block, and may still be connecting. Returns an errno.
   int dial(const Dial& wanted, Fd& socket);
-  /// `done` may run before this returns.
-  void look_up(const Lookup& wanted, const std::function<void(const Found&)>& done);
+  /// Cancel it before the firewall is destroyed.
+  io::Task<Found> look_up(Lookup wanted);
   const std::string& sandbox() const { return settings_.sandbox; }
 
  private:
   void admit(const std::string& name, const std::vector<Address>& addresses, uint32_t version, Found& found);
   void note_refusal(const std::string& target, std::string_view why);
 
-  HostNetwork& networks_;
+  HostNetwork& host_;
   Settings settings_;
-  size_t open_lookups_ = 0;
-  io::Gate lookups_{networks_.loop(), kLookupsAtOnce};
+  io::Semaphore lookups_{host_.loop(), kLookupsAtOnce};
   std::set<std::string> logged_;
   TimePoint logged_since_;
-  Lifetime lifetime_;
 };
 
 }  // namespace sandpool::network

@@ -9,8 +9,8 @@ namespace sandpool::network {
 namespace {
 
 constexpr size_t kMostUnsentFrames = 256 * kKiB;
-constexpr Millis kFirstReplugDelay{250};
-constexpr Millis kLongestReplugDelay = std::chrono::minutes(1);
+constexpr Millis kFirstRetryDelay{250};
+constexpr Millis kLongestRetryDelay = std::chrono::minutes(1);
 
 template <class Plain>
 std::string_view bytes_of(const Plain& plain) {
@@ -19,92 +19,94 @@ std::string_view bytes_of(const Plain& plain) {
 
 }  // namespace
 
-GuestNetwork::GuestNetwork(HostNetwork& networks, std::shared_ptr<channel::Agent> agent, Firewall::Settings settings)
-    : networks_(networks), agent_(std::move(agent)), firewall_(networks, std::move(settings)), retry_(networks.loop()) {
-  plug();
+GuestNetwork::GuestNetwork(HostNetwork& host, std::shared_ptr<channel::Agent> agent, Firewall::Settings settings)
+    : host_(host), agent_(std::move(agent)), firewall_(host, std::move(settings)), tasks_(host.loop()) {
+  tasks_.spawn(keep_connected());
 }
 
 GuestNetwork::~GuestNetwork() {
   try {
-    unplug();
+    end_session();
   } catch (const std::exception& exception) {
     log::warning("cannot end a sandbox's network", {{"error", exception.what()}});
   }
 }
 
-void GuestNetwork::plug() {
-  link_ = std::make_unique<Link>();
-  plugged_at_ = Clock::now();
+io::Task<> GuestNetwork::keep_connected() {
+  for (Millis delay{0};; co_await io::sleep(host_.loop(), delay)) {
+    const TimePoint began = Clock::now();
+    Result<std::string> ended = co_await run_session().result();
+    end_session();
+    delay =
+        std::clamp(elapsed(began) > kLongestRetryDelay ? Millis(0) : 2 * delay, kFirstRetryDelay, kLongestRetryDelay);
+    log::warning("a sandbox's network is down", {{"sandbox", firewall_.sandbox()},
+                                                 {"error", ended.ok() ? ended.value() : ended.error().message},
+                                                 {"retry_in", format_duration(delay)}});
+  }
+}
+
+io::Task<std::string> GuestNetwork::run_session() {
+  session_ = std::make_unique<Session>(host_.loop());
   const auto on_done = [this](const Result<protocol::Value>& end) {
-    replug(end.ok() ? "its agent ended it" : end.error().message);
+    session_->ended.set(end.ok() ? std::string("its agent ended it") : end.error().message);
   };
   const auto on_output = [this](std::string_view /*event*/, std::string frames) {
-    link_->outbound.push_back(std::move(frames));
+    session_->outbound.push_back(std::move(frames));
     to_helper();
   };
-  try {
-    link_->call = agent_->call("network", {}, {on_done, on_output, [this] { to_guest(); }, true});
-  } catch (const Failure& failure) {
-    return replug(failure.what());
-  }
-  networks_.start_helper().then(link_->lifetime.guard([this](Result<std::shared_ptr<Helper>> helper) {
-    helper.ok() ? on_helper(std::move(helper.value())) : replug(helper.error().message);
-  }));
+  session_->call = agent_->call("network", {}, {on_done, on_output, [this] { to_guest(); }, true});
+  on_helper(co_await host_.start_helper());
+  co_return co_await session_->ended.task();
 }
 
-void GuestNetwork::unplug() {
-  if (const auto link = std::move(link_)) agent_->abandon(link->call);
+void GuestNetwork::end_session() {
+  if (const auto session = std::move(session_)) agent_->abandon(session->call);
 }
 
-void GuestNetwork::replug(const std::string& why) {
-  if (elapsed(plugged_at_) > kLongestReplugDelay) retry_delay_ = {};
-  retry_delay_ = std::clamp(2 * retry_delay_, kFirstReplugDelay, kLongestReplugDelay);
-  log::warning("a sandbox's network is down",
-               {{"sandbox", firewall_.sandbox()}, {"error", why}, {"retry_in", format_duration(retry_delay_)}});
-  unplug();
-  retry_.after(retry_delay_, [this] { plug(); });
+io::Task<> GuestNetwork::answer(Lookup lookup) {
+  const Found found = co_await firewall_.look_up(lookup);
+  tell(session_->lookups.value(), bytes_of(found));
 }
 
 void GuestNetwork::on_helper(std::shared_ptr<Helper> helper) {
-  Link& link = *link_;
-  io::Loop& loop = networks_.loop();
+  Session& session = *session_;
+  io::Loop& loop = host_.loop();
   const auto on_data = [this](std::string_view frames) {
     active_ = true;
-    link_->inbound.append(frames);
+    session_->inbound.append(frames);
     to_guest();
   };
-  link.frames.emplace(
+  session.frames.emplace(
       loop, std::move(helper->frames),
-      io::Stream::Events{on_data, [this] { replug("sandpool-net has ended"); }, [] {}, [this] { to_helper(); }});
-  link.dials.emplace(loop, std::move(helper->dials), [this, &link] {
-    if (const auto dial = hear<Dial>(link.dials.value())) {
+      io::Stream::Events{on_data, [this] { session_->ended.set(std::string("sandpool-net has ended")); }, [] {},
+                         [this] { to_helper(); }});
+  session.dials.emplace(loop, std::move(helper->dials), [this, &session] {
+    if (const auto dial = hear<Dial>(session.dials.value())) {
       Fd socket;
       const int error = firewall_.dial(*dial, socket);
-      tell(link.dials.value(), bytes_of(error), socket.get());
+      tell(session.dials.value(), bytes_of(error), socket.get());
     }
   });
-  link.lookups.emplace(loop, std::move(helper->lookups), [this, &link] {
-    if (const auto lookup = hear<Lookup>(link.lookups.value()))
-      firewall_.look_up(
-          *lookup, link.lifetime.guard([&, this](const Found& found) { tell(link.lookups.value(), bytes_of(found)); }));
+  session.lookups.emplace(loop, std::move(helper->lookups), [this, &session] {
+    if (const auto lookup = hear<Lookup>(session.lookups.value())) session.answers.spawn(answer(*lookup));
   });
-  link.helper = std::move(helper);
+  session.helper = std::move(helper);
   to_helper();
 }
 
 void GuestNetwork::to_helper() {
-  Link& link = *link_;
-  if (!link.frames || link.frames->backlog() >= kMostUnsentFrames) return;
-  for (const std::string& frames : std::exchange(link.outbound, {})) {
-    link.frames->output() += frames;
-    agent_->consumed(link.call, frames.size());
+  Session& session = *session_;
+  if (!session.frames || session.frames->backlog() >= kMostUnsentFrames) return;
+  for (const std::string& frames : std::exchange(session.outbound, {})) {
+    session.frames->output() += frames;
+    agent_->consumed(session.call, frames.size());
   }
 }
 
 void GuestNetwork::to_guest() {
-  Link& link = *link_;
-  link.inbound.consume(agent_->write(link.call, link.inbound.view()));
-  if (link.frames) link.frames->pause_reading(!link.inbound.empty());
+  Session& session = *session_;
+  session.inbound.consume(agent_->write(session.call, session.inbound.view()));
+  if (session.frames) session.frames->pause_reading(!session.inbound.empty());
 }
 
 template <class Question>
@@ -112,7 +114,8 @@ std::optional<Question> GuestNetwork::hear(const io::Watch& from) {
   Question question;
   const ssize_t got = recv(from.fd(), &question, sizeof question, MSG_TRUNC);
   if (got == sizeof question) return question;
-  if (got >= 0 || errno != EAGAIN) replug(got > 0 ? "sandpool-net broke its protocol" : "sandpool-net has ended");
+  if (got >= 0 || errno != EAGAIN)
+    session_->ended.set(std::string(got > 0 ? "sandpool-net broke its protocol" : "sandpool-net has ended"));
   return {};
 }
 
@@ -120,7 +123,7 @@ void GuestNetwork::tell(const io::Watch& to, std::string_view answer, int fd) {
   try {
     io::send_with_fds(to.fd(), answer, {&fd, fd < 0 ? 0U : 1U});
   } catch (const Failure& failure) {
-    replug(failure.what());
+    session_->ended.set(failure.error());
   }
 }
 

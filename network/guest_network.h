@@ -10,7 +10,7 @@ namespace sandpool::network {
 class GuestNetwork {
  public:
   /// The guest has its interface before any later call runs, and loses it with this object.
-  GuestNetwork(HostNetwork& networks, std::shared_ptr<channel::Agent> agent, Firewall::Settings settings);
+  GuestNetwork(HostNetwork& host, std::shared_ptr<channel::Agent> agent, Firewall::Settings settings);
   GuestNetwork(const GuestNetwork&) = delete;
   GuestNetwork& operator=(const GuestNetwork&) = delete;
   ~GuestNetwork();
@@ -20,7 +20,10 @@ class GuestNetwork {
 
  private:
   /// One call and one helper. If either ends, both are replaced.
-  struct Link {
+  struct Session {
+    explicit Session(io::Loop& loop) : ended(loop), answers(loop) {}
+
+    io::Promise<std::string> ended;  ///< With the reason.
     channel::Agent::CallId call = 0;
     std::shared_ptr<Helper> helper;
     std::optional<io::Stream> frames;
@@ -29,12 +32,14 @@ class GuestNetwork {
     /// From the guest, which gets its credit once they have been written.
     std::vector<std::string> outbound;
     ByteQueue inbound;
-    Lifetime lifetime;
+    io::Gate answers;
   };
 
-  void plug();
-  void unplug();
-  void replug(const std::string& why);
+  io::Task<> keep_connected();
+  /// Gives the reason for its end.
+  io::Task<std::string> run_session();
+  void end_session();
+  io::Task<> answer(Lookup lookup);
   void on_helper(std::shared_ptr<Helper> helper);
   void to_helper();
   void to_guest();
@@ -42,14 +47,12 @@ class GuestNetwork {
   std::optional<Question> hear(const io::Watch& from);
   void tell(const io::Watch& to, std::string_view answer, int fd = -1);
 
-  HostNetwork& networks_;
+  HostNetwork& host_;
   std::shared_ptr<channel::Agent> agent_;
   Firewall firewall_;
-  std::unique_ptr<Link> link_;
-  io::Timer retry_;
-  TimePoint plugged_at_;
-  Millis retry_delay_{0};
+  std::unique_ptr<Session> session_;
   bool active_ = false;
+  io::Gate tasks_;
 };
 
 }  // namespace sandpool::network

@@ -24,29 +24,19 @@ std::vector<Address> addresses_of(const std::string& name) {
 
 }  // namespace
 
-io::Future<std::shared_ptr<Helper>> HostNetwork::start_helper() {
+io::Task<std::shared_ptr<Helper>> HostNetwork::start_helper() {
+  const auto inside = co_await tasks_.enter();
   io::Workers& launcher = launcher_ ? *launcher_ : launcher_.emplace(loop_, 1);
-  const auto busy = busy_;
-  std::unique_ptr<Helper> helper;
-  co_await io::on_worker(launcher, [&] { helper = std::make_unique<Helper>(jail_); });
-  const auto dispose = [&launcher, this](Helper* ended) {
-    launcher.run([ended] { delete ended; }, [busy = busy_](const Status& /*none*/) {});
-  };
-  co_return std::shared_ptr<Helper>(helper.release(), dispose);
+  const auto dispose = [&launcher](Helper* ended) { launcher.post([ended] { delete ended; }); };
+  co_return co_await launcher.run([&] { return std::shared_ptr<Helper>(new Helper(jail_), dispose); });
 }
 
-io::Future<std::vector<Address>> HostNetwork::resolve(Owner owner, std::string name,
-                                                      io::Future<io::Gate::Permit> own_turn,
-                                                      std::weak_ptr<void> wanted) {
+io::Task<std::vector<Address>> HostNetwork::resolve(Owner owner, std::string name, TimePoint asked) {
+  const auto inside = co_await tasks_.enter();
   io::Workers& resolvers = resolvers_ ? *resolvers_ : resolvers_.emplace(loop_, kLookupsAtOnce);
-  const auto busy = busy_;
-  const TimePoint asked = Clock::now();
-  const io::Gate::Permit first = co_await own_turn;
-  const io::Gate::Permit second = co_await turns_.enter(owner);
+  const io::Permit permit = co_await lookups_.acquire(owner);
   if (elapsed(asked) > kLongestQueueing) throw Failure(Code::overloaded, "too many lookups are waiting");
-  std::vector<Address> addresses;
-  if (!wanted.expired()) co_await io::on_worker(resolvers, [&] { addresses = addresses_of(name); });
-  co_return addresses;
+  co_return co_await resolvers.run([&] { return addresses_of(name); });
 }
 
 }  // namespace sandpool::network

@@ -16,14 +16,14 @@ void PoolState::charge(SlotId slot, uint64_t memory) {
 }
 
 uint64_t PoolState::memory_needed(const Waiter& waiter) const {
-  if (!waiter.rooms) return pools_[waiter.pool].charge;
-  const uint64_t all = waiter.rooms->count * waiter.rooms->charge;
-  return all - std::min(all, charge_of(waiter.rooms->replaces));
+  if (!waiter.placement) return pools_[waiter.pool].charge;
+  const uint64_t all = waiter.placement->count * waiter.placement->charge;
+  return all - std::min(all, charge_of(waiter.placement->replaces));
 }
 
 uint64_t PoolState::least_limit_for(const Waiter& waiter) const {
-  if (!waiter.rooms) return pools_[waiter.pool].charge;
-  return waiter.rooms->count * waiter.rooms->charge + charge_of(waiter.rooms->beside);
+  if (!waiter.placement) return pools_[waiter.pool].charge;
+  return waiter.placement->count * waiter.placement->charge + charge_of(waiter.placement->beside);
 }
 
 /// A caller who must wait for its template's `max` anyway holds no memory back from other templates. A template's
@@ -42,7 +42,7 @@ std::vector<WaiterId> PoolState::callers_within_max() const {
     for (const QueuePosition place : pool.placements) {
       add_queue_before(place);
       const Waiter& waiter = waiters_.at(place.waiter);
-      if (replaces_in_its_pool(waiter) || (room -= waiter.rooms->count) >= 0) add(place.waiter);
+      if (replaces_in_its_pool(waiter) || (room -= waiter.placement->count) >= 0) add(place.waiter);
     }
     add_queue_before({UINT64_MAX, 0});
   }
@@ -72,7 +72,7 @@ void PoolState::admit_callers() {
       short_of_memory_ = true;
     } else {
       memory_promised_ += needed;
-      waiter.rooms ? void(waiter.admitted = true) : void(++pools_[waiter.pool].admitted);
+      waiter.placement ? void(waiter.admitted = true) : void(++pools_[waiter.pool].admitted);
     }
   }
 }

@@ -1,162 +1,136 @@
-// Carries out the pool state machine's actions on real sandboxes.
+// Carries out the decisions of the pool's state machine on real machines, and leases them to callers.
 #pragma once
 
+#include "core/lifetime.h"
 #include "machine/disk_watch.h"
-#include "machine/machine.h"
 #include "machine/meter.h"
-#include "pool/state.h"
+#include "pool/lease.h"
 #include "templates/registry.h"
-#include "vmm/backends.h"
 
 namespace sandpool::pool {
 
-class Pool {
+/// It has one queue and one reserve for each template of the registry that it observes.
+class Pool final : public templates::Registry::Observer {
  public:
   /// With no `wait` given, a caller whose template is still being built waits this long.
   static constexpr Millis kBuildWait = std::chrono::minutes(15);
-
   /// Refill and teardown yield the CPU for this long, and up to a `Meter::kInterval` more, so they cannot starve.
   static constexpr Millis kLongestYield{1000};
-
-  /// A sandbox is charged its guest's memory, and this much for its VMM and its lane.
+  /// A machine is charged its guest's memory, and this much for its VMM and its lane.
   static constexpr uint64_t kMemoryAllowance = 96 * kMiB;
 
-  /// A leased sandbox that nobody holds yet, or room for one. It is given up unless it is taken.
-  class Grant {
-   public:
-    Grant(Pool& pool, SlotId slot, bool warm) : pool_(pool), slot_(slot), warm_(warm) {}
-    Grant(Grant&& other) noexcept : pool_(other.pool_), slot_(other.take()), warm_(other.warm_) {}
-    ~Grant();
-
-    SlotId slot() const { return slot_; }
-    bool warm() const { return warm_; }
-    SlotId take() { return std::exchange(slot_, 0); }
-
-   private:
-    Pool& pool_;
-    SlotId slot_;
-    bool warm_;
-  };
-  using OnGrant = std::function<void(Result<Grant>)>;
-  using OnRooms = std::function<void(Result<std::vector<Grant>>)>;
-
-  struct Slot {
-    size_t pool = 0;
-    std::unique_ptr<machine::Machine> sandbox;
-    std::shared_ptr<const TemplateConfig> settings;
-    std::shared_ptr<const templates::Origin> origin;
-    store::Pin workspace;  ///< One that it was given, and that its origin therefore lacks.
-    TimePoint started;     ///< Unset for a spare.
-    machine::Meter::Reading reading;
-    bool leased = false;
-    WaiterId placed_for = 0;
-    Error ending{Code::shutting_down, "the sandbox was stopped, as the daemon is shutting down"};
-  };
-
   struct Report {
+    std::shared_ptr<const templates::Template> of;
     PoolCounts counts;
-    const templates::Template* source;
+    std::shared_ptr<const Timings> timings;
     std::optional<Millis> refill;
     channel::Channel::Counters traffic;
     std::string blocked;
     uint64_t memory = 0;
   };
 
-  /// Machines get their folders under `folder`.
-  Pool(io::Loop& loop, const Config& config, const vmm::Choices& backends, std::string folder);
+  /// Machines get their folders under `folder`. `backends` decide how many may start at once.
+  Pool(io::Loop& loop, const Config& config, const vmm::Choices& backends, machine::DiskWatch& disk,
+       std::string folder);
 
-  const templates::Registry& sources() const { return sources_; }
-  /// Takes up the limits and templates that the configuration has now.
-  void reconfigure(const vmm::Choices& backends);
-  /// For each configured template.
-  const vmm::Choices& backends() const { return backends_; }
-  void add_template(templates::Version version, std::optional<Owner> owner = {});
-  /// The new counts apply at once, and the old version serves until the new one is ready.
-  void replace_template(size_t pool, templates::Version version);
-  /// Its sandboxes that are leased go on.
-  void retire_template(size_t pool);
-  size_t retired_templates() const { return state_.retired_pools(); }
-  /// Where a sandbox from saved state counts: in its template's pool, or in the first if that has gone.
-  size_t home_of(const Owner& owner, const std::string& template_name) const {
-    const auto own = sources_.lookup(owner, template_name);
-    return own ? *own : sources_.first_configured();
-  }
-  const PoolCounts& counts(size_t pool) const { return state_.counts(pool); }
+  /// A warm machine, if there is one to be had at once.
+  std::optional<Lease> take_warm(const templates::Template& wanted);
+  /// The next machine of that template.
+  io::Task<Lease> acquire(const templates::Template& wanted, const Owner& owner, std::optional<Millis> wait);
+  /// Places for machines that start from a snapshot of their own. They count under the template `home`.
+  io::Task<std::vector<Lease>> place(const templates::Template& home, const Owner& owner, std::optional<Millis> wait,
+                                     Placement placement);
+  /// `place` needs its `settings`. It gets a machine with that name, which is running when the task ends.
+  io::Task<> start_in(Lease& place, std::string name, machine::LoadedSnapshot from, machine::Memory memory);
 
-  uint32_t parallel_starts() const { return state_.parallel_starts(); }
-  std::vector<Report> reports(const Owner& owner) const;
-  templates::Timings& timings(size_t pool) { return sources_[pool].timings; }
-  uint64_t memory_budget() const { return memory_budget_; }
-  uint64_t free_memory() const { return state_.free_memory(); }
-  machine::DiskWatch& disk() { return disk_; }
+  /// Takes up the limits that the configuration has now.
+  void apply_limits();
   /// Memory that no machine's own figure includes, and that the reserves must leave room for.
   void set_shared_memory(uint64_t bytes) { shared_memory_ = bytes; }
+  uint64_t memory_budget() const { return memory_budget_; }
+  uint64_t free_memory() const { return state_.free_memory(); }
+  uint32_t parallel_starts() const { return state_.parallel_starts(); }
+  /// Of the templates that this owner can use.
+  std::vector<Report> reports(const Owner& owner) const;
 
-  /// Throws `sandbox_lost` if it has been released or lost.
-  const Slot& leased(SlotId slot) const;
-  /// For a leased one. Its commands now start in that folder.
-  void note_workspace(SlotId slot, store::Pin workspace);
-  network::HostNetwork& networks() { return networks_; }
-  /// A hit, if there is one to be had at once.
-  std::optional<Grant> take_warm(size_t pool);
-  WaiterId new_waiter() { return ++last_waiter_; }
-  // `done` may run before these return.
-  void acquire(size_t pool, const Owner& owner, WaiterId waiter, std::optional<Millis> wait, OnGrant done);
-  /// Room for sandboxes from a snapshot of their own.
-  void reserve(size_t pool, const Owner& owner, WaiterId waiter, std::optional<Millis> wait, Placement rooms,
-               OnRooms done);
-  void start_in(Grant room, const std::string& id, std::shared_ptr<const TemplateConfig> settings,
-                const templates::LoadedSnapshot& from, machine::Memory memory, OnGrant done);
-  void cancel(WaiterId waiter);
-  /// Destroys the sandbox if it is still leased, and fails its open calls with `why`.
-  void release(SlotId slot, const Error& why);
-  /// A leased sandbox has died. The slot need not be released.
-  using OnLost = std::function<void(const std::string& id, SlotId slot, const Error&)>;
-  void on_lost(OnLost callback) { on_lost_ = std::move(callback); }
-
+  /// Refuses all callers from now on, and stops each machine that is not leased.
   void drain();
-  bool is_stopping_any() const;
-  /// No machine is left and no build is running.
-  bool idle() const;
+  /// Waits until no machine is on its way out.
+  io::Task<> finish_stopping();
+  /// After `drain`: waits until no machine is left.
+  io::Task<> close();
+
+  void on_added(std::shared_ptr<templates::Template> added) override;
+  void on_resized(const templates::Template& resized, const templates::Definition& wanted) override;
+  void on_ready(const templates::Template& ready) override;
+  void on_failed(const templates::Template& failed) override;
+  void on_retired(const templates::Template& retired) override;
+  size_t count_retired() const override { return state_.retired_pools(); }
 
  private:
-  Sizes sizes_of(const templates::Version& version) const;
-  void renew_reserve(size_t pool);
-  void on_template_outcome(size_t pool);
+  friend class Lease;
+
+  /// Under the index that the state machine has for it.
+  struct TemplatePool {
+    std::shared_ptr<templates::Template> of;
+    std::shared_ptr<Timings> timings = std::make_shared<Timings>();
+    TimePoint last_miss;
+    channel::Channel::Counters past_traffic;
+  };
+
+  struct Slot {
+    size_t pool = 0;
+    std::shared_ptr<machine::Machine> machine;
+    std::shared_ptr<const TemplateConfig> settings;
+    TimePoint started;  ///< Unset for a spare.
+    std::function<void(const Error&)> on_lost;
+    Error ending = stopped_for_shutdown();
+  };
+
+  static Error stopped_for_shutdown();
+  static void add_traffic(channel::Channel::Counters& total, const machine::Machine& machine);
+  size_t index_of(const templates::Template& one) const;
+  Sizes sizes_of(const templates::Definition& definition) const;
+  void warn_if_blocked(size_t pool) const;
+  Lease lease_of(SlotId slot);
+  void cancel(WaiterId waiter);
+  void release(SlotId slot, const Error& why);
   void settle();
   void settle_after_replies();
   void perform(const Action& action);
-  void launch(size_t pool, SlotId slot, const std::string& id, const templates::LoadedSnapshot& from,
-              const vmm::Snapshot* server = nullptr);
-  void start(SlotId slot, machine::Memory memory = machine::Memory::copied);
-
-  void give_rooms(const Action& action);
   void grant(SlotId slot, WaiterId waiter, bool hit);
-  void on_restored(SlotId slot);
-  void on_primed(SlotId slot);
-  void stop(SlotId slot);
+  void give_places(const Action& action);
+
+  // machines.cpp
+  void launch(size_t pool, SlotId slot, const std::string& name, const machine::LoadedSnapshot& from,
+              const vmm::Snapshot* fork_server = nullptr);
+  io::Task<> start(SlotId slot, machine::Memory memory);
+  io::Task<> prime(SlotId slot);
+  io::Task<> stop(SlotId slot);
+  void lose(SlotId slot, const std::string& reason);
   void yield_cpu(SlotId slot, bool yielding);
   bool anybody_waits() const;
   void hurry();
+
+  // memory.cpp
+  machine::Meter::Machines machines_to_measure() const;
+  void on_metered();
   void budget_reserves();
   void keep_within_memory();
-  void on_metered();
-  void lose(size_t pool, SlotId slot, const std::string& reason);
 
   io::Loop& loop_;
   const Config& config_;
-
-  vmm::Choices backends_;
+  machine::DiskWatch& disk_;
   std::string folder_;
-  machine::DiskWatch disk_;
+
   PoolState state_;
+  std::vector<TemplatePool> pools_;
   bool draining_ = false;
   bool settling_ = false;
   bool settle_due_ = false;
   WaiterId last_waiter_ = 0;
-  OnLost on_lost_;
-  std::unordered_map<WaiterId, OnGrant> waiters_;
-  std::unordered_map<WaiterId, OnRooms> room_waiters_;
+  std::unordered_map<WaiterId, io::Promise<Lease>> waiters_;
+  std::unordered_map<WaiterId, io::Promise<std::vector<Lease>>> place_waiters_;
   uint64_t memory_budget_ = 0;
   /// The budget; or, after that was lowered, the earlier one until leased machines fit in the new.
   uint64_t memory_ceiling_ = 0;
@@ -167,14 +141,14 @@ class Pool {
   std::map<SlotId, bool> priming_;
   io::Timer wakeup_;
   std::optional<TimePoint> wakeup_at_;
-  templates::Registry sources_;
+  io::Condition<> machine_stopped_;
   Lifetime lifetime_;
   io::Workers launches_;
   io::Workers saves_;
   io::Workers teardowns_;
-  network::HostNetwork networks_{loop_, jail::Jail::of(config_), config_.network};
   std::unordered_map<SlotId, Slot> slots_;
   machine::Meter meter_;
+  io::Gate tasks_;
 };
 
 }  // namespace sandpool::pool

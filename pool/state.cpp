@@ -74,7 +74,7 @@ std::optional<SlotId> PoolState::take_warm(size_t pool, TimePoint now) {
 bool PoolState::may_queue(size_t pool, WaiterId waiter, const Owner& owner) {
   const PoolCounts& counts = pools_[pool].counts;
   if (!draining_ && counts.waiting + counts.placing < queue_limit_) return true;
-  if (const auto displaced = pools_[pool].turns.to_displace(owner)) {
+  if (const auto displaced = pools_[pool].fairness.to_displace(owner)) {
     refuse(*displaced,
            {Code::overloaded, cat("the queue is full, and you have more than your share of it; wait for fewer "
                                   "at once, or raise limits.queue. ",
@@ -89,9 +89,9 @@ bool PoolState::may_queue(size_t pool, WaiterId waiter, const Owner& owner) {
 }
 
 QueuePosition PoolState::enqueue(size_t pool, WaiterId waiter, Millis wait, TimePoint now, const Owner& owner,
-                                 std::optional<Placement> rooms) {
-  const QueuePosition place = pools_[pool].turns.join(owner, waiter);
-  waiters_.emplace(waiter, Waiter{pool, wait, now + wait, owner, place, rooms});
+                                 std::optional<Placement> placement) {
+  const QueuePosition place = pools_[pool].fairness.join(owner, waiter);
+  waiters_.emplace(waiter, Waiter{pool, wait, now + wait, owner, place, placement});
   deadlines_.emplace(now + wait, waiter);
   return place;
 }
@@ -109,18 +109,20 @@ void PoolState::acquire(size_t pool, WaiterId waiter, Millis wait, TimePoint now
 }
 
 bool PoolState::replaces_in_its_pool(const Waiter& waiter) const {
-  const auto replaced = slots_.find(waiter.rooms->replaces);
+  const auto replaced = slots_.find(waiter.placement->replaces);
   return replaced != slots_.end() && replaced->second.pool == waiter.pool;
 }
 
-void PoolState::place(size_t pool, WaiterId waiter, Millis wait, Placement rooms, TimePoint now, const Owner& owner) {
+void PoolState::place(size_t pool, WaiterId waiter, Millis wait, Placement placement, TimePoint now,
+                      const Owner& owner) {
   Pool& wanted = pools_.at(pool);
   const PoolCounts& counts = wanted.counts;
   const uint32_t taken = counts.in(Phase::leased) + counts.in(Phase::restoring) + counts.waiting + counts.placing;
-  const bool has_room = replaces_in_its_pool({.pool = pool, .rooms = rooms}) || taken + rooms.count <= counts.sizes.max;
+  const bool has_room =
+      replaces_in_its_pool({.pool = pool, .placement = placement}) || taken + placement.count <= counts.sizes.max;
   if ((draining_ || !has_room || short_of_memory_) && !may_queue(pool, waiter, owner)) return;
-  wanted.placements.insert(enqueue(pool, waiter, wait, now, owner, rooms));
-  wanted.counts.placing += rooms.count;
+  wanted.placements.insert(enqueue(pool, waiter, wait, now, owner, placement));
+  wanted.counts.placing += placement.count;
 }
 
 void PoolState::cancel(WaiterId waiter) {
@@ -129,9 +131,9 @@ void PoolState::cancel(WaiterId waiter) {
   deadlines_.erase({node.mapped().deadline, waiter});
   Pool& pool = pools_[node.mapped().pool];
   const QueuePosition place = node.mapped().place;
-  pool.turns.leave(node.mapped().owner, place);
+  pool.fairness.leave(node.mapped().owner, place);
   pool.counts.waiting -= pool.queue.erase(place);
-  if (pool.placements.erase(place) > 0) pool.counts.placing -= node.mapped().rooms->count;
+  if (pool.placements.erase(place) > 0) pool.counts.placing -= node.mapped().placement->count;
 }
 
 void PoolState::release(SlotId slot) { stop(slot); }
@@ -237,14 +239,14 @@ void PoolState::serve_placements(size_t index) {
   for (auto next = pool.placements.begin(); next != pool.placements.end();) {
     const WaiterId id = next++->waiter;
     const Waiter waiter = waiters_.at(id);
-    const Placement rooms = waiter.rooms.value();
+    const Placement placement = waiter.placement.value();
     const bool replaces = replaces_in_its_pool(waiter);
     deadlines_.emplace(waiter.deadline, id);
     if (!waiter.admitted) continue;
     // Room is kept for those who came earlier for a sandbox of the template.
     const auto earlier = static_cast<uint32_t>(std::distance(pool.queue.begin(), pool.queue.lower_bound(waiter.place)));
     const auto wanted = [&] {
-      return counts.total() + promised + earlier - std::min(earlier, counts.on_the_way()) + rooms.count;
+      return counts.total() + promised + earlier - std::min(earlier, counts.on_the_way()) + placement.count;
     };
     const auto is_coming = [&] { return wanted() - counts.in(Phase::stopping) <= counts.sizes.max; };
     if (!replaces && wanted() > counts.sizes.max) {
@@ -252,19 +254,19 @@ void PoolState::serve_placements(size_t index) {
       }
       // Then it waits only for machines to end, and no later caller can pass it.
       if (is_coming()) deadlines_.erase({waiter.deadline, id});
-      promised += rooms.count;
+      promised += placement.count;
       continue;
     }
-    if (!replaces) pool.turns.serve(waiter.place);
+    if (!replaces) pool.fairness.serve(waiter.place);
     memory_promised_ -= std::min(memory_promised_, memory_needed(waiter));
     cancel(id);
     actions_.push_back(
-        {.kind = Kind::place, .pool = index, .slot = last_slot_ + 1, .waiter = id, .count = rooms.count});
-    for (uint32_t i = 0; i < rooms.count; ++i) {
+        {.kind = Kind::place, .pool = index, .slot = last_slot_ + 1, .waiter = id, .count = placement.count});
+    for (uint32_t i = 0; i < placement.count; ++i) {
       slots_.emplace(++last_slot_, Slot{index, Phase::restoring});
-      charge(last_slot_, rooms.charge);
+      charge(last_slot_, placement.charge);
     }
-    counts.phases.at(static_cast<size_t>(Phase::restoring)) += rooms.count;
+    counts.phases.at(static_cast<size_t>(Phase::restoring)) += placement.count;
   }
 }
 
@@ -389,7 +391,7 @@ bool PoolState::grant_to_first(SlotId slot) {
   memory_promised_ -= pools_[pool].charge;
   charge(slot, pools_[pool].charge);
   const WaiterId waiter = pools_[pool].queue.begin()->waiter;
-  pools_[pool].turns.serve(*pools_[pool].queue.begin());
+  pools_[pool].fairness.serve(*pools_[pool].queue.begin());
   cancel(waiter);
   move(slot, Phase::leased);
   pools_[pool].back_off = Millis(0);

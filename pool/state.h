@@ -63,7 +63,7 @@ struct PoolCounts {
   bool ready = false;
   std::array<uint32_t, 7> phases{};
   uint32_t waiting = 0;
-  uint32_t placing = 0;  ///< Placement that callers wait for, rather than for a sandbox of the template.
+  uint32_t placing = 0;  ///< Places that callers wait for, rather than for a sandbox of the template.
   uint64_t hits = 0;
   uint64_t misses = 0;
   uint64_t failures = 0;
@@ -105,7 +105,7 @@ class PoolState {
   /// An `acquire` that needs no waiter and no action. Nothing happens unless it is a hit.
   std::optional<SlotId> take_warm(size_t pool, TimePoint now);
   /// Waits for room, which the reserve gives up. The waiter gets a `place` or a refusal.
-  void place(size_t pool, WaiterId waiter, Millis wait, Placement rooms, TimePoint now, const Owner& owner = {});
+  void place(size_t pool, WaiterId waiter, Millis wait, Placement placement, TimePoint now, const Owner& owner = {});
   void cancel(WaiterId waiter);
   void release(SlotId slot);
 
@@ -142,6 +142,7 @@ class PoolState {
   const auto& spares(size_t pool) const { return pools_.at(pool).spares; }
   uint32_t parallel_starts() const { return parallel_starts_; }
   size_t pool_of(SlotId slot) const { return slots_.at(slot).pool; }
+  bool is_leased(SlotId slot) const { return slots_.contains(slot) && phase(slot) == Phase::leased; }
   bool is_restoring(SlotId slot) const { return slots_.contains(slot) && phase(slot) == Phase::restoring; }
   /// Those that still have machines.
   size_t retired_pools() const;
@@ -156,7 +157,7 @@ class PoolState {
     uint32_t admitted = 0;  ///< There is room and memory for this many of the first in `queue`.
     std::deque<SlotId> spares;
     std::deque<SlotId> warm;
-    FairQueue turns;
+    FairQueue fairness;
     std::set<QueuePosition> queue;
     std::set<QueuePosition> placements;
     bool retired = false;
@@ -175,8 +176,8 @@ class PoolState {
     TimePoint deadline;
     Owner owner;
     QueuePosition place;
-    std::optional<Placement> rooms;
-    bool admitted = false;  ///< There is memory for its `rooms`.
+    std::optional<Placement> placement;
+    bool admitted = false;  ///< There is memory for its `placement`.
   };
 
   // admission.cpp
@@ -190,7 +191,7 @@ class PoolState {
   void size_reserves(TimePoint now);
   bool may_queue(size_t pool, WaiterId waiter, const Owner& owner);
   QueuePosition enqueue(size_t pool, WaiterId waiter, Millis wait, TimePoint now, const Owner& owner,
-                        std::optional<Placement> rooms);
+                        std::optional<Placement> placement);
   void serve_placements(size_t index);
   /// Stops a machine that no caller counts on, if there is one.
   bool make_room(size_t index, uint32_t earlier_callers);

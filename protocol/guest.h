@@ -5,7 +5,8 @@
 
 #include <array>
 
-#include "protocol/sandbox_ops.h"
+#include "protocol/ops/commands.h"
+#include "protocol/ops/files.h"
 
 namespace sandpool::protocol::guest {
 

@@ -1,37 +1,97 @@
 #include "sandboxes/launcher.h"
 
 #include "core/text.h"
+#include "protocol/ops/workspaces.h"
 
 namespace sandpool::sandboxes {
+namespace {
 
-io::Future<std::vector<pool::Pool::Grant>> Launcher::rooms(pool::WaiterId waiter, const store::Entry& entry,
-                                                           std::optional<Millis> wait, pool::Placement rooms) {
-  rooms.charge = entry.manifest->hardware.memory + pool::Pool::kMemoryAllowance;
-  const store::Record& record = entry.record;
-  const io::Promise<std::vector<pool::Pool::Grant>> reserved(loop_);
-  pool_.reserve(pool_.home_of(record.owner, record.template_name), record.owner, waiter, wait, rooms,
-                reserved.callback());
-  return reserved.future();
+constexpr Millis kCountEvery{500};
+
+}  // namespace
+
+Launcher::Launcher(io::Loop& loop, const templates::Registry& templates, pool::Pool& pool, machine::Loader& loader,
+                   workspaces::Workspaces& workspaces, machine::DiskWatch& disk)
+    : loop_(loop),
+      templates_(templates),
+      pool_(pool),
+      loader_(loader),
+      workspaces_(workspaces),
+      disk_(disk),
+      starts_(loop, pool.parallel_starts()),
+      ticker_(loop) {
+  count_shared_memory();
 }
 
-io::Future<pool::Pool::Grant> Launcher::start(pool::Pool::Grant room, std::string id,
-                                              std::shared_ptr<const TemplateConfig> settings,
-                                              templates::LoadedSnapshot from, std::optional<std::string> stored,
-                                              machine::Memory memory) {
-  io::Gate::Permit turn = co_await turns_.enter();
+io::Task<std::vector<pool::Lease>> Launcher::launch(Order order) {
+  std::vector<pool::Lease> leases;
+  if (const auto* saved = std::get_if<FromSaved>(&order.source)) {
+    leases = co_await start_saved(order, *saved);
+  } else {
+    leases.push_back(co_await pool_.acquire(*std::get<FromTemplate>(order.source), order.owner, order.wait));
+  }
+  if (order.workspace) co_await attach_workspace(order, leases.front());
+  co_return leases;
+}
+
+// The places come first, so that callers who wait hold no unpacked memory. They come all at once, as two callers who
+// each held a part could wait for each other.
+io::Task<std::vector<pool::Lease>> Launcher::start_saved(const Order& order, const FromSaved& saved) {
+  const store::Record& record = saved.entry.record;
+  pool::Placement placement = saved.placement;
+  placement.charge = saved.entry.manifest->hardware.memory + pool::Pool::kMemoryAllowance;
+  const auto home = templates_.home_of(order.owner, record.template_name);
+  std::vector<pool::Lease> places = co_await pool_.place(*home, order.owner, order.wait, placement);
+  const machine::LoadedSnapshot from =
+      co_await loader_.load(saved.entry, saved.from_disk, record.kind == store::kCheckpoint);
+
+  io::Gate batch(loop_);  // if one fails, this cancels the others
+  std::vector<io::Task<pool::Lease>> starts;
+  for (pool::Lease& place : places) starts.push_back(start_one(batch, std::move(place), saved, from));
+  std::vector<pool::Lease> leases;
+  for (const io::Task<pool::Lease>& start : starts) leases.push_back(co_await start);
+  co_return leases;
+}
+
+io::Task<pool::Lease> Launcher::start_one(io::Gate& batch, pool::Lease place, FromSaved saved,
+                                          machine::LoadedSnapshot from) {
+  const auto inside = co_await batch.enter();
+  io::Permit turn = co_await starts_.acquire();
   io::Timer end_of_turn(loop_);
   end_of_turn.after(kLongestTurn, [&turn] { turn.reset(); });
-  const io::Promise<pool::Pool::Grant> started(loop_);
-  pool_.start_in(std::move(room), id, settings, from, memory, started.callback());
-  try {
-    co_return co_await started.future();
-  } catch (const Failure& failure) {
-    if (failure.error().code != Code::sandbox_lost) throw;
-    const std::string title = stored.value_or("a copy");
-    pool_.disk().require_room(title + " did not start");
-    throw Failure(Code::unavailable, cat(title, " did not start: ", failure.what(), "; try again",
-                                         stored ? ", or boot its disk with `from_disk` (--from-disk)" : ""));
-  }
+  place.settings = saved.settings;
+  const std::string name = saved.name.empty() ? new_sandbox_id() : saved.name;
+  const machine::Memory memory = saved.from_disk ? machine::Memory::own : saved.memory;
+  const Status started = co_await pool_.start_in(place, name, from, memory).result();
+  if (started.ok()) co_return std::move(place);
+  if (started.error().code != Code::sandbox_lost) throw Failure(started.error());
+
+  const bool is_fork = saved.entry.record.kind == store::kSandbox && saved.name.empty();
+  const std::string title = is_fork ? "a copy" : saved.entry.record.title();
+  disk_.require_room(title + " did not start");
+  throw Failure(Code::unavailable, cat(title, " did not start: ", started.error().message, "; try again",
+                                       is_fork ? "" : ", or boot its disk with `from_disk` (--from-disk)"));
+}
+
+io::Task<> Launcher::attach_workspace(const Order& order, pool::Lease& lease) {
+  const protocol::guest::Workspace how{order.workspace_user.value_or(lease.settings->user), order.read_only};
+  co_await workspaces_.attach(order.workspace.value(), lease.machine, how);
+  const auto settings = std::make_shared<TemplateConfig>(*lease.settings);
+  settings->cwd = protocol::kWorkspaceFolder;
+  lease.settings = settings;
+}
+
+void Launcher::require_room_for_copies(const Owner& owner, const std::string& template_name, uint64_t copies,
+                                       uint64_t originals) const {
+  const auto home = templates_.home_of(owner, template_name);
+  if (copies + originals <= home->max) return;
+  throw Failure(Code::bad_request, cat("template ", home->name(), " has a max of ", home->max,
+                                       ", which leaves no room for ", copies, " copies; fork fewer, or raise max"));
+}
+
+void Launcher::count_shared_memory() {
+  ticker_.after(kCountEvery, [this] { count_shared_memory(); });
+  pool_.set_shared_memory(loader_.tidy());
 }
 
 }  // namespace sandpool::sandboxes

@@ -1,9 +1,11 @@
-// Starts sandboxes from saved state. Room comes first, so that callers who wait hold no unpacked memory.
+// The one way for a sandbox to get a machine: from a template's pool, or from saved memory or a saved disk.
 #pragma once
 
-#include "io/semaphore.h"
+#include <variant>
+
 #include "machine/loader.h"
 #include "pool/pool.h"
+#include "workspaces/workspaces.h"
 
 namespace sandpool::sandboxes {
 
@@ -12,22 +14,55 @@ class Launcher {
   /// A machine that is slow to start holds others up no longer than this.
   static constexpr Millis kLongestTurn{2000};
 
-  Launcher(io::Loop& loop, pool::Pool& pool) : loop_(loop), pool_(pool), turns_(loop, pool.parallel_starts()) {}
+  using FromTemplate = std::shared_ptr<const templates::Template>;
 
-  /// For all machines at once, as two callers who each held a part could wait for each other. The entry decides their
-  /// charge. `Pool::cancel` of the waiter ends the wait.
-  io::Future<std::vector<pool::Pool::Grant>> rooms(pool::WaiterId waiter, const store::Entry& entry,
-                                                   std::optional<Millis> wait, pool::Placement rooms = {});
-  /// `stored` is the title of the entry, for errors. What a fork makes has none, nor a disk that could be booted.
-  io::Future<pool::Pool::Grant> start(pool::Pool::Grant room, std::string id,
-                                      std::shared_ptr<const TemplateConfig> settings, templates::LoadedSnapshot from,
-                                      std::optional<std::string> stored,
-                                      machine::Memory memory = machine::Memory::copied);
+  /// A checkpoint, a sandbox on disk, or the state that a fork copies.
+  struct FromSaved {
+    store::Entry entry;
+    std::shared_ptr<const TemplateConfig> settings;
+    machine::Memory memory = machine::Memory::copied;
+    bool from_disk = false;  ///< Boot from its disk, and leave its memory unused.
+    std::string name;        ///< That of a sandbox that has one already.
+    pool::Placement placement;
+  };
+
+  struct Order {
+    Owner owner;
+    std::variant<FromTemplate, FromSaved> source;
+    std::optional<Millis> wait;
+    std::optional<workspaces::Workspaces::Opened> workspace;
+    std::optional<std::string> workspace_user;  ///< Who owns its files, if not the template's user.
+    bool read_only = false;
+  };
+
+  Launcher(io::Loop& loop, const templates::Registry& templates, pool::Pool& pool, machine::Loader& loader,
+           workspaces::Workspaces& workspaces, machine::DiskWatch& disk);
+
+  /// The short cut for a template that has a warm machine.
+  std::optional<pool::Lease> take_warm(const templates::Template& wanted) { return pool_.take_warm(wanted); }
+  /// Running machines: all that were ordered, or none. Only a placement can order more than one.
+  io::Task<std::vector<pool::Lease>> launch(Order order);
+
+  /// Throws `bad_request` if the template could never have that many `copies` beside the `originals`.
+  void require_room_for_copies(const Owner& owner, const std::string& template_name, uint64_t copies,
+                               uint64_t originals) const;
+  /// It is likely to be ordered soon.
+  void expect(const store::Record& checkpoint) { loader_.prefetch(checkpoint); }
 
  private:
+  io::Task<std::vector<pool::Lease>> start_saved(const Order& order, const FromSaved& saved);
+  io::Task<pool::Lease> start_one(io::Gate& batch, pool::Lease place, FromSaved saved, machine::LoadedSnapshot from);
+  io::Task<> attach_workspace(const Order& order, pool::Lease& lease);
+  void count_shared_memory();
+
   io::Loop& loop_;
+  const templates::Registry& templates_;
   pool::Pool& pool_;
-  io::Gate turns_;
+  machine::Loader& loader_;
+  workspaces::Workspaces& workspaces_;
+  machine::DiskWatch& disk_;
+  io::Semaphore starts_;
+  io::Timer ticker_;
 };
 
 }  // namespace sandpool::sandboxes

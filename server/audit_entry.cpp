@@ -7,8 +7,6 @@ namespace sandpool::server {
 namespace {
 
 constexpr std::array<std::string_view, 3> kSubjects{"sandbox", "checkpoint", "template"};
-/// These change nothing and show nothing of any sandbox, so they are recorded only when they are forbidden.
-constexpr std::array<std::string_view, 4> kRoutine{"ping", "stats", "send", "credit"};
 constexpr size_t kLongestSubject = 128;
 
 /// Anything else may be a path or a command in the wrong field.
@@ -21,8 +19,8 @@ std::string_view if_a_name(std::string_view text) {
 
 }  // namespace
 
-AuditEntry::AuditEntry(uint64_t connection, const std::string& op, const protocol::Map& arguments)
-    : routine_(std::ranges::count(kRoutine, op) > 0), fields_{{"connection", connection}, {"op", if_a_name(op)}} {
+AuditEntry::AuditEntry(uint64_t connection, const std::string& op, bool routine, const protocol::Map& arguments)
+    : routine_(routine), fields_{{"connection", connection}, {"op", if_a_name(op)}} {
   note(arguments);
 }
 

@@ -9,7 +9,8 @@ namespace sandpool::server {
 
 class AuditEntry {
  public:
-  AuditEntry(uint64_t connection, const std::string& op, const protocol::Map& arguments);
+  /// A `routine` one is recorded only if it is forbidden.
+  AuditEntry(uint64_t connection, const std::string& op, bool routine, const protocol::Map& arguments);
 
   /// `reply` is the whole frame, or null if the client has gone.
   void finish(const Owner& owner, const protocol::Map* reply);

@@ -5,6 +5,7 @@
 #include "core/logs/log.h"
 #include "core/text.h"
 #include "io/unix_socket.h"
+#include "server/checks.h"
 #include "server/router.h"
 
 namespace sandpool::server {
@@ -23,12 +24,15 @@ std::optional<T> take_field(protocol::Map& frame, std::string_view name) {
 
 }  // namespace
 
-Connection::Connection(Services& services, uint64_t id, Fd socket, io::Task on_closed)
-    : services_(services),
+Connection::Connection(io::Loop& loop, const Config& config, Router& router, uint64_t id, Fd socket,
+                       io::Callback on_closed)
+    : loop_(loop),
+      config_(config),
+      router_(router),
       id_(id),
       uid_(io::peer_uid(socket.get())),
       on_closed_(std::move(on_closed)),
-      stream_(services.loop, std::move(socket),
+      stream_(loop, std::move(socket),
               {.on_data =
                    [this](std::string_view bytes) {
                      attempt([&] { frames_.feed(bytes); });
@@ -61,7 +65,7 @@ bool Connection::full() const {
 }
 
 void Connection::watch_for_stall() {
-  if (!stall_timer_) stall_timer_.emplace(services_.loop);
+  if (!stall_timer_) stall_timer_.emplace(loop_);
   stall_timer_->after(kStall, [this] {
     stalled_ = true;
     pump();
@@ -70,7 +74,7 @@ void Connection::watch_for_stall() {
 
 void Connection::schedule_pump() {
   if (std::exchange(pump_due_, true)) return;
-  services_.loop.post(lifetime_.guard([this] {
+  loop_.post(lifetime_.guard([this] {
     pump_due_ = false;
     pump();
   }));
@@ -95,7 +99,7 @@ void Connection::start_requests() {
       const auto request = next.request.lock();
       if (!request || request->ended()) continue;
       next.may_run
-          ? dispatch(*request)
+          ? router_.dispatch(request)
           : request->fail({Code::dependency_failed, cat("request ", next.after, " failed, so this one did not run")});
     } else if (full()) {
       if (hung_up_) close();
@@ -121,7 +125,7 @@ void Connection::start_requests() {
   finish_if_done();
 }
 
-bool Connection::is_proxy() const { return std::ranges::count(services_.config.proxy_uids, uid_) > 0; }
+bool Connection::is_proxy() const { return std::ranges::count(config_.proxy_uids, uid_) > 0; }
 
 void Connection::admit(Result<protocol::Map> frame) {
   const bool crowded = at_limits(1);
@@ -151,12 +155,10 @@ void Connection::admit(Result<protocol::Map> frame) {
     const bool may_name = tenant && bound_.empty() && is_proxy();
     // A tenant that is about to be refused must not reach the audit log.
     Owner owner{uid_, may_name && tenant->size() <= kLongestTenant ? *tenant : bound_};
-    request = std::make_shared<Request>(*this, *id, *op, std::move(owner), std::move(fields), cost);
+    request = std::make_shared<Request>(*this, *id, *op, router_.find(*op), std::move(owner), std::move(fields), cost);
     requests_.emplace(*id, Open{request});
-    if (is_new_work(*op) && services_.stopping)
-      throw Failure(Code::shutting_down,
-                    "the daemon is shutting down and takes no new work; try again once it is back");
-    if (is_new_work(*op) && crowded) {
+    router_.admit(*request);
+    if (crowded && !request->route().op.has(protocol::kAlwaysTaken)) {
       throw Failure(Code::overloaded,
                     cat("this connection has ", kMaxOpenRequests, " requests open or ", format_size(kMaxHeldInput),
                         " of their input, and none is ending; cancel some, or send fewer at once"));
@@ -167,7 +169,7 @@ void Connection::admit(Result<protocol::Map> frame) {
       throw Failure(Code::permission_denied, cat("uid ", uid_, " may not name a tenant; add it to proxy_uids"));
     if (tenant) validate_tenant(*tenant);
     if (may_hold_input) queue_input(*request);
-    if (after.is_nil()) return dispatch(*request);
+    if (after.is_nil()) return router_.dispatch(request);
     uint64_t earlier = 0;
     protocol::read_field(after, "after", earlier);
     order(request, earlier);
@@ -180,6 +182,16 @@ void Connection::admit(Result<protocol::Map> frame) {
     }
     if (may_hold_input) lose_input(target);
   }
+}
+
+// A `send` takes its place in its target's input as it arrives, even if `after` holds it back.
+void Connection::queue_input(Request& sender) {
+  auto arguments = sender.parse<protocol::OpNamed<"send">::Arguments>();
+  const auto target = arguments.request != sender.id() ? find(arguments.request) : nullptr;
+  if (!target)
+    throw Failure(Code::not_found,
+                  cat("request ", arguments.request, " is not open on this connection; see its reply"));
+  target->add_input(sender, std::move(arguments.data.data), arguments.eof);
 }
 
 // With no target, the refused frame could have been meant for any request.
@@ -237,8 +249,6 @@ void Connection::on_ended(uint64_t request, bool succeeded) {
   if (!node) return;
   if (node.mapped().awaits_room) awaiting_room_.remove(request);
   for (const auto& dependent : node.mapped().dependents) unblocked_.push_back({dependent, request, succeeded});
-  // Its operation may be on the stack. A request without one is kept alive by whoever is answering it.
-  if (node.mapped().request->has_operation()) services_.loop.post([kept = node.mapped().request] {});
   if (paused_ || !unblocked_.empty()) schedule_pump();
 }
 
@@ -292,8 +302,7 @@ void Connection::close() {
   if (std::exchange(closed_, true)) return;
   stream_.pause_reading(true);
   while (!requests_.empty()) std::shared_ptr(requests_.rbegin()->second.request)->abandon();
-  services_.leases.end_held_by(id_);
-  services_.loop.post(std::move(on_closed_));
+  std::exchange(on_closed_, nullptr)();
 }
 
 }  // namespace sandpool::server

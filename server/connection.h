@@ -11,7 +11,7 @@
 
 namespace sandpool::server {
 
-struct Services;
+class Router;
 
 class Connection {
  public:
@@ -30,11 +30,11 @@ class Connection {
   static constexpr size_t kSmallReply = 32 * kKiB;
   static constexpr size_t kRememberedOutcomes = 4096;
 
-  /// `on_closed` is posted once, and should destroy the connection.
-  Connection(Services& services, uint64_t id, Fd socket, io::Task on_closed);
+  /// `on_closed` is called once, and should destroy the connection in a later turn of the loop.
+  Connection(io::Loop& loop, const Config& config, Router& router, uint64_t id, Fd socket, io::Callback on_closed);
 
   uint64_t id() const { return id_; }
-  Services& services() const { return services_; }
+  io::Loop& loop() const { return loop_; }
   /// No request is open and every reply has left.
   bool quiet() const { return requests_.empty() && stream_.backlog() == 0; }
   /// The client has closed both directions.
@@ -78,16 +78,19 @@ class Connection {
   void watch_for_stall();
   bool is_proxy() const;
   void admit(Result<protocol::Map> frame);
+  void queue_input(Request& sender);
   void lose_input(std::optional<uint64_t> target);
   void order(const std::shared_ptr<Request>& request, uint64_t after);
   void on_written();
   void finish_if_done();
 
-  Services& services_;
+  io::Loop& loop_;
+  const Config& config_;
+  Router& router_;
   uint64_t id_;
   uint32_t uid_;
   std::string bound_;
-  io::Task on_closed_;
+  io::Callback on_closed_;
   protocol::FrameReader frames_;
   std::map<uint64_t, Open> requests_;
   struct Unblocked {

@@ -13,6 +13,7 @@
 #include "io/host.h"
 #include "server/server.h"
 #include "server/service_manager.h"
+#include "templates/snapshots.h"
 
 namespace sandpool::server {
 namespace {
@@ -114,25 +115,22 @@ void raise_descriptor_limit() {
 
 void prepare(const Config& config, const vmm::Choices& backends, Fd signals) {
   io::Loop loop;
-  std::atomic<bool> cancelled = false;
-  const io::Watch watch(loop, std::move(signals),
-                        [&] { cancelled = asks_to_stop(read_signal(watch.fd())) || cancelled; });
+  std::stop_source stop = io::new_stop_source();
+  const io::Watch watch(loop, std::move(signals), [&] {
+    if (asks_to_stop(read_signal(watch.fd()))) stop.request_stop();
+  });
   io::Workers builder(loop, 1);
   for (size_t i = 0; i < backends.size(); ++i) {
     const TemplateConfig& settings = config.templates[i];
     const auto show = [&](std::string_view step) {
       std::fputs(cat("template ", settings.name, ": ", printable(step), "\n").c_str(), stderr);
     };
-    std::optional<Status> status;
-    builder.run(
-        [&] {
-          templates::prepare_template(config, settings, backends[i].backend, {cancelled, show});
-        },
-        [&](const Status& result) { status = result; });
-    loop.run_until([&] { return status.has_value(); });
-    if (!status->ok())
+    const auto job = [&] {
+      templates::prepare_template(config, settings, backends[i].backend, {stop.get_token(), show});
+    };
+    if (const Status status = io::block_on(loop, builder.run(job)); !status.ok())
       throw Failure(Code::template_failed,
-                    cat("template ", settings.name, " could not be built: ", status->error().message));
+                    cat("template ", settings.name, " could not be built: ", status.error().message));
   }
 }
 

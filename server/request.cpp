@@ -1,5 +1,7 @@
 #include "server/request.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 
 #include "core/logs/log.h"
@@ -17,29 +19,36 @@ Error gap_in_input() {
           "start again"};
 }
 
-bool runs_a_command(std::string_view op) {
-  return op == "exec" || op == "run" || op == "spawn" || op == "terminal" || op == "run_code";
-}
+Error cancelled() { return {Code::cancelled, "the request was cancelled"}; }
 
 }  // namespace
 
-Request::Request(Connection& connection, uint64_t id, std::string op, Owner owner, protocol::Map arguments,
-                 size_t footprint)
+Pump::Pump(Request& request) : request_(request) {
+  if (request.ended()) throw Failure(cancelled());
+  request.pump_ = this;
+}
+
+Pump::~Pump() { request_.pump_ = nullptr; }
+
+Request::Request(Connection& connection, uint64_t id, std::string op, Route* route, Owner owner,
+                 protocol::Map arguments, size_t footprint)
     : connection_(connection),
       id_(id),
       op_(std::move(op)),
+      route_(route),
       owner_(std::move(owner)),
       arguments_(std::move(arguments)),
       held_(footprint) {
   connection_.hold(held_);
-  if (audit::enabled()) audit_ = std::make_unique<AuditEntry>(connection_.id(), op_, arguments_);
+  const bool routine = route != nullptr && route->op.has(protocol::kRoutine);
+  if (audit::enabled()) audit_ = std::make_unique<AuditEntry>(connection_.id(), op_, routine, arguments_);
 }
 
-const std::string& Request::sandbox() {
-  for (auto& [name, value] : arguments_) {
-    if (name == "sandbox" && value.text_if() != nullptr) sandbox_ = value.text();
-  }
-  return sandbox_;
+bool Request::is_from_operator() const { return (owner_.uid == 0 || owner_.uid == geteuid()) && owner_.tenant.empty(); }
+
+const std::string* Request::sandbox_id() {
+  const auto field = std::ranges::find(arguments_, "sandbox", &protocol::Map::value_type::first);
+  return field != arguments_.end() ? field->second.text_if() : nullptr;
 }
 
 void Request::reply(protocol::Map result) {
@@ -56,8 +65,9 @@ void Request::fail_with(const std::exception& exception) {
 }
 
 void Request::fail(Error error) {
+  const bool runs_command = route_ != nullptr && route_->op.has(protocol::kRunsCommand);
   error.may_have_started =
-      runs_a_command(op_) ? std::optional(error.may_have_started.value_or(may_have_started_)) : std::nullopt;
+      runs_command ? std::optional(error.may_have_started.value_or(may_have_started_)) : std::nullopt;
   const protocol::Map frame = protocol::error_frame(id_, error);
   end(false, &frame);
 }
@@ -69,7 +79,13 @@ void Request::end(bool succeeded, const protocol::Map* frame) {
   if (frame != nullptr) connection_.send(*frame);
   ended_ = true;
   if (audit_) audit_->finish(owner_, frame);
-  if (operation_) operation_->close();
+  if (route_ != nullptr) {
+    ++route_->stats.count;
+    route_->stats.failed += succeeded ? 0 : 1;
+    route_->stats.sum_us += std::chrono::duration_cast<std::chrono::microseconds>(Clock::now() - arrived_).count();
+  }
+  if (pump_ != nullptr) pump_->close();
+  cancel_task();
   for (const Chunk& chunk : std::exchange(input_, {})) {
     if (chunk.sender)
       chunk.sender->fail({Code::not_found, cat("request ", id_, " ended before it took this data; see its reply")});
@@ -83,14 +99,25 @@ void Request::emit(std::string_view event, std::string data) {
   connection_.send(protocol::event_frame(id_, event, std::move(data)));
 }
 
+void Request::set_task(const io::Task<>& task) {
+  task_ = task;
+  if (ended_) cancel_task();
+}
+
+void Request::cancel_task() const {
+  if (task_ && !task_->done() && route_->op.has(protocol::kCancellable)) task_->cancel(cancelled());
+}
+
 void Request::cancel() {
-  if (operation_) return attempt([this] { operation_->cancel(); });
   if (op_ == "send") return;  // taking its data back would leave a gap in the stream
-  fail({Code::cancelled, "the request was cancelled"});
+  if (!task_) return fail(cancelled());
+  attempt([this] {
+    if (pump_ == nullptr || !pump_->take_cancel()) cancel_task();
+  });
 }
 
 void Request::proceed() {
-  if (operation_ && !ended_) attempt([this] { operation_->proceed(); });
+  if (pump_ != nullptr && !ended_) attempt([this] { pump_->proceed(); });
 }
 
 void Request::open_input(std::string first, bool more_follows) {

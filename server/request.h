@@ -5,38 +5,67 @@
 #include <memory>
 
 #include "core/ids.h"
+#include "protocol/ops/daemon.h"
 #include "protocol/replies.h"
+#include "sandboxes/sandbox.h"
 #include "server/audit_entry.h"
 
 namespace sandpool::server {
 
 class Connection;
+class Request;
 
-/// The work of a request that cannot be answered at once.
-class Operation {
+/// One op of the table, as the daemon serves it.
+struct Route {
+  protocol::OpInfo op;
+  /// Parses the request's arguments, and calls the op's handler.
+  std::function<io::Task<protocol::Map>(Request&)> serve;
+  protocol::OpStats stats;
+};
+
+/// Moves a request's input and output while its handler waits. It is one of that handler's variables.
+class Pump {
  public:
-  virtual ~Operation() = default;
-  /// The client asks it to end. It must still answer the request.
-  virtual void cancel() = 0;
+  Pump(const Pump&) = delete;
+  Pump& operator=(const Pump&) = delete;
+
   /// There may be new input, or room for output.
-  virtual void proceed() {}
-  /// The request has been answered or its client has gone: let go of everything. It is destroyed later.
+  virtual void proceed() = 0;
+  /// The request has ended, and its connection may go: let go of everything.
   virtual void close() = 0;
+  /// The client has sent `cancel`. Unless this deals with that, and says so, the handler is cancelled.
+  virtual bool take_cancel() { return false; }
+
+ protected:
+  /// Throws Failure if the request has ended.
+  explicit Pump(Request& request);
+  ~Pump();
+
+  Request& request_;
 };
 
 class Request : public std::enable_shared_from_this<Request> {
  public:
-  Request(Connection& connection, uint64_t id, std::string op, Owner owner, protocol::Map arguments, size_t footprint);
+  /// `route` is null if there is no such op.
+  Request(Connection& connection, uint64_t id, std::string op, Route* route, Owner owner, protocol::Map arguments,
+          size_t footprint);
 
+  /// Only until the request has ended.
   Connection& connection() const { return connection_; }
   uint64_t id() const { return id_; }
   const std::string& op() const { return op_; }
+  const Route& route() const { return *route_; }
   const Owner& owner() const { return owner_; }
+  /// Root or the daemon's own user, acting for no tenant.
+  bool is_from_operator() const;
   bool ended() const { return ended_; }
   TimePoint arrived() const { return arrived_; }
 
-  /// The sandbox that it names, if it does so properly. Empty after `parse`, unless this was called before.
-  const std::string& sandbox();
+  /// The id in the field `sandbox`, or null. Only before `parse`.
+  const std::string* sandbox_id();
+  void set_sandbox(Result<std::shared_ptr<sandboxes::Sandbox>> found) { sandbox_ = std::move(found); }
+  /// The one that it names, which it keeps from its start. Throws if the caller had none with that id.
+  const std::shared_ptr<sandboxes::Sandbox>& sandbox() { return sandbox_.value().value(); }
   /// Once only. Throws `bad_request`.
   template <class Arguments>
   Arguments parse() {
@@ -61,13 +90,8 @@ class Request : public std::enable_shared_from_this<Request> {
   /// From here on, an error says that the command may have started.
   void mark_started() { may_have_started_ = true; }
 
-  /// Call this before the operation can answer.
-  template <class Kind, class... Parts>
-  Kind& start(Parts&&... parts) {
-    operation_ = std::make_unique<Kind>(*this, std::forward<Parts>(parts)...);
-    return static_cast<Kind&>(*operation_);
-  }
-  bool has_operation() const { return operation_ != nullptr; }
+  /// The task that is to answer it.
+  void set_task(const io::Task<>& task);
   void cancel();
   void proceed();
 
@@ -76,7 +100,7 @@ class Request : public std::enable_shared_from_this<Request> {
   void open_input(std::string first, bool more_follows);
   /// Throws if this request takes no more. The data is held back until `sender` gives it.
   void add_input(Request& sender, std::string data, bool last);
-  /// For a `send`, once it may run.
+  /// For a `send`, once it may run. It is answered when its data has been taken.
   void give_input();
   /// A `send` was refused. Rather than go on with a gap in its input, the request fails.
   void lose_input();
@@ -91,6 +115,8 @@ class Request : public std::enable_shared_from_this<Request> {
   uint64_t take_credit() { return std::exchange(credit_, 0); }
 
  private:
+  friend class Pump;
+
   struct Chunk {
     std::string data;
     size_t taken = 0;
@@ -98,18 +124,21 @@ class Request : public std::enable_shared_from_this<Request> {
   };
 
   void end(bool succeeded, const protocol::Map* frame);
+  void cancel_task() const;
   void release_frame(size_t bytes);
 
   Connection& connection_;
   uint64_t id_;
   std::string op_;
+  Route* route_;
   Owner owner_;
   protocol::Map arguments_;
-  std::string sandbox_;
+  std::optional<Result<std::shared_ptr<sandboxes::Sandbox>>> sandbox_;
   size_t held_;
   TimePoint arrived_ = Clock::now();
   std::unique_ptr<AuditEntry> audit_;
-  std::unique_ptr<Operation> operation_;
+  std::optional<io::Task<>> task_;
+  Pump* pump_ = nullptr;
   std::list<Chunk> input_;
   std::weak_ptr<Request> target_;  ///< of a `send`
   bool given_ = false;

@@ -1,130 +1,80 @@
-// The table of ops. A new op is a message type, a handler and a line in ops.cpp.
+// Takes each request to its op's handler. All that it does on the way follows from the op's row in protocol/ops.h.
 #pragma once
 
-#include "sandboxes/branching.h"
-#include "sandboxes/parking.h"
+#include "protocol/ops.h"
+#include "sandboxes/sandboxes.h"
 #include "server/request.h"
-#include "templates/builds/builds.h"
-#include "templates/client_templates.h"
-#include "workspaces/workspaces.h"
 
 namespace sandpool::server {
 
-struct Services {
-  io::Loop& loop;
-  const Config& config;
-  pool::Pool& pool;
-  sandboxes::Leases& leases;
-  store::AsyncStore& shelf;
-  machine::Loader& loader;
-  sandboxes::Branching& branching;
-  sandboxes::Parking& parking;
-  templates::ClientTemplates& promotions;
-  templates::Builds& builds;
-  workspaces::Workspaces& workspaces;
-  /// A thread for each export or import. One owner may have half of them.
-  static constexpr size_t kMostArchives = 8;
-  io::Workers& archivers;
-  std::multiset<Owner> archives;
-  TimePoint began = Clock::now();
-  size_t connections = 0;
-  bool stopping = false;
-  bool draining = false;  ///< The operator wants no new sandboxes here.
-  size_t acquiring = 0;   ///< Callers who have no sandbox yet.
-  uint64_t reloads = 0;
-  std::string reload_failure;  ///< Of the latest.
+class Router {
+ public:
+  /// A forwarded op needs no `add`.
+  Router(io::Loop& loop, const sandboxes::Sandboxes& sandboxes);
+
+  /// The handler is called with the request, the op's arguments and then `parts`. It returns the op's result, or a task
+  /// that gives it. For an `Empty` result it returns nothing.
+  template <protocol::OpName Name, class Handler, class... Parts>
+  void add(Handler handler, Parts&... parts) {
+    using Row = protocol::OpNamed<Name>;
+    find(Row::kInfo.name)->serve = [handler, &parts...](Request& request) {
+      const auto call = [&] { return handler(request, request.parse<typename Row::Arguments>(), parts...); };
+      if constexpr (std::is_void_v<decltype(call())>) {
+        call();
+        return answer<typename Row::Result>(protocol::Empty());
+      } else {
+        return answer<typename Row::Result>(call());
+      }
+    };
+  }
+  /// Throws if an op has no handler.
+  void require_complete() const;
+
+  /// Null if there is no such op.
+  Route* find(std::string_view op);
+  /// Throws if there is no such op, or the daemon is stopping and it is new work.
+  void admit(const Request& request) const;
+  /// Starts the request's handler, whose result or failure is its answer.
+  void dispatch(const std::shared_ptr<Request>& request);
+
+  /// Whether the operator wants no new sandboxes here.
+  bool drained() const { return drained_; }
+  void set_drained(bool drained) { drained_ = drained; }
+  bool stopping() const { return stopping_; }
+  void refuse_new_work() { stopping_ = true; }
+  /// Cancels the handlers that are left, and waits for them.
+  io::Task<> close() { return handlers_.close({Code::shutting_down, "the daemon is shutting down"}); }
+
+  /// Of the ops that have been used.
+  std::vector<protocol::OpStats> stats() const;
+
+ private:
+  // The types must be the row's own, or none of these fits.
+  template <class Result>
+  static io::Task<protocol::Map> answer(std::same_as<Result> auto result) {
+    return io::Task<protocol::Map>::ready(protocol::to_map(std::move(result)));
+  }
+  template <class Result>
+  static io::Task<protocol::Map> answer(io::Task<Result> task) {
+    Result result = co_await task;
+    co_return protocol::to_map(std::move(result));
+  }
+  template <std::same_as<protocol::Empty>>
+  static io::Task<protocol::Map> answer(io::Task<> task) {
+    co_await task;
+    co_return protocol::Map();
+  }
+
+  io::Task<> serve(std::shared_ptr<Request> request);
+  void require_allowed(const Request& request) const;
+  /// Null unless the request names one that its owner has.
+  sandboxes::Sandboxes::Handle find_sandbox(Request& request) const;
+
+  const sandboxes::Sandboxes& sandboxes_;
+  std::map<std::string_view, Route> routes_;
+  bool drained_ = false;
+  bool stopping_ = false;
+  io::Gate handlers_;
 };
-
-/// False for the ops that look on or let open work end. Throws if there is no such op.
-bool is_new_work(const std::string& op);
-/// A `send` takes its place in its target's input as it arrives, even if `after` holds it back. Throws Failure.
-void queue_input(Request& request);
-/// Runs the request's handler, and answers with any error that it throws.
-void dispatch(Request& request);
-
-/// Keeps the request open, whatever a `cancel` says, until the result is called with what makes its answer or throws.
-std::function<void(const std::function<protocol::Map()>&)> answer_later(Request& request);
-
-/// Answers with `describe` of what `work` gives.
-template <class T, class Describe>
-void answer_with(Request& request, io::Future<T> work, Describe describe) {
-  work.then([answer = answer_later(request), describe = std::move(describe)](Result<T> result) {
-    answer([&] { return describe(result.value()); });
-  });
-}
-
-inline void answer_with(Request& request, io::Future<> work) {
-  answer_with(request, std::move(work), [](std::monostate /*done*/) { return protocol::Map(); });
-}
-
-inline constexpr size_t kLongestTenant = 256;
-void validate_tenant(const std::string& tenant);
-/// Root or the daemon's own user, acting for no tenant.
-bool is_operator(const Owner& owner);
-void validate_labels(const protocol::StringMap& labels);
-void validate(const protocol::TakeCheckpoint& naming);
-protocol::CheckpointInfo describe(const store::Record& record);
-
-// lease_ops.cpp
-void acquire(Request& request, Services& services);
-void run(Request& request, Services& services);
-void release(Request& request, Services& services);
-void set_ttl(Request& request, Services& services);
-void set_labels(Request& request, Services& services);
-void set_network(Request& request, Services& services);
-
-// checkpoint_ops.cpp
-void checkpoint(Request& request, Services& services);
-void restore(Request& request, Services& services);
-void fork_sandbox(Request& request, Services& services);
-void pause_sandbox(Request& request, Services& services);
-void resume_sandbox(Request& request, Services& services);
-void list_checkpoints(Request& request, Services& services);
-void delete_checkpoint(Request& request, Services& services);
-void promote(Request& request, Services& services);
-void delete_template(Request& request, Services& services);
-
-// archive_ops.cpp
-void export_checkpoint(Request& request, Services& services);
-void import_checkpoint(Request& request, Services& services);
-
-// build_ops.cpp
-void build_template(Request& request, Services& services);
-
-// workspace_ops.cpp
-void put_workspace(Request& request, Services& services);
-void find_workspace(Request& request, Services& services);
-void delete_workspace(Request& request, Services& services);
-void diff(Request& request, Services& services);
-
-// report_ops.cpp
-void list(Request& request, Services& services);
-void stats(Request& request, Services& services);
-
-// guest_ops.cpp
-void exec(Request& request, Services& services);
-void spawn(Request& request, Services& services);
-void processes(Request& request, Services& services);
-void attach(Request& request, Services& services);
-void wait_for_process(Request& request, Services& services);
-void input(Request& request, Services& services);
-void signal_process(Request& request, Services& services);
-void write_file(Request& request, Services& services);
-void read_file(Request& request, Services& services);
-void stat_path(Request& request, Services& services);
-void list_dir(Request& request, Services& services);
-void make_dir(Request& request, Services& services);
-void move_path(Request& request, Services& services);
-void remove_path(Request& request, Services& services);
-void make_symlink(Request& request, Services& services);
-
-// interaction_ops.cpp
-void open_terminal(Request& request, Services& services);
-void resize_terminal(Request& request, Services& services);
-void connect_port(Request& request, Services& services);
-void start_watch(Request& request, Services& services);
-void ask_changes(Request& request, Services& services);
-void end_watch(Request& request, Services& services);
-void run_code(Request& request, Services& services);
 
 }  // namespace sandpool::server

@@ -29,33 +29,49 @@ void turn_away(const Fd& socket, const Error& error) {
 }  // namespace
 
 Server::Server(io::Loop& loop, Config& config, const vmm::Choices& backends, Fd activated)
-    : config_(config),
+    : loop_(loop),
+      config_(config),
       state_dir_(config.state_dir),
       store_(loop, config, config.state_dir + "/checkpoints"),
       listener_(std::in_place, loop, std::move(activated), config.socket, config.socket_mode,
                 [this](Fd socket) { accept(std::move(socket)); }),
+      archiver_(loop, store_, jail::Jail::of(config)),
+      network_(loop, jail::Jail::of(config), config.network),
+      disk_(loop, state_dir_.sandboxes()),
       loader_(loop, config, backends, store_, state_dir_.sandboxes()),
-      pool_(loop, config, backends, state_dir_.sandboxes()),
-      leases_(loop, pool_, config),
-      capturer_(loop, pool_, store_, loader_),
-      starter_(loop, pool_),
-      means_{loop, config, pool_, leases_, store_, loader_, capturer_, starter_},
-      branching_(means_),
-      parking_(means_),
-      promotions_(means_),
-      builds_(means_, promotions_, state_dir_.sandboxes()),
-      workspaces_(means_, state_dir_.sandboxes()),
-      archivers_(loop, Services::kMostArchives),
-      services_{loop,       config,   pool_,       leases_, store_,      loader_,
-                branching_, parking_, promotions_, builds_, workspaces_, archivers_},
+      saver_(loop, store_, loader_, disk_),
+      templates_(loop, config, state_dir_.sandboxes()),
+      pool_(loop, config, backends, disk_, state_dir_.sandboxes()),
+      client_templates_(config, templates_, store_, loader_),
+      builds_(loop, config, templates_, client_templates_, store_, loader_, state_dir_.sandboxes()),
+      workspaces_(loop, config, store_, templates_, state_dir_.sandboxes()),
+      launcher_(loop, templates_, pool_, loader_, workspaces_, disk_),
+      sandboxes_(loop, config, templates_, workspaces_, launcher_, saver_, store_, network_),
+      parking_(loop, config.parking, sandboxes_),
+      rescue_(loop, config, sandboxes_, pool_, disk_),
+      router_(loop, sandboxes_),
       hangups_(loop,
                [this](uint64_t id) {
                  if (const auto found = connections_.find(id); found != connections_.end()) found->second->on_hangup();
                }),
       connected_(config, "connections", &Quota::connections),
-      drain_timer_(loop),
       trim_timer_(loop),
-      reloader_(loop, 1) {
+      worker_(loop, 1),
+      tasks_(loop) {
+  add_connection_ops(router_);
+  add_sandbox_ops(router_, config, sandboxes_);
+  add_command_ops(router_, config, sandboxes_);
+  add_file_ops(router_, disk_);
+  add_interaction_ops(router_);
+  add_checkpoint_ops(router_, sandboxes_, store_, loader_, archiver_);
+  add_template_ops(router_, config, client_templates_, builds_);
+  add_workspace_ops(router_, config, workspaces_);
+  add_daemon_ops(router_, config, facts_, sandboxes_, pool_, templates_, store_, loader_, disk_);
+  router_.require_complete();
+
+  templates_.set_observer(pool_);
+  templates_.configure(backends);
+  client_templates_.add_stored();
   trim_when_quiet(false);
 }
 
@@ -68,7 +84,7 @@ Server::~Server() {
 }
 
 void Server::accept(Fd socket) {
-  const uint32_t limit = services_.config.limits.connections;
+  const uint32_t limit = config_.limits.connections;
   if (connections_.size() >= limit) {
     return turn_away(socket, {Code::overloaded,
                               cat("the daemon has ", limit, " connections; share one, or raise limits.connections")});
@@ -82,15 +98,19 @@ void Server::accept(Fd socket) {
   const uint64_t id = ++last_connection_;
   const auto forget = lifetime_.guard([this, id, permit] {
     connections_.erase(id);
-    services_.connections = connections_.size();
+    facts_.connections = connections_.size();
   });
+  const auto on_closed = [this, id, forget] {
+    sandboxes_.end_held_by(id);
+    loop_.post(forget);
+  };
   try {
     hangups_.add(socket.get(), id);
-    connections_.emplace(id, std::make_unique<Connection>(services_, id, std::move(socket), forget));
+    connections_.emplace(id, std::make_unique<Connection>(loop_, config_, router_, id, std::move(socket), on_closed));
   } catch (const std::exception& exception) {
     log::warning("cannot accept a connection", {{"error", exception.what()}});
   }
-  services_.connections = connections_.size();
+  facts_.connections = connections_.size();
 }
 
 bool Server::quiet() const {
@@ -103,71 +123,92 @@ void Server::trim_when_quiet(bool was_quiet) {
     const bool is_quiet = quiet();
     if (!was_quiet || !is_quiet || io::usage_of(getpid()).memory < trimmed_memory_ + kWorthTrimming)
       return trim_when_quiet(is_quiet);
-    archivers_.run(io::trim_heaps, lifetime_.guard([this](const Status& /*cannot fail*/) {
-      trimmed_memory_ = io::usage_of(getpid()).memory;
-      trim_when_quiet(false);
-    }));
+    if (!tasks_.closed()) tasks_.spawn(trim());
   });
+}
+
+io::Task<> Server::trim() {
+  co_await worker_.run(io::trim_heaps);
+  trimmed_memory_ = io::usage_of(getpid()).memory;
+  trim_when_quiet(false);
 }
 
 void Server::reload(const std::function<Config()>& read) {
-  if (std::exchange(reloading_, true)) return void(reload_again_ = true);
-  const auto next = std::make_shared<std::pair<Config, vmm::Choices>>();
-  const auto prepare = [read, next, running = config_] {
-    require_reloadable(running, next->first = read());
-    next->second = vmm::choose_backends(next->first);
-  };
-  reloader_.run(prepare, lifetime_.guard([this, read, next](const Status& status) {
-    reloading_ = false;
-    if (services_.stopping) return;
-    ++services_.reloads;
-    services_.reload_failure = status.ok() ? "" : status.error().message;
-    if (status.ok()) {
-      sandpool::reload(config_, next->first);
-      log::set_level(config_.log_level);
-      log::info("configuration reloaded");
-      pool_.reconfigure(next->second);
-    } else {
+  reload_again_ = true;
+  if (!reloading_ && !router_.stopping()) tasks_.spawn(reload_with(read));
+}
+
+io::Task<> Server::reload_with(std::function<Config()> read) {
+  for (reloading_ = true; std::exchange(reload_again_, false);) {
+    Config next;
+    const auto prepare = [&, running = config_] {
+      require_reloadable(running, next = read());
+      return vmm::choose_backends(next);
+    };
+    Result<vmm::Choices> backends = co_await worker_.run(prepare).result();
+    if (router_.stopping()) break;
+    ++facts_.reloads;
+    if (!backends.ok()) {
+      facts_.reload_failure = backends.error().message;
       log::error("the configuration was not reloaded, and the old one stays in force",
-                 {{"error", services_.reload_failure}});
+                 {{"error", backends.error().message}});
+      continue;
     }
-    if (std::exchange(reload_again_, false)) reload(read);
-  }));
+    facts_.reload_failure.reset();
+    sandpool::reload(config_, next);
+    log::set_level(config_.log_level);
+    log::info("configuration reloaded");
+    pool_.apply_limits();
+    io::contain([&] { templates_.configure(backends.value()); });
+  }
+  reloading_ = false;
 }
 
 void Server::shut_down() {
-  const bool again = std::exchange(services_.stopping, true);
-  const Millis patience = again ? Millis(0) : services_.config.limits.drain;
+  const Millis patience = stopped_ ? Millis(0) : config_.limits.drain;
   log::info("shutting down", {{"drain", format_duration(patience)}});
   drain_deadline_ = Clock::now() + patience;
-  if (again) return parking_.stop_waiting_for_room();
-  stage_ = Stage::draining;
-  listener_.reset();
-  loader_.stop();
-  pool_.drain();
-  continue_draining();
+  stopped_ ? rescue_.stop_waiting_for_room() : void(stopped_ = stop());
 }
 
 // Idle connections stay until the end, because a request on one connection may use a sandbox that another holds.
-void Server::continue_draining() {
-  if (!quiet() && Clock::now() < drain_deadline_)
-    return drain_timer_.after(kDrainPoll, [this] { continue_draining(); });
-  if (stage_ == Stage::ending) {
-    for (const auto& entry : connections_) entry.second->close();
-    return;
-  }
-  stage_ = Stage::saving;
-  parking_.put_away().then([this](Result<sandboxes::Parking::Losses> losses) {
-    std::vector<std::string> lines{"these detached sandboxes could not be saved whole:"};
-    for (const auto& [id, why] :
-         losses.ok() ? losses.value() : sandboxes::Parking::Losses{{"any", losses.error().message}})
-      lines.push_back(cat(id, ": ", printable(why)));
-    if (lines.size() > 1) outcome_ = Error{Code::io_error, join(lines, "\n  ")};
-    leases_.end_all();
-    stage_ = Stage::ending;
-    drain_deadline_ = Clock::now() + kLastReplies;
-    continue_draining();
-  });
+io::Task<> Server::stop() {
+  router_.refuse_new_work();
+  listener_.reset();
+  loader_.stop();
+  templates_.stop();
+  pool_.drain();
+  co_await let_requests_end();
+
+  parking_.stop();
+  Result<sandboxes::Rescue::Losses> losses = co_await rescue_.save_all().result();
+  sandboxes_.end_all();
+  drain_deadline_ = Clock::now() + kLastReplies;
+  co_await let_requests_end();
+  for (const auto& entry : connections_) entry.second->close();
+  co_await close_parts();
+
+  std::vector<std::string> lines{"these detached sandboxes could not be saved whole:"};
+  for (const auto& [id, why] : losses.value()) lines.push_back(cat(id, ": ", printable(why)));
+  if (lines.size() > 1) throw Failure(Code::io_error, join(lines, "\n  "));
+}
+
+io::Task<> Server::let_requests_end() {
+  while (!quiet() && Clock::now() < drain_deadline_) co_await io::sleep(loop_, kDrainPoll);
+}
+
+// Each part closes before those that it uses.
+io::Task<> Server::close_parts() {
+  const Error why{Code::shutting_down, "the daemon is shutting down"};
+  co_await tasks_.close(why);
+  co_await router_.close();
+  sandboxes_.end_all();  // a caller may have got one meanwhile
+  co_await parking_.close();
+  co_await pool_.close();
+  co_await templates_.close();
+  co_await loader_.close();
+  co_await network_.close();
+  co_await store_.close();
 }
 
 }  // namespace sandpool::server

@@ -1,10 +1,12 @@
-// The daemon as a whole: its connections, and its orderly end.
+// The daemon as a whole: its parts, its connections, and its orderly end.
 #pragma once
 
 #include "io/hangups.h"
+#include "sandboxes/parking.h"
+#include "sandboxes/rescue.h"
 #include "server/connection.h"
 #include "server/listener.h"
-#include "server/router.h"
+#include "server/ops/handlers.h"
 #include "server/state_dir.h"
 
 namespace sandpool::server {
@@ -22,47 +24,55 @@ class Server {
   /// Takes no new work, and gives open requests `limits.drain` to end. A second call ends that wait.
   void shut_down();
   /// Every connection and machine is gone.
-  bool finished() const { return stage_ == Stage::ending && connections_.empty() && pool_.idle() && store_.idle(); }
+  bool finished() const { return stopped_ && stopped_->done() && connections_.empty(); }
   /// Once it has finished: an error if that has lost any sandbox that it should have kept.
-  Status outcome() const { return outcome_; }
+  Status outcome() const { return stopped_.value().take_result(); }
 
  private:
   void accept(Fd socket);
-  void continue_draining();
   bool quiet() const;
   void trim_when_quiet(bool was_quiet);
+  io::Task<> trim();
+  io::Task<> reload_with(std::function<Config()> read);
+  io::Task<> stop();
+  io::Task<> let_requests_end();
+  io::Task<> close_parts();
 
+  io::Loop& loop_;
   Config& config_;
   StateDir state_dir_;
   store::AsyncStore store_;
   std::optional<Listener> listener_;
+  store::Archiver archiver_;
+  network::HostNetwork network_;
+  machine::DiskWatch disk_;
   machine::Loader loader_;
+  machine::Saver saver_;
+  templates::Registry templates_;
   pool::Pool pool_;
-  sandboxes::Leases leases_;
-  machine::Saver capturer_;
-  sandboxes::Launcher starter_;
-  sandboxes::Means means_;
-  sandboxes::Branching branching_;
-  sandboxes::Parking parking_;
-  templates::ClientTemplates promotions_;
+  templates::ClientTemplates client_templates_;
   templates::Builds builds_;
   workspaces::Workspaces workspaces_;
-  io::Workers archivers_;
-  Services services_;
+  sandboxes::Launcher launcher_;
+  sandboxes::Sandboxes sandboxes_;
+  sandboxes::Parking parking_;
+  sandboxes::Rescue rescue_;
+  Router router_;
+
+  DaemonFacts facts_;
   io::Hangups hangups_;
   QuotaCounter connected_;
   std::unordered_map<uint64_t, std::unique_ptr<Connection>> connections_;
   uint64_t last_connection_ = 0;
-  enum class Stage { serving, draining, saving, ending } stage_ = Stage::serving;
-  Status outcome_ = kOk;
+  std::optional<io::Task<>> stopped_;
   TimePoint drain_deadline_;
-  io::Timer drain_timer_;
   io::Timer trim_timer_;
   uint64_t trimmed_memory_ = 0;
   bool reloading_ = false;
   bool reload_again_ = false;
   Lifetime lifetime_;
-  io::Workers reloader_;
+  io::Workers worker_;
+  io::Gate tasks_;
 };
 
 }  // namespace sandpool::server

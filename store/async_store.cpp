@@ -25,6 +25,7 @@ AsyncStore::AsyncStore(io::Loop& loop, const Config& config, const std::string& 
       store_(folder, config.checkpoints.quota),
       collector_(loop),
       deletions_(loop, 2),
+      tasks_(loop),
       writer_(loop, 1),
       sweeper_(loop, 1) {
   for (Record& record : store_.records()) {
@@ -40,13 +41,13 @@ uint64_t AsyncStore::next_created_ms() {
 }
 
 void AsyncStore::collect_later() {
-  collector_.after(kCollectEvery, [this] {
-    if (!store_.may_have_garbage()) return collect_later();
-    sweeper_.run([this] { store_.collect(); }, lifetime_.guard([this](const Status& status) {
-      if (!status.ok()) log::warning("cannot tidy the checkpoint store", {{"error", status.error().message}});
-      collect_later();
-    }));
-  });
+  collector_.after(kCollectEvery, [this] { store_.may_have_garbage() ? tasks_.spawn(collect()) : collect_later(); });
+}
+
+io::Task<> AsyncStore::collect() {
+  const Status status = co_await sweeper_.run([this] { store_.collect(); }).result();
+  if (!status.ok()) log::warning("cannot tidy the checkpoint store", {{"error", status.error().message}});
+  collect_later();
 }
 
 const AsyncStore::Kept* AsyncStore::lookup(const Owner& owner, std::string_view kind, const std::string& name) const {
@@ -99,19 +100,15 @@ void AsyncStore::require_storage(const Owner& owner, const Manifest& manifest, s
   if (then > *most) refuse_over_quota("storage", format_size(now), format_size(then - now), format_size(*most));
 }
 
-io::Future<Entry> AsyncStore::open(Record record) {
-  const auto busy = keep_open();
-  Entry entry;
-  try {
-    co_await io::on_worker(writer_, [&] { entry = store_.open(record.id); });
-  } catch (const Failure& failure) {
-    refuse(record, failure.error());
-  }
-  co_return entry;
+io::Task<Entry> AsyncStore::open(Record record) {
+  const auto inside = co_await tasks_.enter();
+  Result<Entry> entry = co_await writer_.run([&] { return store_.open(record.id); }).result();
+  if (!entry.ok()) refuse(record, entry.error());
+  co_return std::move(entry.value());
 }
 
-io::Future<Record> AsyncStore::put(Record record, Pin manifest) {
-  const auto busy = keep_open();
+io::Task<Record> AsyncStore::put(Record record, Pin manifest) {
+  co_await io::RunToEnd();
   if (record.kind != kSandbox) {
     require_room(record.owner, record.kind, record.name);
     record.created_ms = next_created_ms();
@@ -123,7 +120,7 @@ io::Future<Record> AsyncStore::put(Record record, Pin manifest) {
   unlisted.record.context = {};
   const std::optional<uint64_t> most = config_.quota_of(record.owner).storage;
   try {
-    co_await io::on_worker(writer_, [&] {
+    co_await writer_.run([&] {
       // A sandbox is saved regardless, as it might otherwise be lost. The quota of sandboxes bounds those. A
       // template is made of what has been let in already.
       if (record.kind == kCheckpoint) require_storage(record.owner, *manifest, most);
@@ -139,65 +136,62 @@ io::Future<Record> AsyncStore::put(Record record, Pin manifest) {
   co_return kept->second.record;
 }
 
-io::Future<Record> AsyncStore::replace(Record record, Pin manifest) {
-  const auto busy = keep_open();
+io::Task<Record> AsyncStore::replace(Record record, Pin manifest) {
+  co_await io::RunToEnd();
   record.created_ms = next_created_ms();
-  co_await io::on_worker(writer_, [&] { store_.put(record, manifest); });
+  co_await writer_.run([&] { store_.put(record, manifest); });
   (records_[record.id].record = record).context = {};
   co_return record;
 }
 
-io::Future<> AsyncStore::claim(Owner owner, Pin manifest) {
+io::Task<> AsyncStore::claim(Owner owner, Pin manifest) {
   const std::optional<uint64_t> most = config_.quota_of(owner).storage;
-  if (!most) co_return kOk;
-  const auto busy = keep_open();
-  co_await io::on_worker(writer_, [&] {
+  if (!most) co_return;
+  co_await io::RunToEnd();
+  co_await writer_.run([&] {
     require_storage(owner, *manifest, most);
     store_.claim(owner, manifest);
   });
-  co_return kOk;
 }
 
-io::Future<> AsyncStore::update(Record record) {
-  const auto busy = keep_open();
-  co_await io::on_worker(writer_, [&] { store_.update(record); });
-  co_return kOk;
+io::Task<> AsyncStore::update(Record record) {
+  co_await io::RunToEnd();
+  co_await writer_.run([&] { store_.update(record); });
 }
 
-io::Future<> AsyncStore::erase(std::string id) {
-  const auto busy = keep_open();
+io::Task<> AsyncStore::erase(std::string id) {
+  co_await io::RunToEnd();
+  const auto inside = co_await tasks_.enter();
   auto gone = records_.extract(id);
   for (auto& [other, kept] : records_) {
     if (gone && kept.record.parent == id) kept.record.parent = gone.mapped().record.parent;
   }
   // Other ids are used again, so their changes must keep their order.
-  io::Gate::Permit turn;
-  if (gone && gone.mapped().record.kind == kCheckpoint) turn = co_await deletions_.enter(gone.mapped().record.owner);
+  io::Permit turn;
+  if (gone && gone.mapped().record.kind == kCheckpoint) turn = co_await deletions_.acquire(gone.mapped().record.owner);
   try {
-    co_await io::on_worker(writer_, [&] { store_.erase(id); });
+    co_await writer_.run([&] { store_.erase(id); });
   } catch (const Failure& failure) {
     log::error("cannot delete from the checkpoint store", {{"id", id}, {"error", failure.what()}});
     if (gone) records_.insert(std::move(gone));
     throw;
   }
   // Whoever deletes something expects its space to be free then. A sandbox that wakes or ends need not wait for that.
-  io::Future<> swept = sweep();
-  if (!gone || gone.mapped().record.kind != kSandbox) co_await swept;
-  co_return kOk;
+  if (gone && gone.mapped().record.kind == kSandbox) co_return tasks_.spawn(sweep());
+  co_await sweep();
 }
 
 // What this fails to remove is found at the next start.
-io::Future<> AsyncStore::sweep() {
-  const auto busy = keep_open();
+io::Task<> AsyncStore::sweep() {
+  co_await io::RunToEnd();
   try {
-    co_await io::on_worker(sweeper_, [&] {
+    co_await sweeper_.run([&] {
       store_.collect();
       store_.reserve_space();
     });
   } catch (const Failure& failure) {
     log::warning("cannot tidy the checkpoint store", {{"error", failure.what()}});
   }
-  co_return kOk;
 }
 
 }  // namespace sandpool::store

@@ -2,8 +2,9 @@
 #pragma once
 
 #include "config/config.h"
-#include "core/lifetime.h"
+#include "io/gate.h"
 #include "io/semaphore.h"
+#include "io/workers.h"
 #include "store/store.h"
 
 namespace sandpool::store {
@@ -13,7 +14,8 @@ class AsyncStore {
   /// Blocks while it opens the store. Throws Failure if that is unusable.
   AsyncStore(io::Loop& loop, const Config& config, const std::string& folder);
 
-  Store& store() { return store_; }
+  /// For workers.
+  Store& blocking() { return store_; }
 
   // Only a sandbox's record has its `context`, and only until it is next written. `open` gives the whole of any.
   /// By its id or its name. Throws `not_found`, also for another owner's.
@@ -26,19 +28,21 @@ class AsyncStore {
   /// The id, if it is still a checkpoint's.
   std::string if_kept(const std::string& id) const { return records_.contains(id) ? id : ""; }
 
-  io::Future<Entry> open(Record record);
+  io::Task<Entry> open(Record record);
+  // The rest cannot be cancelled, so the records in memory always follow the disk.
   /// It is listed once it is on the disk. Gives the record as it is listed.
-  io::Future<Record> put(Record record, Pin manifest);
+  io::Task<Record> put(Record record, Pin manifest);
   /// Takes the place of the entry with its id, which stays as it was if this fails.
-  io::Future<Record> replace(Record record, Pin manifest);
+  io::Task<Record> replace(Record record, Pin manifest);
   /// For what is kept with no entry, as a fork's state is. Throws `quota_exceeded`.
-  io::Future<> claim(Owner owner, Pin manifest);
-  io::Future<> update(Record record);
-  io::Future<> erase(std::string id);
+  io::Task<> claim(Owner owner, Pin manifest);
+  io::Task<> update(Record record);
+  io::Task<> erase(std::string id);
+  /// For a caller who does not wait. A failure is logged.
+  void erase_later(const std::string& id) { std::ignore = erase(id); }
 
-  /// The daemon does not end while one of these exists.
-  std::shared_ptr<void> keep_open() const { return busy_; }
-  bool idle() const { return busy_.use_count() == 1; }
+  /// Waits for what nobody else waits for: opening, erasing and freeing space.
+  io::Task<> close() { return tasks_.close({Code::shutting_down, "the store is closing"}); }
 
  private:
   struct Kept {
@@ -51,17 +55,17 @@ class AsyncStore {
   void require_storage(const Owner& owner, const Manifest& manifest, std::optional<uint64_t> most);
   uint64_t next_created_ms();
   void collect_later();
-  io::Future<> sweep();
+  io::Task<> collect();
+  io::Task<> sweep();
 
   const Config& config_;
   Store store_;
   std::map<std::string, Kept> records_;
   uint64_t last_created_ms_ = 0;
-  std::shared_ptr<void> busy_ = std::make_shared<char>();
   io::Timer collector_;
   /// One at a time for each owner, so that nobody's request waits behind a queue of them.
-  io::SharedGate<Owner> deletions_;
-  Lifetime lifetime_;
+  io::FairSemaphore<Owner> deletions_;
+  io::Gate tasks_;
   io::Workers writer_;
   io::Workers sweeper_;  ///< Frees the space of what has gone.
 };

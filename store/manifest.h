@@ -5,7 +5,7 @@
 
 #include "config/config.h"
 #include "core/ids.h"
-#include "protocol/requests.h"
+#include "protocol/ops/sandboxes.h"
 #include "store/traits.h"
 
 namespace sandpool::store {

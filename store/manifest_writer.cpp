@@ -258,11 +258,11 @@ void ManifestWriter::share_file(std::string_view role, const Pin& holder) {
   if (const Blob* file = holder->file(role)) manifest_.files.push_back(*file);
 }
 
-void ManifestWriter::add_file(std::string_view role, const Fd& file, const std::atomic<bool>& cancelled) {
+void ManifestWriter::add_file(std::string_view role, const Fd& file, const std::stop_token& stop) {
   std::string buffer(256 * kKiB, '\0');
   uint64_t offset = 0;
   receive_file(role, [&] {
-    if (cancelled) throw Failure(Code::cancelled, "it was interrupted");
+    if (stop.stop_requested()) throw Failure(Code::cancelled, "it was interrupted");
     return read_at(file, std::exchange(offset, offset + buffer.size()), buffer, role);
   });
 }

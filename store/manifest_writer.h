@@ -4,6 +4,7 @@
 // safe by `finish`.
 #pragma once
 
+#include <stop_token>
 #include <unordered_map>
 
 #include "store/hash.h"
@@ -41,7 +42,7 @@ class ManifestWriter final : public PartSink {
   void copy_file(std::string_view role, const std::string& path);
   /// The same blob, if `holder` has one in that role.
   void share_file(std::string_view role, const Pin& holder);
-  void add_file(std::string_view role, const Fd& file, const std::atomic<bool>& cancelled);
+  void add_file(std::string_view role, const Fd& file, const std::stop_token& stop);
   /// `next` gives an empty piece at the end.
   void receive_file(std::string_view role, const std::function<std::string_view()>& next);
 

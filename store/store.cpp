@@ -143,9 +143,9 @@ void Store::let_go(const OwnedUses& holding) {
   if (counts->second.empty()) use_counts_.erase(counts);
 }
 
-Pin Store::base(const BaseSnapshot& seed) {
+Pin Store::base(const BaseSnapshot& base) {
   const std::lock_guard lock(bases_mutex_);
-  const std::string id = cat(kBase, "-", seed.key);
+  const std::string id = cat(kBase, "-", base.key);
   Pin& known = bases_[id];
   try {
     const Pin found = known ? known : open(id).manifest;
@@ -156,14 +156,14 @@ Pin Store::base(const BaseSnapshot& seed) {
   } catch (const Failure& failure) {
     if (failure.error().code != Code::not_found && failure.error().code != Code::corrupt) throw;
   }
-  return known = copy_in(seed, id);
+  return known = copy_in(base, id);
 }
 
-Pin Store::copy_in(const BaseSnapshot& seed, const std::string& id) {
+Pin Store::copy_in(const BaseSnapshot& base, const std::string& id) {
   ManifestWriter writer(*this, ManifestWriter::Purpose::base);
-  for (const auto& [role, file] : seed.files) writer.copy_file(role, io::fd_path(file.get()));
-  for (const auto& [name, file] : seed.parts) read_file(writer, name, file);
-  Pin manifest = writer.finish(seed.hardware);
+  for (const auto& [role, file] : base.files) writer.copy_file(role, io::fd_path(file.get()));
+  for (const auto& [name, file] : base.parts) read_file(writer, name, file);
+  Pin manifest = writer.finish(base.hardware);
   put({.id = id, .kind = std::string(kBase)}, manifest);
   return manifest;
 }

@@ -50,7 +50,7 @@ class Store {
   void reserve_space() const;
 
   /// It stays pinned as long as the store is open.
-  Pin base(const BaseSnapshot& seed);
+  Pin base(const BaseSnapshot& base);
 
   Blobs& blobs() { return blobs_; }
   Usage usage() const {
@@ -75,7 +75,7 @@ class Store {
   Pin pin(Manifest manifest);
   void claim_locked(const Owner& owner, const Pin& manifest);
   void let_go(const OwnedUses& holding);
-  Pin copy_in(const BaseSnapshot& seed, const std::string& id);
+  Pin copy_in(const BaseSnapshot& base, const std::string& id);
 
   // In collection.cpp, as are `collect`, `protect` and `release`.
   void doubt(const Uses& lost);

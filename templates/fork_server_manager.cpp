@@ -27,33 +27,33 @@ constexpr Millis kFullRest{6000};
 constexpr uint32_t kCrowd = 64;
 
 std::shared_ptr<vmm::ForkServer> start_server(const vmm::Snapshot& snapshot, const TemplateConfig& settings,
-                                              Millis limit, Millis rest, bool lenient, const std::string& folder,
-                                              const images::BuildControl& control) {
+                                              Millis limit, Millis rest, bool may_fail, const std::string& folder,
+                                              const std::stop_token& stop) {
   std::shared_ptr<vmm::ForkServer> server;
   {
     // Whatever a process did here, such as making a key, would be the same in every clone. But a template's own
     // priming may need its service or its interpreter.
     const bool own_priming = (!settings.prime.empty() && settings.prime != TemplateConfig().prime) ||
                              (settings.python && !settings.python_prime.empty());
-    machine::BlockingMachine guest(snapshot, cat(folder, "/", new_sandbox_id()), control,
-                                   machine::BlockingMachine::ToFork{own_priming});
-    guest.wait(limit);
-    guest.run_script(settings, machine::Machine::Script::prime, limit, lenient);
+    machine::BlockingMachine guest(std::bind_front(&vmm::Snapshot::restore_to_fork, &snapshot),
+                                   cat(folder, "/", new_sandbox_id()), stop);
+    guest.start(own_priming ? machine::Memory::own : machine::Memory::borrowed, limit);
+    guest.run(machine::prime_script(settings, may_fail), limit);
     const auto rehearse = [&] {
       guest.rehearse_start(limit);
-      guest.rehearse(settings, {kUsualCommands.begin(), kUsualCommands.end()}, true, limit);
+      guest.run(machine::rehearsal_script(settings, {kUsualCommands.begin(), kUsualCommands.end()}, true), limit);
     };
     rehearse();
     // The second time links the translated pieces to each other, and shows how a standby ends.
     rehearse();
-    guest.rehearse(settings, {}, false, limit);
-    guest.rest(rest);
+    guest.run(machine::rehearsal_script(settings, {}, false), limit);
+    guest.sleep(rest);
     guest.call("ping", {}, {}, limit).value();
     server = guest.become_server(limit);
   }
   // This shows whether forking works on the QEMU that is installed.
-  machine::BlockingMachine clone(*server, cat(folder, "/", new_sandbox_id()), control);
-  clone.wait(limit);
+  machine::BlockingMachine clone(*server, cat(folder, "/", new_sandbox_id()), stop);
+  clone.start(machine::Memory::own, limit);
   clone.call("sync", {}, {}, limit).value();
   return server;
 }
@@ -67,7 +67,7 @@ std::shared_ptr<const TemplateConfig> without_priming(TemplateConfig settings) {
 
 }  // namespace
 
-ForkServerManager::ForkServerManager(io::Loop& loop, const Config& config, LoadedSnapshot built,
+ForkServerManager::ForkServerManager(io::Loop& loop, const Config& config, machine::LoadedSnapshot built,
                                      std::shared_ptr<const TemplateConfig> settings, bool of_client, bool promoted,
                                      std::string folder)
     : loop_(loop),
@@ -76,20 +76,17 @@ ForkServerManager::ForkServerManager(io::Loop& loop, const Config& config, Loade
       settings_(promoted ? without_priming(*settings) : std::move(settings)),
       of_client_(of_client),
       folder_(std::move(folder)),
-      patience_(loop) {}
+      first_outcome_(loop),
+      patience_(loop),
+      tasks_(loop) {}
 
-void ForkServerManager::start(io::Task done) {
+io::Task<> ForkServerManager::start() {
   report_.why_not = built_.origin->backend->why_no_forks();
-  if (!report_.why_not.empty()) return done();
-  worker_ = std::make_shared<io::Workers>(loop_, 1);
-  if (!config_.forks.enabled || of_client_) return done();
-  on_first_outcome_ = std::move(done);
-  patience_.after(config_.limits.start_timeout, [this] { std::exchange(on_first_outcome_, nullptr)(); });
-  renew();
-}
-
-void ForkServerManager::stop_waiting() {
-  if (on_first_outcome_) patience_.after(Millis(0), [this] { std::exchange(on_first_outcome_, nullptr)(); });
+  report_.why_not.empty() ? void(worker_.emplace(loop_, 1)) : void(built_ = {});
+  if (!worker_ || !config_.forks.enabled || of_client_) return io::Task<>::ready(kOk);
+  patience_.after(config_.limits.start_timeout, [this] { stop_waiting(); });
+  tasks_.spawn(renew());
+  return first_outcome_.task();
 }
 
 bool ForkServerManager::is_spent() const {
@@ -105,7 +102,7 @@ const vmm::Snapshot* ForkServerManager::take(uint32_t machines) {
   has_forked_ = has_forked_ || server_;
   last_taken_ = Clock::now();
   const bool due = is_spent() || (machines >= kCrowd && !is_replacement_);
-  if (due && !starting_ && Clock::now() >= failed_ + retry_delay_) renew();
+  if (due && !starting_ && Clock::now() >= failed_ + retry_delay_) tasks_.spawn(renew());
   return server_.get();
 }
 
@@ -130,46 +127,42 @@ ForkServerManager::Report ForkServerManager::report() const {
   } else if (report.why_not.empty()) {
     report.why_not = starting_ ? "the fork server is starting" : "the fork server starts with the next sandbox";
   } else {
-    report.failed = worker_ != nullptr;
+    report.failed = worker_.has_value();
   }
   return report;
 }
 
-void ForkServerManager::renew() {
+io::Task<> ForkServerManager::renew() {
   starting_ = true;
   is_replacement_ = server_ != nullptr;
-  const auto started = started_ = std::make_shared<Started>();
-  worker_->run(
-      [started, built = built_, settings = settings_, limit = config_.limits.start_timeout, lenient = of_client_,
-       rest = is_replacement_ ? kFullRest : kShortRest, folder = folder_, cancelled = cancelled_] {
-        const images::BuildControl control{*cancelled, [](std::string_view /*step*/) {}};
-        auto server = start_server(*built.snapshot, *settings, limit, rest, lenient, folder, control);
-        started->exit.reset(check(io::open_process(server->pid()).release(), "cannot watch it"));
-        started->server = std::move(server);
-      },
-      lifetime_.guard([this, started](const Status& status) {
-        if (*cancelled_) return;
-        starting_ = false;
-        if (status.ok()) {
-          on_started(std::move(*started));
-        } else if (is_spent()) {
-          give_up("the fork server did not start: " + status.error().message);
-        }
-        if (!config_.forks.enabled) drop_server();
-        of_client_ ? end_when_idle() : patience_.cancel();
-        if (on_first_outcome_) std::exchange(on_first_outcome_, nullptr)();
-      }));
+  Fd exit;
+  const auto job = [&, limit = config_.limits.start_timeout,
+                    rest = is_replacement_ ? kFullRest : kShortRest](const std::stop_token& stop) {
+    auto server = start_server(*built_.snapshot, *settings_, limit, rest, of_client_, folder_, stop);
+    exit.reset(check(io::open_process(server->pid()).release(), "cannot watch it"));
+    next_server_ = std::move(server);
+  };
+  const Status status = co_await worker_->run(job).result();
+  starting_ = false;
+  if (status.ok()) {
+    take_up(std::move(next_server_), std::move(exit));
+  } else if (is_spent()) {
+    give_up("the fork server did not start: " + status.error().message);
+  }
+  if (!config_.forks.enabled) drop_server();
+  of_client_ ? end_when_idle() : patience_.cancel();
+  stop_waiting();
 }
 
-void ForkServerManager::on_started(Started started) {
+void ForkServerManager::take_up(std::shared_ptr<vmm::ForkServer> server, Fd exit) {
   drop_server();
-  server_ = std::move(started.server);
+  server_ = std::move(server);
   report_.why_not.clear();
   since_ = Clock::now();
   forks_before_ = report_.forks;
   ++report_.servers;
   log::info("fork server ready", {{"template", settings_->name}, {"pid", server_->pid()}});
-  exit_.emplace(loop_, std::move(started.exit), [this] {
+  exit_.emplace(loop_, std::move(exit), [this] {
     if (!io::has_ended(exit_.value().fd())) return;
     give_up("the fork server has ended");
   });
@@ -188,18 +181,20 @@ void ForkServerManager::give_up(const std::string& why) {
 
 void ForkServerManager::drop_server() {
   exit_.reset();
-  if (server_) worker_->run([old = std::move(server_)]() mutable { old.reset(); }, [](const Status& /*none*/) {});
+  if (server_) worker_->post([old = std::move(server_)] {});
 }
 
-io::Task ForkServerManager::stop() {
-  *cancelled_ = true;
+io::Task<> ForkServerManager::stop() {
+  co_await io::RunToEnd();
   patience_.cancel();
-  if (worker_) drop_server();
-  return [worker = std::move(worker_), built = std::move(built_), started = started_]() mutable {
-    worker.reset();
-    if (started) started->server.reset();
-    built = {};
-  };
+  drop_server();
+  const Error why{Code::cancelled, "its template has gone"};
+  co_await tasks_.close(why);
+  if (!worker_) co_return;
+  co_await worker_->run([this] {
+    next_server_.reset();
+    built_ = {};
+  });
 }
 
 }  // namespace sandpool::templates

@@ -1,9 +1,8 @@
 // One template version's fork server: starting it, renewing it, and doing without it.
 #pragma once
 
-#include "core/lifetime.h"
-#include "io/task.h"
-#include "templates/snapshots.h"
+#include "io/gate.h"
+#include "machine/origin.h"
 
 namespace sandpool::templates {
 
@@ -21,34 +20,29 @@ class ForkServerManager {
   };
 
   /// The server's machine gets a folder under `folder` while it is primed.
-  ForkServerManager(io::Loop& loop, const Config& config, LoadedSnapshot built,
+  ForkServerManager(io::Loop& loop, const Config& config, machine::LoadedSnapshot built,
                     std::shared_ptr<const TemplateConfig> settings, bool of_client, bool promoted, std::string folder);
   ForkServerManager(const ForkServerManager&) = delete;
   ForkServerManager& operator=(const ForkServerManager&) = delete;
 
-  /// `done` runs when the first server is ready or has failed, or after `limits.start_timeout`. It runs at once if
-  /// there is to be none, and for a client's template, whose new version must serve as soon as it is built. That
-  /// template's first machine starts its server.
-  void start(io::Task done);
-  /// Somebody needs a machine, so `done` runs soon, whether or not there is a server by then.
-  void stop_waiting();
+  /// Ends when the first server is ready or has failed, or after `limits.start_timeout`. It ends at once if there is to
+  /// be none, and for a client's template, whose new version must serve as soon as it is built. That template's first
+  /// machine starts its server.
+  io::Task<> start();
+  /// Somebody needs a machine, so `start` ends now, whether or not there is a server.
+  void stop_waiting() { first_outcome_.set(kOk); }
   /// The server for the next machine, or null. It starts the next server when that is due.
   /// The template has so many `machines`.
   const vmm::Snapshot* take(uint32_t machines);
   /// Takes up the configuration. Returns whether the forks that are not leased must go.
   bool reconfigure();
   Report report() const;
-  /// Gives the work that is left, which blocks. It ends the server, but not its clones.
-  io::Task stop();
+  /// Ends the server, but not its clones. The manager may be destroyed once this has ended.
+  io::Task<> stop();
 
  private:
-  struct Started {
-    std::shared_ptr<vmm::ForkServer> server;
-    Fd exit;
-  };
-
-  void renew();
-  void on_started(Started started);
+  io::Task<> renew();
+  void take_up(std::shared_ptr<vmm::ForkServer> server, Fd exit);
   void give_up(const std::string& why);
   void drop_server();
   bool is_spent() const;
@@ -56,14 +50,14 @@ class ForkServerManager {
 
   io::Loop& loop_;
   const Config& config_;
-  LoadedSnapshot built_;
+  machine::LoadedSnapshot built_;
   std::shared_ptr<const TemplateConfig> settings_;
   bool of_client_;
   std::string folder_;
 
   std::shared_ptr<vmm::ForkServer> server_;
   std::optional<io::Watch> exit_;
-  std::shared_ptr<Started> started_;  ///< Where the worker leaves a new one.
+  std::shared_ptr<vmm::ForkServer> next_server_;  ///< Where the worker leaves a new one.
   TimePoint since_;
   TimePoint last_taken_;
   uint64_t forks_before_ = 0;
@@ -73,11 +67,10 @@ class ForkServerManager {
   bool is_replacement_ = false;  ///< Of the newest server, which may still be starting.
   TimePoint failed_;
   Millis retry_delay_{0};
-  io::Task on_first_outcome_;
+  io::Promise<> first_outcome_;
   io::Timer patience_;
-  std::shared_ptr<std::atomic<bool>> cancelled_ = std::make_shared<std::atomic<bool>>(false);
-  std::shared_ptr<io::Workers> worker_;
-  Lifetime lifetime_;
+  io::Gate tasks_;
+  std::optional<io::Workers> worker_;  ///< Only if the back end can fork.
 };
 
 }  // namespace sandpool::templates

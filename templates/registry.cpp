@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/logs/log.h"
+#include "templates/snapshots.h"
 
 namespace sandpool::templates {
 namespace {
@@ -10,12 +11,6 @@ namespace {
 constexpr size_t kMostBuilders = 4;
 constexpr Millis kFirstRebuildDelay = std::chrono::seconds(5);
 constexpr Millis kLongestRebuildDelay = std::chrono::minutes(10);
-
-io::Future<LoadedSnapshot> build_on(io::Workers& workers, std::function<LoadedSnapshot()> job) {
-  LoadedSnapshot built;
-  co_await io::on_worker(workers, [&] { built = job(); });
-  co_return built;
-}
 
 bool gives_the_same(const Definition& one, const Definition& other) {
   const auto without_counts = [](TemplateConfig settings) {
@@ -28,176 +23,169 @@ bool gives_the_same(const Definition& one, const Definition& other) {
 
 }  // namespace
 
-Registry::Registry(io::Loop& loop, const Config& config, std::string folder, std::function<void(size_t)> on_outcome)
-    : loop_(loop),
-      config_(config),
-      folder_(std::move(folder)),
-      on_outcome_(std::move(on_outcome)),
-      builders_(loop, kMostBuilders) {}
+Registry::Registry(io::Loop& loop, const Config& config, std::string folder)
+    : loop_(loop), config_(config), folder_(std::move(folder)), builders_(loop, kMostBuilders), tasks_(loop) {}
 
-Version Registry::from_config(const TemplateConfig& settings, const std::shared_ptr<const vmm::Backend>& backend) {
+void Registry::configure(const vmm::Choices& backends) {
+  backends_ = backends;
+  for (size_t i = 0; i < backends.size(); ++i) {
+    Version version = configured_version(config_.templates[i], backends[i].backend);
+    const auto old = configured(config_.templates[i].name);
+    old ? replace(old, std::move(version)) : add(std::move(version));
+  }
+  for (const auto& one : std::vector(all_)) {
+    if (one->forks && one->forks->reconfigure()) observer_->on_ready(*one);
+    if (!one->owner && std::ranges::count(config_.templates, one->name(), &TemplateConfig::name) == 0) retire(one);
+  }
+}
+
+Version Registry::configured_version(const TemplateConfig& settings,
+                                     const std::shared_ptr<const vmm::Backend>& backend) {
   const auto chosen = std::make_shared<TemplateConfig>(settings);
   chosen->backend = backend->name();
   if (!backend->starts_ahead()) chosen->spare = 0;
-  const auto obtain = [this, chosen, backend](size_t index, const Version::Cancelled& cancelled) {
-    const auto show = lifetime_.guard([this, index, cancelled](const std::string& step) {
-      if (*cancelled) return;
-      log::info("building template", {{"template", all_[index].settings->name}, {"step", step}});
-      all_[index].step = step;
+  const auto obtain = [this, chosen, backend](bool replaces, const Version::OnStep& on_step) {
+    return builders_.run([=, this, limit = config_.limits.start_timeout](const std::stop_token& stop) {
+      const auto progress = [&](std::string_view step) {
+        loop_.post([=, step = std::string(step)] {
+          if (!stop.stop_requested()) on_step(step);
+        });
+      };
+      const images::BuildControl control{stop, progress};
+      machine::LoadedSnapshot built = prepare_template(config_, *chosen, backend, control);
+      if (replaces) try_template(built, *chosen, limit, false, cat(folder_, "/", new_sandbox_id()), control);
+      return built;
     });
-    const auto progress = [this, show](std::string_view step) {
-      loop_.post([show = show, step = std::string(step)]() mutable { show(step); });
-    };
-    return build_on(builders_,
-                    [=, this, replaces = all_[index].built.has_value(), limit = config_.limits.start_timeout] {
-                      const images::BuildControl control{*cancelled, progress};
-                      LoadedSnapshot built = prepare_template(config_, *chosen, backend, control);
-                      if (replaces)
-                        try_template(built, *chosen, limit, false, cat(folder_, "/", new_sandbox_id()), control);
-                      return built;
-                    });
   };
   return {{chosen, std::string(backend->isolation())}, obtain};
 }
 
-void Registry::add(size_t index, Version version, std::optional<Owner> owner) {
-  all_.resize(std::max(all_.size(), index + 1));
-  all_[index] = {.owner = std::move(owner)};
-  replace(index, std::move(version));
+void Registry::add(Version version, std::optional<Owner> owner) {
+  const auto added = all_.emplace_back(std::make_shared<Template>(Template{{version}, std::move(owner)}));
+  observer_->on_added(added);
+  added->update = update(added, std::move(version));
 }
 
-void Registry::replace(size_t index, Version version) {
-  Template& source = all_.at(index);
-  if (!source.owner && source.building && gives_the_same(source.next.value(), version)) return;
-  stop_building(source);
-  source.failure.reset();
-  source.next.reset();
-  if (!source.owner && source.built && gives_the_same(source, version)) return;
-  if (!source.built) static_cast<Definition&>(source) = version;
-  source.next = std::move(version);
-  source.retry_delay = kFirstRebuildDelay;
-  build(index);
+void Registry::replace(const std::shared_ptr<Template>& old, Version version) {
+  old->max = version.settings->max;
+  observer_->on_resized(*old, version);
+  if (!old->owner && old->building && gives_the_same(old->next.value(), version)) return;
+  cancel_update(*old);
+  old->failure.reset();
+  if (!old->owner && old->loaded && gives_the_same(*old, version)) return;
+  if (!old->loaded) static_cast<Definition&>(*old) = version;
+  old->update = update(old, std::move(version));
 }
 
-void Registry::retire(size_t index) {
-  Template& source = all_.at(index);
-  source.retired = true;
-  source.next.reset();
-  stop_building(source);
-  drop_snapshot(source);
+void Registry::retire(const std::shared_ptr<Template>& old) {
+  old->retired = true;
+  cancel_update(*old);
+  drop_snapshot(*old);
+  observer_->on_retired(*old);
+  std::erase(all_, std::shared_ptr(old));
 }
 
-void Registry::stop() {
-  stopping_ = true;
-  for (Template& source : all_) {
-    source.retry.reset();
-    if (source.building) *source.building = true;
-    if (source.next_forks) stop_building(source);
-    stop_forks(source.forks);
+io::Task<> Registry::update(std::shared_ptr<Template> updated, Version version) {
+  const auto inside = co_await tasks_.enter();
+  updated->next = version;
+  for (Millis delay = kFirstRebuildDelay;; delay = std::min(2 * delay, kLongestRebuildDelay)) {
+    updated->building = true;
+    updated->failure.reset();
+    Result<machine::LoadedSnapshot> built = co_await build(updated, version).result();
+    updated->building = false;
+    updated->step.clear();
+    if (built.ok()) {
+      log::info("template ready", {{"template", updated->name()}});
+      static_cast<Definition&>(*updated) = version;
+      updated->next.reset();
+      drop_snapshot(*updated);
+      updated->loaded = std::move(built.value());
+      updated->forks = std::move(updated->next_forks);
+      co_return observer_->on_ready(*updated);
+    }
+    const std::string& why = built.error().message;
+    log::error("template failed",
+               {{"template", updated->name()}, {"error", why}, {"retry_in", format_duration(delay)}});
+    updated->failure = {Code::template_failed, cat(updated->loaded ? "the new version of " : "", "template ",
+                                                   updated->name(), " could not be built: ", why)};
+    observer_->on_failed(*updated);
+    co_await io::sleep(loop_, delay);
   }
 }
 
-void Registry::stop_forks(std::unique_ptr<ForkServerManager>& forks) {
-  if (forks) builders_.run(std::exchange(forks, nullptr)->stop(), [](const Status& /*none*/) {});
+// It includes the wait for the version's first fork server.
+io::Task<machine::LoadedSnapshot> Registry::build(std::shared_ptr<Template> updated, const Version& version) {
+  const Version::OnStep show = [updated](const std::string& step) {
+    log::info("building template", {{"template", updated->name()}, {"step", step}});
+    updated->step = step;
+  };
+  const machine::LoadedSnapshot built = co_await version.obtain(updated->loaded.has_value(), show);
+  updated->step.clear();
+  updated->next_forks = std::make_shared<ForkServerManager>(
+      loop_, config_, built, version.settings, updated->owner.has_value(), version.kind == "promoted", folder_);
+  const io::Task<> first_server = updated->next_forks->start();
+  if (updated->has_callers) updated->note_caller();
+  co_await first_server;
+  co_return built;
 }
 
-void Registry::stop_building(Template& source) {
-  if (source.building) *source.building = true;
-  stop_forks(source.next_forks);
-  source.building.reset();
-  source.retry.reset();
-  source.step.clear();
+void Registry::cancel_update(Template& one) {
+  if (one.update) one.update->cancel({Code::cancelled, "the build was interrupted"});
+  tasks_.spawn(stop_forks(std::move(one.next_forks)));
+  one.next.reset();
+  one.building = false;
+  one.step.clear();
+}
+
+io::Task<> Registry::stop_forks(std::shared_ptr<ForkServerManager> forks) {
+  if (forks) co_await forks->stop();
 }
 
 // Closing its files frees all their pages, which would hold the loop up.
-void Registry::drop_snapshot(Template& source) {
-  stop_forks(source.forks);
-  if (source.built && !source.owner) builders_.run([old = std::move(source.built)] {}, [](const Status& /*none*/) {});
-  source.built.reset();
+void Registry::drop_snapshot(Template& one) {
+  tasks_.spawn(stop_forks(std::move(one.forks)));
+  if (one.loaded && !one.owner) builders_.post([old = std::move(one.loaded)] {});
+  one.loaded.reset();
 }
 
-std::optional<size_t> Registry::lookup(const Owner& owner, std::string_view name) const {
-  std::optional<size_t> found;
-  for (size_t index = 0; index < all_.size(); ++index) {
-    const Template& source = all_[index];
-    if (source.visible_to(owner) && source.settings->name == name && (!found || source.owner)) found = index;
+std::shared_ptr<Template> Registry::lookup(const Owner& owner, std::string_view name) const {
+  std::shared_ptr<Template> found;
+  for (const auto& one : all_) {
+    if (one->visible_to(owner) && one->name() == name && (!found || one->owner)) found = one;
   }
   return found;
 }
 
-std::optional<size_t> Registry::configured(std::string_view name) const {
-  for (size_t index = 0; index < all_.size(); ++index) {
-    if (!all_[index].retired && !all_[index].owner && all_[index].settings->name == name) return index;
-  }
-  return {};
+std::shared_ptr<Template> Registry::configured(std::string_view name) const {
+  const auto found = std::ranges::find_if(all_, [&](const auto& one) { return !one->owner && one->name() == name; });
+  return found != all_.end() ? *found : nullptr;
 }
 
-size_t Registry::first_configured() const { return configured(config_.templates.at(0).name).value(); }
-
-size_t Registry::find(const Owner& owner, std::string_view name) const {
-  if (const auto index = lookup(owner, name)) return *index;
+std::shared_ptr<Template> Registry::find(const Owner& owner, std::string_view name) const {
+  if (auto found = lookup(owner, name)) return found;
   std::vector<std::string_view> names;
-  for (const Template& source : all_) {
-    if (source.visible_to(owner)) names.push_back(source.settings->name);
+  for (const auto& one : all_) {
+    if (one->visible_to(owner)) names.push_back(one->name());
   }
   throw Failure(Code::not_found, cat("there is no template ", quote(name), "; ", suggest(name, names)));
 }
 
-bool Registry::building() const {
-  return std::ranges::any_of(all_, [](const Template& source) { return source.building != nullptr; });
+std::shared_ptr<Template> Registry::home_of(const Owner& owner, std::string_view name) const {
+  const auto own = lookup(owner, name);
+  return own ? own : configured(config_.templates.at(0).name);
 }
 
-void Registry::note_miss(size_t index) {
-  all_.at(index).last_miss = Clock::now();
-  hurry(all_[index]);
-}
-
-// A reserve can wait for the fork server, but a caller should not.
-void Registry::hurry(Template& source) {
-  if (!source.built && source.next_forks) source.next_forks->stop_waiting();
-}
-
-void Registry::build(size_t index) {
-  Template& source = all_[index];
-  source.building = std::make_shared<std::atomic<bool>>(stopping_);
-  source.failure.reset();
-  const auto done = lifetime_.guard([this, index, build = source.building](Result<LoadedSnapshot> result) {
-    Template& waiting = all_[index];
-    if (waiting.building != build) return;
-    if (!result.ok() || stopping_) return on_built(index, std::move(result));
-    waiting.step.clear();
-    waiting.next_forks = std::make_unique<ForkServerManager>(loop_, config_, result.value(),
-                                                             waiting.next.value().settings, waiting.owner.has_value(),
-                                                             waiting.next.value().kind == "promoted", folder_);
-    waiting.next_forks->start([this, index, result] { on_built(index, result); });
-    if (waiting.last_miss != TimePoint()) hurry(waiting);
-  });
-  source.next.value().obtain(index, source.building).then(done);
-}
-
-void Registry::on_built(size_t index, Result<LoadedSnapshot> result) {
-  Template& source = all_[index];
-  const std::string name = source.settings->name;
-  source.building.reset();
-  source.step.clear();
-  if (stopping_) return;
-  if (result.ok()) {
-    log::info("template ready", {{"template", name}});
-    static_cast<Definition&>(source) = std::exchange(source.next, std::nullopt).value();
-    drop_snapshot(source);
-    source.built = std::move(result.value());
-    source.forks = std::move(source.next_forks);
-  } else {
-    log::error(
-        "template failed",
-        {{"template", name}, {"error", result.error().message}, {"retry_in", format_duration(source.retry_delay)}});
-    source.failure = {Code::template_failed, cat(source.built ? "the new version of " : "", "template ", name,
-                                                 " could not be built: ", result.error().message)};
-    source.retry = std::make_unique<io::Timer>(loop_);
-    source.retry->after(source.retry_delay, [this, index] { build(index); });
-    source.retry_delay = std::min(source.retry_delay * 2, kLongestRebuildDelay);
+void Registry::stop() {
+  for (const auto& one : all_) {
+    cancel_update(*one);
+    tasks_.spawn(stop_forks(std::move(one->forks)));
   }
-  on_outcome_(index);
+  tasks_.cancel({Code::shutting_down, "the daemon is shutting down"});
+}
+
+io::Task<> Registry::close() {
+  stop();
+  return tasks_.close(*tasks_.closed());
 }
 
 }  // namespace sandpool::templates

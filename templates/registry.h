@@ -1,103 +1,76 @@
-// The templates that have pools: their names and owners, and getting each version's snapshot, again if that fails.
+// All templates, by name and owner. It gets each new version's snapshot, and tries again if that fails.
 #pragma once
 
-#include <deque>
-
-#include "channel/channel.h"
-#include "core/latencies.h"
-#include "core/lifetime.h"
-#include "io/task.h"
-#include "templates/fork_server_manager.h"
+#include "templates/template.h"
+#include "vmm/backends.h"
 
 namespace sandpool::templates {
 
-struct Timings {
-  Latencies acquire;
-  Latencies restore;
-  Latencies exec;
-};
-
-struct Definition {
-  std::shared_ptr<const TemplateConfig> settings;  ///< Its `backend` is the one chosen.
-  std::string isolation;
-  std::string_view kind = "configured";  ///< Or `promoted` or `built`.
-};
-
-/// What a template should be, and how to get it.
-struct Version : Definition {
-  using Cancelled = std::shared_ptr<const std::atomic<bool>>;
-
-  std::function<io::Future<LoadedSnapshot>(size_t index, Cancelled)> obtain;
-};
-
-/// Its `Definition` is the one that serves, if any does.
-struct Template : Definition {
-  std::optional<Owner> owner;  ///< Of one that a client has made.
-  bool retired = false;
-  std::optional<LoadedSnapshot> built;
-  std::unique_ptr<ForkServerManager> forks;  ///< For `built`.
-  std::unique_ptr<ForkServerManager> next_forks;
-  /// It takes over once it is ready. There is none if that has happened.
-  std::optional<Version> next;
-  std::shared_ptr<std::atomic<bool>> building;  ///< Setting it cancels the build.
-  std::string step;
-  std::optional<Error> failure;
-  Millis retry_delay{0};
-  std::unique_ptr<io::Timer> retry;
-  Timings timings;
-  TimePoint last_miss;
-  channel::Channel::Counters past_traffic;
-
-  bool visible_to(const Owner& caller) const { return !retired && (!owner || *owner == caller); }
-};
-
 class Registry {
  public:
-  /// `on_outcome` is told whenever a template is built or has failed. Machines on trial get folders under `folder`.
-  Registry(io::Loop& loop, const Config& config, std::string folder, std::function<void(size_t index)> on_outcome);
-  Registry(const Registry&) = delete;
-  Registry& operator=(const Registry&) = delete;
-  ~Registry() { stop(); }
+  /// Whoever keeps machines of the templates.
+  class Observer {
+   public:
+    virtual void on_added(std::shared_ptr<Template> added) = 0;
+    /// The counts of the new version apply at once.
+    virtual void on_resized(const Template& resized, const Definition& wanted) = 0;
+    /// Machines are to come from its present snapshot and fork server, and no longer from any earlier one.
+    virtual void on_ready(const Template& ready) = 0;
+    virtual void on_failed(const Template& failed) = 0;
+    virtual void on_retired(const Template& retired) = 0;
+    /// The retired ones that still have machines.
+    virtual size_t count_retired() const = 0;
 
-  Version from_config(const TemplateConfig& settings, const std::shared_ptr<const vmm::Backend>& backend);
-  /// `index` is a retired one's, or the next.
-  void add(size_t index, Version version, std::optional<Owner> owner);
-  /// Does nothing if only the counts of sandboxes differ from those of a configured version that is there already.
-  void replace(size_t index, Version version);
-  void retire(size_t index);
-  /// Interrupts the builds.
-  void stop();
+   protected:
+    ~Observer() = default;
+  };
 
-  /// An owner's own come first.
-  std::optional<size_t> lookup(const Owner& owner, std::string_view name) const;
-  std::optional<size_t> configured(std::string_view name) const;
-  size_t first_configured() const;
+  /// Machines on trial get folders under `folder`.
+  Registry(io::Loop& loop, const Config& config, std::string folder);
+
+  /// It must come before any template is added.
+  void set_observer(Observer& observer) { observer_ = &observer; }
+  /// Takes up the templates that the configuration has now. `backends` has one for each.
+  void configure(const vmm::Choices& backends);
+  const vmm::Choices& backends() const { return backends_; }
+
+  void add(Version version, std::optional<Owner> owner = {});
+  /// The old version serves until the new one is ready. A configured one is kept if only its counts differ.
+  void replace(const std::shared_ptr<Template>& old, Version version);
+  /// Its sandboxes go on.
+  void retire(const std::shared_ptr<Template>& old);
+  size_t count_retired() const { return observer_->count_retired(); }
+
+  /// An owner's own comes first. Null if there is none.
+  std::shared_ptr<Template> lookup(const Owner& owner, std::string_view name) const;
   /// Throws `not_found`.
-  size_t find(const Owner& owner, std::string_view name) const;
-  bool building() const;
-  /// A caller has found no warm sandbox of it.
-  void note_miss(size_t index);
+  std::shared_ptr<Template> find(const Owner& owner, std::string_view name) const;
+  /// Where a sandbox from saved state counts: under its own template, or under the first if that has gone.
+  std::shared_ptr<Template> home_of(const Owner& owner, std::string_view name) const;
+  const std::vector<std::shared_ptr<Template>>& all() const { return all_; }
 
-  size_t size() const { return all_.size(); }
-  Template& operator[](size_t index) { return all_.at(index); }
-  const Template& operator[](size_t index) const { return all_.at(index); }
+  /// Interrupts the builds, and ends the fork servers.
+  void stop();
+  /// Likewise, and waits for that.
+  io::Task<> close();
 
  private:
-  static void hurry(Template& source);
-  void build(size_t index);
-  void stop_building(Template& source);
-  void stop_forks(std::unique_ptr<ForkServerManager>& forks);
-  void drop_snapshot(Template& source);
-  void on_built(size_t index, Result<LoadedSnapshot> result);
+  std::shared_ptr<Template> configured(std::string_view name) const;
+  Version configured_version(const TemplateConfig& settings, const std::shared_ptr<const vmm::Backend>& backend);
+  io::Task<> update(std::shared_ptr<Template> updated, Version version);
+  io::Task<machine::LoadedSnapshot> build(std::shared_ptr<Template> updated, const Version& version);
+  void cancel_update(Template& one);
+  io::Task<> stop_forks(std::shared_ptr<ForkServerManager> forks);
+  void drop_snapshot(Template& one);
 
   io::Loop& loop_;
   const Config& config_;
   std::string folder_;
-  std::function<void(size_t)> on_outcome_;
-  bool stopping_ = false;
-  std::deque<Template> all_;  // leases point into it
-  Lifetime lifetime_;
+  Observer* observer_ = nullptr;
+  vmm::Choices backends_;
+  std::vector<std::shared_ptr<Template>> all_;
   io::Workers builders_;
+  io::Gate tasks_;  // after the workers, so that their jobs are told to stop before they are waited for
 };
 
 }  // namespace sandpool::templates

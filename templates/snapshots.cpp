@@ -24,11 +24,11 @@ void start_service(machine::BlockingMachine& guest, const TemplateConfig& settin
   control.progress("starting " + machine::title_of(service.start));
   const std::string process =
       guest.call("spawn", protocol::to_map(machine::launch_of(settings, service.start))).value()["process"].text();
-  const auto ended = [&] { return guest.run("wait", protocol::to_map(protocol::Wait{process})); };
+  const auto ended = [&] { return guest.command("wait", protocol::to_map(protocol::Wait{process})); };
   const bool has_check = service.ready_port != 0 || !service.ready.empty();
   const TimePoint deadline = Clock::now() + service.ready_timeout;
   while (true) {
-    guest.rest(has_check ? kBetweenChecks : kSettlingTime);
+    guest.sleep(has_check ? kBetweenChecks : kSettlingTime);
     // One that ends well may have left a server behind.
     auto state = guest.call("wait", protocol::to_map(protocol::Wait{process, Millis(0)}));
     if (state.ok() && state.value()["exit_code"].number() != 0)
@@ -40,7 +40,7 @@ void start_service(machine::BlockingMachine& guest, const TemplateConfig& settin
       protocol::Launch check = machine::launch_of(settings, service.ready);
       check.timeout =
           std::clamp(elapsed(Clock::now(), deadline), kSettlingTime, machine::BlockingMachine::kLongestStep);
-      const machine::BlockingMachine::Ran ran = guest.run("exec", protocol::to_map(check));
+      const machine::BlockingMachine::CommandResult ran = guest.command("exec", protocol::to_map(check));
       if (ran.status.exit_code != 0) unmet = cat(machine::title_of(service.ready), " ", ran.ending());
     }
     if (unmet.empty()) return;
@@ -56,8 +56,8 @@ void start_service(machine::BlockingMachine& guest, const TemplateConfig& settin
 void boot_and_save(const vmm::Backend& backend, const vmm::MachineSpec& spec, const TemplateConfig& settings,
                    const std::string& folder, const images::BuildControl& control) {
   control.progress("booting");
-  machine::BlockingMachine guest(backend, spec, folder + "/machine", control);
-  guest.wait();
+  machine::BlockingMachine guest(backend, spec, folder + "/machine", control.stop);
+  guest.start();
 
   control.progress("warming up");
   guest.call("prepare", protocol::to_map(protocol::guest::Prepare{machine::launch_of(settings, {})})).value();
@@ -65,7 +65,7 @@ void boot_and_save(const vmm::Backend& backend, const vmm::MachineSpec& spec, co
   // only makes its snapshot slower to restore.
   TemplateConfig script = settings;
   if (!backend.has_own_kernel() && script.warmup == TemplateConfig().warmup) script.warmup.clear();
-  guest.run_script(script, machine::Machine::Script::warmup);
+  guest.run(machine::warmup_script(script));
   if (!settings.service.start.empty()) start_service(guest, settings, control);
 
   control.progress("saving the snapshot");
@@ -89,8 +89,9 @@ std::string snapshot_inputs(const images::CacheEntry& image, const images::Cache
 
 }  // namespace
 
-Saved save_template(const images::Cache& cache, const images::CacheEntry& image, const images::CacheEntry& root,
-                    const TemplateConfig& settings, const vmm::Backend& backend, const images::BuildControl& control) {
+CachedSnapshot save_template(const images::Cache& cache, const images::CacheEntry& image,
+                             const images::CacheEntry& root, const TemplateConfig& settings,
+                             const vmm::Backend& backend, const images::BuildControl& control) {
   vmm::MachineSpec spec = images::spec_for(image, settings);
   spec.root = root.folder + "/root.erofs";
   const std::string agent = read_text(spec.agent);
@@ -100,41 +101,34 @@ Saved save_template(const images::Cache& cache, const images::CacheEntry& image,
     images::write_initramfs(spec.initramfs, image, agent);
     boot_and_save(backend, spec, settings, folder, control);
   });
-  store::BaseSnapshot seed{
+  store::BaseSnapshot base{
       saved.build_id, {backend.traits(), spec.vcpus, spec.memory, spec.disk}, vmm::open_parts(saved.folder + kPartsIn)};
-  seed.files.emplace(store::kRootRole, open_file(spec.root, O_RDONLY));
+  base.files.emplace(store::kRootRole, open_file(spec.root, O_RDONLY));
   if (backend.has_own_kernel()) {
-    seed.files.emplace(store::kKernelRole, open_file(spec.kernel, O_RDONLY));
-    seed.files.emplace(store::kInitramfsRole, open_file(saved.folder + "/initramfs", O_RDONLY));
+    base.files.emplace(store::kKernelRole, open_file(spec.kernel, O_RDONLY));
+    base.files.emplace(store::kInitramfsRole, open_file(saved.folder + "/initramfs", O_RDONLY));
   }
-  return {std::move(saved), std::move(spec), std::move(seed)};
+  return {std::move(saved), std::move(spec), std::move(base)};
 }
 
-LoadedSnapshot prepare_template(const Config& config, const TemplateConfig& settings,
-                                const std::shared_ptr<const vmm::Backend>& backend,
-                                const images::BuildControl& control) {
+machine::LoadedSnapshot prepare_template(const Config& config, const TemplateConfig& settings,
+                                         const std::shared_ptr<const vmm::Backend>& backend,
+                                         const images::BuildControl& control) {
   images::CacheEntry image = images::ensure_image(config, settings, control);
-  Saved saved = save_template({config.cache_dir + "/snapshots"}, image, image, settings, *backend, control);
-  auto snapshot = backend->load(saved.spec, vmm::loadable(*backend, saved.seed.parts));
+  CachedSnapshot saved = save_template({config.cache_dir + "/snapshots"}, image, image, settings, *backend, control);
+  auto snapshot = backend->load(saved.spec, vmm::loadable(*backend, saved.base.parts));
   return {
-      std::move(snapshot), std::make_shared<Origin>(Origin{backend, nullptr, std::move(saved.seed)}),
+      std::move(snapshot), std::make_shared<machine::Origin>(machine::Origin{backend, nullptr, std::move(saved.base)}),
       std::make_shared<std::pair<images::CacheEntry, images::CacheEntry>>(std::move(image), std::move(saved.entry))};
 }
 
-void try_template(const LoadedSnapshot& built, const TemplateConfig& settings, Millis limit, bool lenient,
+void try_template(const machine::LoadedSnapshot& built, const TemplateConfig& settings, Millis limit, bool may_fail,
                   const std::string& machine_folder, const images::BuildControl& control) {
   control.progress("trying a sandbox");
-  machine::BlockingMachine guest(*built.snapshot, machine_folder, control);
-  guest.wait();
-  if (settings.after_copy) guest.run_after_copy(*settings.after_copy, limit);
-  guest.run_script(settings, machine::Machine::Script::prime, limit, lenient);
-}
-
-void boot_disk(const vmm::Backend& backend, const vmm::MachineSpec& spec, const std::string& machine_folder,
-               const std::string& folder, const images::BuildControl& control) {
-  machine::BlockingMachine guest(backend, spec, machine_folder, control);
-  guest.wait();
-  guest.save(folder);
+  machine::BlockingMachine guest(*built.snapshot, machine_folder, control.stop);
+  guest.start();
+  if (settings.after_copy) guest.run(machine::after_copy_script(*settings.after_copy), limit);
+  guest.run(machine::prime_script(settings, may_fail), limit);
 }
 
 }  // namespace sandpool::templates

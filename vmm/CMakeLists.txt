@@ -1,5 +1,6 @@
 add_folder(vmm USES store SUBFOLDERS cloud_hypervisor firecracker gvisor http qemu)
 target_link_libraries(sandpool_vmm PRIVATE nlohmann_json::nlohmann_json)
+set_source_files_properties(http/response.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)  # Beast is slow to compile
 add_dependencies(sandpool_vmm sandpool-qemu-flags sandpool-qemu-fork)
 
 # QEMU loads them, so they have no sanitizers, and need nothing but the C library.

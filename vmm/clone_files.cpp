@@ -109,16 +109,16 @@ void add_boot_disk(const io::OwnedFolder& own, const MachineSpec& spec, const ja
 CloneFiles::CloneFiles(const MachineSpec& spec, store::Parts parts)
     : parts_(std::move(parts)), root_(open_file(spec.root, O_RDONLY)), workspace_(spec.workspace) {}
 
-void CloneFiles::add_to(VmmProcess::ProcessSpec& recipe, const io::OwnedFolder& own) const {
+void CloneFiles::add_to(VmmProcess::ProcessSpec& process, const io::OwnedFolder& own) const {
   if (parts_.contains(store::kScratchFile)) {
     clone_disk(part(store::kScratchFile), own);
     link_workspace(own.path(), workspace_);
   }
-  if (parts_.contains(store::kLaneFile)) recipe.lane = part(store::kLaneFile);
+  if (parts_.contains(store::kLaneFile)) process.lane = part(store::kLaneFile);
   if (!parts_.contains(store::kMemoryFile)) return;
   struct stat status {};
   check(fstat(part(store::kMemoryFile).get(), &status), "cannot use a snapshot's memory");
-  recipe.memory = {status.st_ino, static_cast<uint64_t>(status.st_size)};
+  process.memory = {status.st_ino, static_cast<uint64_t>(status.st_size)};
 }
 
 Fd CloneFiles::part(std::string_view name) const {

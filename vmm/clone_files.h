@@ -27,8 +27,8 @@ class CloneFiles {
  public:
   CloneFiles(const MachineSpec& spec, store::Parts parts);
 
-  /// Makes the clone's own disks, if the snapshot has one, and tells the recipe of its memory and lane.
-  void add_to(VmmProcess::ProcessSpec& recipe, const io::OwnedFolder& own) const;
+  /// Makes the clone's own disks, if the snapshot has one, and tells the process of its memory and lane.
+  void add_to(VmmProcess::ProcessSpec& process, const io::OwnedFolder& own) const;
   Fd root() const { return io::reopen(root_); }
   /// Throws `corrupt` if there is none.
   Fd part(std::string_view name) const;

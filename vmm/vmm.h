@@ -1,4 +1,4 @@
-// What the pool needs of a back end. Nothing here assumes a particular VMM, or that the guest has its own kernel.
+// What a machine needs of a back end. Nothing here assumes a particular VMM, or that the guest has its own kernel.
 #pragma once
 
 #include "config/config.h"
@@ -34,34 +34,33 @@ struct MachineSpec {
 
 class ForkServer;
 
+/// The process that runs one guest. Its owner cancels all its tasks when it exits or is to stop, and destroys it only
+/// when they have ended.
 class Vmm {
  public:
-  /// Neither is called from within a call on the machine, nor after `stop`.
-  struct Events {
-    io::Task on_running;
-    /// It failed to start, or ended by itself. The text includes its last words.
-    std::function<void(std::string)> on_exit;
-  };
+  /// It failed to launch, or ended by itself. The text includes its last words. It is not called from within a call on
+  /// the VMM, nor after `stop`.
+  using OnExit = std::function<void(std::string)>;
 
-  /// Ends the machine if `stop` has not, which may block.
+  /// Ends the process if `stop` has not, which may block.
   virtual ~Vmm() = default;
 
-  /// Until this call the VMM only gets ready, and holds no guest state. `on_running` follows it.
-  virtual void start() = 0;
+  /// Until this call the VMM only gets ready, and holds no guest state. The task ends when the guest is running.
+  virtual io::Task<> start() = 0;
   /// The agent has answered for the first time. Throws Failure if the machine is not fit for use.
   virtual void confirm() {}
   /// While it yields, the machine gets only the CPU time that nothing else wants. Valid in any state.
   virtual void yield_cpu(bool yielding) = 0;
   /// The file behind the guest's lane, or none. Once only, when it is running.
   virtual Fd take_lane() = 0;
-  /// A new byte stream to the agent. The last one must be closed first.
-  virtual void connect(std::function<void(Result<Fd>)> done) = 0;
-  /// Writes a snapshot of a booted machine into `folder`. The machine is then only fit to be stopped.
-  virtual void save(const std::string& folder, std::function<void(Status)> done) = 0;
-  // A machine that has been restored and is running takes these, one at a time. `done` is dropped if it ends first.
-  /// Each does nothing if the guest is in that state already. A machine that refuses is lost.
-  virtual void pause(io::Task done) = 0;
-  virtual void resume(io::Task done) = 0;
+  /// A new byte stream to the agent. The last one must be closed first. Throws Failure.
+  virtual Fd connect() = 0;
+  /// Writes a snapshot of a booted guest into `folder`. The VMM is then only fit to be stopped.
+  virtual io::Task<> save(std::string folder) = 0;
+  // A VMM whose guest has been restored takes the following tasks, one at a time.
+  /// Each does nothing if the guest is in that state already. After a failure the VMM is only fit to be stopped.
+  virtual io::Task<> pause() = 0;
+  virtual io::Task<> resume() = 0;
   /// It is a clone of a fork server, whose guest was idle.
   virtual bool is_fork() const { return false; }
   /// Whether a pause cuts the channel without closing it.
@@ -72,17 +71,17 @@ class Vmm {
   virtual bool needs_quiet_channel() const { return false; }
   /// Puts that file, which is in the state folder and never changes, behind the guest's workspace disk. Once only.
   /// That may take a long copy, which is made on `workers`.
-  virtual void insert_workspace(io::Workers& workers, const std::string& image, std::function<void(Status)> done) = 0;
+  virtual io::Task<> insert_workspace(io::Workers& workers, std::string image) = 0;
   /// Reads what can be read while the guest runs. It must come before each `freeze`, into the same sink.
   virtual store::PartReader read_ahead() = 0;
   /// Fixes the guest's state, and gives a reader for all that the sink still lacks. Whether or not that succeeds, the
   /// guest may be left paused, and must not be resumed before the reader has run.
-  virtual void freeze(std::function<void(Result<store::PartReader>)> done) = 0;
+  virtual io::Task<store::PartReader> freeze() = 0;
   /// For one from `restore_to_fork` that is paused. It blocks, and the machine is then only fit to be stopped.
   virtual std::shared_ptr<ForkServer> become_server() { throw Failure(Code::unsupported, "it cannot be forked"); }
 
-  /// Valid in any state. When `done` runs, the machine's processes and folder are gone.
-  virtual void stop(io::Task done) = 0;
+  /// Valid in any state. When the task ends, the VMM's processes and folder are gone.
+  virtual io::Task<> stop() = 0;
 
   /// The end of what the VMM and the guest's console printed. Untrusted text.
   virtual std::string last_words() = 0;
@@ -102,10 +101,10 @@ class Snapshot {
   /// Otherwise each clone has a copy of all of it.
   virtual bool shares_memory() const { return true; }
   /// The machine makes `folder`, and keeps all its files there.
-  virtual std::unique_ptr<Vmm> restore(Runtime runtime, const std::string& folder, Vmm::Events events) const = 0;
+  virtual std::unique_ptr<Vmm> restore(Runtime runtime, const std::string& folder, Vmm::OnExit on_exit) const = 0;
   /// Likewise, for a machine that is to become a fork server.
-  virtual std::unique_ptr<Vmm> restore_to_fork(Runtime runtime, const std::string& folder, Vmm::Events events) const {
-    return restore(runtime, folder, std::move(events));
+  virtual std::unique_ptr<Vmm> restore_to_fork(Runtime runtime, const std::string& folder, Vmm::OnExit on_exit) const {
+    return restore(runtime, folder, std::move(on_exit));
   }
 };
 
@@ -146,7 +145,7 @@ class Backend {
   virtual std::string fingerprint(const MachineSpec& spec) const = 0;
 
   virtual std::unique_ptr<Vmm> boot(Runtime runtime, const MachineSpec& spec, const std::string& folder,
-                                    Vmm::Events events) const = 0;
+                                    Vmm::OnExit on_exit) const = 0;
   /// Such a part is loaded into a sealed file in memory. The others stay on the disk.
   virtual bool keeps_in_memory(std::string_view part) const { return part != store::kScratchFile; }
   /// Loads what a machine saved or its readers gave. Blocks.

@@ -49,33 +49,34 @@ struct VmmProcess::Process {
   std::unique_ptr<jail::Cgroup> cgroup;
   std::shared_ptr<void> support;
   std::unique_ptr<io::Child> child;  // after those, so that it ends first
-  ProcessSpec recipe;
+  ProcessSpec spec;
   Fd console;
 
   void launch(const std::string& path, const Prepare& prepare) {
-    recipe = prepare(folder.emplace(path));
+    spec = prepare(folder.emplace(path));
     Pipe output = make_pipe();
     console = std::move(output.read);
     set_nonblocking(console.get());
-    io::Launch spec{.argv = recipe.argv,
-                    .env = recipe.env,
-                    .folder = path,
-                    .fds = {-1, output.write.get(), output.write.get()},
-                    .own_session = false};
-    const std::map<int, Fd> files = std::exchange(recipe.files, {});
+    io::Launch child_launch{.argv = spec.argv,
+                            .env = spec.env,
+                            .folder = path,
+                            .fds = {-1, output.write.get(), output.write.get()},
+                            .own_session = false};
+    const std::map<int, Fd> files = std::exchange(spec.files, {});
     for (const auto& [number, file] : files) {
-      spec.fds.resize(std::max<size_t>(spec.fds.size(), number + 1), -1);
-      spec.fds[number] = file.get();
+      child_launch.fds.resize(std::max<size_t>(child_launch.fds.size(), number + 1), -1);
+      child_launch.fds[number] = file.get();
     }
-    const auto& [jail, rules, bounds] = recipe.confinement;
+    const auto& [jail, rules, bounds] = spec.confinement;
     if (jail != nullptr) cgroup = jail->make_cgroup(bounds);
-    if (recipe.start) {
-      Started started = std::exchange(recipe.start, nullptr)(spec, *cgroup);
+    if (spec.start) {
+      Started started = std::exchange(spec.start, nullptr)(child_launch, *cgroup);
       support = std::move(started.support);
       child = std::move(started.child);
       return;
     }
-    child = jail != nullptr ? jail->start(spec, rules.get(), bounds, cgroup.get()) : std::make_unique<io::Child>(spec);
+    child = jail != nullptr ? jail->start(child_launch, rules.get(), bounds, cgroup.get())
+                            : std::make_unique<io::Child>(child_launch);
   }
 
   void remove(Millis patience) {
@@ -87,39 +88,32 @@ struct VmmProcess::Process {
     support.reset();
     cgroup.reset();
     folder.reset();
-    recipe = {};
+    spec = {};
   }
 };
 
-VmmProcess::VmmProcess(Runtime runtime, std::string_view name, std::string folder, Events events)
+VmmProcess::VmmProcess(Runtime runtime, std::string_view name, std::string folder, OnExit on_exit)
     : runtime_(runtime),
       name_(name),
       folder_(std::move(folder)),
-      events_(std::move(events)),
-      process_(std::make_shared<Process>()) {}
+      on_exit_(std::move(on_exit)),
+      process_(std::make_shared<Process>()),
+      failure_(runtime.loop),
+      tasks_(runtime.loop) {}
 
-void VmmProcess::launch(Prepare prepare) {
-  launching_ = true;
-  runtime_.launches.run(
-      [process = process_, folder = folder_, prepare = std::move(prepare)] { process->launch(folder, prepare); },
-      lifetime_.guard([this](const Status& status) { take_over(status); }));
-}
-
-void VmmProcess::take_over(const Status& status) {
-  launching_ = false;
-  if (stopping_) return tear_down();
-  if (!status.ok()) return fail(status.error().message);
-
-  pid_ = process_->child->pid();
-  if (std::exchange(yielding_, false)) VmmProcess::yield_cpu(true);
-  attempt(&VmmProcess::watch);
-}
-
-void VmmProcess::attempt(void (VmmProcess::*step)()) {
+io::Task<> VmmProcess::launch_on_worker(Prepare prepare) {
+  const auto inside = co_await tasks_.enter();
+  const auto job = [process = process_, folder = folder_, &prepare] { process->launch(folder, prepare); };
+  Status launched = co_await runtime_.launches.run(job).result();
   try {
-    (this->*step)();
+    launched.value();
+    pid_ = process_->child->pid();
+    if (std::exchange(yielding_, false)) VmmProcess::yield_cpu(true);
+    watch();
+    on_launched();
   } catch (const std::exception& exception) {
-    later([this, what = std::string(exception.what())] { fail(what); });
+    report_exit(exception.what());
+    throw;
   }
 }
 
@@ -131,15 +125,14 @@ void VmmProcess::watch() {
     pid_ = 0;
     const bool clean = process_->child->wait() == 0;
     if (ran_out_of_memory()) return fail_for_memory();
-    fail(clean ? "the guest shut down or crashed" : cat(name_, " ", process_->child->ending()));
+    report_exit(clean ? "the guest shut down or crashed" : cat(name_, " ", process_->child->ending()));
   });
-  on_launched();
-  if (started_) run();
 }
 
-void VmmProcess::start() {
-  started_ = true;
-  if (live()) attempt(&VmmProcess::run);
+io::Task<> VmmProcess::start() {
+  co_await launch_.value();
+  const Status running = co_await run().result();
+  if (!running.ok()) throw Failure(Code::sandbox_lost, with_last_words(running.error().message));
 }
 
 void VmmProcess::yield_cpu(bool yielding) {
@@ -148,39 +141,29 @@ void VmmProcess::yield_cpu(bool yielding) {
   io::yield_cpu(pid_, yielding, has_family());
 }
 
-void VmmProcess::connect(std::function<void(Result<Fd>)> done) {
-  Result<Fd> socket = Error{Code::sandbox_lost, "the machine is not running"};
-  try {
-    if (live()) socket = open_channel();
-  } catch (const Failure& failure) {
-    socket = failure.error();
-  }
-  done(std::move(socket));
+Fd VmmProcess::connect() {
+  if (!live()) throw Failure(Code::sandbox_lost, "the machine is not running");
+  return open_channel();
 }
 
-void VmmProcess::change_to(bool paused, io::Task done) {
-  if (!live()) return;
-  if (std::exchange(paused_, paused) == paused) return done();
-  set_paused(paused, [this, done = std::move(done)](const Status& status) {
-    status.ok() ? done()
-                : fail(cat(name_, " could not ", paused_ ? "pause" : "resume", " it: ", status.error().message));
-  });
+io::Task<> VmmProcess::change_to(bool paused) {
+  if (std::exchange(paused_, paused) == paused) co_return;
+  const Status changed = co_await set_paused(paused).result();
+  if (changed.ok()) co_return;
+  throw Failure(Code::sandbox_lost, with_last_words(cat(name_, " could not ", paused ? "pause" : "resume",
+                                                        " it: ", changed.error().message)));
 }
 
-void VmmProcess::insert_workspace(io::Workers& workers, const std::string& image, std::function<void(Status)> done) {
-  on(
-      workers, [folder = folder_, image] { link_workspace(folder, image); },
-      [this, done = std::move(done)](const Status& linked) {
-        if (!linked.ok()) return done(linked);
-        if (live()) reopen_workspace(done);
-      });
+io::Task<> VmmProcess::insert_workspace(io::Workers& workers, std::string image) {
+  co_await workers.run([&] { link_workspace(folder_, image); });
+  co_await reopen_workspace();
 }
 
 // No VMM tells which blocks it has written. But any write sets the file's time, so a time of 0 shows that there was
 // none.
 store::PartReader VmmProcess::read_ahead() {
   inherited_ = std::make_shared<PageAddresses>();
-  const auto memory = is_fork() && live() ? std::optional(recipe().memory) : std::nullopt;
+  const auto memory = is_fork() && live() ? std::optional(process_spec().memory) : std::nullopt;
   return [path = cat(folder_, "/", store::kScratchFile), inherited = inherited_, pid = pid_,
           memory](store::PartSink& sink) {
     if (memory) *inherited = read_inherited_memory(sink, pid, *memory);
@@ -191,21 +174,19 @@ store::PartReader VmmProcess::read_ahead() {
   };
 }
 
-void VmmProcess::freeze(std::function<void(Result<store::PartReader>)> done) {
-  pause([this, done = std::move(done)] {
-    dump([done, process = std::make_shared<Fd>(io::open_process(pid_)), pid = pid_, memory = recipe().memory,
-          inherited = std::exchange(inherited_, std::make_shared<PageAddresses>()),
-          path = cat(folder_, "/", store::kScratchFile)](Result<store::PartReader> devices) {
-      if (!devices.ok()) return done(devices);
-      done(store::PartReader([=, read_devices = devices.value()](store::PartSink& sink) {
-        read_devices(sink);
-        const Fd disk = io::open_untrusted(path);
-        if (struct stat status{}; fstat(disk.get(), &status) != 0 || status.st_mtime != 0)
-          store::read_file(sink, store::kScratchFile, disk);
-        read_changed_memory(sink, *process, pid, memory, *inherited);
-      }));
-    });
-  });
+io::Task<store::PartReader> VmmProcess::freeze() {
+  co_await pause();
+  const auto process = std::make_shared<Fd>(io::open_process(pid_));
+  const store::PartReader read_devices = co_await dump();
+  co_return [read_devices, process, pid = pid_, memory = process_spec().memory,
+             inherited = std::exchange(inherited_, std::make_shared<PageAddresses>()),
+             path = cat(folder_, "/", store::kScratchFile)](store::PartSink& sink) {
+    read_devices(sink);
+    const Fd disk = io::open_untrusted(path);
+    if (struct stat status{}; fstat(disk.get(), &status) != 0 || status.st_mtime != 0)
+      store::read_file(sink, store::kScratchFile, disk);
+    read_changed_memory(sink, *process, pid, memory, *inherited);
+  };
 }
 
 VmmProcess::Started VmmProcess::give_process_away() {
@@ -220,34 +201,11 @@ std::string VmmProcess::inside() const { return cat("/proc/", pid_, "/cwd"); }
 bool VmmProcess::ran_out_of_memory() const { return process_->cgroup && process_->cgroup->ran_out_of_memory(); }
 
 void VmmProcess::fail_for_memory() {
-  fail(cat("it wanted more of the host's memory, and its limit is ", format_size(recipe().confinement.bounds.memory),
-           "; raise its template's memory"));
+  report_exit(cat("it wanted more of the host's memory, and its limit is ",
+                  format_size(process_spec().confinement.bounds.memory), "; raise its template's memory"));
 }
 
-VmmProcess::ProcessSpec& VmmProcess::recipe() { return process_->recipe; }
-
-void VmmProcess::later(io::Task task) {
-  runtime_.loop.post(lifetime_.guard([this, task = std::move(task)] {
-    if (!stopping_) task();
-  }));
-}
-
-void VmmProcess::report_running() {
-  later([this] {
-    if (events_.on_running) std::exchange(events_.on_running, nullptr)();
-  });
-}
-
-void VmmProcess::finish_saving(io::Task job, std::function<void(Status)> done) {
-  exit_.reset();
-  on_worker(std::move(job), std::move(done));
-}
-
-void VmmProcess::on(io::Workers& workers, io::Task job, std::function<void(Status)> done) {
-  workers.run(std::move(job), lifetime_.guard([this, done = std::move(done)](const Status& status) {
-    if (!stopping_) done(status);
-  }));
-}
+VmmProcess::ProcessSpec& VmmProcess::process_spec() { return process_->spec; }
 
 void VmmProcess::read_console() {
   std::array<char, kConsoleTail> buffer{};
@@ -263,29 +221,33 @@ std::string VmmProcess::last_words() {
   return essentials(console_tail_);
 }
 
-void VmmProcess::fail(const std::string& what) {
-  if (!events_.on_exit) return;
+std::string VmmProcess::with_last_words(const std::string& what) {
   const std::string words = last_words();
-  std::exchange(events_, {}).on_exit(words.empty() ? what : cat(what, "; its last words: ", printable(words)));
+  return words.empty() ? what : cat(what, "; its last words: ", printable(words));
 }
 
-void VmmProcess::stop(io::Task done) {
-  events_ = {};
+void VmmProcess::report_exit(const std::string& what) {
+  if (on_exit_) std::exchange(on_exit_, nullptr)(with_last_words(what));
+}
+
+void VmmProcess::fail(const std::string& what) {
+  if (!std::exchange(failing_, true)) failure_.after(Millis(0), [this, what] { report_exit(what); });
+}
+
+io::Task<> VmmProcess::stop() {
+  co_await io::RunToEnd();
+  on_exit_ = nullptr;
   stopping_ = true;
-  on_stopped_ = std::move(done);
-  if (!launching_) tear_down();
-}
-
-void VmmProcess::tear_down() {
+  const Error stopped{Code::sandbox_lost, "the machine was stopped"};
+  co_await tasks_.close(stopped);
   disconnect();
   console_.reset();
   exit_.reset();
   // Signalled here, so that a released guest does not run on while the workers are busy.
   const bool ends_itself = pid_ != 0 && end_guest();
   if (process_->child && !ends_itself) process_->child->signal(SIGKILL);
-  runtime_.teardowns.run(
-      [process = std::move(process_), ends_itself] { process->remove(ends_itself ? kOwnEndPatience : Millis(0)); },
-      lifetime_.guard([this](const Status& /*cannot fail*/) { std::exchange(on_stopped_, nullptr)(); }));
+  const std::shared_ptr<Process> process = std::move(process_);
+  co_await runtime_.teardowns.run([&] { process->remove(ends_itself ? kOwnEndPatience : Millis(0)); });
 }
 
 }  // namespace sandpool::vmm

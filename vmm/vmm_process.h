@@ -1,9 +1,9 @@
-// What all back ends' machines share: a folder and a process, from their launch on a worker to their removal on one.
+// What all back ends' VMMs share: a folder and a process, from their launch on a worker to their removal on one.
 #pragma once
 
-#include "core/lifetime.h"
 #include "io/child.h"
 #include "io/files.h"
+#include "io/gate.h"
 #include "vmm/guest_memory.h"
 #include "vmm/vmm.h"
 
@@ -43,34 +43,35 @@ class VmmProcess : public Vmm {
   /// Runs on a worker, and puts the machine's files in its folder.
   using Prepare = std::function<ProcessSpec(const io::OwnedFolder&)>;
 
-  void start() override;
+  io::Task<> start() override;
   void yield_cpu(bool yielding) override;
-  Fd take_lane() override { return std::move(recipe().lane); }
-  void connect(std::function<void(Result<Fd>)> done) override;
-  void pause(io::Task done) override { change_to(true, std::move(done)); }
-  void resume(io::Task done) override { change_to(false, std::move(done)); }
-  void insert_workspace(io::Workers& workers, const std::string& image, std::function<void(Status)> done) override;
+  Fd take_lane() override { return std::move(process_spec().lane); }
+  Fd connect() override;
+  io::Task<> pause() override { return change_to(true); }
+  io::Task<> resume() override { return change_to(false); }
+  io::Task<> insert_workspace(io::Workers& workers, std::string image) override;
   store::PartReader read_ahead() override;
-  void freeze(std::function<void(Result<store::PartReader>)> done) override;
-  void stop(io::Task done) override;
+  io::Task<store::PartReader> freeze() override;
+  io::Task<> stop() override;
   std::string last_words() override;
   int pid() const override { return pid_; }
 
  protected:
   /// `name` is the VMM's, for errors.
-  VmmProcess(Runtime runtime, std::string_view name, std::string folder, Events events);
+  VmmProcess(Runtime runtime, std::string_view name, std::string folder, OnExit on_exit);
 
-  /// Once. `on_launched` follows, and then `run` when the machine has been started. Both may throw Failure.
-  void launch(Prepare prepare);
+  /// Once. `on_launched` follows, and then `run` when the VMM has been started. Both may throw Failure.
+  void launch(Prepare prepare) { launch_ = launch_on_worker(std::move(prepare)); }
   virtual void on_launched() {}
-  virtual void run() = 0;
+  /// Ends when the guest is running.
+  virtual io::Task<> run() = 0;
   /// May throw Failure.
   virtual Fd open_channel() = 0;
-  virtual void set_paused(bool paused, std::function<void(Status)> done) = 0;
+  virtual io::Task<> set_paused(bool paused) = 0;
   /// Has the VMM open `kWorkspaceFile` again.
-  virtual void reopen_workspace(std::function<void(Status)> done) = 0;
+  virtual io::Task<> reopen_workspace() = 0;
   /// While it is paused: has the VMM write down all but the guest's memory and disk, and gives a reader for that.
-  virtual void dump(std::function<void(Result<store::PartReader>)> done) = 0;
+  virtual io::Task<store::PartReader> dump() = 0;
   /// The machine is stopping: let go of all that is connected to the process.
   virtual void disconnect() {}
   /// Whether the process has others below it.
@@ -78,20 +79,12 @@ class VmmProcess : public Vmm {
   /// Signals the guest's end. Returns whether the process now ends by itself, with nothing left below it.
   virtual bool end_guest() { return false; }
 
-  /// Later, and at most once.
-  void report_running();
+  /// Reports its exit in a later turn of the loop, so that an event of a connection to the VMM may call it.
   void fail(const std::string& what);
   void fail_for_memory();
-  /// Runs `task` on the loop, unless the machine is stopped first.
-  void later(io::Task task);
-  /// Runs `job` on a worker. From now on the process may end.
-  void finish_saving(io::Task job, std::function<void(Status)> done);
-
-  /// Likewise, but the process must go on.
-  void on_worker(io::Task job, std::function<void(Status)> done) {
-    on(runtime_.saves, std::move(job), std::move(done));
-  }
-  void on(io::Workers& workers, io::Task job, std::function<void(Status)> done);
+  /// From now on, the end of the process is no failure.
+  void allow_exit() { exit_.reset(); }
+  io::Workers& save_workers() const { return runtime_.saves; }
 
   /// The machine goes on as if its process had ended, and says nothing of that.
   Started give_process_away();
@@ -103,28 +96,27 @@ class VmmProcess : public Vmm {
   /// Whether Linux has killed any of its processes at its cgroup's limit.
   bool ran_out_of_memory() const;
   /// Only while it is live.
-  ProcessSpec& recipe();
+  ProcessSpec& process_spec();
   const std::string& folder() const { return folder_; }
   io::Loop& loop() const { return runtime_.loop; }
 
  private:
   struct Process;
 
-  void change_to(bool paused, io::Task done);
-  void take_over(const Status& status);
-  void attempt(void (VmmProcess::*step)());
+  io::Task<> launch_on_worker(Prepare prepare);
+  io::Task<> change_to(bool paused);
   void watch();
   void read_console();
-  void tear_down();
+  void report_exit(const std::string& what);
+  std::string with_last_words(const std::string& what);
 
   Runtime runtime_;
   std::string_view name_;
   std::string folder_;
-  Events events_;
+  OnExit on_exit_;
   std::shared_ptr<Process> process_;  // a worker's alone during the launch and the teardown
-  bool launching_ = false;
+  std::optional<io::Task<>> launch_;
   bool paused_ = false;
-  bool started_ = false;
   bool stopping_ = false;
   bool yielding_ = false;
   int pid_ = 0;
@@ -132,8 +124,9 @@ class VmmProcess : public Vmm {
   std::optional<io::Watch> exit_;
   std::string console_tail_;
   std::shared_ptr<PageAddresses> inherited_ = std::make_shared<PageAddresses>();  // as `read_ahead` found them
-  io::Task on_stopped_;
-  Lifetime lifetime_;
+  bool failing_ = false;
+  io::Timer failure_;
+  io::Gate tasks_;
 };
 
 }  // namespace sandpool::vmm

@@ -5,44 +5,47 @@
 #include "core/text.h"
 
 namespace sandpool::workspaces {
+namespace {
 
-io::Future<> call_guest(io::Loop& loop, std::shared_ptr<channel::Agent> agent, std::string op,
-                        protocol::guest::Workspace how, io::Workers* readers, std::string input) {
+std::string too_long() { return "it took more than " + format_duration(kLongestDelivery); }
+
+io::Task<> send_archive(io::Loop& loop, io::Workers& readers, channel::Agent& agent,
+                        const protocol::guest::Workspace& how, const std::string& archive) {
   std::optional<Status> outcome;
-  std::function<void(Status)> wake = [](const Status& /*nobody waits*/) {};
-  const auto news = [&] {
-    const io::Promise<> heard(loop);
-    wake = heard.callback();
-    return heard.future();
-  };
+  io::Condition<> news(loop);
   const auto on_done = [&](const Result<protocol::Value>& result) {
     outcome = result.ok() ? Status(kOk) : result.error();
-    wake(kOk);
+    news.notify_all(kOk);
   };
-  io::Timer deadline(loop);
-  deadline.after(kLongestDelivery, [&] {
-    on_done(Error{Code::timeout, "it took more than " + format_duration(kLongestDelivery)});
-  });
-  const channel::Agent::CallId call =
-      agent->call(op, protocol::to_map(how), {.on_done = on_done, .on_input_room = [&] { wake(kOk); }});
-  const std::shared_ptr<void> abandon(nullptr, [&](void* /*none*/) { agent->abandon(call); });
+  const channel::Agent::CallId call = agent.call("unpack_workspace", protocol::to_map(how),
+                                                 {.on_done = on_done, .on_input_room = [&] { news.notify_all(kOk); }});
+  const std::shared_ptr<void> abandon(nullptr, [&](void* /*none*/) { agent.abandon(call); });
 
-  if (readers != nullptr) {
-    const Fd file = open_file(input, O_RDONLY);
-    std::string buffer(protocol::guest::kLaneSlot, '\0');
-    for (uint64_t offset = 0; offset < size_of(file) && !outcome; offset += buffer.size()) {
-      std::string_view rest;
-      co_await io::on_worker(*readers, [&] { rest = read_at(file, offset, buffer, input); });
-      while (!rest.empty() && !outcome) {
-        const size_t taken = agent->write(call, rest);
-        rest.remove_prefix(taken);
-        if (taken == 0) co_await news();
-      }
+  const Fd file = open_file(archive, O_RDONLY);
+  std::string buffer(protocol::guest::kLaneSlot, '\0');
+  for (uint64_t offset = 0; offset < size_of(file) && !outcome; offset += buffer.size()) {
+    std::string_view rest = co_await readers.run([&] { return read_at(file, offset, buffer, archive); });
+    while (!rest.empty() && !outcome) {
+      const size_t taken = agent.write(call, rest);
+      rest.remove_prefix(taken);
+      if (taken == 0) co_await news.wait();
     }
-    while (!outcome && !agent->end_input(call)) co_await news();
   }
-  while (!outcome) co_await news();
-  co_return outcome.value().value();
+  while (!outcome && !agent.end_input(call)) co_await news.wait();
+  while (!outcome) co_await news.wait();
+  outcome.value().value();
+}
+
+}  // namespace
+
+io::Task<> unpack_in_guest(io::Loop& loop, io::Workers& readers, std::shared_ptr<channel::Agent> agent,
+                           protocol::guest::Workspace how, std::string archive) {
+  co_await io::with_timeout(loop, send_archive(loop, readers, *agent, how, archive), kLongestDelivery, too_long());
+}
+
+io::Task<> mount_in_guest(io::Loop& loop, std::shared_ptr<channel::Agent> agent, protocol::guest::Workspace how) {
+  const io::Task<protocol::Value> mounted = agent->ask("open_workspace", protocol::to_map(how));
+  co_await io::with_timeout(loop, mounted, kLongestDelivery, too_long());
 }
 
 }  // namespace sandpool::workspaces

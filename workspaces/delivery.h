@@ -1,15 +1,16 @@
-// The calls that give a guest its workspace.
+// Gives a guest its workspace: as a disk, or on a back end that has none as an archive to unpack.
 #pragma once
 
-#include "channel/agent.h"
-#include "io/task.h"
+#include "machine/machine.h"
 
 namespace sandpool::workspaces {
 
 inline constexpr Millis kLongestDelivery = std::chrono::minutes(10);
 
-/// With `readers`, the call's input is the file `input`.
-io::Future<> call_guest(io::Loop& loop, std::shared_ptr<channel::Agent> agent, std::string op,
-                        protocol::guest::Workspace how, io::Workers* readers = nullptr, std::string input = "");
+/// Sends the file `archive` to the guest. `readers` read it.
+io::Task<> unpack_in_guest(io::Loop& loop, io::Workers& readers, std::shared_ptr<channel::Agent> agent,
+                           protocol::guest::Workspace how, std::string archive);
+/// After that, or after `Machine::insert_workspace`.
+io::Task<> mount_in_guest(io::Loop& loop, std::shared_ptr<channel::Agent> agent, protocol::guest::Workspace how);
 
 }  // namespace sandpool::workspaces

@@ -8,6 +8,7 @@
 #include "core/logs/log.h"
 #include "images/layers.h"
 #include "io/files.h"
+#include "store/manifest_writer.h"
 #include "workspaces/delivery.h"
 
 namespace sandpool::workspaces {
@@ -45,19 +46,23 @@ void require_workspace_fits(uint64_t size, uint64_t limit) {
                                      "; send a folder with fewer, or have the operator raise workspaces.size"));
 }
 
-Workspaces::Workspaces(const sandboxes::Means& means, std::string folder)
-    : means_(means),
+Workspaces::Workspaces(io::Loop& loop, const Config& config, store::AsyncStore& store,
+                       const templates::Registry& templates, std::string folder)
+    : loop_(loop),
+      config_(config),
+      store_(store),
+      templates_(templates),
       folder_(std::move(folder)),
-      turns_(means.loop, kPackedAtOnce),
-      reading_turns_(means.loop, kPackedAtOnce),
-      ticker_(means.loop),
-      packers_(means.loop, kPackedAtOnce),
-      readers_(means.loop, kPackedAtOnce) {
+      packing_(loop, kPackedAtOnce),
+      reading_(loop, kPackedAtOnce),
+      ticker_(loop),
+      packers_(loop, kPackedAtOnce),
+      readers_(loop, kPackedAtOnce) {
   drop_old();
 }
 
 const store::Record* Workspaces::lookup(const Owner& owner, const std::string& name) const {
-  const auto all = means_.shelf.list(store::kWorkspace, &owner);
+  const auto all = store_.list(store::kWorkspace, &owner);
   const auto found = std::ranges::find(all, name, &store::Record::name);
   return found != all.end() ? *found : nullptr;
 }
@@ -70,138 +75,108 @@ const store::Record& Workspaces::use(const Owner& owner, const std::string& name
   return *record;
 }
 
-io::Future<uint64_t> Workspaces::put(Order order) {
-  if (order.name.empty() || order.name.size() > kLongestWorkspaceName)
+io::Task<uint64_t> Workspaces::put(Owner owner, std::string name, Fd input) {
+  if (name.empty() || name.size() > kLongestWorkspaceName)
     throw Failure(Code::bad_request, cat("field 'workspace' needs 1 to ", kLongestWorkspaceName, " bytes"));
-  const auto key = std::make_pair(order.owner, order.name);
-  const size_t own = std::ranges::count_if(under_way_, [&](const auto& one) { return one.first.first == order.owner; });
+  const auto key = std::make_pair(owner, name);
+  const size_t own = std::ranges::count_if(under_way_, [&](const auto& one) { return one.first.first == owner; });
   if (own == kMostPuts && !under_way_.contains(key))
     throw Failure(Code::overloaded, cat(kMostPuts, " workspaces of yours are being sent; wait for one to end"));
-  if (!under_way_.try_emplace(key).second) {
+  if (!under_way_.try_emplace(key, loop_).second) {
     throw Failure(Code::conflict,
-                  cat("workspace ", quote(order.name), " is being sent already; wait for it with `find_workspace`"));
+                  cat("workspace ", quote(name), " is being sent already; wait for it with `find_workspace`"));
   }
-  const std::shared_ptr<void> tell_waiters(nullptr, [&](void* /*none*/) {
-    const auto ended = under_way_.extract(key);
-    for (const auto& waiter : ended.mapped()) waiter(kOk);
-  });
-  bool late = false;
-  io::Timer deadline(means_.loop);
-  deadline.after(kLongestPut, [&] {
-    *order.cancelled = late = true;
-    shutdown(order.input->get(), SHUT_RDWR);
-  });
-  try {
-    co_return co_await pack(order);
-  } catch (const Failure& failure) {
-    if (late)
-      throw Failure(Code::timeout,
-                    cat("the workspace was not packed in ", format_duration(kLongestPut), "; send less"));
-    if (*order.cancelled) throw Failure(Code::cancelled, "the request was cancelled");
-    throw Failure(failure.error().code, cat("the workspace cannot be packed: ", failure.what()));
-  }
+  const std::shared_ptr<void> tell_waiters(nullptr,
+                                           [&](void* /*none*/) { under_way_.extract(key).mapped().notify_all(kOk); });
+  co_return co_await io::with_timeout(
+      loop_, pack(owner, name, input), kLongestPut,
+      cat("the workspace was not packed in ", format_duration(kLongestPut), "; send less"));
 }
 
-io::Future<uint64_t> Workspaces::pack(Order order) {
-  const auto busy = means_.shelf.keep_open();
-  const io::Gate::Permit turn = co_await turns_.enter(order.owner);
-  const uint64_t limit = means_.config.workspaces.size;
+io::Task<uint64_t> Workspaces::pack(const Owner& owner, const std::string& name, const Fd& input) {
+  const io::Permit permit = co_await packing_.acquire(owner);
+  const uint64_t limit = config_.workspaces.size;
   std::set<bool> has_disks;
-  for (const vmm::Choice& choice : means_.pool.backends()) has_disks.insert(choice.backend->has_own_kernel());
+  for (const vmm::Choice& choice : templates_.backends()) has_disks.insert(choice.backend->has_own_kernel());
 
-  store::Record record{.id = "ws-" + hex(random_bytes(12)),
-                       .kind = std::string(store::kWorkspace),
-                       .owner = order.owner,
-                       .name = order.name};
+  store::Record record{
+      .id = "ws-" + hex(random_bytes(12)), .kind = std::string(store::kWorkspace), .owner = owner, .name = name};
   store::Pin manifest;
-  const images::BuildControl control{*order.cancelled, [](std::string_view /*step*/) {}};
-  co_await io::on_worker(packers_, [&] {
-    const Fd archive = receive_archive(*order.input, limit, folder_);
-    store::ManifestWriter writer(means_.shelf.store(), store::ManifestWriter::Purpose::checkpoint);
+  const auto job = [&](const std::stop_token& stop) {
+    const std::stop_callback end_input(stop, [&] { shutdown(input.get(), SHUT_RDWR); });
+    const images::BuildControl control{stop};
+    const Fd archive = receive_archive(input, limit, folder_);
+    store::ManifestWriter writer(store_.blocking(), store::ManifestWriter::Purpose::checkpoint);
     const auto add = [&](std::string_view role, const Fd& file) {
-      writer.add_file(role, file, control.cancelled);
+      writer.add_file(role, file, stop);
       record.bytes += size_of(file);
     };
     if (has_disks.contains(true)) {
       const io::OwnedFolder work(cat(folder_, "/", new_sandbox_id()));
-      add(store::kWorkspaceRole,
-          images::pack_workspace(jail::Jail::of(means_.config), archive, limit, work.path(), control));
+      add(store::kWorkspaceRole, images::pack_workspace(jail::Jail::of(config_), archive, limit, work.path(), control));
     }
     if (has_disks.contains(false)) add(store::kArchiveRole, archive);
     manifest = writer.finish({});
-  });
-  co_await means_.shelf.claim(order.owner, manifest);
-  if (const store::Record* old = lookup(order.owner, order.name)) record.id = old->id;
+  };
+  Status packed = co_await packers_.run(job).result();
+  if (packed.ok()) packed = co_await store_.claim(owner, manifest).result();
+  if (!packed.ok()) throw Failure(packed.error().code, "the workspace cannot be packed: " + packed.error().message);
+  if (const store::Record* old = lookup(owner, name)) record.id = old->id;
   last_used_[record.id] = Clock::now();
-  co_await means_.shelf.replace(record, manifest);
-  log::info("workspace packed", {{"id", record.id}, {"uid", order.owner.uid}, {"bytes", record.bytes}});
+  co_await store_.replace(record, manifest);
+  log::info("workspace packed", {{"id", record.id}, {"uid", owner.uid}, {"bytes", record.bytes}});
   drop_old();
   co_return record.bytes;
 }
 
-io::Future<uint64_t> Workspaces::find(Owner owner, std::string name) {
+io::Task<uint64_t> Workspaces::find(Owner owner, std::string name) {
   if (const auto putting = under_way_.find({owner, name}); putting != under_way_.end()) {
-    if (putting->second.size() == kMostFinds)
+    if (putting->second.waiting() == kMostFinds)
       throw Failure(Code::overloaded, cat(kMostFinds, " requests are waiting for this workspace; try again later"));
-    const io::Promise<> ended(means_.loop);
-    putting->second.push_back(ended.callback());
-    co_await ended.future();
+    co_await putting->second.wait();
   }
   co_return use(owner, name).bytes;
 }
 
-io::Future<> Workspaces::remove(const Owner& owner, const std::string& name) {
-  return means_.shelf.erase(use(owner, name).id);
+io::Task<> Workspaces::remove(const Owner& owner, const std::string& name) { return store_.erase(use(owner, name).id); }
+
+Workspaces::Opened Workspaces::open(const Owner& owner, const std::string& name) {
+  const store::Record record = use(owner, name);
+  return {record, store_.open(record)};
 }
 
-// The entry is opened at once, so that it stays however long its caller waits for a sandbox.
-std::function<io::Future<pool::Pool::Grant>(pool::Pool::Grant)> Workspaces::furnisher(const Owner& owner,
-                                                                                      const protocol::Acquire& terms) {
-  const store::Record record = use(owner, terms.workspace.value());
-  return [this, record, opening = means_.shelf.open(record), terms](pool::Pool::Grant grant) {
-    return furnish(std::move(grant), record, opening, terms);
-  };
+// Gives its manifest, and the path of the file.
+io::Task<std::pair<store::Pin, std::string>> Workspaces::check_file(const Opened& workspace, std::string_view role) {
+  const store::Entry entry = co_await workspace.entry;
+  std::string path = co_await readers_.run([&] { return store_.blocking().blobs().check_file(*entry.manifest, role); });
+  co_return std::pair(entry.manifest, std::move(path));
 }
 
-io::Future<pool::Pool::Grant> Workspaces::furnish(pool::Pool::Grant grant, store::Record record,
-                                                  io::Future<store::Entry> opening, protocol::Acquire terms) {
-  const auto busy = means_.shelf.keep_open();
-  const pool::Pool::Slot& slot = means_.pool.leased(grant.slot());
-  if (slot.origin->manifest && slot.origin->manifest->file(store::kWorkspaceRole) != nullptr)
+io::Task<> Workspaces::attach(Opened workspace, std::shared_ptr<machine::Machine> machine,
+                              protocol::guest::Workspace how) {
+  const machine::Origin& origin = *machine->origin();
+  if (origin.manifest && origin.manifest->file(store::kWorkspaceRole) != nullptr)
     throw Failure(Code::conflict, "its checkpoint or template has a workspace already; leave 'workspace' out");
-  const bool has_disks = slot.origin->backend->has_own_kernel();
-  const protocol::guest::Workspace how{terms.user.value_or(slot.settings->user), terms.read_only.value_or(false)};
-  const std::shared_ptr<channel::Agent> agent = slot.sandbox->agent();
+  const bool has_disks = origin.backend->has_own_kernel();
 
-  io::Gate::Permit turn = co_await reading_turns_.enter(record.owner);
-  store::Entry entry;
-  std::string path;
-  try {
-    entry = co_await opening;
-    co_await io::on_worker(readers_, [&] {
-      path = means_.shelf.store().blobs().check_file(*entry.manifest,
-                                                     has_disks ? store::kWorkspaceRole : store::kArchiveRole);
-    });
-  } catch (const Failure& failure) {
-    if (failure.error().code != Code::corrupt && failure.error().code != Code::not_found) throw;
-    means_.shelf.erase(record.id);
-    throw Failure(
-        Code::not_found,
-        cat(record.title(), " was dropped, as it is damaged or is not packed for this back end; send it again"));
+  io::Permit permit = co_await reading_.acquire(workspace.record.owner);
+  const std::string_view role = has_disks ? store::kWorkspaceRole : store::kArchiveRole;
+  auto checked = co_await check_file(workspace, role).result();
+  if (!checked.ok() && (checked.error().code == Code::corrupt || checked.error().code == Code::not_found)) {
+    store_.erase_later(workspace.record.id);
+    throw Failure(Code::not_found, cat(workspace.record.title(),
+                                       " was dropped, as it is damaged or is not packed for this back end; send it "
+                                       "again"));
   }
-  if (!has_disks) turn.reset();
-  try {
-    auto arriving = has_disks ? means_.pool.leased(grant.slot()).sandbox->insert_workspace(readers_, path)
-                              : call_guest(means_.loop, agent, "unpack_workspace", how, &readers_, path);
-    co_await arriving;
-    turn.reset();
-    auto mounting = call_guest(means_.loop, agent, "open_workspace", how);
-    co_await mounting;
-  } catch (const Failure& failure) {
-    throw Failure(failure.error().code, cat("the sandbox cannot take the workspace: ", failure.what()));
-  }
-  means_.pool.note_workspace(grant.slot(), has_disks ? entry.manifest : nullptr);
-  co_return std::move(grant);
+  const auto& [manifest, path] = checked.value();
+  if (!has_disks) permit.reset();
+  const io::Task<> arriving = has_disks ? machine->insert_workspace(readers_, manifest, path)
+                                        : unpack_in_guest(loop_, readers_, machine->agent(), how, path);
+  Status taken = co_await arriving.result();
+  permit.reset();
+  const auto mount = [&] { return mount_in_guest(loop_, machine->agent(), how); };
+  if (taken.ok()) taken = co_await mount().result();
+  if (!taken.ok()) throw Failure(taken.error().code, "the sandbox cannot take the workspace: " + taken.error().message);
 }
 
 // Sandboxes and checkpoints keep what they use, so dropping one only means that it must be sent again.
@@ -209,11 +184,11 @@ void Workspaces::drop_old() {
   ticker_.after(kDropEvery, [this] { drop_old(); });
   std::multimap<TimePoint, const store::Record*, std::greater<>> latest_first;
   std::map<std::string, TimePoint> kept;
-  for (const store::Record* record : means_.shelf.list(store::kWorkspace))
+  for (const store::Record* record : store_.list(store::kWorkspace))
     latest_first.emplace(last_used_.try_emplace(record->id, Clock::now()).first->second, record);
   std::map<Owner, size_t> counts;
   std::set<std::pair<Owner, std::string>> families;
-  const WorkspaceLimits& limits = means_.config.workspaces;
+  const WorkspaceLimits& limits = config_.workspaces;
   for (const auto& [used, record] : latest_first) {
     const std::string family = family_of(record->name);
     const bool superseded = !family.empty() && !families.emplace(record->owner, family).second;
@@ -221,7 +196,7 @@ void Workspaces::drop_old() {
         ++counts[record->owner] <= limits.max) {
       kept.emplace(record->id, used);
     } else if (!under_way_.contains({record->owner, record->name})) {
-      means_.shelf.erase(record->id);
+      store_.erase_later(record->id);
     }
   }
   last_used_ = std::move(kept);

@@ -1,7 +1,9 @@
 // The folders that clients have sent, packed once and kept in the store while they are in use.
 #pragma once
 
-#include "sandboxes/means.h"
+#include "machine/machine.h"
+#include "store/async_store.h"
+#include "templates/registry.h"
 
 namespace sandpool::workspaces {
 
@@ -18,40 +20,45 @@ class Workspaces {
   /// A version that has a successor is kept this long after its last use, for callers who have just found it.
   static constexpr Millis kSupersededFor = std::chrono::minutes(1);
 
-  struct Order {
-    Owner owner;
-    std::string name;
-    std::shared_ptr<Fd> input;
-    std::shared_ptr<std::atomic<bool>> cancelled;
+  /// One that stays in the store however long its caller waits for a machine.
+  struct Opened {
+    store::Record record;
+    io::Task<store::Entry> entry;
   };
 
-  /// Its files have no names, or names in `folder` that look like sandboxes' ids.
-  Workspaces(const sandboxes::Means& means, std::string folder);
+  /// It is packed for the back ends of `templates`. Its files have no names, or names in `folder` that look like
+  /// sandboxes' ids.
+  Workspaces(io::Loop& loop, const Config& config, store::AsyncStore& store, const templates::Registry& templates,
+             std::string folder);
 
   // The first two give its size in the store.
-  /// It replaces any of that name.
-  io::Future<uint64_t> put(Order order);
+  /// It replaces any of that name. `input` is a socket. If it is cancelled, it ends when the name is free again.
+  io::Task<uint64_t> put(Owner owner, std::string name, Fd input);
   /// It waits for a `put` of that name, and counts as a use.
-  io::Future<uint64_t> find(Owner owner, std::string name);
-  io::Future<> remove(const Owner& owner, const std::string& name);
-  /// For `Leases::Supply`. Throws `not_found`.
-  std::function<io::Future<pool::Pool::Grant>(pool::Pool::Grant)> furnisher(const Owner& owner,
-                                                                            const protocol::Acquire& terms);
+  io::Task<uint64_t> find(Owner owner, std::string name);
+  io::Task<> remove(const Owner& owner, const std::string& name);
+  /// Throws `not_found`.
+  Opened open(const Owner& owner, const std::string& name);
+  /// Mounts it in a running guest.
+  io::Task<> attach(Opened workspace, std::shared_ptr<machine::Machine> machine, protocol::guest::Workspace how);
 
  private:
   const store::Record* lookup(const Owner& owner, const std::string& name) const;
   const store::Record& use(const Owner& owner, const std::string& name);
-  io::Future<uint64_t> pack(Order order);
-  io::Future<pool::Pool::Grant> furnish(pool::Pool::Grant grant, store::Record record, io::Future<store::Entry> opening,
-                                        protocol::Acquire terms);
+  io::Task<uint64_t> pack(const Owner& owner, const std::string& name, const Fd& input);
+  io::Task<std::pair<store::Pin, std::string>> check_file(const Opened& workspace, std::string_view role);
   void drop_old();
 
-  const sandboxes::Means& means_;
+  io::Loop& loop_;
+  const Config& config_;
+  store::AsyncStore& store_;
+  const templates::Registry& templates_;
   std::string folder_;
-  std::map<std::pair<Owner, std::string>, std::vector<std::function<void(Status)>>> under_way_;
+  /// The puts, each with the finds that wait for it.
+  std::map<std::pair<Owner, std::string>, io::Condition<>> under_way_;
   std::map<std::string, TimePoint> last_used_;
-  io::SharedGate<Owner> turns_;
-  io::SharedGate<Owner> reading_turns_;
+  io::FairSemaphore<Owner> packing_;
+  io::FairSemaphore<Owner> reading_;
   io::Timer ticker_;
   io::Workers packers_;
   io::Workers readers_;

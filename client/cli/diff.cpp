@@ -4,7 +4,7 @@
 #include "client/cli/commands.h"
 #include "client/cli/output.h"
 #include "core/text.h"
-#include "protocol/workspaces.h"
+#include "protocol/ops/workspaces.h"
 
 namespace sandpool::cli {
 namespace {

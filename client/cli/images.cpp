@@ -112,7 +112,7 @@ void copy_image(const std::vector<std::string>& sources, const Pull& pull,
                      "--dest-oci-accept-uncompressed-layers", "--", source, "oci:layout:latest"},
                     io::inherited_environment(),
                     pull.folder()},
-                   {kLongestPull, nullptr, listen});
+                   {kLongestPull, {}, listen});
       return;
     } catch (const Failure& failure) {
       reasons.push_back(printable(failure.error().code == Code::io_error ? last : failure.what()));

@@ -77,6 +77,16 @@ class Exposition {
     }
   }
 
+  void of_ops(std::string_view name, std::string_view help, std::string_view field) {
+    const auto* ops = stats_["requests"].get_if<protocol::Array>();
+    if (ops == nullptr || ops->empty()) return;
+    declare(name, "counter", help);
+    for (const Value& op : *ops) {
+      const uint64_t number = op[field].number();
+      sample(name, cat("op=\"", op["op"].text(), "\""), field.ends_with("_us") ? seconds(number) : cat(number));
+    }
+  }
+
   const std::string& text() const { return text_; }
 
  private:
@@ -132,6 +142,9 @@ std::string prometheus_text(const Value& stats) {
   out.latency("acquire", "From a request to its sandbox.");
   out.latency("restore", "From the start of a machine to its agent's first answer.");
   out.latency("exec", "From a command's request to its end.");
+  out.of_ops("requests_total", "Requests that have ended.", "count");
+  out.of_ops("requests_failed_total", "Those that ended in an error, or lost their client.", "failed");
+  out.of_ops("request_seconds_total", "The time from their arrival to their end.", "sum_us");
   return out.text();
 }
 

@@ -8,7 +8,7 @@
 #include "core/error.h"
 #include "core/paths.h"
 #include "core/text.h"
-#include "protocol/workspaces.h"
+#include "protocol/ops/workspaces.h"
 
 namespace sandpool::git {
 namespace {

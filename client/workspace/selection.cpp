@@ -7,7 +7,7 @@
 #include <filesystem>
 
 #include "core/text.h"
-#include "protocol/workspaces.h"
+#include "protocol/ops/workspaces.h"
 
 namespace sandpool {
 namespace {

@@ -20,8 +20,8 @@ constexpr Millis kWriteEvery{100};
 constexpr size_t kMostQueued = 16 * kMiB;
 constexpr std::string_view kRemedy = "; make its folder, or choose another audit_log";
 
-std::string line_for(std::string_view event, const std::string& fields) {
-  return cat(R"({"version":1,"time_ms":)", wall_clock().count(), R"(,"event":")", event, "\"", fields, "}\n");
+std::string line_for(std::string_view event, const std::vector<log::Field>& fields) {
+  return log::as_json({{"version", 1}, {"time_ms", wall_clock().count()}, {"event", event}}, fields) + "\n";
 }
 
 class Writer {
@@ -52,7 +52,7 @@ class Writer {
     for (bool last = false; !last;) {
       std::unique_lock lock(mutex_);
       last = stop_.wait_for(lock, kWriteEvery, [this] { return stopping_; });
-      if (lost_ > 0 && unwritten_.empty()) queued_ += line_for("lost", cat(R"(,"lines":)", std::exchange(lost_, 0)));
+      if (lost_ > 0 && unwritten_.empty()) queued_ += line_for("lost", {{"lines", std::exchange(lost_, 0)}});
       if (unwritten_.empty()) unwritten_.swap(queued_);
       lock.unlock();
       if (!unwritten_.empty()) write_out();
@@ -106,10 +106,10 @@ bool enabled() { return writer != nullptr; }
 
 void record(std::string_view event, const Owner& owner, const std::vector<log::Field>& fields) {
   if (!writer) return;
-  std::string text = log::as_json({"uid", owner.uid});
-  if (!owner.tenant.empty()) text += log::as_json({"tenant", owner.tenant});
-  for (const log::Field& field : fields) text += log::as_json(field);
-  writer->add(line_for(event, text));
+  std::vector<log::Field> all{{"uid", owner.uid}};
+  if (!owner.tenant.empty()) all.emplace_back("tenant", owner.tenant);
+  all.insert(all.end(), fields.begin(), fields.end());
+  writer->add(line_for(event, all));
 }
 
 }  // namespace sandpool::audit

@@ -1,9 +1,12 @@
 #include "core/logs/log.h"
 
 #include <spdlog/async.h>
+#include <spdlog/fmt/chrono.h>
 #include <spdlog/sinks/stdout_sinks.h>
 
 #include <nlohmann/json.hpp>
+
+#include "core/units.h"
 
 namespace sandpool::log {
 namespace {
@@ -21,27 +24,49 @@ State& state() {
   return instance;
 }
 
-std::string json_string(std::string_view text) { return nlohmann::json(printable(text)).dump(); }
+std::string text_value(const std::string& text) {
+  const bool bare = !text.empty() && text.find_first_of(" \"=\\") == std::string::npos && printable(text) == text;
+  return bare ? text : nlohmann::json(printable(text)).dump();
+}
 
-std::string text_value(std::string_view text) {
-  const bool bare = !text.empty() && text.find_first_of(" \"=\\") == std::string_view::npos && printable(text) == text;
-  return bare ? std::string(text) : json_string(text);
+std::string text_value(int64_t number) { return cat(number); }
+
+std::string as_text(Fields first, Fields rest) {
+  std::vector<std::string> pairs;
+  for (const Fields fields : {first, rest}) {
+    for (const Field& field : fields)
+      pairs.push_back(
+          cat(field.key, "=", std::visit([](const auto& value) { return text_value(value); }, field.value)));
+  }
+  return join(pairs, " ");
+}
+
+std::string utc_time() {
+  const int64_t now_ms = wall_clock().count();
+  return fmt::format("{:%FT%T}.{:03}Z", fmt::gmtime(static_cast<time_t>(now_ms / 1000)), now_ms % 1000);
 }
 
 void write(spdlog::level::level_enum level, std::string_view message, Fields fields) {
   const State& log = state();
   if (!log.logger || !log.logger->should_log(level)) return;
-  std::string line = log.json ? json_string(message) : text_value(message);
-  for (const Field& field : fields) {
-    line += log.json ? as_json(field) : cat(" ", field.key, "=", text_value(field.value));
-  }
+  const spdlog::string_view_t level_name = spdlog::level::to_string_view(level);
+  const Fields head{{"time", utc_time()}, {"level", {level_name.data(), level_name.size()}}, {"msg", message}};
+  const std::string line = log.json ? as_json(head, fields) : as_text(head, fields);
   log.logger->log(level, spdlog::string_view_t(line));
 }
 
 }  // namespace
 
-std::string as_json(const Field& field) {
-  return cat(",\"", field.key, "\":", field.numeric ? field.value : json_string(field.value));
+std::string as_json(Fields first, std::span<const Field> rest) {
+  nlohmann::ordered_json object;
+  for (const std::span<const Field> fields : {std::span<const Field>(first), rest}) {
+    for (const Field& field : fields) {
+      auto& entry = object[std::string(field.key)];
+      const auto* text = std::get_if<std::string>(&field.value);
+      text != nullptr ? entry = printable(*text) : entry = std::get<int64_t>(field.value);
+    }
+  }
+  return object.dump();
 }
 
 void start(std::string_view level, std::string_view format) {
@@ -51,9 +76,7 @@ void start(std::string_view level, std::string_view format) {
   log.logger = std::make_shared<spdlog::async_logger>("sandpool", std::make_shared<spdlog::sinks::stderr_sink_mt>(),
                                                       log.writer, spdlog::async_overflow_policy::overrun_oldest);
   set_level(level);
-  log.logger->set_pattern(
-      log.json ? R"({"time":"%Y-%m-%dT%T.%eZ","level":"%l","msg":%v})" : "time=%Y-%m-%dT%T.%eZ level=%l msg=%v",
-      spdlog::pattern_time_type::utc);
+  log.logger->set_pattern("%v");
 }
 
 void set_level(std::string_view level) { state().logger->set_level(spdlog::level::from_str(std::string(level))); }

@@ -2,26 +2,27 @@
 #pragma once
 
 #include <initializer_list>
+#include <span>
 #include <string>
 #include <string_view>
+#include <variant>
 
 #include "core/text.h"
 
 namespace sandpool::log {
 
 struct Field {
-  Field(std::string_view name, std::string_view text) : key(name), value(text) {}
+  Field(std::string_view name, std::string_view text) : key(name), value(std::string(text)) {}
   template <std::integral T>
-  Field(std::string_view name, T number) : key(name), value(cat(number)), numeric(true) {}
+  Field(std::string_view name, T number) : key(name), value(static_cast<int64_t>(number)) {}
 
   std::string_view key;
-  std::string value;
-  bool numeric = false;
+  std::variant<std::string, int64_t> value;
 };
 using Fields = std::initializer_list<Field>;
 
-/// With a comma before it, and its text made printable.
-std::string as_json(const Field& field);
+/// One object with the fields of both, on one line. Their text is made printable.
+std::string as_json(Fields first, std::span<const Field> rest);
 
 /// Nothing is logged before this. `level` is debug, info, warning or error; `format` is text or json.
 void start(std::string_view level, std::string_view format);

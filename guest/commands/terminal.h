@@ -3,7 +3,7 @@
 
 #include "core/fd.h"
 #include "guest/users.h"
-#include "protocol/interaction.h"
+#include "protocol/ops/interaction.h"
 
 namespace sandpool::guest {
 

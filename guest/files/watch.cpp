@@ -10,7 +10,7 @@
 #include "core/text.h"
 #include "guest/ops.h"
 #include "guest/users.h"
-#include "protocol/interaction.h"
+#include "protocol/ops/interaction.h"
 
 namespace sandpool::guest {
 namespace {

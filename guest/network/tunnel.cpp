@@ -8,7 +8,7 @@
 #include "core/byte_queue.h"
 #include "core/text.h"
 #include "guest/ops.h"
-#include "protocol/interaction.h"
+#include "protocol/ops/interaction.h"
 
 namespace sandpool::guest {
 namespace {

@@ -14,7 +14,7 @@
 #include "guest/interpreter_source.h"
 #include "guest/ops.h"
 #include "protocol/frames.h"
-#include "protocol/interaction.h"
+#include "protocol/ops/interaction.h"
 
 namespace sandpool::guest {
 namespace {

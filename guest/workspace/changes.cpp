@@ -10,7 +10,7 @@
 #include "guest/workspace/patch.h"
 #include "guest/workspace/places.h"
 #include "guest/workspace/tools.h"
-#include "protocol/workspaces.h"
+#include "protocol/ops/workspaces.h"
 
 namespace sandpool::guest::workspace {
 namespace {

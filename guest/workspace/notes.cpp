@@ -7,7 +7,7 @@
 #include "core/fd.h"
 #include "core/text.h"
 #include "guest/workspace/places.h"
-#include "protocol/workspaces.h"
+#include "protocol/ops/workspaces.h"
 
 namespace sandpool::guest::workspace {
 namespace {

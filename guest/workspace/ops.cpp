@@ -14,7 +14,7 @@
 #include "guest/workspace/notes.h"
 #include "guest/workspace/places.h"
 #include "guest/workspace/tools.h"
-#include "protocol/workspaces.h"
+#include "protocol/ops/workspaces.h"
 
 namespace sandpool::guest {
 namespace {

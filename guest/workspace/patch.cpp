@@ -17,7 +17,7 @@
 #include "core/text.h"
 #include "core/units.h"
 #include "guest/files/files.h"
-#include "protocol/workspaces.h"
+#include "protocol/ops/workspaces.h"
 
 namespace sandpool::guest::workspace {
 namespace {

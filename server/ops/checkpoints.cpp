@@ -1,26 +1,21 @@
-// Ops that save sandboxes and bring them back.
+// The handlers of protocol/ops/checkpoints.h.
 #include <algorithm>
 
 #include "core/text.h"
-#include "server/router.h"
+#include "server/checks.h"
+#include "server/ops/handlers.h"
+#include "server/socket_pumps.h"
 
 namespace sandpool::server {
 namespace {
 
 using protocol::InSandbox;
-using protocol::Map;
 
 constexpr size_t kLongestCheckpointName = 128;
 /// With the largest labels, a page still fits in a frame.
 constexpr size_t kCheckpointsPerPage = 500;
 
-std::optional<std::string> unless_empty(const std::string& text) {
-  return text.empty() ? std::nullopt : std::optional(text);
-}
-
-}  // namespace
-
-void validate(const protocol::TakeCheckpoint& naming) {
+void validate_naming(const protocol::TakeCheckpoint& naming) {
   validate_labels(naming.labels);
   const std::string name = naming.name.value_or("none");
   if (!name.empty() && name.size() <= kLongestCheckpointName && printable(name) == name && !name.starts_with("cp-"))
@@ -37,55 +32,45 @@ protocol::CheckpointInfo describe(const store::Record& record) {
           record.created_ms, record.bytes};
 }
 
-void checkpoint(Request& request, Services& services) {
-  const auto arguments = request.parse<InSandbox<protocol::TakeCheckpoint>>();
-  validate(arguments);
-  answer_with(request, services.branching.checkpoint(request.owner(), arguments),
-              [](const sandboxes::Branching::Taken& taken) {
-                protocol::CheckpointInfo info = describe(taken.record);
-                info.pause_us = taken.pause.count();
-                return protocol::to_map(std::move(info));
-              });
+io::Task<protocol::CheckpointInfo> checkpoint(Request& request, InSandbox<protocol::TakeCheckpoint> naming) {
+  validate_naming(naming);
+  const sandboxes::Sandbox::Checkpoint taken = co_await request.sandbox()->checkpoint(naming);
+  protocol::CheckpointInfo info = describe(taken.record);
+  info.pause_us = taken.pause.count();
+  co_return info;
 }
 
-void restore(Request& request, Services& services) {
-  const auto arguments = request.parse<InSandbox<protocol::Restore>>();
-  answer_with(request, services.branching.restore(request.owner(), arguments),
-              [id = arguments.sandbox](const std::string& isolation) {
-                return Map{{"sandbox", id}, {"isolation", isolation}};
-              });
+io::Task<protocol::Restored> restore(Request& request, InSandbox<protocol::Restore> arguments) {
+  co_await request.sandbox()->restore(arguments);
+  co_return protocol::Restored{arguments.sandbox, request.sandbox()->info().isolation};
 }
 
-void fork_sandbox(Request& request, Services& services) {
-  const auto arguments = request.parse<InSandbox<protocol::Fork>>();
+io::Task<protocol::Forked> fork_sandbox(Request& request, InSandbox<protocol::Fork> arguments,
+                                        sandboxes::Sandboxes& sandboxes) {
   if (arguments.count < 1 || arguments.count > protocol::kMostForks)
     throw Failure(Code::bad_request, cat("field 'count' must be from 1 to ", protocol::kMostForks));
-  answer_with(request, services.branching.fork(request.owner(), arguments),
-              [&services, weak = request.weak_from_this()](const protocol::Forked& forked) {
-                if (const auto request = weak.lock(); !request || request->ended()) {
-                  for (const std::string& id : forked.sandboxes)
-                    services.leases.end(id, "ended, as its fork's caller had gone");
-                }
-                return protocol::to_map(forked);
-              });
+  const auto copies = co_await sandboxes.fork(request.sandbox(), arguments);
+  protocol::Forked forked{.isolation = copies.front()->info().isolation};
+  for (const sandboxes::Sandboxes::Handle& copy : copies) {
+    forked.sandboxes.push_back(copy->id());
+    if (request.ended()) copy->end("ended, as its fork's caller had gone");
+  }
+  co_return forked;
 }
 
-void pause_sandbox(Request& request, Services& services) {
-  answer_with(request, services.parking.pause(request.owner(), request.parse<InSandbox<protocol::Empty>>().sandbox),
-              [](bool saved) {
-                return Map{{"saved", saved}, {"why_not", saved ? protocol::Value() : "it is not detached"}};
-              });
+io::Task<protocol::Paused> pause_sandbox(Request& request, InSandbox<protocol::Empty> /*arguments*/) {
+  const bool saved = co_await request.sandbox()->pause();
+  co_return protocol::Paused{saved, unless_empty(saved ? "" : "it is not detached")};
 }
 
-void resume_sandbox(Request& request, Services& services) {
-  const auto arguments = request.parse<InSandbox<protocol::Resume>>();
-  answer_with(request, services.parking.wake(request.owner(), arguments.sandbox, protocol::Resume(arguments)));
+io::Task<> resume_sandbox(Request& request, const InSandbox<protocol::Resume>& arguments) {
+  return request.sandbox()->wake(arguments);
 }
 
-void list_checkpoints(Request& request, Services& services) {
-  const auto wanted = request.parse<protocol::ListCheckpoints>();
+protocol::CheckpointList list_checkpoints(Request& request, const protocol::ListCheckpoints& wanted,
+                                          const store::AsyncStore& store) {
   protocol::CheckpointList list;
-  for (const store::Record* record : services.shelf.list(store::kCheckpoint, &request.owner())) {
+  for (const store::Record* record : store.list(store::kCheckpoint, &request.owner())) {
     if (wanted.created_after_ms >= record->created_ms || wanted.sandbox.value_or(record->sandbox) != record->sandbox ||
         !std::ranges::includes(record->labels, wanted.labels))
       continue;
@@ -93,24 +78,64 @@ void list_checkpoints(Request& request, Services& services) {
     if (list.more) break;
     list.checkpoints.push_back(describe(*record));
   }
-  request.reply(protocol::to_map(std::move(list)));
+  return list;
 }
 
-void delete_checkpoint(Request& request, Services& services) {
-  answer_with(request, services.branching.remove(request.owner(), request.parse<protocol::OfCheckpoint>().checkpoint));
+io::Task<> delete_checkpoint(Request& request, const protocol::OfCheckpoint& arguments, sandboxes::Sandboxes& sandboxes,
+                             store::AsyncStore& store, machine::Loader& loader) {
+  const store::Record record = store.find(request.owner(), store::kCheckpoint, arguments.checkpoint);
+  sandboxes.on_checkpoint_deleted(record);
+  loader.forget(record.id);
+  return store.erase(record.id);
 }
 
-void promote(Request& request, Services& services) {
-  const auto arguments = request.parse<protocol::Promote>();
-  templates::require_template_name(arguments.template_name);
-  answer_with(request, services.promotions.promote(request.owner(), arguments), [](const store::Record& record) {
-    return Map{{"template", record.name}, {"warm", record.warm}, {"max", record.max}, {"isolation", record.isolation}};
-  });
+io::Task<protocol::Transferred> export_checkpoint(Request& request, protocol::OfCheckpoint arguments,
+                                                  const store::AsyncStore& store, store::Archiver& archiver) {
+  const store::Record record = store.find(request.owner(), store::kCheckpoint, arguments.checkpoint);
+  request.open_input({}, false);
+  OutputPump pump(request);
+  co_await archiver.write(record, pump.take_socket());
+  const uint64_t size = co_await pump.finish();
+  co_return protocol::Transferred{size};
 }
 
-void delete_template(Request& request, Services& services) {
-  answer_with(request,
-              services.promotions.remove(request.owner(), request.parse<protocol::OfTemplate>().template_name));
+io::Task<protocol::CheckpointInfo> import_checkpoint(Request& request, protocol::Import arguments,
+                                                     store::AsyncStore& store, store::Archiver& archiver) {
+  validate_naming(arguments);
+  if (arguments.for_tenant) validate_tenant(*arguments.for_tenant);
+  const Owner owner{request.owner().uid, arguments.for_tenant.value_or("")};
+  store.require_room(owner, store::kCheckpoint, arguments.name.value_or(""));
+  request.open_input(std::move(arguments.data.data), arguments.stream);
+  InputPump pump(request, InputPump::Cancel::until_input_ends);
+  store::Entry entry = co_await archiver.read(request.owner(), pump.take_socket());
+
+  store::Record& record = entry.record;
+  if (!arguments.name) arguments.name = unless_empty(record.name);
+  arguments.labels.merge(record.labels);
+  validate_naming(arguments);
+  record.id = new_checkpoint_id();
+  record.kind = store::kCheckpoint;
+  record.owner = owner;
+  record.name = arguments.name.value_or("");
+  record.labels = arguments.labels;
+  record.bytes = entry.manifest->added_bytes;
+  record = co_await store.put(record, entry.manifest);
+  co_return describe(record);
+}
+
+}  // namespace
+
+void add_checkpoint_ops(Router& router, sandboxes::Sandboxes& sandboxes, store::AsyncStore& store,
+                        machine::Loader& loader, store::Archiver& archiver) {
+  router.add<"checkpoint">(checkpoint);
+  router.add<"restore">(restore);
+  router.add<"fork">(fork_sandbox, sandboxes);
+  router.add<"pause">(pause_sandbox);
+  router.add<"resume">(resume_sandbox);
+  router.add<"list_checkpoints">(list_checkpoints, store);
+  router.add<"delete_checkpoint">(delete_checkpoint, sandboxes, store, loader);
+  router.add<"export_checkpoint">(export_checkpoint, store, archiver);
+  router.add<"import_checkpoint">(import_checkpoint, store, archiver);
 }
 
 }  // namespace sandpool::server

@@ -1,75 +1,18 @@
-// Ops that a sandbox's agent carries out. Each result is rebuilt from its type, so a guest cannot add to it.
-#include "server/ops/commands.h"
-
+// The handlers of protocol/ops/commands.h.
 #include "core/text.h"
-#include "server/router.h"
+#include "server/checks.h"
+#include "server/connection.h"
+#include "server/ops/handlers.h"
+#include "server/relay.h"
 
 namespace sandpool::server {
 namespace {
 
 using protocol::InSandbox;
-using protocol::Map;
-using protocol::Value;
-using Input = Relay::Plan::Input;
-
-// The guest kernel's own limits. Checking them here gives an error that names the remedy.
-constexpr size_t kLongestArgument = 128 * kKiB - 1;
-constexpr size_t kLargestCommand = 1 * kMiB;
-constexpr size_t kPointerSize = 8;
-
-size_t checked_size(size_t bytes, std::string_view what) {
-  if (bytes <= kLongestArgument) return bytes + 1 + kPointerSize;
-  throw Failure(Code::too_large, cat(what, " has ", bytes, " bytes and Linux allows ", kLongestArgument,
-                                     "; pass it as `stdin` or in a file"));
-}
-
-size_t env_size(const protocol::StringMap& env) {
-  size_t total = 0;
-  for (const auto& [name, value] : env) {
-    if (name.empty() || name.find('=') != std::string::npos) {
-      throw Failure(Code::bad_request,
-                    cat("env has the name ", quote(name), "; a name cannot be empty or contain '='"));
-    }
-    total += checked_size(name.size() + 1 + value.size(), "a variable");
-  }
-  return total;
-}
-
-void require_small(size_t total) {
-  if (total <= kLargestCommand) return;
-  throw Failure(Code::too_large, cat("argv and env take ", total, " bytes and the limit is ",
-                                     format_size(kLargestCommand), "; pass large data as `stdin` or in a file"));
-}
-
-Map with_output(Value result, Relay::Collected output) {
-  protocol::ExecResult whole{
-      protocol::from_result<protocol::ExitStatus>(std::move(result)), {std::move(output.out)}, {std::move(output.err)}};
-  whole.truncated = whole.truncated || output.truncated;
-  return protocol::to_map(std::move(whole));
-}
-
-}  // namespace
-
-void validate(const protocol::Command& command) {
-  if (command.argv.empty())
-    throw Failure(Code::bad_request, "field 'argv' is empty; give the program, then its arguments");
-  if (command.timeout == Millis(0))
-    throw Failure(Code::bad_request, "field 'timeout_ms' is 0; leave it out for no limit");
-  size_t total = env_size(command.env);
-  for (const std::string& argument : command.argv) total += checked_size(argument.size(), "an argument");
-  require_small(total);
-}
-
-void validate(const protocol::Delivery& delivery) {
-  if (delivery.window && !delivery.stream)
-    throw Failure(Code::bad_request, "field 'window' needs `stream`; set it too");
-}
-
-void validate_env(const protocol::StringMap& env) { require_small(env_size(env)); }
 
 void accept_exec(Request& request, protocol::Exec& exec) {
-  validate(static_cast<const protocol::Command&>(exec));
-  validate(static_cast<const protocol::Delivery&>(exec));
+  validate_command(exec);
+  validate_delivery(exec);
   if (exec.max_output > protocol::kLargestMaxOutput) {
     throw Failure(Code::bad_request,
                   cat("field 'max_output' is at most ", protocol::kLargestMaxOutput, "; set `stream` to get more"));
@@ -78,107 +21,82 @@ void accept_exec(Request& request, protocol::Exec& exec) {
   exec.stdin_open = exec.stdin_open || exec.stdin_data;
 }
 
-Relay::Plan exec_plan(const sandboxes::Lease& lease, protocol::Exec exec) {
-  lease.apply_defaults(exec);
-  validate(static_cast<const protocol::Command&>(exec));  // again, with the env of its lease and template
-  const Input input = exec.stdin_open ? Input::stream : Input::none;
-  const auto finish = [times = &lease.timings->exec, began = Clock::now(), refused = lease.refused,
-                       earlier = lease.refused ? lease.refused->count : 0](Value status, Relay::Collected output) {
-    times->add(Clock::now() - began);
-    Map result = with_output(std::move(status), std::move(output));
-    if (refused) result.emplace_back("network_refused", protocol::to_value(refused->since(earlier)));
-    return result;
-  };
-  return {"exec", part_of<protocol::Launch>(exec), finish, {exec.stream, exec.window}, exec.max_output, input};
+io::Task<protocol::CommandResult> run_command(Request& request, const sandboxes::Sandbox& sandbox,
+                                              protocol::Exec& exec) {
+  sandbox.apply_defaults(exec);
+  validate_command(exec);  // again, with the variables of its sandbox and template
+  const TimePoint began = Clock::now();
+  const auto timings = sandbox.timings();
+  const auto refusals = sandbox.refusals();
+  const uint64_t refused_before = refusals ? refusals->count : 0;
+  const Relay::Input input = exec.stdin_open ? Relay::Input::stream : Relay::Input::none;
+  Relay relay(request, sandbox,
+              {"exec", part_of<protocol::Launch>(exec), {exec.stream, exec.window}, exec.max_output, input});
+  co_await relay.run();
+  timings->exec.add(Clock::now() - began);
+  protocol::CommandResult result{relay.result_with_output<protocol::ExecResult, protocol::ExitStatus>()};
+  if (refusals) result.network_refused = refusals->since(refused_before);
+  co_return result;
 }
 
-void exec(Request& request, Services& services) {
-  auto arguments = request.parse<InSandbox<protocol::Exec>>();
+io::Task<protocol::CommandResult> exec(Request& request, InSandbox<protocol::Exec> arguments) {
   accept_exec(request, arguments);
-  const sandboxes::Lease& lease = services.leases.find(request.owner(), arguments.sandbox);
-  relay(request, lease, exec_plan(lease, std::move(arguments)));
+  co_return co_await run_command(request, *request.sandbox(), arguments);
 }
 
-void spawn(Request& request, Services& services) {
-  Parsed<protocol::SpawnRequest> parsed(request, services);
-  parsed.lease.apply_defaults(parsed.arguments);
-  validate(parsed.arguments);
-  const std::optional<bool> lossless = parsed.arguments.lossless;
-  protocol::Spawn order{{std::move(parsed.arguments), true}, lossless};
-  relay(request, parsed.lease, {"spawn", part_of(order), rebuilt<protocol::ProcessInfo>});
+io::Task<protocol::RunResult> run(Request& request, protocol::Run arguments, const Config& config,
+                                  sandboxes::Sandboxes& sandboxes) {
+  validate_terms(arguments, config.network);
+  accept_exec(request, arguments);
+  const protocol::LeaseTerms& terms = arguments;
+  sandboxes::Sandboxes::Caller caller{request.owner(), request.connection().id(), {terms, {arguments.user}}, true};
+  caller.terms.detached = false;
+  const sandboxes::Sandboxes::Handle sandbox = co_await sandboxes.acquire(std::move(caller));
+  const std::shared_ptr<void> release(nullptr,
+                                      [&](void* /*none*/) { sandbox->end("was released at the end of its run"); });
+  sandbox->timings()->acquire.add(Clock::now() - request.arrived());
+  protocol::CommandResult result = co_await run_command(request, *sandbox, arguments);
+  co_return protocol::RunResult{std::move(result), sandbox->info().warm, sandbox->info().isolation};
 }
 
-void attach(Request& request, Services& services) {
-  Parsed<protocol::AttachRequest> parsed(request, services);
-  relay(request, parsed.lease,
-        {parsed.arguments.hang_up ? "hold" : "attach",
-         part_of<protocol::Attach>(parsed.arguments),
-         with_output,
-         {true, parsed.arguments.window}});
+io::Task<protocol::ProcessInfo> spawn(Request& request, InSandbox<protocol::SpawnRequest> arguments) {
+  request.sandbox()->apply_defaults(arguments);
+  validate_command(arguments);
+  const std::optional<bool> lossless = arguments.lossless;
+  protocol::Spawn process{{std::move(arguments), true}, lossless};
+  return call_agent<protocol::ProcessInfo>(request, {"spawn", part_of(process)});
 }
 
-void wait_for_process(Request& request, Services& services) {
-  Parsed<protocol::Wait> parsed(request, services);
-  relay(request, parsed.lease,
-        {"wait", part_of<protocol::Wait>(parsed.arguments), with_output, {}, protocol::kDefaultMaxOutput});
+io::Task<protocol::ExecResult> follow_process(Request& request, Relay::Call call) {
+  Relay relay(request, *request.sandbox(), std::move(call));
+  co_await relay.run();
+  co_return relay.result_with_output<protocol::ExecResult, protocol::ExitStatus>();
 }
 
-void input(Request& request, Services& services) {
-  Parsed<protocol::InputRequest> parsed(request, services);
-  request.open_input(std::move(parsed.arguments.data.data), false);
-  relay(request, parsed.lease,
-        {"input", part_of<protocol::Input>(parsed.arguments), rebuilt<protocol::Transferred>, {}, 0, Input::whole});
+io::Task<protocol::ExecResult> attach(Request& request, InSandbox<protocol::AttachRequest> arguments) {
+  return follow_process(
+      request, {arguments.hang_up ? "hold" : "attach", part_of<protocol::Attach>(arguments), {true, arguments.window}});
 }
 
-void write_file(Request& request, Services& services) {
-  Parsed<protocol::WriteRequest> parsed(request, services);
-  auto& write = parsed.arguments;
-  if (!write.data && !write.stream)
-    throw Failure(Code::bad_request, "field 'data' is required, unless `stream` is set");
-  // It would succeed as far as the guest's cache, and then hold the guest up.
-  if (services.pool.leased(parsed.lease.slot).origin->backend->has_own_kernel())
-    services.pool.disk().require_room("the file was not written");
-  request.open_input(write.data ? std::move(write.data->data) : "", write.stream);
-  relay(request, parsed.lease,
-        {"write_file", part_of<protocol::Create>(write), rebuilt<protocol::Transferred>, {}, 0, Input::whole});
+io::Task<protocol::ExecResult> wait_for_process(Request& request, InSandbox<protocol::Wait> arguments) {
+  return follow_process(request, {"wait", part_of<protocol::Wait>(arguments), {}, protocol::kDefaultMaxOutput});
 }
 
-Relay::Plan download_plan(std::string op, Map arguments, const protocol::Delivery& delivery) {
-  validate(delivery);
-  const auto finish = [stream = delivery.stream](Value result, Relay::Collected output) {
-    Map fields = rebuilt<protocol::Transferred>(std::move(result), output);
-    if (output.truncated) throw Failure(Code::internal, "it sent more of a file than was asked for");
-    if (!stream) fields.emplace_back("data", protocol::Bytes{std::move(output.out)});
-    return fields;
-  };
-  return {std::move(op), std::move(arguments), finish, delivery, protocol::kLargestInlineFile};
+io::Task<protocol::Transferred> input(Request& request, InSandbox<protocol::InputRequest> arguments) {
+  request.open_input(std::move(arguments.data.data), false);
+  return call_agent<protocol::Transferred>(
+      request, {.op = "input", .arguments = part_of<protocol::Input>(arguments), .input = Relay::Input::whole});
 }
 
-void read_file(Request& request, Services& services) {
-  Parsed<protocol::ReadRequest> parsed(request, services);
-  const protocol::Delivery delivery = parsed.arguments;
-  protocol::guest::Read read{std::move(parsed.arguments)};
-  if (!delivery.stream) read.limit = protocol::kLargestInlineFile;
-  relay(request, parsed.lease, download_plan("read_file", protocol::to_map(std::move(read)), delivery));
-}
+}  // namespace
 
-void processes(Request& request, Services& services) {
-  forward<protocol::Empty, protocol::ProcessList>(request, services);
-}
-void signal_process(Request& request, Services& services) {
-  forward<protocol::Signal, protocol::Empty>(request, services);
-}
-void stat_path(Request& request, Services& services) { forward<protocol::Stat, protocol::FileInfo>(request, services); }
-void list_dir(Request& request, Services& services) {
-  forward<protocol::ListDir, protocol::Listing>(request, services);
-}
-void make_dir(Request& request, Services& services) { forward<protocol::Create, protocol::Empty>(request, services); }
-void move_path(Request& request, Services& services) { forward<protocol::Move, protocol::Empty>(request, services); }
-void remove_path(Request& request, Services& services) {
-  forward<protocol::Remove, protocol::Empty>(request, services);
-}
-void make_symlink(Request& request, Services& services) {
-  forward<protocol::Symlink, protocol::Empty>(request, services);
+void add_command_ops(Router& router, const Config& config, sandboxes::Sandboxes& sandboxes) {
+  router.add<"exec">(exec);
+  router.add<"run">(run, config, sandboxes);
+  router.add<"spawn">(spawn);
+  router.add<"attach">(attach);
+  router.add<"wait">(wait_for_process);
+  router.add<"input">(input);
 }
 
 }  // namespace sandpool::server

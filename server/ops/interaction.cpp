@@ -1,94 +1,75 @@
-// Terminals, ports, watches and the interpreter: their checks, and what is asked of the agent.
-#include "protocol/interaction.h"
+// The handlers of protocol/ops/interaction.h.
 #include "core/text.h"
-#include "server/ops/commands.h"
+#include "server/checks.h"
+#include "server/ops/handlers.h"
+#include "server/relay.h"
 
 namespace sandpool::server {
 namespace {
 
+using protocol::InSandbox;
+
 /// With the largest results, two collected streams still fit in one frame.
 constexpr size_t kMostCodeOutput = 5 * kMiB;
-
-void require_within(std::string_view field, uint64_t value, uint64_t least, uint64_t most) {
-  if (value < least || value > most)
-    throw Failure(Code::bad_request,
-                  cat("field '", field, "' is ", value, "; give a number from ", least, " to ", most));
-}
 
 void require_size(const protocol::TerminalSize& size) {
   require_within("rows", size.rows, 1, UINT16_MAX);
   require_within("columns", size.columns, 1, UINT16_MAX);
 }
 
-/// Adds the lease's defaults, and checks it as if it had a program.
-protocol::Command completed(const sandboxes::Lease& lease, protocol::Command command) {
-  lease.apply_defaults(command);
+/// Adds the sandbox's defaults, and checks it as if it had a program.
+protocol::Command completed(const sandboxes::Sandbox& sandbox, protocol::Command command) {
+  sandbox.apply_defaults(command);
   const bool bare = command.argv.empty();
   if (bare) command.argv.emplace_back();
-  validate(command);
+  validate_command(command);
   if (bare) command.argv.clear();
   return command;
 }
 
-protocol::Map with_code_output(protocol::Value result, Relay::Collected output) {
-  protocol::CodeResult whole{protocol::from_result<protocol::CodeOutcome>(std::move(result)),
-                             {std::move(output.out)},
-                             {std::move(output.err)}};
-  whole.truncated = whole.truncated || output.truncated;
-  return protocol::to_map(std::move(whole));
-}
-
-}  // namespace
-
-void open_terminal(Request& request, Services& services) {
-  Parsed<protocol::OpenTerminal> parsed(request, services);
-  protocol::OpenTerminal& terminal = parsed.arguments;
+io::Task<protocol::ProcessInfo> open_terminal(Request& request, InSandbox<protocol::OpenTerminal> terminal) {
+  const sandboxes::Sandbox& sandbox = *request.sandbox();
   require_size(terminal);
-  static_cast<protocol::Command&>(terminal) = completed(parsed.lease, terminal);
-  relay(request, parsed.lease, {"terminal", part_of(terminal), rebuilt<protocol::ProcessInfo>});
+  static_cast<protocol::Command&>(terminal) = completed(sandbox, terminal);
+  return call_agent<protocol::ProcessInfo>(request, {"terminal", part_of<protocol::OpenTerminal>(terminal)});
 }
 
-void resize_terminal(Request& request, Services& services) {
-  Parsed<protocol::Resize> parsed(request, services);
-  require_size(parsed.arguments);
-  relay(request, parsed.lease, {"resize", part_of<protocol::Resize>(parsed.arguments), rebuilt<protocol::Empty>});
+io::Task<protocol::Empty> resize_terminal(Request& request, InSandbox<protocol::Resize> arguments) {
+  require_size(arguments);
+  return call_agent<protocol::Empty>(request, {"resize", part_of<protocol::Resize>(arguments)});
 }
 
-void connect_port(Request& request, Services& services) {
-  Parsed<protocol::ConnectRequest> parsed(request, services);
-  require_within("port", parsed.arguments.port, 1, UINT16_MAX);
+io::Task<protocol::Carried> connect_port(Request& request, InSandbox<protocol::ConnectRequest> arguments) {
+  require_within("port", arguments.port, 1, UINT16_MAX);
   request.open_input({}, true);
-  relay(request, parsed.lease,
-        {"connect",
-         part_of<protocol::Connect>(parsed.arguments),
-         rebuilt<protocol::Carried>,
-         {true, parsed.arguments.window},
-         0,
-         Relay::Plan::Input::stream});
+  return call_agent<protocol::Carried>(
+      request, {"connect", part_of<protocol::Connect>(arguments), {true, arguments.window}, 0, Relay::Input::stream});
 }
 
-void start_watch(Request& request, Services& services) {
-  forward<protocol::StartWatch, protocol::WatchId>(request, services);
-}
-void ask_changes(Request& request, Services& services) {
-  forward<protocol::AskChanges, protocol::Changes>(request, services);
-}
-void end_watch(Request& request, Services& services) { forward<protocol::WatchId, protocol::Empty>(request, services); }
-
-void run_code(Request& request, Services& services) {
-  Parsed<protocol::RunCodeRequest> parsed(request, services);
-  protocol::RunCodeRequest& run = parsed.arguments;
+io::Task<protocol::CodeResult> run_code(Request& request, InSandbox<protocol::RunCodeRequest> run) {
+  const sandboxes::Sandbox& sandbox = *request.sandbox();
   if (run.code.size() > protocol::kLargestCode) {
     throw Failure(Code::too_large, cat("field 'code' has ", run.code.size(), " bytes and the limit is ",
                                        format_size(protocol::kLargestCode), "; put data in a file"));
   }
-  validate(static_cast<const protocol::Delivery&>(run));
+  validate_delivery(run);
   require_within("max_output", run.max_output, 0, kMostCodeOutput);
-  protocol::Command context = completed(parsed.lease, {run, {}, std::move(run.env), run.timeout});
+  protocol::Command context = completed(sandbox, {run, {}, std::move(run.env), run.timeout});
   run.env = std::move(context.env);
   static_cast<protocol::Actor&>(run) = context;
-  relay(request, parsed.lease,
-        {"run_code", part_of<protocol::RunCode>(run), with_code_output, {run.stream, run.window}, run.max_output});
+  Relay relay(request, sandbox,
+              {"run_code", part_of<protocol::RunCode>(run), {run.stream, run.window}, run.max_output});
+  co_await relay.run();
+  co_return relay.result_with_output<protocol::CodeResult, protocol::CodeOutcome>();
+}
+
+}  // namespace
+
+void add_interaction_ops(Router& router) {
+  router.add<"terminal">(open_terminal);
+  router.add<"resize">(resize_terminal);
+  router.add<"connect">(connect_port);
+  router.add<"run_code">(run_code);
 }
 
 }  // namespace sandpool::server

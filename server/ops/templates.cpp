@@ -1,38 +1,43 @@
-// `build_template`.
-#include "server/connection.h"
-#include "server/ops/commands.h"
-#include "server/router.h"
-#include "server/transfer.h"
+// The handlers of protocol/ops/templates.h.
+#include "server/checks.h"
+#include "server/ops/handlers.h"
+#include "server/socket_pumps.h"
 
 namespace sandpool::server {
 namespace {
 
-class Build final : public Cancellable {
- public:
-  using Cancellable::Cancellable;
+io::Task<protocol::Built> build_template(Request& request, protocol::BuildTemplate arguments, const Config& config,
+                                         templates::Builds& builds) {
+  validate_env(arguments.env);
+  request.open_input(std::move(arguments.data.data), arguments.stream);
+  templates::Recipe recipe = templates::make_recipe(std::move(arguments), config.builds, config.network);
+  const auto tell = [client = request.shared_from_this()](const std::string& event, const std::string& data) {
+    if (!client->ended()) client->attempt([&] { client->emit(event, data); });
+  };
+  InputPump pump(request);
+  const io::Task<protocol::Built> built = builds.build({request.owner(), std::move(recipe), pump.take_socket(), tell});
+  co_return co_await built;
+}
 
-  void begin(templates::Recipe recipe) {
-    const auto tell = lifetime_.guard([this](const std::string& event, const std::string& data) {
-      if (!request_.ended()) request_.attempt([&] { request_.emit(event, data); });
-    });
-    templates::Builds& builds = request_.connection().services().builds;
-    builds.build({request_.owner(), std::move(recipe), std::make_shared<Fd>(connect()), cancelled_, tell})
-        .then(lifetime_.guard([this](Result<protocol::Built> built) {
-          request_.attempt([&] { request_.reply(protocol::to_map(built.value())); });
-        }));
-    proceed();
-  }
-};
+io::Task<protocol::Promoted> promote(Request& request, protocol::Promote arguments,
+                                     templates::ClientTemplates& templates) {
+  templates::require_template_name(arguments.template_name);
+  const store::Record record = co_await templates.promote(request.owner(), arguments);
+  co_return protocol::Promoted{{record.name}, record.warm, record.max, record.isolation};
+}
+
+io::Task<> delete_template(Request& request, const protocol::OfTemplate& arguments,
+                           templates::ClientTemplates& templates) {
+  return templates.remove(request.owner(), arguments.template_name);
+}
 
 }  // namespace
 
-void build_template(Request& request, Services& services) {
-  auto arguments = request.parse<protocol::BuildTemplate>();
-  validate_env(arguments.env);
-  request.open_input(std::move(arguments.data.data), arguments.stream);
-  templates::Recipe recipe =
-      templates::make_recipe(std::move(arguments), services.config.builds, services.config.network);
-  request.start<Build>().begin(std::move(recipe));
+void add_template_ops(Router& router, const Config& config, templates::ClientTemplates& templates,
+                      templates::Builds& builds) {
+  router.add<"build_template">(build_template, config, builds);
+  router.add<"promote">(promote, templates);
+  router.add<"delete_template">(delete_template, templates);
 }
 
 }  // namespace sandpool::server

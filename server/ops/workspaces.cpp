@@ -1,50 +1,46 @@
-// `put_workspace`, `find_workspace`, `delete_workspace` and `diff`.
-#include "protocol/workspaces.h"
-#include "server/connection.h"
-#include "server/ops/commands.h"
-#include "server/transfer.h"
+// The handlers of protocol/ops/workspaces.h.
+#include "protocol/guest.h"
+#include "server/ops/handlers.h"
+#include "server/relay.h"
+#include "server/socket_pumps.h"
 
 namespace sandpool::server {
 namespace {
 
-protocol::Map with_bytes(uint64_t bytes) { return {{"bytes", bytes}}; }
+using workspaces::Workspaces;
 
-class Packing final : public Cancellable {
- public:
-  using Cancellable::Cancellable;
+io::Task<protocol::WorkspaceSize> put_workspace(Request& request, protocol::PutWorkspace arguments,
+                                                const Config& config, Workspaces& workspaces) {
+  workspaces::require_workspace_fits(arguments.size, config.workspaces.size);
+  request.open_input(std::move(arguments.data.data), arguments.stream);
+  InputPump pump(request);
+  const uint64_t bytes = co_await workspaces.put(request.owner(), arguments.workspace, pump.take_socket());
+  co_return protocol::WorkspaceSize{bytes};
+}
 
-  void begin(workspaces::Workspaces& workspaces, const std::string& name) {
-    workspaces.put({request_.owner(), name, std::make_shared<Fd>(connect()), cancelled_})
-        .then(lifetime_.guard([this](Result<uint64_t> bytes) {
-          bytes.ok() ? request_.reply(with_bytes(bytes.value())) : request_.fail(bytes.error());
-        }));
-    proceed();
-  }
-};
+io::Task<protocol::WorkspaceSize> find_workspace(Request& request, protocol::OfWorkspace arguments,
+                                                 Workspaces& workspaces) {
+  const uint64_t bytes = co_await workspaces.find(request.owner(), arguments.workspace);
+  co_return protocol::WorkspaceSize{bytes};
+}
+
+io::Task<> delete_workspace(Request& request, const protocol::OfWorkspace& arguments, Workspaces& workspaces) {
+  return workspaces.remove(request.owner(), arguments.workspace);
+}
+
+io::Task<protocol::Download> diff(Request& request, const protocol::InSandbox<protocol::Diff>& arguments) {
+  protocol::guest::Diff asked{arguments.ignored};
+  if (!arguments.stream) asked.limit = protocol::kLargestInlineFile;
+  return download(request, "diff", part_of(asked), arguments);
+}
 
 }  // namespace
 
-void put_workspace(Request& request, Services& services) {
-  auto arguments = request.parse<protocol::PutWorkspace>();
-  workspaces::require_workspace_fits(arguments.size, services.config.workspaces.size);
-  request.open_input(std::move(arguments.data.data), arguments.stream);
-  request.start<Packing>().begin(services.workspaces, arguments.workspace);
-}
-
-void find_workspace(Request& request, Services& services) {
-  answer_with(request, services.workspaces.find(request.owner(), request.parse<protocol::OfWorkspace>().workspace),
-              with_bytes);
-}
-
-void delete_workspace(Request& request, Services& services) {
-  answer_with(request, services.workspaces.remove(request.owner(), request.parse<protocol::OfWorkspace>().workspace));
-}
-
-void diff(Request& request, Services& services) {
-  const Parsed<protocol::Diff> parsed(request, services);
-  protocol::guest::Diff asked{parsed.arguments.ignored};
-  if (!parsed.arguments.stream) asked.limit = protocol::kLargestInlineFile;
-  relay(request, parsed.lease, download_plan("diff", protocol::to_map(asked), parsed.arguments));
+void add_workspace_ops(Router& router, const Config& config, Workspaces& workspaces) {
+  router.add<"put_workspace">(put_workspace, config, workspaces);
+  router.add<"find_workspace">(find_workspace, workspaces);
+  router.add<"delete_workspace">(delete_workspace, workspaces);
+  router.add<"diff">(diff);
 }
 
 }  // namespace sandpool::server

@@ -16,11 +16,11 @@ constexpr size_t kPiece = 256 * kKiB;
 
 std::string tool_path() { return cat(protocol::guest::kBuildFolder, "/changes"); }
 
-store::Pin put_in(store::Store& store, const store::BaseSnapshot& seed, const images::BuildControl& control) {
+store::Pin put_in(store::Store& store, const store::BaseSnapshot& base, const images::BuildControl& control) {
   store::ManifestWriter writer(store, store::ManifestWriter::Purpose::checkpoint);
-  for (const auto& [role, file] : seed.files) writer.add_file(role, file, control.cancelled);
-  for (const auto& [name, file] : seed.parts) store::read_file(writer, name, file);
-  return writer.finish(seed.hardware);
+  for (const auto& [role, file] : base.files) writer.add_file(role, file, control.stop);
+  for (const auto& [name, file] : base.parts) store::read_file(writer, name, file);
+  return writer.finish(base.hardware);
 }
 
 }  // namespace
@@ -71,14 +71,15 @@ store::Pin Builder::build(const Fd& input, store::Store& store) {
   guest_.reset();
   const bool only_debian = !recipe_.layers && recipe_.steps.empty();
   const images::CacheEntry root = only_debian ? images::CacheEntry() : pack(chain_);
-  const Saved saved = save_template(cache_, image_, only_debian ? image_ : root, recipe_.settings, backend_, control_);
+  const CachedSnapshot saved =
+      save_template(cache_, image_, only_debian ? image_ : root, recipe_.settings, backend_, control_);
   if (const uint64_t size = size_of(open_file(saved.spec.root, O_RDONLY));
       !only_debian && size > recipe_.storage.value_or(size))
     throw Failure(Code::quota_exceeded, cat("its files alone take ", format_size(size),
                                             ", which is more than your quota of storage; make it smaller, or have the "
                                             "operator raise quota.storage for you"));
   control_.progress("storing the template");
-  return put_in(store, saved.seed, control_);
+  return put_in(store, saved.base, control_);
 }
 
 Builder::Input Builder::receive(const Fd& input, uint64_t size) const {
@@ -164,8 +165,8 @@ void Builder::run_step(const protocol::BuildStep& step, const std::string& title
     launch.user = step.user;
     launch.cwd = launch.cwd.value_or("/");
     launch.timeout = std::min(step.timeout.value_or(Millis::max()), recipe_.limits.timeout);
-    const machine::BlockingMachine::Ran ran =
-        guest_->run("exec", protocol::to_map(launch), on_output_, *launch.timeout);
+    const machine::BlockingMachine::CommandResult ran =
+        guest_->command("exec", protocol::to_map(launch), on_output_, *launch.timeout);
     if (ran.status.exit_code != 0) throw Failure(Code::template_failed, "it " + ran.ending());
     run_tool("take", [&](std::string_view stream, std::string_view data) {
       if (stream != "stdout") return;
@@ -195,15 +196,15 @@ void Builder::boot() {
   spec.root = boot_root_.folder + "/root.erofs";
   spec.initramfs = boot_files_.emplace(cat(folder_, "/", new_sandbox_id())) / "initramfs";
   images::write_initramfs(spec.initramfs, image_, read_text(spec.agent));
-  guest_.emplace(backend_, spec, cat(folder_, "/", new_sandbox_id()), control_).wait();
+  guest_.emplace(backend_, spec, cat(folder_, "/", new_sandbox_id()), control_.stop).start();
   run_tool("note", {});
 }
 
 void Builder::run_tool(const char* action, const machine::BlockingMachine::OnOutput& on_output) {
   protocol::Launch launch;
   launch.argv = {tool_path(), action};
-  const machine::BlockingMachine::Ran ran =
-      guest_.value().run("exec", protocol::to_map(launch), on_output, recipe_.limits.timeout, true);
+  const machine::BlockingMachine::CommandResult ran =
+      guest_.value().command("exec", protocol::to_map(launch), on_output, recipe_.limits.timeout, true);
   if (ran.status.exit_code != 0)
     throw Failure(Code::template_failed, "the program that collects its files " + ran.ending());
 }

@@ -3,6 +3,7 @@
 #include <sys/socket.h>
 
 #include "core/logs/log.h"
+#include "store/settings.h"
 #include "templates/builds/builder.h"
 
 namespace sandpool::templates {
@@ -12,10 +13,21 @@ constexpr size_t kPieceCost = 64;
 
 }  // namespace
 
+Builds::Builds(io::Loop& loop, const Config& config, const Registry& registry, ClientTemplates& templates,
+               store::AsyncStore& store, machine::Loader& loader, std::string folder)
+    : loop_(loop),
+      config_(config),
+      registry_(registry),
+      templates_(templates),
+      store_(store),
+      loader_(loader),
+      folder_(std::move(folder)),
+      workers_(loop, kAtOnce) {}
+
 // A client cannot choose a weaker isolation than the operator has.
 std::shared_ptr<const vmm::Backend> Builds::backend_for(const std::string& name) const {
-  const vmm::Choices& choices = means_.pool.backends();
-  const auto& templates = means_.config.templates;
+  const vmm::Choices& choices = registry_.backends();
+  const auto& templates = config_.templates;
   const size_t usual = std::ranges::find(templates, "default", &TemplateConfig::name) - templates.begin();
   if (name.empty() || name == "auto") return choices.at(usual % templates.size()).backend;
   std::set<std::string_view> names;
@@ -37,42 +49,33 @@ std::shared_ptr<void> Builds::take_place(const Owner& owner, bool fresh) {
   return {nullptr, [this, place = under_way_.emplace(owner, fresh)](void* /*none*/) { under_way_.erase(place); }};
 }
 
-io::Future<protocol::Built> Builds::build(Order order) {
-  const auto busy = means_.shelf.keep_open();
+io::Task<protocol::Built> Builds::build(Order order) {
   TemplateConfig& settings = order.recipe.settings;
   const auto backend = backend_for(settings.backend);
   settings.backend = backend->name();
   if (!backend->starts_ahead()) settings.spare = 0;
-  const auto name = promotions_.reserve(order.owner, settings.name);
+  const auto name = templates_.reserve(order.owner, settings.name);
   const auto place = take_place(order.owner, order.recipe.fresh);
-  order.recipe.storage = means_.config.quota_of(order.owner).storage;
+  order.recipe.storage = config_.quota_of(order.owner).storage;
 
-  bool late = false;
-  io::Timer deadline(means_.loop);
-  deadline.after(order.recipe.limits.timeout, [&] {
-    *order.cancelled = late = true;
-    shutdown(order.input->get(), SHUT_RDWR);
-  });
-  try {
-    co_return co_await carry_out(order, backend);
-  } catch (const Failure& failure) {
-    const std::string title = "template " + settings.name;
-    log::info("a client's build failed", {{"template", settings.name}, {"code", code_name(failure.error().code)}});
-    if (late) {
-      throw Failure(
-          Code::timeout,
-          cat(title, " was not built within ", format_duration(order.recipe.limits.timeout),
-              "; build again to go on from the steps that are done, or have the operator raise builds.timeout"));
-    }
-    if (*order.cancelled) throw Failure(Code::cancelled, "the build was cancelled");
-    throw Failure(failure.error().code, cat(title, " could not be built: ", failure.what()));
-  }
+  const Millis limit = order.recipe.limits.timeout;
+  const std::string late =
+      cat("template ", settings.name, " was not built within ", format_duration(limit),
+          "; build again to go on from the steps that are done, or have the operator raise builds.timeout");
+  co_return co_await io::with_timeout(loop_, explain_failure(settings.name, carry_out(order, *backend)), limit, late);
 }
 
-io::Future<protocol::Built> Builds::carry_out(Order order, std::shared_ptr<const vmm::Backend> backend) {
+io::Task<protocol::Built> Builds::explain_failure(std::string name, io::Task<protocol::Built> work) {
+  Result<protocol::Built> built = co_await work.result();
+  if (built.ok()) co_return std::move(built.value());
+  log::info("a client's build failed", {{"template", name}, {"code", code_name(built.error().code)}});
+  throw Failure(built.error().code, cat("template ", name, " could not be built: ", built.error().message));
+}
+
+io::Task<protocol::Built> Builds::carry_out(const Order& order, const vmm::Backend& backend) {
   const TemplateConfig& settings = order.recipe.settings;
   const auto tell = [&](std::string_view event, std::string_view data) {
-    means_.loop.post([to = order.on_event, event = std::string(event), data = std::string(data)] { to(event, data); });
+    loop_.post([to = order.on_event, event = std::string(event), data = std::string(data)] { to(event, data); });
   };
   size_t output = 0;
   const auto pass_on = [&](std::string_view event, std::string_view data) {
@@ -80,36 +83,36 @@ io::Future<protocol::Built> Builds::carry_out(Order order, std::shared_ptr<const
     output += data.size() + kPieceCost;
     output > kMostOutput ? tell("progress", "the rest of the output is not shown") : tell(event, data);
   };
-  const images::BuildControl control{*order.cancelled,
-                                     [&](std::string_view step) { tell("progress", printable(step)); }};
+  const auto progress = [&](std::string_view step) { tell("progress", printable(step)); };
 
   store::Entry entry;
   store::Record& record = entry.record;
   record.kind = store::kTemplate;
   record.owner = order.owner;
   record.name = record.template_name = settings.name;
-  record.backend = backend->name();
-  record.isolation = backend->isolation();
+  record.backend = backend.name();
+  record.isolation = backend.isolation();
   std::tie(record.warm, record.warm_max, record.spare, record.max) =
       std::tie(settings.warm, settings.warm_max, settings.spare, settings.max);
   record.built = true;
-  record.context = machine::context_of(settings);
+  record.context = store::context_of(settings);
 
   protocol::Built result{{settings.name}, record.isolation};
-  co_await io::on_worker(workers_, [&] {
-    Builder builder(means_.config, order.owner, order.recipe, *backend, folder_, control, pass_on);
-    entry.manifest = builder.build(*order.input, means_.shelf.store());
+  co_await workers_.run([&](const std::stop_token& stop) {
+    const std::stop_callback end_input(stop, [&] { shutdown(order.input.get(), SHUT_RDWR); });
+    const images::BuildControl control{stop, progress};
+    Builder builder(config_, order.owner, order.recipe, backend, folder_, control, pass_on);
+    entry.manifest = builder.build(order.input, store_.blocking());
     result.cached_steps = builder.cached_steps();
   });
   record.bytes = entry.manifest->added_bytes;
-  co_await means_.shelf.claim(order.owner, entry.manifest);
-  const LoadedSnapshot loaded = co_await means_.loader.load(entry, false, false);
-  const Millis patience = means_.config.limits.start_timeout;
-  co_await io::on_worker(workers_, [&] {
-    try_template(loaded, settings, patience, !order.recipe.must_prime, cat(folder_, "/", new_sandbox_id()), control);
+  co_await store_.claim(order.owner, entry.manifest);
+  const machine::LoadedSnapshot loaded = co_await loader_.load(entry, false, false);
+  co_await workers_.run([&, limit = config_.limits.start_timeout](const std::stop_token& stop) {
+    try_template(loaded, settings, limit, !order.recipe.must_prime, cat(folder_, "/", new_sandbox_id()),
+                 {stop, progress});
   });
-  if (*order.cancelled) throw Failure(Code::cancelled, "the build was interrupted");
-  result.replaced = co_await promotions_.install(entry, loaded);
+  result.replaced = co_await templates_.install(entry, loaded);
   co_return result;
 }
 

@@ -16,25 +16,30 @@ class Builds {
   struct Order {
     Owner owner;
     Recipe recipe;
-    std::shared_ptr<Fd> input;
-    std::shared_ptr<std::atomic<bool>> cancelled;
+    Fd input;  ///< A socket.
     /// `progress`, `stdout` or `stderr`. It is called on the loop.
     std::function<void(const std::string& event, const std::string& data)> on_event;
   };
 
   /// Machines get their folders under `folder`.
-  Builds(const sandboxes::Means& means, ClientTemplates& promotions, std::string folder)
-      : means_(means), promotions_(promotions), folder_(std::move(folder)), workers_(means.loop, kAtOnce) {}
+  Builds(io::Loop& loop, const Config& config, const Registry& registry, ClientTemplates& templates,
+         store::AsyncStore& store, machine::Loader& loader, std::string folder);
 
-  io::Future<protocol::Built> build(Order order);
+  /// If it is cancelled, it ends when its name is free again.
+  io::Task<protocol::Built> build(Order order);
 
  private:
   std::shared_ptr<const vmm::Backend> backend_for(const std::string& name) const;
   std::shared_ptr<void> take_place(const Owner& owner, bool fresh);
-  io::Future<protocol::Built> carry_out(Order order, std::shared_ptr<const vmm::Backend> backend);
+  io::Task<protocol::Built> explain_failure(std::string name, io::Task<protocol::Built> work);
+  io::Task<protocol::Built> carry_out(const Order& order, const vmm::Backend& backend);
 
-  const sandboxes::Means& means_;
-  ClientTemplates& promotions_;
+  io::Loop& loop_;
+  const Config& config_;
+  const Registry& registry_;
+  ClientTemplates& templates_;
+  store::AsyncStore& store_;
+  machine::Loader& loader_;
   std::string folder_;
   std::multimap<Owner, bool> under_way_;  ///< Whether each is fresh.
   io::Workers workers_;

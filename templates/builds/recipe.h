@@ -2,7 +2,7 @@
 #pragma once
 
 #include "config/config.h"
-#include "protocol/templates.h"
+#include "protocol/ops/templates.h"
 
 namespace sandpool::templates {
 

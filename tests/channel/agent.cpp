@@ -34,8 +34,9 @@ struct ScriptedGuest {
                                       .gather = [this](std::string& out) { link.take_wire(out); }});
     host_end = std::move(ends.first);
     agent.emplace(loop,
-                  channel::Agent::Events{[this](const auto& done) {
-                                           if (++dials == 1) done(std::move(host_end));
+                  channel::Agent::Events{[this] {
+                                           if (++dials > 1) throw Failure(Code::unavailable, "nothing listens");
+                                           return std::move(host_end);
                                          },
                                          [this](const std::string& why) { lost = why; }},
                   true, Fd(dup(lane.get())));
@@ -175,10 +176,10 @@ TEST_CASE("a guest that greets and hangs up does not set the pace of connections
     write_all(guest.value().fd(), bytes, "a socket");
     guest.reset();
   };
-  const auto connect = [&](const auto& done) {
+  const auto connect = [&] {
     auto ends = io::socket_pair();
     guest.emplace(loop, std::move(ends.second), greet);
-    done(std::move(ends.first));
+    return std::move(ends.first);
   };
   const channel::Agent agent(loop, {connect, [](const std::string& why) { FAIL(why); }});
   loop.run_until([&] { return agent.counters().connections == channel::Channel::kQuickRetries + 20; });
@@ -201,14 +202,14 @@ TEST_CASE("a connection that stays open and is never answered is opened again") 
     link.take_wire(bytes = {});
     write_all(guest.value().fd(), bytes, "a socket");
   };
-  const auto connect = [&](const auto& done) {
+  const auto connect = [&] {
     auto ends = io::socket_pair();
     if (lost) {
       guest.emplace(loop, std::move(ends.second), greet);
     } else {
       lost = std::move(ends.second);
     }
-    done(std::move(ends.first));
+    return std::move(ends.first);
   };
   channel::Agent agent(
       loop, {.connect = connect, .on_lost = [](const std::string& why) { FAIL(why); }, .may_go_unanswered = true});

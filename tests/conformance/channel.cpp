@@ -39,29 +39,27 @@ class CuttingVmm final : public vmm::Vmm {
  public:
   CuttingVmm(std::unique_ptr<vmm::Vmm> real, bool lane) : lane_(lane), real_(std::move(real)) {}
 
-  void connect(std::function<void(Result<Fd>)> done) override {
-    real_->connect([this, done](Result<Fd> guest) {
-      if (!guest.ok()) return done(guest.error());
-      auto ends = io::socket_pair();
-      relays_.emplace_back(relay, std::move(ends.second), std::move(guest.value()),
-                           sparse_ ? 33'000 + dice_.below(size_t{64} << dice_.below(14)) : dice_.below(1'500'000));
-      done(std::move(ends.first));
-    });
+  Fd connect() override {
+    Fd guest = real_->connect();
+    auto ends = io::socket_pair();
+    relays_.emplace_back(relay, std::move(ends.second), std::move(guest),
+                         sparse_ ? 33'000 + dice_.below(size_t{64} << dice_.below(14)) : dice_.below(1'500'000));
+    return std::move(ends.first);
   }
 
-  void start() override { real_->start(); }
+  io::Task<> start() override { return real_->start(); }
   void confirm() override { real_->confirm(); }
   void yield_cpu(bool yielding) override { real_->yield_cpu(yielding); }
   Fd take_lane() override { return lane_ ? real_->take_lane() : Fd(); }
-  void save(const std::string& folder, std::function<void(Status)> done) override { real_->save(folder, done); }
-  void pause(io::Task done) override { real_->pause(done); }
-  void resume(io::Task done) override { real_->resume(done); }
-  void insert_workspace(io::Workers& workers, const std::string& image, std::function<void(Status)> done) override {
-    real_->insert_workspace(workers, image, std::move(done));
+  io::Task<> save(std::string folder) override { return real_->save(folder); }
+  io::Task<> pause() override { return real_->pause(); }
+  io::Task<> resume() override { return real_->resume(); }
+  io::Task<> insert_workspace(io::Workers& workers, std::string image) override {
+    return real_->insert_workspace(workers, image);
   }
   store::PartReader read_ahead() override { return real_->read_ahead(); }
-  void freeze(std::function<void(Result<store::PartReader>)> done) override { real_->freeze(done); }
-  void stop(io::Task done) override { real_->stop(done); }
+  io::Task<store::PartReader> freeze() override { return real_->freeze(); }
+  io::Task<> stop() override { return real_->stop(); }
   std::string last_words() override { return real_->last_words(); }
   int pid() const override { return real_->pid(); }
 
@@ -78,27 +76,20 @@ TEST_CASE("a stream resumes without loss after cuts in the middle of frames") {
   const auto backend = require_backend();
   const bool lane = GENERATE(false, true);
   const Config config;
-  const std::atomic<bool> never = false;
-  const templates::LoadedSnapshot source =
-      templates::prepare_template(config, {}, backend, {never, [](std::string_view /*step*/) {}});
+  const machine::LoadedSnapshot source = templates::prepare_template(config, {}, backend, {});
 
   const TempFolder folder;
   io::Loop loop = loop_or_skip();
   io::Workers workers(loop, 1);
-  bool ready = false;
   std::string lost;
-  machine::Machine sandbox(loop, "cut", config.limits,
-                           [&](vmm::Vmm::Events events) {
-                             return std::make_unique<CuttingVmm>(
-                                 source.snapshot->restore({loop, workers}, folder / "machine", std::move(events)),
-                                 lane);
-                           },
-                           {[&] { ready = true; }, [&](const std::string& why) { lost = why; }});
-  sandbox.start();
-  loop.run_until([&] { return ready || !lost.empty(); });
-  REQUIRE(lost.empty());
+  const auto restore = [&](vmm::Vmm::OnExit on_exit) {
+    return std::make_unique<CuttingVmm>(
+        source.snapshot->restore({loop, workers}, folder / "machine", std::move(on_exit)), lane);
+  };
+  machine::Machine machine(loop, "cut", config.limits, restore, {[&](const std::string& why) { lost = why; }});
+  io::block_on(loop, machine.start({})).value();
 
-  channel::Agent& agent = *sandbox.agent();
+  channel::Agent& agent = *machine.agent();
   const std::string data = Dice(6).bytes(16 * kMiB);
   std::string_view unsent = data;
   std::string echoed;
@@ -123,9 +114,7 @@ TEST_CASE("a stream resumes without loss after cuts in the middle of frames") {
   CHECK(agent.counters().connections > (lane ? 5 : 20));
   CHECK((agent.counters().lane_bytes >= data.size()) == lane);
 
-  bool stopped = false;
-  sandbox.stop({}, [&] { stopped = true; });
-  loop.run_until([&] { return stopped; });
+  io::block_on(loop, machine.stop({})).value();
   CHECK(names_in(folder.path()).empty());
 }
 

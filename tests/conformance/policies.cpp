@@ -231,13 +231,13 @@ TEST_CASE("no process outlives a stage of the image builder", "[jail]") {
     jail.give_up(layer, "the test does without");
   const bool cancel = GENERATE(false, true);
   const TempFolder folder;
-  std::atomic<bool> cancelled = false;
+  std::stop_source stop = io::new_stop_source();
   pid_t left = 0;
   const auto run = [&] {
     jail.run_tool({.argv = {libexec_path("jail-probe"), "leave", cancel ? "1" : "0"}, .folder = folder.path()},
-                  images::pack_policy(), {}, {.cancelled = &cancelled, .on_line = [&](std::string_view line) {
+                  images::pack_policy(), {}, {.stop = stop.get_token(), .on_line = [&](std::string_view line) {
                                                 left = std::stoi(std::string(line));
-                                                cancelled = cancel;
+                                                if (cancel) stop.request_stop();
                                               }});
   };
   if (cancel) {

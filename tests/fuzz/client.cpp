@@ -1,11 +1,8 @@
 // A client's bytes: the framing, the codec, and the parsing of each type of request.
 #include <array>
 
-#include "protocol/checkpoints.h"
 #include "protocol/frames.h"
-#include "protocol/interaction.h"
-#include "protocol/templates.h"
-#include "protocol/workspaces.h"
+#include "protocol/ops.h"
 #include "tests/fuzz/fuzz.h"
 
 namespace sandpool::fuzz {
@@ -13,51 +10,12 @@ namespace {
 
 using namespace protocol;
 
-constexpr std::array kRequests{kType<Empty>,
-                               kType<Acquire>,
-                               kType<Run>,
-                               kType<Cancel>,
-                               kType<Drain>,
-                               kType<Send>,
-                               kType<Credit>,
-                               kType<List>,
-                               kType<ListCheckpoints>,
-                               kType<OfCheckpoint>,
-                               kType<OfTemplate>,
-                               kType<Promote>,
-                               kType<Import>,
-                               kType<BuildTemplate>,
-                               kType<OfWorkspace>,
-                               kType<PutWorkspace>,
-                               kType<InSandbox<Diff>>,
-                               kType<InSandbox<Empty>>,
-                               kType<InSandbox<Exec>>,
-                               kType<InSandbox<SpawnRequest>>,
-                               kType<InSandbox<SetLabels>>,
-                               kType<InSandbox<SetNetwork>>,
-                               kType<InSandbox<SetTtl>>,
-                               kType<InSandbox<AttachRequest>>,
-                               kType<InSandbox<Wait>>,
-                               kType<InSandbox<InputRequest>>,
-                               kType<InSandbox<Signal>>,
-                               kType<InSandbox<WriteRequest>>,
-                               kType<InSandbox<ReadRequest>>,
-                               kType<InSandbox<Stat>>,
-                               kType<InSandbox<ListDir>>,
-                               kType<InSandbox<Create>>,
-                               kType<InSandbox<Move>>,
-                               kType<InSandbox<Remove>>,
-                               kType<InSandbox<Symlink>>,
-                               kType<InSandbox<TakeCheckpoint>>,
-                               kType<InSandbox<Restore>>,
-                               kType<InSandbox<Resume>>,
-                               kType<InSandbox<Fork>>,
-                               kType<InSandbox<OpenTerminal>>,
-                               kType<InSandbox<Resize>>,
-                               kType<InSandbox<ConnectRequest>>,
-                               kType<InSandbox<StartWatch>>,
-                               kType<InSandbox<AskChanges>>,
-                               kType<InSandbox<RunCodeRequest>>};
+const auto kRequests = [] {
+  std::vector<std::remove_const_t<decltype(kType<Empty>)>> types;
+  auto add = [&]<class Row>(Row /*only its type*/) { types.push_back(kType<typename Row::Arguments>); };
+  AllOps::for_each(add);
+  return types;
+}();
 
 /// An element of one byte takes this much memory at most, with the room that its container keeps spare.
 constexpr size_t kMostGrowth = 8 * sizeof(Map::value_type);

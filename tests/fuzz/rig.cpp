@@ -51,7 +51,7 @@ Rig::Rig(bool batching, bool with_lane) : input_left_(kMostInput) {
     check(ftruncate(lane_.get(), wire::kLaneSize), "cannot make a lane");
   }
   agent_.emplace(the_loop(),
-                 channel::Agent::Events{[this](const auto& done) { connect(done); },
+                 channel::Agent::Events{[this] { return connect(); },
                                         [this](const std::string& why) {
                                           INSIST(!over() && !why.empty() && is_tame(why) && why.size() < 2 * kKiB);
                                           lost_ = why;
@@ -68,11 +68,11 @@ Rig::~Rig() {
   for (int i = 0; i < kQuietTurns; ++i) turn();
 }
 
-void Rig::connect(const std::function<void(Result<Fd>)>& done) {
+Fd Rig::connect() {
   INSIST(!over());
   auto ends = io::socket_pair();
   socket_ = std::move(ends.second);
-  done(std::move(ends.first));
+  return std::move(ends.first);
 }
 
 void Rig::close() {

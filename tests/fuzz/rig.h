@@ -63,7 +63,7 @@ class Rig {
   std::function<void(const protocol::Value& result)> on_result;
 
  private:
-  void connect(const std::function<void(Result<Fd>)>& done);
+  Fd connect();
   bool exchange();
   void take_outcome(Caller& caller, Result<protocol::Value> outcome);
   void take_output(Caller& caller, std::string_view event, const std::string& data);

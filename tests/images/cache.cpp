@@ -12,17 +12,15 @@ namespace {
 
 struct CacheFixture {
   images::CacheEntry get(std::string_view inputs, bool fail = false) {
-    return images::cached({root.path()}, inputs, {cancelled, [](std::string_view /*step*/) {}},
-                          [&](const std::string& folder) {
-                            ++builds;
-                            write_text(folder + "/file", inputs);
-                            std::this_thread::sleep_for(Millis(5));
-                            if (fail) throw Failure(Code::io_error, "it broke");
-                          });
+    return images::cached({root.path()}, inputs, {}, [&](const std::string& folder) {
+      ++builds;
+      write_text(folder + "/file", inputs);
+      std::this_thread::sleep_for(Millis(5));
+      if (fail) throw Failure(Code::io_error, "it broke");
+    });
   }
 
   TempFolder root;
-  std::atomic<bool> cancelled = false;
   std::atomic<int> builds = 0;
 };
 

@@ -21,14 +21,11 @@ TEST_CASE("an idle worker gives back the memory of its last job") {
   const auto memory = [] { return io::usage_of(getpid()).memory; };
   const uint64_t before = memory();
   uint64_t during = 0;
-  bool done = false;
-  worker.run(
-      [&] {
-        const std::vector<std::string> buffers(16, std::string(kMiB, 'x'));
-        during = memory();
-      },
-      [&](const Status& /*none*/) { done = true; });
-  loop.run_until([&] { return done; });
+  const auto job = [&] {
+    const std::vector<std::string> buffers(16, std::string(kMiB, 'x'));
+    during = memory();
+  };
+  io::block_on(loop, worker.run(job)).value();
   REQUIRE(during > before + 15 * kMiB);
   CHECK(eventually([&] { return memory() < before + 4 * kMiB; }, std::chrono::seconds(20)));
 }

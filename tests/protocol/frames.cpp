@@ -1,6 +1,6 @@
 // Values, frames and typed messages.
 #include "protocol/frames.h"
-#include "protocol/requests.h"
+#include "protocol/ops/commands.h"
 #include "tests/support/checks.h"
 
 namespace sandpool::testing {

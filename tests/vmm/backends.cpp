@@ -111,19 +111,23 @@ TEST_CASE("a new kernel on the host keeps saved memory usable unless the back en
 }
 
 TEST_CASE("a VMM's answers are read however they are cut up and never without limit") {
-  const std::string wire = "HTTP/1.1 204 \r\nServer: x\r\n\r\nHTTP/1.1 400 \r\nContent-Length: 5\r\n\r\na\r\n\r\n";
+  const std::string wire =
+      "HTTP/1.1 204 \r\nServer: x\r\n\r\nHTTP/1.1 200 OK\r\n\r\nHTTP/1.1 400 \r\nContent-Length: 5\r\n\r\na\r\n\r\n";
   for (size_t step = 1; step <= wire.size(); ++step) {
-    std::string bytes;
+    vmm::http::ResponseReader reader;
     std::string seen;
     for (size_t at = 0; at < wire.size(); at += step) {
-      bytes += wire.substr(at, step);
-      while (const auto response = vmm::http::take_response(bytes)) seen += cat(response->status, response->body, ";");
+      reader.feed(wire.substr(at, step));
+      while (const auto response = reader.next()) seen += cat(response->status, response->body, ";");
     }
-    REQUIRE(seen == "204;400a\r\n\r\n;");
+    REQUIRE(seen == "204;200;400a\r\n\r\n;");
   }
-  for (std::string bad : {std::string(70'000, 'x'), std::string("SSH-2.0\r\n\r\n"),
-                          std::string("HTTP/1.1 200 \r\nContent-Length: -1\r\n\r\n")}) {
-    CHECK_THAT(refusal([&] { vmm::http::take_response(bad); }), Contains("unreadable"));
+  for (const std::string& bad : {std::string(70'000, 'x'), std::string("SSH-2.0-OpenSSH\r\n\r\n"),
+                                 std::string("HTTP/1.1 200 \r\nContent-Length: -1\r\n\r\n"),
+                                 std::string("HTTP/1.1 200 \r\nContent-Length: 70000\r\n\r\n")}) {
+    vmm::http::ResponseReader reader;
+    reader.feed(bad);
+    CHECK_THAT(refusal([&] { reader.next(); }), Contains("unreadable"));
   }
 }
 

@@ -29,7 +29,7 @@ http::Request call(std::string_view action, const json& body = {}) {
   return {"PUT", cat("/api/v1/vm.", action), body.is_null() ? "" : body.dump()};
 }
 
-http::Requests boot_requests(const MachineSpec& spec, const std::string& limiter) {
+http::Requests boot_requests(const MachineSpec& spec, const nlohmann::json& limiter) {
   json disks = json::array();
   for (const http::Disk& disk : http::disks()) {
     // A request has at most as many pages as its queue has entries. seccomp does not see what goes through a ring.
@@ -40,8 +40,7 @@ http::Requests boot_requests(const MachineSpec& spec, const std::string& limiter
                      {"queue_size", disk.read_only ? 128 : 1024},
                      {"disable_io_uring", true},
                      {"disable_aio", true}});
-    if (disk.name == store::kScratchFile && !limiter.empty())
-      disks.back()["rate_limiter_config"] = json::parse(limiter);
+    if (disk.name == store::kScratchFile && !limiter.is_null()) disks.back()["rate_limiter_config"] = limiter;
   }
   const json zone{{"id", "ram"}, {"size", spec.memory}, {"file", store::kMemoryFile}, {"shared", true}};
   const json settings{{"cpus", {{"boot_vcpus", spec.vcpus}, {"max_vcpus", spec.vcpus}, {"nested", false}}},
@@ -131,14 +130,14 @@ jail::Policy policy() {
 }
 
 std::unique_ptr<Backend> make_backend(const Config& config) {
-  static const http::Flavour vmm{.requirement = {"cloud-hypervisor", "cloud-hypervisor", "cloud-hypervisor v", "53",
-                                                 "put a release of Cloud Hypervisor on the PATH"},
-                                 .options = {"--api-socket", cat("path=", http::kApiSocket)},
-                                 .boot = boot_requests,
-                                 .script = script(),
-                                 .policy = policy(),
-                                 .adapt = stop_clock};
-  return http::make_backend(config, vmm);
+  static const http::Flavour flavour{.requirement = {"cloud-hypervisor", "cloud-hypervisor", "cloud-hypervisor v", "53",
+                                                     "put a release of Cloud Hypervisor on the PATH"},
+                                     .options = {"--api-socket", cat("path=", http::kApiSocket)},
+                                     .boot = boot_requests,
+                                     .script = script(),
+                                     .policy = policy(),
+                                     .adapt = stop_clock};
+  return http::make_backend(config, flavour);
 }
 
 }  // namespace sandpool::vmm::cloud_hypervisor

@@ -28,7 +28,7 @@ json without_nested_virtualisation() {
   return {{"cpuid_modifiers", json::array({clear("0x1", kVmx), clear("0x80000001", kSvm)})}};
 }
 
-http::Requests boot_requests(const MachineSpec& spec, const std::string& limiter) {
+http::Requests boot_requests(const MachineSpec& spec, const nlohmann::json& limiter) {
   http::Requests requests{put("/machine-config", {{"vcpu_count", spec.vcpus}, {"mem_size_mib", spec.memory / kMiB}}),
                           put("/cpu-config", without_nested_virtualisation()),
                           put("/boot-source", {{"kernel_image_path", http::kKernelFile},
@@ -39,7 +39,7 @@ http::Requests boot_requests(const MachineSpec& spec, const std::string& limiter
                {"path_on_host", disk.name},
                {"is_root_device", false},
                {"is_read_only", disk.read_only}};
-    if (disk.name == store::kScratchFile && !limiter.empty()) drive["rate_limiter"] = json::parse(limiter);
+    if (disk.name == store::kScratchFile && !limiter.is_null()) drive["rate_limiter"] = limiter;
     requests.push_back(put(cat("/drives/", disk.name), drive));
   }
   requests.push_back(put("/vsock", {{"guest_cid", http::kGuestCid}, {"uds_path", http::kVsockSocket}}));
@@ -84,7 +84,7 @@ jail::Policy policy() {
 }
 
 std::unique_ptr<Backend> make_backend(const Config& config) {
-  static const http::Flavour vmm{
+  static const http::Flavour flavour{
       .requirement = {"firecracker", "firecracker", "Firecracker v", "1.16.1",
                       "put a release of Firecracker on the PATH"},
       .options = {"--api-sock", std::string(http::kApiSocket), "--level", "Error"},
@@ -93,7 +93,7 @@ std::unique_ptr<Backend> make_backend(const Config& config) {
       .policy = policy(),
       // Its makers do not support a snapshot on another kernel, where KVM's saved state may mean something else.
       .needs_same_kernel = true};
-  return http::make_backend(config, vmm);
+  return http::make_backend(config, flavour);
 }
 
 }  // namespace sandpool::vmm::firecracker

@@ -61,9 +61,9 @@ VmmProcess::ProcessSpec bundle(const io::OwnedFolder& own, const std::string& sp
                                jail::Confinement confinement, Fd root) {
   write_text(own / "config.json", spec);
   make_folders(own / "root", 0700);
-  VmmProcess::ProcessSpec recipe{std::move(argv), std::move(confinement)};
-  recipe.files[kRootFd] = std::move(root);
-  return recipe;
+  VmmProcess::ProcessSpec process{std::move(argv), std::move(confinement)};
+  process.files[kRootFd] = std::move(root);
+  return process;
 }
 
 class GvisorSnapshot final : public Snapshot, public std::enable_shared_from_this<GvisorSnapshot> {
@@ -77,20 +77,20 @@ class GvisorSnapshot final : public Snapshot, public std::enable_shared_from_thi
   bool shares_memory() const override { return false; }
 
   // runsc opens the checkpoint for reading, and its kernel gets no more than those descriptors.
-  std::unique_ptr<Vmm> restore(Runtime runtime, const std::string& folder, Vmm::Events events) const override {
+  std::unique_ptr<Vmm> restore(Runtime runtime, const std::string& folder, Vmm::OnExit on_exit) const override {
     const auto prepare = [self = shared_from_this()](const io::OwnedFolder& own) {
-      auto recipe = bundle(own, self->spec_, runsc_command(self->binary_, {"restore", "--image-path", kImage}),
-                           self->confinement_, self->files_.root());
-      self->files_.add_to(recipe, own);
+      auto process = bundle(own, self->spec_, runsc_command(self->binary_, {"restore", "--image-path", kImage}),
+                            self->confinement_, self->files_.root());
+      self->files_.add_to(process, own);
       make_folders(own / kImage, 0700);
       int number = kRootFd;
       for (const auto& [name, file] : self->files_.parts()) {
-        recipe.files[++number] = io::reopen(file);
+        process.files[++number] = io::reopen(file);
         own.link(cat(kImage, "/", name), io::fd_path(number));
       }
-      return recipe;
+      return process;
     };
-    return std::make_unique<GvisorVmm>(runtime, folder, binary_, prepare, std::move(events));
+    return std::make_unique<GvisorVmm>(runtime, folder, binary_, prepare, std::move(on_exit));
   }
 
  private:
@@ -120,15 +120,15 @@ class GvisorBackend final : public Backend {
   }
 
   std::unique_ptr<Vmm> boot(Runtime runtime, const MachineSpec& spec, const std::string& folder,
-                            Vmm::Events events) const override {
+                            Vmm::OnExit on_exit) const override {
     const auto prepare = [binary = program().path, confinement = confinement(bounds_of(spec)),
                           spec](const io::OwnedFolder& own) {
-      auto recipe = bundle(own, container_spec(spec), runsc_command(binary, {"run", "--exec-fd", cat(kAgentFd)}),
-                           confinement, open_file(spec.root, O_RDONLY));
-      recipe.files[kAgentFd] = open_file(spec.agent, O_RDONLY);
-      return recipe;
+      auto process = bundle(own, container_spec(spec), runsc_command(binary, {"run", "--exec-fd", cat(kAgentFd)}),
+                            confinement, open_file(spec.root, O_RDONLY));
+      process.files[kAgentFd] = open_file(spec.agent, O_RDONLY);
+      return process;
     };
-    return std::make_unique<GvisorVmm>(runtime, folder, program().path, prepare, std::move(events));
+    return std::make_unique<GvisorVmm>(runtime, folder, program().path, prepare, std::move(on_exit));
   }
 
   std::shared_ptr<const Snapshot> load(const MachineSpec& spec, store::Parts parts) const override {

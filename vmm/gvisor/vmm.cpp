@@ -36,10 +36,10 @@ void explain_refusal(std::string_view line) {
 }
 
 // A checkpoint cannot hold a socket that the guest has opened on the host, but a restore replaces stdin and stdout.
-VmmProcess::ProcessSpec with_streams(VmmProcess::ProcessSpec recipe) {
-  std::tie(recipe.channel, recipe.files[STDIN_FILENO]) = io::socket_pair();
-  recipe.files[STDOUT_FILENO] = recipe.make_lane();
-  return recipe;
+VmmProcess::ProcessSpec with_streams(VmmProcess::ProcessSpec process) {
+  std::tie(process.channel, process.files[STDIN_FILENO]) = io::socket_pair();
+  process.files[STDOUT_FILENO] = process.make_lane();
+  return process;
 }
 
 }  // namespace
@@ -58,15 +58,15 @@ std::vector<std::string> runsc_command(const std::string& binary, std::initializ
   return argv;
 }
 
-GvisorVmm::GvisorVmm(Runtime runtime, const std::string& folder, std::string binary, Prepare prepare, Events events)
-    : VmmProcess(runtime, "runsc", folder, std::move(events)),
+GvisorVmm::GvisorVmm(Runtime runtime, const std::string& folder, std::string binary, Prepare prepare, OnExit on_exit)
+    : VmmProcess(runtime, "runsc", folder, std::move(on_exit)),
       binary_(std::move(binary)),
       prepare_(std::move(prepare)),
       watchdog_(runtime.loop) {}
 
-void GvisorVmm::start() {
+io::Task<> GvisorVmm::start() {
   launch([prepare = std::move(prepare_)](const io::OwnedFolder& own) { return with_streams(prepare(own)); });
-  VmmProcess::start();
+  return VmmProcess::start();
 }
 
 uint64_t GvisorVmm::Kernel::bytes_held() const {
@@ -113,13 +113,8 @@ Vmm::Gauge GvisorVmm::gauge() const {
 // The agent keeps commands within their memory, but it does not see every kind, and it is not trusted.
 void GvisorVmm::check_memory() {
   const uint64_t used = kernel_->bytes_held() + io::usage_of(kernel_->pid).memory;
-  if (used > recipe().confinement.bounds.memory || ran_out_of_memory()) return fail_for_memory();
+  if (used > process_spec().confinement.bounds.memory || ran_out_of_memory()) return fail_for_memory();
   watchdog_.after(kMemoryCheck, [this] { check_memory(); });
-}
-
-void GvisorVmm::disconnect() {
-  watchdog_.cancel();
-  *stopped_ = true;
 }
 
 // Killing runsc would end the kernel too, but would leave nobody to wait for that.
@@ -129,39 +124,36 @@ bool GvisorVmm::end_guest() {
   return true;
 }
 
-void GvisorVmm::save(const std::string& folder, std::function<void(Status)> done) {
-  finish_saving(
-      [argv = runsc_command(binary_, {"checkpoint", "--compression=none", "--image-path", kDump}),
-       from = this->folder(), to = folder] {
-        io::run_tool({.argv = argv, .folder = from}, {kLongestSave});
-        for (const auto& part : fs::directory_iterator(cat(from, "/", kDump)))
-          fs::rename(part, to / part.path().filename());
-      },
-      std::move(done));
+io::Task<> GvisorVmm::save(std::string folder) {
+  allow_exit();
+  const io::Launch runsc{.argv = runsc_command(binary_, {"checkpoint", "--compression=none", "--image-path", kDump}),
+                         .folder = this->folder()};
+  co_await save_workers().run([&](const std::stop_token& stop) {
+    io::run_tool(runsc, {kLongestSave, stop});
+    for (const auto& part : fs::directory_iterator(cat(runsc.folder, "/", kDump)))
+      fs::rename(part, folder / part.path().filename());
+  });
 }
 
-void GvisorVmm::set_paused(bool paused, std::function<void(Status)> done) {
-  on_worker([argv = runsc_command(binary_, {paused ? "pause" : "resume"}), from = folder(),
-             stopped = stopped_] { io::run_tool({.argv = argv, .folder = from}, {.cancelled = stopped.get()}); },
-            std::move(done));
+io::Task<> GvisorVmm::set_paused(bool paused) {
+  const io::Launch runsc{.argv = runsc_command(binary_, {paused ? "pause" : "resume"}), .folder = folder()};
+  return save_workers().run([runsc](const std::stop_token& stop) { io::run_tool(runsc, {.stop = stop}); });
 }
 
-void GvisorVmm::dump(std::function<void(Result<store::PartReader>)> done) {
-  const auto files = std::make_shared<store::Parts>();
-  on_worker(
-      [argv = runsc_command(binary_, {"checkpoint", "--leave-running", "--compression=none", "--image-path", kDump}),
-       from = folder(), files, stopped = stopped_] {
-        const io::OwnedFolder place(cat(from, "/", kDump));
-        io::run_tool({.argv = argv, .folder = from}, {kLongestSave, stopped.get(), explain_refusal});
-        for (const auto& part : fs::directory_iterator(place.path()))
-          (*files)[part.path().filename()] = io::open_untrusted(part.path());
-      },
-      [files, done = std::move(done)](const Status& status) {
-        if (!status.ok()) return done(status.error());
-        done(store::PartReader([files](store::PartSink& sink) {
-          for (const auto& [name, file] : std::exchange(*files, {})) store::read_file(sink, name, file);
-        }));
-      });
+io::Task<store::PartReader> GvisorVmm::dump() {
+  const io::Launch runsc{
+      .argv = runsc_command(binary_, {"checkpoint", "--leave-running", "--compression=none", "--image-path", kDump}),
+      .folder = folder()};
+  return save_workers().run([runsc](const std::stop_token& stop) -> store::PartReader {
+    const io::OwnedFolder place(cat(runsc.folder, "/", kDump));
+    io::run_tool(runsc, {kLongestSave, stop, explain_refusal});
+    const auto files = std::make_shared<store::Parts>();
+    for (const auto& part : fs::directory_iterator(place.path()))
+      (*files)[part.path().filename()] = io::open_untrusted(part.path());
+    return [files](store::PartSink& sink) {
+      for (const auto& [name, file] : std::exchange(*files, {})) store::read_file(sink, name, file);
+    };
+  });
 }
 
 }  // namespace sandpool::vmm::gvisor

@@ -16,22 +16,22 @@ inline constexpr std::string_view kDump = "dump";
 class GvisorVmm final : public VmmProcess {
  public:
   /// It is destroyed if it takes more of the host's memory than its confinement's bounds allow, even with no cgroup.
-  GvisorVmm(Runtime runtime, const std::string& folder, std::string binary, Prepare prepare, Events events);
+  GvisorVmm(Runtime runtime, const std::string& folder, std::string binary, Prepare prepare, OnExit on_exit);
 
   /// runsc cannot get ready without also restoring, so nothing happens before this.
-  void start() override;
+  io::Task<> start() override;
   void confirm() override;
   bool saves_network() const override { return false; }
   /// Releases before 2026 go on handling a host socket's events while they write down their state. An event in the
   /// middle of that leaves the socket marked as ready but on no list, and no `epoll_wait` ever reports it again.
   bool needs_quiet_channel() const override { return true; }
   void yield_cpu(bool yielding) override;
-  void save(const std::string& folder, std::function<void(Status)> done) override;
+  io::Task<> save(std::string folder) override;
   /// The disk is part of the memory, and runsc stops the guest for itself while it saves that.
   store::PartReader read_ahead() override {
     return [](store::PartSink& /*sink*/) {};
   }
-  void freeze(std::function<void(Result<store::PartReader>)> done) override { dump(std::move(done)); }
+  io::Task<store::PartReader> freeze() override { return dump(); }
   int pid() const override;
   Gauge gauge() const override;
 
@@ -46,15 +46,13 @@ class GvisorVmm final : public VmmProcess {
     uint64_t bytes_held() const;
   };
 
-  void run() override { report_running(); }  // what the daemon sends waits in the socket
+  io::Task<> run() override { co_return; }  // what the daemon sends waits in the socket
   bool has_family() const override { return true; }
-  Fd open_channel() override { return io::duplicate(recipe().channel); }
-  void disconnect() override;
-  void reopen_workspace(std::function<void(Status)> done) override {
-    done(Error{Code::unsupported, "gVisor has no disks"});
-  }
-  void set_paused(bool paused, std::function<void(Status)> done) override;
-  void dump(std::function<void(Result<store::PartReader>)> done) override;
+  Fd open_channel() override { return io::duplicate(process_spec().channel); }
+  void disconnect() override { watchdog_.cancel(); }
+  io::Task<> reopen_workspace() override { throw Failure(Code::unsupported, "gVisor has no disks"); }
+  io::Task<> set_paused(bool paused) override;
+  io::Task<store::PartReader> dump() override;
   bool end_guest() override;
   void check_memory();
 
@@ -62,8 +60,6 @@ class GvisorVmm final : public VmmProcess {
   Prepare prepare_;
   std::shared_ptr<Kernel> kernel_;  // from `confirm` on
   io::Timer watchdog_;
-  /// Ends a runsc that hangs while it pauses or saves this machine, and so holds a worker.
-  std::shared_ptr<std::atomic<bool>> stopped_ = std::make_shared<std::atomic<bool>>(false);
 };
 
 }  // namespace sandpool::vmm::gvisor

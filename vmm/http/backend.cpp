@@ -3,6 +3,8 @@
 #include <fcntl.h>
 #include <sys/mman.h>
 
+#include <nlohmann/json.hpp>
+
 #include "core/text.h"
 #include "io/host.h"
 #include "protocol/guest.h"
@@ -13,27 +15,30 @@ namespace {
 
 class HttpSnapshot final : public Snapshot, public std::enable_shared_from_this<HttpSnapshot> {
  public:
-  HttpSnapshot(const Flavour& vmm, std::vector<std::string> argv, jail::Confinement confinement,
+  HttpSnapshot(const Flavour& flavour, std::vector<std::string> argv, jail::Confinement confinement,
                const MachineSpec& spec, store::Parts parts)
-      : vmm_(vmm), argv_(std::move(argv)), confinement_(std::move(confinement)), files_(spec, std::move(parts)) {}
+      : flavour_(flavour),
+        argv_(std::move(argv)),
+        confinement_(std::move(confinement)),
+        files_(spec, std::move(parts)) {}
 
   bool shares_memory() const override { return !files_.parts().contains(kCopiedMemory); }
 
-  std::unique_ptr<Vmm> restore(Runtime runtime, const std::string& folder, Vmm::Events events) const override {
+  std::unique_ptr<Vmm> restore(Runtime runtime, const std::string& folder, Vmm::OnExit on_exit) const override {
     const auto prepare = [self = shared_from_this()](const io::OwnedFolder& own) {
-      HttpVmm::ProcessSpec recipe{self->argv_, self->confinement_};
-      self->files_.add_to(recipe, own);
-      pass_file(recipe, own, protocol::guest::kRootSerial, self->files_.root());
+      HttpVmm::ProcessSpec process{self->argv_, self->confinement_};
+      self->files_.add_to(process, own);
+      pass_file(process, own, protocol::guest::kRootSerial, self->files_.root());
       for (const auto& [name, file] : self->files_.parts()) {
-        if (name != store::kScratchFile && name != store::kLaneFile) pass_file(recipe, own, name, io::reopen(file));
+        if (name != store::kScratchFile && name != store::kLaneFile) pass_file(process, own, name, io::reopen(file));
       }
-      return recipe;
+      return process;
     };
-    return std::make_unique<HttpVmm>(runtime, folder, vmm_.script, Requests(), prepare, std::move(events));
+    return std::make_unique<HttpVmm>(runtime, folder, flavour_.script, Requests(), prepare, std::move(on_exit));
   }
 
  private:
-  const Flavour& vmm_;
+  const Flavour& flavour_;
   std::vector<std::string> argv_;
   jail::Confinement confinement_;
   CloneFiles files_;
@@ -43,57 +48,58 @@ class HttpSnapshot final : public Snapshot, public std::enable_shared_from_this<
 constexpr uint64_t kCopies = 3;
 
 // Both take the same form. A bucket holds a tenth of a second's worth.
-std::string limiter_for(const JailConfig& limits) {
-  const auto bucket = [](uint64_t rate) { return cat(R"({"size":)", rate / 10, R"(,"refill_time":100})"); };
-  return limits.enabled ? cat(R"({"bandwidth":)", bucket(limits.disk_rate), R"(,"ops":)", bucket(limits.disk_ops), "}")
-                        : "";
+nlohmann::json limiter_for(const JailConfig& limits) {
+  if (!limits.enabled) return {};
+  const auto bucket = [](uint64_t rate) { return nlohmann::json{{"size", rate / 10}, {"refill_time", 100}}; };
+  return {{"bandwidth", bucket(limits.disk_rate)}, {"ops", bucket(limits.disk_ops)}};
 }
 
 class HttpBackend final : public Backend {
  public:
-  HttpBackend(const Program& found, const jail::Jail& jail, const Flavour& vmm)
-      : Backend(found, jail, jail::Policy(vmm.policy).allow_device("/dev/kvm")),
-        vmm_(vmm),
-        argv_(vmm.options),
+  HttpBackend(const Program& found, const jail::Jail& jail, const Flavour& flavour)
+      : Backend(found, jail, jail::Policy(flavour.policy).allow_device("/dev/kvm")),
+        flavour_(flavour),
+        argv_(flavour.options),
         limiter_(limiter_for(jail.config())) {
     argv_.insert(argv_.begin(), found.path);
   }
 
-  std::string_view name() const override { return vmm_.requirement.backend; }
+  std::string_view name() const override { return flavour_.requirement.backend; }
   std::string_view isolation() const override { return "kvm"; }
-  bool needs_same_kernel() const override { return vmm_.needs_same_kernel; }
+  bool needs_same_kernel() const override { return flavour_.needs_same_kernel; }
 
   std::string fingerprint(const MachineSpec& spec) const override {
-    return cat(program().fingerprint(), describe(vmm_.boot(spec, limiter_)), "disk ", spec.disk,
+    return cat(program().fingerprint(), describe(flavour_.boot(spec, limiter_)), "disk ", spec.disk,
                needs_same_kernel() ? "\nLinux " + io::kernel_series() : "");
   }
 
   std::unique_ptr<Vmm> boot(Runtime runtime, const MachineSpec& spec, const std::string& folder,
-                            Vmm::Events events) const override {
+                            Vmm::OnExit on_exit) const override {
     jail::ResourceLimits bounds = bounds_for(spec, kCopies);
     bounds.room += spec.memory;  // for `kCopiedMemory`
     const auto prepare = [argv = argv_, confinement = confinement(bounds), spec](const io::OwnedFolder& own) {
-      HttpVmm::ProcessSpec recipe{argv, confinement};
+      HttpVmm::ProcessSpec process{argv, confinement};
       add_boot_disk(own, spec, *confinement.jail);
       io::create_sparse(own / store::kMemoryFile, spec.memory);
-      pass_file(recipe, own, protocol::guest::kRootSerial, open_file(spec.root, O_RDONLY));
-      pass_file(recipe, own, kKernelFile, open_file(spec.kernel, O_RDONLY));
-      pass_file(recipe, own, kInitramfsFile, open_file(spec.initramfs, O_RDONLY));
-      return recipe;
+      pass_file(process, own, protocol::guest::kRootSerial, open_file(spec.root, O_RDONLY));
+      pass_file(process, own, kKernelFile, open_file(spec.kernel, O_RDONLY));
+      pass_file(process, own, kInitramfsFile, open_file(spec.initramfs, O_RDONLY));
+      return process;
     };
-    return std::make_unique<HttpVmm>(runtime, folder, vmm_.script, vmm_.boot(spec, limiter_), prepare,
-                                     std::move(events));
+    return std::make_unique<HttpVmm>(runtime, folder, flavour_.script, flavour_.boot(spec, limiter_), prepare,
+                                     std::move(on_exit));
   }
 
   std::shared_ptr<const Snapshot> load(const MachineSpec& spec, store::Parts parts) const override {
-    if (vmm_.adapt != nullptr) vmm_.adapt(parts);
-    return std::make_shared<HttpSnapshot>(vmm_, argv_, confinement(bounds_for(spec, kCopies)), spec, std::move(parts));
+    if (flavour_.adapt != nullptr) flavour_.adapt(parts);
+    return std::make_shared<HttpSnapshot>(flavour_, argv_, confinement(bounds_for(spec, kCopies)), spec,
+                                          std::move(parts));
   }
 
  private:
-  const Flavour& vmm_;
+  const Flavour& flavour_;
   std::vector<std::string> argv_;
-  std::string limiter_;
+  nlohmann::json limiter_;
 };
 
 }  // namespace
@@ -104,10 +110,10 @@ jail::Policy common_policy() {
   return policy.allow_call("madvise", 2, {MADV_DONTFORK, MADV_DONTDUMP, MADV_HUGEPAGE, MADV_NOHUGEPAGE});
 }
 
-std::unique_ptr<Backend> make_backend(const Config& config, const Flavour& vmm) {
-  const Program program = find_vmm(config, vmm.requirement);
-  require_kvm(vmm.script.name);
-  return std::make_unique<HttpBackend>(program, jail::Jail::of(config), vmm);
+std::unique_ptr<Backend> make_backend(const Config& config, const Flavour& flavour) {
+  const Program program = find_vmm(config, flavour.requirement);
+  require_kvm(flavour.script.name);
+  return std::make_unique<HttpBackend>(program, jail::Jail::of(config), flavour);
 }
 
 }  // namespace sandpool::vmm::http

@@ -1,6 +1,8 @@
 // A back end whose machines are HttpVmms.
 #pragma once
 
+#include <nlohmann/json_fwd.hpp>
+
 #include "vmm/http/vmm.h"
 
 namespace sandpool::vmm::http {
@@ -10,8 +12,8 @@ struct Flavour {
   Requirement requirement;
   /// Its seccomp filters stay on, as none of these turns them off.
   std::vector<std::string> options;
-  /// `limiter` is the JSON that limits the scratch disk's rate, or empty.
-  Requests (*boot)(const MachineSpec& spec, const std::string& limiter);
+  /// `limiter` limits the scratch disk's rate, unless it is null.
+  Requests (*boot)(const MachineSpec& spec, const nlohmann::json& limiter);
   HttpVmm::Script script;
   jail::Policy policy;
   /// See `Backend::needs_same_kernel`.
@@ -23,6 +25,6 @@ struct Flavour {
 /// What both need, but for /dev/kvm.
 jail::Policy common_policy();
 
-std::unique_ptr<Backend> make_backend(const Config& config, const Flavour& vmm);
+std::unique_ptr<Backend> make_backend(const Config& config, const Flavour& flavour);
 
 }  // namespace sandpool::vmm::http

@@ -18,12 +18,12 @@ namespace {
 
 namespace guest = protocol::guest;
 
-VmmProcess::ProcessSpec with_own_disks(VmmProcess::ProcessSpec recipe, const io::OwnedFolder& own) {
-  recipe.files[kDumpFd] = VmmProcess::ProcessSpec::make_output(recipe.dump, "dump");
-  recipe.files[kDiscardFd] = VmmProcess::ProcessSpec::make_output(recipe.discard, "discard");
-  pass_file(recipe, own, guest::kLaneSerial, recipe.make_lane());
+VmmProcess::ProcessSpec with_own_disks(VmmProcess::ProcessSpec process, const io::OwnedFolder& own) {
+  process.files[kDumpFd] = VmmProcess::ProcessSpec::make_output(process.dump, "dump");
+  process.files[kDiscardFd] = VmmProcess::ProcessSpec::make_output(process.discard, "discard");
+  pass_file(process, own, guest::kLaneSerial, process.make_lane());
   own.link(guest::kWorkspaceSerial, std::string(store::kWorkspaceFile));
-  return recipe;
+  return process;
 }
 
 }  // namespace
@@ -48,15 +48,15 @@ std::string kernel_options(std::string_view more) {
   return options;
 }
 
-void pass_file(VmmProcess::ProcessSpec& recipe, const io::OwnedFolder& own, std::string_view name, Fd file) {
-  const int number = std::max(kDiscardFd, recipe.files.empty() ? 0 : recipe.files.rbegin()->first) + 1;
-  recipe.files[number] = std::move(file);
+void pass_file(VmmProcess::ProcessSpec& process, const io::OwnedFolder& own, std::string_view name, Fd file) {
+  const int number = std::max(kDiscardFd, process.files.empty() ? 0 : process.files.rbegin()->first) + 1;
+  process.files[number] = std::move(file);
   own.link(name, io::fd_path(number));
 }
 
 HttpVmm::HttpVmm(Runtime runtime, const std::string& folder, const Script& script, Requests boot, Prepare prepare,
-                 Events events)
-    : VmmProcess(runtime, script.name, folder, std::move(events)), script_(script), boot_(std::move(boot)) {
+                 OnExit on_exit)
+    : VmmProcess(runtime, script.name, folder, std::move(on_exit)), script_(script), boot_(std::move(boot)) {
   launch([prepare = std::move(prepare)](const io::OwnedFolder& own) { return with_own_disks(prepare(own), own); });
 }
 
@@ -66,66 +66,53 @@ std::shared_ptr<Fd> HttpVmm::hold_inside() const {
   return std::make_shared<Fd>(open(inside().c_str(), O_PATH | O_DIRECTORY | O_CLOEXEC));
 }
 
-void HttpVmm::ask(const Requests& requests, std::function<void(Status)> done) {
-  api_->send(requests,
-             [this, done = std::move(done)](const Status& status) { later([done, status] { done(status); }); });
+io::Task<> HttpVmm::request(Requests requests) {
+  const Status status = co_await api_->send(std::move(requests)).result();
+  if (!status.ok()) throw Failure(Code::io_error, cat(script_.name, " ", status.error().message));
 }
 
-void HttpVmm::request(const Requests& requests, io::Task done) {
-  ask(requests, [this, done = std::move(done)](const Status& status) {
-    status.ok() ? done() : fail(cat(script_.name, " ", status.error().message));
-  });
+io::Task<> HttpVmm::set_paused(bool paused) {
+  const Requests& requests = paused ? script_.pause : script_.resume;
+  co_await api_->send(requests);
+  if (paused)
+    save_workers().post([discarded = process_spec().discard] { std::ignore = ftruncate(discarded->get(), 0); });
 }
 
-void HttpVmm::set_paused(bool paused, std::function<void(Status)> done) {
-  ask(paused ? script_.pause : script_.resume, [this, paused, done = std::move(done)](const Status& status) {
-    if (paused && live()) {
-      on_worker([discarded = recipe().discard] { std::ignore = ftruncate(discarded->get(), 0); },
-                [](const Status& /*none*/) {});
-    }
-    done(status);
-  });
+io::Task<> HttpVmm::insert_workspace(io::Workers& workers, std::string image) {
+  if (!script_.reopen_workspace.empty()) return VmmProcess::insert_workspace(workers, std::move(image));
+  return workers.run([folder = folder(), image] { fill_workspace(folder, image); });
 }
 
-void HttpVmm::insert_workspace(io::Workers& workers, const std::string& image, std::function<void(Status)> done) {
-  if (!script_.reopen_workspace.empty()) return VmmProcess::insert_workspace(workers, image, std::move(done));
-  on(
-      workers, [folder = folder(), image] { fill_workspace(folder, image); }, std::move(done));
-}
-
-void HttpVmm::dump(std::function<void(Result<store::PartReader>)> done) {
+io::Task<store::PartReader> HttpVmm::dump() {
   const std::shared_ptr<Fd> held = hold_inside();
-  if (!*held) return done(errno_error("cannot open its VMM's folder", errno));
-  const auto place = [held] { return cat(io::fd_path(held->get()), "/", kDumpFolder); };
-  const auto give_reader = [read = script_.read_dump, place, file = recipe().dump, done](const Status& status) {
-    done(store::PartReader(
-        [=](store::PartSink& sink) { read(sink, place(), *file, status.ok() ? "" : status.error().message); }));
+  check(held->get(), "cannot open its VMM's folder");
+  const std::string place = cat(io::fd_path(held->get()), "/", kDumpFolder);
+  std::string refusal;
+  if (!script_.dump.empty()) {
+    co_await save_workers().run([&] {
+      std::filesystem::remove_all(place);
+      check(mkdir(place.c_str(), 0700), "cannot make the folder", place);
+      check(chmod(place.c_str(), 0777), "cannot open up", place);  // to the VMM's uid, in a folder that is private
+      io::create_sparse(cat(place, "/", kCopiedMemory), 0);
+    });
+    const Status dumped = co_await api_->send(script_.dump).result();
+    if (!dumped.ok()) refusal = dumped.error().message;
+  }
+  co_return [read = script_.read_dump, held, place, file = process_spec().dump, refusal](store::PartSink& sink) {
+    read(sink, place, *file, refusal);
   };
-  if (script_.dump.empty()) return give_reader(kOk);
-  on_worker(
-      [kept = place] {
-        const std::string place = kept();
-        std::filesystem::remove_all(place);
-        check(mkdir(place.c_str(), 0700), "cannot make the folder", place);
-        check(chmod(place.c_str(), 0777), "cannot open up", place);  // to the VMM's uid, in a folder that is private
-        io::create_sparse(cat(place, "/", kCopiedMemory), 0);
-      },
-      [this, give_reader, done](const Status& status) {
-        status.ok() ? ask(script_.dump, give_reader) : done(status.error());
-      });
 }
 
-void HttpVmm::run() {
-  request(boots() ? boot_ : script_.restore, [this] {
-    // Cloud Hypervisor would boot a guest that has crashed again, and with no kernel it ends instead.
-    if (boots()) unlink(cat(inside(), "/", kKernelFile).c_str());
-    report_running();
-  });
+io::Task<> HttpVmm::run() {
+  const Requests& requests = boots() ? boot_ : script_.restore;
+  co_await request(requests);
+  // Cloud Hypervisor would boot a guest that has crashed again, and with no kernel it ends instead.
+  if (boots()) unlink(cat(inside(), "/", kKernelFile).c_str());
 }
 
 // Only Firecracker's release builds for musl have filters. A changed program boots its templates again.
 void HttpVmm::confirm() {
-  const bool jail_has_one = !recipe().confinement.jail->missing_layers().contains("seccomp");
+  const bool jail_has_one = !process_spec().confinement.jail->missing_layers().contains("seccomp");
   if (boots() && !io::has_own_filter(pid(), jail_has_one ? 1 : 0))
     throw Failure(Code::unsupported,
                   cat("this build of ", script_.name, " has no seccomp filter; use one of its makers' releases"));
@@ -140,14 +127,14 @@ Fd HttpVmm::open_channel() {
   return socket;
 }
 
-void HttpVmm::save(const std::string& folder, std::function<void(Status)> done) {
-  request(script_.save, [this, folder, done = std::move(done)] {
-    finish_saving(
-        [keep = script_.keep, made = hold_inside(), from = this->folder(), to = folder] {
-          keep(io::fd_path(made->get()), to);
-          for (const std::string_view name : {store::kMemoryFile, store::kScratchFile}) io::keep_file(from, to, name);
-        },
-        done);
+io::Task<> HttpVmm::save(std::string folder) {
+  co_await request(script_.save);
+  allow_exit();
+  const std::shared_ptr<Fd> made = hold_inside();
+  co_await save_workers().run([&] {
+    script_.keep(io::fd_path(made->get()), folder);
+    for (const std::string_view name : {store::kMemoryFile, store::kScratchFile})
+      io::keep_file(this->folder(), folder, name);
   });
 }
 

@@ -34,7 +34,7 @@ const std::vector<Disk>& disks();
 std::string kernel_options(std::string_view more);
 
 /// Passes `file` to the VMM, which finds it under `name` in its folder.
-void pass_file(VmmProcess::ProcessSpec& recipe, const io::OwnedFolder& own, std::string_view name, Fd file);
+void pass_file(VmmProcess::ProcessSpec& process, const io::OwnedFolder& own, std::string_view name, Fd file);
 
 class HttpVmm final : public VmmProcess {
  public:
@@ -57,26 +57,26 @@ class HttpVmm final : public VmmProcess {
 
   /// With no `boot` requests, the machine is restored.
   HttpVmm(Runtime runtime, const std::string& folder, const Script& script, Requests boot, Prepare prepare,
-          Events events);
+          OnExit on_exit);
 
   void confirm() override;
   bool cuts_channel() const override { return true; }
-  void insert_workspace(io::Workers& workers, const std::string& image, std::function<void(Status)> done) override;
-  void save(const std::string& folder, std::function<void(Status)> done) override;
+  io::Task<> insert_workspace(io::Workers& workers, std::string image) override;
+  io::Task<> save(std::string folder) override;
 
  private:
   void on_launched() override;
-  void run() override;
+  io::Task<> run() override;
   Fd open_channel() override;
   void disconnect() override { api_.reset(); }
-  void set_paused(bool paused, std::function<void(Status)> done) override;
-  void reopen_workspace(std::function<void(Status)> done) override { ask(script_.reopen_workspace, std::move(done)); }
-  void dump(std::function<void(Result<store::PartReader>)> done) override;
+  io::Task<> set_paused(bool paused) override;
+  io::Task<> reopen_workspace() override { return api_->send(script_.reopen_workspace); }
+  io::Task<store::PartReader> dump() override;
   /// For a worker, by whose time the process's id may be another's. It is invalid if the folder cannot be opened.
   std::shared_ptr<Fd> hold_inside() const;
   bool boots() const { return !boot_.empty(); }
-  void ask(const Requests& requests, std::function<void(Status)> done);
-  void request(const Requests& requests, io::Task done);
+  /// A refusal names the VMM.
+  io::Task<> request(Requests requests);
 
   const Script& script_;
   Requests boot_;

@@ -1,5 +1,7 @@
 #include "vmm/qemu/arguments.h"
 
+#include <nlohmann/json.hpp>
+
 #include "core/text.h"
 #include "io/files.h"
 #include "protocol/guest.h"
@@ -26,9 +28,10 @@ void add_disk(Arguments& out, std::string_view name, const std::string& source, 
 std::string scratch_source(Arguments& out, const Setup& setup) {
   if (setup.disk_rate == 0)
     return cat("driver=file,locking=off,cache.no-flush=on,discard=unmap,filename=", store::kScratchFile);
-  add(out, "-object",
-      cat(R"({"qom-type":"throttle-group","id":"rate","limits":{"bps-total":)", setup.disk_rate, R"(,"iops-total":)",
-          setup.disk_ops, "}}"));
+  const nlohmann::ordered_json group{{"qom-type", "throttle-group"},
+                                     {"id", "rate"},
+                                     {"limits", {{"bps-total", setup.disk_rate}, {"iops-total", setup.disk_ops}}}};
+  add(out, "-object", group.dump());
   return cat("driver=throttle,throttle-group=rate,cache.no-flush=on,discard=unmap,",
              "file.driver=file,file.locking=off,file.filename=", store::kScratchFile);
 }

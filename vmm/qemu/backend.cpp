@@ -50,27 +50,27 @@ class QemuSnapshot final : public Snapshot, public std::enable_shared_from_this<
         files_(spec, std::move(parts)),
         stream_(std::make_shared<std::string>(read_text(io::fd_path(files_.part(store::kStateFile).get())))) {}
 
-  std::unique_ptr<Vmm> restore(Runtime runtime, const std::string& folder, Vmm::Events events) const override {
-    return make(runtime, folder, std::move(events), nullptr);
+  std::unique_ptr<Vmm> restore(Runtime runtime, const std::string& folder, Vmm::OnExit on_exit) const override {
+    return make(runtime, folder, std::move(on_exit), nullptr);
   }
 
-  std::unique_ptr<Vmm> restore_to_fork(Runtime runtime, const std::string& folder, Vmm::Events events) const override {
-    return make(runtime, folder, std::move(events),
+  std::unique_ptr<Vmm> restore_to_fork(Runtime runtime, const std::string& folder, Vmm::OnExit on_exit) const override {
+    return make(runtime, folder, std::move(on_exit),
                 std::make_shared<jail::forks::Server>(confinement_, servers_rules_));
   }
 
  private:
-  std::unique_ptr<Vmm> make(Runtime runtime, const std::string& folder, Vmm::Events events,
+  std::unique_ptr<Vmm> make(Runtime runtime, const std::string& folder, Vmm::OnExit on_exit,
                             std::shared_ptr<jail::forks::Server> server) const {
     const auto prepare = [self = shared_from_this()](const io::OwnedFolder& own) {
-      QemuVmm::ProcessSpec recipe{self->argv_, self->confinement_};
-      self->files_.add_to(recipe, own);
-      recipe.files[kMemoryFd] = self->files_.part(store::kMemoryFile);
-      recipe.files[kRootFd] = self->files_.root();
-      recipe.files[kStateFd] = self->files_.part(store::kStateFile);
-      return recipe;
+      QemuVmm::ProcessSpec process{self->argv_, self->confinement_};
+      self->files_.add_to(process, own);
+      process.files[kMemoryFd] = self->files_.part(store::kMemoryFile);
+      process.files[kRootFd] = self->files_.root();
+      process.files[kStateFd] = self->files_.part(store::kStateFile);
+      return process;
     };
-    return std::make_unique<QemuVmm>(runtime, folder, setup_, stream_, prepare, std::move(events), std::move(server));
+    return std::make_unique<QemuVmm>(runtime, folder, setup_, stream_, prepare, std::move(on_exit), std::move(server));
   }
 
   Setup setup_;
@@ -78,7 +78,7 @@ class QemuSnapshot final : public Snapshot, public std::enable_shared_from_this<
   jail::Confinement confinement_;
   std::shared_ptr<const jail::Rules> servers_rules_;
   CloneFiles files_;
-  QemuVmm::Origin stream_;
+  QemuVmm::DeviceState stream_;
 };
 
 class QemuBackend final : public Backend {
@@ -107,18 +107,18 @@ class QemuBackend final : public Backend {
   }
 
   std::unique_ptr<Vmm> boot(Runtime runtime, const MachineSpec& spec, const std::string& folder,
-                            Vmm::Events events) const override {
+                            Vmm::OnExit on_exit) const override {
     const auto prepare = [setup = setup_, confinement = confinement(bounds_for(spec, 2)),
                           spec](const io::OwnedFolder& own) {
       add_boot_disk(own, spec, *confinement.jail);
-      QemuVmm::ProcessSpec recipe{boot_arguments(setup, spec, setup.kvm ? 0 : io::measure_tsc_khz()), confinement};
-      recipe.files[kMemoryFd] = io::create_sparse(own / store::kMemoryFile, spec.memory);
-      recipe.files[kRootFd] = open_file(spec.root, O_RDONLY);
-      recipe.files[kKernelFd] = open_file(spec.kernel, O_RDONLY);
-      recipe.files[kInitramfsFd] = open_file(spec.initramfs, O_RDONLY);
-      return recipe;
+      QemuVmm::ProcessSpec process{boot_arguments(setup, spec, setup.kvm ? 0 : io::measure_tsc_khz()), confinement};
+      process.files[kMemoryFd] = io::create_sparse(own / store::kMemoryFile, spec.memory);
+      process.files[kRootFd] = open_file(spec.root, O_RDONLY);
+      process.files[kKernelFd] = open_file(spec.kernel, O_RDONLY);
+      process.files[kInitramfsFd] = open_file(spec.initramfs, O_RDONLY);
+      return process;
     };
-    return std::make_unique<QemuVmm>(runtime, folder, setup_, nullptr, prepare, std::move(events));
+    return std::make_unique<QemuVmm>(runtime, folder, setup_, nullptr, prepare, std::move(on_exit));
   }
 
   std::shared_ptr<const Snapshot> load(const MachineSpec& spec, store::Parts parts) const override {

@@ -20,34 +20,34 @@ std::string QemuForkServer::failure() const {
   return failure_;
 }
 
-std::unique_ptr<Vmm> QemuForkServer::restore(Runtime runtime, const std::string& folder, Vmm::Events events) const {
+std::unique_ptr<Vmm> QemuForkServer::restore(Runtime runtime, const std::string& folder, Vmm::OnExit on_exit) const {
   return std::make_unique<QemuVmm>(
-      runtime, folder, from_.setup, from_.origin,
-      [self = shared_from_this()](const io::OwnedFolder& own) { return self->prepare(own); }, std::move(events),
+      runtime, folder, from_.setup, from_.devices,
+      [self = shared_from_this()](const io::OwnedFolder& own) { return self->prepare(own); }, std::move(on_exit),
       QemuVmm::Forked{});
 }
 
 VmmProcess::ProcessSpec QemuForkServer::prepare(const io::OwnedFolder& own) const {
   using Role = Descriptor::Role;
-  VmmProcess::ProcessSpec recipe{.confinement = from_.confinement, .memory = from_.memory};
+  VmmProcess::ProcessSpec process{.confinement = from_.confinement, .memory = from_.memory};
   std::map<Role, Fd> files;
   const std::string disk = own / store::kScratchFile;
   io::copy_sparse(io::reopen(scratch_), files[Role::scratch] = open_file(disk, O_RDWR | O_CREAT | O_EXCL), disk);
   files[Role::root] = io::reopen(from_.root);
   files[Role::workspace] = io::reopen(workspace_);
-  files[Role::lane] = recipe.make_lane();
+  files[Role::lane] = process.make_lane();
   files[Role::listener] = io::listen_at(own / kChannelSocket, 0600);
-  std::tie(recipe.control, files[Role::control]) = io::socket_pair();
-  std::tie(recipe.channel, files[Role::channel]) = io::socket_pair();
+  std::tie(process.control, files[Role::control]) = io::socket_pair();
+  std::tie(process.channel, files[Role::channel]) = io::socket_pair();
   for (int fd = 0; const Descriptor& one : descriptors_) {
     if (one.role != Role::unused && one.role != Role::console)
-      recipe.files[fd] = files.contains(one.role) ? io::duplicate(files[one.role]) : make_like(one);
+      process.files[fd] = files.contains(one.role) ? io::duplicate(files[one.role]) : make_like(one);
     ++fd;
   }
-  recipe.start = [self = shared_from_this()](const io::Launch& launch, const jail::Cgroup& cgroup) {
+  process.start = [self = shared_from_this()](const io::Launch& launch, const jail::Cgroup& cgroup) {
     return self->fork(launch, cgroup);
   };
-  return recipe;
+  return process;
 }
 
 VmmProcess::Started QemuForkServer::fork(const io::Launch& launch, const jail::Cgroup& cgroup) const {

@@ -14,7 +14,7 @@ class QemuForkServer final : public ForkServer, public std::enable_shared_from_t
   /// What it takes over from the machine that it was.
   struct Inheritance {
     Setup setup;
-    QemuVmm::Origin origin;
+    QemuVmm::DeviceState devices;
     jail::Confinement confinement;
     MappedFile memory;
     Fd root;
@@ -26,7 +26,7 @@ class QemuForkServer final : public ForkServer, public std::enable_shared_from_t
   /// Blocks.
   explicit QemuForkServer(Inheritance inherited);
 
-  std::unique_ptr<Vmm> restore(Runtime runtime, const std::string& folder, Vmm::Events events) const override;
+  std::unique_ptr<Vmm> restore(Runtime runtime, const std::string& folder, Vmm::OnExit on_exit) const override;
   int pid() const override { return from_.process->pid(); }
   std::string failure() const override;
 

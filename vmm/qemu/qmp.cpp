@@ -14,34 +14,42 @@ constexpr size_t kLongestLine = 16 * kKiB;
 /// QEMU is heard at one byte for each microsecond, after a second's worth. A line counts as this many more.
 constexpr size_t kLineCost = 256;
 
-std::string command_text(std::string_view command, std::string_view arguments) {
-  return cat(R"({"execute":")", command, R"(","arguments":)", arguments, "}");
+using nlohmann::json;
+
+std::string command_text(std::string_view command, const json& arguments) {
+  return json{{"execute", command}, {"arguments", arguments.is_null() ? json::object() : arguments}}.dump();
 }
 
 }  // namespace
 
 // The socket's end needs no handling: it means that QEMU has exited, which the machine learns for itself.
 Qmp::Qmp(io::Loop& loop, Fd socket, Events events, bool negotiated)
-    : events_(std::move(events)),
+    : loop_(loop),
+      events_(std::move(events)),
       socket_(socket.get()),
       stream_(loop, std::move(socket),
               {.on_data = [this](std::string_view bytes) { receive(bytes); }, .on_end = [] {}, .on_broken = [] {}}),
       rest_(loop) {
-  if (!negotiated) execute("qmp_capabilities");
+  if (!negotiated) send("qmp_capabilities", {});
 }
 
-void Qmp::execute(std::string_view command, std::string_view arguments, std::function<void(Status)> done) {
-  unanswered_.push_back(std::move(done));
+void Qmp::send(std::string_view command, const json& arguments) {
+  unanswered_.emplace_back();
   stream_.output() += command_text(command, arguments);
 }
 
+io::Task<> Qmp::call(std::string_view command, const json& arguments) {
+  send(command, arguments);
+  return unanswered_.back().emplace(loop_).task();
+}
+
 void Qmp::pass_fd(std::string_view name, int fd) {
-  io::send_with_fds(socket_, command_text("getfd", cat(R"({"fdname":")", name, R"("})")), {&fd, 1});
+  io::send_with_fds(socket_, command_text("getfd", {{"fdname", name}}), {&fd, 1});
   unanswered_.emplace_back();
 }
 
 void Qmp::pass_file(int set, int fd) {
-  io::send_with_fds(socket_, command_text("add-fd", cat(R"({"fdset-id":)", set, "}")), {&fd, 1});
+  io::send_with_fds(socket_, command_text("add-fd", {{"fdset-id", set}}), {&fd, 1});
   unanswered_.emplace_back();
 }
 
@@ -68,19 +76,18 @@ void Qmp::pace(size_t cost) {
 }
 
 void Qmp::handle(std::string_view line) {
-  using nlohmann::json;
   try {
     const json message = json::parse(line);
-    std::function<void(Status)> done;
+    std::optional<io::Promise<>> done;
     if ((message.contains("error") || message.contains("return")) && !unanswered_.empty()) {
       done = std::move(unanswered_.front());
       unanswered_.pop_front();
     }
     if (message.contains("error")) {
       const std::string text = printable(message.at("error").value("desc", ""));
-      done ? done(Error{Code::io_error, text}) : events_.on_error(text);
+      done ? done->set(Error{Code::io_error, text}) : events_.on_error(text);
     } else if (done) {
-      done(kOk);
+      done->set(kOk);
     }
     if (message.contains("event")) {
       events_.on_event(message.value("event", ""), message.value(json::json_pointer("/data/status"), ""));

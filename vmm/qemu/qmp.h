@@ -2,9 +2,10 @@
 #pragma once
 
 #include <deque>
+#include <nlohmann/json_fwd.hpp>
 
-#include "core/error.h"
 #include "io/stream.h"
+#include "io/task.h"
 
 namespace sandpool::vmm::qemu {
 
@@ -20,9 +21,9 @@ class Qmp {
   /// Neither callback may destroy the client. A forked QEMU has `negotiated` already.
   Qmp(io::Loop& loop, Fd socket, Events events, bool negotiated = false);
 
-  /// Commands run in order. `arguments` is a JSON object. With `done`, which may not destroy the client, a refusal goes
-  /// there and not to `on_error`.
-  void execute(std::string_view command, std::string_view arguments = "{}", std::function<void(Status)> done = nullptr);
+  /// Commands run in order. A refusal of one that is only sent goes to `on_error`.
+  void send(std::string_view command, const nlohmann::json& arguments);
+  io::Task<> call(std::string_view command, const nlohmann::json& arguments);
   /// Hands QEMU a descriptor under `name`. No earlier command may be waiting to be written.
   void pass_fd(std::string_view name, int fd);
   /// Likewise. QEMU can then open the file, in the descriptor's own mode, by `path_of(set)`, and needs no root for
@@ -35,13 +36,14 @@ class Qmp {
   void handle(std::string_view line);
   void pace(size_t cost);
 
+  io::Loop& loop_;
   Events events_;
   int socket_;
   io::Stream stream_;
   std::string partial_line_;
   TimePoint paid_until_;
   io::Timer rest_;
-  std::deque<std::function<void(Status)>> unanswered_;
+  std::deque<std::optional<io::Promise<>>> unanswered_;
 };
 
 }  // namespace sandpool::vmm::qemu

@@ -1,7 +1,7 @@
-// The requests that save sandboxes and bring them back, and their results. See docs/protocol.md.
+// The ops that save sandboxes and bring them back.
 #pragma once
 
-#include "protocol/requests.h"
+#include "protocol/op.h"
 
 namespace sandpool::protocol {
 
@@ -85,6 +85,15 @@ struct Restore : OfCheckpoint, Resume {
   }
 };
 
+struct Restored {
+  std::string sandbox;
+  std::string isolation;
+  void fields(auto& v) {
+    v.required("sandbox", sandbox);
+    v.required("isolation", isolation);
+  }
+};
+
 struct Fork {
   uint64_t count = 1;
   std::optional<Millis> wait;
@@ -103,19 +112,12 @@ struct Forked {
   }
 };
 
-struct OfTemplate {
-  std::string template_name;
-  void fields(auto& v) { v.required("template", template_name); }
-};
-
-struct Promote : OfCheckpoint, OfTemplate {
-  std::optional<uint64_t> warm;
-  std::optional<uint64_t> max;
+struct Paused {
+  bool saved = false;
+  std::optional<std::string> why_not;
   void fields(auto& v) {
-    OfCheckpoint::fields(v);
-    OfTemplate::fields(v);
-    v.optional("warm", warm);
-    v.optional("max", max);
+    v.required("saved", saved);
+    v.nullable("why_not", why_not);
   }
 };
 
@@ -130,5 +132,19 @@ struct Import : TakeCheckpoint {
     v.optional("stream", stream);
   }
 };
+
+// clang-format off
+using CheckpointOps = OpTable<
+    Op<"checkpoint", InSandbox<TakeCheckpoint>, CheckpointInfo>,
+    Op<"restore", InSandbox<Restore>, Restored>,
+    Op<"fork", InSandbox<Fork>, Forked>,
+    Op<"pause", InSandbox<Empty>, Paused>,
+    Op<"resume", InSandbox<Resume>, Empty>,
+    Op<"list_checkpoints", ListCheckpoints, CheckpointList, kAlwaysTaken>,
+    Op<"delete_checkpoint", OfCheckpoint, Empty>,
+    Op<"export_checkpoint", OfCheckpoint, Transferred, kCancellable>,
+    // A VMM trusts a saved state as it trusts its own options, and some name the host's files in it.
+    Op<"import_checkpoint", Import, CheckpointInfo, kCancellable | kOperatorOnly>>;
+// clang-format on
 
 }  // namespace sandpool::protocol

@@ -1,12 +1,40 @@
-// The request that builds a template. See docs/protocol.md.
+// The ops that make and delete a client's own templates.
 #pragma once
 
-#include "protocol/checkpoints.h"
+#include "protocol/ops/checkpoints.h"
 
 namespace sandpool::protocol {
 
 inline constexpr size_t kMostLayers = 128;
 inline constexpr size_t kMostSteps = 64;
+
+struct OfTemplate {
+  std::string template_name;
+  void fields(auto& v) { v.required("template", template_name); }
+};
+
+struct Promote : OfCheckpoint, OfTemplate {
+  std::optional<uint64_t> warm;
+  std::optional<uint64_t> max;
+  void fields(auto& v) {
+    OfCheckpoint::fields(v);
+    OfTemplate::fields(v);
+    v.optional("warm", warm);
+    v.optional("max", max);
+  }
+};
+
+struct Promoted : OfTemplate {
+  uint64_t warm = 0;
+  uint64_t max = 0;
+  std::string isolation;
+  void fields(auto& v) {
+    OfTemplate::fields(v);
+    v.required("warm", warm);
+    v.required("max", max);
+    v.required("isolation", isolation);
+  }
+};
 
 /// It has `run`, or else `copy`: the size of a tar archive in the request's input.
 struct BuildStep {
@@ -109,5 +137,12 @@ struct Built : OfTemplate {
     v.required("replaced", replaced);
   }
 };
+
+// clang-format off
+using TemplateOps = OpTable<
+    Op<"build_template", BuildTemplate, Built, kCancellable>,
+    Op<"promote", Promote, Promoted>,
+    Op<"delete_template", OfTemplate, Empty>>;
+// clang-format on
 
 }  // namespace sandpool::protocol

@@ -1,7 +1,8 @@
-// The arguments and results of terminals, ports, watches and the interpreter. See docs/interaction.md.
+// The ops for terminals, ports, watches and the interpreter.
 #pragma once
 
-#include "protocol/requests.h"
+#include "protocol/ops/commands.h"
+#include "protocol/ops/files.h"
 
 namespace sandpool::protocol {
 
@@ -188,5 +189,16 @@ struct CodeResult : CodeOutcome {
     v.required("stderr", err);
   }
 };
+
+// clang-format off
+using InteractionOps = OpTable<
+    Op<"terminal", InSandbox<OpenTerminal>, ProcessInfo, kInGuest | kRunsCommand>,
+    Op<"resize", InSandbox<Resize>, Empty, kInGuest | kAlwaysTaken>,
+    Op<"connect", InSandbox<ConnectRequest>, Carried, kInGuest | kDataOutput>,
+    Op<"watch", InSandbox<StartWatch>, WatchId, kForwarded>,
+    Op<"changes", InSandbox<AskChanges>, Changes, kForwarded>,
+    Op<"unwatch", InSandbox<WatchId>, Empty, kForwarded | kAlwaysTaken>,
+    Op<"run_code", InSandbox<RunCodeRequest>, CodeResult, kInGuest | kRunsCommand | kConsoleOutput>>;
+// clang-format on
 
 }  // namespace sandpool::protocol

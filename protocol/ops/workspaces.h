@@ -1,7 +1,7 @@
-// The requests on workspaces. See docs/protocol.md.
+// The ops on workspaces.
 #pragma once
 
-#include "protocol/requests.h"
+#include "protocol/ops/files.h"
 
 namespace sandpool::protocol {
 
@@ -38,5 +38,18 @@ struct Diff : Delivery {
     v.optional("ignored", ignored);
   }
 };
+
+struct WorkspaceSize {
+  uint64_t bytes = 0;  ///< In the store.
+  void fields(auto& v) { v.required("bytes", bytes); }
+};
+
+// clang-format off
+using WorkspaceOps = OpTable<
+    Op<"put_workspace", PutWorkspace, WorkspaceSize, kCancellable>,
+    Op<"find_workspace", OfWorkspace, WorkspaceSize>,
+    Op<"delete_workspace", OfWorkspace, Empty>,
+    Op<"diff", InSandbox<Diff>, Download, kInGuest | kDataOutput>>;
+// clang-format on
 
 }  // namespace sandpool::protocol

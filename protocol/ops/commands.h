@@ -1,0 +1,199 @@
+// The ops that run commands, in the foreground and in the background. Clients and the agent use the same fields.
+#pragma once
+
+#include "protocol/ops/sandboxes.h"
+
+namespace sandpool::protocol {
+
+inline constexpr size_t kDefaultMaxOutput = 4 * kMiB;
+/// Two collected streams must fit in one frame.
+inline constexpr size_t kLargestMaxOutput = 7 * kMiB;
+
+struct Command : Actor {
+  Strings argv;
+  StringMap env;
+  std::optional<Millis> timeout;
+  void fields(auto& v) {
+    v.required("argv", argv);
+    v.optional("env", env);
+    v.optional("timeout_ms", timeout);
+    Actor::fields(v);
+  }
+};
+
+/// A command whose stdin is a pipe, or else /dev/null.
+struct Launch : Command {
+  bool stdin_open = false;
+  void fields(auto& v) {
+    Command::fields(v);
+    v.optional("stdin_open", stdin_open);
+  }
+};
+
+struct Exec : Launch, Delivery {
+  std::optional<Bytes> stdin_data;
+  uint64_t max_output = kDefaultMaxOutput;
+  void fields(auto& v) {
+    Launch::fields(v);
+    Delivery::fields(v);
+    v.optional("stdin", stdin_data);
+    v.optional("max_output", max_output);
+  }
+};
+
+struct Run : LeaseTerms, Exec {
+  void fields(auto& v) {
+    LeaseTerms::fields(v);
+    Exec::fields(v);
+  }
+};
+
+struct ExitStatus {
+  uint64_t exit_code = 0;
+  std::optional<uint64_t> signal;
+  bool timed_out = false;
+  bool oom_killed = false;
+  bool truncated = false;
+  void fields(auto& v) {
+    v.required("exit_code", exit_code);
+    v.nullable("signal", signal);
+    v.required("timed_out", timed_out);
+    v.required("oom_killed", oom_killed);
+    v.required("truncated", truncated);
+  }
+};
+
+struct ExecResult : ExitStatus {
+  Bytes out;
+  Bytes err;
+  void fields(auto& v) {
+    ExitStatus::fields(v);
+    v.required("stdout", out);
+    v.required("stderr", err);
+  }
+};
+
+struct CommandResult : ExecResult {
+  std::optional<Strings> network_refused;  ///< Only in a sandbox that has a network.
+  void fields(auto& v) {
+    ExecResult::fields(v);
+    v.optional("network_refused", network_refused);
+  }
+};
+
+struct RunResult : CommandResult {
+  bool warm = false;
+  std::string isolation;
+  void fields(auto& v) {
+    CommandResult::fields(v);
+    v.required("warm", warm);
+    v.required("isolation", isolation);
+  }
+};
+
+/// A background process. A lossless one blocks rather than drop output that nobody has asked for yet.
+struct Spawn : Launch {
+  std::optional<bool> lossless;
+  void fields(auto& v) {
+    Launch::fields(v);
+    v.optional("lossless", lossless);
+  }
+};
+
+struct SpawnRequest : Command {
+  std::optional<bool> lossless;
+  void fields(auto& v) {
+    Command::fields(v);
+    v.optional("lossless", lossless);
+  }
+};
+
+struct ProcessInfo {
+  std::string process;
+  uint64_t pid = 0;
+  Strings argv;
+  bool running = true;
+  std::optional<uint64_t> exit_code;
+  bool terminal = false;
+  void fields(auto& v) {
+    v.required("process", process);
+    v.required("pid", pid);
+    v.required("argv", argv);
+    v.required("running", running);
+    v.nullable("exit_code", exit_code);
+    v.optional("terminal", terminal);
+  }
+};
+
+struct ProcessList {
+  std::vector<ProcessInfo> processes;
+  void fields(auto& v) { v.required("processes", processes); }
+};
+
+struct Attach {
+  std::string process;
+  bool replay = true;
+  void fields(auto& v) {
+    v.required("process", process);
+    v.optional("replay", replay);
+  }
+};
+
+struct AttachRequest : Attach {
+  std::optional<uint64_t> window;
+  bool hang_up = false;
+  void fields(auto& v) {
+    Attach::fields(v);
+    v.optional("hang_up", hang_up);
+    v.optional("window", window);
+  }
+};
+
+struct Wait {
+  std::string process;
+  std::optional<Millis> timeout;
+  void fields(auto& v) {
+    v.required("process", process);
+    v.optional("timeout_ms", timeout);
+  }
+};
+
+struct Input {
+  std::string process;
+  bool eof = false;
+  void fields(auto& v) {
+    v.required("process", process);
+    v.optional("eof", eof);
+  }
+};
+
+struct InputRequest : Input {
+  Bytes data;
+  void fields(auto& v) {
+    Input::fields(v);
+    v.optional("data", data);
+  }
+};
+
+struct Signal {
+  std::string process;
+  uint64_t signal = 15;
+  void fields(auto& v) {
+    v.required("process", process);
+    v.optional("signal", signal);
+  }
+};
+
+// clang-format off
+using CommandOps = OpTable<
+    Op<"exec", InSandbox<Exec>, CommandResult, kInGuest | kRunsCommand | kConsoleOutput | kBulkInput>,
+    Op<"run", Run, RunResult, kCancellable | kHandsOutSandbox | kRunsCommand>,
+    Op<"spawn", InSandbox<SpawnRequest>, ProcessInfo, kInGuest | kRunsCommand>,
+    Op<"processes", InSandbox<Empty>, ProcessList, kForwarded>,
+    Op<"attach", InSandbox<AttachRequest>, ExecResult, kInGuest | kConsoleOutput>,
+    Op<"wait", InSandbox<Wait>, ExecResult, kInGuest | kConsoleOutput>,
+    Op<"input", InSandbox<InputRequest>, Transferred, kInGuest | kAlwaysTaken>,
+    Op<"signal", InSandbox<Signal>, Empty, kForwarded | kAlwaysTaken>>;
+// clang-format on
+
+}  // namespace sandpool::protocol

@@ -1,0 +1,129 @@
+// How a caller gets a new sandbox, and how a retry gets the same one again.
+#include "sandboxes/sandboxes.h"
+#include "store/settings.h"
+
+namespace sandpool::sandboxes {
+namespace {
+
+bool is_same_request(const Sandboxes::Caller& one, const Sandboxes::Caller& other) {
+  return one.terms.idempotency_key && one.terms.idempotency_key == other.terms.idempotency_key &&
+         one.owner == other.owner;
+}
+
+/// A retry may wait for a different time, but must ask for the same thing.
+void require_same_terms(protocol::Acquire first, bool first_is_one_shot, const Sandboxes::Caller& retry) {
+  if (first_is_one_shot || retry.one_shot) {
+    throw Failure(
+        Code::conflict,
+        "this idempotency_key is in use, and a `run` shares its sandbox with no other request; wait, or use a new key");
+  }
+  first.wait = retry.terms.wait;
+  if (protocol::to_map(std::move(first)) == protocol::to_map(retry.terms)) return;
+  throw Failure(Code::conflict,
+                "this idempotency_key is in use with other arguments; repeat them exactly, or use a new key");
+}
+
+}  // namespace
+
+Sandboxes::Handle Sandboxes::acquire_warm(Caller& caller) {
+  if (caller.terms.idempotency_key || caller.terms.checkpoint || caller.terms.workspace) return nullptr;
+  const auto wanted = templates_.find(caller.owner, caller.terms.template_name.value_or("default"));
+  io::Permit quota = host_.quota.take(caller.owner);
+  std::optional<pool::Lease> lease = host_.launcher.take_warm(*wanted);
+  return lease ? begin(std::move(caller), std::move(quota), "", std::move(*lease)) : nullptr;
+}
+
+io::Task<Sandboxes::Handle> Sandboxes::acquire(Caller caller) {
+  if (!caller.terms.checkpoint) caller.terms.template_name = caller.terms.template_name.value_or("default");
+  const Launcher::Order order = order_for(caller);
+  const auto& key = caller.terms.idempotency_key;
+  if (const auto first = key ? by_key_.find(key_of(caller.owner, *key)) : by_key_.end(); first != by_key_.end()) {
+    require_same_terms(first->second->info().terms, first->second->info().one_shot, caller);
+    co_return hand_again(first->second, caller.holder);
+  }
+
+  const io::Permit quota = quota_for(caller);
+  const auto self = waiting_.insert(waiting_.end(), {caller, quota, launch(order)});
+  const std::shared_ptr<void> leave(nullptr, [&](void* /*none*/) { waiting_.erase(self); });
+  Result<std::vector<pool::Lease>> leases = co_await self->launch.result();
+  if (self->from_first_try) co_return hand_again(self->from_first_try, caller.holder);
+
+  const auto* saved = std::get_if<Launcher::FromSaved>(&order.source);
+  const Handle sandbox =
+      begin(caller, quota, saved != nullptr ? saved->entry.record.id : "", std::move(leases.value().front()));
+  for (auto other = waiting_.begin(); key && other != waiting_.end(); ++other) {
+    if (other == self || !is_same_request(other->caller, caller)) continue;
+    other->from_first_try = sandbox;
+    other->launch.cancel({Code::cancelled, "another try has got the sandbox"});
+  }
+  co_return sandbox;
+}
+
+// It throws for what the caller does not have. A checkpoint's entry has only its record so far.
+Launcher::Order Sandboxes::order_for(const Caller& caller) {
+  const protocol::Acquire& terms = caller.terms;
+  Launcher::Order order{.owner = caller.owner,
+                        .wait = terms.wait,
+                        .workspace_user = terms.user,
+                        .read_only = terms.read_only.value_or(false)};
+  if (terms.checkpoint) {
+    order.source = Launcher::FromSaved{.entry = {host_.store.find(caller.owner, store::kCheckpoint, *terms.checkpoint)},
+                                       .from_disk = terms.from_disk.value_or(false)};
+  } else {
+    order.source = templates_.find(caller.owner, terms.template_name.value());
+  }
+  if (terms.workspace) order.workspace = workspaces_.open(caller.owner, *terms.workspace);
+  return order;
+}
+
+io::Task<std::vector<pool::Lease>> Sandboxes::launch(Launcher::Order order) {
+  if (auto* saved = std::get_if<Launcher::FromSaved>(&order.source)) {
+    saved->entry = co_await host_.store.open(saved->entry.record);
+    saved->settings = store::settings_of(saved->entry.record, true);
+  }
+  co_return co_await host_.launcher.launch(order);
+}
+
+// A retry shares the place of a try that is still waiting.
+io::Permit Sandboxes::quota_for(const Caller& caller) {
+  io::Permit shared;
+  for (auto other = waiting_.begin(); caller.terms.idempotency_key && other != waiting_.end(); ++other) {
+    if (!is_same_request(other->caller, caller)) continue;
+    require_same_terms(other->caller.terms, other->caller.one_shot, caller);
+    shared = other->quota;
+  }
+  return shared ? shared : host_.quota.take(caller.owner);
+}
+
+Sandboxes::Handle Sandboxes::begin(Caller caller, io::Permit quota, std::string parent, pool::Lease lease) {
+  const TimePoint now = Clock::now();
+  const Millis ttl = caller.terms.ttl.value_or(config_.limits.ttl);
+  Handle sandbox = Sandbox::create(host_,
+                                   {.owner = std::move(caller.owner),
+                                    .holder = caller.holder,
+                                    .terms = std::move(caller.terms),
+                                    .one_shot = caller.one_shot,
+                                    .began = now,
+                                    .expires = now + ttl,
+                                    .parent = std::move(parent),
+                                    .quota = std::move(quota)},
+                                   std::move(lease));
+  add(sandbox);
+  return sandbox;
+}
+
+// A client retries because it has given up on its first connection, so the sandbox now ends with the new one.
+Sandboxes::Handle Sandboxes::hand_again(const Handle& sandbox, HolderId holder) {
+  sandbox->require_live();
+  if (by_holder_.erase({sandbox->info().holder, sandbox.get()}) > 0) by_holder_.emplace(holder, sandbox.get());
+  sandbox->set_holder(holder);
+  return sandbox;
+}
+
+io::Task<std::vector<Sandboxes::Handle>> Sandboxes::fork(Handle original, protocol::Fork request) {
+  const std::vector<Handle> copies = co_await original->fork(request);
+  for (const Handle& copy : copies) add(copy);
+  co_return copies;
+}
+
+}  // namespace sandpool::sandboxes

@@ -1,0 +1,173 @@
+#include "sandboxes/sandbox.h"
+
+#include "core/logs/log.h"
+#include "store/settings.h"
+
+namespace sandpool::sandboxes {
+namespace {
+
+uint64_t to_wall_clock(TimePoint time) { return (wall_clock() + elapsed(Clock::now(), time)).count(); }
+TimePoint from_wall_clock(uint64_t time_ms) { return Clock::now() + (Millis(time_ms) - wall_clock()); }
+
+}  // namespace
+
+Sandbox::Sandbox(Host& host, Info info, State state)
+    : host_(host), info_(std::move(info)), state_(state), turns_(host.loop, 1), operations_(host.loop) {}
+
+std::shared_ptr<Sandbox> Sandbox::create(Host& host, Info info, pool::Lease lease) {
+  info.id = lease.machine->name();
+  info.warm = lease.warm;
+  auto sandbox = std::make_shared<Sandbox>(host, std::move(info), State::running);
+  sandbox->adopt(std::move(lease));
+  return sandbox;
+}
+
+std::shared_ptr<Sandbox> Sandbox::recover(Host& host, const store::Record& record) {
+  return std::make_shared<Sandbox>(host,
+                                   Info{.id = record.id,
+                                        .owner = record.owner,
+                                        .terms = record.context.terms,
+                                        .began = from_wall_clock(record.created_ms),
+                                        .expires = from_wall_clock(record.expires_ms),
+                                        .parent = record.parent,
+                                        .quota = host.quota.add(record.owner),  // even beyond the quota
+                                        .settings = store::settings_of(record, false),
+                                        .isolation = record.isolation},
+                                   State::on_disk);
+}
+
+void Sandbox::apply_defaults(protocol::Actor& actor) const {
+  if (!actor.user) actor.user = info_.terms.user.value_or(info_.settings->user);
+  const std::string start = resolve_path(info_.settings->cwd, info_.terms.cwd.value_or(""));
+  const std::string cwd = resolve_path(start, actor.cwd.value_or(""));
+  actor.cwd = cwd.empty() ? std::nullopt : std::optional(cwd);
+}
+
+void Sandbox::apply_defaults(protocol::Command& command) const {
+  apply_defaults(static_cast<protocol::Actor&>(command));
+  command.env.insert(info_.terms.env.begin(), info_.terms.env.end());
+  command.env.insert(info_.settings->env.begin(), info_.settings->env.end());
+}
+
+void Sandbox::require_live() const {
+  if (ending()) throw Failure(*ending());
+}
+
+io::Task<Sandbox::Turn> Sandbox::take_turn(Calls calls) {
+  if (turns_.waiting() >= kMostWaiting)
+    throw Failure(Code::overloaded,
+                  cat(kMostWaiting, " requests are waiting for sandbox ", id(), "; send fewer at once"));
+  const size_t holds = calls == Calls::wait ? 1 : 0;
+  holds_ += holds;
+  const std::shared_ptr<io::Permit> turn(new io::Permit, [self = shared_from_this(), holds](const io::Permit* permit) {
+    self->holds_ -= holds;
+    delete permit;
+  });
+  *turn = co_await turns_.acquire();
+  co_return turn;
+}
+
+void Sandbox::change(Event event) {
+  require_live();
+  const Change change = change_for(state_, event).value();
+  if (change.to != State::ended) return void(state_ = change.to);
+  end("was lost, as it had neither a machine nor a saved copy", event);
+  require_live();
+}
+
+void Sandbox::end(std::string_view how, Event event) {
+  if (ending()) return;
+  log::info("lease ended", {{"sandbox", id()},
+                            {"template", info_.settings->name},
+                            {"uid", info_.owner.uid},
+                            {"ms", elapsed(info_.began).count()},
+                            {"how", how}});
+  const std::string message = cat("sandbox ", id(), " ", how, "; acquire another");
+  finish(event, how, {Code::not_found, message}, {Code::sandbox_lost, message});
+}
+
+io::Task<> Sandbox::release() {
+  end("was released");
+  return erasure_.value_or(io::Task<>::ready(kOk));
+}
+
+void Sandbox::on_machine_lost(const Error& error) {
+  if (!has_copy(state_)) return finish(Event::machine_lost, "was lost", error, error);
+  change(Event::machine_lost);
+  drop_machine(error);
+}
+
+void Sandbox::finish(Event event, std::string_view how, const Error& for_later_requests, const Error& for_open_calls) {
+  const auto self = shared_from_this();
+  const Change change = change_for(state_, event).value();
+  state_ = change.to;
+  was_lost_ = change.is_loss;
+  if (change.erases_copy) erasure_ = host_.store.erase(id());
+  operations_.cancel(for_later_requests);
+  info_.quota.reset();
+  host_.on_ended(*this, how);
+  drop_machine(for_open_calls);
+}
+
+void Sandbox::adopt(pool::Lease lease, const Error& why) {
+  lease.machine->require_live();
+  const machine::Origin& origin = *lease.machine->origin();
+  info_.settings = lease.settings;
+  info_.isolation = origin.backend->isolation();
+  info_.size = {origin.hardware().vcpus, origin.hardware().memory, origin.hardware().disk};
+  lease.on_lost([this](const Error& error) { on_machine_lost(error); });
+  std::optional<pool::Lease> old = std::move(lease_);
+  lease_.emplace(std::move(lease));
+  if (!rules().empty()) connect_network(rules());
+  note_use();
+  if (old) old->end(why);
+}
+
+void Sandbox::drop_machine(const Error& why) {
+  std::optional<pool::Lease> old = std::move(lease_);
+  lease_.reset();
+  if (old) old->end(why);
+}
+
+void Sandbox::connect_network(const protocol::Strings& rules) {
+  if (!info_.dns) info_.dns = std::make_shared<network::DnsHistory>();
+  refusals_ = std::make_shared<network::RefusalLog>();
+  machine()->connect(host_.network, {id(), info_.owner, parse_network_rules(rules), info_.dns, refusals_});
+}
+
+store::Record Sandbox::new_record(std::string_view kind, std::string id) const {
+  store::Record record{.id = std::move(id),
+                       .kind = std::string(kind),
+                       .owner = info_.owner,
+                       .parent = info_.parent,
+                       .sandbox = info_.id,
+                       .template_name = info_.settings->name,
+                       .context = store::context_of(*info_.settings, info_.terms)};
+  if (kind != store::kSandbox) static_cast<protocol::LeaseTerms&>(record.context.terms) = {};
+  return record;
+}
+
+store::Record Sandbox::own_record() const {
+  store::Record record = new_record(store::kSandbox, id());
+  record.created_ms = to_wall_clock(info_.began);
+  record.expires_ms = to_wall_clock(info_.expires);
+  record.backend = info_.settings->backend;
+  record.isolation = info_.isolation;
+  return record;
+}
+
+io::Task<> Sandbox::set_expiry(TimePoint expires) {
+  info_.expires = expires;
+  return update_copy();
+}
+
+io::Task<> Sandbox::set_labels(protocol::StringMap labels) {
+  info_.terms.labels = std::move(labels);
+  return update_copy();
+}
+
+io::Task<> Sandbox::update_copy() {
+  return has_copy(state_) ? host_.store.update(own_record()) : io::Task<>::ready(kOk);
+}
+
+}  // namespace sandpool::sandboxes

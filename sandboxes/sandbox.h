@@ -1,0 +1,175 @@
+// One sandbox, from its acquire to its end: its state, its machine if it has one, its terms, and all that is done to
+// it.
+#pragma once
+
+#include "config/quotas.h"
+#include "machine/saver.h"
+#include "protocol/ops/checkpoints.h"
+#include "sandboxes/launcher.h"
+#include "sandboxes/life.h"
+
+namespace sandpool::sandboxes {
+
+/// Stands for the connection that a sandbox ends with.
+using HolderId = uint64_t;
+
+/// Whoever works with a sandbox keeps a handle to it, and never looks its id up again. Its operations take turns, in
+/// the order of their arrival. Its end takes no turn: it cancels them all.
+class Sandbox : public std::enable_shared_from_this<Sandbox> {
+ public:
+  static constexpr size_t kMostWaiting = 8192;
+
+  /// What all sandboxes of a daemon share.
+  struct Host {
+    io::Loop& loop;
+    Launcher& launcher;
+    machine::Saver& saver;
+    store::AsyncStore& store;
+    network::HostNetwork& network;
+    QuotaCounter quota;
+    /// `how` completes "sandbox X ...".
+    std::function<void(Sandbox&, std::string_view how)> on_ended;
+    /// The daemon is saving its sandboxes, so none may wake.
+    bool stopping = false;
+  };
+
+  struct Size {
+    uint64_t vcpus = 0;
+    uint64_t memory = 0;
+    uint64_t disk = 0;
+  };
+
+  struct Info {
+    std::string id;
+    Owner owner;
+    HolderId holder = 0;
+    protocol::Acquire terms;
+    bool one_shot = false;  ///< It belongs to one `run`, and is never handed to another request.
+    bool warm = false;
+    TimePoint began;
+    TimePoint expires;
+    std::string parent;   ///< The checkpoint that it last took or came from.
+    std::string copy_of;  ///< The sandbox that it was forked from, for the audit log.
+    io::Permit quota;
+    /// The names that its guest has looked up. They outlast its machine, whose programs may remember them.
+    std::shared_ptr<network::DnsHistory> dns;
+    // These follow its machine.
+    std::shared_ptr<const TemplateConfig> settings;
+    std::string isolation;
+    Size size;  ///< All 0 until it has had a machine of this daemon's.
+  };
+
+  struct Checkpoint {
+    store::Record record;
+    std::chrono::microseconds pause{0};
+  };
+
+  /// One that is running, and has the name of its machine. Throws Failure if that has died.
+  static std::shared_ptr<Sandbox> create(Host& host, Info info, pool::Lease lease);
+  /// One that an earlier daemon left on disk.
+  static std::shared_ptr<Sandbox> recover(Host& host, const store::Record& record);
+  /// Only for those two.
+  Sandbox(Host& host, Info info, State state);
+
+  const Info& info() const { return info_; }
+  const std::string& id() const { return info_.id; }
+  State state() const { return state_; }
+  /// Throws the error that says how it ended, if it has.
+  void require_live() const;
+  const std::optional<Error>& ending() const { return operations_.closed(); }
+  bool was_lost() const { return was_lost_; }
+
+  /// Null while it is on disk, and after its end. So are its timings.
+  machine::Machine* machine() const { return lease_ ? lease_->machine.get() : nullptr; }
+  std::shared_ptr<pool::Timings> timings() const { return lease_ ? lease_->timings : nullptr; }
+  /// Otherwise a request to its guest must `wake` it first.
+  bool takes_calls() const { return state_ == State::running && holds_ == 0; }
+  bool is_held() const { return holds_ > 0; }
+  /// Fills in what a request leaves out: first from its terms, then from its template.
+  void apply_defaults(protocol::Actor& actor) const;
+  void apply_defaults(protocol::Command& command) const;
+  const protocol::Strings& rules() const {
+    return info_.terms.network ? *info_.terms.network : info_.settings->network;
+  }
+  /// Null unless it has had a network.
+  const std::shared_ptr<network::RefusalLog>& refusals() const { return refusals_; }
+
+  void note_use() { last_used_ = Clock::now(); }
+  TimePoint last_used() const { return last_used_; }
+  TimePoint last_failed_move() const { return last_failed_move_; }
+
+  // These take no turn. Each takes effect at once, and a task ends when the store knows of it.
+  void set_holder(HolderId holder) { info_.holder = holder; }
+  void set_parent(std::string checkpoint) { info_.parent = std::move(checkpoint); }
+  io::Task<> set_expiry(TimePoint expires);
+  io::Task<> set_labels(protocol::StringMap labels);
+  /// Does nothing if it has ended already. `how` completes "sandbox X ...".
+  void end(std::string_view how, Event event = Event::released);
+  io::Task<> release();
+
+  // checkpoints.cpp
+  io::Task<Checkpoint> checkpoint(protocol::TakeCheckpoint naming);
+  /// If it fails, the sandbox is as it was.
+  io::Task<> restore(protocol::Restore request);
+  /// All of the copies, or none. They are not yet among the daemon's sandboxes.
+  io::Task<std::vector<std::shared_ptr<Sandbox>>> fork(protocol::Fork request);
+
+  // pausing.cpp
+  /// Gives whether it is detached, and so has been saved too. If that fails, the sandbox is as it was.
+  io::Task<bool> pause();
+  /// Does nothing but wait for its turn if it is running. `how` is for an explicit `resume`.
+  io::Task<> wake(std::optional<protocol::Resume> how = {});
+  /// It wakes first, and its connections are cut.
+  io::Task<> set_network(protocol::Strings rules);
+  /// Saves it and gives up its machine, if `is_due` still holds in its turn.
+  io::Task<> move_to_disk(machine::Saver::Purpose purpose, std::function<bool()> is_due);
+  /// Its copy was stored in a rescue, although that did not start in a trial.
+  bool failed_trial() const { return failed_trial_; }
+
+ private:
+  /// Whether requests to the guest wait, from when a turn is asked for until its end.
+  enum class Calls { go_on, wait };
+  /// The right to change the sandbox's machine. It keeps the sandbox too.
+  using Turn = std::shared_ptr<void>;
+
+  io::Task<Turn> take_turn(Calls calls);
+  /// Follows the table. Throws if the sandbox has ended.
+  void change(Event event);
+  void finish(Event event, std::string_view how, const Error& for_later_requests, const Error& for_open_calls);
+  void on_machine_lost(const Error& error);
+  /// Destroys any machine that it had with `why`. Throws Failure if the new one has died.
+  void adopt(pool::Lease lease, const Error& why = {});
+  void drop_machine(const Error& why);
+  void connect_network(const protocol::Strings& rules);
+  /// What any entry that is made of it starts as.
+  store::Record new_record(std::string_view kind, std::string id) const;
+  /// The entry for its copy.
+  store::Record own_record() const;
+  io::Task<> update_copy();
+
+  // The caller has its turn.
+  io::Task<machine::Saver::Saved> capture(machine::Saver::Purpose purpose = machine::Saver::Purpose::checkpoint);
+  io::Task<> replace_machine(Launcher::FromSaved source, std::optional<Millis> wait, Error why);
+  io::Task<> halt();
+  io::Task<> store_copy(machine::Saver::Purpose purpose);
+  io::Task<> halt_and_store(machine::Saver::Purpose purpose);
+  io::Task<> go_on(protocol::Resume how);
+  void refuse_if_stopping() const;
+
+  Host& host_;
+  Info info_;
+  State state_;
+  std::optional<pool::Lease> lease_;
+  std::shared_ptr<network::RefusalLog> refusals_;
+  size_t holds_ = 0;
+  bool was_lost_ = false;
+  bool failed_trial_ = false;
+  TimePoint last_used_;
+  TimePoint last_failed_move_;
+  std::optional<std::pair<TimePoint, Error>> failed_wake_;
+  std::optional<io::Task<>> erasure_;  ///< Of its copy, at its end.
+  io::Semaphore turns_;
+  io::Gate operations_;
+};
+
+}  // namespace sandpool::sandboxes

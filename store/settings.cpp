@@ -1,0 +1,31 @@
+#include "store/settings.h"
+
+namespace sandpool::store {
+
+Context context_of(const TemplateConfig& settings, protocol::Acquire terms) {
+  protocol::Strings network = terms.network.value_or(settings.network);
+  return {settings.env,       settings.cwd,       settings.user,
+          settings.prime,     std::move(terms),   settings.python ? settings.python_prime : protocol::Strings(),
+          std::move(network), settings.after_copy};
+}
+
+std::shared_ptr<TemplateConfig> settings_of(const Record& record, bool and_terms) {
+  const Context& context = record.context;
+  auto settings = std::make_shared<TemplateConfig>(TemplateConfig{.name = record.template_name,
+                                                                  .backend = record.backend,
+                                                                  .env = context.env,
+                                                                  .cwd = context.cwd,
+                                                                  .user = context.user,
+                                                                  .prime = context.prime,
+                                                                  .python_prime = context.python_prime,
+                                                                  .network = context.network,
+                                                                  .after_copy = context.after_copy});
+  if (!context.python_prime.empty()) settings->python.emplace();
+  if (!and_terms) return settings;
+  for (const auto& [name, value] : context.terms.env) settings->env[name] = value;
+  settings->cwd = resolve_path(context.cwd, context.terms.cwd.value_or(""));
+  settings->user = context.terms.user.value_or(context.user);
+  return settings;
+}
+
+}  // namespace sandpool::store
