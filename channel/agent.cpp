@@ -249,13 +249,21 @@ void Agent::fetch_from_lane(CallId id, std::string event, uint64_t slot, uint64_
   }
   taken_slots_.emplace_back(id, slot);
   lane_bytes_ += size;
-  channel_->pause();
-  lane_->read(slot * wire::kLaneSlot, size, [this, id, event = std::move(event)](Result<std::string> data) {
+  const auto deliver = [this, id, event = std::move(event)](Result<std::string> data) {
     if (!data.ok()) return on_lost_(data.error().message);
     if (const auto handler = calls_.at(id).handler; handler->on_output)
       handler->on_output(event, std::move(data.value()));
     if (channel_) channel_->resume();
-  });
+  };
+  try {
+    lane_->read(slot * wire::kLaneSlot, size, deliver);
+    channel_->pause();
+  } catch (const std::bad_alloc& exception) {
+    // That is the daemon's lack, and no fault of the guest's.
+    const auto handler = calls_.at(id).handler;
+    abandon(id);
+    if (handler->on_done) handler->on_done(to_error(exception));
+  }
 }
 
 void Agent::finish(CallId id, Result<protocol::Value> outcome) {

@@ -2,6 +2,7 @@
 #include "channel/agent.h"
 
 #include <sys/socket.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include "io/files.h"
@@ -277,6 +278,24 @@ TEST_CASE_METHOD(ScriptedGuest, "output from the lane is copied once and keeps i
   CHECK((pieces == std::vector<std::string>{std::string(kMiB, 'a'), "next"}));
   say(in_lane(2, kMiB));  // it has not been consumed
   CHECK_THAT(why_lost(), Contains("slot 2"));
+}
+
+TEST_CASE_METHOD(ScriptedGuest, "a call whose output the daemon has no memory for fails and its guest lives on") {
+#ifdef __SANITIZE_ADDRESS__
+  skip("the sanitizers end a program whose allocation fails");
+#endif
+  const io::Task<protocol::Value> read = host().ask("read_file");
+  hear(1);
+  const std::string status = read_text("/proc/self/status");
+  rlimit usual{};
+  REQUIRE(getrlimit(RLIMIT_DATA, &usual) == 0);
+  const rlimit tight{std::stoull(status.substr(status.find("VmData:") + 7)) * kKiB + kMiB, usual.rlim_max};
+  REQUIRE(setrlimit(RLIMIT_DATA, &tight) == 0);
+  say(in_lane(2, wire::kLaneSlot));
+  loop.run_until([&] { return read.done() || !lost.empty(); });
+  setrlimit(RLIMIT_DATA, &usual);
+  REQUIRE(lost.empty());
+  CHECK(read.take_result().error().code == Code::overloaded);
 }
 
 TEST_CASE_METHOD(ScriptedGuest, "a trickle of input after bulk is announced though it never pauses") {
