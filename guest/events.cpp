@@ -20,20 +20,20 @@ void close_and_delete(Handle* handle) {
   uv_close(reinterpret_cast<uv_handle_t*>(&handle->uv), [](uv_handle_t* uv) { delete static_cast<Handle*>(uv->data); });
 }
 
-std::vector<Task>& deferred() {
-  static std::vector<Task> tasks;
+std::vector<Callback>& deferred() {
+  static std::vector<Callback> tasks;
   return tasks;
 }
 
 }  // namespace
 
 struct Poll::Handle {
-  Task on_ready;
+  Callback on_ready;
   uv_poll_t uv{};
   int events = 0;
 };
 
-Poll::Poll(Fd fd, Task on_ready) : fd_(std::move(fd)), handle_(new Handle{std::move(on_ready)}) {
+Poll::Poll(Fd fd, Callback on_ready) : fd_(std::move(fd)), handle_(new Handle{std::move(on_ready)}) {
   handle_->uv.data = handle_;
   if (const int error = uv_poll_init(uv_default_loop(), &handle_->uv, fd_.get()); error < 0) {
     delete handle_;
@@ -41,7 +41,8 @@ Poll::Poll(Fd fd, Task on_ready) : fd_(std::move(fd)), handle_(new Handle{std::m
   }
 }
 
-Poll::Poll(Poll&& other, Task on_ready) : fd_(std::move(other.fd_)), handle_(std::exchange(other.handle_, nullptr)) {
+Poll::Poll(Poll&& other, Callback on_ready)
+    : fd_(std::move(other.fd_)), handle_(std::exchange(other.handle_, nullptr)) {
   handle_->on_ready = std::move(on_ready);
 }
 
@@ -60,7 +61,7 @@ void Poll::want(bool readable, bool writable) {
 }
 
 struct Timer::Handle {
-  Task task;
+  Callback task;
   uv_timer_t uv{};
 };
 
@@ -68,7 +69,7 @@ Timer::~Timer() {
   if (handle_ != nullptr) close_and_delete(handle_);
 }
 
-void Timer::after(Millis delay, Task task) {
+void Timer::after(Millis delay, Callback task) {
   if (handle_ == nullptr) {
     handle_ = new Handle;
     handle_->uv.data = handle_;
@@ -86,12 +87,12 @@ void Timer::cancel() {
   if (handle_ != nullptr) uv_timer_stop(&handle_->uv);
 }
 
-void defer(Task task) { deferred().push_back(std::move(task)); }
+void defer(Callback task) { deferred().push_back(std::move(task)); }
 
-void in_background(Task work, Task done) {
+void in_background(Callback work, Callback done) {
   struct Job {
-    Task work;
-    Task done;
+    Callback work;
+    Callback done;
     uv_work_t uv{};
   };
   auto* job = new Job{std::move(work), std::move(done)};
@@ -118,7 +119,7 @@ void run_loop() {
   uv_prepare_init(uv_default_loop(), &before_sleep);
   uv_prepare_start(&before_sleep, [](uv_prepare_t* /*handle*/) {
     while (!deferred().empty()) {
-      for (const Task& task : std::exchange(deferred(), {})) task();
+      for (const Callback& task : std::exchange(deferred(), {})) task();
     }
   });
   uv_run(uv_default_loop(), UV_RUN_DEFAULT);

@@ -8,14 +8,14 @@
 
 namespace sandpool::guest {
 
-using Task = std::function<void()>;
+using Callback = std::function<void()>;
 
 /// Owns a non-blocking descriptor, and calls back while it is ready or in error.
 class Poll {
  public:
-  Poll(Fd fd, Task on_ready);
+  Poll(Fd fd, Callback on_ready);
   /// Takes over from `other`, with no system call.
-  Poll(Poll&& other, Task on_ready);
+  Poll(Poll&& other, Callback on_ready);
   Poll(const Poll&) = delete;
   Poll& operator=(const Poll&) = delete;
   ~Poll();
@@ -36,7 +36,7 @@ class Timer {
   Timer& operator=(const Timer&) = delete;
   ~Timer();
 
-  void after(Millis delay, Task task);
+  void after(Millis delay, Callback task);
   void cancel();
 
  private:
@@ -45,9 +45,9 @@ class Timer {
 };
 
 /// Runs `task` once the callbacks that are due have run, before the loop sleeps.
-void defer(Task task);
+void defer(Callback task);
 /// Runs `work`, which must not throw, on another thread, then `done` on the loop.
-void in_background(Task work, Task done);
+void in_background(Callback work, Callback done);
 /// Moves all watches to a new epoll set. gVisor's restore can bring back entries that had been removed, which then stay
 /// ready for ever.
 void renew_watches();

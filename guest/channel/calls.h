@@ -70,9 +70,9 @@ class Calls {
   void configure(const protocol::guest::Init& init);
   bool batching() const { return port_.batching(); }
   /// The machine has become a clone or a copy, and its commands are about to go on.
-  Task on_new_identity;
+  Callback on_new_identity;
   /// The machine runs again after a pause or a checkpoint.
-  Task on_resumed;
+  Callback on_resumed;
   /// Before any op's handler.
   std::function<void(std::string_view op)> on_op;
 

@@ -12,9 +12,9 @@ class Port {
   struct Events {
     std::function<void(protocol::Map)> on_frame;
     /// The machine was restored: no call from before has a caller any more.
-    Task on_new_epoch;
+    Callback on_new_epoch;
     /// No longer congested.
-    Task on_relief;
+    Callback on_relief;
   };
 
   /// If it `listens`, each connection that it accepts replaces the last.

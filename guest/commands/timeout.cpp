@@ -18,7 +18,7 @@ Timeout::Timeout() { all_timeouts().insert(this); }
 
 Timeout::~Timeout() { all_timeouts().erase(this); }
 
-void Timeout::after(Millis delay, Task task) {
+void Timeout::after(Millis delay, Callback task) {
   task_ = std::move(task);
   due_ = Clock::now() + delay;
   left_.reset();

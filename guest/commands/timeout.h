@@ -15,7 +15,7 @@ class Timeout {
   Timeout& operator=(const Timeout&) = delete;
   ~Timeout();
 
-  void after(Millis delay, Task task);
+  void after(Millis delay, Callback task);
   void cancel();
 
   /// Stops those that are running, or lets them go on with the time that they had left.
@@ -23,7 +23,7 @@ class Timeout {
 
  private:
   Timer timer_;
-  Task task_;
+  Callback task_;
   TimePoint due_;
   /// Only while it is suspended.
   std::optional<Millis> left_;

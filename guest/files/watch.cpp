@@ -75,7 +75,7 @@ class Watch {
     for (const auto& waiter : std::map(waiters)) waiter.second();
   }
 
-  std::map<const void*, Task> waiters;
+  std::map<const void*, Callback> waiters;
   TimePoint last_used = Clock::now();
 
  private:

@@ -22,7 +22,7 @@ struct Sockets {
   Connections connections{};
   Datagrams datagrams{};
 
-  void while_held(const Task& task) const {
+  void while_held(const Callback& task) const {
     const std::shared_ptr<void> release(nullptr, [was_held = processes_are_held()](void* /*none*/) {
       if (!was_held) release_processes();
     });
