@@ -25,12 +25,14 @@ enum OpTrait : unsigned {
   kRoutine = 1U << 6,
   /// Its errors say whether the command may have started.
   kRunsCommand = 1U << 7,
+  /// The Python SDK has no method for it, so its users send it with `Client.call`.
+  kNotInSdk = 1U << 8,
 
   // What passes between the daemon and the agent. An agent that sends any other output is lost.
-  kConsoleOutput = 1U << 8,  ///< `stdout` and `stderr` events.
-  kDataOutput = 1U << 9,     ///< `data` events.
-  kBulkInput = 1U << 10,     ///< It starts with credit for input, and may use the lane.
-  kFileTransfer = 1U << 11,  ///< Only so many run at once in a sandbox.
+  kConsoleOutput = 1U << 9,  ///< `stdout` and `stderr` events.
+  kDataOutput = 1U << 10,    ///< `data` events.
+  kBulkInput = 1U << 11,     ///< It starts with credit for input, and may use the lane.
+  kFileTransfer = 1U << 12,  ///< Only so many run at once in a sandbox.
 };
 
 /// What there is to know of a row at run time.

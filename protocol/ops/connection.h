@@ -47,7 +47,7 @@ struct Credit : Cancel {
 // clang-format off
 using ConnectionOps = OpTable<
     Op<"ping", Empty, Versions, kAlwaysTaken | kRoutine>,
-    Op<"bind_tenant", Empty, Empty, kAlwaysTaken>,
+    Op<"bind_tenant", Empty, Empty, kAlwaysTaken | kNotInSdk>,
     Op<"send", Send, Empty, kAlwaysTaken | kRoutine>,
     Op<"credit", Credit, Empty, kAlwaysTaken | kRoutine>,
     Op<"cancel", Cancel, Cancelled, kAlwaysTaken>>;

@@ -7,7 +7,7 @@ namespace sandpool::protocol {
 
 inline constexpr const char* kWorkspaceFolder = "/workspace";
 
-/// What the patch needs to know of the host's repositories, as a file in the archive. See docs/workspaces.md.
+/// What the patch needs to know of the host's repositories, as a file in the archive. See docs/protocol.md.
 inline constexpr std::string_view kWorkspaceNotes = ".git/sandpool";
 inline constexpr std::string_view kWorkspaceNotesVersion = "sandpool workspace 1\n";
 /// A larger file is written as a binary one is, which takes little memory.
@@ -48,7 +48,7 @@ struct WorkspaceSize {
 using WorkspaceOps = OpTable<
     Op<"put_workspace", PutWorkspace, WorkspaceSize, kCancellable>,
     Op<"find_workspace", OfWorkspace, WorkspaceSize>,
-    Op<"delete_workspace", OfWorkspace, Empty>,
+    Op<"delete_workspace", OfWorkspace, Empty, kNotInSdk>,
     Op<"diff", InSandbox<Diff>, Download, kInGuest | kDataOutput>>;
 // clang-format on
 
