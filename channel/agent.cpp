@@ -24,7 +24,7 @@ constexpr Millis kFileLinger{100};
 constexpr Millis kStdinLinger{2};
 /// The footprint of an event, apart from the output that it pays credit for.
 constexpr size_t kLargestEnvelope = 2 * kKiB;
-/// The other codes speak of the daemon, the lease or a checkpoint, and clients act on them.
+/// The other codes speak of the daemon, the sandbox or a checkpoint, and clients act on them.
 constexpr std::array kGuestCodes{Code::bad_request,       Code::not_found, Code::overloaded, Code::timeout,
                                  Code::unsupported,       Code::cancelled, Code::conflict,   Code::too_large,
                                  Code::permission_denied, Code::no_space,  Code::io_error};

@@ -33,7 +33,8 @@ struct Service {
   bool operator==(const Service&) const = default;
 };
 
-/// A command that runs in each copy before it is handed out. It has its template's surroundings, whatever a lease sets.
+/// A command that runs in each copy before it is handed out. It has its template's surroundings, whatever a caller
+/// sets.
 struct AfterCopy {
   std::vector<std::string> argv;
   std::map<std::string, std::string> env;

@@ -1,4 +1,4 @@
-// The process of a sandbox's gateway, sandpool-net, in its jail.
+// The process of a guest's network helper, sandpool-net, in its jail.
 #pragma once
 
 #include "jail/jail.h"

@@ -1,4 +1,5 @@
-// The link between a guest and its gateway. It is a stream of Ethernet frames, each after a 2-byte big-endian length.
+// The link between a guest and its network helper. It is a stream of Ethernet frames, each after a 2-byte big-endian
+// length.
 #pragma once
 
 #include <string>
@@ -7,17 +8,17 @@
 
 namespace sandpool::protocol::ethernet {
 
-/// Few packets carry much, and four of them still fit the gateway's TCP window.
+/// Few packets carry much, and four of them still fit the helper's TCP window.
 inline constexpr size_t kMtu = 16000;
 inline constexpr size_t kHeader = 14;
 
 // These are set aside for such links, and so hide no address that an operator might open.
 inline constexpr const char* kNetwork = "192.0.0.0";
-inline constexpr const char* kGateway = "192.0.0.1";  ///< Also the name server, and the host's loopback.
+inline constexpr const char* kRouter = "192.0.0.1";  ///< Also the name server, and the host's loopback.
 inline constexpr const char* kGuest = "192.0.0.2";
 inline constexpr unsigned kPrefix = 29;
 inline constexpr const char* kNetwork6 = "fd73:6e64:706c::";
-inline constexpr const char* kGateway6 = "fd73:6e64:706c::1";
+inline constexpr const char* kRouter6 = "fd73:6e64:706c::1";
 inline constexpr const char* kGuest6 = "fd73:6e64:706c::2";
 inline constexpr unsigned kPrefix6 = 64;
 

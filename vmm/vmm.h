@@ -47,9 +47,9 @@ class Vmm {
 
   /// Until this call the VMM only gets ready, and holds no guest state. The task ends when the guest is running.
   virtual io::Task<> start() = 0;
-  /// The agent has answered for the first time. Throws Failure if the machine is not fit for use.
+  /// The agent has answered for the first time. Throws Failure if the VMM is not fit for use.
   virtual void confirm() {}
-  /// While it yields, the machine gets only the CPU time that nothing else wants. Valid in any state.
+  /// While it yields, the VMM gets only the CPU time that nothing else wants. Valid in any state.
   virtual void yield_cpu(bool yielding) = 0;
   /// The file behind the guest's lane, or none. Once only, when it is running.
   virtual Fd take_lane() = 0;
@@ -77,7 +77,7 @@ class Vmm {
   /// Fixes the guest's state, and gives a reader for all that the sink still lacks. Whether or not that succeeds, the
   /// guest may be left paused, and must not be resumed before the reader has run.
   virtual io::Task<store::PartReader> freeze() = 0;
-  /// For one from `restore_to_fork` that is paused. It blocks, and the machine is then only fit to be stopped.
+  /// For one from `restore_to_fork` that is paused. It blocks, and the VMM is then only fit to be stopped.
   virtual std::shared_ptr<ForkServer> become_server() { throw Failure(Code::unsupported, "it cannot be forked"); }
 
   /// Valid in any state. When the task ends, the VMM's processes and folder are gone.
@@ -100,9 +100,9 @@ class Snapshot {
   virtual ~Snapshot() = default;
   /// Otherwise each clone has a copy of all of it.
   virtual bool shares_memory() const { return true; }
-  /// The machine makes `folder`, and keeps all its files there.
+  /// The VMM makes `folder`, and keeps all its files there.
   virtual std::unique_ptr<Vmm> restore(Runtime runtime, const std::string& folder, Vmm::OnExit on_exit) const = 0;
-  /// Likewise, for a machine that is to become a fork server.
+  /// Likewise, for a VMM that is to become a fork server.
   virtual std::unique_ptr<Vmm> restore_to_fork(Runtime runtime, const std::string& folder, Vmm::OnExit on_exit) const {
     return restore(runtime, folder, std::move(on_exit));
   }

@@ -72,7 +72,7 @@ class VmmProcess : public Vmm {
   virtual io::Task<> reopen_workspace() = 0;
   /// While it is paused: has the VMM write down all but the guest's memory and disk, and gives a reader for that.
   virtual io::Task<store::PartReader> dump() = 0;
-  /// The machine is stopping: let go of all that is connected to the process.
+  /// The VMM is stopping: let go of all that is connected to the process.
   virtual void disconnect() {}
   /// Whether the process has others below it.
   virtual bool has_family() const { return false; }
@@ -86,7 +86,7 @@ class VmmProcess : public Vmm {
   void allow_exit() { exit_.reset(); }
   io::Workers& save_workers() const { return runtime_.saves; }
 
-  /// The machine goes on as if its process had ended, and says nothing of that.
+  /// This object goes on as if its process had ended, and says nothing of that.
   Started give_process_away();
 
   bool live() const { return pid_ != 0 && !stopping_; }

@@ -53,7 +53,7 @@ void configure(const Fd& kernel, uint16_t action, const std::string& body) {
   if (answer.error != 0) throw Failure(errno_error("cannot set up the network", -answer.error));
 }
 
-void add_address(const Fd& kernel, uint32_t index, const char* own, uint8_t prefix, const char* gateway) {
+void add_address(const Fd& kernel, uint32_t index, const char* own, uint8_t prefix, const char* router) {
   const Address address = Address::parse(own).value();
   const uint8_t family = address.is_v4() ? AF_INET : AF_INET6;
   configure(kernel, RTM_NEWADDR,
@@ -62,7 +62,7 @@ void add_address(const Fd& kernel, uint32_t index, const char* own, uint8_t pref
       .rtm_family = family, .rtm_table = RT_TABLE_MAIN, .rtm_protocol = RTPROT_BOOT, .rtm_type = RTN_UNICAST};
   configure(
       kernel, RTM_NEWROUTE,
-      raw(route) + attribute(RTA_GATEWAY, Address::parse(gateway).value().wire()) + attribute(RTA_OIF, raw(index)));
+      raw(route) + attribute(RTA_GATEWAY, Address::parse(router).value().wire()) + attribute(RTA_OIF, raw(index)));
 }
 
 /// As /proc/net shows it: each 4 bytes backwards, in capitals.
@@ -101,9 +101,9 @@ Fd make_interface() {
   configure(kernel, RTM_NEWLINK,
             raw(ifinfomsg{.ifi_index = static_cast<int>(index), .ifi_flags = IFF_UP, .ifi_change = IFF_UP}) +
                 attribute(IFLA_ADDRESS, {"\2\0\0\0\0\2", 6}) + attribute(IFLA_MTU, raw(uint32_t{ethernet::kMtu})));
-  add_address(kernel, index, ethernet::kGuest, ethernet::kPrefix, ethernet::kGateway);
+  add_address(kernel, index, ethernet::kGuest, ethernet::kPrefix, ethernet::kRouter);
   try {
-    add_address(kernel, index, ethernet::kGuest6, ethernet::kPrefix6, ethernet::kGateway6);
+    add_address(kernel, index, ethernet::kGuest6, ethernet::kPrefix6, ethernet::kRouter6);
   } catch (const Failure&) {
     // The guest has turned IPv6 off.
   }

@@ -44,7 +44,7 @@ class NetworkCall final : public Call {
     if (ended()) return;
     if (!tap_) {
       tap_.emplace(make_interface(), [this] { on_room(); }).want(true, false);
-      write_text(kResolverSettings, cat("nameserver ", protocol::ethernet::kGateway, "\n"));
+      write_text(kResolverSettings, cat("nameserver ", protocol::ethernet::kRouter, "\n"));
     }
     // Also after an `unplug` that failed halfway.
     if (sockets_ && sockets_->datagrams.any_disconnected())
@@ -75,7 +75,7 @@ class NetworkCall final : public Call {
   }
 
  private:
-  /// A reset needs the gateway to answer for its hardware address.
+  /// A reset needs the router to answer for its hardware address.
   bool goes_on_while_held() const override { return sockets_.has_value(); }
 
   void on_start() override {

@@ -1,4 +1,4 @@
-// sandpool-net: one sandbox's gateway, which turns its packets into reads and writes on sockets, with libslirp.
+// sandpool-net: one guest's network helper, which turns its packets into reads and writes on sockets, with libslirp.
 //
 // It has no network of its own. The daemon connects each socket, so a guest that takes this over reaches no more.
 #include <arpa/inet.h>
@@ -52,9 +52,9 @@ SlirpConfig link_settings() {
   SlirpConfig config{.version = 4, .in_enabled = true, .in6_enabled = true, .vprefix_len = link::kPrefix6};
   inet_pton(AF_INET, link::kNetwork, &config.vnetwork);
   config.vnetmask.s_addr = htonl(~0U << (32 - link::kPrefix));
-  inet_pton(AF_INET, link::kGateway, &config.vhost);
+  inet_pton(AF_INET, link::kRouter, &config.vhost);
   inet_pton(AF_INET6, link::kNetwork6, &config.vprefix_addr6);
-  inet_pton(AF_INET6, link::kGateway6, &config.vhost6);
+  inet_pton(AF_INET6, link::kRouter6, &config.vhost6);
   config.if_mtu = config.if_mru = link::kMtu;
   config.disable_dns = config.disable_dhcp = true;
   return config;

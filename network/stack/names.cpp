@@ -22,13 +22,13 @@ constexpr size_t kDns = kUdp + 8;
 constexpr size_t kQuestion = kDns + NS_HFIXEDSZ;
 constexpr size_t kSecondsToLive = 30;
 
-const Address& gateway() {
-  static const Address address = Address::parse(ethernet::kGateway).value();
+const Address& router() {
+  static const Address address = Address::parse(ethernet::kRouter).value();
   return address;
 }
 
 std::string record_for(Address address) {
-  if (address.text() == "127.0.0.1") address = gateway();
+  if (address.text() == "127.0.0.1") address = router();
   const std::string_view bytes = address.wire();
   return cat(as_16(0xc000 | NS_HFIXEDSZ), as_16(address.is_v4() ? ns_t_a : ns_t_aaaa), as_16(ns_c_in), as_16(0),
              as_16(kSecondsToLive), as_16(bytes.size()), bytes);
@@ -52,7 +52,7 @@ std::string frame_back(std::string_view query, const std::string& message) {
 
 bool Names::is_query(std::string_view frame) {
   return frame.size() >= kQuestion && read_16(frame, kIp - 2) == 0x0800 && frame[kIp] == 0x45 &&
-         frame[kIp + 9] == IPPROTO_UDP && frame.substr(kIp + 16, 4) == gateway().wire() &&
+         frame[kIp + 9] == IPPROTO_UDP && frame.substr(kIp + 16, 4) == router().wire() &&
          read_16(frame, kUdp + 2) == NS_DEFAULTPORT;
 }
 

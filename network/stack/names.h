@@ -1,4 +1,4 @@
-// The gateway's name server. It passes only a query's name on to the daemon, so nothing else in one leaves the host.
+// The helper's name server. It passes only a query's name on to the daemon, so nothing else in one leaves the host.
 #pragma once
 
 #include <map>

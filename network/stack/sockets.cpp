@@ -128,16 +128,16 @@ extern "C" ssize_t sendto(int fd, const void* buf, size_t n, int /*flags*/, cons
   return dial(fd, *addr) < 0 ? -1 : write(fd, buf, n);
 }
 
-// A guest knows the host's loopback by the gateway's address. libslirp puts that in only if it is the latest peer.
+// A guest knows the host's loopback by the router's address. libslirp puts that in only if it is the latest peer.
 extern "C" ssize_t recvfrom(int fd, void* buf, size_t n, int flags, sockaddr* addr, socklen_t* addr_len) {
   const ssize_t got = syscall(SYS_recvfrom, fd, buf, n, flags, addr, addr_len);
   if (got < 0 || addr == nullptr) return got;
   if (auto* from = reinterpret_cast<sockaddr_in*>(addr);
       addr->sa_family == AF_INET && from->sin_addr.s_addr == htonl(INADDR_LOOPBACK))
-    inet_pton(AF_INET, protocol::ethernet::kGateway, &from->sin_addr);
+    inet_pton(AF_INET, protocol::ethernet::kRouter, &from->sin_addr);
   if (auto* from = reinterpret_cast<sockaddr_in6*>(addr);
       addr->sa_family == AF_INET6 && IN6_IS_ADDR_LOOPBACK(&from->sin6_addr))
-    inet_pton(AF_INET6, protocol::ethernet::kGateway6, &from->sin6_addr);
+    inet_pton(AF_INET6, protocol::ethernet::kRouter6, &from->sin6_addr);
   return got;
 }
 

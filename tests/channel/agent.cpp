@@ -1,8 +1,8 @@
 // The daemon's side of the channel, against a scripted guest that does not always keep the rules.
 #include "channel/agent.h"
 
-#include <sys/socket.h>
 #include <sys/resource.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
 #include "io/files.h"

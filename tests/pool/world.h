@@ -27,7 +27,7 @@ struct World {
     size_t pool;
     TimePoint deadline;
     bool places = false;
-    Placement rooms;
+    Placement placement;
   };
 
   World(uint32_t parallel_starts, uint32_t queue)
@@ -54,10 +54,10 @@ struct World {
       const auto caller = callers.extract(action.waiter);
       expect(caller && caller.mapped().places && caller.mapped().pool == action.pool,
              "only who asks is placed, and once");
-      const Placement rooms = caller.mapped().rooms;
-      expect(action.count == rooms.count, "a caller gets all its rooms at once");
+      const Placement placement = caller.mapped().placement;
+      expect(action.count == placement.count, "a caller gets all its places at once");
       for (SlotId slot = action.slot; slot < action.slot + action.count; ++slot)
-        expect(machines.emplace(slot, Machine{action.pool, Phase::restoring, rooms.charge}).second,
+        expect(machines.emplace(slot, Machine{action.pool, Phase::restoring, placement.charge}).second,
                "a slot is used once");
     } else if (action.kind == Kind::prime) {
       expect(std::exchange(machines.at(action.slot).phase, Phase::priming) == Phase::starting,
@@ -124,9 +124,9 @@ struct World {
     return last_caller;
   }
 
-  WaiterId place(size_t pool, Millis wait, Placement rooms = {}) {
-    callers[++last_caller] = {pool, now + wait, true, rooms};
-    state.place(pool, last_caller, wait, rooms, now);
+  WaiterId place(size_t pool, Millis wait, Placement placement = {}) {
+    callers[++last_caller] = {pool, now + wait, true, placement};
+    state.place(pool, last_caller, wait, placement, now);
     settle();
     return last_caller;
   }
