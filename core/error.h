@@ -73,7 +73,7 @@ T check(T result, std::string_view what, std::string_view subject = {}) {
       errno_error(subject.empty() ? std::string(what) : std::string(what).append(" ").append(subject), number));
 }
 
-/// What a callback receives: a value or an error.
+/// A value or an error.
 template <class T>
 class Result {
  public:

@@ -4,7 +4,9 @@
 // awaits it. It ends with a value or with a Failure.
 //
 // Cancelling a task ends the wait that it is in, and every later one, by throwing the reason there. That happens in a
-// later turn of the loop, never inside `cancel`. A task that has nothing left to wait for still returns its value.
+// later turn of the loop, never inside `cancel`. Two waits are not cut short: that for a worker's job, which throws
+// when the job has ended, and that for a task that runs to its end, which gives its value. A task that has nothing left
+// to wait for still returns its value.
 //
 // g++ 12 destroys a lambda or an aggregate twice if it is written inside a `co_await`. Give it a name first, unless it
 // holds only references.
@@ -90,6 +92,7 @@ class [[nodiscard]] Task {
   }
 
   bool done() const { return state_->done; }
+  bool cancelled() const { return state_->cancelled.has_value(); }
   /// Once it is done.
   Result<ValueOf<T>> take_result() const { return std::move(state_->result.value()); }
   void cancel(const Error& why) const { state_->cancel(why); }

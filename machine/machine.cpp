@@ -48,8 +48,8 @@ io::Task<> Machine::start(StartOptions options) {
   batching_ = options.batching;
   io::Timer deadline(loop_);
   expect_progress(deadline, "start", options.limit);
-  co_await essential(vmm_->start());
-  co_await essential(greet_agent(options.memory));
+  co_await or_lose(vmm_->start());
+  co_await or_lose(greet_agent(options.memory));
   deadline.cancel();
   if (options.memory != Memory::own && options.after_copy) co_await run(after_copy_script(*options.after_copy));
 }
@@ -76,7 +76,7 @@ io::Task<> Machine::greet_agent(Memory memory) {
   if (!vmm_->is_fork() || elapsed(sent) > kClockTolerance) tasks_.spawn(set_clock());
 }
 
-io::Task<> Machine::set_clock() { return essential(agent_->ask("set_clock", clock_setting())); }
+io::Task<> Machine::set_clock() { return or_lose(agent_->ask("set_clock", clock_setting())); }
 
 io::Task<> Machine::run(Script script, Limit limit) {
   const auto inside = co_await tasks_.enter();
@@ -85,7 +85,7 @@ io::Task<> Machine::run(Script script, Limit limit) {
                   limit);
   script_is_cut_ = false;
   for (const Script::Step& step : script.steps) {
-    if (!script_is_cut_ || !step.optional) co_await essential(run_step(script, step));
+    if (!script_is_cut_ || !step.optional) co_await or_lose(run_step(script, step));
     step_output_.clear();
   }
   co_await set_clock();

@@ -114,7 +114,7 @@ class Machine {
   void try_call(const char* op, protocol::Map arguments = {});
   /// The machine is lost if the step fails.
   template <class T>
-  io::Task<> essential(io::Task<T> step) {
+  io::Task<> or_lose(io::Task<T> step) {
     const auto outcome = co_await step.result();
     if (!outcome.ok()) fail(outcome.error().message);
   }
@@ -129,7 +129,7 @@ class Machine {
   io::Task<> set_running();
   io::Task<> unplug();
   void expect_work(io::Timer& timer, TimePoint since);
-  void carry_on();
+  void release_processes();
 
   io::Loop& loop_;
   std::string name_;

@@ -33,12 +33,12 @@ io::Task<> Machine::hold_processes() {
   if (held.ok() || held.error().code == Code::unsupported) co_return;  // a stored agent may be unable to
   const bool has_run = vmm_->gauge()().cpu != cpu_before || (events_.disk_is_full && events_.disk_is_full());
   if (held.error().code == Code::timeout && !has_run) fail("the guest did not run at all for " + limit);
-  carry_on();
+  release_processes();
   throw Failure(held.error());
 }
 
 // Setting its clock also lets its processes go on.
-void Machine::carry_on() {
+void Machine::release_processes() {
   agent_->expect_heartbeat(limits_.agent_timeout);
   try_call("set_clock", clock_setting());
 }
@@ -48,14 +48,14 @@ io::Task<> Machine::pause() {
   agent_->stop_heartbeat();
   io::Timer deadline(loop_);
   expect_progress(deadline, "pause");
-  co_await essential(vmm_->pause());
+  co_await or_lose(vmm_->pause());
   paused_ = true;
 }
 
 io::Task<> Machine::set_running() {
   io::Timer deadline(loop_);
   expect_progress(deadline, "resume");
-  co_await essential(vmm_->resume());
+  co_await or_lose(vmm_->resume());
   paused_ = false;
   if (vmm_->cuts_channel()) agent_->reconnect();
 }
@@ -64,7 +64,7 @@ io::Task<> Machine::resume() {
   const auto inside = co_await tasks_.enter();
   co_await set_running();
   unplugged_ = false;
-  carry_on();
+  release_processes();
 }
 
 // A guest that is paused must run for this, but its processes stay held.

@@ -35,7 +35,6 @@ void Pool::launch(size_t pool, SlotId slot, const std::string& name, const machi
   yield_cpu(slot, !state_.is_restoring(slot));
 }
 
-// A machine that fails is lost, which ends this task and its slot alike. The same goes for `prime`.
 io::Task<> Pool::start(SlotId slot, machine::Memory memory) {
   Slot& starting = slots_.at(slot);
   starting.started = Clock::now();
@@ -63,6 +62,14 @@ io::Task<> Pool::prime(SlotId slot) {
   yield_cpu(slot, false);  // now, so that a warm acquire need not
   state_.primed(slot);
   settle();
+}
+
+// A machine that fails has been lost already. If it is the daemon that failed, the slot would keep its place for good.
+io::Task<> Pool::or_lose(SlotId slot, io::Task<> step) {
+  const Status status = co_await step.result();
+  if (status.ok() || !slots_.contains(slot)) co_return;
+  if (const Phase phase = state_.phase(slot); phase == Phase::starting || phase == Phase::priming)
+    lose(slot, status.error().message);
 }
 
 io::Task<> Pool::stop(SlotId slot) {

@@ -167,11 +167,11 @@ void Pool::perform(const Action& action) {
     }
     case Action::Kind::start:
       yield_cpu(slot, true);
-      return tasks_.spawn(start(slot, machine::Memory::copied));
+      return tasks_.spawn(or_lose(slot, start(slot, machine::Memory::copied)));
     case Action::Kind::place:
       return give_places(action);
     case Action::Kind::prime:
-      return tasks_.spawn(prime(slot));
+      return tasks_.spawn(or_lose(slot, prime(slot)));
     case Action::Kind::grant:
       return grant(slot, action.waiter, action.hit);
     case Action::Kind::refuse:

@@ -106,6 +106,7 @@ class Pool final : public templates::Registry::Observer {
               const vmm::Snapshot* fork_server = nullptr);
   io::Task<> start(SlotId slot, machine::Memory memory);
   io::Task<> prime(SlotId slot);
+  io::Task<> or_lose(SlotId slot, io::Task<> step);
   io::Task<> stop(SlotId slot);
   void lose(SlotId slot, const std::string& reason);
   void yield_cpu(SlotId slot, bool yielding);

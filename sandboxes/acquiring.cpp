@@ -28,8 +28,8 @@ void require_same_terms(protocol::Acquire first, bool first_is_one_shot, const S
 Sandboxes::Handle Sandboxes::acquire_warm(Caller& caller) {
   if (caller.terms.idempotency_key || caller.terms.checkpoint || caller.terms.workspace) return nullptr;
   const auto wanted = templates_.find(caller.owner, caller.terms.template_name.value_or("default"));
-  io::Permit quota = host_.quota.take(caller.owner);
-  std::optional<pool::Lease> lease = host_.launcher.take_warm(*wanted);
+  io::Permit quota = take_quota(caller.owner);
+  std::optional<pool::Lease> lease = shared_.launcher.take_warm(*wanted);
   return lease ? begin(std::move(caller), std::move(quota), "", std::move(*lease)) : nullptr;
 }
 
@@ -42,21 +42,31 @@ io::Task<Sandboxes::Handle> Sandboxes::acquire(Caller caller) {
     co_return hand_again(first->second, caller.holder);
   }
 
-  const io::Permit quota = quota_for(caller);
-  const auto self = waiting_.insert(waiting_.end(), {caller, quota, launch(order)});
+  io::Permit quota = quota_for(caller);
+  const auto self = waiting_.insert(waiting_.end(), {caller, std::move(quota), launch(order)});
   const std::shared_ptr<void> leave(nullptr, [&](void* /*none*/) { waiting_.erase(self); });
   Result<std::vector<pool::Lease>> leases = co_await self->launch.result();
-  if (self->from_first_try) co_return hand_again(self->from_first_try, caller.holder);
-
+  if (self->from_other_try) {
+    self->from_other_try->require_live();
+    co_return self->from_other_try;
+  }
   const auto* saved = std::get_if<Launcher::FromSaved>(&order.source);
   const Handle sandbox =
-      begin(caller, quota, saved != nullptr ? saved->entry.record.id : "", std::move(leases.value().front()));
-  for (auto other = waiting_.begin(); key && other != waiting_.end(); ++other) {
-    if (other == self || !is_same_request(other->caller, caller)) continue;
-    other->from_first_try = sandbox;
-    other->launch.cancel({Code::cancelled, "another try has got the sandbox"});
-  }
+      begin(caller, self->quota, saved != nullptr ? saved->entry.record.id : "", std::move(leases.value().front()));
+  if (key) share_with_other_tries(*self, sandbox);
   co_return sandbox;
+}
+
+// The tries are in the order of their arrival, so the sandbox ends with the connection of the latest.
+void Sandboxes::share_with_other_tries(const Waiting& winner, const Handle& sandbox) {
+  for (Waiting& other : waiting_) {
+    if (other.launch.cancelled() || !is_same_request(other.caller, winner.caller)) continue;
+    hand_again(sandbox, other.caller.holder);
+    if (&other == &winner) continue;
+    other.from_other_try = sandbox;
+    other.quota.reset();
+    other.launch.cancel({Code::cancelled, "another try has got the sandbox"});
+  }
 }
 
 // It throws for what the caller does not have. A checkpoint's entry has only its record so far.
@@ -67,8 +77,9 @@ Launcher::Order Sandboxes::order_for(const Caller& caller) {
                         .workspace_user = terms.user,
                         .read_only = terms.read_only.value_or(false)};
   if (terms.checkpoint) {
-    order.source = Launcher::FromSaved{.entry = {host_.store.find(caller.owner, store::kCheckpoint, *terms.checkpoint)},
-                                       .from_disk = terms.from_disk.value_or(false)};
+    order.source =
+        Launcher::FromSaved{.entry = {shared_.store.find(caller.owner, store::kCheckpoint, *terms.checkpoint)},
+                            .from_disk = terms.from_disk.value_or(false)};
   } else {
     order.source = templates_.find(caller.owner, terms.template_name.value());
   }
@@ -78,27 +89,39 @@ Launcher::Order Sandboxes::order_for(const Caller& caller) {
 
 io::Task<std::vector<pool::Lease>> Sandboxes::launch(Launcher::Order order) {
   if (auto* saved = std::get_if<Launcher::FromSaved>(&order.source)) {
-    saved->entry = co_await host_.store.open(saved->entry.record);
+    saved->entry = co_await shared_.store.open(saved->entry.record);
     saved->settings = store::settings_of(saved->entry.record, true);
   }
-  co_return co_await host_.launcher.launch(order);
+  co_return co_await shared_.launcher.launch(order);
 }
 
 // A retry shares the place of a try that is still waiting.
 io::Permit Sandboxes::quota_for(const Caller& caller) {
-  io::Permit shared;
+  io::Permit same_place;
   for (auto other = waiting_.begin(); caller.terms.idempotency_key && other != waiting_.end(); ++other) {
-    if (!is_same_request(other->caller, caller)) continue;
+    if (other->launch.cancelled() || !is_same_request(other->caller, caller)) continue;
     require_same_terms(other->caller.terms, other->caller.one_shot, caller);
-    shared = other->quota;
+    same_place = other->quota;
   }
-  return shared ? shared : host_.quota.take(caller.owner);
+  return same_place ? same_place : take_quota(caller.owner);
+}
+
+// A caller who has been cancelled takes a while to leave, and gives up its place before that.
+io::Permit Sandboxes::take_quota(const Owner& owner) {
+  try {
+    return shared_.quota.take(owner);
+  } catch (const Failure&) {
+    for (Waiting& other : waiting_) {
+      if (other.launch.cancelled()) other.quota.reset();
+    }
+    return shared_.quota.take(owner);
+  }
 }
 
 Sandboxes::Handle Sandboxes::begin(Caller caller, io::Permit quota, std::string parent, pool::Lease lease) {
   const TimePoint now = Clock::now();
   const Millis ttl = caller.terms.ttl.value_or(config_.limits.ttl);
-  Handle sandbox = Sandbox::create(host_,
+  Handle sandbox = Sandbox::create(shared_,
                                    {.owner = std::move(caller.owner),
                                     .holder = caller.holder,
                                     .terms = std::move(caller.terms),
@@ -114,7 +137,6 @@ Sandboxes::Handle Sandboxes::begin(Caller caller, io::Permit quota, std::string 
 
 // A client retries because it has given up on its first connection, so the sandbox now ends with the new one.
 Sandboxes::Handle Sandboxes::hand_again(const Handle& sandbox, HolderId holder) {
-  sandbox->require_live();
   if (by_holder_.erase({sandbox->info().holder, sandbox.get()}) > 0) by_holder_.emplace(holder, sandbox.get());
   sandbox->set_holder(holder);
   return sandbox;

@@ -7,20 +7,20 @@ namespace sandpool::sandboxes {
 
 io::Task<Sandbox::Checkpoint> Sandbox::checkpoint(protocol::TakeCheckpoint naming) {
   const auto inside = co_await operations_.enter();
-  const Turn turn = co_await take_turn(Calls::go_on);
+  const Turn turn = co_await take_turn(Calls::pass);
   const std::string name = naming.name.value_or("");
-  host_.store.require_room(info_.owner, store::kCheckpoint, name);
+  shared_.store.require_room(info_.owner, store::kCheckpoint, name);
   const machine::Saver::Saved saved = co_await capture();
 
   store::Record record = new_record(store::kCheckpoint, new_checkpoint_id());
   record.name = name;
   record.labels = naming.labels;
   record.bytes = saved.manifest->added_bytes;
-  record = co_await host_.store.put(record, saved.manifest);
+  record = co_await shared_.store.put(record, saved.manifest);
   info_.parent = record.id;
   log::info("checkpoint taken",
             {{"checkpoint", record.id}, {"sandbox", id()}, {"bytes", record.bytes}, {"pause_us", saved.pause.count()}});
-  host_.launcher.expect(record);
+  shared_.launcher.prefetch(record);
   co_return Checkpoint{record, saved.pause};
 }
 
@@ -28,10 +28,10 @@ io::Task<Sandbox::Checkpoint> Sandbox::checkpoint(protocol::TakeCheckpoint namin
 io::Task<machine::Saver::Saved> Sandbox::capture(machine::Saver::Purpose purpose) {
   if (!has_copy(state_)) {
     const machine::Saver::Options options{info_.owner, info_.parent, state_ == State::paused, purpose};
-    co_return co_await host_.saver.save(lease_->machine, options);
+    co_return co_await shared_.saver.save(lease_->machine, options);
   }
   const store::Record copy = own_record();
-  const store::Entry entry = co_await host_.store.open(copy);
+  const store::Entry entry = co_await shared_.store.open(copy);
   co_return machine::Saver::Saved{entry.manifest};
 }
 
@@ -39,7 +39,7 @@ io::Task<> Sandbox::restore(protocol::Restore request) {
   const auto inside = co_await operations_.enter();
   const Turn turn = co_await take_turn(Calls::wait);
   const store::Entry entry =
-      co_await host_.store.open(host_.store.find(info_.owner, store::kCheckpoint, request.checkpoint));
+      co_await shared_.store.open(shared_.store.find(info_.owner, store::kCheckpoint, request.checkpoint));
   const Launcher::FromSaved source{entry, store::settings_of(entry.record, false), machine::Memory::rolled_back,
                                    request.from_disk};
   const Error rolled_back{Code::interrupted, cat("sandbox ", id(), " was rolled back to ", entry.record.title(),
@@ -53,9 +53,9 @@ io::Task<> Sandbox::replace_machine(Launcher::FromSaved source, std::optional<Mi
   source.name = id();
   source.placement.replaces = lease_ ? lease_->slot() : 0;
   const Launcher::Order order{info_.owner, std::move(source), wait};
-  std::vector<pool::Lease> leases = co_await host_.launcher.launch(order);
+  std::vector<pool::Lease> leases = co_await shared_.launcher.launch(order);
   const bool had_copy = has_copy(state_);
-  if (had_copy) co_await host_.store.erase(id());
+  if (had_copy) co_await shared_.store.erase(id());
   require_live();
   try {
     adopt(std::move(leases.front()), why);
@@ -69,18 +69,18 @@ io::Task<> Sandbox::replace_machine(Launcher::FromSaved source, std::optional<Mi
 io::Task<std::vector<std::shared_ptr<Sandbox>>> Sandbox::fork(protocol::Fork request) {
   const auto inside = co_await operations_.enter();
   const auto self = shared_from_this();
-  Turn turn = co_await take_turn(Calls::go_on);
-  host_.launcher.require_room_for_copies(info_.owner, info_.settings->name, request.count, lease_ ? 1 : 0);
-  const std::vector<io::Permit> quota = host_.quota.take_many(info_.owner, request.count);
+  Turn turn = co_await take_turn(Calls::pass);
+  shared_.launcher.require_room_for_copies(info_.owner, info_.settings->name, request.count, lease_ ? 1 : 0);
+  const std::vector<io::Permit> quota = shared_.quota.take_many(info_.owner, request.count);
   const std::string parent = info_.parent;
   Launcher::FromSaved source{{own_record()}, info_.settings};
   source.entry.manifest = (co_await capture()).manifest;
   turn.reset();  // the copies start while the original goes on
 
-  co_await host_.store.claim(info_.owner, source.entry.manifest);
+  co_await shared_.store.claim(info_.owner, source.entry.manifest);
   source.placement = {.count = static_cast<uint32_t>(request.count), .beside = lease_ ? lease_->slot() : 0};
   const Launcher::Order order{info_.owner, std::move(source), request.wait};
-  std::vector<pool::Lease> leases = co_await host_.launcher.launch(order);
+  std::vector<pool::Lease> leases = co_await shared_.launcher.launch(order);
   require_live();
 
   std::vector<std::shared_ptr<Sandbox>> copies;
@@ -95,7 +95,7 @@ io::Task<std::vector<std::shared_ptr<Sandbox>>> Sandbox::fork(protocol::Fork req
               .quota = quota.at(copies.size()),
               .dns = info_.dns ? std::make_shared<network::DnsHistory>(*info_.dns) : nullptr};
     copy.terms.idempotency_key.reset();
-    copies.push_back(create(host_, std::move(copy), std::move(lease)));
+    copies.push_back(create(shared_, std::move(copy), std::move(lease)));
   }
   co_return copies;
 }

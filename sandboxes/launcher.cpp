@@ -45,7 +45,7 @@ io::Task<std::vector<pool::Lease>> Launcher::start_saved(const Order& order, con
   const machine::LoadedSnapshot from =
       co_await loader_.load(saved.entry, saved.from_disk, record.kind == store::kCheckpoint);
 
-  io::Gate batch(loop_);  // if one fails, this cancels the others
+  io::Gate batch(loop_);  // after a failure, this cancels those that are left
   std::vector<io::Task<pool::Lease>> starts;
   for (pool::Lease& place : places) starts.push_back(start_one(batch, std::move(place), saved, from));
   std::vector<pool::Lease> leases;

@@ -47,7 +47,7 @@ class Launcher {
   void require_room_for_copies(const Owner& owner, const std::string& template_name, uint64_t copies,
                                uint64_t originals) const;
   /// It is likely to be ordered soon.
-  void expect(const store::Record& checkpoint) { loader_.prefetch(checkpoint); }
+  void prefetch(const store::Record& checkpoint) { loader_.prefetch(checkpoint); }
 
  private:
   io::Task<std::vector<pool::Lease>> start_saved(const Order& order, const FromSaved& saved);

@@ -21,7 +21,7 @@ void Parking::tick() {
   ticker_.after(kTick, [this] { tick(); });
   for (const Sandboxes::Handle& sandbox : sandboxes_.all()) {
     if (sandbox->state() == State::running && is_active(*sandbox->machine())) sandbox->note_use();
-    if (moving_ < kMostMoving && !sandbox->is_held() && is_due(*sandbox)) moves_.spawn(move(sandbox));
+    if (moving_ < kMostMoving && !sandbox->blocks_calls() && is_due(*sandbox)) moves_.spawn(move(sandbox));
   }
 }
 

@@ -20,7 +20,7 @@ io::Task<> Sandbox::halt() {
   const std::shared_ptr<machine::Machine> machine = lease_->machine;
   co_await machine->rest();
   Status held = co_await machine->hold_processes().result();  // it may be saved or copied while it is paused
-  if (!host_.stopping) held.value();  // at a stop it would be lost; its agent makes up for this when it starts again
+  if (!shared_.stopping) held.value();  // at a stop it would be lost; its agent makes up for this when it starts again
   co_await machine->pause();
   change(Event::paused);
 }
@@ -30,7 +30,7 @@ io::Task<> Sandbox::store_copy(Purpose purpose) {
   const machine::Saver::Saved saved = co_await capture(purpose);
   change(Event::stored);
   const store::Record record = own_record();
-  Result<store::Record> stored = co_await host_.store.put(record, saved.manifest).result();
+  Result<store::Record> stored = co_await shared_.store.put(record, saved.manifest).result();
   if (!stored.ok()) change(Event::copy_gone);
   stored.value();
   failed_trial_ = saved.failed_trial;
@@ -39,11 +39,11 @@ io::Task<> Sandbox::store_copy(Purpose purpose) {
 io::Task<> Sandbox::halt_and_store(Purpose purpose) {
   if (has_copy(state_)) co_return;
   // Before the guest is asked to write its files out, which would hold it up until there is room.
-  host_.saver.require_room(purpose);
+  shared_.saver.require_room(purpose);
   const bool stays_paused = state_ == State::paused || purpose == Purpose::rescue;
   Status stored = co_await store_copy(purpose).result();
   const protocol::Resume as_it_was;
-  if (!stored.ok() && !stays_paused) co_await go_on(as_it_was);
+  if (!stored.ok() && !stays_paused) co_await resume_in_turn(as_it_was);
   stored.value();
 }
 
@@ -74,23 +74,23 @@ io::Task<> Sandbox::wake(std::optional<protocol::Resume> how) {
   if (!how && state_ != State::running && failed_wake_ && failed_wake_->first >= asked)
     throw Failure(failed_wake_->second);
   const protocol::Resume chosen = how.value_or(protocol::Resume());
-  Status woken = co_await go_on(chosen).result();
+  Status woken = co_await resume_in_turn(chosen).result();
   if (!woken.ok()) failed_wake_.emplace(Clock::now(), woken.error());
   woken.value();
   note_use();
 }
 
-io::Task<> Sandbox::go_on(protocol::Resume how) {
+io::Task<> Sandbox::resume_in_turn(protocol::Resume how) {
   if (state_ == State::on_disk) {
     const store::Record copy = own_record();
-    const store::Entry entry = co_await host_.store.open(copy);
+    const store::Entry entry = co_await shared_.store.open(copy);
     const Launcher::FromSaved source{entry, info_.settings, machine::Memory::own, how.from_disk};
     const Error no_old_machine;
     co_await replace_machine(source, how.wait, no_old_machine);
     co_return log::info("sandbox woken", {{"sandbox", id()}});
   }
   if (state_ == State::saved) {
-    co_await host_.store.erase(id());
+    co_await shared_.store.erase(id());
     change(Event::copy_gone);
   }
   require_live();
@@ -104,13 +104,13 @@ io::Task<> Sandbox::set_network(protocol::Strings rules) {
   const Turn turn = co_await take_turn(Calls::wait);
   refuse_if_stopping();
   const protocol::Resume as_it_was;
-  co_await go_on(as_it_was);
-  connect_network(rules);
+  co_await resume_in_turn(as_it_was);
+  connect_network(*machine(), rules);
   info_.terms.network = std::move(rules);
 }
 
 void Sandbox::refuse_if_stopping() const {
-  if (host_.stopping) throw Failure(Code::shutting_down, "the daemon is shutting down; try again once it is back");
+  if (shared_.stopping) throw Failure(Code::shutting_down, "the daemon is shutting down; try again once it is back");
 }
 
 }  // namespace sandpool::sandboxes

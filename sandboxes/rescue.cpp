@@ -23,7 +23,8 @@ io::Task<Rescue::Losses> Rescue::save_all() {
   sandboxes_.end_attached();
   room_deadline_ = Clock::now() + config_.parking.wait_for_room;
   // A guest that waits for the disk could not be paused.
-  const bool all_saved = std::ranges::all_of(detached(true), [](const auto& one) { return has_copy(one->state()); });
+  const bool all_saved =
+      std::ranges::all_of(detached_in_memory(), [](const auto& one) { return has_copy(one->state()); });
   if (disk_.look().full && !all_saved) co_await await_room(0);
   co_await save_together();
   while (true) {
@@ -37,7 +38,7 @@ io::Task<Rescue::Losses> Rescue::save_all() {
 
 io::Task<> Rescue::save_together() {
   std::vector<std::pair<Sandboxes::Handle, io::Task<>>> moves;
-  for (const Sandboxes::Handle& sandbox : detached(false)) moves.emplace_back(sandbox, save(*sandbox));
+  for (const Sandboxes::Handle& sandbox : detached()) moves.emplace_back(sandbox, save(*sandbox));
   for (const auto& move : moves) {
     const Status moved = co_await move.second.result();
     note(*move.first, moved);
@@ -48,7 +49,7 @@ io::Task<bool> Rescue::save_one_by_one() {
   const TimePoint patience_ends = Clock::now() + protocol::guest::kLongestUnplug;
   const bool is_last_try = Clock::now() >= room_deadline_;
   bool short_of_room = false;
-  for (const Sandboxes::Handle& sandbox : detached(true)) {
+  for (const Sandboxes::Handle& sandbox : detached_in_memory()) {
     co_await pool_.finish_stopping();
     const Status moved = co_await save_patiently(sandbox, patience_ends).result();
     note(*sandbox, moved);
@@ -83,11 +84,15 @@ void Rescue::note(const Sandbox& sandbox, const Status& moved) {
   }
 }
 
-std::vector<Sandboxes::Handle> Rescue::detached(bool only_in_memory) const {
+std::vector<Sandboxes::Handle> Rescue::detached() const {
   std::vector<Sandboxes::Handle> found = sandboxes_.all();
-  std::erase_if(found, [&](const Sandboxes::Handle& one) {
-    return !one->info().terms.detached || (only_in_memory && !has_machine(one->state()));
-  });
+  std::erase_if(found, [](const Sandboxes::Handle& one) { return !one->info().terms.detached; });
+  return found;
+}
+
+std::vector<Sandboxes::Handle> Rescue::detached_in_memory() const {
+  std::vector<Sandboxes::Handle> found = detached();
+  std::erase_if(found, [](const Sandboxes::Handle& one) { return !has_machine(one->state()); });
   return found;
 }
 
@@ -98,7 +103,7 @@ io::Task<> Rescue::await_room(uint64_t free_bytes) {
     if (std::exchange(awaits_room_, true)) continue;
     log::error("waiting for room to save detached sandboxes; free some space, or signal again to give them up",
                {{"folder", config_.state_dir},
-                {"sandboxes", detached(true).size()},
+                {"sandboxes", detached_in_memory().size()},
                 {"at_most", format_duration(elapsed(Clock::now(), room_deadline_))}});
   }
   awaits_room_ = false;

@@ -19,7 +19,8 @@ class Rescue {
   void stop_waiting_for_room();
 
  private:
-  std::vector<Sandboxes::Handle> detached(bool only_in_memory) const;
+  std::vector<Sandboxes::Handle> detached() const;
+  std::vector<Sandboxes::Handle> detached_in_memory() const;
   void note(const Sandbox& sandbox, const Status& moved);
   io::Task<> save_together();
   /// Gives whether any is left for want of room.

@@ -11,26 +11,26 @@ TimePoint from_wall_clock(uint64_t time_ms) { return Clock::now() + (Millis(time
 
 }  // namespace
 
-Sandbox::Sandbox(Host& host, Info info, State state)
-    : host_(host), info_(std::move(info)), state_(state), turns_(host.loop, 1), operations_(host.loop) {}
+Sandbox::Sandbox(Shared& shared, Info info, State state)
+    : shared_(shared), info_(std::move(info)), state_(state), turns_(shared.loop, 1), operations_(shared.loop) {}
 
-std::shared_ptr<Sandbox> Sandbox::create(Host& host, Info info, pool::Lease lease) {
+std::shared_ptr<Sandbox> Sandbox::create(Shared& shared, Info info, pool::Lease lease) {
   info.id = lease.machine->name();
   info.warm = lease.warm;
-  auto sandbox = std::make_shared<Sandbox>(host, std::move(info), State::running);
+  auto sandbox = std::make_shared<Sandbox>(shared, std::move(info), State::running);
   sandbox->adopt(std::move(lease));
   return sandbox;
 }
 
-std::shared_ptr<Sandbox> Sandbox::recover(Host& host, const store::Record& record) {
-  return std::make_shared<Sandbox>(host,
+std::shared_ptr<Sandbox> Sandbox::recover(Shared& shared, const store::Record& record) {
+  return std::make_shared<Sandbox>(shared,
                                    Info{.id = record.id,
                                         .owner = record.owner,
                                         .terms = record.context.terms,
                                         .began = from_wall_clock(record.created_ms),
                                         .expires = from_wall_clock(record.expires_ms),
                                         .parent = record.parent,
-                                        .quota = host.quota.add(record.owner),  // even beyond the quota
+                                        .quota = shared.quota.add(record.owner),  // even beyond the quota
                                         .settings = store::settings_of(record, false),
                                         .isolation = record.isolation},
                                    State::on_disk);
@@ -57,12 +57,13 @@ io::Task<Sandbox::Turn> Sandbox::take_turn(Calls calls) {
   if (turns_.waiting() >= kMostWaiting)
     throw Failure(Code::overloaded,
                   cat(kMostWaiting, " requests are waiting for sandbox ", id(), "; send fewer at once"));
-  const size_t holds = calls == Calls::wait ? 1 : 0;
-  holds_ += holds;
-  const std::shared_ptr<io::Permit> turn(new io::Permit, [self = shared_from_this(), holds](const io::Permit* permit) {
-    self->holds_ -= holds;
-    delete permit;
-  });
+  const size_t blockers = calls == Calls::wait ? 1 : 0;
+  call_blockers_ += blockers;
+  const std::shared_ptr<io::Permit> turn(new io::Permit,
+                                         [self = shared_from_this(), blockers](const io::Permit* permit) {
+                                           self->call_blockers_ -= blockers;
+                                           delete permit;
+                                         });
   *turn = co_await turns_.acquire();
   co_return turn;
 }
@@ -102,15 +103,16 @@ void Sandbox::finish(Event event, std::string_view how, const Error& for_later_r
   const Change change = change_for(state_, event).value();
   state_ = change.to;
   was_lost_ = change.is_loss;
-  if (change.erases_copy) erasure_ = host_.store.erase(id());
+  if (change.erases_copy) erasure_ = shared_.store.erase(id());
   operations_.cancel(for_later_requests);
   info_.quota.reset();
-  host_.on_ended(*this, how);
+  shared_.on_ended(*this, how);
   drop_machine(for_open_calls);
 }
 
 void Sandbox::adopt(pool::Lease lease, const Error& why) {
   lease.machine->require_live();
+  connect_network(*lease.machine, info_.terms.network ? *info_.terms.network : lease.settings->network);
   const machine::Origin& origin = *lease.machine->origin();
   info_.settings = lease.settings;
   info_.isolation = origin.backend->isolation();
@@ -118,7 +120,6 @@ void Sandbox::adopt(pool::Lease lease, const Error& why) {
   lease.on_lost([this](const Error& error) { on_machine_lost(error); });
   std::optional<pool::Lease> old = std::move(lease_);
   lease_.emplace(std::move(lease));
-  if (!rules().empty()) connect_network(rules());
   note_use();
   if (old) old->end(why);
 }
@@ -129,10 +130,12 @@ void Sandbox::drop_machine(const Error& why) {
   if (old) old->end(why);
 }
 
-void Sandbox::connect_network(const protocol::Strings& rules) {
+void Sandbox::connect_network(machine::Machine& machine, const protocol::Strings& rules) {
+  if (rules.empty() && !refusals_) return;  // it has never had one
   if (!info_.dns) info_.dns = std::make_shared<network::DnsHistory>();
-  refusals_ = std::make_shared<network::RefusalLog>();
-  machine()->connect(host_.network, {id(), info_.owner, parse_network_rules(rules), info_.dns, refusals_});
+  auto refusals = std::make_shared<network::RefusalLog>();
+  machine.connect(shared_.network, {id(), info_.owner, parse_network_rules(rules), info_.dns, refusals});
+  refusals_ = std::move(refusals);
 }
 
 store::Record Sandbox::new_record(std::string_view kind, std::string id) const {
@@ -167,7 +170,7 @@ io::Task<> Sandbox::set_labels(protocol::StringMap labels) {
 }
 
 io::Task<> Sandbox::update_copy() {
-  return has_copy(state_) ? host_.store.update(own_record()) : io::Task<>::ready(kOk);
+  return has_copy(state_) ? shared_.store.update(own_record()) : io::Task<>::ready(kOk);
 }
 
 }  // namespace sandpool::sandboxes

@@ -20,7 +20,7 @@ class Sandbox : public std::enable_shared_from_this<Sandbox> {
   static constexpr size_t kMostWaiting = 8192;
 
   /// What all sandboxes of a daemon share.
-  struct Host {
+  struct Shared {
     io::Loop& loop;
     Launcher& launcher;
     machine::Saver& saver;
@@ -65,11 +65,11 @@ class Sandbox : public std::enable_shared_from_this<Sandbox> {
   };
 
   /// One that is running, and has the name of its machine. Throws Failure if that has died.
-  static std::shared_ptr<Sandbox> create(Host& host, Info info, pool::Lease lease);
+  static std::shared_ptr<Sandbox> create(Shared& shared, Info info, pool::Lease lease);
   /// One that an earlier daemon left on disk.
-  static std::shared_ptr<Sandbox> recover(Host& host, const store::Record& record);
+  static std::shared_ptr<Sandbox> recover(Shared& shared, const store::Record& record);
   /// Only for those two.
-  Sandbox(Host& host, Info info, State state);
+  Sandbox(Shared& shared, Info info, State state);
 
   const Info& info() const { return info_; }
   const std::string& id() const { return info_.id; }
@@ -83,8 +83,8 @@ class Sandbox : public std::enable_shared_from_this<Sandbox> {
   machine::Machine* machine() const { return lease_ ? lease_->machine.get() : nullptr; }
   std::shared_ptr<pool::Timings> timings() const { return lease_ ? lease_->timings : nullptr; }
   /// Otherwise a request to its guest must `wake` it first.
-  bool takes_calls() const { return state_ == State::running && holds_ == 0; }
-  bool is_held() const { return holds_ > 0; }
+  bool takes_calls() const { return state_ == State::running && call_blockers_ == 0; }
+  bool blocks_calls() const { return call_blockers_ > 0; }
   /// Fills in what a request leaves out: first from its terms, then from its template.
   void apply_defaults(protocol::Actor& actor) const;
   void apply_defaults(protocol::Command& command) const;
@@ -128,7 +128,7 @@ class Sandbox : public std::enable_shared_from_this<Sandbox> {
 
  private:
   /// Whether requests to the guest wait, from when a turn is asked for until its end.
-  enum class Calls { go_on, wait };
+  enum class Calls { pass, wait };
   /// The right to change the sandbox's machine. It keeps the sandbox too.
   using Turn = std::shared_ptr<void>;
 
@@ -140,7 +140,7 @@ class Sandbox : public std::enable_shared_from_this<Sandbox> {
   /// Destroys any machine that it had with `why`. Throws Failure if the new one has died.
   void adopt(pool::Lease lease, const Error& why = {});
   void drop_machine(const Error& why);
-  void connect_network(const protocol::Strings& rules);
+  void connect_network(machine::Machine& machine, const protocol::Strings& rules);
   /// What any entry that is made of it starts as.
   store::Record new_record(std::string_view kind, std::string id) const;
   /// The entry for its copy.
@@ -153,15 +153,15 @@ class Sandbox : public std::enable_shared_from_this<Sandbox> {
   io::Task<> halt();
   io::Task<> store_copy(machine::Saver::Purpose purpose);
   io::Task<> halt_and_store(machine::Saver::Purpose purpose);
-  io::Task<> go_on(protocol::Resume how);
+  io::Task<> resume_in_turn(protocol::Resume how);
   void refuse_if_stopping() const;
 
-  Host& host_;
+  Shared& shared_;
   Info info_;
   State state_;
   std::optional<pool::Lease> lease_;
   std::shared_ptr<network::RefusalLog> refusals_;
-  size_t holds_ = 0;
+  size_t call_blockers_ = 0;
   bool was_lost_ = false;
   bool failed_trial_ = false;
   TimePoint last_used_;

@@ -21,19 +21,19 @@ Sandboxes::Sandboxes(io::Loop& loop, const Config& config, const templates::Regi
     : config_(config),
       templates_(templates),
       workspaces_(workspaces),
-      host_{loop,
-            launcher,
-            saver,
-            store,
-            network,
-            {config, "sandboxes", &Quota::sandboxes},
-            std::bind_front(&Sandboxes::forget, this)},
+      shared_{loop,
+              launcher,
+              saver,
+              store,
+              network,
+              {config, "sandboxes", &Quota::sandboxes},
+              std::bind_front(&Sandboxes::forget, this)},
       expiry_(loop) {
   recover_stored();
 }
 
 void Sandboxes::recover_stored() {
-  for (const store::Record* listed : host_.store.list(store::kSandbox)) {
+  for (const store::Record* listed : shared_.store.list(store::kSandbox)) {
     store::Record record = *listed;
     if (record.damaged) {  // it is kept, so that its owner hears of that and decides
       record.context.terms.detached = true;
@@ -41,7 +41,7 @@ void Sandboxes::recover_stored() {
       record.created_ms = wall_clock().count();
       record.expires_ms = (wall_clock() + kLongestDuration).count();
     }
-    record.context.terms.detached ? add(Sandbox::recover(host_, record)) : host_.store.erase_later(record.id);
+    record.context.terms.detached ? add(Sandbox::recover(shared_, record)) : shared_.store.erase_later(record.id);
   }
 }
 

@@ -50,7 +50,7 @@ class Sandboxes {
 
   void end_held_by(HolderId holder);
   // For a daemon that is stopping.
-  void refuse_wakes() { host_.stopping = true; }
+  void refuse_wakes() { shared_.stopping = true; }
   void end_attached();
   /// A detached one that has a copy in the store leaves that there.
   void end_all();
@@ -60,7 +60,7 @@ class Sandboxes {
     const Caller& caller;
     io::Permit quota;
     io::Task<std::vector<pool::Lease>> launch;
-    Handle from_first_try;  ///< If this is a retry, and another try has got the sandbox.
+    Handle from_other_try;  ///< If one with the same idempotency key has got the sandbox.
   };
   struct Ended {
     Owner owner;
@@ -71,6 +71,8 @@ class Sandboxes {
   Launcher::Order order_for(const Caller& caller);
   io::Task<std::vector<pool::Lease>> launch(Launcher::Order order);
   io::Permit quota_for(const Caller& caller);
+  io::Permit take_quota(const Owner& owner);
+  void share_with_other_tries(const Waiting& winner, const Handle& sandbox);
   Handle begin(Caller caller, io::Permit quota, std::string parent, pool::Lease lease);
   Handle hand_again(const Handle& sandbox, HolderId holder);
   void add(const Handle& sandbox);
@@ -80,7 +82,7 @@ class Sandboxes {
   const Config& config_;
   const templates::Registry& templates_;
   workspaces::Workspaces& workspaces_;
-  Sandbox::Host host_;
+  Sandbox::Shared shared_;
   std::list<Waiting> waiting_;
   std::unordered_map<std::string, Handle> live_;
   std::unordered_map<std::string, Handle> by_key_;

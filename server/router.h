@@ -1,4 +1,4 @@
-// Takes each request to its op's handler. All that it does on the way follows from the op's row in protocol/ops.h.
+// Takes each request to its op's handler. The op's row in protocol/ops/ says what it checks and does on the way.
 #pragma once
 
 #include "protocol/ops.h"

@@ -103,8 +103,12 @@ VmmProcess::VmmProcess(Runtime runtime, std::string_view name, std::string folde
 
 io::Task<> VmmProcess::launch_on_worker(Prepare prepare) {
   const auto inside = co_await tasks_.enter();
-  const auto job = [process = process_, folder = folder_, &prepare] { process->launch(folder, prepare); };
-  Status launched = co_await runtime_.launches.run(job).result();
+  // `prepare` may have the last reference to a snapshot or a fork server, whose end blocks. So only the job keeps it.
+  auto job = [process = process_, folder = folder_, prepare = std::exchange(prepare, nullptr)] {
+    process->launch(folder, prepare);
+  };
+  const io::Task<> launching = runtime_.launches.run(std::move(job));
+  Status launched = co_await launching.result();
   try {
     launched.value();
     pid_ = process_->child->pid();

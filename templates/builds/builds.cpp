@@ -62,13 +62,17 @@ io::Task<protocol::Built> Builds::build(Order order) {
   const std::string late =
       cat("template ", settings.name, " was not built within ", format_duration(limit),
           "; build again to go on from the steps that are done, or have the operator raise builds.timeout");
-  co_return co_await io::with_timeout(loop_, explain_failure(settings.name, carry_out(order, *backend)), limit, late);
+  try {
+    co_return co_await io::with_timeout(loop_, explain_failure(settings.name, carry_out(order, *backend)), limit, late);
+  } catch (const Failure& failure) {
+    log::info("a client's build failed", {{"template", settings.name}, {"code", code_name(failure.error().code)}});
+    throw;
+  }
 }
 
 io::Task<protocol::Built> Builds::explain_failure(std::string name, io::Task<protocol::Built> work) {
   Result<protocol::Built> built = co_await work.result();
   if (built.ok()) co_return std::move(built.value());
-  log::info("a client's build failed", {{"template", name}, {"code", code_name(built.error().code)}});
   throw Failure(built.error().code, cat("template ", name, " could not be built: ", built.error().message));
 }
 

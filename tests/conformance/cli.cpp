@@ -102,6 +102,10 @@ TEST_CASE_METHOD(Terminal, "stats are shown as tables and live and for Prometheu
   CHECK(bash("sandpool stats --prometheus | grep -E '^sandpool_(hits|exec_seconds_count|machines.*leased)'") ==
         "sandpool_machines{template=\"default\",phase=\"leased\"} 1\nsandpool_hits_total{template=\"default\"} 1\n"
         "sandpool_exec_seconds_count{template=\"default\"} 1\n");
+  CHECK(error_of([&] { call("stat", {{"path", "/absent"}}); }).code == Code::not_found);
+  call("stat", {{"path", "/"}});
+  CHECK(bash("sandpool stats --prometheus | grep '^sandpool_requests.*\"stat\"'") ==
+        "sandpool_requests_total{op=\"stat\"} 2\nsandpool_requests_failed_total{op=\"stat\"} 1\n");
   CHECK_THAT(bash("sandpool stats --watch --interval 0"), Contains("at least 50ms"));
 }
 

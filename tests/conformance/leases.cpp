@@ -127,6 +127,24 @@ TEST_CASE("an idempotency key gives the same sandbox again") {
   CHECK(error_of([&] { rig.client().call("run", shell("true", terms)); }).code == Code::conflict);
 }
 
+TEST_CASE("a retry that waited on a new connection keeps the sandbox when the first connection closes") {
+  Rig rig("templates.default = {warm = 0, max = 1}");
+  const std::string only = rig.box();
+  std::optional<RawClient> first(rig.daemon());
+  first->send({{"id", 1}, {"op", "acquire"}, {"idempotency_key", "k"}});
+  REQUIRE(eventually([&] { return rig.daemon().count("waiting") == 1; }));
+  const auto retry = rig.client().submit("acquire", {{"idempotency_key", "k"}});
+  rig.client().release(only);
+  const Value box = rig.client().wait(retry)["sandbox"];
+  CHECK(code_of(first->reply_to(1)) == "ok");
+
+  const auto connections = [&] { return rig.client().call("stats")["connections"].number(); };
+  const uint64_t before = connections();
+  first.reset();
+  REQUIRE(eventually([&] { return connections() < before; }));
+  CHECK(stdout_of(rig.client(), box, "echo alive") == "alive\n");
+}
+
 TEST_CASE("a tenant sees only its own sandboxes") {
   Rig rig(cat("proxy_uids = [", getuid(), "]\ntemplates.default.warm = 1"));
   const Value box = rig.client().call("acquire", {{"tenant", "a"}, {"idempotency_key", "k"}})["sandbox"];

@@ -38,6 +38,21 @@ TEST_CASE("each owner has its own quota of sandboxes") {
   rig.client().call("acquire", as_tenant("big"));
 }
 
+TEST_CASE("a cancelled acquire gives its place in the quota to the very next request") {
+  Rig rig("templates.default = {warm = 0, max = 1}\nquota.sandboxes = 2");
+  const std::string only = rig.box();
+  RawClient raw(rig.daemon());
+  raw.send({{"id", 1}, {"op", "acquire"}});
+  REQUIRE(eventually([&] { return rig.daemon().count("waiting") == 1; }));
+  std::string frames;
+  protocol::append_frame(frames, {{"id", 2}, {"op", "cancel"}, {"request", 1}});
+  protocol::append_frame(frames, {{"id", 3}, {"op", "acquire"}});
+  raw.write(frames);
+  CHECK(code_of(raw.reply_to(1)) == "cancelled");
+  rig.client().release(only);
+  CHECK(code_of(raw.reply_to(3)) == "ok");
+}
+
 TEST_CASE("each owner has its own quota in the store") {
   Rig rig(proxy_config(cat("templates.default.warm = 0\nquota = {checkpoints = 1, templates = 0}\nquotas.'", geteuid(),
                            "/small' = {checkpoints = 5, storage = '1M'}")));

@@ -166,7 +166,7 @@ TEST_CASE("under each policy of the jail every forbidden act fails", "[jail]") {
   }
 }
 
-TEST_CASE("in its jail a gateway can aim a socket that it is given at no other peer", "[jail]") {
+TEST_CASE("in its jail a network helper can aim a socket that it is given at no other peer", "[jail]") {
   const Jail jail = jail_with({"seccomp"});
   const auto [given, peer] = io::socket_pair();
   const Fd datagrams(socket(AF_INET, SOCK_DGRAM | SOCK_CLOEXEC, 0));

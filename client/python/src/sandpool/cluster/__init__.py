@@ -1,4 +1,4 @@
-"""Many machines as one: `with Cluster(key=...) as cluster, cluster.sandbox() as box`. docs/cluster.md is the manual."""
+"""Many hosts as one: `with Cluster(key=...) as cluster, cluster.sandbox() as box`. docs/cluster.md is the manual."""
 
 from importlib.util import find_spec
 
