@@ -7,6 +7,7 @@
 #include <cstdlib>
 #include <memory>
 
+#include "core/scope_exit.h"
 #include "core/text.h"
 
 namespace sandpool::guest {
@@ -36,7 +37,7 @@ std::vector<pid_t> threads_of(pid_t process) { return numbered_entries(cat("/pro
 void for_each_line(const std::string& path, const std::function<void(std::string_view)>& take) {
   const std::unique_ptr<FILE, int (*)(FILE*)> file(std::fopen(path.c_str(), "re"), std::fclose);
   char* line = nullptr;
-  const std::shared_ptr<void> release(nullptr, [&](void* /*none*/) { std::free(line); });
+  const ScopeExit release([&] { std::free(line); });
   size_t room = 0;
   for (ssize_t size = 0; file && (size = getline(&line, &room, file.get())) > 0;)
     take({line, static_cast<size_t>(line[size - 1] == '\n' ? size - 1 : size)});

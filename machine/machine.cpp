@@ -63,7 +63,7 @@ io::Task<> Machine::greet_agent(Memory memory) {
                                       .on_lost = [this](const std::string& why) { lose(why); },
                                       .may_be_held_up = events_.disk_is_full,
                                       .may_go_unanswered = vmm_->cuts_channel(),
-                                      .starts_idle = vmm_->is_fork()};
+                                      .starts_idle = vmm_->from_fork_server()};
   agent_ = std::make_shared<channel::Agent>(loop_, events, batching_, vmm_->take_lane());
   if (memory == Memory::rolled_back) try_call("rolled_back");  // a stored agent may not know it
   if (memory == Memory::borrowed) try_call("set_processes_aside");
@@ -73,7 +73,7 @@ io::Task<> Machine::greet_agent(Memory memory) {
   vmm_->confirm();
   agent_->expect_heartbeat(limits_.agent_timeout);
   // If the guest was slow to read that, its time was stale. Calls run in order: nobody need wait for this.
-  if (!vmm_->is_fork() || elapsed(sent) > kClockTolerance) tasks_.spawn(set_clock());
+  if (!vmm_->from_fork_server() || elapsed(sent) > kClockTolerance) tasks_.spawn(set_clock());
 }
 
 io::Task<> Machine::set_clock() { return or_lose(agent_->ask("set_clock", clock_setting())); }

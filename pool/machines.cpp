@@ -10,10 +10,10 @@ namespace {
 /// it translates code that the caller's command would need anyway.
 constexpr Millis kOutrunFor{1000};
 
-machine::Script script_for(const templates::Template& of, bool is_fork) {
+machine::Script script_for(const templates::Template& of, bool from_fork_server) {
   const TemplateConfig& settings = *of.settings;
   // A tenant may have removed anything from the checkpoint behind a template of its own.
-  if (!is_fork) return machine::prime_script(settings, of.owner.has_value());
+  if (!from_fork_server) return machine::prime_script(settings, of.owner.has_value());
   // Its server has run the template's own commands. The usual ones make it copy the pages that any command changes.
   return machine::rehearsal_script(settings, settings.prime.empty() ? settings.prime : TemplateConfig().prime, false);
 }
@@ -43,21 +43,21 @@ io::Task<> Pool::start(SlotId slot, machine::Memory memory) {
   log::debug("sandbox restored", {{"sandbox", starting.machine->name()}, {"ms", elapsed(starting.started).count()}});
   pools_[starting.pool].timings->restore.add(Clock::now() - starting.started);
   starting.machine->reset_reading();
-  state_.restored(slot);
+  state_.started(slot);
   settle();
 }
 
 io::Task<> Pool::prime(SlotId slot) {
   Slot& priming = slots_.at(slot);
   const templates::Template& of = *pools_[priming.pool].of;
-  const bool is_fork = priming.machine->vmm().is_fork();
-  const bool translates = !is_fork && of.isolation == "emulated";
+  const bool from_fork_server = priming.machine->vmm().from_fork_server();
+  const bool translates = !from_fork_server && of.isolation == "emulated";
   if (translates || Clock::now() >= pools_[priming.pool].last_miss + kOutrunFor) {
-    priming_[slot] = false;
-    co_await priming.machine->run(script_for(of, is_fork));
+    priming_cut_short_[slot] = false;
+    co_await priming.machine->run(script_for(of, from_fork_server));
   }
   priming.machine->reset_reading();
-  if (const auto cut_short = priming_.extract(slot); cut_short && !cut_short.mapped())
+  if (const auto cut_short = priming_cut_short_.extract(slot); cut_short && !cut_short.mapped())
     state_.measured(priming.pool, elapsed(priming.started), priming.machine->reading().usage.memory);
   yield_cpu(slot, false);  // now, so that a warm acquire need not
   state_.primed(slot);
@@ -76,7 +76,7 @@ io::Task<> Pool::stop(SlotId slot) {
   if (const auto found = slots_.find(slot); found != slots_.end()) {  // or else it was never launched
     Slot& stopping = found->second;
     add_traffic(pools_[stopping.pool].past_traffic, *stopping.machine);
-    priming_.erase(slot);
+    priming_cut_short_.erase(slot);
     yield_cpu(slot, !draining_);
     co_await stopping.machine->stop(stopping.ending);
     slots_.erase(slot);
@@ -118,7 +118,7 @@ bool Pool::anybody_waits() const {
 void Pool::hurry() {
   while (!yielding_.empty()) yield_cpu(SlotId{yielding_.begin()->first}, false);
   std::vector<uint32_t> promised(pools_.size());
-  for (auto& [id, cut_short] : priming_) {
+  for (auto& [id, cut_short] : priming_cut_short_) {
     const Slot& slot = slots_.at(id);
     const PoolCounts& counts = state_.counts(slot.pool);
     if (counts.in(Phase::starting) + promised[slot.pool]++ >= counts.waiting) continue;

@@ -139,7 +139,7 @@ class Pool final : public templates::Registry::Observer {
   /// Machines that nobody waits for, and since when.
   std::map<SlotId, TimePoint> yielding_;
   /// Machines that are being primed, and whether that was cut short.
-  std::map<SlotId, bool> priming_;
+  std::map<SlotId, bool> priming_cut_short_;
   io::Timer wakeup_;
   std::optional<TimePoint> wakeup_at_;
   io::Condition<> machine_stopped_;

@@ -138,7 +138,7 @@ void PoolState::cancel(WaiterId waiter) {
 
 void PoolState::release(SlotId slot) { stop(slot); }
 
-void PoolState::restored(SlotId slot) {
+void PoolState::started(SlotId slot) {
   if (slots_.at(slot).phase == Phase::restoring) return move(slot, Phase::leased);
   if (slots_.at(slot).phase != Phase::starting || grant_to_first(slot)) return;
   const size_t pool = slots_.at(slot).pool;
@@ -325,16 +325,17 @@ std::optional<size_t> PoolState::neediest_pool(uint32_t busy) const {
     const uint32_t supply = counts.on_the_way() + counts.in(Phase::warm);
     const uint32_t starting = counts.in(Phase::starting);
     const uint32_t waiting = std::min(counts.waiting, pool.admitted);
-    const bool reserve = starting >= waiting;
+    const bool for_reserve = starting >= waiting;
     if (!counts.ready || pool.resting_until || pool.refill_at ||
         (counts.total() >= counts.sizes.max && pool.spares.empty()))
       continue;
-    if (!pool.placements.empty() && (reserve || *std::next(pool.queue.begin(), starting) > *pool.placements.begin()))
+    if (!pool.placements.empty() &&
+        (for_reserve || *std::next(pool.queue.begin(), starting) > *pool.placements.begin()))
       continue;
     const bool reserves_too = busy + (counts.sizes.of_client ? counts.in(Phase::priming) : 0) < parallel_starts_;
-    if (reserve && (!reserves_too || supply >= counts.target + waiting)) continue;
-    const std::pair<bool, uint64_t> rank{reserve,
-                                         reserve ? supply - waiting : std::next(pool.queue.begin(), starting)->waiter};
+    if (for_reserve && (!reserves_too || supply >= counts.target + waiting)) continue;
+    const std::pair<bool, uint64_t> rank{
+        for_reserve, for_reserve ? supply - waiting : std::next(pool.queue.begin(), starting)->waiter};
     if (!best || rank < best_rank) {
       best = i;
       best_rank = rank;

@@ -109,7 +109,7 @@ class PoolState {
   void cancel(WaiterId waiter);
   void release(SlotId slot);
 
-  void restored(SlotId slot);
+  void started(SlotId slot);
   void primed(SlotId slot);
   void failed(SlotId slot, const std::string& reason, TimePoint now);
   void stopped(SlotId slot);

@@ -1,4 +1,5 @@
 // How a caller gets a new sandbox, and how a retry gets the same one again.
+#include "core/scope_exit.h"
 #include "sandboxes/sandboxes.h"
 #include "store/settings.h"
 
@@ -44,7 +45,7 @@ io::Task<Sandboxes::Handle> Sandboxes::acquire(Caller caller) {
 
   io::Permit quota = quota_for(caller);
   const auto self = waiting_.insert(waiting_.end(), {caller, std::move(quota), launch(order)});
-  const std::shared_ptr<void> leave(nullptr, [&](void* /*none*/) { waiting_.erase(self); });
+  const ScopeExit leave([&] { waiting_.erase(self); });
   Result<std::vector<pool::Lease>> leases = co_await self->launch.result();
   if (self->from_other_try) {
     self->from_other_try->require_live();

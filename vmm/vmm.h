@@ -62,7 +62,7 @@ class Vmm {
   virtual io::Task<> pause() = 0;
   virtual io::Task<> resume() = 0;
   /// It is a clone of a fork server, whose guest was idle.
-  virtual bool is_fork() const { return false; }
+  virtual bool from_fork_server() const { return false; }
   /// Whether a pause cuts the channel without closing it.
   virtual bool cuts_channel() const { return false; }
   /// Otherwise it may be frozen only while its guest has no interface but the loopback.

@@ -167,7 +167,7 @@ io::Task<> VmmProcess::insert_workspace(io::Workers& workers, std::string image)
 // none.
 store::PartReader VmmProcess::read_ahead() {
   inherited_ = std::make_shared<PageAddresses>();
-  const auto memory = is_fork() && live() ? std::optional(process_spec().memory) : std::nullopt;
+  const auto memory = from_fork_server() && live() ? std::optional(process_spec().memory) : std::nullopt;
   return [path = cat(folder_, "/", store::kScratchFile), inherited = inherited_, pid = pid_,
           memory](store::PartSink& sink) {
     if (memory) *inherited = read_inherited_memory(sink, pid, *memory);

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 
+#include "core/scope_exit.h"
 #include "core/text.h"
 
 namespace sandpool::workspaces {
@@ -19,7 +20,7 @@ io::Task<> send_archive(io::Loop& loop, io::Workers& readers, channel::Agent& ag
   };
   const channel::Agent::CallId call = agent.call("unpack_workspace", protocol::to_map(how),
                                                  {.on_done = on_done, .on_input_room = [&] { news.notify_all(kOk); }});
-  const std::shared_ptr<void> abandon(nullptr, [&](void* /*none*/) { agent.abandon(call); });
+  const ScopeExit abandon([&] { agent.abandon(call); });
 
   const Fd file = open_file(archive, O_RDONLY);
   std::string buffer(protocol::guest::kLaneSlot, '\0');

@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "core/logs/log.h"
+#include "core/scope_exit.h"
 #include "images/layers.h"
 #include "io/files.h"
 #include "store/manifest_writer.h"
@@ -86,8 +87,7 @@ io::Task<uint64_t> Workspaces::put(Owner owner, std::string name, Fd input) {
     throw Failure(Code::conflict,
                   cat("workspace ", quote(name), " is being sent already; wait for it with `find_workspace`"));
   }
-  const std::shared_ptr<void> tell_waiters(nullptr,
-                                           [&](void* /*none*/) { under_way_.extract(key).mapped().notify_all(kOk); });
+  const ScopeExit tell_waiters([&] { under_way_.extract(key).mapped().notify_all(kOk); });
   co_return co_await io::with_timeout(
       loop_, pack(owner, name, input), kLongestPut,
       cat("the workspace was not packed in ", format_duration(kLongestPut), "; send less"));

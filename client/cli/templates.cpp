@@ -10,6 +10,7 @@
 #include "client/cli/images.h"
 #include "client/cli/output.h"
 #include "config/template_file.h"
+#include "core/scope_exit.h"
 #include "core/text.h"
 #include "io/child.h"
 
@@ -167,7 +168,7 @@ int build_template(const Options& options) {
     if (step.run.empty()) added.copy = size_of(inputs.emplace_back(archive_of(step)));
   }
 
-  const std::shared_ptr<void> last_line(nullptr, [&](void* /*none*/) { progress.finish(); });
+  const ScopeExit last_line([&] { progress.finish(); });
   const protocol::Built built = submit_build(client, request, inputs, progress);
   options.json ? print_json(protocol::to_map(built)) : print_line(built.template_name);
   return 0;

@@ -9,6 +9,7 @@
 
 #include "core/ids.h"
 #include "core/paths.h"
+#include "core/scope_exit.h"
 #include "core/text.h"
 #include "guest/boot/mounts.h"
 #include "guest/commands/cgroups.h"
@@ -94,7 +95,7 @@ void add_identity_ops(Calls& calls, const Platform& platform) {
   });
   calls.answer<wire::SetClock>("set_clock", [&calls, own_kernel](const wire::SetClock& clock) {
     if (own_kernel) set_clock(clock.time_ns);
-    const std::shared_ptr<void> release(nullptr, [](void* /*none*/) { release_processes(); });
+    const ScopeExit release([] { release_processes(); });
     calls.on_resumed();
     return protocol::Empty{};
   });

@@ -2,6 +2,7 @@
 #include <poll.h>
 #include <unistd.h>
 
+#include "core/scope_exit.h"
 #include "core/text.h"
 #include "guest/copies/hold.h"
 #include "guest/network/connections.h"
@@ -23,7 +24,7 @@ struct Sockets {
   Datagrams datagrams{};
 
   void while_held(const Callback& task) const {
-    const std::shared_ptr<void> release(nullptr, [was_held = processes_are_held()](void* /*none*/) {
+    const ScopeExit release([was_held = processes_are_held()] {
       if (!was_held) release_processes();
     });
     hold_processes(platform);

@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include "core/paths.h"
+#include "core/scope_exit.h"
 #include "core/text.h"
 #include "guest/boot/mounts.h"
 #include "guest/commands/exec.h"
@@ -37,7 +38,7 @@ void show_as(const User& user) {
   const auto holder =
       static_cast<pid_t>(check(syscall(SYS_clone, CLONE_NEWUSER | SIGCHLD, 0, 0, 0, 0), "cannot map ids"));
   if (holder == 0) _exit(pause());
-  const std::shared_ptr<void> end_holder(nullptr, [holder](void* /*none*/) {
+  const ScopeExit end_holder([holder] {
     kill(holder, SIGKILL);
     waitpid(holder, nullptr, 0);
   });

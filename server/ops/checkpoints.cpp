@@ -91,6 +91,7 @@ io::Task<> delete_checkpoint(Request& request, const protocol::OfCheckpoint& arg
 
 io::Task<protocol::Transferred> export_checkpoint(Request& request, protocol::OfCheckpoint arguments,
                                                   const store::AsyncStore& store, store::Archiver& archiver) {
+  // NOLINTNEXTLINE(performance-unnecessary-copy-initialization): the checkpoint may be deleted meanwhile
   const store::Record record = store.find(request.owner(), store::kCheckpoint, arguments.checkpoint);
   request.open_input({}, false);
   OutputPump pump(request);

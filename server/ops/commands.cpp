@@ -1,4 +1,5 @@
 // The handlers of protocol/ops/commands.h.
+#include "core/scope_exit.h"
 #include "core/text.h"
 #include "server/checks.h"
 #include "server/connection.h"
@@ -27,6 +28,7 @@ io::Task<protocol::CommandResult> run_command(Request& request, const sandboxes:
   validate_command(exec);  // again, with the variables of its sandbox and template
   const TimePoint began = Clock::now();
   const auto timings = sandbox.timings();
+  // NOLINTNEXTLINE(performance-unnecessary-copy-initialization): the sandbox may end meanwhile
   const auto refusals = sandbox.refusals();
   const uint64_t refused_before = refusals ? refusals->count : 0;
   const Relay::Input input = exec.stdin_open ? Relay::Input::stream : Relay::Input::none;
@@ -52,8 +54,7 @@ io::Task<protocol::RunResult> run(Request& request, protocol::Run arguments, con
   sandboxes::Sandboxes::Caller caller{request.owner(), request.connection().id(), {terms, {arguments.user}}, true};
   caller.terms.detached = false;
   const sandboxes::Sandboxes::Handle sandbox = co_await sandboxes.acquire(std::move(caller));
-  const std::shared_ptr<void> release(nullptr,
-                                      [&](void* /*none*/) { sandbox->end("was released at the end of its run"); });
+  const ScopeExit release([&] { sandbox->end("was released at the end of its run"); });
   sandbox->timings()->acquire.add(Clock::now() - request.arrived());
   protocol::CommandResult result = co_await run_command(request, *sandbox, arguments);
   co_return protocol::RunResult{std::move(result), sandbox->info().warm, sandbox->info().isolation};

@@ -28,7 +28,7 @@ io::Task<protocol::Acquired> acquire(Request& request, protocol::Acquire terms, 
     throw Failure(Code::bad_request,
                   cat("field 'cwd' has at most ", kLongestPath, " bytes, and 'user' ", kLongestLabel));
   }
-  request.open_input({}, false);
+  request.open_input({}, false);  // so that a `send` to it is refused
   Sandboxes::Caller caller{request.owner(), request.connection().id(), std::move(terms)};
   Sandboxes::Handle sandbox = sandboxes.acquire_warm(caller);
   if (!sandbox) sandbox = co_await sandboxes.acquire(std::move(caller));

@@ -49,7 +49,7 @@ TEST_CASE("memory for one sandbox serves some caller whichever owners wait") {
   }
   WaiterId served = 0;
   for (state.advance({}); const auto action = state.next_action(); state.advance({})) {
-    if (action->kind == Kind::start) state.restored(action->slot);
+    if (action->kind == Kind::start) state.started(action->slot);
     if (action->kind == Kind::stop) state.stopped(action->slot);
     if (action->kind != Kind::grant && action->kind != Kind::place) continue;
     ++served;

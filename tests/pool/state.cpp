@@ -235,7 +235,7 @@ TEST_CASE("owners take turns however many callers each has") {
     state.acquire(0, id, kLongestDuration, {}, {uid});
     if (dice.below(3) == 0) state.advance({});
     while (const auto action = state.next_action()) {
-      if (action->kind == Kind::start) state.restored(action->slot);
+      if (action->kind == Kind::start) state.started(action->slot);
       if (action->kind == Kind::stop) state.stopped(action->slot);
       if (action->waiter == 0) continue;
       const uint32_t owner = waiting.extract(action->waiter).mapped();
@@ -258,7 +258,7 @@ TEST_CASE("owners take turns however many callers each has") {
 std::vector<SlotId> restore_all(PoolState& state) {
   std::vector<SlotId> priming;
   for (state.advance({}); const auto action = state.next_action(); state.advance({})) {
-    if (action->kind == Kind::start) state.restored(action->slot);
+    if (action->kind == Kind::start) state.started(action->slot);
     if (action->kind == Kind::prime) priming.push_back(action->slot);
     if (action->kind == Kind::stop) state.stopped(action->slot);
   }

@@ -135,12 +135,12 @@ struct World {
   void step(SlotId slot) {
     switch (machines.at(slot).phase) {
       case Phase::starting:
-        state.restored(slot);
+        state.started(slot);
         break;
       case Phase::restoring:
         machines.at(slot).phase = Phase::leased;
         held.insert(slot);
-        state.restored(slot);
+        state.started(slot);
         break;
       case Phase::priming:
         machines.at(slot).phase = Phase::warm;

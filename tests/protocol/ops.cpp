@@ -113,7 +113,8 @@ TEST_CASE("the SDKs and the CLI send no op that the table lacks") {
   }
   CHECK(sent.size() > 40);
   for (const protocol::OpInfo& op : protocol::all_ops()) sent.erase(std::string(op.name));
-  CHECK(sent == std::set<std::string>());
+  CAPTURE(sent);
+  CHECK(sent.empty());
 }
 
 }  // namespace

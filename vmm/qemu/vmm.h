@@ -22,7 +22,7 @@ class QemuVmm final : public VmmProcess {
           Forked /*tag*/);
 
   void confirm() override;
-  bool is_fork() const override { return forked_; }
+  bool from_fork_server() const override { return forked_; }
   io::Task<> save(std::string folder) override;
   std::shared_ptr<ForkServer> become_server() override;
   Gauge gauge() const override;
