@@ -53,6 +53,7 @@ endif()
 
 if(SANDPOOL_FUZZ)
   add_compile_options(-gline-tables-only -fsanitize=fuzzer-no-link,address,undefined -fno-sanitize-recover=all)
+  add_compile_options(-fno-sanitize=function) # clang 14 cannot compile a coroutine with it
 endif()
 
 include(cmake/folders.cmake)

@@ -8,6 +8,7 @@
 #include "core/error.h"
 #include "core/logs/log.h"
 #include "io/files.h"
+#include "jail/spec.h"
 #include "store/pack.h"
 
 namespace sandpool::store {

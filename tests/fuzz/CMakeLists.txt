@@ -21,7 +21,7 @@ set(store_sources store/blobs.cpp store/catalogue.cpp store/collection.cpp store
 foreach(part channel store)
   list(TRANSFORM ${part}_sources PREPEND ${PROJECT_SOURCE_DIR}/)
   add_library(sandpool_fuzzed_${part} STATIC ${${part}_sources})
-  include_folders(sandpool_fuzzed_${part} PUBLIC ${part} config tests)
+  include_folders(sandpool_fuzzed_${part} PUBLIC ${part} config jail tests)
 endforeach()
 target_link_libraries(sandpool_fuzzed_channel PUBLIC sandpool_io sandpool_protocol)
 target_link_libraries(sandpool_fuzzed_store PUBLIC sandpool_system sandpool_protocol PkgConfig::STORAGE)
