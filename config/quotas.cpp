@@ -33,4 +33,12 @@ QuotaCounter::Permit QuotaCounter::add(const Owner& owner) {
           }};
 }
 
+std::shared_ptr<void> WorkLimit::take(const Owner& owner) {
+  const size_t own = under_way_.count(owner);
+  if (own == most_ / 2 || under_way_.size() == most_)
+    throw Failure(Code::overloaded,
+                  cat(own == most_ / 2 ? own : most_, " ", what_, " are under way; wait for one to end"));
+  return {nullptr, [this, entry = under_way_.insert(owner)](void* /*none*/) { under_way_.erase(entry); }};
+}
+
 }  // namespace sandpool

@@ -1,8 +1,9 @@
-// Counts what each owner holds of one thing, against its quota.
+// Counts what each owner holds of one thing, against its quota or its share.
 #pragma once
 
 #include <map>
 #include <memory>
+#include <set>
 
 #include "config/config.h"
 
@@ -37,6 +38,22 @@ class QuotaCounter {
   std::string_view key_;
   uint32_t Quota::*limit_;
   std::shared_ptr<Counts> held_ = std::make_shared<Counts>();
+};
+
+/// Work of which only so much may be under way, and half of that for one owner. Any more is refused.
+class WorkLimit {
+ public:
+  /// `what` is the work's name, in the plural.
+  WorkLimit(size_t most, std::string_view what) : most_(most), what_(what) {}
+
+  /// The work counts until the result is destroyed. Throws `overloaded`.
+  std::shared_ptr<void> take(const Owner& owner);
+  bool has_work_of(const Owner& owner) const { return under_way_.contains(owner); }
+
+ private:
+  size_t most_;
+  std::string_view what_;
+  std::multiset<Owner> under_way_;
 };
 
 }  // namespace sandpool

@@ -1,6 +1,7 @@
 // Exports and imports that are under way, each on a thread of its own.
 #pragma once
 
+#include "config/quotas.h"
 #include "jail/jail.h"
 #include "store/async_store.h"
 
@@ -20,11 +21,9 @@ class Archiver {
   io::Task<Entry> read(Owner caller, Fd from);
 
  private:
-  io::Permit take_place(const Owner& owner);
-
   AsyncStore& store_;
   const jail::Jail& jail_;
-  std::multiset<Owner> under_way_;
+  WorkLimit limit_{kAtOnce, "exports and imports"};
   io::Workers workers_;
 };
 

@@ -3,6 +3,7 @@
 #include <sys/socket.h>
 
 #include "core/logs/log.h"
+#include "core/scope_exit.h"
 #include "store/settings.h"
 #include "templates/builds/builder.h"
 
@@ -38,24 +39,18 @@ std::shared_ptr<const vmm::Backend> Builds::backend_for(const std::string& name)
                                        "; leave 'backend' out, or choose ", join(names, " or ")));
 }
 
-// A fresh build replaces entries of the cache that another of its owner's may be using.
-std::shared_ptr<void> Builds::take_place(const Owner& owner, bool fresh) {
-  const size_t own = under_way_.count(owner);
-  if (own > 0 && (fresh || under_way_.find(owner)->second))
-    throw Failure(Code::overloaded, "a build without the cache runs beside no other of yours; wait for that to end");
-  if (under_way_.size() == kAtOnce || own == kAtOnce / 2)
-    throw Failure(Code::overloaded,
-                  cat(own == kAtOnce / 2 ? own : kAtOnce, " builds are under way; wait for one to end"));
-  return {nullptr, [this, place = under_way_.emplace(owner, fresh)](void* /*none*/) { under_way_.erase(place); }};
-}
-
 io::Task<protocol::Built> Builds::build(Order order) {
   TemplateConfig& settings = order.recipe.settings;
   const auto backend = backend_for(settings.backend);
   settings.backend = backend->name();
   if (!backend->starts_ahead()) settings.spare = 0;
   const auto name = templates_.reserve(order.owner, settings.name);
-  const auto place = take_place(order.owner, order.recipe.fresh);
+  // A fresh build replaces entries of the cache that another of its owner's may be using.
+  if (building_fresh_.contains(order.owner) || (order.recipe.fresh && limit_.has_work_of(order.owner)))
+    throw Failure(Code::overloaded, "a build without the cache runs beside no other of yours; wait for that to end");
+  const io::Permit permit = limit_.take(order.owner);
+  if (order.recipe.fresh) building_fresh_.insert(order.owner);
+  const ScopeExit leave([&] { building_fresh_.erase(order.owner); });
   order.recipe.storage = config_.quota_of(order.owner).storage;
 
   const Millis limit = order.recipe.limits.timeout;

@@ -1,6 +1,7 @@
 // The builds that clients have under way: their limits, their threads, and putting each result into service.
 #pragma once
 
+#include "config/quotas.h"
 #include "templates/builds/recipe.h"
 #include "templates/client_templates.h"
 
@@ -30,7 +31,6 @@ class Builds {
 
  private:
   std::shared_ptr<const vmm::Backend> backend_for(const std::string& name) const;
-  std::shared_ptr<void> take_place(const Owner& owner, bool fresh);
   io::Task<protocol::Built> explain_failure(std::string name, io::Task<protocol::Built> work);
   io::Task<protocol::Built> carry_out(const Order& order, const vmm::Backend& backend);
 
@@ -41,7 +41,8 @@ class Builds {
   store::AsyncStore& store_;
   machine::Loader& loader_;
   std::string folder_;
-  std::multimap<Owner, bool> under_way_;  ///< Whether each is fresh.
+  WorkLimit limit_{kAtOnce, "builds"};
+  std::set<Owner> building_fresh_;
   io::Workers workers_;
 };
 
