@@ -58,8 +58,8 @@ endif()
 
 include(cmake/folders.cmake)
 # A folder can use only those that come before it.
-set(SANDPOOL_FOLDERS core config protocol io jail store vmm channel network machine images templates pool workspaces
-                     sandboxes server guest client)
+set(SANDPOOL_FOLDERS core config protocol io supervisor jail store vmm channel network machine images templates pool
+                     workspaces sandboxes server guest client)
 foreach(folder ${SANDPOOL_FOLDERS})
   add_subdirectory(${folder})
 endforeach()

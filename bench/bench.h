@@ -74,6 +74,8 @@ void chains(Report& report);
 void forks(Report& report);
 // jail.cpp
 void jail_cost(Report& report);
+// recovery.cpp
+void recovery(Report& report);
 // workspaces.cpp
 void workspaces(Report& report);
 // scale.cpp

@@ -97,8 +97,8 @@ Machines::Make Machines::plain_clone(bool limited) {
     return plain_recipe(argv, spec_.memory, {spec_.root, folder_ / store::kStateFile});
   };
   return [this, prepare, setup = plain_setup()](vmm::Runtime runtime, vmm::Vmm::OnExit on_exit) {
-    return std::make_unique<qemu::QemuVmm>(runtime, folder_ / "machine", setup, std::make_shared<std::string>(),
-                                           prepare, std::move(on_exit));
+    return std::make_unique<qemu::QemuVmm>(runtime, folder_ / "machine", setup, std::make_shared<Fd>(), prepare,
+                                           std::move(on_exit));
   };
 }
 

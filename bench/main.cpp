@@ -79,16 +79,25 @@ double acquire_and_run(Client& client, bool warm, const Job& job) {
 
 int main(int argc, char** argv) {
   using namespace sandpool::bench;
-  const std::vector<std::pair<std::string_view, void (*)(Report&)>> all{
-      {"acquire", warm_acquire},   {"echo", warm_echo},
-      {"miss", empty_pool},        {"python", python},
-      {"small", small_frames},     {"bulk", bulk},
-      {"scale", many_sandboxes},   {"connections", many_connections},
-      {"overload", overload},      {"checkpoint", checkpoint_pause},
-      {"restore", restores},       {"fork", forks},
-      {"code", ready_interpreter}, {"jail", jail_cost},
-      {"workspace", workspaces},   {"sustained", sustained},
-      {"chain", chains},           {"counts", counts}};
+  const std::vector<std::pair<std::string_view, void (*)(Report&)>> all{{"acquire", warm_acquire},
+                                                                        {"echo", warm_echo},
+                                                                        {"miss", empty_pool},
+                                                                        {"python", python},
+                                                                        {"small", small_frames},
+                                                                        {"bulk", bulk},
+                                                                        {"scale", many_sandboxes},
+                                                                        {"recovery", recovery},
+                                                                        {"connections", many_connections},
+                                                                        {"overload", overload},
+                                                                        {"checkpoint", checkpoint_pause},
+                                                                        {"restore", restores},
+                                                                        {"fork", forks},
+                                                                        {"code", ready_interpreter},
+                                                                        {"jail", jail_cost},
+                                                                        {"workspace", workspaces},
+                                                                        {"sustained", sustained},
+                                                                        {"chain", chains},
+                                                                        {"counts", counts}};
   std::vector<std::string_view> chosen(argv + 1, argv + argc);
   if (const auto option = std::ranges::find(chosen, "--backend"); chosen.end() - option >= 2) {
     setenv("SANDPOOL_TEST_BACKEND", option[1].data(), 1);

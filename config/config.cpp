@@ -36,6 +36,8 @@ void read_limits(Section& in, Limits& out) {
   in.duration("start_timeout", out.start_timeout, std::chrono::seconds(1));
   in.duration("agent_timeout", out.agent_timeout, std::chrono::seconds(1));
   in.duration("drain", out.drain, Millis(0));
+  in.duration("reclaim", out.reclaim, Millis(0));
+  in.duration("downtime", out.downtime, Millis(0));
 }
 
 void read_builds(Section& in, BuildLimits& out) {

@@ -113,6 +113,8 @@ struct Limits {
   Millis start_timeout = std::chrono::seconds(60);
   Millis agent_timeout = std::chrono::seconds(30);
   Millis drain = std::chrono::seconds(10);
+  Millis reclaim = std::chrono::seconds(30);
+  Millis downtime = std::chrono::minutes(10);
 };
 
 struct CheckpointConfig {

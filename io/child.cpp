@@ -19,6 +19,8 @@ namespace sandpool::io {
 namespace {
 
 constexpr size_t kKeptOutput = 4 * kKiB;
+/// For another process's child. The first of a PID namespace ends only when somebody has waited for all the others.
+constexpr Millis kLongestDying = std::chrono::seconds(30);
 
 std::vector<char*> pointers_to(const std::vector<std::string>& strings) {
   std::vector<char*> pointers;
@@ -40,7 +42,8 @@ struct ChildSetup {
 
 /// Runs in the child on the parent's memory, so it may not allocate. Returns the step that failed.
 const char* become(ChildSetup& plan) {
-  if (prctl(PR_SET_PDEATHSIG, plan.launch.death_signal) < 0 || getppid() != plan.parent) return "tie to the daemon";
+  const int death_signal = plan.launch.outlives_parent ? 0 : plan.launch.death_signal;
+  if (prctl(PR_SET_PDEATHSIG, death_signal) < 0 || getppid() != plan.parent) return "tie to the daemon";
   if ((plan.launch.own_session ? setsid() : setpgid(0, 0)) < 0) return "make a process group for";
   if (const int terminal = open("/dev/tty", O_RDONLY | O_NONBLOCK | O_CLOEXEC);
       terminal >= 0 && ioctl(terminal, TIOCNOTTY) < 0)
@@ -106,28 +109,51 @@ Child::Child(const Launch& launch) : death_signal_(launch.death_signal) {
   }
 }
 
+Child::Child(pid_t pid, std::function<int()> reap)
+    : pid_(pid), death_signal_(SIGKILL), reap_(std::move(reap)), process_(open_process(pid)) {
+  if (process_) return;
+  const Error error = errno_error("cannot watch a process", errno);
+  reap_();
+  throw Failure(error);
+}
+
 Child::~Child() {
   signal(death_signal_);
+  wait_for_other(static_cast<int>(kLongestDying.count()));
   wait();
 }
 
 void Child::signal(int number) const {
-  if (!reaped_) kill(pid_, number);
+  if (!reaped_) process_ ? void(signal_process(process_, number)) : void(kill(pid_, number));
 }
 
-Fd Child::exit_fd() const { return Fd(check(open_process(pid_).release(), "cannot open a pidfd")); }
+Fd Child::exit_fd() const {
+  return Fd(check(process_ ? fcntl(process_.get(), F_DUPFD_CLOEXEC, 0) : open_process(pid_).release(),
+                  "cannot open a pidfd"));
+}
 
 bool Child::ended() {
+  if (process_) return has_ended(process_.get());
   reaped_ = reaped_ || waitpid(pid_, &status_, WNOHANG) != 0;
   return reaped_;
 }
 
+void Child::wait_for_other(int patience_ms) {
+  if (!process_ || std::exchange(reaped_, true)) return;
+  pollfd end{process_.get(), POLLIN, 0};
+  TEMP_FAILURE_RETRY(poll(&end, 1, patience_ms));
+  status_ = reap_();
+}
+
 int Child::wait() {
+  wait_for_other(-1);
   while (!reaped_) reaped_ = waitpid(pid_, &status_, 0) >= 0 || errno != EINTR;
+  if (status_ == kParentEnded) return 128 + SIGKILL;
   return WIFSIGNALED(status_) ? 128 + WTERMSIG(status_) : WEXITSTATUS(status_);
 }
 
 std::string Child::ending() const {
+  if (status_ == kParentEnded) return "was killed, as its supervisor had ended";
   if (!WIFSIGNALED(status_)) return cat("exited with code ", WEXITSTATUS(status_));
   const char* name = sigabbrev_np(WTERMSIG(status_));
   return name != nullptr ? cat("was killed by SIG", name) : cat("was killed by signal ", WTERMSIG(status_));

@@ -21,6 +21,8 @@ struct Launch {
   std::vector<int> fds{-1, -1, -1};
   /// Sent to the child when the thread that started it ends, and by the handle's destructor.
   int death_signal = SIGKILL;
+  /// Then only the destructor sends it.
+  bool outlives_parent = false;
   /// Either way it has its own process group and no terminal. Linux shares the CPU evenly between sessions, whatever
   /// the priority of their processes.
   bool own_session = true;
@@ -40,6 +42,10 @@ class Child {
   explicit Child(const Launch& launch);
   /// Takes over a process that another child has started as its own sibling.
   explicit Child(pid_t pid) : pid_(pid), death_signal_(SIGKILL) {}
+  /// For another process's child. `reap` is called once, when it has ended, and gives its status as wait(2) does.
+  Child(pid_t pid, std::function<int()> reap);
+  /// What `reap` gives if that parent has ended first.
+  static constexpr int kParentEnded = -1;
   Child(const Child&) = delete;
   Child& operator=(const Child&) = delete;
   ~Child();
@@ -48,6 +54,8 @@ class Child {
   void signal(int number) const;
   /// Becomes readable when the child has ended.
   Fd exit_fd() const;
+  /// It goes on without this handle.
+  void let_go() { reaped_ = true; }
   bool ended();
   /// Blocks until it has, and returns its exit code, or 128 plus the signal.
   int wait();
@@ -55,10 +63,14 @@ class Child {
   std::string ending() const;
 
  private:
+  void wait_for_other(int patience_ms);
+
   pid_t pid_ = -1;
   int death_signal_;
   int status_ = 0;
   bool reaped_ = false;
+  std::function<int()> reap_;
+  Fd process_;  ///< With `reap_`, as its id would be free if its parent ended.
 };
 
 struct ToolOptions {

@@ -46,6 +46,9 @@ void keep_made_file(const std::string& from, const std::string& to, std::string_
 class OwnedFolder {
  public:
   explicit OwnedFolder(std::string path);
+  /// For one that is there already.
+  struct Existing {};
+  OwnedFolder(std::string path, Existing /*tag*/) : path_(std::move(path)) {}
   OwnedFolder(const OwnedFolder&) = delete;
   OwnedFolder& operator=(const OwnedFolder&) = delete;
   ~OwnedFolder();

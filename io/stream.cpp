@@ -44,6 +44,8 @@ class Stream::State : public std::enable_shared_from_this<State> {
     read();
   }
 
+  void refuse_input() { ::shutdown(socket_.native_handle(), SHUT_RD); }
+
   // Shutting down completes what is in the ring. The last handler then closes the socket.
   void close() {
     closed_ = true;
@@ -117,6 +119,7 @@ Stream::Stream(Loop& loop, Fd socket, Events events)
 Stream::~Stream() { state_->close(); }
 std::string& Stream::output() { return state_->output(); }
 size_t Stream::backlog() const { return state_->backlog(); }
+void Stream::refuse_input() { state_->refuse_input(); }
 void Stream::pause_reading(bool paused) { state_->pause(paused); }
 
 }  // namespace sandpool::io

@@ -30,6 +30,8 @@ class Stream {
   size_t backlog() const;
   /// One read that is under way may still be delivered after a pause.
   void pause_reading(bool paused);
+  /// The peer's later writes fail. What it has sent is still delivered, and then comes `on_end`.
+  void refuse_input();
 
  private:
   class State;

@@ -1,5 +1,5 @@
 pkg_check_modules(SECCOMP REQUIRED IMPORTED_TARGET libseccomp)
-add_folder(jail USES config protocol system SUBFOLDERS forks)
+add_folder(jail USES config supervisor SUBFOLDERS forks)
 target_link_libraries(sandpool_jail PUBLIC Threads::Threads PRIVATE PkgConfig::SECCOMP)
 add_dependencies(sandpool_jail sandpool-jail)
 

@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <csignal>
 #include <filesystem>
+#include <set>
 #include <thread>
 
 #include "core/error.h"
@@ -22,10 +23,14 @@ namespace sandpool::jail {
 namespace {
 
 constexpr std::array<std::string_view, 4> kControllers{"cpu", "memory", "pids", "io"};
-/// Then the daemon's process id, by which a later daemon knows what has been left behind.
+/// Then the process id of the daemon or its supervisor, by which a later daemon knows what has been left behind.
 constexpr std::string_view kCgroupPrefix = "sandpool-";
 constexpr uint64_t kPeriodUs = 100'000;
 constexpr Millis kLongestRemoval{5000};
+constexpr std::string_view kDaemonsCgroup = "/sandpoold";
+// A daemon that is upgraded or restarted begins in the cgroup that an earlier one has made. These tell it so.
+constexpr const char* kClaimedVariable = "SANDPOOL_CGROUP";
+constexpr const char* kClaimVariable = "SANDPOOL_CGROUP_FD";
 constexpr std::string_view kDelegate = "start the daemon in a unit or scope of its own, with Delegate=yes";
 
 bool lists(std::string_view list, char separator, std::string_view name) {
@@ -46,6 +51,8 @@ std::string_view remedy_for(const Controller& controller) {
 }
 
 bool is_top(const Controller& controller) { return access((controller.folder + "/cgroup.type").c_str(), F_OK) != 0; }
+
+bool is_claimed(const Controller& controller) { return controller.folder == environment(kClaimedVariable); }
 
 /// The last value in that line of /proc/PID/status.
 std::string status_field(const std::string& pid, std::string_view name) {
@@ -76,7 +83,7 @@ std::string problem_with(std::string_view name, const Controller& controller) {
   return cat("other processes share ", folder, "; ", kDelegate);
 }
 
-void remove_cgroup(const std::string& path, bool and_members, TimePoint deadline) {
+void empty_and_remove(const std::string& path, bool and_members, TimePoint deadline) {
   while (rmdir(path.c_str()) < 0 && errno == EBUSY && Clock::now() < deadline) {
     for (const pid_t pid : and_members ? members_of(path) : std::vector<pid_t>()) kill(pid, SIGKILL);
     std::this_thread::sleep_for(Millis(2));
@@ -98,20 +105,24 @@ void sweep(const std::string& folder, TimePoint deadline) {
     const std::string name = entry.path().filename();
     const pid_t maker = name.starts_with(kCgroupPrefix) ? std::atoi(&name[kCgroupPrefix.size()]) : 0;
     if (maker > 0 && (maker == getpid() || (kill(maker, 0) < 0 && errno == ESRCH)))
-      remove_cgroup(entry.path(), !has_maker_elsewhere(entry.path(), maker), deadline);
+      empty_and_remove(entry.path(), !has_maker_elsewhere(entry.path(), maker), deadline);
   }
 }
 
 /// No process can start in a cgroup that hands controllers down, and Nomad restarts a task in the same one. So a shell
-/// takes the controllers back when its input ends, which is when the daemon does, even by SIGKILL. It first kills the
-/// machines that are left, which would otherwise lose their limits.
+/// takes the controllers back when its input ends, which is when the daemon and its supervisor do, even by SIGKILL. It
+/// first kills the machines that are left, which would otherwise lose their limits.
 class Restorer {
  public:
   explicit Restorer(const std::string& cgroup)
-      : shell_({.argv = {"/bin/sh", "-c", kScript, "sandpool-cgroups", cat(kCgroupPrefix, getpid(), "-")},
+      : shell_({.argv = {"/bin/sh", "-c", kScript, "sandpool-cgroups", std::string(kCgroupPrefix)},
                 .folder = cgroup,
                 .fds = {input_.read.get(), -1, -1},
-                .death_signal = 0}) {}
+                .death_signal = 0}) {
+    fcntl(input_.write.get(), F_SETFD, 0);  // it stays open through an upgrade
+    setenv(kClaimedVariable, cgroup.c_str(), 1);
+    setenv(kClaimVariable, cat(input_.write.get()).c_str(), 1);
+  }
   Restorer(const Restorer&) = delete;
   Restorer& operator=(const Restorer&) = delete;
   ~Restorer() { input_.write.reset(); }
@@ -128,12 +139,14 @@ read -r names <cgroup.subtree_control; for name in $names; do echo "-$name" >cgr
 void enable(std::string_view name, const Controller& controller, TimePoint deadline) {
   const auto hand_down = [&] { write_text(controller.folder + "/cgroup.subtree_control", cat("+", name)); };
   if (is_top(controller)) return hand_down();
+  const bool is_new = !is_claimed(controller);
   if (std::ranges::count(members_of(controller.folder), getppid()) > 0)
     throw Failure(Code::conflict, cat("the daemon's parent shares ", controller.folder));
-  const std::string own_list = controller.folder + "/sandpoold/cgroup.procs";
+  const std::string own_list = cat(controller.folder, kDaemonsCgroup, "/cgroup.procs");
   make_folders(parent_path(own_list), 0755);
   write_text(own_list, "0");
-  static const Restorer restorer(controller.folder);
+  static std::optional<Restorer> restorer;
+  if (is_new) restorer.emplace(controller.folder);
   // A probe may arrive at any time. Once this has worked, its runtime puts it beside the daemon by itself.
   for (;; std::this_thread::sleep_for(Millis(2))) {
     try {
@@ -180,6 +193,8 @@ Controllers usable_controllers(MissingLayers& lacks) {
   Controllers found = locate_controllers(read_text("/proc/self/mountinfo"), io::text_or_nothing("/proc/self/cgroup"));
   for (const std::string_view name : kControllers) {
     const auto one = found.find(name);
+    if (one != found.end() && one->second.folder == cat(environment(kClaimedVariable), kDaemonsCgroup))
+      one->second.folder = environment(kClaimedVariable);
     std::string problem =
         one == found.end() ? "no cgroup file system has this controller; mount one" : problem_with(name, one->second);
     if (problem.empty()) continue;
@@ -195,13 +210,28 @@ void claim_controllers(Controllers& controllers, MissingLayers& lacks) {
     try {
       if (controller.unified) enable(name, controller, deadline);
       sweep(controller.folder, deadline);
-      const Cgroup trial({{name, controller}}, {.memory = kGiB, .tasks = 1});
+      const Cgroup trial({{name, controller}}, {.memory = kGiB, .tasks = 1}, getpid());
     } catch (const Failure& failure) {
       lacks.emplace(name, cat(failure.what(), "; ", remedy_for(controller)));
       controllers.erase(name);
     }
   }
 }
+
+int cgroup_claim() {
+  const std::string number = environment(kClaimVariable);
+  return number.empty() ? -1 : std::atoi(number.c_str());
+}
+
+void keep_cgroup_claim_private() { unsetenv(kClaimVariable); }
+
+std::vector<std::string> cgroup_prefixes(const Controllers& controllers, pid_t maker) {
+  std::set<std::string> prefixes;
+  for (const auto& entry : controllers) prefixes.insert(cat(entry.second.folder, "/", kCgroupPrefix, maker, "-"));
+  return {prefixes.begin(), prefixes.end()};
+}
+
+void remove_cgroup(const std::string& path) { empty_and_remove(path, true, Clock::now() + kLongestRemoval); }
 
 std::string disk_under(std::string path) {
   struct stat status {};
@@ -211,11 +241,7 @@ std::string disk_under(std::string path) {
   return std::string(trim(io::text_or_nothing(device + (partition ? "/../dev" : "/dev"))));
 }
 
-Cgroup::Folder::Folder(std::string path, bool unified) : path(std::move(path)), unified(unified) {
-  check(mkdir(this->path.c_str(), 0755), "cannot make the cgroup", this->path);
-}
-
-Cgroup::Folder::~Folder() { remove_cgroup(path, true, Clock::now() + kLongestRemoval); }
+Cgroup::Folder::~Folder() { remove_cgroup(path); }
 
 void Cgroup::Folder::set(std::string_view file, const std::string& value) const {
   const std::string setting = cat(path, "/", file);
@@ -224,12 +250,20 @@ void Cgroup::Folder::set(std::string_view file, const std::string& value) const 
 
 bool Cgroup::Folder::has(std::string_view file) const { return access(cat(path, "/", file).c_str(), F_OK) == 0; }
 
-Cgroup::Cgroup(const Controllers& controllers, const CgroupLimits& allowance) {
-  const std::string own_name = cat("/", kCgroupPrefix, getpid(), "-", hex(random_bytes(6)));
+Cgroup::Cgroup(CgroupPaths paths)
+    : weight_(open(paths.weight.c_str(), O_WRONLY | O_CLOEXEC)), paths_(std::move(paths)) {
+  for (const std::string& path : paths_.folders) folders_.try_emplace(path, path, false);
+}
+
+Cgroup::Cgroup(const Controllers& controllers, const CgroupLimits& allowance, pid_t maker) {
+  const std::string own_name = cat("/", kCgroupPrefix, maker, "-", hex(random_bytes(6)));
   for (const auto& [name, controller] : controllers) {
     if (name == "io" && allowance.disk.empty()) continue;
-    const Folder& folder =
-        folders_.try_emplace(controller.folder, controller.folder + own_name, controller.unified).first->second;
+    const auto [entry, is_new] =
+        folders_.try_emplace(controller.folder, controller.folder + own_name, controller.unified);
+    const Folder& folder = entry->second;
+    if (is_new)
+      check(mkdir(paths_.folders.emplace_back(folder.path).c_str(), 0755), "cannot make the cgroup", folder.path);
     if (name == "cpu") limit_cpu(folder, allowance.cpu_percent);
     if (name == "memory") limit_memory(folder, allowance.memory);
     if (name == "pids") folder.set("pids.max", cat(allowance.tasks));
@@ -248,8 +282,8 @@ Cgroup::Cgroup(const Controllers& controllers, const CgroupLimits& allowance) {
 
 void Cgroup::limit_cpu(const Folder& folder, uint64_t percent) {
   const uint64_t quota = kPeriodUs * percent / 100;
-  weight_ = open_file(folder.path + (folder.unified ? "/cpu.weight" : "/cpu.shares"), O_WRONLY);
-  weight_is_unified_ = folder.unified;
+  paths_.weight = folder.path + (folder.unified ? "/cpu.weight" : "/cpu.shares");
+  weight_ = open_file(paths_.weight, O_WRONLY);
   if (folder.unified) return folder.set("cpu.max", cat(quota, " ", kPeriodUs));
   try {
     folder.set("cpu.cfs_quota_us", cat(quota));
@@ -263,7 +297,7 @@ void Cgroup::limit_memory(const Folder& folder, uint64_t bytes) {
   if (const char* swap = folder.unified ? "memory.swap.max" : "memory.memsw.limit_in_bytes"; folder.has(swap))
     folder.set(swap, folder.unified ? "0" : cat(bytes));  // version 1 counts the two together
   if (folder.unified) folder.set("memory.oom.group", "1");
-  memory_events_ = folder.path + (folder.unified ? "/memory.events" : "/memory.oom_control");
+  paths_.memory_events = folder.path + (folder.unified ? "/memory.events" : "/memory.oom_control");
 }
 
 std::vector<std::string> Cgroup::task_lists() const {
@@ -297,12 +331,13 @@ bool Cgroup::holds(pid_t process) const {
 
 // The low weights are about that of nice 19.
 void Cgroup::yield_cpu(bool yielding) const {
-  const std::string_view weight = weight_is_unified_ ? (yielding ? "1" : "100") : (yielding ? "15" : "1024");
+  const std::string_view weight =
+      paths_.weight.ends_with("weight") ? (yielding ? "1" : "100") : (yielding ? "15" : "1024");
   if (weight_) std::ignore = pwrite(weight_.get(), weight.data(), weight.size(), 0);
 }
 
 bool Cgroup::ran_out_of_memory() const {
-  const std::string events = memory_events_.empty() ? "" : io::text_or_nothing(memory_events_);
+  const std::string events = paths_.memory_events.empty() ? "" : io::text_or_nothing(paths_.memory_events);
   return events.find("\noom_kill ") != std::string::npos && events.find("\noom_kill 0") == std::string::npos;
 }
 

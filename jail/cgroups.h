@@ -24,6 +24,14 @@ Controllers locate_controllers(std::string_view mounts, std::string_view members
 Controllers usable_controllers(MissingLayers& lacks);
 /// Gets them ready, drops any that then fails, and removes the cgroups that dead daemons left.
 void claim_controllers(Controllers& controllers, MissingLayers& lacks);
+/// If that has moved the daemon to a cgroup of its own: a descriptor. When its last copy is closed, the machines are
+/// killed and the daemon's first cgroup is put back as it was. Otherwise -1.
+int cgroup_claim();
+/// A daemon that this process starts is to have no copy of that.
+void keep_cgroup_claim_private();
+std::vector<std::string> cgroup_prefixes(const Controllers& controllers, pid_t maker);
+/// Kills what is in it, too. Blocks.
+void remove_cgroup(const std::string& path);
 /// "MAJOR:MINOR" of the whole disk that holds `path` or would, or empty.
 std::string disk_under(std::string path);
 
@@ -36,13 +44,30 @@ struct CgroupLimits {
   uint64_t disk_ops = 0;
 };
 
+/// What a later daemon needs to take a cgroup over.
+struct CgroupPaths {
+  std::vector<std::string> folders;
+  std::string weight;
+  std::string memory_events;
+
+  void fields(auto& v) {
+    v.required("folders", folders);
+    v.required("weight", weight);
+    v.required("memory_events", memory_events);
+  }
+};
+
 /// A folder in each hierarchy. Making and removing them blocks.
 class Cgroup {
  public:
-  Cgroup(const Controllers& controllers, const CgroupLimits& allowance);
+  /// Any daemon removes it once the process `maker` has ended.
+  Cgroup(const Controllers& controllers, const CgroupLimits& allowance, pid_t maker);
+  /// Takes one over. No process can be started in it.
+  explicit Cgroup(CgroupPaths paths);
   Cgroup(const Cgroup&) = delete;
   Cgroup& operator=(const Cgroup&) = delete;
 
+  const CgroupPaths& paths() const { return paths_; }
   std::vector<std::string> task_lists() const;
   std::string unified_folder() const;
   /// A process with one thread joins by writing 0 to each.
@@ -55,7 +80,7 @@ class Cgroup {
  private:
   /// Its end kills what is still in it.
   struct Folder {
-    Folder(std::string path, bool unified);
+    Folder(std::string path, bool unified) : path(std::move(path)), unified(unified) {}
     Folder(const Folder&) = delete;
     Folder& operator=(const Folder&) = delete;
     ~Folder();
@@ -72,8 +97,7 @@ class Cgroup {
 
   std::map<std::string, Folder> folders_;
   Fd weight_;  // kept open, so that a lack of descriptors cannot leave a leased machine yielding
-  bool weight_is_unified_ = false;
-  std::string memory_events_;
+  CgroupPaths paths_;
 };
 
 }  // namespace sandpool::jail

@@ -27,8 +27,13 @@ std::string read_report(const Fd& pipe) {
   return text;
 }
 
-std::unique_ptr<io::Child> run_jailer(io::Launch launch, const Spec& spec) {
-  std::string bytes(sizeof(pid_t), '\0');
+std::unique_ptr<io::Child> start_below(supervisor::Supervisor* parent, const io::Launch& launch) {
+  return parent != nullptr ? parent->start(launch) : std::make_unique<io::Child>(launch);
+}
+
+std::unique_ptr<io::Child> run_jailer(io::Launch launch, const Spec& spec, supervisor::Supervisor* parent = nullptr,
+                                      std::unique_ptr<io::Child>* first = nullptr) {
+  std::string bytes(sizeof(Started), '\0');
   protocol::encode(protocol::to_map(spec), bytes);
   const Fd file = io::memory_file("spec");
   write_all(file.get(), bytes, "a jail's spec");
@@ -45,13 +50,17 @@ std::unique_ptr<io::Child> run_jailer(io::Launch launch, const Spec& spec) {
   }
   std::string error;
   {
-    const io::Child jailer(launch);
+    const auto jailer = start_below(parent, launch);
     report.write.reset();
     error = read_report(report.read);
   }
-  pid_t pid = 0;
-  read_at(file, 0, {reinterpret_cast<char*>(&pid), sizeof pid}, "a jail's spec");
-  auto child = pid > 0 ? std::make_unique<io::Child>(pid) : nullptr;
+  Started started;
+  read_at(file, 0, {reinterpret_cast<char*>(&started), sizeof started}, "a jail's spec");
+  const auto claim = [&](pid_t pid) {
+    return pid <= 0 ? nullptr : parent != nullptr ? parent->claim(pid) : std::make_unique<io::Child>(pid);
+  };
+  if (first != nullptr) *first = claim(started.first);
+  auto child = claim(started.program);
   if (child && error.empty()) return child;
   throw Failure(Code::unavailable, error.empty() ? "the jailer was killed" : error);
 }
@@ -144,14 +153,16 @@ std::shared_ptr<const Rules> Jail::rules_for(const std::string& path, Policy pol
   return std::make_shared<Rules>(std::move(policy));
 }
 
-std::unique_ptr<Cgroup> Jail::make_cgroup(const ResourceLimits& bounds) const {
-  return std::make_unique<Cgroup>(controllers_, CgroupLimits{config_.cpu_percent * bounds.vcpus, bounds.memory,
-                                                             bounds.tasks, disk_, config_.disk_rate, config_.disk_ops});
+std::unique_ptr<Cgroup> Jail::make_cgroup(const ResourceLimits& bounds, supervisor::Supervisor* parent) const {
+  const CgroupLimits limits{
+      config_.cpu_percent * bounds.vcpus, bounds.memory, bounds.tasks, disk_, config_.disk_rate, config_.disk_ops};
+  return std::make_unique<Cgroup>(controllers_, limits, parent != nullptr ? parent->pid() : getpid());
 }
 
 std::unique_ptr<io::Child> Jail::start(const io::Launch& launch, const Rules* rules, const ResourceLimits& bounds,
-                                       const Cgroup* cgroup) const {
-  if (!config_.enabled) return std::make_unique<io::Child>(launch);
+                                       const Cgroup* cgroup, supervisor::Supervisor* parent,
+                                       std::unique_ptr<io::Child>* first) const {
+  if (!config_.enabled) return start_below(parent, launch);
   Spec spec{.program = launch.argv.at(0)};
   if (rules != nullptr) {
     spec = {.program = rules->policy().program(),
@@ -168,7 +179,7 @@ std::unique_ptr<io::Child> Jail::start(const io::Launch& launch, const Rules* ru
   if (cgroup != nullptr)
     std::tie(spec.task_lists, spec.cgroup) = std::pair(cgroup->task_lists(), cgroup->unified_folder());
   try {
-    return run_jailer(launch, spec);
+    return run_jailer(launch, spec, parent, first);
   } catch (const Failure& failure) {
     throw Failure(failure.error().code, cat("cannot jail ", base_name(spec.program), ": ", failure.what()));
   }

@@ -4,9 +4,9 @@
 #include <mutex>
 
 #include "config/config.h"
-#include "io/child.h"
 #include "jail/cgroups.h"
 #include "jail/policy.h"
+#include "supervisor/supervisor.h"
 
 namespace sandpool::jail {
 
@@ -44,6 +44,9 @@ class Jail {
   /// Does without a layer from now on.
   void give_up(const std::string& layer, const std::string& why);
 
+  /// How the paths start of the cgroups that are named for that process.
+  std::vector<std::string> cgroups_of(pid_t maker) const { return cgroup_prefixes(controllers_, maker); }
+
   const JailConfig& config() const { return config_; }
   const MissingLayers& missing_layers() const { return missing_; }
   bool has(std::string_view layer) const { return !missing_.contains(layer); }
@@ -53,11 +56,13 @@ class Jail {
   std::shared_ptr<const Rules> rules_for(const std::string& path, Policy policy) const;
 
   // Any thread may use the rest, which blocks.
-  std::unique_ptr<Cgroup> make_cgroup(const ResourceLimits& bounds) const;
+  // With a `parent`, a cgroup or a process is that supervisor's, and can outlive the daemon.
+  std::unique_ptr<Cgroup> make_cgroup(const ResourceLimits& bounds, supervisor::Supervisor* parent = nullptr) const;
   /// The launch's folder must be the program's alone, or else be `/`. Without `rules`, only the cgroup applies. Throws
-  /// Failure, and leaves no process, if any step fails.
+  /// Failure, and leaves no process, if any step fails. A fork server's PID namespace has a `first` process too.
   std::unique_ptr<io::Child> start(const io::Launch& launch, const Rules* rules, const ResourceLimits& bounds,
-                                   const Cgroup* cgroup) const;
+                                   const Cgroup* cgroup, supervisor::Supervisor* parent = nullptr,
+                                   std::unique_ptr<io::Child>* first = nullptr) const;
   /// For one that has namespaces, and is in its root folder.
   void empty_root_of(pid_t process) const;
   /// Like `io::run_tool`, in a jail and a cgroup of its own.

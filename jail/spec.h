@@ -2,8 +2,8 @@
 //
 //   sandpool-jail N ARGV...
 //
-// Descriptors below N are the program's. N is a file with room for a process id and then the spec; the jailer's own
-// child, which it makes a child of the daemon, is named there. N + 1 is a pipe for the error of a step that fails.
+// Descriptors below N are the program's. N is a file with room for `Started` and then the spec. N + 1 is a pipe for the
+// error of a step that fails. The jailer makes the program a child of its own parent: the daemon or the supervisor.
 // For a program that makes processes, the jailer itself stays as the daemon's child. SIGTERM has it end them all.
 #pragma once
 
@@ -17,6 +17,12 @@ namespace sandpool::jail {
 /// The jail gives it to each file that machines share, unless the file has it already.
 inline constexpr mode_t kSharedMode = 0444;
 
+/// The kernel itself writes these ids, so no process can start unknown to the daemon.
+struct Started {
+  pid_t program = 0;
+  pid_t first = 0;  ///< Of a fork server's PID namespace.
+};
+
 /// What a program may reach, apart from the files in its folder and those that it is passed.
 struct Access {
   std::vector<std::string> executable;
@@ -29,7 +35,7 @@ struct Access {
   bool runs_own_files = false;
   bool makes_processes = false;
   bool uses_network = false;
-  /// It is a fork server, whose clones are the daemon's children and get namespaces of their own.
+  /// It is a fork server, whose clones are its siblings and get namespaces of their own.
   bool makes_clones = false;
 
   void fields(auto& v) {

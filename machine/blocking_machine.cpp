@@ -31,12 +31,14 @@ std::string BlockingMachine::CommandResult::ending() const {
                                                           : "");
 }
 
-BlockingMachine::BlockingMachine(const MakeVmm& make_vmm, const std::string& folder, std::stop_token stop)
+BlockingMachine::BlockingMachine(const MakeVmm& make_vmm, const std::string& folder, std::stop_token stop,
+                                 supervisor::Supervisor* parent)
     : stop_(std::move(stop)),
       parent_folder_(parent_path(folder)),
       machine_(loop_, "sandpool", Limits{.start_timeout = kLongestBoot, .agent_timeout = kLongestStep},
                [&](vmm::Vmm::OnExit on_exit) {
-                 return make_vmm({loop_, workers_}, folder, std::move(on_exit));
+                 return make_vmm({.loop = loop_, .launches = workers_, .supervisor = parent}, folder,
+                                 std::move(on_exit));
                },
                {.on_lost = [this](const std::string& why) {
                  failure_ = {Code::template_failed, why};

@@ -21,7 +21,8 @@ class BlockingMachine {
   };
 
   // `folder` must not exist. Once a stop is requested, the next call throws `cancelled`.
-  BlockingMachine(const MakeVmm& make_vmm, const std::string& folder, std::stop_token stop);
+  BlockingMachine(const MakeVmm& make_vmm, const std::string& folder, std::stop_token stop,
+                  supervisor::Supervisor* parent = nullptr);
   /// Boots a guest.
   BlockingMachine(const vmm::Backend& backend, const vmm::MachineSpec& spec, const std::string& folder,
                   std::stop_token stop);

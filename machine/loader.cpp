@@ -106,6 +106,18 @@ io::Task<> Loader::open_and_load(store::Record record) {
   if (!loaded.ok()) log::warning("cannot get a checkpoint ready", {{"error", loaded.error().message}});
 }
 
+std::shared_ptr<const Origin> Loader::take_over(Origin origin) {
+  const store::Traits& traits = origin.hardware().traits;
+  origin.backend = backend_named(traits.backend);
+  if (origin.backend->isolation() != traits.isolation) {
+    throw Failure(Code::unsupported, cat("it has the isolation ", traits.isolation, ", and ", traits.backend,
+                                         " is now set up for ", origin.backend->isolation()));
+  }
+  const auto shared = std::make_shared<const Origin>(std::move(origin));
+  origins_.push_back(shared);
+  return shared;
+}
+
 void Loader::forget(const std::string& id) {
   if (next_prefetch_ && next_prefetch_->id == id) next_prefetch_.reset();
   for (auto& [key, cached] : cache_) {
@@ -165,7 +177,8 @@ Fd Loader::unpack_part(const store::Manifest& manifest, const store::Part& part,
 }
 
 LoadedSnapshot Loader::unpack(const store::Pin& manifest) {
-  Origin origin{.manifest = manifest};
+  Origin origin{.manifest = manifest, .manifest_file = io::memory_file("manifest")};
+  write_at(origin.manifest_file, 0, store::encode(*manifest), "a manifest");
   std::string misfit;
   try {
     origin.backend = backend_named(manifest->hardware.traits.backend);

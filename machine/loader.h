@@ -26,6 +26,8 @@ class Loader {
   /// Starts a machine from it, with no network, and throws `conflict` if that does not answer. Any other error means
   /// that it could not be tried. Blocks.
   void try_out(const store::Pin& manifest);
+  /// For machines that have outlived a daemon. It finds their back end, and throws if that may not run here. Blocks.
+  std::shared_ptr<const Origin> take_over(Origin origin);
   void forget(const std::string& id);
   /// Interrupts boots, and fetches nothing more.
   void stop();

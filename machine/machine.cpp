@@ -58,13 +58,35 @@ protocol::guest::Init Machine::identity(const std::string& name) const {
   return {name, {random_bytes(kEntropyBytes)}, wall_clock_ns(), batching_, agent_->has_lane()};
 }
 
-io::Task<> Machine::greet_agent(Memory memory) {
+// The new channel has a new epoch, so the agent drops the last daemon's calls. It may first have to finish one of them.
+io::Task<> Machine::rejoin(Past past) {
+  workspace_ = past.workspace;
+  const auto inside = co_await tasks_.enter();
+  batching_ = past.batching;
+  had_network_ = past.had_network;
+  io::Timer deadline(loop_);
+  expect_work(deadline, "run again", Clock::now());
+  co_await or_lose(vmm_->start());
+  deadline.cancel();
+  open_channel(false);
+  agent_->expect_heartbeat(std::max(limits_.start_timeout, limits_.agent_timeout));
+  co_await or_lose(agent_->ask("ping"));
+  if (!past.paused) co_return release_processes();
+  co_await or_lose(hold_processes());
+  co_await pause();
+}
+
+void Machine::open_channel(bool is_idle) {
   const channel::Agent::Events events{.connect = [this] { return vmm_->connect(); },
                                       .on_lost = [this](const std::string& why) { lose(why); },
                                       .may_be_held_up = events_.disk_is_full,
                                       .may_go_unanswered = vmm_->cuts_channel(),
-                                      .starts_idle = vmm_->from_fork_server()};
+                                      .starts_idle = is_idle};
   agent_ = std::make_shared<channel::Agent>(loop_, events, batching_, vmm_->take_lane());
+}
+
+io::Task<> Machine::greet_agent(Memory memory) {
+  open_channel(vmm_->from_fork_server());
   if (memory == Memory::rolled_back) try_call("rolled_back");  // a stored agent may not know it
   if (memory == Memory::borrowed) try_call("set_processes_aside");
   const TimePoint sent = Clock::now();
@@ -117,9 +139,15 @@ void Machine::try_call(const char* op, protocol::Map arguments) {
   }
 }
 
-void Machine::connect(network::HostNetwork& host, network::Firewall::Settings firewall) {
+void Machine::connect(network::HostNetwork& host, network::Firewall::Settings firewall,
+                      network::HelperSupervision supervision, std::shared_ptr<network::Helper> survived) {
+  // The guest keeps its interface from one daemon to the next, so only the end of a new call takes that down.
+  if (had_network_ && !network_ && firewall.rules.empty()) agent_->abandon(agent_->call("network", {}, {}));
   network_.reset();
-  if (!firewall.rules.empty()) network_.emplace(host, agent_, std::move(firewall));
+  supervision.machine = vmm_->child_pid();
+  supervision.journal = vmm_->journal();
+  if (!firewall.rules.empty())
+    network_.emplace(host, agent_, std::move(firewall), std::move(supervision), std::move(survived));
   had_network_ = had_network_ || network_;
 }
 

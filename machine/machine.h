@@ -42,6 +42,15 @@ class Machine {
     Limit limit;
   };
 
+  /// What the last daemon knew of a machine that has outlived it.
+  struct Past {
+    bool batching = true;
+    bool paused = false;
+    bool had_network = false;
+    store::Pin workspace;
+    std::shared_ptr<network::Helper> network_helper;  ///< For `connect`.
+  };
+
   /// What it used of the host when that was last measured.
   struct Reading {
     io::Usage usage;
@@ -55,6 +64,9 @@ class Machine {
 
   /// Ends when the guest has fresh randomness, the right time and its name, and has run its `after_copy`.
   io::Task<> start(StartOptions options);
+  /// In place of `start`, for a VMM that was taken over. The guest ends up running or paused, as the past says. Its
+  /// commands become background processes.
+  io::Task<> rejoin(Past past);
   /// Fails its tasks and its agent's calls with `why`. It may be destroyed once this has ended.
   io::Task<> stop(Error why);
   /// Throws the reason if it is lost or stopped.
@@ -79,7 +91,8 @@ class Machine {
   void cut_script_short() { script_is_cut_ = true; }
 
   /// In place of any that it had. With no rules it has no network.
-  void connect(network::HostNetwork& host, network::Firewall::Settings firewall);
+  void connect(network::HostNetwork& host, network::Firewall::Settings firewall,
+               network::HelperSupervision supervision = {}, std::shared_ptr<network::Helper> survived = nullptr);
   /// Since the last call.
   bool used_network() { return network_ && network_->take_activity(); }
 
@@ -107,6 +120,7 @@ class Machine {
   io::Task<> save(std::string folder);
 
  private:
+  void open_channel(bool is_idle);
   io::Task<> greet_agent(Memory memory);
   io::Task<> run_step(const Script& script, const Script::Step& step);
   io::Task<> set_clock();
@@ -128,7 +142,7 @@ class Machine {
   io::Task<> ask_if_able(const char* op);
   io::Task<> set_running();
   io::Task<> unplug();
-  void expect_work(io::Timer& timer, TimePoint since);
+  void expect_work(io::Timer& timer, const char* what, TimePoint since);
   void release_processes();
 
   io::Loop& loop_;

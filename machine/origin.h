@@ -14,6 +14,8 @@ struct Origin {
   store::BaseSnapshot base;
   /// For one from the store: the memory that its machines share.
   uint64_t shared_bytes = 0;
+  /// Likewise: its manifest, for the supervisor to keep.
+  Fd manifest_file;
 
   const store::Hardware& hardware() const { return manifest ? manifest->hardware : base.hardware; }
 };

@@ -93,7 +93,7 @@ io::Task<store::PartReader> Machine::freeze() {
     while (agent_->writing() && Clock::now() < give_up) co_await io::sleep(loop_, Millis(1));
   }
   io::Timer deadline(loop_);
-  expect_work(deadline, Clock::now());
+  expect_work(deadline, "get saved", Clock::now());
   Result<store::PartReader> reader = co_await vmm_->freeze().result();
   agent_->set_quiet(false);
   if (!reader.ok() && reader.error().code == Code::sandbox_lost) fail(reader.error().message);
@@ -106,11 +106,11 @@ io::Task<> Machine::save(std::string folder) {
 }
 
 // A large machine may rightly take minutes, so it is its use of the CPU that tells a slow VMM from one that hangs.
-void Machine::expect_work(io::Timer& timer, TimePoint since) {
-  timer.after(limits_.start_timeout, [this, &timer, since, before = vmm_->gauge()().cpu] {
+void Machine::expect_work(io::Timer& timer, const char* what, TimePoint since) {
+  timer.after(limits_.start_timeout, [this, &timer, what, since, before = vmm_->gauge()().cpu] {
     const bool works = vmm_->gauge()().cpu - before >= limits_.start_timeout / kIdleShare;
-    if (works && elapsed(since) < kLongestFreeze) return expect_work(timer, since);
-    lose(cat("the guest did not get saved within ", format_duration(elapsed(since))));
+    if (works && elapsed(since) < kLongestFreeze) return expect_work(timer, what, since);
+    lose(cat("the guest did not ", what, " within ", format_duration(elapsed(since))));
   });
 }
 

@@ -40,15 +40,31 @@ Destination destination(const Address& address, std::optional<uint16_t> port, st
 
 }  // namespace
 
-void DnsHistory::add(const Address& address, const std::string& name) {
+DnsHistory::DnsHistory(const std::vector<std::string>& lines) {
+  for (const std::string& line : lines) {
+    const size_t space = line.find(' ');
+    if (const auto address = Address::parse(line.substr(0, space))) add(*address, line.substr(space + 1));
+  }
+}
+
+std::vector<std::string> DnsHistory::latest(size_t most) const {
+  std::deque<std::string> lines;
+  for (auto address = order_.rbegin(); address != order_.rend() && lines.size() < most; ++address) {
+    for (const std::string& name : names_.at(*address)) lines.push_front(cat(address->text(), " ", name));
+  }
+  return {lines.begin(), lines.end()};
+}
+
+bool DnsHistory::add(const Address& address, const std::string& name) {
   std::vector<std::string>& names = names_[address];
   if (names.empty()) order_.push_back(address);
-  std::erase(names, name);
+  const bool is_new = std::erase(names, name) == 0;
   if (names.size() == kMostNamesEach) names.erase(names.begin());
   names.push_back(name);
-  if (order_.size() <= kMostAddresses) return;
+  if (order_.size() <= kMostAddresses) return is_new;
   names_.erase(order_.front());
   order_.pop_front();
+  return is_new;
 }
 
 std::vector<std::string> DnsHistory::names_of(const Address& address) const {
@@ -116,6 +132,7 @@ io::Task<Found> Firewall::look_up(Lookup wanted) {
 // A guest does not even learn an address that it may not reach.
 void Firewall::admit(const std::string& name, const std::vector<Address>& addresses, uint32_t version, Found& found) {
   std::string_view why;
+  bool has_news = false;
   for (const Address& address : addresses) {
     if (found.count == found.addresses.size()) break;
     why = refusal_to_reach(settings_.rules, host_.ceiling(), destination(address, {}, {name}));
@@ -123,8 +140,9 @@ void Firewall::admit(const std::string& name, const std::vector<Address>& addres
     found.outcome = Found::exists;
     if (version != (address.is_v4() ? 4 : 6)) continue;
     found.addresses.at(found.count++) = address;
-    settings_.resolved->add(address, name);
+    has_news = settings_.resolved->add(address, name) || has_news;
   }
+  if (has_news && settings_.on_resolved) settings_.on_resolved();
   if (found.outcome != Found::exists && !why.empty()) note_refusal(name, why);
 }
 

@@ -15,7 +15,14 @@ class DnsHistory {
   static constexpr size_t kMostAddresses = 4096;
   static constexpr size_t kMostNamesEach = 16;
 
-  void add(const Address& address, const std::string& name);
+  DnsHistory() = default;
+  /// From what `latest` gave.
+  explicit DnsHistory(const std::vector<std::string>& lines);
+
+  /// Returns whether that is news.
+  bool add(const Address& address, const std::string& name);
+  /// Each is an address, a space and a name.
+  std::vector<std::string> latest(size_t most) const;
   std::vector<std::string> names_of(const Address& address) const;
 
  private:
@@ -49,6 +56,8 @@ class Firewall {
     std::shared_ptr<RefusalLog> refused = std::make_shared<RefusalLog>();
     /// Also hears of each refusal that is logged. Optional.
     std::function<void(const std::string& target, std::string_view why)> on_refusal;
+    /// `resolved` has grown, and the guest is about to hear of that. Optional.
+    io::Callback on_resolved;
   };
 
   Firewall(HostNetwork& host, Settings settings) : host_(host), settings_(std::move(settings)) {}

@@ -19,8 +19,14 @@ std::string_view bytes_of(const Plain& plain) {
 
 }  // namespace
 
-GuestNetwork::GuestNetwork(HostNetwork& host, std::shared_ptr<channel::Agent> agent, Firewall::Settings settings)
-    : host_(host), agent_(std::move(agent)), firewall_(host, std::move(settings)), tasks_(host.loop()) {
+GuestNetwork::GuestNetwork(HostNetwork& host, std::shared_ptr<channel::Agent> agent, Firewall::Settings settings,
+                           HelperSupervision supervision, std::shared_ptr<Helper> survived)
+    : host_(host),
+      agent_(std::move(agent)),
+      firewall_(host, std::move(settings)),
+      supervision_(std::move(supervision)),
+      survived_(std::move(survived)),
+      tasks_(host.loop()) {
   tasks_.spawn(keep_connected());
 }
 
@@ -55,7 +61,9 @@ io::Task<std::string> GuestNetwork::run_session() {
     to_helper();
   };
   session_->call = agent_->call("network", {}, {on_done, on_output, [this] { to_guest(); }, true});
-  on_helper(co_await host_.start_helper());
+  std::shared_ptr<Helper> helper = std::move(survived_);
+  if (!helper) helper = co_await host_.start_helper(supervision_);
+  on_helper(std::move(helper));
   co_return co_await session_->ended.task();
 }
 

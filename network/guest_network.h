@@ -10,7 +10,9 @@ namespace sandpool::network {
 class GuestNetwork {
  public:
   /// The guest has its interface before any later call runs, and loses it with this object.
-  GuestNetwork(HostNetwork& host, std::shared_ptr<channel::Agent> agent, Firewall::Settings settings);
+  /// It starts with the helper that has `survived`, if there is one.
+  GuestNetwork(HostNetwork& host, std::shared_ptr<channel::Agent> agent, Firewall::Settings settings,
+               HelperSupervision supervision, std::shared_ptr<Helper> survived);
   GuestNetwork(const GuestNetwork&) = delete;
   GuestNetwork& operator=(const GuestNetwork&) = delete;
   ~GuestNetwork();
@@ -50,6 +52,8 @@ class GuestNetwork {
   HostNetwork& host_;
   std::shared_ptr<channel::Agent> agent_;
   Firewall firewall_;
+  HelperSupervision supervision_;
+  std::shared_ptr<Helper> survived_;
   std::unique_ptr<Session> session_;
   bool active_ = false;
   io::Gate tasks_;

@@ -10,6 +10,7 @@ namespace {
 
 /// libslirp keeps 256 KiB for each connection.
 constexpr jail::ResourceLimits kHelperBounds{.memory = 384 * kMiB, .tasks = 2};
+constexpr const char* kKeptHandover = "handover";
 
 /// Returns the helper's end.
 Fd open_questions(Fd& ours) {
@@ -30,17 +31,41 @@ jail::Policy helper_policy() {
   return policy.allow_call("sendto", 4, {0}, UINT64_MAX).allow_call("ioctl", 1, {FIONREAD});
 }
 
-Helper::Helper(const jail::Jail& jail) : cgroup(jail.make_cgroup(kHelperBounds)) {
-  const std::string program = libexec_path("sandpool-net");
-  static const auto rules = jail.rules_for(program, helper_policy());
+std::array<Fd, 3> Helper::open_sockets() {
   Fd their_frames;
   std::tie(frames, their_frames) = io::socket_pair();
-  const Fd their_dials = open_questions(dials);
-  const Fd their_lookups = open_questions(lookups);
+  return {std::move(their_frames), open_questions(dials), open_questions(lookups)};
+}
+
+Helper::Helper(const jail::Jail& jail, const HelperSupervision& supervision)
+    : cgroup(jail.make_cgroup(kHelperBounds, supervision.supervisor)) {
+  const std::string program = libexec_path("sandpool-net");
+  static const auto rules = jail.rules_for(program, helper_policy());
+  const std::array<Fd, 3> theirs = open_sockets();
+  const auto handover = std::make_shared<Fd>();
+  const Fd their_handover = open_questions(*handover);
   const io::Launch launch{.argv = {program},
-                          .fds = {their_frames.get(), -1, -1, their_dials.get(), their_lookups.get()},
+                          .fds = {theirs[0].get(), -1, -1, theirs[1].get(), theirs[2].get(), their_handover.get()},
                           .own_session = false};
-  child = jail.start(launch, rules.get(), kHelperBounds, cgroup.get());
+  child = jail.start(launch, rules.get(), kHelperBounds, cgroup.get(), supervision.supervisor);
+  if (supervision.supervisor == nullptr) return;
+  supervision.supervisor->keep(
+      child->pid(), {std::string(kKind),
+                     supervisor::to_label(HelperLabel{supervision.rules, cgroup->paths()}),
+                     supervision.machine,
+                     {{std::string(supervisor::kJournalFile), supervision.journal}, {kKeptHandover, handover}}});
+}
+
+Helper::Helper(supervisor::Supervisor& supervisor, const supervisor::Survivor& survivor)
+    : cgroup(std::make_unique<jail::Cgroup>(supervisor::from_label<HelperLabel>(survivor.label).cgroup)),
+      child(supervisor.take_over(survivor.pid)) {
+  const std::array<Fd, 3> theirs = open_sockets();
+  try {
+    io::send_with_fds(survivor.files.at(kKeptHandover)->get(), "!",
+                      std::array{theirs[0].get(), theirs[1].get(), theirs[2].get()});
+  } catch (const Failure&) {
+    // It has ended.
+  }
 }
 
 }  // namespace sandpool::network

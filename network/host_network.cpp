@@ -24,11 +24,20 @@ std::vector<Address> addresses_of(const std::string& name) {
 
 }  // namespace
 
-io::Task<std::shared_ptr<Helper>> HostNetwork::start_helper() {
-  const auto inside = co_await tasks_.enter();
+std::function<void(Helper*)> HostNetwork::disposer() {
   io::Workers& launcher = launcher_ ? *launcher_ : launcher_.emplace(loop_, 1);
-  const auto dispose = [&launcher](Helper* ended) { launcher.post([ended] { delete ended; }); };
-  co_return co_await launcher.run([&] { return std::shared_ptr<Helper>(new Helper(jail_), dispose); });
+  return [&launcher](Helper* ended) { launcher.post([ended] { delete ended; }); };
+}
+
+io::Task<std::shared_ptr<Helper>> HostNetwork::start_helper(HelperSupervision supervision) {
+  const auto inside = co_await tasks_.enter();
+  const auto dispose = disposer();
+  co_return co_await launcher_->run([&] { return std::shared_ptr<Helper>(new Helper(jail_, supervision), dispose); });
+}
+
+std::shared_ptr<Helper> HostNetwork::take_over_helper(supervisor::Supervisor& supervisor,
+                                                      const supervisor::Survivor& survivor) {
+  return {new Helper(supervisor, survivor), disposer()};
 }
 
 io::Task<std::vector<Address>> HostNetwork::resolve(Owner owner, std::string name, TimePoint asked) {

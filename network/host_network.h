@@ -24,13 +24,17 @@ class HostNetwork {
   const NetworkCeiling& ceiling() const { return ceiling_; }
 
   /// Its process ends in the background, once it is let go.
-  io::Task<std::shared_ptr<Helper>> start_helper();
+  io::Task<std::shared_ptr<Helper>> start_helper(HelperSupervision supervision);
+  /// Likewise. Blocks.
+  std::shared_ptr<Helper> take_over_helper(supervisor::Supervisor& supervisor, const supervisor::Survivor& survivor);
   /// Empty if there is no such name. Throws if the resolver has no answer, or its turn comes too long after `asked`.
   io::Task<std::vector<Address>> resolve(Owner owner, std::string name, TimePoint asked);
 
   io::Task<> close() { return tasks_.close({Code::shutting_down, "the daemon is shutting down"}); }
 
  private:
+  std::function<void(Helper*)> disposer();
+
   io::Loop& loop_;
   const jail::Jail& jail_;
   const NetworkCeiling& ceiling_;

@@ -1,4 +1,5 @@
-// What sandpool-net asks the daemon, one datagram each. Both come from the same build, so this is no stored format.
+// What sandpool-net asks the daemon, one datagram each. A helper can outlive its daemon, so a change here needs a new
+// version of the journal.
 #pragma once
 
 #include "core/address.h"
@@ -9,6 +10,8 @@ namespace sandpool::network {
 inline constexpr int kFramesFd = 0;
 inline constexpr int kDialFd = 3;
 inline constexpr int kLookupFd = 4;
+/// When those three have closed, the next daemon sends new ones on this.
+inline constexpr int kHandoverFd = 5;
 
 inline constexpr size_t kMostSockets = 1024;
 /// Their answers fit in a socket's buffer together.

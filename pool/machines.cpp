@@ -1,6 +1,7 @@
 // The part of the pool that takes a machine through its phases, and gives the CPU to those that callers wait for.
 #include "core/ids.h"
 #include "core/logs/log.h"
+#include "machine/survivor.h"
 #include "pool/pool.h"
 
 namespace sandpool::pool {
@@ -24,15 +25,22 @@ void Pool::launch(size_t pool, SlotId slot, const std::string& name, const machi
                   const vmm::Snapshot* fork_server) {
   // A sandbox that is rolled back has two machines for a moment.
   const std::string folder = cat(folder_, "/", state_.is_restoring(slot) ? new_sandbox_id() : name);
+  vmm::Runtime lasting = runtime();
+  lasting.belongings = std::bind_front(machine::belongings_of, name, config_.batching, from.origin);
   const auto restore = [&](vmm::Vmm::OnExit on_exit) {
-    return (fork_server != nullptr ? *fork_server : *from.snapshot)
-        .restore({loop_, launches_, saves_, teardowns_}, folder, std::move(on_exit));
+    return (fork_server != nullptr ? *fork_server : *from.snapshot).restore(lasting, folder, std::move(on_exit));
   };
+  add_machine(pool, slot, name, restore, from.origin);
+  yield_cpu(slot, !state_.is_restoring(slot));
+}
+
+void Pool::add_machine(size_t pool, SlotId slot, const std::string& name, const machine::Machine::MakeVmm& make_vmm,
+                       std::shared_ptr<const machine::Origin> origin) {
   const machine::Machine::Events events{[this, slot](const std::string& why) { lose(slot, why); },
                                         [this] { return disk_.look().full; }};
-  slots_[slot] = {pool, std::make_shared<machine::Machine>(loop_, name, config_.limits, restore, events, from.origin),
+  slots_[slot] = {pool,
+                  std::make_shared<machine::Machine>(loop_, name, config_.limits, make_vmm, events, std::move(origin)),
                   pools_[pool].of->settings};
-  yield_cpu(slot, !state_.is_restoring(slot));
 }
 
 io::Task<> Pool::start(SlotId slot, machine::Memory memory) {

@@ -20,10 +20,11 @@ uint32_t starts_for_cores(const vmm::Choices& backends) {
 }  // namespace
 
 Pool::Pool(io::Loop& loop, const Config& config, const vmm::Choices& backends, machine::DiskWatch& disk,
-           std::string folder)
+           supervisor::Supervisor& supervisor, std::string folder)
     : loop_(loop),
       config_(config),
       disk_(disk),
+      supervisor_(supervisor),
       folder_(std::move(folder)),
       state_(config.limits.parallel_starts > 0 ? config.limits.parallel_starts : starts_for_cores(backends),
              config.limits.queue),
@@ -90,6 +91,19 @@ io::Task<> Pool::start_in(Lease& place, std::string name, machine::LoadedSnapsho
   slots_.at(slot).settings = place.settings;
   place.machine = slots_.at(slot).machine;
   co_await start(slot, memory);
+}
+
+Lease Pool::take_over(const templates::Template& home, const std::string& name,
+                      std::shared_ptr<const machine::Origin> origin, vmm::SurvivingVmm survivor) {
+  const size_t pool = index_of(home);
+  const SlotId slot = state_.add_leased(pool, origin->hardware().memory + kMemoryAllowance);
+  Lease lease = lease_of(slot);
+  const auto make_vmm = [&, backend = origin->backend](vmm::Vmm::OnExit on_exit) {
+    return backend->take_over(runtime(), std::move(survivor), std::move(on_exit));
+  };
+  add_machine(pool, slot, name, make_vmm, std::move(origin));
+  lease.machine = slots_.at(slot).machine;
+  return lease;
 }
 
 Lease Pool::lease_of(SlotId slot) {

@@ -31,7 +31,7 @@ class Pool final : public templates::Registry::Observer {
 
   /// Machines get their folders under `folder`. `backends` decide how many may start at once.
   Pool(io::Loop& loop, const Config& config, const vmm::Choices& backends, machine::DiskWatch& disk,
-       std::string folder);
+       supervisor::Supervisor& supervisor, std::string folder);
 
   /// A warm machine, if there is one to be had at once.
   std::optional<Lease> take_warm(const templates::Template& wanted);
@@ -42,6 +42,9 @@ class Pool final : public templates::Registry::Observer {
                                      Placement placement);
   /// `place` needs its `settings`. It gets a machine with that name, which is running when the task ends.
   io::Task<> start_in(Lease& place, std::string name, machine::LoadedSnapshot from, machine::Memory memory);
+  /// For a machine that has outlived a daemon. It has yet to `rejoin` its guest, and the lease has no settings.
+  Lease take_over(const templates::Template& home, const std::string& name,
+                  std::shared_ptr<const machine::Origin> origin, vmm::SurvivingVmm survivor);
 
   /// Takes up the limits that the configuration has now.
   void apply_limits();
@@ -104,6 +107,9 @@ class Pool final : public templates::Registry::Observer {
   // machines.cpp
   void launch(size_t pool, SlotId slot, const std::string& name, const machine::LoadedSnapshot& from,
               const vmm::Snapshot* fork_server = nullptr);
+  void add_machine(size_t pool, SlotId slot, const std::string& name, const machine::Machine::MakeVmm& make_vmm,
+                   std::shared_ptr<const machine::Origin> origin);
+  vmm::Runtime runtime() { return {loop_, launches_, saves_, teardowns_, &supervisor_}; }
   io::Task<> start(SlotId slot, machine::Memory memory);
   io::Task<> prime(SlotId slot);
   io::Task<> or_lose(SlotId slot, io::Task<> step);
@@ -122,6 +128,7 @@ class Pool final : public templates::Registry::Observer {
   io::Loop& loop_;
   const Config& config_;
   machine::DiskWatch& disk_;
+  supervisor::Supervisor& supervisor_;
   std::string folder_;
 
   PoolState state_;

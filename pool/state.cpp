@@ -125,6 +125,13 @@ void PoolState::place(size_t pool, WaiterId waiter, Millis wait, Placement place
   wanted.counts.placing += placement.count;
 }
 
+SlotId PoolState::add_leased(size_t pool, uint64_t memory) {
+  slots_.emplace(++last_slot_, Slot{pool, Phase::leased});
+  ++pools_.at(pool).counts.phases.at(static_cast<size_t>(Phase::leased));
+  charge(last_slot_, memory);
+  return last_slot_;
+}
+
 void PoolState::cancel(WaiterId waiter) {
   const auto node = waiters_.extract(waiter);
   if (!node) return;

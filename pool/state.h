@@ -106,6 +106,8 @@ class PoolState {
   std::optional<SlotId> take_warm(size_t pool, TimePoint now);
   /// Waits for room, which the reserve gives up. The waiter gets a `place` or a refusal.
   void place(size_t pool, WaiterId waiter, Millis wait, Placement placement, TimePoint now, const Owner& owner = {});
+  /// A machine that an earlier daemon leased. It counts even beyond the limits.
+  SlotId add_leased(size_t pool, uint64_t memory);
   void cancel(WaiterId waiter);
   void release(SlotId slot);
 

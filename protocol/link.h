@@ -37,6 +37,8 @@ class Link {
   /// Bytes sent that have not been put on the wire, and that have not been acknowledged.
   size_t unsent() const { return acknowledged_ + outgoing_.size() - sent_; }
   size_t held() const { return outgoing_.size(); }
+  /// Of all the bytes that were sent in this epoch.
+  uint64_t acknowledged() const { return acknowledged_; }
 
   /// Appends all that is ready for the wire.
   void take_wire(std::string& wire);

@@ -1,5 +1,6 @@
 // The part of a sandbox that takes checkpoints, goes back to them, and forks.
 #include "core/logs/log.h"
+#include "core/scope_exit.h"
 #include "sandboxes/sandbox.h"
 #include "store/settings.h"
 
@@ -17,7 +18,7 @@ io::Task<Sandbox::Checkpoint> Sandbox::checkpoint(protocol::TakeCheckpoint namin
   record.labels = naming.labels;
   record.bytes = saved.manifest->added_bytes;
   record = co_await shared_.store.put(record, saved.manifest);
-  info_.parent = record.id;
+  set_parent(record.id);
   log::info("checkpoint taken",
             {{"checkpoint", record.id}, {"sandbox", id()}, {"bytes", record.bytes}, {"pause_us", saved.pause.count()}});
   shared_.launcher.prefetch(record);
@@ -45,15 +46,23 @@ io::Task<> Sandbox::restore(protocol::Restore request) {
   const Error rolled_back{Code::interrupted, cat("sandbox ", id(), " was rolled back to ", entry.record.title(),
                                                  ", which ended this request; send it again if it is still wanted")};
   co_await replace_machine(source, request.wait, rolled_back);
-  info_.parent = entry.record.id;
+  set_parent(entry.record.id);
 }
 
-// Its copy goes before anybody hears that it runs, so that a crash cannot bring back its past.
+// Its copy goes before anybody hears that it runs, so that a crash cannot bring back its past. The new machine is
+// in the journal before that, so that a crash cannot leave it with neither.
 io::Task<> Sandbox::replace_machine(Launcher::FromSaved source, std::optional<Millis> wait, Error why) {
   source.name = id();
   source.placement.replaces = lease_ ? lease_->slot() : 0;
   const Launcher::Order order{info_.owner, std::move(source), wait};
   std::vector<pool::Lease> leases = co_await shared_.launcher.launch(order);
+  require_live();
+  const std::shared_ptr<Fd> journal = leases.front().machine->vmm().journal();
+  bool is_adopted = false;
+  const ScopeExit forget([&] {
+    if (!is_adopted) clear_journal(*journal);
+  });
+  write_journal(leases.front(), false);
   const bool had_copy = has_copy(state_);
   if (had_copy) co_await shared_.store.erase(id());
   require_live();
@@ -63,6 +72,7 @@ io::Task<> Sandbox::replace_machine(Launcher::FromSaved source, std::optional<Mi
     if (had_copy) change(Event::copy_gone);
     throw;
   }
+  is_adopted = true;
   change(had_copy ? Event::woken : Event::rolled_back);
 }
 

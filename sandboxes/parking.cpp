@@ -20,8 +20,9 @@ Parking::Parking(io::Loop& loop, const ParkingConfig& config, const Sandboxes& s
 void Parking::tick() {
   ticker_.after(kTick, [this] { tick(); });
   for (const Sandboxes::Handle& sandbox : sandboxes_.all()) {
+    if (sandbox->blocks_calls()) continue;
     if (sandbox->state() == State::running && is_active(*sandbox->machine())) sandbox->note_use();
-    if (moving_ < kMostMoving && !sandbox->blocks_calls() && is_due(*sandbox)) moves_.spawn(move(sandbox));
+    if (moving_ < kMostMoving && is_due(*sandbox)) moves_.spawn(move(sandbox));
   }
 }
 

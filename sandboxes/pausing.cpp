@@ -107,6 +107,7 @@ io::Task<> Sandbox::set_network(protocol::Strings rules) {
   co_await resume_in_turn(as_it_was);
   connect_network(*machine(), rules);
   info_.terms.network = std::move(rules);
+  update_journal();
 }
 
 void Sandbox::refuse_if_stopping() const {

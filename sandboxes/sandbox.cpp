@@ -1,6 +1,7 @@
 #include "sandboxes/sandbox.h"
 
 #include "core/logs/log.h"
+#include "sandboxes/endings.h"
 #include "store/settings.h"
 
 namespace sandpool::sandboxes {
@@ -8,6 +9,12 @@ namespace {
 
 uint64_t to_wall_clock(TimePoint time) { return (wall_clock() + elapsed(Clock::now(), time)).count(); }
 TimePoint from_wall_clock(uint64_t time_ms) { return Clock::now() + (Millis(time_ms) - wall_clock()); }
+
+/// For the machine of a sandbox that goes on without it.
+void give_up(pool::Lease& lease, const Error& why) {
+  clear_journal(*lease.machine->vmm().journal());
+  lease.end(why);
+}
 
 }  // namespace
 
@@ -19,6 +26,7 @@ std::shared_ptr<Sandbox> Sandbox::create(Shared& shared, Info info, pool::Lease 
   info.warm = lease.warm;
   auto sandbox = std::make_shared<Sandbox>(shared, std::move(info), State::running);
   sandbox->adopt(std::move(lease));
+  sandbox->write_journal(*sandbox->lease_, false, true);
   return sandbox;
 }
 
@@ -57,6 +65,7 @@ io::Task<Sandbox::Turn> Sandbox::take_turn(Calls calls) {
   if (turns_.waiting() >= kMostWaiting)
     throw Failure(Code::overloaded,
                   cat(kMostWaiting, " requests are waiting for sandbox ", id(), "; send fewer at once"));
+  if (awaited_rejoin_) awaited_rejoin_->cancel({Code::cancelled, "somebody is waiting"});
   const size_t blockers = calls == Calls::wait ? 1 : 0;
   call_blockers_ += blockers;
   const std::shared_ptr<io::Permit> turn(new io::Permit,
@@ -71,7 +80,11 @@ io::Task<Sandbox::Turn> Sandbox::take_turn(Calls calls) {
 void Sandbox::change(Event event) {
   require_live();
   const Change change = change_for(state_, event).value();
-  if (change.to != State::ended) return void(state_ = change.to);
+  if (change.to != State::ended) {
+    const bool was_running = std::exchange(state_, change.to) == State::running;
+    if (was_running != (state_ == State::running)) update_journal();
+    return;
+  }
   end("was lost, as it had neither a machine nor a saved copy", event);
   require_live();
 }
@@ -103,8 +116,14 @@ void Sandbox::finish(Event event, std::string_view how, const Error& for_later_r
   const Change change = change_for(state_, event).value();
   state_ = change.to;
   was_lost_ = change.is_loss;
+  is_left_on_disk_ = event == Event::left_on_disk;
   if (change.erases_copy) erasure_ = shared_.store.erase(id());
-  operations_.cancel(for_later_requests);
+  operations_.cancel(with_time(for_later_requests));
+  io::contain([&] {
+    if (!lease_) return;
+    clear_journal(*lease_->machine->vmm().journal());
+    if (!is_left_on_disk_) write_journal(*lease_, false, true);
+  });
   info_.quota.reset();
   shared_.on_ended(*this, how);
   drop_machine(for_open_calls);
@@ -113,28 +132,38 @@ void Sandbox::finish(Event event, std::string_view how, const Error& for_later_r
 void Sandbox::adopt(pool::Lease lease, const Error& why) {
   lease.machine->require_live();
   connect_network(*lease.machine, info_.terms.network ? *info_.terms.network : lease.settings->network);
+  std::optional<pool::Lease> old = std::move(lease_);
+  hold(std::move(lease));
+  if (old) give_up(*old, why);
+}
+
+void Sandbox::hold(pool::Lease lease) {
   const machine::Origin& origin = *lease.machine->origin();
   info_.settings = lease.settings;
   info_.isolation = origin.backend->isolation();
   info_.size = {origin.hardware().vcpus, origin.hardware().memory, origin.hardware().disk};
   lease.on_lost([this](const Error& error) { on_machine_lost(error); });
-  std::optional<pool::Lease> old = std::move(lease_);
   lease_.emplace(std::move(lease));
   note_use();
-  if (old) old->end(why);
 }
 
 void Sandbox::drop_machine(const Error& why) {
   std::optional<pool::Lease> old = std::move(lease_);
   lease_.reset();
-  if (old) old->end(why);
+  if (old) ending() ? old->end(why) : give_up(*old, why);
 }
 
-void Sandbox::connect_network(machine::Machine& machine, const protocol::Strings& rules) {
+void Sandbox::connect_network(machine::Machine& machine, const protocol::Strings& rules,
+                              std::shared_ptr<network::Helper> survived) {
   if (rules.empty() && !refusals_) return;  // it has never had one
   if (!info_.dns) info_.dns = std::make_shared<network::DnsHistory>();
   auto refusals = std::make_shared<network::RefusalLog>();
-  machine.connect(shared_.network, {id(), info_.owner, parse_network_rules(rules), info_.dns, refusals});
+  network::Firewall::Settings firewall{id(), info_.owner, parse_network_rules(rules), info_.dns, refusals};
+  firewall.on_resolved = [self = weak_from_this()] {
+    if (const auto live = self.lock()) live->update_journal();
+  };
+  machine.connect(shared_.network, std::move(firewall), {.supervisor = &shared_.supervisor, .rules = rules},
+                  std::move(survived));
   refusals_ = std::move(refusals);
 }
 
@@ -159,17 +188,23 @@ store::Record Sandbox::own_record() const {
   return record;
 }
 
+void Sandbox::set_parent(std::string checkpoint) {
+  info_.parent = std::move(checkpoint);
+  update_journal();
+}
+
 io::Task<> Sandbox::set_expiry(TimePoint expires) {
   info_.expires = expires;
-  return update_copy();
+  return update_records();
 }
 
 io::Task<> Sandbox::set_labels(protocol::StringMap labels) {
   info_.terms.labels = std::move(labels);
-  return update_copy();
+  return update_records();
 }
 
-io::Task<> Sandbox::update_copy() {
+io::Task<> Sandbox::update_records() {
+  update_journal();
   return has_copy(state_) ? shared_.store.update(own_record()) : io::Task<>::ready(kOk);
 }
 

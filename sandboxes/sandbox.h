@@ -5,6 +5,7 @@
 #include "config/quotas.h"
 #include "machine/saver.h"
 #include "protocol/ops/checkpoints.h"
+#include "sandboxes/journal.h"
 #include "sandboxes/launcher.h"
 #include "sandboxes/life.h"
 
@@ -12,6 +13,8 @@ namespace sandpool::sandboxes {
 
 /// Stands for the connection that a sandbox ends with.
 using HolderId = uint64_t;
+/// Its connection ended with an earlier daemon, and it waits for its owner to reclaim it.
+inline constexpr HolderId kNoHolder = 0;
 
 /// Whoever works with a sandbox keeps a handle to it, and never looks its id up again. Its operations take turns, in
 /// the order of their arrival. Its end takes no turn: it cancels them all.
@@ -26,9 +29,12 @@ class Sandbox : public std::enable_shared_from_this<Sandbox> {
     machine::Saver& saver;
     store::AsyncStore& store;
     network::HostNetwork& network;
+    supervisor::Supervisor& supervisor;
     QuotaCounter quota;
     /// `how` completes "sandbox X ...".
     std::function<void(Sandbox&, std::string_view how)> on_ended;
+    io::Semaphore rejoins;
+    JournalWriter journal;
     /// The daemon is saving its sandboxes, so none may wake.
     bool stopping = false;
   };
@@ -42,7 +48,7 @@ class Sandbox : public std::enable_shared_from_this<Sandbox> {
   struct Info {
     std::string id;
     Owner owner;
-    HolderId holder = 0;
+    HolderId holder = kNoHolder;
     protocol::Acquire terms;
     bool one_shot = false;  ///< It belongs to one `run`, and is never handed to another request.
     bool warm = false;
@@ -68,7 +74,10 @@ class Sandbox : public std::enable_shared_from_this<Sandbox> {
   static std::shared_ptr<Sandbox> create(Shared& shared, Info info, pool::Lease lease);
   /// One that an earlier daemon left on disk.
   static std::shared_ptr<Sandbox> recover(Shared& shared, const store::Record& record);
-  /// Only for those two.
+  /// One that has outlived an earlier daemon. Requests to its guest wait until that has answered.
+  static std::shared_ptr<Sandbox> take_over(Shared& shared, const JournalEntry& entry, pool::Lease lease,
+                                            machine::Machine::Past past, bool has_copy);
+  /// Only for those three.
   Sandbox(Shared& shared, Info info, State state);
 
   const Info& info() const { return info_; }
@@ -78,6 +87,8 @@ class Sandbox : public std::enable_shared_from_this<Sandbox> {
   void require_live() const;
   const std::optional<Error>& ending() const { return operations_.closed(); }
   bool was_lost() const { return was_lost_; }
+  /// It has ended only for this daemon.
+  bool is_left_on_disk() const { return is_left_on_disk_; }
 
   /// Null while it is on disk, and after its end. So are its timings.
   machine::Machine* machine() const { return lease_ ? lease_->machine.get() : nullptr; }
@@ -100,7 +111,7 @@ class Sandbox : public std::enable_shared_from_this<Sandbox> {
 
   // These take no turn. Each takes effect at once, and a task ends when the store knows of it.
   void set_holder(HolderId holder) { info_.holder = holder; }
-  void set_parent(std::string checkpoint) { info_.parent = std::move(checkpoint); }
+  void set_parent(std::string checkpoint);
   io::Task<> set_expiry(TimePoint expires);
   io::Task<> set_labels(protocol::StringMap labels);
   /// Does nothing if it has ended already. `how` completes "sandbox X ...".
@@ -139,13 +150,23 @@ class Sandbox : public std::enable_shared_from_this<Sandbox> {
   void on_machine_lost(const Error& error);
   /// Destroys any machine that it had with `why`. Throws Failure if the new one has died.
   void adopt(pool::Lease lease, const Error& why = {});
+  /// Takes the lease, and what follows from its machine.
+  void hold(pool::Lease lease);
   void drop_machine(const Error& why);
-  void connect_network(machine::Machine& machine, const protocol::Strings& rules);
+  void connect_network(machine::Machine& machine, const protocol::Strings& rules,
+                       std::shared_ptr<network::Helper> survived = nullptr);
   /// What any entry that is made of it starts as.
   store::Record new_record(std::string_view kind, std::string id) const;
   /// The entry for its copy.
   store::Record own_record() const;
-  io::Task<> update_copy();
+  /// Its journal, and the entry for its copy.
+  io::Task<> update_records();
+
+  // journalling.cpp
+  /// `is_first` promises that nothing has been written for that machine.
+  void write_journal(const pool::Lease& lease, bool paused, bool is_first = false);
+  void update_journal();
+  io::Task<> rejoin(machine::Machine::Past past);
 
   // The caller has its turn.
   io::Task<machine::Saver::Saved> capture(machine::Saver::Purpose purpose = machine::Saver::Purpose::checkpoint);
@@ -163,11 +184,13 @@ class Sandbox : public std::enable_shared_from_this<Sandbox> {
   std::shared_ptr<network::RefusalLog> refusals_;
   size_t call_blockers_ = 0;
   bool was_lost_ = false;
+  bool is_left_on_disk_ = false;
   bool failed_trial_ = false;
   TimePoint last_used_;
   TimePoint last_failed_move_;
   std::optional<std::pair<TimePoint, Error>> failed_wake_;
   std::optional<io::Task<>> erasure_;  ///< Of its copy, at its end.
+  std::optional<io::Task<io::Permit>> awaited_rejoin_;
   io::Semaphore turns_;
   io::Gate operations_;
 };

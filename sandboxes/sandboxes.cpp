@@ -8,6 +8,7 @@ namespace sandpool::sandboxes {
 namespace {
 
 constexpr std::string_view kEndedByShutdown = "ended because the daemon shut down";
+constexpr Millis kNoteEvery{1000};
 
 }  // namespace
 
@@ -17,32 +18,61 @@ std::string key_of(const Owner& owner, const std::string& idempotency_key) {
 
 Sandboxes::Sandboxes(io::Loop& loop, const Config& config, const templates::Registry& templates,
                      workspaces::Workspaces& workspaces, Launcher& launcher, machine::Saver& saver,
-                     store::AsyncStore& store, network::HostNetwork& network)
+                     store::AsyncStore& store, network::HostNetwork& network, supervisor::Supervisor& supervisor,
+                     Endings& endings)
     : config_(config),
       templates_(templates),
       workspaces_(workspaces),
+      endings_(endings),
       shared_{loop,
               launcher,
               saver,
               store,
               network,
+              supervisor,
               {config, "sandboxes", &Quota::sandboxes},
-              std::bind_front(&Sandboxes::forget, this)},
-      expiry_(loop) {
-  recover_stored();
+              std::bind_front(&Sandboxes::forget, this),
+              {loop, 2 * size_t{io::usable_cores()}}},
+      expiry_(loop),
+      reclaim_(loop),
+      ticker_(loop) {
+  note_live();
 }
 
-void Sandboxes::recover_stored() {
-  for (const store::Record* listed : shared_.store.list(store::kSandbox)) {
-    store::Record record = *listed;
-    if (record.damaged) {  // it is kept, so that its owner hears of that and decides
-      record.context.terms.detached = true;
-      record.context.user = TemplateConfig().user;
-      record.created_ms = wall_clock().count();
-      record.expires_ms = (wall_clock() + kLongestDuration).count();
-    }
-    record.context.terms.detached ? add(Sandbox::recover(shared_, record)) : shared_.store.erase_later(record.id);
+// On a timer, which keeps it out of a warm acquire. Most sandboxes end before they are noted.
+void Sandboxes::note_live() {
+  ticker_.after(kNoteEvery, [this] { note_live(); });
+  const TimePoint since = std::exchange(noted_until_, Clock::now());
+  for (const auto& [id, sandbox] : live_) {
+    if (sandbox->info().began >= since && !sandbox->info().one_shot) endings_.note_live(id, sandbox->info().owner);
   }
+}
+
+void Sandboxes::add_recovered(const Handle& sandbox) {
+  add(sandbox);
+  if (!sandbox->info().terms.detached) await_owners();
+}
+
+void Sandboxes::await_owners() {
+  const Millis limit = config_.limits.reclaim;
+  reclaim_.at(reclaim_by_ = Clock::now() + limit, [this, limit] {
+    end_all_held_by(kNoHolder, cat("was not reclaimed within ", format_duration(limit),
+                                   " of the daemon's restart (limits.reclaim), and it was not detached"));
+  });
+}
+
+void Sandboxes::reclaim(const Handle& sandbox, HolderId holder) {
+  const Sandbox::Info& info = sandbox->info();
+  if (info.terms.detached || info.holder == holder) return;
+  if (info.holder != kNoHolder)
+    throw Failure(Code::conflict,
+                  cat("sandbox ", info.id, " belongs to a connection that is still open; use it as it is"));
+  hand_again(sandbox, holder);
+}
+
+std::optional<Millis> Sandboxes::time_to_reclaim(const Sandbox& sandbox) const {
+  if (sandbox.info().terms.detached || sandbox.info().holder != kNoHolder) return {};
+  return elapsed(Clock::now(), reclaim_by_);
 }
 
 void Sandboxes::add(const Handle& sandbox) {
@@ -68,11 +98,7 @@ void Sandboxes::forget(Sandbox& sandbox, std::string_view how) {
   by_expiry_.erase({info.expires, &sandbox});
   by_holder_.erase({info.holder, &sandbox});
   if (info.terms.idempotency_key) by_key_.erase(key_of(info.owner, *info.terms.idempotency_key));
-  ended_.emplace(info.id, Ended{info.owner, sandbox.ending().value()});
-  ended_order_.push_back(info.id);
-  if (ended_order_.size() <= kRemembered) return;
-  ended_.erase(ended_order_.front());
-  ended_order_.pop_front();
+  if (!info.one_shot && !sandbox.is_left_on_disk()) endings_.add(info.id, info.owner, sandbox.ending().value());
 }
 
 Sandboxes::Handle Sandboxes::lookup(const Owner& owner, const std::string& id) const {
@@ -81,7 +107,7 @@ Sandboxes::Handle Sandboxes::lookup(const Owner& owner, const std::string& id) c
 }
 
 Error Sandboxes::why_missing(const Owner& owner, const std::string& id) const {
-  if (const auto gone = ended_.find(id); gone != ended_.end() && gone->second.owner == owner) return gone->second.error;
+  if (auto ending = endings_.find(owner, id)) return std::move(*ending);
   return {Code::not_found, cat("there is no sandbox ", quote(id), "; list yours, or acquire one")};
 }
 
@@ -126,11 +152,21 @@ void Sandboxes::arm_expiry() {
 }
 
 void Sandboxes::end_held_by(HolderId holder) {
-  while (true) {
-    const auto next = by_holder_.lower_bound({holder, nullptr});
-    if (next == by_holder_.end() || next->first != holder) return;
-    next->second->end("ended with the connection that acquired it, as it was not detached");
-  }
+  end_all_held_by(holder, "ended with the connection that acquired it, as it was not detached");
+}
+
+void Sandboxes::end_all_held_by(HolderId holder, std::string_view how) {
+  while (Sandbox* next = first_held_by(holder)) next->end(how);
+}
+
+void Sandboxes::let_go_held_by(HolderId holder) {
+  while (Sandbox* next = first_held_by(holder)) hand_again(next->shared_from_this(), kNoHolder);
+  await_owners();
+}
+
+Sandbox* Sandboxes::first_held_by(HolderId holder) const {
+  const auto next = by_holder_.lower_bound({holder, nullptr});
+  return next != by_holder_.end() && next->first == holder ? next->second : nullptr;
 }
 
 void Sandboxes::end_attached() {
@@ -139,9 +175,8 @@ void Sandboxes::end_attached() {
 
 void Sandboxes::end_all() {
   for (const Handle& sandbox : all()) {
-    sandbox->info().terms.detached&& has_copy(sandbox->state())
-        ? sandbox->end("is on disk until the daemon is back", Event::left_on_disk)
-        : sandbox->end(kEndedByShutdown);
+    const bool stays = sandbox->info().terms.detached && has_copy(sandbox->state());
+    stays ? sandbox->end("is on disk until the daemon is back", Event::left_on_disk) : sandbox->end(kEndedByShutdown);
   }
 }
 

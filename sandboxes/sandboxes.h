@@ -3,15 +3,13 @@
 
 #include <list>
 
+#include "sandboxes/endings.h"
 #include "sandboxes/sandbox.h"
 
 namespace sandpool::sandboxes {
 
 class Sandboxes {
  public:
-  /// This many ended sandboxes are remembered, so that an error can say what became of one.
-  static constexpr size_t kRemembered = 4096;
-
   using Handle = std::shared_ptr<Sandbox>;
 
   /// Who asks for a new sandbox, and for what.
@@ -22,10 +20,14 @@ class Sandboxes {
     bool one_shot = false;
   };
 
-  /// Takes over the sandboxes that an earlier daemon left on disk.
   Sandboxes(io::Loop& loop, const Config& config, const templates::Registry& templates,
             workspaces::Workspaces& workspaces, Launcher& launcher, machine::Saver& saver, store::AsyncStore& store,
-            network::HostNetwork& network);
+            network::HostNetwork& network, supervisor::Supervisor& supervisor, Endings& endings);
+
+  // For the sandboxes of an earlier daemon.
+  Sandbox::Shared& shared() { return shared_; }
+  /// Unless it is detached, it waits for its owner.
+  void add_recovered(const Handle& sandbox);
 
   /// A warm sandbox, or null with `caller` left as it is. It never waits.
   Handle acquire_warm(Caller& caller);
@@ -49,6 +51,13 @@ class Sandboxes {
   void on_checkpoint_deleted(const store::Record& checkpoint);
 
   void end_held_by(HolderId holder);
+  /// They wait for their owners instead, for `limits.reclaim`.
+  void let_go_held_by(HolderId holder);
+  /// Ties one that waits for its owner to that connection. Throws `conflict` if it is another connection's.
+  void reclaim(const Handle& sandbox, HolderId holder);
+  /// How long it goes on waiting for that, if it does.
+  std::optional<Millis> time_to_reclaim(const Sandbox& sandbox) const;
+
   // For a daemon that is stopping.
   void refuse_wakes() { shared_.stopping = true; }
   void end_attached();
@@ -62,12 +71,7 @@ class Sandboxes {
     io::Task<std::vector<pool::Lease>> launch;
     Handle from_other_try;  ///< If one with the same idempotency key has got the sandbox.
   };
-  struct Ended {
-    Owner owner;
-    Error error;
-  };
 
-  void recover_stored();
   Launcher::Order order_for(const Caller& caller);
   io::Task<std::vector<pool::Lease>> launch(Launcher::Order order);
   io::Permit quota_for(const Caller& caller);
@@ -78,10 +82,15 @@ class Sandboxes {
   void add(const Handle& sandbox);
   void forget(Sandbox& sandbox, std::string_view how);
   void arm_expiry();
+  void await_owners();
+  void end_all_held_by(HolderId holder, std::string_view how);
+  Sandbox* first_held_by(HolderId holder) const;
+  void note_live();
 
   const Config& config_;
   const templates::Registry& templates_;
   workspaces::Workspaces& workspaces_;
+  Endings& endings_;
   Sandbox::Shared shared_;
   std::list<Waiting> waiting_;
   std::unordered_map<std::string, Handle> live_;
@@ -90,8 +99,10 @@ class Sandboxes {
   std::set<std::pair<TimePoint, Sandbox*>> by_expiry_;
   io::Timer expiry_;
   std::optional<TimePoint> expiry_at_;
-  std::unordered_map<std::string, Ended> ended_;
-  std::deque<std::string> ended_order_;
+  io::Timer reclaim_;
+  TimePoint reclaim_by_;
+  io::Timer ticker_;
+  TimePoint noted_until_ = Clock::now();
 };
 
 /// Idempotency keys are an owner's own.

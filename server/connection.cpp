@@ -114,8 +114,9 @@ void Connection::start_requests() {
   if (closed_) return;
   paused_ = !drained;
   stream_.pause_reading(paused_);
-  if (drained && read_to_end_ && !std::exchange(silent_, true)) {
-    if (frames_.buffered() > 0)
+  // The end of a retired connection's input is not the end of any request's.
+  if (drained && read_to_end_ && (!retired_ || hung_up_ || quiet()) && !std::exchange(silent_, true)) {
+    if (frames_.buffered() > 0 && !retired_)
       send(
           protocol::error_frame({}, {Code::bad_request, "the input ended in the middle of a frame; check its length"}));
     std::vector<std::shared_ptr<Request>> open;
@@ -292,6 +293,15 @@ void Connection::on_written() {
 void Connection::on_hangup() {
   hung_up_ = true;
   pump();
+}
+
+bool Connection::has_request_from_before(TimePoint time) const {
+  return std::ranges::any_of(requests_, [&](const auto& entry) { return entry.second.request->arrived() < time; });
+}
+
+void Connection::retire_if_quiet() {
+  if (!quiet() || closed_) return;
+  std::exchange(retired_, true) ? pump() : stream_.refuse_input();
 }
 
 void Connection::finish_if_done() {

@@ -37,6 +37,10 @@ class Connection {
   io::Loop& loop() const { return loop_; }
   /// No request is open and every reply has left.
   bool quiet() const { return requests_.empty() && stream_.backlog() == 0; }
+  bool has_request_from_before(TimePoint time) const;
+  /// It then closes once it has answered all that the client could still send. So the client knows of each request
+  /// whether it was taken.
+  void retire_if_quiet();
   /// The client has closed both directions.
   void on_hangup();
   void close();
@@ -110,6 +114,7 @@ class Connection {
   bool paused_ = false;
   bool pump_due_ = false;
   bool read_to_end_ = false;
+  bool retired_ = false;
   bool silent_ = false;
   bool hung_up_ = false;
   bool closed_ = false;

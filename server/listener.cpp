@@ -40,20 +40,27 @@ void remove_stale_socket(const std::string& path) {
 
 }  // namespace
 
-Listener::Listener(io::Loop& loop, Fd given, std::string path, mode_t mode, std::function<void(Fd)> on_client)
+Listener::Listener(io::Loop& loop, Fd given, bool owns_given, std::string path, mode_t mode,
+                   std::function<void(Fd)> on_client)
     : loop_(loop), path_(std::move(path)), on_client_(std::move(on_client)), socket_(std::move(given)), rest_(loop) {
+  const bool owns_file = owns_given || !socket_;
   if (!socket_) {
     make_folders(parent_path(path_), mode == 0600 ? 0700 : 0755);
     remove_stale_socket(path_);
     socket_ = io::listen_at(path_, mode);
-    if (struct stat status{}; lstat(path_.c_str(), &status) == 0) inode_ = status.st_ino;
   }
+  if (struct stat status{}; owns_file && lstat(path_.c_str(), &status) == 0) inode_ = status.st_ino;
   set_nonblocking(socket_.get());
   watch();
 }
 
 Listener::~Listener() {
   if (struct stat status{}; lstat(path_.c_str(), &status) == 0 && status.st_ino == inode_) unlink(path_.c_str());
+}
+
+void Listener::stop_accepting() {
+  watch_.reset();
+  rest_.cancel();
 }
 
 void Listener::watch() {

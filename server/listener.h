@@ -3,6 +3,7 @@
 
 #include <optional>
 
+#include "io/files.h"
 #include "io/loop.h"
 
 namespace sandpool::server {
@@ -10,11 +11,18 @@ namespace sandpool::server {
 class Listener {
  public:
   /// Replaces a socket that a dead daemon left. Throws Failure for a live one, and for any other kind of file.
-  /// A `given` socket is used instead. Its file stays its maker's, so that clients queue there through a restart.
-  Listener(io::Loop& loop, Fd given, std::string path, mode_t mode, std::function<void(Fd)> on_client);
+  /// A `given` socket is used instead. Unless this `owns_given`, its file stays its maker's, so that clients queue
+  /// there through a restart.
+  Listener(io::Loop& loop, Fd given, bool owns_given, std::string path, mode_t mode, std::function<void(Fd)> on_client);
   Listener(const Listener&) = delete;
   Listener& operator=(const Listener&) = delete;
   ~Listener();
+
+  /// Clients wait meanwhile.
+  void stop_accepting();
+  void accept_again() { watch(); }
+  Fd share() const { return io::duplicate(socket_); }
+  bool owns_file() const { return inode_.has_value(); }
 
  private:
   void watch();

@@ -28,6 +28,8 @@ struct Options {
   std::optional<uint32_t> warm;
   std::optional<uint32_t> warm_max;
   std::optional<uint32_t> max;
+  std::string handover_format;
+  bool restart = false;
   bool prepare = false;
   bool check = false;
   bool survey = false;
@@ -61,6 +63,10 @@ void declare(CLI::App& app, Options& options) {
       ->check(CLI::Range(1U, kMostSandboxes));
   app.add_option("--log-level", options.log_level, "What to log (default: info)")
       ->check(CLI::IsMember({"debug", "info", "warning", "error"}));
+  app.add_flag("--restart-on-crash", options.restart,
+               "Run the daemon as a child, and start it again if it crashes, so that its sandboxes last under a "
+               "service manager");
+  app.add_option("--handover-format", options.handover_format)->group("");  // from a daemon that is being upgraded
   app.add_flag("--prepare", options.prepare, "Build the templates that are not cached, showing progress, and exit");
   app.add_flag("--check", options.check, "Check the configuration and exit");
   app.add_flag("--survey", options.survey,
@@ -80,13 +86,14 @@ Config configure(const Options& options) {
 }
 
 /// Must come before any thread starts, so that all of them inherit the mask.
-Fd take_signals() {
+Fd take_signals(bool of_children) {
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGXFSZ, SIG_IGN);
   std::signal(SIGCHLD, SIG_DFL);  // if it were inherited as ignored, children could not be waited for
   sigset_t signals;
   sigemptyset(&signals);
   for (const int number : {SIGTERM, SIGINT, SIGHUP}) sigaddset(&signals, number);
+  if (of_children) sigaddset(&signals, SIGCHLD);
   sigprocmask(SIG_BLOCK, &signals, nullptr);
   return Fd(check(signalfd(-1, &signals, SFD_CLOEXEC | SFD_NONBLOCK), "cannot watch for signals"));
 }
@@ -165,20 +172,24 @@ void print_templates(const Config& config, const vmm::Choices& backends) {
   }
 }
 
-void serve(const Options& options, Config& config, const vmm::Choices& backends, Fd signals, Fd activated) {
+void serve(const Options& options, Config& config, const vmm::Choices& backends, Fd signals, Inheritance inheritance,
+           Successor successor) {
   raise_descriptor_limit();
   io::keep_freed_buffers();
   if (!config.audit_log.empty()) audit::start(config.audit_log);
   io::Loop loop;
-  const std::string place = activated ? "from the service manager" : config.socket;
-  Server server(loop, config, backends, std::move(activated));
+  const std::string place =
+      inheritance.listener && !inheritance.owns_socket ? "from the service manager" : config.socket;
+  Server server(
+      loop, config, backends, std::move(inheritance), [options] { return configure_again(options); },
+      std::move(successor));
   log::info("listening", {{"socket", place}, {"version", SANDPOOL_VERSION}, {"event_loop", io::engine()}});
   if (const std::string why = io::engine() == "epoll" ? io::io_uring_problem() : ""; !why.empty())
     log::warning("running on epoll", {{"why", why}});
   log_choices(config, backends);
   const io::Watch watch(loop, std::move(signals), [&] {
     const uint32_t signal = read_signal(watch.fd());
-    if (signal == SIGHUP) server.reload([options] { return configure_again(options); });
+    if (signal == SIGHUP) server.reload();
     if (!asks_to_stop(signal)) return;
     tell_manager("STOPPING=1");
     server.shut_down();
@@ -214,7 +225,12 @@ int run_daemon(int argc, char** argv) {
     return app.exit(error) == 0 ? 0 : 2;
   }
   if (!options.survey && !options.check) use_epoll_if_need_be(argv);
-  Fd activated = take_activated_socket();
+  if (!options.handover_format.empty() && options.handover_format != handover_format()) {
+    throw Failure(Code::unsupported,
+                  cat("this release cannot take over running sandboxes of the format ", quote(options.handover_format),
+                      "; stop the daemon, which saves the detached ones, and start it again"));
+  }
+  Inheritance inheritance = take_inheritance();
   Config config = configure(options);
   if (options.survey) {
     for (const vmm::Finding& finding : vmm::survey(config))
@@ -226,12 +242,15 @@ int run_daemon(int argc, char** argv) {
     print_templates(config, vmm::choose_backends(config));
     return 0;
   }
-  Fd signals = take_signals();
+  const bool is_parent = options.restart && !options.prepare && !Successor::is_kept_running();
+  if (is_parent) configure_again(options);
+  Fd signals = take_signals(is_parent);
   jail::Jail::of(config).claim_cgroups();
   log::start(config.log_level, config.log_format);
+  if (is_parent) return Successor(argv).keep_running(signals, inheritance.listener);
   const vmm::Choices backends = vmm::choose_backends(config);
   options.prepare ? prepare(config, backends, std::move(signals))
-                  : serve(options, config, backends, std::move(signals), std::move(activated));
+                  : serve(options, config, backends, std::move(signals), std::move(inheritance), Successor(argv));
   return 0;
 }
 

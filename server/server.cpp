@@ -1,6 +1,7 @@
 #include "server/server.h"
 
 #include <sys/socket.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -9,6 +10,7 @@
 #include "core/logs/log.h"
 #include "io/heap.h"
 #include "io/unix_socket.h"
+#include "sandboxes/recovery.h"
 
 namespace sandpool::server {
 namespace {
@@ -28,25 +30,32 @@ void turn_away(const Fd& socket, const Error& error) {
 
 }  // namespace
 
-Server::Server(io::Loop& loop, Config& config, const vmm::Choices& backends, Fd activated)
+Server::Server(io::Loop& loop, Config& config, const vmm::Choices& backends, Inheritance inheritance,
+               std::function<Config()> read_config, Successor successor)
     : loop_(loop),
       config_(config),
+      read_config_(std::move(read_config)),
+      successor_(std::move(successor)),
       state_dir_(config.state_dir),
-      store_(loop, config, config.state_dir + "/checkpoints"),
-      listener_(std::in_place, loop, std::move(activated), config.socket, config.socket_mode,
-                [this](Fd socket) { accept(std::move(socket)); }),
+      survivors_(state_dir_.supervisor()),
+      store_(loop, config, config.state_dir + "/checkpoints",
+             std::bind_front(&sandboxes::Survivors::pin_manifests, &survivors_)),
+      listener_(std::in_place, loop, std::move(inheritance.listener), inheritance.owns_socket, config.socket,
+                config.socket_mode, [this](Fd socket) { accept(std::move(socket)); }),
       archiver_(loop, store_, jail::Jail::of(config)),
       network_(loop, jail::Jail::of(config), config.network),
       disk_(loop, state_dir_.sandboxes()),
       loader_(loop, config, backends, store_, state_dir_.sandboxes()),
       saver_(loop, store_, loader_, disk_),
-      templates_(loop, config, state_dir_.sandboxes()),
-      pool_(loop, config, backends, disk_, state_dir_.sandboxes()),
+      templates_(loop, config, state_dir_.supervisor(), state_dir_.sandboxes()),
+      pool_(loop, config, backends, disk_, state_dir_.supervisor(), state_dir_.sandboxes()),
       client_templates_(config, templates_, store_, loader_),
       builds_(loop, config, templates_, client_templates_, store_, loader_, state_dir_.sandboxes()),
       workspaces_(loop, config, store_, templates_, state_dir_.sandboxes()),
       launcher_(loop, templates_, pool_, loader_, workspaces_, disk_),
-      sandboxes_(loop, config, templates_, workspaces_, launcher_, saver_, store_, network_),
+      endings_(loop, config.state_dir + "/endings"),
+      sandboxes_(loop, config, templates_, workspaces_, launcher_, saver_, store_, network_, state_dir_.supervisor(),
+                 endings_),
       parking_(loop, config.parking, sandboxes_),
       rescue_(loop, config, sandboxes_, pool_, disk_),
       router_(loop, sandboxes_),
@@ -56,6 +65,7 @@ Server::Server(io::Loop& loop, Config& config, const vmm::Choices& backends, Fd 
                }),
       connected_(config, "connections", &Quota::connections),
       trim_timer_(loop),
+      inherited_children_(std::move(inheritance.children)),
       worker_(loop, 1),
       tasks_(loop) {
   add_connection_ops(router_);
@@ -66,13 +76,30 @@ Server::Server(io::Loop& loop, Config& config, const vmm::Choices& backends, Fd 
   add_checkpoint_ops(router_, sandboxes_, store_, loader_, archiver_);
   add_template_ops(router_, config, client_templates_, builds_);
   add_workspace_ops(router_, config, workspaces_);
-  add_daemon_ops(router_, config, facts_, sandboxes_, pool_, templates_, store_, loader_, disk_);
+  add_daemon_ops(router_, config, facts_, sandboxes_, pool_, templates_, store_, loader_, disk_,
+                 state_dir_.supervisor());
+  router_.add<"upgrade">([this](Request& /*request*/, protocol::Empty /*arguments*/) { return upgrade(); });
   router_.require_complete();
+  router_.set_drained(inheritance.drained);
 
+  state_dir_.remove_machines_but(survivors_.folders());
   templates_.set_observer(pool_);
   templates_.configure(backends);
   client_templates_.add_stored();
+  sandboxes::Recovery(sandboxes_, endings_, templates_, pool_, loader_, store_, jail::Jail::of(config),
+                      state_dir_.supervisor())
+      .run(std::move(survivors_));
+  configure_supervisor(config.limits.downtime);
   trim_when_quiet(false);
+}
+
+void Server::configure_supervisor(Millis downtime) {
+  const auto cgroups = [&jail = jail::Jail::of(config_)](pid_t supervisor) {
+    protocol::Strings starts = jail.cgroups_of(supervisor);
+    std::ranges::copy(jail.cgroups_of(getpid()), std::back_inserter(starts));
+    return starts;
+  };
+  state_dir_.supervisor().configure(downtime, cgroups, jail::cgroup_claim());
 }
 
 Server::~Server() {
@@ -101,7 +128,7 @@ void Server::accept(Fd socket) {
     facts_.connections = connections_.size();
   });
   const auto on_closed = [this, id, forget] {
-    sandboxes_.end_held_by(id);
+    handing_over_ ? sandboxes_.let_go_held_by(id) : sandboxes_.end_held_by(id);
     loop_.post(forget);
   };
   try {
@@ -120,6 +147,7 @@ bool Server::quiet() const {
 // The allocator keeps freed buffers for speed, and would otherwise hold the memory of the busiest moment for ever.
 void Server::trim_when_quiet(bool was_quiet) {
   trim_timer_.after(kTrimPoll, [this, was_quiet] {
+    std::erase_if(inherited_children_, [](pid_t child) { return waitpid(child, nullptr, WNOHANG) != 0; });
     const bool is_quiet = quiet();
     if (!was_quiet || !is_quiet || io::usage_of(getpid()).memory < trimmed_memory_ + kWorthTrimming)
       return trim_when_quiet(is_quiet);
@@ -133,17 +161,19 @@ io::Task<> Server::trim() {
   trim_when_quiet(false);
 }
 
-void Server::reload(const std::function<Config()>& read) {
+void Server::reload() {
   reload_again_ = true;
-  if (!reloading_ && !router_.stopping()) tasks_.spawn(reload_with(read));
+  if (!reloading_ && !router_.stopping()) tasks_.spawn(reload_until_current());
 }
 
-io::Task<> Server::reload_with(std::function<Config()> read) {
+io::Task<> Server::reload_until_current() {
   for (reloading_ = true; std::exchange(reload_again_, false);) {
     Config next;
     const auto prepare = [&, running = config_] {
-      require_reloadable(running, next = read());
-      return vmm::choose_backends(next);
+      require_reloadable(running, next = read_config_());
+      vmm::Choices chosen = vmm::choose_backends(next);
+      configure_supervisor(next.limits.downtime);
+      return chosen;
     };
     Result<vmm::Choices> backends = co_await worker_.run(prepare).result();
     if (router_.stopping()) break;

@@ -4,23 +4,26 @@
 #include "io/hangups.h"
 #include "sandboxes/parking.h"
 #include "sandboxes/rescue.h"
+#include "sandboxes/survivors.h"
 #include "server/connection.h"
 #include "server/listener.h"
 #include "server/ops/handlers.h"
 #include "server/state_dir.h"
+#include "server/successor.h"
 
 namespace sandpool::server {
 
 class Server {
  public:
   /// Listens at once; templates are built in the background. Throws Failure if the daemon cannot start.
-  Server(io::Loop& loop, Config& config, const vmm::Choices& backends, Fd activated);
+  Server(io::Loop& loop, Config& config, const vmm::Choices& backends, Inheritance inheritance,
+         std::function<Config()> read_config, Successor successor);
   Server(const Server&) = delete;
   Server& operator=(const Server&) = delete;
   ~Server();
 
-  /// Calls `read` on a worker. What it gives takes effect as a whole, or not at all.
-  void reload(const std::function<Config()>& read);
+  /// Reads the configuration on a worker. It takes effect as a whole, or not at all.
+  void reload();
   /// Takes no new work, and gives open requests `limits.drain` to end. A second call ends that wait.
   void shut_down();
   /// Every connection and machine is gone.
@@ -33,14 +36,23 @@ class Server {
   bool quiet() const;
   void trim_when_quiet(bool was_quiet);
   io::Task<> trim();
-  io::Task<> reload_with(std::function<Config()> read);
+  io::Task<> reload_until_current();
+  void configure_supervisor(Millis downtime);
   io::Task<> stop();
   io::Task<> let_requests_end();
   io::Task<> close_parts();
 
+  // upgrade.cpp
+  /// Ends when the new release is known to work. The daemon then hands over.
+  io::Task<> upgrade();
+  io::Task<> hand_over();
+
   io::Loop& loop_;
   Config& config_;
+  std::function<Config()> read_config_;
+  Successor successor_;
   StateDir state_dir_;
+  sandboxes::Survivors survivors_;  ///< Only during the start.
   store::AsyncStore store_;
   std::optional<Listener> listener_;
   store::Archiver archiver_;
@@ -54,6 +66,7 @@ class Server {
   templates::Builds builds_;
   workspaces::Workspaces workspaces_;
   sandboxes::Launcher launcher_;
+  sandboxes::Endings endings_;
   sandboxes::Sandboxes sandboxes_;
   sandboxes::Parking parking_;
   sandboxes::Rescue rescue_;
@@ -70,7 +83,11 @@ class Server {
   uint64_t trimmed_memory_ = 0;
   bool reloading_ = false;
   bool reload_again_ = false;
+  bool upgrading_ = false;
+  bool handing_over_ = false;
+  std::vector<pid_t> inherited_children_;
   Lifetime lifetime_;
+  std::optional<io::Workers> upgrader_;
   io::Workers worker_;
   io::Gate tasks_;
 };

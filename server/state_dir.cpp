@@ -22,17 +22,24 @@ namespace fs = std::filesystem;
 constexpr std::string_view kFormat = "sandpool state 1";
 /// A daemon that was just killed holds its lock until the kernel has finished with it.
 constexpr auto kLockPatience = std::chrono::seconds(1);
+/// It may be removing the disks of thousands of machines.
+constexpr auto kJanitorPatience = std::chrono::minutes(5);
+
+bool take_lock(const Fd& file, const std::string& path, Millis patience) {
+  for (const TimePoint deadline = Clock::now() + patience; flock(file.get(), LOCK_EX | LOCK_NB) < 0;) {
+    if (errno != EWOULDBLOCK) check(-1, "cannot lock", path);
+    if (Clock::now() > deadline) return false;
+    std::this_thread::sleep_for(Millis(5));
+  }
+  return true;
+}
 
 Fd lock_folder(const std::string& path) {
   make_folders(path, 0700);
   Fd lock = open_file(path + "/format", O_RDWR | O_CREAT | O_NOFOLLOW);
-  for (const TimePoint deadline = Clock::now() + kLockPatience; flock(lock.get(), LOCK_EX | LOCK_NB) < 0;) {
-    if (errno != EWOULDBLOCK) check(-1, "cannot lock", path);
-    if (Clock::now() > deadline) {
-      throw Failure(Code::conflict,
-                    cat("another daemon uses the state folder ", path, "; stop it, or choose another --state-dir"));
-    }
-    std::this_thread::sleep_for(Millis(20));
+  if (!take_lock(lock, path, kLockPatience)) {
+    throw Failure(Code::conflict,
+                  cat("another daemon uses the state folder ", path, "; stop it, or choose another --state-dir"));
   }
   const std::string format = read_text(path + "/format");
   if (format.empty()) {
@@ -48,16 +55,26 @@ Fd lock_folder(const std::string& path) {
 
 }  // namespace
 
-StateDir::StateDir(const std::string& path) : lock_(lock_folder(path)), sandboxes_(path + "/sandboxes") {
+StateDir::StateDir(const std::string& path)
+    : lock_(lock_folder(path)), sandboxes_(cat(path, "/", supervisor::kMachinesFolder)) {
   make_folders(sandboxes_, 0700);
   struct stat status {};
   check(stat(sandboxes_.c_str(), &status), "cannot use", sandboxes_);
   if (status.st_uid != geteuid()) {
     throw Failure(Code::permission_denied, cat(sandboxes_, " belongs to another user; choose another --state-dir"));
   }
+  janitors_lock_ = open_file(sandboxes_, O_RDONLY | O_DIRECTORY);
+  if (!take_lock(janitors_lock_, sandboxes_, kJanitorPatience))
+    throw Failure(Code::conflict,
+                  cat("an earlier daemon's sandpool-sweep is still cleaning ", sandboxes_, "; try again"));
+  supervisor_ = std::make_unique<supervisor::Supervisor>(path);
+}
+
+void StateDir::remove_machines_but(const std::set<std::string>& kept) const {
   size_t removed = 0;
   for (const auto& entry : fs::directory_iterator(sandboxes_)) {
-    if (is_sandbox_id(entry.path().filename().string()) && fs::remove_all(entry) > 0) ++removed;
+    const std::string name = entry.path().filename();
+    if (is_sandbox_id(name) && !kept.contains(name) && fs::remove_all(entry) > 0) ++removed;
   }
   if (removed > 0) log::info("removed the files of an earlier daemon's sandboxes", {{"count", removed}});
 }

@@ -1,20 +1,27 @@
-// The state folder, which one daemon at a time uses for its machines' files.
+// The state folder, which one daemon at a time uses, and its supervisor.
 #pragma once
 
-#include "core/fd.h"
+#include <set>
+
+#include "supervisor/supervisor.h"
 
 namespace sandpool::server {
 
 class StateDir {
  public:
-  /// Locks the folder, checks its format, and removes what a daemon that was killed left there.
+  /// Locks the folder, checks its format, and joins or starts its supervisor.
   explicit StateDir(const std::string& path);
 
   const std::string& sandboxes() const { return sandboxes_; }
+  supervisor::Supervisor& supervisor() { return *supervisor_; }
+  /// Removes the folders of machines that ended with an earlier daemon.
+  void remove_machines_but(const std::set<std::string>& kept) const;
 
  private:
   Fd lock_;
   std::string sandboxes_;
+  std::unique_ptr<supervisor::Supervisor> supervisor_;
+  Fd janitors_lock_;  // after the supervisor, whose janitor can then clean up at the end
 };
 
 }  // namespace sandpool::server

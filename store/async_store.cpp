@@ -20,9 +20,9 @@ void refuse(const Record& record, const Error& error) {
                                                         : "delete it, and use another"));
 }
 
-AsyncStore::AsyncStore(io::Loop& loop, const Config& config, const std::string& folder)
+AsyncStore::AsyncStore(io::Loop& loop, const Config& config, const std::string& folder, const Store::InUse& in_use)
     : config_(config),
-      store_(folder, config.checkpoints.quota),
+      store_(folder, config.checkpoints.quota, in_use),
       collector_(loop),
       deletions_(loop, 2),
       tasks_(loop),

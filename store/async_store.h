@@ -12,7 +12,7 @@ namespace sandpool::store {
 class AsyncStore {
  public:
   /// Blocks while it opens the store. Throws Failure if that is unusable.
-  AsyncStore(io::Loop& loop, const Config& config, const std::string& folder);
+  AsyncStore(io::Loop& loop, const Config& config, const std::string& folder, const Store::InUse& in_use = {});
 
   /// For workers.
   Store& blocking() { return store_; }

@@ -42,10 +42,18 @@ const std::string& with_catalogue(const std::string& folder, const Blobs& blobs)
 
 }  // namespace
 
-Store::Store(const std::string& folder, uint64_t quota)
+Store::Store(const std::string& folder, uint64_t quota, const InUse& in_use)
     : quota_(quota), blobs_(folder + "/blobs"), catalogue_(with_catalogue(folder, blobs_)) {
   for (const std::string& place : {folder, parent_path(folder)}) flush_to_disk(place);
-  for (const std::string& id : catalogue_.idle_bases()) catalogue_.erase(id);
+  if (in_use) in_use(std::bind_front(&Store::pin, this));
+  for (const std::string& id : catalogue_.idle_bases()) {
+    // A machine from a fork may be all that needs its pages, and the next checkpoint would copy them in again.
+    const auto is_pinned = [this](const auto& use) {
+      return !use.second.empty() &&
+             std::ranges::any_of(pins_, [&](const Pinned& one) { return one.uses.contains(use.first); });
+    };
+    if (std::ranges::none_of(catalogue_.holding_of(id).value().uses, is_pinned)) catalogue_.erase(id);
+  }
   for (const std::string& name : blobs_.names()) tidy(name);
   catalogue_bytes_ = catalogue_.size();
 }

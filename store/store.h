@@ -35,7 +35,11 @@ class Store {
     uint64_t base_bytes;
   };
 
-  Store(const std::string& folder, uint64_t quota);
+  using Pinner = std::function<Pin(Manifest)>;
+  /// Pins what is in use although no entry may name it, as a machine that has outlived a daemon can have.
+  using InUse = std::function<void(const Pinner&)>;
+
+  Store(const std::string& folder, uint64_t quota, const InUse& in_use = {});
 
   std::vector<Record> records();
   /// Throws `not_found` or `corrupt`.

@@ -28,7 +28,7 @@ constexpr uint32_t kCrowd = 64;
 
 std::shared_ptr<vmm::ForkServer> start_server(const vmm::Snapshot& snapshot, const TemplateConfig& settings,
                                               Millis limit, Millis rest, bool may_fail, const std::string& folder,
-                                              const std::stop_token& stop) {
+                                              supervisor::Supervisor& parent, const std::stop_token& stop) {
   std::shared_ptr<vmm::ForkServer> server;
   {
     // Whatever a process did here, such as making a key, would be the same in every clone. But a template's own
@@ -36,7 +36,7 @@ std::shared_ptr<vmm::ForkServer> start_server(const vmm::Snapshot& snapshot, con
     const bool own_priming = (!settings.prime.empty() && settings.prime != TemplateConfig().prime) ||
                              (settings.python && !settings.python_prime.empty());
     machine::BlockingMachine guest(std::bind_front(&vmm::Snapshot::restore_to_fork, &snapshot),
-                                   cat(folder, "/", new_sandbox_id()), stop);
+                                   cat(folder, "/", new_sandbox_id()), stop, &parent);
     guest.start(own_priming ? machine::Memory::own : machine::Memory::borrowed, limit);
     guest.run(machine::prime_script(settings, may_fail), limit);
     const auto rehearse = [&] {
@@ -67,11 +67,12 @@ std::shared_ptr<const TemplateConfig> without_priming(TemplateConfig settings) {
 
 }  // namespace
 
-ForkServerManager::ForkServerManager(io::Loop& loop, const Config& config, machine::LoadedSnapshot built,
-                                     std::shared_ptr<const TemplateConfig> settings, bool of_client, bool promoted,
-                                     std::string folder)
+ForkServerManager::ForkServerManager(io::Loop& loop, const Config& config, supervisor::Supervisor& parent,
+                                     machine::LoadedSnapshot built, std::shared_ptr<const TemplateConfig> settings,
+                                     bool of_client, bool promoted, std::string folder)
     : loop_(loop),
       config_(config),
+      parent_(parent),
       built_(std::move(built)),
       settings_(promoted ? without_priming(*settings) : std::move(settings)),
       of_client_(of_client),
@@ -138,7 +139,7 @@ io::Task<> ForkServerManager::renew() {
   Fd exit;
   const auto job = [&, limit = config_.limits.start_timeout,
                     rest = is_replacement_ ? kFullRest : kShortRest](const std::stop_token& stop) {
-    auto server = start_server(*built_.snapshot, *settings_, limit, rest, of_client_, folder_, stop);
+    auto server = start_server(*built_.snapshot, *settings_, limit, rest, of_client_, folder_, parent_, stop);
     exit.reset(check(io::open_process(server->pid()).release(), "cannot watch it"));
     next_server_ = std::move(server);
   };

@@ -20,7 +20,7 @@ class ForkServerManager {
   };
 
   /// The server's machine gets a folder under `folder` while it is primed.
-  ForkServerManager(io::Loop& loop, const Config& config, machine::LoadedSnapshot built,
+  ForkServerManager(io::Loop& loop, const Config& config, supervisor::Supervisor& parent, machine::LoadedSnapshot built,
                     std::shared_ptr<const TemplateConfig> settings, bool of_client, bool promoted, std::string folder);
   ForkServerManager(const ForkServerManager&) = delete;
   ForkServerManager& operator=(const ForkServerManager&) = delete;
@@ -50,6 +50,7 @@ class ForkServerManager {
 
   io::Loop& loop_;
   const Config& config_;
+  supervisor::Supervisor& parent_;
   machine::LoadedSnapshot built_;
   std::shared_ptr<const TemplateConfig> settings_;
   bool of_client_;

@@ -23,8 +23,13 @@ bool gives_the_same(const Definition& one, const Definition& other) {
 
 }  // namespace
 
-Registry::Registry(io::Loop& loop, const Config& config, std::string folder)
-    : loop_(loop), config_(config), folder_(std::move(folder)), builders_(loop, kMostBuilders), tasks_(loop) {}
+Registry::Registry(io::Loop& loop, const Config& config, supervisor::Supervisor& supervisor, std::string folder)
+    : loop_(loop),
+      config_(config),
+      supervisor_(supervisor),
+      folder_(std::move(folder)),
+      builders_(loop, kMostBuilders),
+      tasks_(loop) {}
 
 void Registry::configure(const vmm::Choices& backends) {
   backends_ = backends;
@@ -121,8 +126,9 @@ io::Task<machine::LoadedSnapshot> Registry::build(std::shared_ptr<Template> upda
   };
   const machine::LoadedSnapshot built = co_await version.obtain(updated->loaded.has_value(), show);
   updated->step.clear();
-  updated->next_forks = std::make_shared<ForkServerManager>(
-      loop_, config_, built, version.settings, updated->owner.has_value(), version.kind == "promoted", folder_);
+  updated->next_forks =
+      std::make_shared<ForkServerManager>(loop_, config_, supervisor_, built, version.settings,
+                                          updated->owner.has_value(), version.kind == "promoted", folder_);
   const io::Task<> first_server = updated->next_forks->start();
   if (updated->has_callers) updated->note_caller();
   co_await first_server;

@@ -26,7 +26,7 @@ class Registry {
   };
 
   /// Machines on trial get folders under `folder`.
-  Registry(io::Loop& loop, const Config& config, std::string folder);
+  Registry(io::Loop& loop, const Config& config, supervisor::Supervisor& supervisor, std::string folder);
 
   /// It must come before any template is added.
   void set_observer(Observer& observer) { observer_ = &observer; }
@@ -65,6 +65,7 @@ class Registry {
 
   io::Loop& loop_;
   const Config& config_;
+  supervisor::Supervisor& supervisor_;
   std::string folder_;
   Observer* observer_ = nullptr;
   vmm::Choices backends_;

@@ -47,7 +47,8 @@ std::vector<Mapping> mappings_of(pid_t pid, MappedFile file) {
 /// Gathers scattered pages of another process, and passes them on in order.
 class PageCopier {
  public:
-  PageCopier(store::PartSink& sink, pid_t pid, const Mapping& mapping) : sink_(sink), pid_(pid), mapping_(mapping) {}
+  PageCopier(store::PartSink& sink, const GuestMemory& memory, const Mapping& mapping)
+      : sink_(sink), memory_(memory), mapping_(mapping) {}
 
   void add(uint64_t address) {
     if (ranges_.empty() || address != next_) ranges_.push_back({std::bit_cast<void*>(address), 0});
@@ -57,10 +58,8 @@ class PageCopier {
   }
 
   void flush() {
-    const iovec local{buffer_.data(), std::exchange(size_, 0)};
-    if (check(process_vm_readv(pid_, &local, 1, ranges_.data(), ranges_.size(), 0), "cannot read its VMM's memory") !=
-        static_cast<ssize_t>(local.iov_len))
-      throw Failure(Code::io_error, "its VMM's memory was cut short");
+    const size_t size = std::exchange(size_, 0);
+    if (read_ranges(size) != size) throw Failure(Code::io_error, "its VMM's memory was cut short");
     std::string_view rest = buffer_;
     for (const iovec& range : ranges_) {
       sink_.add(mapping_.offset + std::bit_cast<uint64_t>(range.iov_base) - mapping_.address,
@@ -71,8 +70,24 @@ class PageCopier {
   }
 
  private:
+  // The one call is faster. But Yama may allow it only to the process's ancestors, and the daemon is none.
+  size_t read_ranges(size_t size) {
+    const iovec local{buffer_.data(), size};
+    if (!file_) {
+      const ssize_t got = process_vm_readv(memory_.pid, &local, 1, ranges_.data(), ranges_.size(), 0);
+      if (got >= 0 || errno != EPERM) return check(got, "cannot read its VMM's memory");
+      file_ = memory_.open();
+    }
+    size_t got = 0;
+    for (const iovec& range : ranges_)
+      got += read_at(file_, std::bit_cast<uint64_t>(range.iov_base), {&buffer_[got], range.iov_len}, "its VMM's memory")
+                 .size();
+    return got;
+  }
+
   store::PartSink& sink_;
-  pid_t pid_;
+  const GuestMemory& memory_;
+  Fd file_;
   Mapping mapping_;
   std::vector<iovec> ranges_;
   uint64_t next_ = 0;
@@ -108,11 +123,13 @@ void for_each_page(pid_t pid, const Mapping& mapping, const auto& visit) {
 }  // namespace
 
 // process_vm_readv would give the process a copy of its own of each page.
-PageAddresses read_inherited_memory(store::PartSink& sink, pid_t pid, MappedFile file) {
+PageAddresses read_inherited_memory(store::PartSink& sink, const GuestMemory& guest) {
+  const pid_t pid = guest.pid;
+  const MappedFile file = guest.file;
   // In a map with this flag, KSM may also share a page that has been written.
   if (read_text(cat("/proc/", pid, "/smaps")).find(" mg ") != std::string::npos) return {};
   sink.begin(store::kMemoryFile, file.size, store::PartSink::Rest::unchanged);
-  const Fd memory = open_file(cat("/proc/", pid, "/mem"), O_RDONLY);
+  const Fd memory = guest.open();
   std::string buffer(store::kBatchSize, '\0');
   PageAddresses found;
   for (const Mapping& mapping : mappings_of(pid, file)) {
@@ -134,12 +151,12 @@ PageAddresses read_inherited_memory(store::PartSink& sink, pid_t pid, MappedFile
   return found;
 }
 
-void read_changed_memory(store::PartSink& sink, const Fd& process, pid_t pid, MappedFile file,
+void read_changed_memory(store::PartSink& sink, const Fd& process, const GuestMemory& memory,
                          const PageAddresses& inherited) {
-  sink.begin(store::kMemoryFile, file.size, store::PartSink::Rest::unchanged);
-  for (const Mapping& mapping : mappings_of(pid, file)) {
-    PageCopier copier(sink, pid, mapping);
-    for_each_page(pid, mapping, [&](uint64_t address, PageState state) {
+  sink.begin(store::kMemoryFile, memory.file.size, store::PartSink::Rest::unchanged);
+  for (const Mapping& mapping : mappings_of(memory.pid, memory.file)) {
+    PageCopier copier(sink, memory, mapping);
+    for_each_page(memory.pid, mapping, [&](uint64_t address, PageState state) {
       if (state.changed() && !(state.inherited() && std::ranges::binary_search(inherited, address)))
         copier.add(address);
     });

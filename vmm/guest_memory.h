@@ -11,13 +11,19 @@ struct MappedFile {
   uint64_t size = 0;
 };
 
+struct GuestMemory {
+  pid_t pid = 0;
+  MappedFile file;
+  std::function<Fd()> open;  ///< Gives the process's /proc/PID/mem.
+};
+
 using PageAddresses = std::vector<uint64_t>;
 
 /// Of the part `memory`: the pages that a forked process still shares with its server. It may be running.
-PageAddresses read_inherited_memory(store::PartSink& sink, pid_t pid, MappedFile file);
-/// The part `memory`: the pages that differ in the process's map from `file`, but for those of `inherited` that it has
-/// left alone. `process` is a pidfd for `pid`.
-void read_changed_memory(store::PartSink& sink, const Fd& process, pid_t pid, MappedFile file,
+PageAddresses read_inherited_memory(store::PartSink& sink, const GuestMemory& memory);
+/// The part `memory`: the pages that differ in the process's map from its file, but for those of `inherited` that it
+/// has left alone. `process` is a pidfd for it.
+void read_changed_memory(store::PartSink& sink, const Fd& process, const GuestMemory& memory,
                          const PageAddresses& inherited);
 
 }  // namespace sandpool::vmm

@@ -17,6 +17,10 @@ struct Runtime {
   io::Workers& launches;
   io::Workers& saves = launches;
   io::Workers& teardowns = launches;
+  /// The parent of its process. With none, that is the daemon itself.
+  supervisor::Supervisor* supervisor = nullptr;
+  /// For a VMM that is to outlive the daemon: its owner's label and files. It is called on a worker.
+  std::function<supervisor::Belongings()> belongings;
 };
 
 /// What a template's machines are made from. A back end uses the parts that it needs.
@@ -30,6 +34,37 @@ struct MachineSpec {
   std::string agent;
   std::string scratch;    ///< A disk to boot with a copy of, instead of an empty one.
   std::string workspace;  ///< As for `Vmm::insert_workspace`, if the guest has one from its start.
+};
+
+inline constexpr std::string_view kVmmKind = "vmm";
+
+/// What a later daemon must know of a VMM, beside its descriptors.
+struct VmmLabel {
+  std::string folder;
+  jail::CgroupPaths cgroup;
+  uint64_t memory_inode = 0;
+  uint64_t memory_size = 0;
+  uint64_t memory_limit = 0;
+  bool from_fork_server = false;
+  protocol::Bytes owners;  ///< Its owner's label.
+
+  void fields(auto& v) {
+    v.required("folder", folder);
+    v.required("cgroup", cgroup);
+    v.required("memory_inode", memory_inode);
+    v.required("memory_size", memory_size);
+    v.required("memory_limit", memory_limit);
+    v.required("from_fork_server", from_fork_server);
+    v.required("owners", owners);
+  }
+};
+
+/// A VMM that has outlived a daemon.
+struct SurvivingVmm {
+  pid_t pid = 0;
+  VmmLabel label;
+  supervisor::Files files;
+  std::shared_ptr<void> support;  ///< It is kept for longer than the process.
 };
 
 class ForkServer;
@@ -46,6 +81,7 @@ class Vmm {
   virtual ~Vmm() = default;
 
   /// Until this call the VMM only gets ready, and holds no guest state. The task ends when the guest is running.
+  /// One that was taken over may have been left in the middle of any other task.
   virtual io::Task<> start() = 0;
   /// The agent has answered for the first time. Throws Failure if the VMM is not fit for use.
   virtual void confirm() {}
@@ -85,6 +121,10 @@ class Vmm {
 
   /// The end of what the VMM and the guest's console printed. Untrusted text.
   virtual std::string last_words() = 0;
+  /// Null unless it can outlive the daemon. It does so only while this file is not empty. Once it is running.
+  virtual std::shared_ptr<Fd> journal() const = 0;
+  /// The supervisor's child, which may have others below it.
+  virtual int child_pid() const = 0;
   /// The host process that holds the guest's memory, or 0.
   virtual int pid() const = 0;
   /// Tells what the machine uses of the host. It may be called on any thread, and after the machine's end.
@@ -102,7 +142,7 @@ class Snapshot {
   virtual bool shares_memory() const { return true; }
   /// The VMM makes `folder`, and keeps all its files there.
   virtual std::unique_ptr<Vmm> restore(Runtime runtime, const std::string& folder, Vmm::OnExit on_exit) const = 0;
-  /// Likewise, for a VMM that is to become a fork server.
+  /// Likewise, for a VMM that is to become a fork server. It needs a supervisor.
   virtual std::unique_ptr<Vmm> restore_to_fork(Runtime runtime, const std::string& folder, Vmm::OnExit on_exit) const {
     return restore(runtime, folder, std::move(on_exit));
   }
@@ -146,6 +186,7 @@ class Backend {
 
   virtual std::unique_ptr<Vmm> boot(Runtime runtime, const MachineSpec& spec, const std::string& folder,
                                     Vmm::OnExit on_exit) const = 0;
+  virtual std::unique_ptr<Vmm> take_over(Runtime runtime, SurvivingVmm survivor, Vmm::OnExit on_exit) const = 0;
   /// Such a part is loaded into a sealed file in memory. The others stay on the disk.
   virtual bool keeps_in_memory(std::string_view part) const { return part != store::kScratchFile; }
   /// Loads what a machine saved or its readers gave. Blocks.

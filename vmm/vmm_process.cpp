@@ -18,6 +18,15 @@ constexpr size_t kConsoleTail = 16 * kKiB;
 constexpr size_t kLastWords = 1 * kKiB;
 constexpr Millis kOwnEndPatience{5000};
 
+/// The name of each among the files that the supervisor keeps.
+constexpr const char* kKeptConsole = "console";
+constexpr const char* kKeptLane = "lane";
+constexpr const char* kKeptDump = "dump";
+constexpr const char* kKeptDiscard = "discard";
+
+/// It does not own the descriptor.
+std::shared_ptr<Fd> borrow(Fd& file) { return {std::shared_ptr<void>(), &file}; }
+
 /// Leaves out the registers and call traces that follow a crash.
 std::string essentials(std::string_view console) {
   std::vector<std::string_view> lines;
@@ -51,8 +60,9 @@ struct VmmProcess::Process {
   std::unique_ptr<io::Child> child;  // after those, so that it ends first
   ProcessSpec spec;
   Fd console;
+  std::shared_ptr<Fd> journal;
 
-  void launch(const std::string& path, const Prepare& prepare) {
+  void launch(const std::string& path, const Prepare& prepare, const Runtime& runtime) {
     spec = prepare(folder.emplace(path));
     Pipe output = make_pipe();
     console = std::move(output.read);
@@ -68,15 +78,38 @@ struct VmmProcess::Process {
       child_launch.fds[number] = file.get();
     }
     const auto& [jail, rules, bounds] = spec.confinement;
-    if (jail != nullptr) cgroup = jail->make_cgroup(bounds);
+    if (jail != nullptr) cgroup = jail->make_cgroup(bounds, runtime.supervisor);
+    Started started;
     if (spec.start) {
-      Started started = std::exchange(spec.start, nullptr)(child_launch, *cgroup);
-      support = std::move(started.support);
-      child = std::move(started.child);
-      return;
+      started = std::exchange(spec.start, nullptr)(child_launch, *cgroup);
+    } else {
+      started.child = jail != nullptr ? jail->start(child_launch, rules.get(), bounds, cgroup.get(), runtime.supervisor)
+                                      : std::make_unique<io::Child>(child_launch);
     }
-    child = jail != nullptr ? jail->start(child_launch, rules.get(), bounds, cgroup.get())
-                            : std::make_unique<io::Child>(child_launch);
+    support = std::move(started.support);
+    child = std::move(started.child);
+    if (runtime.belongings) runtime.supervisor->keep(child->pid(), belongings(runtime.belongings(), started.needs));
+    spec.kept.clear();
+  }
+
+  supervisor::Belongings belongings(supervisor::Belongings owners, pid_t needs) {
+    journal = std::make_shared<Fd>(io::memory_file(supervisor::kJournalFile));
+    // So that a warm acquire need not wait for a page.
+    fallocate(journal->get(), FALLOC_FL_KEEP_SIZE, 0, kPageSize);
+    supervisor::Files files = std::move(owners.files);
+    files.merge(spec.kept);
+    files.insert({{std::string(supervisor::kJournalFile), journal},
+                  {kKeptConsole, borrow(console)},
+                  {kKeptLane, borrow(spec.lane)}});
+    if (spec.dump) files.insert({{kKeptDump, spec.dump}, {kKeptDiscard, spec.discard}});
+    const VmmLabel label{folder->path(),
+                         cgroup->paths(),
+                         spec.memory.inode,
+                         spec.memory.size,
+                         spec.confinement.bounds.memory,
+                         spec.from_fork_server,
+                         {std::move(owners.label)}};
+    return {std::string(kVmmKind), supervisor::to_label(label), needs, std::move(files)};
   }
 
   void remove(Millis patience) {
@@ -93,27 +126,26 @@ struct VmmProcess::Process {
 };
 
 VmmProcess::VmmProcess(Runtime runtime, std::string_view name, std::string folder, OnExit on_exit)
-    : runtime_(runtime),
+    : runtime_(std::move(runtime)),
       name_(name),
       folder_(std::move(folder)),
       on_exit_(std::move(on_exit)),
       process_(std::make_shared<Process>()),
-      failure_(runtime.loop),
-      tasks_(runtime.loop) {}
+      failure_(runtime_.loop),
+      tasks_(runtime_.loop) {}
 
 io::Task<> VmmProcess::launch_on_worker(Prepare prepare) {
   const auto inside = co_await tasks_.enter();
   // `prepare` may have the last reference to a snapshot or a fork server, whose end blocks. So only the job keeps it.
-  auto job = [process = process_, folder = folder_, prepare = std::exchange(prepare, nullptr)] {
-    process->launch(folder, prepare);
+  auto job = [process = process_, folder = folder_, prepare = std::exchange(prepare, nullptr), runtime = runtime_] {
+    process->launch(folder, prepare, runtime);
   };
   const io::Task<> launching = runtime_.launches.run(std::move(job));
   Status launched = co_await launching.result();
   try {
     launched.value();
-    pid_ = process_->child->pid();
-    if (std::exchange(yielding_, false)) VmmProcess::yield_cpu(true);
     watch();
+    if (std::exchange(yielding_, false)) VmmProcess::yield_cpu(true);
     on_launched();
   } catch (const std::exception& exception) {
     report_exit(exception.what());
@@ -121,21 +153,55 @@ io::Task<> VmmProcess::launch_on_worker(Prepare prepare) {
   }
 }
 
+void VmmProcess::take_over(SurvivingVmm survivor) {
+  const auto take = [&](std::string_view name) {
+    const auto found = survivor.files.find(name);
+    return found != survivor.files.end() ? survivor.files.extract(found).mapped() : std::make_shared<Fd>();
+  };
+  Process& process = *process_;
+  const VmmLabel& label = survivor.label;
+  process.folder.emplace(folder_, io::OwnedFolder::Existing());
+  process.cgroup = std::make_unique<jail::Cgroup>(label.cgroup);
+  process.support = std::move(survivor.support);
+  process.child = runtime_.supervisor->take_over(survivor.pid);
+  process.console = std::move(*take(kKeptConsole));
+  process.journal = take(supervisor::kJournalFile);
+  process.spec = {.confinement = {.bounds = {.memory = label.memory_limit}},
+                  .lane = std::move(*take(kKeptLane)),
+                  .memory = {label.memory_inode, label.memory_size},
+                  .dump = take(kKeptDump),
+                  .discard = take(kKeptDiscard)};
+  process.spec.kept = std::move(survivor.files);
+  taken_over_ = true;
+  launch_ = io::Task<>::ready(kOk);
+  watch();
+}
+
 void VmmProcess::watch() {
+  pid_ = process_->child->pid();
+  journal_ = process_->journal;
   console_.emplace(runtime_.loop, std::move(process_->console), [this] { read_console(); });
   exit_.emplace(runtime_.loop, process_->child->exit_fd(), [this] {
     if (!process_->child->ended()) return;
     exit_.reset();
     pid_ = 0;
-    const bool clean = process_->child->wait() == 0;
-    if (ran_out_of_memory()) return fail_for_memory();
-    report_exit(clean ? "the guest shut down or crashed" : cat(name_, " ", process_->child->ending()));
+    tasks_.spawn(report_end());
   });
+}
+
+io::Task<> VmmProcess::report_end() {
+  const bool for_memory = ran_out_of_memory();
+  const int code = co_await runtime_.teardowns.run([this] { return process_->child->wait(); });
+  if (for_memory) co_return fail_for_memory();
+  if (code != 0) co_return report_exit(cat(name_, " ", process_->child->ending()));
+  const bool panicked = last_words().find("Kernel panic") != std::string::npos;
+  report_exit(panicked ? "the guest's kernel panicked" : "the guest shut down or crashed");
 }
 
 io::Task<> VmmProcess::start() {
   co_await launch_.value();
-  const Status running = co_await run().result();
+  const io::Task<> starting = taken_over_ ? rejoin() : run();
+  const Status running = co_await starting.result();
   if (!running.ok()) throw Failure(Code::sandbox_lost, with_last_words(running.error().message));
 }
 
@@ -163,14 +229,19 @@ io::Task<> VmmProcess::insert_workspace(io::Workers& workers, std::string image)
   co_await reopen_workspace();
 }
 
+GuestMemory VmmProcess::guest_memory() {
+  return {pid_, process_spec().memory, [pid = pid_, parent = runtime_.supervisor] {
+            return parent != nullptr ? parent->open_memory(pid) : open_file(cat("/proc/", pid, "/mem"), O_RDONLY);
+          }};
+}
+
 // No VMM tells which blocks it has written. But any write sets the file's time, so a time of 0 shows that there was
 // none.
 store::PartReader VmmProcess::read_ahead() {
   inherited_ = std::make_shared<PageAddresses>();
-  const auto memory = from_fork_server() && live() ? std::optional(process_spec().memory) : std::nullopt;
-  return [path = cat(folder_, "/", store::kScratchFile), inherited = inherited_, pid = pid_,
-          memory](store::PartSink& sink) {
-    if (memory) *inherited = read_inherited_memory(sink, pid, *memory);
+  const auto memory = from_fork_server() && live() ? std::optional(guest_memory()) : std::nullopt;
+  return [path = cat(folder_, "/", store::kScratchFile), inherited = inherited_, memory](store::PartSink& sink) {
+    if (memory) *inherited = read_inherited_memory(sink, *memory);
     const Fd disk = io::open_untrusted(path);
     const std::array<timespec, 2> never{};
     futimens(disk.get(), never.data());
@@ -182,14 +253,14 @@ io::Task<store::PartReader> VmmProcess::freeze() {
   co_await pause();
   const auto process = std::make_shared<Fd>(io::open_process(pid_));
   const store::PartReader read_devices = co_await dump();
-  co_return [read_devices, process, pid = pid_, memory = process_spec().memory,
+  co_return [read_devices, process, memory = guest_memory(),
              inherited = std::exchange(inherited_, std::make_shared<PageAddresses>()),
              path = cat(folder_, "/", store::kScratchFile)](store::PartSink& sink) {
     read_devices(sink);
     const Fd disk = io::open_untrusted(path);
     if (struct stat status{}; fstat(disk.get(), &status) != 0 || status.st_mtime != 0)
       store::read_file(sink, store::kScratchFile, disk);
-    read_changed_memory(sink, *process, pid, memory, *inherited);
+    read_changed_memory(sink, *process, memory, *inherited);
   };
 }
 
@@ -205,7 +276,7 @@ std::string VmmProcess::inside() const { return cat("/proc/", pid_, "/cwd"); }
 bool VmmProcess::ran_out_of_memory() const { return process_->cgroup && process_->cgroup->ran_out_of_memory(); }
 
 void VmmProcess::fail_for_memory() {
-  report_exit(cat("it wanted more of the host's memory, and its limit is ",
+  report_exit(cat("it ran out of memory: it wanted more of the host's memory, and its limit is ",
                   format_size(process_spec().confinement.bounds.memory), "; raise its template's memory"));
 }
 

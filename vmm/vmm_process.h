@@ -14,6 +14,7 @@ class VmmProcess : public Vmm {
   struct Started {
     std::shared_ptr<void> support;  ///< It is kept for longer than the child.
     std::unique_ptr<io::Child> child;
+    pid_t needs = 0;  ///< The process behind `support`, if there is one.
   };
 
   struct ProcessSpec {
@@ -32,6 +33,9 @@ class VmmProcess : public Vmm {
     /// Files in memory that the VMM writes to. Its own descriptors for them could lead anywhere by now.
     std::shared_ptr<Fd> dump;
     std::shared_ptr<Fd> discard;
+    /// Those that a later daemon needs, beyond the console, the lane and the two above.
+    supervisor::Files kept;
+    bool from_fork_server = false;
     /// In place of the jail's own start.
     std::function<Started(const io::Launch&, const jail::Cgroup&)> start;
 
@@ -54,6 +58,8 @@ class VmmProcess : public Vmm {
   io::Task<store::PartReader> freeze() override;
   io::Task<> stop() override;
   std::string last_words() override;
+  std::shared_ptr<Fd> journal() const override { return journal_; }
+  int child_pid() const override { return pid_; }
   int pid() const override { return pid_; }
 
  protected:
@@ -63,6 +69,10 @@ class VmmProcess : public Vmm {
   /// Once. `on_launched` follows, and then `run` when the VMM has been started. Both may throw Failure.
   void launch(Prepare prepare) { launch_ = launch_on_worker(std::move(prepare)); }
   virtual void on_launched() {}
+  /// In place of `launch`. The spec gets the files that were `kept`. `on_launched` does not follow, nor does `run`.
+  void take_over(SurvivingVmm survivor);
+  /// In place of `run`, after that: it ends what the last daemon left half done, and the guest runs.
+  virtual io::Task<> rejoin() = 0;
   /// Ends when the guest is running.
   virtual io::Task<> run() = 0;
   /// May throw Failure.
@@ -106,6 +116,8 @@ class VmmProcess : public Vmm {
   io::Task<> launch_on_worker(Prepare prepare);
   io::Task<> change_to(bool paused);
   void watch();
+  GuestMemory guest_memory();
+  io::Task<> report_end();
   void read_console();
   void report_exit(const std::string& what);
   std::string with_last_words(const std::string& what);
@@ -116,6 +128,8 @@ class VmmProcess : public Vmm {
   OnExit on_exit_;
   std::shared_ptr<Process> process_;  // a worker's alone during the launch and the teardown
   std::optional<io::Task<>> launch_;
+  std::shared_ptr<Fd> journal_;
+  bool taken_over_ = false;
   bool paused_ = false;
   bool stopping_ = false;
   bool yielding_ = false;

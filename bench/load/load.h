@@ -31,6 +31,7 @@ inline constexpr uint64_t kMostConnections = 4096;
 inline constexpr uint64_t kMostChaosConnections = 16;
 /// Every request is kept in memory, so that percentiles are exact.
 inline constexpr uint64_t kMostRequests = 5'000'000;
+inline constexpr uint64_t kMostCrashes = 100'000;
 inline constexpr uint64_t kHighestRate = 1'000'000;
 inline constexpr uint64_t kLargestBulk = 4 * kGiB;
 inline constexpr Millis kLongestRun = std::chrono::hours(1);
@@ -58,6 +59,7 @@ struct Plan {
   uint64_t seed = 1;
   std::string backend = "auto";
   bool fork_server = true;
+  uint64_t crashes = 0;  ///< For chaos, in place of its other faults and its duration.
 };
 
 /// One request that was sent.

@@ -106,6 +106,8 @@ class Program {
         cat("Of the file for bulk (default: ", format_size(usual.size), "; at most ", format_size(kLargestBulk), ")"));
     add("--seed", "NUMBER", cat("Decides the schedule and the contents (default: ", usual.seed, ")"));
     add("--backend", "NAME", cat("For chaos: ", join(backend_names(), ", "), " (default: ", usual.backend, ")"));
+    add("--crashes", "COUNT",
+        cat("For chaos: kill the daemon this often, in place of the other faults (at most ", kMostCrashes, ")"));
     app_.add_flag("--no-fork-server")->description("For chaos: restore emulated sandboxes instead of forking them");
     add("--svg", "FILE", "Also plot the latencies");
     app_.add_flag("--json")->description("Print the report, or the error, as one line of JSON");
@@ -185,7 +187,9 @@ class Program {
       only_if(option, !chaos, "a --scenario other than chaos");
     if (plan.scenario == Scenario::sustained && given("--mode"))
       refuse("--scenario sustained is always a closed loop; leave --mode out");
-    for (const char* option : {"--backend", "--no-fork-server"}) only_if(option, chaos, "--scenario chaos");
+    for (const char* option : {"--backend", "--crashes", "--no-fork-server"})
+      only_if(option, chaos, "--scenario chaos");
+    only_if("--duration", !given("--crashes"), "a run without --crashes");
     needed_if("--rate", plan.mode != Mode::closed, "--mode poisson, burst or ramp");
     needed_if("--burst", plan.mode == Mode::burst, "--mode burst");
     needed_if("--ramp-to", plan.mode == Mode::ramp, "--mode ramp");
@@ -204,6 +208,7 @@ class Program {
     read_number("--ramp-to", plan.ramp_to);
     read_number("--burst", plan.burst);
     read_number("--connections", plan.connections);
+    read_number("--crashes", plan.crashes);
     read_number("--seed", plan.seed);
     if (given("--count")) read_number("--count", plan.count.emplace());
     if (plan.count && plan.mode != Mode::ramp) plan.duration = kLongestRun;

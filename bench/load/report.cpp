@@ -128,22 +128,24 @@ void print_json_report(const Outcome& outcome, const Summary& summary) {
 
 void print_text_report(const chaos::Findings& findings) {
   const Plan& plan = findings.plan;
-  Rows facts{{"load", cat("chaos for ", format_duration(plan.duration), ", ", plan.connections, " connections")},
-             {"seed", cat(plan.seed)},
-             {"back end", cat(findings.backend, " (", findings.isolation, ")")},
-             {"elapsed", format_latency(findings.elapsed)}};
+  Rows facts{
+      {"load", cat("chaos for ", plan.crashes > 0 ? cat(findings.crashes, " crashes") : format_duration(plan.duration),
+                   ", ", plan.connections, " connections")},
+      {"seed", cat(plan.seed)},
+      {"back end", cat(findings.backend, " (", findings.isolation, ")")},
+      {"elapsed", format_latency(findings.elapsed)}};
   if (!findings.log.empty()) facts.push_back({"log", printable(findings.log)});
   cli::print_table(facts);
 
   Rows faults{{"FAULT", "COUNT"}};
   for (size_t i = 0; i < findings.faults.size(); ++i)
     faults.push_back({cat(chaos::kFaultNames.at(i)), cat(findings.faults.at(i))});
-  print_section(faults);
+  if (plan.crashes == 0) print_section(faults);
 
   Rows jobs{{"JOB", "OK", "FAILED"}};
   for (size_t i = 0; i < findings.jobs.size(); ++i)
     jobs.push_back({cat(chaos::kJobNames.at(i)), cat(findings.jobs.at(i).ok), cat(findings.jobs.at(i).failed)});
-  print_section(jobs);
+  if (plan.crashes == 0) print_section(jobs);
 
   Rows requests{{"OUTCOME", "REQUESTS", "EXAMPLE"}};
   for (const ErrorCount& one : findings.requests) requests.push_back({one.code, cat(one.count), one.example});
@@ -180,6 +182,7 @@ void print_json_report(const chaos::Findings& findings) {
                       {"backend", findings.backend},
                       {"isolation", findings.isolation},
                       {"elapsed_us", micros(findings.elapsed)},
+                      {"crashes", findings.crashes},
                       {"faults", std::move(faults)},
                       {"jobs", std::move(jobs)},
                       {"requests", std::move(requests)},

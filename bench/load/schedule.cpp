@@ -41,6 +41,7 @@ double time_of(double expected, double rate, double slope) {
 void validate(const Plan& plan) {
   check_count("--connections", plan.connections,
               plan.scenario == Scenario::chaos ? kMostChaosConnections : kMostConnections);
+  if (plan.crashes > 0) check_count("--crashes", plan.crashes, kMostCrashes);
   if (plan.count) check_count("--count", *plan.count, kMostRequests);
   check_time("--duration", plan.duration, Millis(1), kLongestRun);
   check_time("--grace", plan.grace, Millis(0), kLongestWait);

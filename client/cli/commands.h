@@ -87,6 +87,7 @@ std::string how_made(const protocol::Value& pool);
 int doctor(const Options& options);
 int health(const Options& options);
 int drain(const Options& options);
+int upgrade(const Options& options);
 
 int shell(const Options& options);
 int forward(const Options& options);

@@ -82,6 +82,8 @@ class Parser {
                         "sandpool drain --wait 30m");
     auto* wait = out.add_option("--wait", options_.wait, "Wait this long for them to end; exits with 1 if any is left");
     out.add_flag("--undo", options_.undo, "Hand them out again")->excludes(wait->type_name("DURATION"));
+    add("upgrade", upgrade, "Have the daemon hand over to the release that is installed now; its sandboxes go on",
+        "sandpool upgrade");
   }
 
   int run(std::vector<std::string> words) {

@@ -1,4 +1,4 @@
-// `sandpool health` and `sandpool drain`: for schedulers, and for taking a machine out of service.
+// `sandpool health`, `drain` and `upgrade`: for schedulers, and for looking after a host that is in service.
 #include <thread>
 
 #include "client/cli/commands.h"
@@ -49,6 +49,26 @@ int drain(const Options& options) {
   options.json ? print_json(protocol::Map{{"draining", !options.undo}, {"sandboxes", left}})
                : print_line(cat(options.undo ? "serving" : "draining", "; sandboxes: ", left));
   return options.wait && left > 0 ? 1 : 0;
+}
+
+// The old daemon answers when the new one is known to work, and closes the connection when that is about to start.
+int upgrade(const Options& options) {
+  Client old = connect(options);
+  const std::string from = old.call("ping")["version"].text();
+  old.call("upgrade");
+  const TimePoint asked = Clock::now();
+  try {
+    old.wait_until([] { return false; });
+  } catch (const Failure& failure) {
+    if (failure.error().code != Code::unavailable) throw;
+  }
+  Client next = connect(options);
+  const std::string to = next.call("ping")["version"].text();
+  if (Millis(next.call("stats")["uptime_ms"].number()) > elapsed(asked))
+    throw Failure(Code::unavailable, "the new daemon did not start, and the old one goes on; see its log");
+  options.json ? print_json(protocol::Map{{"from", from}, {"to", to}})
+               : print_line(printable(cat("upgraded from ", from, " to ", to)));
+  return 0;
 }
 
 }  // namespace sandpool::cli

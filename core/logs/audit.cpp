@@ -45,6 +45,15 @@ class Writer {
     queued_.size() < kMostQueued ? void(queued_ += line) : void(++lost_);
   }
 
+  void flush() {
+    const std::lock_guard writing(writing_);
+    std::unique_lock lock(mutex_);
+    if (lost_ > 0 && unwritten_.empty()) queued_ += line_for("lost", {{"lines", std::exchange(lost_, 0)}});
+    if (unwritten_.empty()) unwritten_.swap(queued_);
+    lock.unlock();
+    if (!unwritten_.empty()) write_out();
+  }
+
  private:
   Fd open() const { return open_file(path_, O_WRONLY | O_APPEND | O_CREAT | O_NONBLOCK); }
 
@@ -52,10 +61,8 @@ class Writer {
     for (bool last = false; !last;) {
       std::unique_lock lock(mutex_);
       last = stop_.wait_for(lock, kWriteEvery, [this] { return stopping_; });
-      if (lost_ > 0 && unwritten_.empty()) queued_ += line_for("lost", {{"lines", std::exchange(lost_, 0)}});
-      if (unwritten_.empty()) unwritten_.swap(queued_);
       lock.unlock();
-      if (!unwritten_.empty()) write_out();
+      flush();
     }
   }
 
@@ -72,6 +79,7 @@ class Writer {
   }
 
   std::string path_;
+  std::mutex writing_;
   std::mutex mutex_;
   std::condition_variable stop_;
   bool stopping_ = false;
@@ -99,6 +107,10 @@ void require_writable(const std::string& path) {
     return;
   const Error error = errno_error(cat("cannot write ", path), errno);
   throw Failure(error.code, cat(error.message, kRemedy));
+}
+
+void flush() {
+  if (writer) writer->flush();
 }
 
 void stop() { writer.reset(); }

@@ -10,7 +10,8 @@ namespace sandpool::audit {
 void start(const std::string& path);
 /// Throws as `start` would, but makes no file.
 void require_writable(const std::string& path);
-/// Writes what is queued.
+/// Both write what is queued.
+void flush();
 void stop();
 bool enabled();
 

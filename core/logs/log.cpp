@@ -81,6 +81,12 @@ void start(std::string_view level, std::string_view format) {
 
 void set_level(std::string_view level) { state().logger->set_level(spdlog::level::from_str(std::string(level))); }
 
+void flush() {
+  state().logger->flush();  // which is queued behind the last line
+  for (const TimePoint since = Clock::now(); state().writer->queue_size() > 0 && elapsed(since) < Millis(1000);)
+    std::this_thread::sleep_for(Millis(1));
+}
+
 void stop() {
   state().logger.reset();
   state().writer.reset();

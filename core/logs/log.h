@@ -27,6 +27,8 @@ std::string as_json(Fields first, std::span<const Field> rest);
 /// Nothing is logged before this. `level` is debug, info, warning or error; `format` is text or json.
 void start(std::string_view level, std::string_view format);
 void set_level(std::string_view level);
+/// Waits up to a second for what is queued to be written.
+void flush();
 /// Writes what is queued.
 void stop();
 

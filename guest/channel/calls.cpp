@@ -10,6 +10,11 @@ namespace sandpool::guest {
 
 using protocol::Map;
 
+namespace {
+/// No more would be kept as background processes.
+constexpr size_t kMostUndelivered = 64;
+}  // namespace
+
 bool Call::can_emit() const { return !ended_ && credit_ > 0 && !id_.calls.port_.congested(); }
 
 bool Call::has_lane() const { return id_.calls.lane_.enabled(); }
@@ -96,12 +101,13 @@ void Calls::configure(const protocol::guest::Init& init) {
 
 // A command that started while the others are held would be in the snapshot, running. So all else waits, in its order.
 void Calls::receive(Map frame) {
+  while (!undelivered_.empty() && undelivered_.front().first <= port_.delivered()) undelivered_.pop_front();
   const auto is_for_snapshots = [this](const auto& field) {
     if (const auto call = field.first == "id" ? open_.find(field.second.number()) : open_.end(); call != open_.end())
       return call->second->goes_on_while_held();
     static constexpr std::array kOps{"init", "set_clock", "ping",   "hold_processes",     "rolled_back",
                                      "rest", "sync",      "unplug", "set_processes_aside"};
-    return field.first == "op" && std::ranges::count(kOps, field.second.text()) > 0;
+    return field.first == "op" && (std::ranges::count(kOps, field.second.text()) > 0 || is_urgent(field.second.text()));
   };
   if (processes_are_held() && std::ranges::none_of(frame, is_for_snapshots))
     return postponed_.push_back(std::move(frame));
@@ -149,6 +155,8 @@ void Calls::retire(uint64_t id) {
   const std::shared_ptr<Call> call = std::move(open_.extract(id).mapped());
   call->ended_ = true;
   defer([call] {});  // it may be on the stack
+  if (call->matters_until_delivered()) undelivered_.emplace_back(port_.sent(), call);
+  if (undelivered_.size() > kMostUndelivered) undelivered_.pop_front();
 }
 
 void Calls::take_arrivals() {
@@ -179,6 +187,7 @@ void Calls::forget_all() {
   arrivals_.clear();
   postponed_.clear();
   lane_.reset();
+  for (const auto& ended : std::exchange(undelivered_, {})) ended.second->on_orphaned();
   while (!open_.empty()) {
     Call& call = *open_.begin()->second;
     retire(open_.begin()->first);

@@ -35,8 +35,10 @@ class Call {
   virtual void on_input_end() {}
   /// `can_emit` may have become true.
   virtual void on_room() {}
-  /// The machine has been restored, and the caller is gone. The call ends after this.
+  /// The machine has been restored or the daemon has ended, so the caller is gone. The call ends after this.
   virtual void on_orphaned() {}
+  /// For one that has ended. It then still hears `on_orphaned`, if its last frame may not have reached the daemon.
+  virtual bool matters_until_delivered() const { return false; }
   virtual void on_cancel() { fail({Code::cancelled, "the request was cancelled"}); }
 
   /// Otherwise its frames wait while the guest's processes are held.
@@ -73,6 +75,10 @@ class Calls {
   Callback on_new_identity;
   /// The machine runs again after a pause or a checkpoint.
   Callback on_resumed;
+  /// Comes first in a machine that has been restored.
+  Callback on_restored;
+  /// Whether that op is to run even while the guest's processes are held, beyond those that make snapshots.
+  std::function<bool(std::string_view op)> is_urgent;
   /// Before any op's handler.
   std::function<void(std::string_view op)> on_op;
 
@@ -119,6 +125,8 @@ class Calls {
   std::string chunk_ = std::string(protocol::guest::kMaxChunk, '\0');
   std::map<std::string, std::function<void(uint64_t, protocol::Map)>> handlers_;
   std::map<uint64_t, std::unique_ptr<Call>> open_;
+  /// Calls that have ended, each with the position of its last frame's end.
+  std::deque<std::pair<uint64_t, std::shared_ptr<Call>>> undelivered_;
   uint64_t last_offered_ = 0;
 };
 

@@ -11,7 +11,7 @@ class Port {
  public:
   struct Events {
     std::function<void(protocol::Map)> on_frame;
-    /// The machine was restored: no call from before has a caller any more.
+    /// The machine was restored, or the daemon is a new one: no call from before has a caller any more.
     Callback on_new_epoch;
     /// No longer congested.
     Callback on_relief;
@@ -28,6 +28,9 @@ class Port {
   bool batching() const { return batching_; }
   /// Producers of bulk data pause while this holds, which bounds the agent's memory however many there are.
   bool congested() const;
+  /// Positions in what was sent: its end, and how far the daemon is known to have it.
+  uint64_t sent() const { return link_.acknowledged() + link_.held(); }
+  uint64_t delivered() const { return link_.acknowledged(); }
 
  private:
   void accept_connection();

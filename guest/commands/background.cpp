@@ -30,11 +30,11 @@ class Jobs {
   }
 
   /// The process_table's own limit bounds these.
-  void adopt(std::unique_ptr<Process> process) {
+  void adopt(Orphan orphan) {
     const auto ended = std::ranges::find_if(jobs_, [](const auto& job) { return job.second->status().has_value(); });
     if (jobs_.size() >= kMaxJobs && ended != jobs_.end()) jobs_.erase(ended);
     const std::string id = cat("p-", ++started_);
-    jobs_.emplace_back(id, std::make_shared<Job>(id, std::move(process)));
+    jobs_.emplace_back(id, std::make_shared<Job>(id, std::move(orphan)));
   }
 
   protocol::ProcessList list() const {
@@ -85,12 +85,12 @@ class OutputCall : public JobCall {
 
   void on_change() override {
     if (!position_ || ended()) return;
-    while (*position_ < job().end() && can_emit()) {
-      const Job::Piece piece = job().piece_at(*position_);
+    while (*position_ < job().output().end() && can_emit()) {
+      const OutputTail::Piece piece = job().output().piece_at(*position_);
       *position_ += piece.data.size();
       emit(piece.stream, piece.data);
     }
-    if (*position_ < job().end() || !job().status()) return;
+    if (*position_ < job().output().end() || !job().status()) return;
     protocol::ExitStatus status = *job().status();
     status.truncated = truncated_;
     finish(protocol::to_map(status));
@@ -115,7 +115,7 @@ class AttachCall : public OutputCall {
 
  private:
   void on_start() override {
-    start_at(replay_ ? job().first() : job().end(), replay_ && job().first() > 0);
+    start_at(replay_ ? job().output().first() : job().output().end(), replay_ && job().output().first() > 0);
     job().meet_reader();
   }
 
@@ -155,7 +155,7 @@ class WaitCall final : public OutputCall {
     if (started()) return OutputCall::on_change();
     if (!job().status()) return;
     timer_.cancel();
-    start_at(job().first(), job().first() > 0);
+    start_at(job().output().first(), job().output().first() > 0);
   }
 
   Timer timer_;
@@ -237,7 +237,7 @@ void add_background_ops(Calls& calls, ProcessTable& process_table) {
     return none;
   });
   static Jobs jobs(process_table);
-  process_table.adopt = [](std::unique_ptr<Process> process) { jobs.adopt(std::move(process)); };
+  process_table.adopt = [](Orphan orphan) { jobs.adopt(std::move(orphan)); };
   calls.answer<protocol::Spawn>("spawn", [](const protocol::Spawn& order) { return jobs.spawn(order); });
   calls.answer<protocol::Empty>("processes", [](protocol::Empty /*none*/) { return jobs.list(); });
   calls.open<protocol::Attach, AttachCall>("attach", jobs);

@@ -1,6 +1,8 @@
-// A command that lives as long as its call, or in a restored machine goes on in the background.
+// A command that lives as long as its call. In a restored machine, or if the daemon ends, it becomes a background
+// process. So it keeps the latest of its output until the daemon is known to have its result.
 #pragma once
 
+#include <algorithm>
 #include <csignal>
 
 #include "guest/channel/calls.h"
@@ -10,8 +12,13 @@ namespace sandpool::guest {
 
 class ExecCall : public Call, Process::Observer {
  public:
+  /// When all commands' output takes this much, each further one keeps only a little.
+  static constexpr size_t kMostKept = 4 * kMiB;
+  static constexpr size_t kLeastKept = 16 * kKiB;
+
   ExecCall(Id id, const protocol::Launch& launch, ProcessTable& process_table)
       : Call(id), process_table_(process_table), process_(new Process(process_table, launch, *this)) {}
+  ~ExecCall() override { all_kept_ -= kept_; }
 
  protected:
   void on_input(std::string_view data) override { process_->write(data); }
@@ -26,7 +33,7 @@ class ExecCall : public Call, Process::Observer {
   }
 
   void on_orphaned() override {
-    if (!cancelled_) process_table_.adopt(std::move(process_));
+    if (!cancelled_) process_table_.adopt({std::move(process_), std::move(output_), status_});
   }
 
   bool wants_output() const override { return cancelled_ || can_emit(); }
@@ -38,6 +45,9 @@ class ExecCall : public Call, Process::Observer {
   void on_input_room() override { resume_bulk_input(); }
 
   void on_output(std::string_view stream, std::string_view data) override {
+    output_.add(stream, data,
+                std::clamp(kMostKept - std::min(kMostKept, all_kept_ - kept_), kLeastKept, OutputTail::kRetained));
+    all_kept_ += output_.cost() - std::exchange(kept_, output_.cost());
     if (can_emit()) emit(stream, data);
   }
 
@@ -48,8 +58,11 @@ class ExecCall : public Call, Process::Observer {
 
   void on_exit(const protocol::ExitStatus& status) override {
     if (cancelled_) return Call::on_cancel();
+    status_ = status;
     finish(protocol::to_map(status));
   }
+
+  bool matters_until_delivered() const override { return status_.has_value(); }
 
   bool cancelled() const { return cancelled_; }
 
@@ -57,6 +70,10 @@ class ExecCall : public Call, Process::Observer {
   ProcessTable& process_table_;
   bool cancelled_ = false;
   size_t taken_ = 0;
+  OutputTail output_;
+  size_t kept_ = 0;
+  static inline size_t all_kept_ = 0;
+  std::optional<protocol::ExitStatus> status_;
   std::unique_ptr<Process> process_;
 };
 

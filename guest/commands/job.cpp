@@ -3,19 +3,17 @@
 #include <algorithm>
 
 namespace sandpool::guest {
-namespace {
-
-constexpr size_t kChunkOverhead = 64;
-constexpr size_t kMergedChunk = 16 * kKiB;
-
-}  // namespace
 
 Job::Job(std::string id, ProcessTable& process_table, const protocol::Spawn& spawn, const CustomStreams& custom)
     : id_(std::move(id)),
       awaits_reader_(spawn.lossless.value_or(false)),
       process_(new Process(process_table, spawn, *this, custom)) {}
 
-Job::Job(std::string id, std::unique_ptr<Process> process) : id_(std::move(id)), process_(std::move(process)) {
+Job::Job(std::string id, Orphan orphan)
+    : id_(std::move(id)),
+      output_(std::move(orphan.output)),
+      status_(orphan.status),
+      process_(std::move(orphan.process)) {
   process_->set_observer(*this);
   process_->resume();
 }
@@ -27,11 +25,6 @@ protocol::ProcessInfo Job::info() const {
           !status_,
           status_ ? std::optional(status_->exit_code) : std::nullopt,
           process_->on_terminal()};
-}
-
-Job::Piece Job::piece_at(uint64_t position) const {
-  const Chunk& chunk = *std::prev(std::ranges::upper_bound(chunks_, position, {}, &Chunk::start));
-  return {chunk.stream, std::string_view(chunk.data).substr(position - chunk.start)};
 }
 
 void Job::meet_reader() {
@@ -52,23 +45,15 @@ void Job::remove(Listener& listener) {
 }
 
 uint64_t Job::needed_from() const {
-  uint64_t position = awaits_reader_ ? 0 : end_;
+  uint64_t position = awaits_reader_ ? 0 : output_.end();
   for (const Listener* listener : listeners_) position = std::min(position, listener->needs_from());
   return position;
 }
 
-size_t Job::cost() const { return end_ - first() + chunks_.size() * kChunkOverhead; }
-
-bool Job::wants_output() const { return needed_from() == end_ || cost() < kRetained; }
+bool Job::wants_output() const { return needed_from() == output_.end() || output_.cost() < OutputTail::kRetained; }
 
 void Job::on_output(std::string_view stream, std::string_view data) {
-  const uint64_t needed = needed_from();
-  if (chunks_.empty() || chunks_.back().stream != stream || chunks_.back().data.size() + data.size() > kMergedChunk) {
-    chunks_.push_back({stream, end_, {}});
-  }
-  chunks_.back().data += data;
-  end_ += data.size();
-  while (cost() > kRetained && chunks_.front().start + chunks_.front().data.size() <= needed) chunks_.pop_front();
+  output_.add(stream, data, OutputTail::kRetained, needed_from());
   for (Listener* listener : listeners_) listener->on_change();
 }
 

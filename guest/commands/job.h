@@ -10,8 +10,6 @@ namespace sandpool::guest {
 
 class Job final : Process::Observer {
  public:
-  static constexpr size_t kRetained = 256 * kKiB;
-
   class Listener {
    public:
     virtual ~Listener() = default;
@@ -24,23 +22,14 @@ class Job final : Process::Observer {
     virtual void on_input_taken(size_t /*bytes*/) {}
   };
 
-  struct Piece {
-    std::string_view stream;
-    std::string_view data;
-  };
-
   Job(std::string id, ProcessTable& process_table, const protocol::Spawn& spawn, const CustomStreams& custom);
-  /// Takes over a command that is running.
-  Job(std::string id, std::unique_ptr<Process> process);
+  Job(std::string id, Orphan orphan);
 
   protocol::ProcessInfo info() const;
   Process& process() { return *process_; }
   const std::optional<protocol::ExitStatus>& status() const { return status_; }
 
-  /// Positions count the bytes of both streams, from the start of the process.
-  uint64_t first() const { return chunks_.empty() ? end_ : chunks_.front().start; }
-  uint64_t end() const { return end_; }
-  Piece piece_at(uint64_t position) const;
+  const OutputTail& output() const { return output_; }
 
   void add(Listener& listener) { listeners_.push_back(&listener); }
   /// From now on a lossless job drops old output as any other does.
@@ -50,24 +39,16 @@ class Job final : Process::Observer {
   void remove(Listener& listener);
 
  private:
-  struct Chunk {
-    std::string_view stream;
-    uint64_t start;
-    std::string data;
-  };
-
   bool wants_output() const override;
   void on_output(std::string_view stream, std::string_view data) override;
   void on_input_taken(size_t bytes) override;
   void on_exit(const protocol::ExitStatus& status) override;
   uint64_t needed_from() const;
-  size_t cost() const;
 
   std::string id_;
   bool awaits_reader_ = false;
 
-  std::deque<Chunk> chunks_;
-  uint64_t end_ = 0;
+  OutputTail output_;
   std::optional<protocol::ExitStatus> status_;
   std::vector<Listener*> listeners_;
   std::deque<Listener*> feeders_;

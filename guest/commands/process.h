@@ -10,6 +10,7 @@
 #include "core/error.h"
 #include "guest/commands/cgroups.h"
 #include "guest/commands/memory_guard.h"
+#include "guest/commands/output_tail.h"
 #include "guest/commands/pacer.h"
 #include "guest/commands/terminal.h"
 #include "guest/commands/timeout.h"
@@ -18,6 +19,13 @@
 namespace sandpool::guest {
 
 class Process;
+
+/// A command that has lost its caller.
+struct Orphan {
+  std::unique_ptr<Process> process;
+  OutputTail output;
+  std::optional<protocol::ExitStatus> status;  ///< If it has ended.
+};
 
 /// What processes share. As PID 1, it also reaps every orphan.
 class ProcessTable {
@@ -29,8 +37,8 @@ class ProcessTable {
 
   ProcessTable(const Platform& platform, std::function<bool()> batching);
 
-  /// Keeps a command going that has lost its caller.
-  std::function<void(std::unique_ptr<Process>)> adopt;
+  /// Makes it a background process.
+  std::function<void(Orphan)> adopt;
   void set_aside(bool aside) { cgroups_.set_aside(aside); }
 
  private:

@@ -78,6 +78,7 @@ void add_identity_ops(Calls& calls, const Platform& platform) {
   calls.answer<protocol::Empty>("ping", [](protocol::Empty none) { return none; });
   calls.answer<wire::Init>("init", [&calls, own_kernel, hold](const wire::Init& init) {
     static std::string name;  // a sandbox that wakes or is rolled back stays who it was
+    calls.on_restored();
     calls.configure(init);
     hold();  // only a machine that had to be saved without an answer is not held already
     if (own_kernel) {

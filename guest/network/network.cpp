@@ -35,6 +35,8 @@ struct Sockets {
 class NetworkCall final : public Call {
  public:
   static inline NetworkCall* current = nullptr;
+  /// The interface of a call whose daemon has ended. The next call takes it over, so connections go on.
+  static inline std::optional<Poll> kept_tap;
 
   NetworkCall(Id id, protocol::Empty /*none*/, std::optional<Sockets>& sockets) : Call(id), sockets_(sockets) {}
   ~NetworkCall() override {
@@ -43,6 +45,8 @@ class NetworkCall final : public Call {
 
   void plug() {
     if (ended()) return;
+    if (kept_tap) tap_.emplace(std::move(*kept_tap), [this] { on_room(); }).want(true, false);
+    kept_tap.reset();
     if (!tap_) {
       tap_.emplace(make_interface(), [this] { on_room(); }).want(true, false);
       write_text(kResolverSettings, cat("nameserver ", protocol::ethernet::kRouter, "\n"));
@@ -116,7 +120,10 @@ class NetworkCall final : public Call {
     tap_->want(can_emit(), false);
   }
 
-  void on_orphaned() override { unplug(); }
+  void on_orphaned() override {
+    if (tap_) kept_tap.emplace(std::move(*tap_), [] {}).want(false, false);
+    unplug();
+  }
 
   // Once this interface has gone, its connections could no longer answer.
   void on_cancel() override {
@@ -177,6 +184,8 @@ void add_network_ops(Calls& calls, const Platform& platform) {
   static std::optional<Sockets> sockets;
   calls.open<protocol::Empty, NetworkCall>("network", sockets);
   if (!platform.own_kernel) calls.open<protocol::Empty, UnplugCall>("unplug", sockets.emplace(Sockets{platform}));
+  calls.on_restored = [] { NetworkCall::kept_tap.reset(); };
+  calls.is_urgent = [](std::string_view op) { return op == "network" && NetworkCall::kept_tap; };
   calls.on_resumed = [] {
     if (NetworkCall::current != nullptr) NetworkCall::current->plug();
   };

@@ -70,7 +70,6 @@ void Inspection::require_jailed(pid_t clone, const Cgroup& cgroup, std::span<con
   const Fd process = open_file(folder, O_PATH);
   const std::string status = read_text(folder + "/status");
   const auto has = [&](std::string_view name, std::string_view value) { return field_of(status, name) == value; };
-  require(has("PPid", cat(getpid())), "is not the daemon's child");
   require(has("Threads", "1"), "has other threads");
   require(has("NoNewPrivs", "1"), "can gain privileges");
   require(has("Seccomp_filters", cat(filters_ + (jail_.has("seccomp") ? 2 : 1))), "lacks a seccomp filter");

@@ -29,7 +29,7 @@ inline constexpr int kCollapse = 25;
 /// The cgroup namespace comes later, when the clone is in its own cgroup.
 inline constexpr uint64_t kCloneNamespaces =
     CLONE_NEWUSER | CLONE_NEWNS | CLONE_NEWPID | CLONE_NEWIPC | CLONE_NEWUTS | CLONE_NEWNET;
-/// A clone is the daemon's child.
+/// A clone is the supervisor's child, as its server is.
 inline constexpr uint64_t kCloneFlags = CLONE_PARENT | CLONE_CHILD_SETTID | CLONE_CHILD_CLEARTID;
 
 struct Request {

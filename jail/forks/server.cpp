@@ -83,20 +83,19 @@ Policy allow_forking(Policy policy) {
       "chdir pipe close_range setpgid setresuid setresgid capset landlock_create_ruleset landlock_restrict_self");
 }
 
-Server::Server(Confinement clones, std::shared_ptr<const Rules> rules)
-    : confinement_(std::move(clones)), rules_(std::move(rules)) {}
+Server::Server(Confinement clones, std::shared_ptr<const Rules> rules, supervisor::Supervisor& parent)
+    : confinement_(std::move(clones)), rules_(std::move(rules)), parent_(parent) {}
 
 std::unique_ptr<io::Child> Server::start(io::Launch launch) {
   ResourceLimits bounds = confinement_.bounds;
   bounds.memory += kKernelMemoryOfClones;
   bounds.vcpus = std::max<uint64_t>(bounds.vcpus, io::usable_cores());  // a clone starts in the server's cgroup
-  family_ = std::make_shared<Family>(*confinement_.jail, bounds);
+  family_ = std::make_shared<Family>(*confinement_.jail, bounds, parent_);
   Fd servers_end;
   std::tie(socket_, servers_end) = message_pair();
   launch.fds.resize(std::max<size_t>(launch.fds.size(), kServerFd + 1), -1);
   launch.fds[kServerFd] = servers_end.get();
-  return family_->start_server(
-      [&](const Cgroup* cgroup) { return confinement_.jail->start(launch, rules_.get(), bounds, cgroup); });
+  return family_->start_server(launch, rules_.get());
 }
 
 // A thread that is busy takes no notice of the signal, and one may start or end meanwhile.
@@ -164,7 +163,7 @@ Server::Clone Server::fork(const io::Launch& launch, int control_fd, const Cgrou
   order.filter_length = filter.copy(reinterpret_cast<char*>(order.filter.data()), filter.size()) / sizeof(sock_filter);
 
   const pid_t pid = hear(socket).sender;
-  Clone clone{.claim = family_->claim(pid), .child = std::make_unique<io::Child>(pid)};
+  Clone clone{family_, parent_.claim(pid)};
   const std::optional<uid_t> uid = jail.uid_for(pid);
   if (uid) give_uid(pid, *uid);
   order.own_uid = uid.has_value();

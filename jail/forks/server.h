@@ -12,12 +12,12 @@ Policy allow_forking(Policy policy);
 class Server {
  public:
   struct Clone {
-    std::shared_ptr<void> claim;  ///< It must outlast the child.
+    std::shared_ptr<Family> family;  ///< It must outlast the child.
     std::unique_ptr<io::Child> child;
   };
 
   /// `clones` is the confinement of each clone. The server's own differs by its `rules`.
-  Server(Confinement clones, std::shared_ptr<const Rules> rules);
+  Server(Confinement clones, std::shared_ptr<const Rules> rules, supervisor::Supervisor& parent);
 
   /// The launch must leave `kServerFd` free. The server lives no longer than this object.
   std::unique_ptr<io::Child> start(io::Launch launch);
@@ -34,6 +34,7 @@ class Server {
 
   Confinement confinement_;
   std::shared_ptr<const Rules> rules_;
+  supervisor::Supervisor& parent_;
   std::shared_ptr<Family> family_;
   Fd socket_;
   std::optional<Inspection> inspection_;

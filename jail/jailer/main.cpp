@@ -32,7 +32,7 @@ constexpr uint64_t kNamespaces =
 constexpr uid_t kNobody = 65534;
 constexpr rlim_t kMostDescriptors = 2048;
 
-/// Returns whether this is the new process. The kernel itself writes its id, so none can start unknown to the daemon.
+/// Returns whether this is the new process.
 bool split_off(const Spec& spec, pid_t* id) {
   const uint64_t exit_signal = spec.access.makes_processes ? SIGCHLD : 0;
   uint64_t flags = (spec.access.makes_processes ? 0 : CLONE_PARENT) | CLONE_PARENT_SETTID;
@@ -50,7 +50,7 @@ bool split_off(const Spec& spec, pid_t* id) {
   return check(syscall(SYS_clone3, &how, sizeof how), step, "in " + spec.cgroup) == 0;
 }
 
-/// A change of uid undoes this. The daemon cannot be seen from a PID namespace, but its end of the pipe can.
+/// It ends with its parent, which a change of uid undoes. A daemon that has ended shows in its end of the pipe.
 void tie_to_daemon(int report) {
   check(prctl(PR_SET_PDEATHSIG, SIGKILL), "cannot tie it to the daemon");
   if (pollfd pipe{report, 0, 0}; poll(&pipe, 1, 0) != 0) _exit(1);
@@ -130,12 +130,12 @@ struct Origin {
 };
 
 /// A PID namespace ends with its first process, and a fork server's clones must outlive the server. So the first is
-/// one that does nothing. Returns its id, which stays taken for as long as there are clones.
-pid_t open_namespace_for_server(const Spec& spec, const Origin& origin) {
+/// one that does nothing. Its `id` stays taken for as long as there are clones.
+void open_namespace_for_server(const Spec& spec, const Origin& origin, pid_t* id) {
   check(unshare(CLONE_NEWPID | (spec.first_uid == 0 ? CLONE_NEWUSER : 0)), "cannot make its namespaces");
   if (spec.first_uid == 0) map_own_ids(origin.uid, origin.gid);
-  const long first = check(syscall(SYS_clone, CLONE_PARENT, 0, 0, 0, 0), "cannot make its first process");
-  if (first != 0) return static_cast<pid_t>(first);
+  if (check(syscall(SYS_clone, CLONE_PARENT | CLONE_PARENT_SETTID, 0, id, 0, 0), "cannot make its first process") != 0)
+    return;
   prctl(PR_SET_NAME, "sandpool-hold");
   check(chdir("/"), "cannot leave its folder");
   drop_privileges();
@@ -167,24 +167,24 @@ void run(const Origin& origin, char** argv) {
   const size_t size = size_of(file);
   void* shared = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0);
   if (shared == MAP_FAILED) check(-1, "cannot read its spec");
-  auto* id = static_cast<pid_t*>(shared);
-  const auto spec =
-      protocol::from_map<Spec>(protocol::decode(std::string_view(static_cast<char*>(shared), size).substr(sizeof *id)));
+  auto* started = static_cast<Started*>(shared);
+  const auto spec = protocol::from_map<Spec>(
+      protocol::decode(std::string_view(static_cast<char*>(shared), size).substr(sizeof *started)));
 
   if (spec.root_to_empty != 0) return empty_root_of(static_cast<pid_t>(spec.root_to_empty), spec.first_uid == 0);
 
   // A thread that moves only itself waits for no grace period, and nor does one that starts in its cgroup.
   for (const std::string& list : spec.task_lists) write_all(open_file(list, O_WRONLY).get(), "0", list);
-  const pid_t first = spec.access.makes_clones && spec.namespaces ? open_namespace_for_server(spec, origin) : 0;
+  if (spec.access.makes_clones && spec.namespaces) open_namespace_for_server(spec, origin, &started->first);
   if (spec.access.makes_processes) prepare_to_keep();
-  if (!split_off(spec, id)) {
+  if (!split_off(spec, &started->program)) {
     if (!spec.access.makes_processes) return;
     close(origin.report);
-    keep(*id);
+    keep(started->program);
   }
   if (spec.access.makes_processes) leave_keeper();
   tie_to_daemon(origin.report);
-  if (spec.confine) confine(spec, origin, first != 0 ? first : *id);
+  if (spec.confine) confine(spec, origin, started->first != 0 ? started->first : started->program);
   if (!spec.program.empty()) check(execv(spec.program.c_str(), argv), "cannot run", spec.program);
 }
 

@@ -8,6 +8,7 @@
 
 #include <csignal>
 #include <cstdio>
+#include <cstring>
 #include <vector>
 
 #include "core/error.h"
@@ -102,7 +103,31 @@ class Stack {
       input_.append({buffer_.data(), static_cast<size_t>(got)});
       protocol::ethernet::take_packets(input_, [this](std::string_view frame) { receive(frame); });
     }
-    write_all(kFramesFd, output_, "the guest");
+    try {
+      write_all(kFramesFd, output_, "the guest");
+    } catch (const Failure&) {
+      return false;
+    }
+    output_.clear();
+    return true;
+  }
+
+  /// Returns false if none will come. Meanwhile the host's kernel keeps the connections. The frames that were on their
+  /// way are lost, as on any network.
+  bool await_next_daemon() {
+    constexpr std::array kReplaced{kFramesFd, kDialFd, kLookupFd};
+    char ignored = 0;
+    iovec part{&ignored, 1};
+    alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof kReplaced)> control{};
+    msghdr message{.msg_iov = &part, .msg_iovlen = 1, .msg_control = control.data(), .msg_controllen = control.size()};
+    if (recvmsg(kHandoverFd, &message, 0) <= 0 || message.msg_controllen == 0 || (message.msg_flags & MSG_CTRUNC) != 0)
+      return false;
+    std::array<int, kReplaced.size()> given{};
+    std::memcpy(given.data(), CMSG_DATA(CMSG_FIRSTHDR(&message)), sizeof given);
+    for (size_t i = 0; i < given.size(); ++i)
+      check(dup2(Fd(given.at(i)).get(), kReplaced.at(i)), "cannot take a socket");
+    names_ = {};
+    input_.clear();
     output_.clear();
     return true;
   }
@@ -152,7 +177,7 @@ int main() {
   }
   std::signal(SIGPIPE, SIG_IGN);
   try {
-    for (sandpool::network::Stack stack; stack.step();) {
+    for (sandpool::network::Stack stack; stack.step() || stack.await_next_daemon();) {
     }
     return 0;
   } catch (const std::exception& exception) {

@@ -74,7 +74,8 @@ int dial(int fd, const sockaddr& to) {
   iovec part{&error, sizeof error};
   alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(int))> control{};
   msghdr answer{.msg_iov = &part, .msg_iovlen = 1, .msg_control = control.data(), .msg_controllen = control.size()};
-  if (write(kDialFd, &wanted, sizeof wanted) < 0 || recvmsg(kDialFd, &answer, 0) != sizeof error) _exit(0);
+  if (write(kDialFd, &wanted, sizeof wanted) < 0 || recvmsg(kDialFd, &answer, 0) != sizeof error)
+    return fail_with(ENETUNREACH);  // the daemon has gone
   const cmsghdr* passed = CMSG_FIRSTHDR(&answer);
   if (passed == nullptr) return fail_with(error != 0 ? error : EMFILE);
   int number = -1;

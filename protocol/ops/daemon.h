@@ -174,6 +174,7 @@ struct Stats {
   Millis machines_cpu{};
   uint64_t daemon_memory_bytes = 0;
   Millis uptime{};
+  std::optional<uint64_t> supervisor_pid;
   std::vector<OpStats> requests;
   void fields(auto& v) {
     v.required("pools", pools);
@@ -195,6 +196,7 @@ struct Stats {
     v.required("machines_cpu_ms", machines_cpu);
     v.required("daemon_memory_bytes", daemon_memory_bytes);
     v.required("uptime_ms", uptime);
+    v.nullable("supervisor_pid", supervisor_pid);
     v.required("requests", requests);
   }
 };
@@ -202,7 +204,8 @@ struct Stats {
 // clang-format off
 using DaemonOps = OpTable<
     Op<"stats", Empty, Stats, kAlwaysTaken | kRoutine>,
-    Op<"drain", Drain, Drained, kAlwaysTaken | kOperatorOnly>>;
+    Op<"drain", Drain, Drained, kAlwaysTaken | kOperatorOnly>,
+    Op<"upgrade", Empty, Empty, kCancellable | kOperatorOnly | kNotInSdk>>;
 // clang-format on
 
 }  // namespace sandpool::protocol

@@ -98,6 +98,7 @@ struct SandboxInfo {
   std::optional<uint64_t> disk;
   Millis age{};
   Millis ttl{};
+  std::optional<Millis> reclaim;
   Millis cpu{};
   uint64_t cpu_percent = 0;
   uint64_t memory_bytes = 0;
@@ -119,6 +120,7 @@ struct SandboxInfo {
     v.nullable("disk", disk);
     v.required("age_ms", age);
     v.required("ttl_ms", ttl);
+    v.nullable("reclaim_ms", reclaim);
     v.required("cpu_ms", cpu);
     v.required("cpu_percent", cpu_percent);
     v.required("memory_bytes", memory_bytes);
@@ -135,6 +137,7 @@ struct SandboxList {
 using SandboxOps = OpTable<
     Op<"acquire", Acquire, Acquired, kCancellable | kHandsOutSandbox>,
     Op<"release", InSandbox<Empty>, Empty, kAlwaysTaken>,
+    Op<"reclaim", InSandbox<Empty>, Empty, kAlwaysTaken>,
     Op<"set_ttl", InSandbox<SetTtl>, Empty, kAlwaysTaken>,
     Op<"set_labels", InSandbox<SetLabels>, Empty, kAlwaysTaken>,
     Op<"set_network", InSandbox<SetNetwork>, Empty>,

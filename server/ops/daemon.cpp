@@ -1,4 +1,4 @@
-// The handlers of protocol/ops/daemon.h.
+// The handlers of protocol/ops/daemon.h. That of `upgrade` is the server's own, in server/upgrade.cpp.
 #include <unistd.h>
 #include <algorithm>
 
@@ -65,15 +65,16 @@ protocol::PoolStats describe(const pool::Pool::Report& report) {
 }
 
 /// A fork server works for the machines that it makes.
-Millis machines_cpu(const templates::Registry& templates) {
-  std::chrono::nanoseconds total = io::cpu_of_ended_children();
+Millis machines_cpu(const templates::Registry& templates, const supervisor::Supervisor& supervisor) {
+  std::chrono::nanoseconds total = io::cpu_of_ended_children() + supervisor.cpu();
   for (const auto& one : templates.all()) total += io::usage_of(one->forks ? one->forks->report().pid : 0).cpu;
   return std::chrono::duration_cast<Millis>(total);
 }
 
 protocol::Stats stats(Request& request, protocol::Empty /*arguments*/, const Router& router, const Config& config,
                       const DaemonFacts& facts, const pool::Pool& pool, const templates::Registry& templates,
-                      store::AsyncStore& store, const machine::Loader& loader, machine::DiskWatch& disk) {
+                      store::AsyncStore& store, const machine::Loader& loader, machine::DiskWatch& disk,
+                      const supervisor::Supervisor& supervisor) {
   const std::vector<pool::Pool::Report> reports = pool.reports(request.owner());
   const auto weakest =
       std::ranges::min(reports, {}, [](const auto& report) { return vmm::strength_of(report.of->isolation); }).of;
@@ -97,9 +98,10 @@ protocol::Stats stats(Request& request, protocol::Empty /*arguments*/, const Rou
                         .memory_budget_bytes = pool.memory_budget(),
                         .memory_free_bytes = pool.free_memory(),
                         .daemon_cpu = std::chrono::duration_cast<Millis>(own.cpu),
-                        .machines_cpu = machines_cpu(templates),
+                        .machines_cpu = machines_cpu(templates, supervisor),
                         .daemon_memory_bytes = own.memory,
-                        .uptime = elapsed(facts.began)};
+                        .uptime = elapsed(facts.began),
+                        .supervisor_pid = unless_zero(supervisor.last_pid())};
   for (const pool::Pool::Report& report : reports) stats.pools.push_back(describe(report));
   if (request.is_from_operator()) stats.requests = router.stats();  // they show what other owners do
   return stats;
@@ -116,8 +118,9 @@ protocol::Drained drain(Request& /*request*/, protocol::Drain arguments, Router&
 
 void add_daemon_ops(Router& router, const Config& config, const DaemonFacts& facts,
                     const sandboxes::Sandboxes& sandboxes, const pool::Pool& pool, const templates::Registry& templates,
-                    store::AsyncStore& store, const machine::Loader& loader, machine::DiskWatch& disk) {
-  router.add<"stats">(stats, router, config, facts, pool, templates, store, loader, disk);
+                    store::AsyncStore& store, const machine::Loader& loader, machine::DiskWatch& disk,
+                    const supervisor::Supervisor& supervisor) {
+  router.add<"stats">(stats, router, config, facts, pool, templates, store, loader, disk, supervisor);
   router.add<"drain">(drain, router, sandboxes);
 }
 

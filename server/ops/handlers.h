@@ -27,7 +27,8 @@ void add_template_ops(Router& router, const Config& config, templates::ClientTem
 void add_workspace_ops(Router& router, const Config& config, workspaces::Workspaces& workspaces);
 void add_daemon_ops(Router& router, const Config& config, const DaemonFacts& facts,
                     const sandboxes::Sandboxes& sandboxes, const pool::Pool& pool, const templates::Registry& templates,
-                    store::AsyncStore& store, const machine::Loader& loader, machine::DiskWatch& disk);
+                    store::AsyncStore& store, const machine::Loader& loader, machine::DiskWatch& disk,
+                    const supervisor::Supervisor& supervisor);
 
 // For the fields of results that are nil where there is nothing to say.
 inline std::optional<std::string> unless_empty(const std::string& text) {

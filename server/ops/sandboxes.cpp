@@ -44,6 +44,10 @@ io::Task<> release(Request& request, const InSandbox<protocol::Empty>& /*argumen
   }
 }
 
+void reclaim(Request& request, const InSandbox<protocol::Empty>& /*arguments*/, Sandboxes& sandboxes) {
+  sandboxes.reclaim(request.sandbox(), request.connection().id());
+}
+
 io::Task<> set_ttl(Request& request, const InSandbox<protocol::SetTtl>& arguments, Sandboxes& sandboxes) {
   validate_ttl(arguments.ttl);
   return sandboxes.set_ttl(*request.sandbox(), arguments.ttl);
@@ -62,7 +66,7 @@ io::Task<> set_network(Request& request, InSandbox<protocol::SetNetwork> argumen
   return request.sandbox()->set_network(std::move(arguments.network));
 }
 
-protocol::SandboxInfo describe(const sandboxes::Sandbox& sandbox, TimePoint now) {
+protocol::SandboxInfo describe(const sandboxes::Sandbox& sandbox, TimePoint now, std::optional<Millis> to_reclaim) {
   const sandboxes::Sandbox::Info& info = sandbox.info();
   protocol::Actor actor;
   sandbox.apply_defaults(actor);
@@ -84,6 +88,7 @@ protocol::SandboxInfo describe(const sandboxes::Sandbox& sandbox, TimePoint now)
           .disk = unless_zero(info.size.disk),
           .age = elapsed(info.began, now),
           .ttl = elapsed(now, info.expires),
+          .reclaim = to_reclaim,
           .cpu = std::chrono::duration_cast<Millis>(reading.usage.cpu),
           .cpu_percent = static_cast<uint64_t>(reading.cores * 100),
           .memory_bytes = reading.usage.memory,
@@ -96,7 +101,7 @@ protocol::SandboxList list(Request& request, const protocol::List& wanted, const
   for (const Sandboxes::Handle& sandbox :
        wanted.sandbox ? std::vector{request.sandbox()} : sandboxes.list(request.owner())) {
     if (std::ranges::includes(sandbox->info().terms.labels, wanted.labels))
-      found.sandboxes.push_back(describe(*sandbox, now));
+      found.sandboxes.push_back(describe(*sandbox, now, sandboxes.time_to_reclaim(*sandbox)));
   }
   return found;
 }
@@ -106,6 +111,7 @@ protocol::SandboxList list(Request& request, const protocol::List& wanted, const
 void add_sandbox_ops(Router& router, const Config& config, Sandboxes& sandboxes) {
   router.add<"acquire">(acquire, config, sandboxes);
   router.add<"release">(release);
+  router.add<"reclaim">(reclaim, sandboxes);
   router.add<"set_ttl">(set_ttl, sandboxes);
   router.add<"set_labels">(set_labels);
   router.add<"set_network">(set_network, config);

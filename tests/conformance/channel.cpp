@@ -62,6 +62,8 @@ class CuttingVmm final : public vmm::Vmm {
   io::Task<> stop() override { return real_->stop(); }
   std::string last_words() override { return real_->last_words(); }
   int pid() const override { return real_->pid(); }
+  int child_pid() const override { return 0; }
+  std::shared_ptr<Fd> journal() const override { return nullptr; }
 
  private:
   bool lane_;

@@ -92,7 +92,7 @@ TEST_CASE_METHOD(Rig, "streams go on through a checkpoint and a restore cuts the
   // The command was running at the checkpoint, so it still is.
   const Value process = client().wait(behind)["processes"].items().at(0)["process"];
   call("input", {{"process", process}, {"data", "again"}, {"eof", true}});
-  CHECK(call("wait", {{"process", process}})["stdout"].text() == "again");
+  CHECK(call("wait", {{"process", process}})["stdout"].text().ends_with(sent.substr(sent.size() - 1000) + "again"));
 }
 
 TEST_CASE_METHOD(Rig, "a checkpoint is consistent though files are being written") {

@@ -56,29 +56,6 @@ TEST_CASE("a frozen machine is given up") {
   CHECK_THAT(refusal([&] { rig.sh("true"); }), Contains("sandbox_lost") && Contains("did not answer"));
 }
 
-TEST_CASE("nothing is orphaned when the daemon is killed") {
-  Rig rig("templates.default.warm = 1");
-  // gVisor's kernel is not among `machines()`, as it leaves the sandbox's folder.
-  std::vector<Fd> holders;
-  for (int i = 0; i < 3; ++i) {
-    const Value listed = rig.listing(rig.client().acquire({{.detached = true}}).sandbox);
-    REQUIRE(holders.emplace_back(io::open_process(static_cast<pid_t>(listed["host_pid"].number()))));
-  }
-  write_text(rig.daemon().folder() / "state/sandboxes/notes", "");
-  CHECK(rig.daemon().stop(SIGKILL) == 137);
-  CHECK(eventually([&] { return rig.daemon().machines().empty(); }));
-  for (const Fd& holder : holders) {
-    pollfd ended{holder.get(), POLLIN, 0};
-    CHECK(eventually([&] { return poll(&ended, 1, 0) == 1; }));
-  }
-  CHECK(rig.daemon().machine_folders().size() >= 4);
-
-  rig.daemon().start();
-  CHECK(rig.daemon().connect().call("list")["sandboxes"].items().empty());
-  CHECK(std::remove((rig.daemon().folder() / "state/sandboxes/notes").c_str()) ==
-        0);  // it removes only what is its own
-}
-
 TEST_CASE("SIGTERM lets open requests finish and refuses new ones") {
   Rig rig("limits.drain = '5m'\ntemplates.default = {warm = 1, max = 1}");
   const auto command = rig.start("echo up; cat > /dev/null; exit 5", {{"stdin_open", true}});

@@ -65,6 +65,7 @@ Rig::Rig(const std::string& config, std::vector<std::string> options) {
   await_machines();
   first_descriptors_ = descriptors();
   client_ = daemon().connect();
+  first_supervisor_ = supervisor();
 }
 
 Rig::~Rig() {
@@ -114,6 +115,7 @@ void Rig::check_for_leaks() {
   CHECK(daemon().machines().empty());
   CHECK(daemon().machine_folders().empty());
   CHECK(cgroups_of(first_pid_).empty());
+  CHECK(cgroups_of(first_supervisor_).empty());
   CHECK(access(daemon().socket().c_str(), F_OK) != 0);
 }
 

@@ -48,6 +48,7 @@ class Rig {
   std::string output_in(const std::string& sandbox, const std::string& script);
   /// Its entry in `list`, or nil.
   Value listing(const std::string& sandbox);
+  pid_t supervisor() { return static_cast<pid_t>(client().call("stats")["supervisor_pid"].number()); }
   /// A field of `store` in the stats.
   uint64_t stored(std::string_view field) { return client().call("stats")["store"][field].number(); }
   /// Ends the daemon with `signal`, runs `meanwhile`, and starts it again with a new `client()` and no `box()`.
@@ -71,6 +72,7 @@ class Rig {
   std::optional<Client> client_;
   std::string box_;
   pid_t first_pid_ = 0;
+  pid_t first_supervisor_ = 0;
   size_t first_descriptors_ = 0;
 };
 

@@ -153,7 +153,7 @@ TEST_CASE_METHOD(Rig, "a machine that Linux kills at its limit on memory says so
   require_layer(*this, "memory");
   output("true");
   const auto own = cgroup_of(*this, "memory");
-  REQUIRE_THAT(base_name(own.folder), StartsWith(cat("sandpool-", daemon().pid(), "-")));
+  REQUIRE_THAT(base_name(own.folder), StartsWith(cat("sandpool-", supervisor(), "-")));
   const uint64_t copies = require_backend()->name() == "qemu" ? 2 : 3;
   CHECK(std::stoull(cgroup_setting(*this, "memory", "memory.max", "memory.limit_in_bytes")) ==
         (has_own_kernel() ? copies * 256 + 384 : 2 * 256 + 2048 + 256) * kMiB);

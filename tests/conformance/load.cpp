@@ -83,6 +83,13 @@ TEST_CASE("the daemon comes through chaos and leaks nothing") {
   CHECK_THAT(report, Contains(R"("disk_full":1})"));
 }
 
+TEST_CASE("no sandbox and no write is lost in a run of crashes") {
+  const std::string report =
+      with_chaos(R"(load $chaos --crashes 20 --json | sed 's/,"example":null//g'; ls -A; echo end)");
+  CHECK_THAT(report, Contains(R"("problems":[],"verdict":"passed"})") && Contains("exit 0\nend\n"));
+  CHECK_THAT(report, Contains(R"("crashes":20,)"));
+}
+
 TEST_CASE("a chaos run that is interrupted cleans up") {
   CHECK_THAT(with_chaos(R"(
     "$0" $chaos --duration 5m &

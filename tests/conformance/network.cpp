@@ -147,12 +147,39 @@ for to in ('site.test', 7), ('site.test', 9), ('11.0.0.3', 7), ('2a00::2', 7):
         except OSError: print('refused')")sh") == "back\nrefused\nrefused\nrefused\n");
 
   size_t helpers = 0;
-  for (const pid_t pid : io::family_of(daemon().pid())) {
+  for (const pid_t pid : io::family_of(supervisor())) {
     if (read_text(cat("/proc/", pid, "/comm")) == "sandpool-net\n") helpers += kill(pid, SIGKILL) + 1;
   }
   CHECK(helpers == 1);
   CHECK(eventually([&] { return dial(id, "site.test/80") == "ok "; }));
   CHECK_THAT(daemon().log(), Contains("network is down"));
+}
+
+TEST_CASE_METHOD(Online, "a guest's connections and its rules last through a crash") {
+  const std::string id = with({"site.test:80"});
+  const Map client_program{{"sandbox", id}, {"argv", Array{"python3", "-Suc", R"(
+import socket
+s = socket.create_connection(("site.test", 80))
+s.sendall(b"POST / HTTP/1.0\r\nContent-Length: 2\r\n\r\na")
+open("/tmp/connected", "w")
+input()
+s.sendall(b"b")
+print(s.makefile().read().split()[-1]))"}}};
+  const Value process = client().call("spawn", client_program)["process"];
+  output_in(id, "until [ -e /tmp/connected ]; do sleep 0.05; done");
+  for (int crash = 0; crash < 2; ++crash) {
+    restart(SIGKILL);
+    client().call("reclaim", {{"sandbox", id}});
+    CHECK(dial(id, "11.0.0.2/80 11.0.0.3/80") == "ok refused ");  // the first by the name that it has looked up
+  }
+  client().call("input", {{"sandbox", id}, {"process", process}, {"data", "\n"}});
+  CHECK(client().call("wait", {{"sandbox", id}, {"process", process}, {"timeout_ms", 60'000}})["stdout"].text() ==
+        "187ef4436122d1cc2f40dc2b92f0eba0\n");
+  client().call("set_network", {{"sandbox", id}, {"network", Array{}}});
+  restart(SIGKILL);
+  client().call("reclaim", {{"sandbox", id}});
+  CHECK(output_in(id, "grep -c eth0 /proc/net/dev; true") == "0\n");
+  client().checkpoint(id);
 }
 
 TEST_CASE("one UDP socket talks to several peers at once and the rules hold for each") {

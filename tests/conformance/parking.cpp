@@ -142,7 +142,8 @@ TEST_CASE("detached sandboxes are there after a graceful stop") {
   CHECK(rig.listing(kept)["memory"].number() == 256 * kMiB);
 
   // It has run since it was saved, so that state must not come back.
-  rig.restart(SIGKILL);
+  const pid_t supervisor = rig.supervisor();
+  rig.restart(SIGKILL, [&] { kill(supervisor, SIGKILL); });
   CHECK(rig.listing(kept).is_nil());
 }
 

@@ -38,6 +38,18 @@ struct Project : Terminal {
   }
 };
 
+TEST_CASE_METHOD(Project, "a workspace lasts through a crash although it has been deleted") {
+  const std::string name = sent();
+  const std::string id = acquire_with(name);
+  output_in(id, "echo f >>plain");
+  client().call("delete_workspace", {{"workspace", name}});
+  restart(SIGKILL);
+  client().call("reclaim", {{"sandbox", id}});
+  const std::string copy = client().fork(id).at(0);
+  CHECK(output_in(copy, "pwd; cat plain src/deep/a") == "/workspace\ne\nf\na\n");
+  CHECK_THAT(client().call("diff", {{"sandbox", id}})["data"].text(), Contains("+f\n"));
+}
+
 TEST_CASE_METHOD(Project, "a workspace is the folder and nothing else and is packed once") {
   CHECK(bash("for i in 1 2 3; do sandpool run -n --workspace repo -- cat plain & done; wait") == "e\ne\ne\n");
   bash("git -C repo log");

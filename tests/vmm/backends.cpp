@@ -140,7 +140,8 @@ TEST_CASE("a QEMU that floods its control socket is heard only at a bounded rate
   size_t heard = 0;
   const auto on_event = [&](std::string_view /*event*/, std::string_view /*status*/) { ++heard; };
   const TimePoint start = Clock::now();
-  const vmm::qemu::Qmp qmp(loop, std::move(ours), {on_event, [](const std::string& error) { FAIL(error); }});
+  const vmm::qemu::Qmp qmp(loop, std::move(ours), {on_event, [](const std::string& error) { FAIL(error); }},
+                           vmm::qemu::Qmp::Start::fresh);
   loop.run_until([&, fd = theirs.get()] {
     CHECK((write(fd, flood.data(), flood.size()) == std::ssize(flood) || errno == EAGAIN));
     return heard > 7000;

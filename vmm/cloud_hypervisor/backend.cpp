@@ -116,6 +116,7 @@ http::HttpVmm::Script script() {
           .keep = keep,
           .pause = {call("pause")},
           .resume = {call("resume")},
+          .describe = {"GET", "/api/v1/vm.info"},
           .dump = {call("snapshot", {{"destination_url", cat(kOwnFolder, "/", http::kDumpFolder)}})},
           .read_dump = read_dump};
 }

@@ -72,6 +72,8 @@ http::HttpVmm::Script script() {
           // After any pause, vsock waits for the guest to answer a reset that only a snapshot sends.
           .pause = {set_state("Paused"), put("/snapshot/create", devices)},
           .resume = {set_state("Resumed")},
+          .describe = {"GET", "/"},
+          .repeats_pause = true,
           .reopen_workspace = {{"PATCH", cat("/drives/", kWorkspaceSerial),
                                 json{{"drive_id", kWorkspaceSerial}, {"path_on_host", kWorkspaceSerial}}.dump()}},
           .read_dump = read_dump};

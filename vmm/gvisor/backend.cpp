@@ -131,6 +131,10 @@ class GvisorBackend final : public Backend {
     return std::make_unique<GvisorVmm>(runtime, folder, program().path, prepare, std::move(on_exit));
   }
 
+  std::unique_ptr<Vmm> take_over(Runtime runtime, SurvivingVmm survivor, Vmm::OnExit on_exit) const override {
+    return std::make_unique<GvisorVmm>(runtime, program().path, std::move(survivor), std::move(on_exit));
+  }
+
   std::shared_ptr<const Snapshot> load(const MachineSpec& spec, store::Parts parts) const override {
     return std::make_shared<GvisorSnapshot>(program().path, confinement(bounds_of(spec)), spec, std::move(parts));
   }

@@ -1,10 +1,12 @@
 #include "vmm/gvisor/vmm.h"
 
 #include <fcntl.h>
+#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include <filesystem>
+#include <thread>
 
 #include "core/text.h"
 #include "io/unix_socket.h"
@@ -16,6 +18,7 @@ namespace fs = std::filesystem;
 
 constexpr Millis kMemoryCheck{250};
 constexpr Millis kLongestSave = std::chrono::minutes(10);
+constexpr const char* kKeptChannel = "channel";
 
 std::vector<Fd> open_memory(pid_t process) {
   std::vector<Fd> files;
@@ -38,8 +41,21 @@ void explain_refusal(std::string_view line) {
 // A checkpoint cannot hold a socket that the guest has opened on the host, but a restore replaces stdin and stdout.
 VmmProcess::ProcessSpec with_streams(VmmProcess::ProcessSpec process) {
   std::tie(process.channel, process.files[STDIN_FILENO]) = io::socket_pair();
+  process.kept[kKeptChannel] = std::make_shared<Fd>(io::duplicate(process.channel));
   process.files[STDOUT_FILENO] = process.make_lane();
   return process;
+}
+
+// runsc keeps a guest's state in a file, which would be wrong for good if it were killed halfway. So it goes on if the
+// daemon is killed, and holds a lock on the machine's folder for which the next daemon waits.
+void change_guest(io::Launch runsc, const io::ToolOptions& options) {
+  const Fd lock = open_file(runsc.folder, O_RDONLY | O_DIRECTORY);
+  for (; flock(lock.get(), LOCK_EX | LOCK_NB) < 0; std::this_thread::sleep_for(Millis(10))) {
+    if (options.stop.stop_requested()) throw Failure(Code::cancelled, "runsc was interrupted");
+  }
+  runsc.fds.at(STDIN_FILENO) = lock.get();
+  runsc.outlives_parent = true;
+  io::run_tool(std::move(runsc), options);
 }
 
 }  // namespace
@@ -59,13 +75,29 @@ std::vector<std::string> runsc_command(const std::string& binary, std::initializ
 }
 
 GvisorVmm::GvisorVmm(Runtime runtime, const std::string& folder, std::string binary, Prepare prepare, OnExit on_exit)
-    : VmmProcess(runtime, "runsc", folder, std::move(on_exit)),
+    : VmmProcess(std::move(runtime), "runsc", folder, std::move(on_exit)),
       binary_(std::move(binary)),
       prepare_(std::move(prepare)),
-      watchdog_(runtime.loop) {}
+      watchdog_(loop()) {}
+
+GvisorVmm::GvisorVmm(Runtime runtime, std::string binary, SurvivingVmm survivor, OnExit on_exit)
+    : VmmProcess(std::move(runtime), "runsc", survivor.label.folder, std::move(on_exit)),
+      binary_(std::move(binary)),
+      watchdog_(loop()) {
+  take_over(std::move(survivor));
+  process_spec().channel = std::move(*std::exchange(process_spec().kept, {}).at(kKeptChannel));
+  find_kernel();
+}
+
+io::Task<> GvisorVmm::rejoin() {
+  const io::Task<> resumed = set_paused(false);
+  co_await resumed.result();  // it is refused if the guest is running
+  co_await save_workers().run([this] { fs::remove_all(cat(folder(), "/", kDump)); });
+}
 
 io::Task<> GvisorVmm::start() {
-  launch([prepare = std::move(prepare_)](const io::OwnedFolder& own) { return with_streams(prepare(own)); });
+  if (prepare_)
+    launch([prepare = std::move(prepare_)](const io::OwnedFolder& own) { return with_streams(prepare(own)); });
   return VmmProcess::start();
 }
 
@@ -77,14 +109,20 @@ uint64_t GvisorVmm::Kernel::bytes_held() const {
   return bytes;
 }
 
-// No sooner, because a restore replaces the memory file that the kernel starts with.
-void GvisorVmm::confirm() {
+bool GvisorVmm::find_kernel() {
   for (const pid_t pid : io::family_of(VmmProcess::pid())) {
     std::shared_ptr<Kernel> kernel(new Kernel{pid, io::open_process(pid), open_memory(pid)});
     if (kernel->memory.empty() || !kernel->process) continue;
     kernel_ = std::move(kernel);
-    return watchdog_.after(kMemoryCheck, [this] { check_memory(); });
+    watchdog_.after(kMemoryCheck, [this] { check_memory(); });
+    return true;
   }
+  return false;
+}
+
+// No sooner, because a restore replaces the memory file that the kernel starts with.
+void GvisorVmm::confirm() {
+  if (kernel_ || find_kernel()) return;
   throw Failure(
       Code::unsupported,
       "the memory of this runsc's guests cannot be found, and so not limited; use a version that the manual names");
@@ -137,7 +175,7 @@ io::Task<> GvisorVmm::save(std::string folder) {
 
 io::Task<> GvisorVmm::set_paused(bool paused) {
   const io::Launch runsc{.argv = runsc_command(binary_, {paused ? "pause" : "resume"}), .folder = folder()};
-  return save_workers().run([runsc](const std::stop_token& stop) { io::run_tool(runsc, {.stop = stop}); });
+  return save_workers().run([runsc](const std::stop_token& stop) { change_guest(runsc, {.stop = stop}); });
 }
 
 io::Task<store::PartReader> GvisorVmm::dump() {
@@ -146,7 +184,7 @@ io::Task<store::PartReader> GvisorVmm::dump() {
       .folder = folder()};
   return save_workers().run([runsc](const std::stop_token& stop) -> store::PartReader {
     const io::OwnedFolder place(cat(runsc.folder, "/", kDump));
-    io::run_tool(runsc, {kLongestSave, stop, explain_refusal});
+    change_guest(runsc, {kLongestSave, stop, explain_refusal});
     const auto files = std::make_shared<store::Parts>();
     for (const auto& part : fs::directory_iterator(place.path()))
       (*files)[part.path().filename()] = io::open_untrusted(part.path());

@@ -17,6 +17,7 @@ class GvisorVmm final : public VmmProcess {
  public:
   /// It is destroyed if it takes more of the host's memory than its confinement's bounds allow, even with no cgroup.
   GvisorVmm(Runtime runtime, const std::string& folder, std::string binary, Prepare prepare, OnExit on_exit);
+  GvisorVmm(Runtime runtime, std::string binary, SurvivingVmm survivor, OnExit on_exit);
 
   /// runsc cannot get ready without also restoring, so nothing happens before this.
   io::Task<> start() override;
@@ -47,6 +48,8 @@ class GvisorVmm final : public VmmProcess {
   };
 
   io::Task<> run() override { co_return; }  // what the daemon sends waits in the socket
+  io::Task<> rejoin() override;
+  bool find_kernel();
   bool has_family() const override { return true; }
   Fd open_channel() override { return io::duplicate(process_spec().channel); }
   void disconnect() override { watchdog_.cancel(); }

@@ -90,6 +90,10 @@ class HttpBackend final : public Backend {
                                      std::move(on_exit));
   }
 
+  std::unique_ptr<Vmm> take_over(Runtime runtime, SurvivingVmm survivor, Vmm::OnExit on_exit) const override {
+    return std::make_unique<HttpVmm>(runtime, flavour_.script, std::move(survivor), std::move(on_exit));
+  }
+
   std::shared_ptr<const Snapshot> load(const MachineSpec& spec, store::Parts parts) const override {
     if (flavour_.adapt != nullptr) flavour_.adapt(parts);
     return std::make_shared<HttpSnapshot>(flavour_, argv_, confinement(bounds_for(spec, kCopies)), spec,

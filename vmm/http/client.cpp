@@ -20,18 +20,20 @@ std::string describe(const Requests& requests) {
 }
 
 io::Task<> Client::send(Requests requests) {
+  for (const Request& request : requests) co_await ask(request);
+}
+
+io::Task<std::string> Client::ask(Request request) {
   co_await connect();
-  for (const Request& request : requests) {
-    const std::string length =
-        request.body.empty() ? ""
-                             : cat("Content-Type: application/json\r\nContent-Length: ", request.body.size(), "\r\n");
-    stream_->output() +=
-        cat(request.method, " ", request.path, " HTTP/1.1\r\nHost: localhost\r\n", length, "\r\n", request.body);
-    const Response response = co_await awaited_.emplace(loop_).task();
-    if (response.status / 100 == 2) continue;
-    throw Failure(Code::io_error, cat("refused ", request.method, " ", request.path, " with ",
-                                      printable(response.body.substr(0, kQuotedBody))));
-  }
+  const std::string length =
+      request.body.empty() ? ""
+                           : cat("Content-Type: application/json\r\nContent-Length: ", request.body.size(), "\r\n");
+  stream_->output() +=
+      cat(request.method, " ", request.path, " HTTP/1.1\r\nHost: localhost\r\n", length, "\r\n", request.body);
+  Response response = co_await awaited_.emplace(loop_).task();
+  if (response.status / 100 == 2) co_return std::move(response.body);
+  throw Failure(Code::io_error, cat("refused ", request.method, " ", request.path, " with ",
+                                    printable(response.body.substr(0, kQuotedBody))));
 }
 
 io::Task<> Client::connect() {

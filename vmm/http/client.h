@@ -26,6 +26,8 @@ class Client {
 
   /// Stops at the first that is refused. If the VMM ends instead, the task waits until it is cancelled.
   io::Task<> send(Requests requests);
+  /// Likewise for one, and gives the body of its answer.
+  io::Task<std::string> ask(Request request);
 
  private:
   io::Task<> connect();

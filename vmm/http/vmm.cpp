@@ -56,8 +56,23 @@ void pass_file(VmmProcess::ProcessSpec& process, const io::OwnedFolder& own, std
 
 HttpVmm::HttpVmm(Runtime runtime, const std::string& folder, const Script& script, Requests boot, Prepare prepare,
                  OnExit on_exit)
-    : VmmProcess(runtime, script.name, folder, std::move(on_exit)), script_(script), boot_(std::move(boot)) {
+    : VmmProcess(std::move(runtime), script.name, folder, std::move(on_exit)), script_(script), boot_(std::move(boot)) {
   launch([prepare = std::move(prepare)](const io::OwnedFolder& own) { return with_own_disks(prepare(own), own); });
+}
+
+HttpVmm::HttpVmm(Runtime runtime, const Script& script, SurvivingVmm survivor, OnExit on_exit)
+    : VmmProcess(std::move(runtime), script.name, survivor.label.folder, std::move(on_exit)), script_(script) {
+  take_over(std::move(survivor));
+  process_spec().kept.clear();
+}
+
+// The VMM takes one request at a time, so it has finished the last daemon's when it answers this one.
+io::Task<> HttpVmm::rejoin() {
+  on_launched();
+  const std::string description = co_await api_->ask(script_.describe);
+  if (description.find(R"("Paused")") == std::string::npos) co_return;
+  if (script_.repeats_pause) co_await set_paused(true);
+  co_await set_paused(false);
 }
 
 void HttpVmm::on_launched() { api_.emplace(loop(), cat(inside(), "/", kApiSocket)); }
@@ -112,8 +127,9 @@ io::Task<> HttpVmm::run() {
 
 // Only Firecracker's release builds for musl have filters. A changed program boots its templates again.
 void HttpVmm::confirm() {
+  if (!boots()) return;
   const bool jail_has_one = !process_spec().confinement.jail->missing_layers().contains("seccomp");
-  if (boots() && !io::has_own_filter(pid(), jail_has_one ? 1 : 0))
+  if (!io::has_own_filter(pid(), jail_has_one ? 1 : 0))
     throw Failure(Code::unsupported,
                   cat("this build of ", script_.name, " has no seccomp filter; use one of its makers' releases"));
 }

@@ -47,6 +47,10 @@ class HttpVmm final : public VmmProcess {
     void (*keep)(const std::string& from, const std::string& to);
     Requests pause;
     Requests resume;
+    /// Its answer has the field `state`.
+    Request describe;
+    /// Whether a `pause` that was cut short must be sent again.
+    bool repeats_pause = false;
     /// With none, the image is copied into the file that the VMM has open.
     Requests reopen_workspace;
     /// These follow `pause` in a checkpoint, and write to the folder `kDumpFolder`. They may be refused.
@@ -58,6 +62,7 @@ class HttpVmm final : public VmmProcess {
   /// With no `boot` requests, the machine is restored.
   HttpVmm(Runtime runtime, const std::string& folder, const Script& script, Requests boot, Prepare prepare,
           OnExit on_exit);
+  HttpVmm(Runtime runtime, const Script& script, SurvivingVmm survivor, OnExit on_exit);
 
   void confirm() override;
   bool cuts_channel() const override { return true; }
@@ -67,6 +72,7 @@ class HttpVmm final : public VmmProcess {
  private:
   void on_launched() override;
   io::Task<> run() override;
+  io::Task<> rejoin() override;
   Fd open_channel() override;
   void disconnect() override { api_.reset(); }
   io::Task<> set_paused(bool paused) override;

@@ -48,7 +48,7 @@ class QemuSnapshot final : public Snapshot, public std::enable_shared_from_this<
         confinement_(std::move(confinement)),
         servers_rules_(std::move(servers_rules)),
         files_(spec, std::move(parts)),
-        stream_(std::make_shared<std::string>(read_text(io::fd_path(files_.part(store::kStateFile).get())))) {}
+        stream_(std::make_shared<Fd>(files_.part(store::kStateFile))) {}
 
   std::unique_ptr<Vmm> restore(Runtime runtime, const std::string& folder, Vmm::OnExit on_exit) const override {
     return make(runtime, folder, std::move(on_exit), nullptr);
@@ -56,7 +56,7 @@ class QemuSnapshot final : public Snapshot, public std::enable_shared_from_this<
 
   std::unique_ptr<Vmm> restore_to_fork(Runtime runtime, const std::string& folder, Vmm::OnExit on_exit) const override {
     return make(runtime, folder, std::move(on_exit),
-                std::make_shared<jail::forks::Server>(confinement_, servers_rules_));
+                std::make_shared<jail::forks::Server>(confinement_, servers_rules_, *runtime.supervisor));
   }
 
  private:
@@ -119,6 +119,10 @@ class QemuBackend final : public Backend {
       return process;
     };
     return std::make_unique<QemuVmm>(runtime, folder, setup_, nullptr, prepare, std::move(on_exit));
+  }
+
+  std::unique_ptr<Vmm> take_over(Runtime runtime, SurvivingVmm survivor, Vmm::OnExit on_exit) const override {
+    return std::make_unique<QemuVmm>(runtime, setup_, std::move(survivor), std::move(on_exit));
   }
 
   std::shared_ptr<const Snapshot> load(const MachineSpec& spec, store::Parts parts) const override {

@@ -29,7 +29,7 @@ std::unique_ptr<Vmm> QemuForkServer::restore(Runtime runtime, const std::string&
 
 VmmProcess::ProcessSpec QemuForkServer::prepare(const io::OwnedFolder& own) const {
   using Role = Descriptor::Role;
-  VmmProcess::ProcessSpec process{.confinement = from_.confinement, .memory = from_.memory};
+  VmmProcess::ProcessSpec process{.confinement = from_.confinement, .memory = from_.memory, .from_fork_server = true};
   std::map<Role, Fd> files;
   const std::string disk = own / store::kScratchFile;
   io::copy_sparse(io::reopen(scratch_), files[Role::scratch] = open_file(disk, O_RDWR | O_CREAT | O_EXCL), disk);
@@ -52,8 +52,8 @@ VmmProcess::ProcessSpec QemuForkServer::prepare(const io::OwnedFolder& own) cons
 
 VmmProcess::Started QemuForkServer::fork(const io::Launch& launch, const jail::Cgroup& cgroup) const {
   try {
-    auto [claim, child] = from_.server->fork(launch, kQmpFd, cgroup);
-    return {std::move(claim), std::move(child)};
+    auto [family, child] = from_.server->fork(launch, kQmpFd, cgroup);
+    return {family, std::move(child), family->first_pid()};
   } catch (const std::exception& exception) {
     const std::lock_guard lock(mutex_);
     throw Failure(Code::unavailable, failure_ = cat("the fork server gave no machine: ", exception.what()));

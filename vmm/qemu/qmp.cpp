@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
+#include "core/ids.h"
 #include "core/text.h"
 #include "io/unix_socket.h"
 
@@ -23,14 +24,18 @@ std::string command_text(std::string_view command, const json& arguments) {
 }  // namespace
 
 // The socket's end needs no handling: it means that QEMU has exited, which the machine learns for itself.
-Qmp::Qmp(io::Loop& loop, Fd socket, Events events, bool negotiated)
+Qmp::Qmp(io::Loop& loop, Fd socket, Events events, Start start)
     : loop_(loop),
       events_(std::move(events)),
       socket_(socket.get()),
       stream_(loop, std::move(socket),
               {.on_data = [this](std::string_view bytes) { receive(bytes); }, .on_end = [] {}, .on_broken = [] {}}),
       rest_(loop) {
-  if (!negotiated) send("qmp_capabilities", {});
+  if (start == Start::fresh) send("qmp_capabilities", {});
+  if (start != Start::in_the_middle) return;
+  // No JSON has the first byte, which makes QEMU drop any command that was cut short.
+  awaited_mark_ = hex(random_bytes(8));
+  stream_.output() += "\xff" + json{{"execute", "query-status"}, {"id", awaited_mark_}}.dump();
 }
 
 void Qmp::send(std::string_view command, const json& arguments) {
@@ -76,6 +81,10 @@ void Qmp::pace(size_t cost) {
 }
 
 void Qmp::handle(std::string_view line) {
+  if (!awaited_mark_.empty()) {
+    if (line.find(awaited_mark_) != std::string_view::npos) awaited_mark_.clear();
+    return;
+  }
   try {
     const json message = json::parse(line);
     std::optional<io::Promise<>> done;

@@ -18,8 +18,14 @@ class Qmp {
     std::function<void(std::string)> on_error;
   };
 
-  /// Neither callback may destroy the client. A forked QEMU has `negotiated` already.
-  Qmp(io::Loop& loop, Fd socket, Events events, bool negotiated = false);
+  enum class Start {
+    fresh,
+    negotiated,     ///< A forked QEMU's.
+    in_the_middle,  ///< Of an earlier client's conversation, whose answers and events are skipped.
+  };
+
+  /// Neither callback may destroy the client.
+  Qmp(io::Loop& loop, Fd socket, Events events, Start start);
 
   /// Commands run in order. A refusal of one that is only sent goes to `on_error`.
   void send(std::string_view command, const nlohmann::json& arguments);
@@ -41,6 +47,7 @@ class Qmp {
   int socket_;
   io::Stream stream_;
   std::string partial_line_;
+  std::string awaited_mark_;  ///< All before the line that has this was for an earlier client.
   TimePoint paid_until_;
   io::Timer rest_;
   std::deque<std::optional<io::Promise<>>> unanswered_;

@@ -19,6 +19,13 @@ using nlohmann::json;
 
 constexpr int kDumpSet = 1;
 constexpr int kWorkspaceSet = 2;
+constexpr const char* kKeptControl = "control";
+constexpr const char* kKeptDevices = "devices";
+
+VmmProcess::ProcessSpec with_kept_files(VmmProcess::ProcessSpec spec, const QemuVmm::DeviceState& devices) {
+  spec.kept = {{kKeptControl, std::make_shared<Fd>(io::duplicate(spec.control))}, {kKeptDevices, devices}};
+  return spec;
+}
 
 VmmProcess::ProcessSpec with_connections(VmmProcess::ProcessSpec spec, const io::OwnedFolder& own) {
   // With a single, tight heap, what QEMU frees after its start is used again, which saves each clone over a MiB. The
@@ -46,11 +53,13 @@ std::string pass_library(VmmProcess::ProcessSpec& spec, std::string_view name, i
 
 QemuVmm::QemuVmm(Runtime runtime, const std::string& folder, Setup setup, DeviceState devices, Prepare prepare,
                  OnExit on_exit, std::shared_ptr<jail::forks::Server> server)
-    : VmmProcess(runtime, "QEMU", folder, std::move(on_exit)), setup_(std::move(setup)), devices_(std::move(devices)) {
-  launch([prepare = std::move(prepare), boots = !devices_, corrects = setup_.corrupts_flags(),
+    : VmmProcess(std::move(runtime), "QEMU", folder, std::move(on_exit)),
+      setup_(std::move(setup)),
+      devices_(std::move(devices)) {
+  launch([prepare = std::move(prepare), devices = devices_, corrects = setup_.corrupts_flags(),
           server = std::move(server)](const io::OwnedFolder& own) {
-    ProcessSpec spec = with_connections(prepare(own), own);
-    if (boots) io::create_sparse(own / store::kStateFile, 0);  // for `save`, as a jailed QEMU cannot make a file
+    ProcessSpec spec = with_kept_files(with_connections(prepare(own), own), devices);
+    if (!devices) io::create_sparse(own / store::kStateFile, 0);  // for `save`, as a jailed QEMU cannot make a file
     std::vector<std::string> libraries;
     if (corrects) libraries.push_back(pass_library(spec, kFlagsLibrary, kFlagsLibraryFd));
     if (server) libraries.push_back(pass_library(spec, kForkLibrary, kForkLibraryFd));
@@ -67,20 +76,39 @@ QemuVmm::QemuVmm(Runtime runtime, const std::string& folder, Setup setup, Device
 
 QemuVmm::QemuVmm(Runtime runtime, const std::string& folder, Setup setup, DeviceState devices, Prepare prepare,
                  OnExit on_exit, Forked /*tag*/)
-    : VmmProcess(runtime, "QEMU", folder, std::move(on_exit)),
+    : VmmProcess(std::move(runtime), "QEMU", folder, std::move(on_exit)),
       setup_(std::move(setup)),
       devices_(std::move(devices)),
       forked_(true) {
-  launch(std::move(prepare));
+  launch([prepare = std::move(prepare), devices = devices_](const io::OwnedFolder& own) {
+    return with_kept_files(prepare(own), devices);
+  });
+}
+
+QemuVmm::QemuVmm(Runtime runtime, Setup setup, SurvivingVmm survivor, OnExit on_exit)
+    : VmmProcess(std::move(runtime), "QEMU", survivor.label.folder, std::move(on_exit)),
+      setup_(std::move(setup)),
+      devices_(survivor.files.at(kKeptDevices)),
+      forked_(survivor.label.from_fork_server) {
+  take_over(std::move(survivor));
+  if (forked_) forks_gauge_ = io::gauge_of_fork(pid());
+}
+
+// A set of descriptors from an earlier daemon's dump would stay for good. There may be none.
+io::Task<> QemuVmm::rejoin() {
+  open_qmp(std::move(*std::exchange(process_spec().kept, {}).at(kKeptControl)), Qmp::Start::in_the_middle);
+  co_await qmp_->call("cont", {});
+  const json set{{"fdset-id", kDumpSet}};
+  co_await qmp_->call("remove-fd", set).result();
 }
 
 std::shared_ptr<ForkServer> QemuVmm::become_server() {
   if (io::text_or_nothing(cat("/proc/", pid(), "/maps")).find(kForkLibrary) == std::string::npos)
     throw Failure(Code::unsupported, cat("this QEMU has not loaded ", kForkLibrary));
-  auto [server, process] = give_process_away();
+  Started given = give_process_away();
   return std::make_shared<QemuForkServer>(QemuForkServer::Inheritance{
       setup_, devices_, process_spec().confinement, process_spec().memory, std::move(process_spec().root), folder(),
-      std::static_pointer_cast<jail::forks::Server>(server), std::move(process)});
+      std::static_pointer_cast<jail::forks::Server>(given.support), std::move(given.child)});
 }
 
 Vmm::Gauge QemuVmm::gauge() const { return forks_gauge_ && pid() != 0 ? forks_gauge_ : Vmm::gauge(); }
@@ -93,10 +121,14 @@ void QemuVmm::confirm() {
                                        ", without which its guests crash; use Debian's build, or QEMU 8.0 or later"));
 }
 
-void QemuVmm::on_launched() {
+void QemuVmm::open_qmp(Fd socket, Qmp::Start start) {
   const auto on_event = [this](std::string_view event, std::string_view status) { on_qmp_event(event, status); };
   const auto on_error = [this](const std::string& text) { fail("QEMU refused: " + text); };
-  qmp_.emplace(loop(), std::move(process_spec().control), Qmp::Events{on_event, on_error}, forked_);
+  qmp_.emplace(loop(), std::move(socket), Qmp::Events{on_event, on_error}, start);
+}
+
+void QemuVmm::on_launched() {
+  open_qmp(std::move(process_spec().control), forked_ ? Qmp::Start::negotiated : Qmp::Start::fresh);
   if (forked_) return void(forks_gauge_ = io::gauge_of_fork(pid()));
   // Guest memory is already in a file, so the migration stream leaves it out and carries the devices alone.
   const auto turn_on = [](const char* name) { return json{{"capability", name}, {"state", true}}; };
@@ -144,7 +176,8 @@ io::Task<store::PartReader> QemuVmm::dump() {
   const json arguments{{"live", false}, {"filename", Qmp::path_of(kDumpSet)}};
   co_await qmp_->call("xen-save-devices-state", arguments);
   co_return [devices = devices_, file = process_spec().dump](store::PartSink& sink) {
-    store::read_bytes(sink, store::kStateFile, with_devices(*devices, read_text(io::fd_path(file->get()))));
+    store::read_bytes(sink, store::kStateFile,
+                      with_devices(read_text(io::fd_path(devices->get())), read_text(io::fd_path(file->get()))));
   };
 }
 

@@ -10,8 +10,8 @@ namespace sandpool::vmm::qemu {
 
 class QemuVmm final : public VmmProcess {
  public:
-  /// The migration stream that a machine is restored from, or null for a boot.
-  using DeviceState = std::shared_ptr<const std::string>;
+  /// The file with the migration stream that a machine is restored from, or null for a boot.
+  using DeviceState = std::shared_ptr<Fd>;
 
   /// `prepare` gives the command line and the files from `kMemoryFd` on. With a `server` it can become one.
   QemuVmm(Runtime runtime, const std::string& folder, Setup setup, DeviceState devices, Prepare prepare, OnExit on_exit,
@@ -20,6 +20,7 @@ class QemuVmm final : public VmmProcess {
   struct Forked {};
   QemuVmm(Runtime runtime, const std::string& folder, Setup setup, DeviceState devices, Prepare prepare, OnExit on_exit,
           Forked /*tag*/);
+  QemuVmm(Runtime runtime, Setup setup, SurvivingVmm survivor, OnExit on_exit);
 
   void confirm() override;
   bool from_fork_server() const override { return forked_; }
@@ -30,6 +31,8 @@ class QemuVmm final : public VmmProcess {
  private:
   void on_launched() override;
   io::Task<> run() override;
+  io::Task<> rejoin() override;
+  void open_qmp(Fd socket, Qmp::Start start);
   Fd open_channel() override;
   io::Task<> set_paused(bool paused) override;
   io::Task<> reopen_workspace() override;

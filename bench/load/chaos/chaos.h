@@ -37,7 +37,10 @@ struct PlannedFault {
 /// In order of time, and with every kind, however short the plan. The same seed and duration give the same planned.
 std::vector<PlannedFault> plan_faults(const Plan& plan);
 
-/// What the daemon holds while it is at rest.
+/// How long each daemon lives in a run of crashes.
+std::vector<Millis> plan_lifetimes(const Plan& plan);
+
+/// What the daemon and its supervisor hold while they are at rest.
 struct Levels {
   uint64_t descriptors = 0;
   uint64_t processes = 0;
@@ -77,6 +80,7 @@ struct Findings {
   std::string isolation;
   Nanos elapsed{};
   bool interrupted = false;
+  uint64_t crashes = 0;
   std::array<uint64_t, kFaultNames.size()> faults{};  ///< Those that took effect.
   std::array<JobCount, kJobNames.size()> jobs{};      ///< Those that began under faults.
   std::vector<ErrorCount> requests;                   ///< By outcome, "ok" included; the commonest first.

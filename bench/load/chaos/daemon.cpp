@@ -14,6 +14,7 @@
 #include "core/error.h"
 #include "core/paths.h"
 #include "core/text.h"
+#include "io/process.h"
 
 namespace sandpool::load::chaos {
 namespace {
@@ -22,11 +23,12 @@ constexpr Millis kExitPatience = std::chrono::seconds(60);
 constexpr Millis kOrphanPatience = std::chrono::seconds(10);
 
 // Of the template, only the counts are set, so that the snapshot in the cache fits.
-std::string configuration(uint64_t most_machines, bool fork_server) {
-  return cat("templates.default = {warm = 2, max = ", most_machines, "}\n",
-             "limits = {memory = '1T', agent_timeout = '5s', start_timeout = '10s', drain = '1s', connections = ",
-             DaemonUnderTest::kMostClients, "}\n", "parking = {paused_after = '1s', on_stop = false}\n",
-             "fork_server.enabled = ", fork_server ? "true" : "false");
+std::string configuration(uint64_t most_machines, const Plan& plan) {
+  return cat("templates.default = {warm = 2, max = ", most_machines, "}\n", "limits = {memory = '1T', ",
+             plan.crashes > 0 ? "" : "agent_timeout = '5s', start_timeout = '10s', ",
+             "drain = '1s', connections = ", DaemonUnderTest::kMostClients, "}\n",
+             "parking = {paused_after = '1s', on_stop = false}\n",
+             "fork_server.enabled = ", plan.fork_server ? "true" : "false");
 }
 
 void enter_mount_namespace() {
@@ -46,6 +48,8 @@ void enter_mount_namespace() {
                                          "; allow user namespaces, or run it as root with CAP_SYS_ADMIN"));
   }
 }
+
+bool is_janitor(pid_t process) { return io::text_or_nothing(cat("/proc/", process, "/comm")) == "sandpool-sweep\n"; }
 
 bool has_ended(const Fd& process, Millis patience) {
   pollfd ended{process.get(), POLLIN, 0};
@@ -67,8 +71,10 @@ DaemonUnderTest::Folder::~Folder() {
   rmdir(path.c_str());
 }
 
-// A fork job holds three machines, so with more connections callers must sometimes queue.
-DaemonUnderTest::DaemonUnderTest(const Plan& plan) : most_machines_(2 * plan.connections + 6) {
+// A fork job holds three machines, so with more connections callers must sometimes queue. In a run of crashes, none
+// should.
+DaemonUnderTest::DaemonUnderTest(const Plan& plan)
+    : backend_(plan.backend), most_machines_((plan.crashes > 0 ? 5 : 2) * plan.connections + 6) {
   enter_mount_namespace();
   make_folders(disk(), 0755);
   check(
@@ -77,12 +83,16 @@ DaemonUnderTest::DaemonUnderTest(const Plan& plan) : most_machines_(2 * plan.con
   // Otherwise a process that outlived its parent would go to init, and not be counted.
   check(prctl(PR_SET_CHILD_SUBREAPER, 1), "cannot adopt orphans");
 
+  write_text(folder_.path + "/config.toml", configuration(most_machines_, plan));
+  start();
+}
+
+void DaemonUnderTest::start() {
   const std::string config = folder_.path + "/config.toml";
-  write_text(config, configuration(most_machines_, plan.fork_server));
   const Fd output = open_file(log(), O_WRONLY | O_CREAT | O_APPEND);
   exit_ = daemon_
               .emplace(io::Launch{.argv = {program_path("sandpoold"), "--config", config, "--socket", socket(),
-                                           "--state-dir", disk() + "/state", "--backend", plan.backend},
+                                           "--state-dir", disk() + "/state", "--backend", backend_},
                                   .env = io::inherited_environment(),
                                   .fds = {-1, output.get(), output.get()}})
               .exit_fd();
@@ -98,10 +108,34 @@ DaemonUnderTest::~DaemonUnderTest() {
 
 bool DaemonUnderTest::ended() const { return has_ended(exit_, Millis(0)); }
 
+void DaemonUnderTest::crash() {
+  if (has_ended(exit_, Millis(0))) return;
+  daemon_.reset();
+  start();
+  std::ignore = orphans();
+}
+
+// The janitor is the child of the daemon that started it, and after that one's end, of this process.
+pid_t DaemonUnderTest::supervisor() const {
+  for (const pid_t parent : {pid(), getpid()}) {
+    for (const pid_t janitor : children_of(parent)) {
+      const std::vector<pid_t> below = is_janitor(janitor) ? children_of(janitor) : std::vector<pid_t>();
+      if (!below.empty()) return below.front();
+    }
+  }
+  return 0;
+}
+
+std::vector<pid_t> DaemonUnderTest::children() const {
+  std::vector<pid_t> found = children_of(supervisor());
+  std::ranges::remove_copy_if(children_of(pid()), std::back_inserter(found), is_janitor);
+  return found;
+}
+
 std::vector<std::string> DaemonUnderTest::stop() {
   std::vector<std::string> incidents;
   io::Child& daemon = daemon_.value();
-  const pid_t former = daemon.pid();
+  const std::array makers{daemon.pid(), supervisor()};
   const bool ended_early = ended();
   daemon.signal(SIGTERM);
   if (!has_ended(exit_, kExitPatience)) {
@@ -128,7 +162,7 @@ std::vector<std::string> DaemonUnderTest::stop() {
     incidents.push_back(cat(orphans().size(), " processes outlived the daemon"));
     outlast([](pid_t orphan) { kill(orphan, SIGKILL); });
   }
-  if (const uint64_t left = count_cgroups(former); left > 0)
+  if (const uint64_t left = count_cgroups(makers[0]) + count_cgroups(makers[1]); left > 0)
     incidents.push_back(cat(left, " cgroups outlived the daemon"));
   return incidents;
 }
@@ -141,7 +175,8 @@ std::string DaemonUnderTest::keep_log() {
 std::vector<pid_t> DaemonUnderTest::orphans() const {
   std::vector<pid_t> found = children_of(getpid());
   std::erase_if(found, [this](pid_t child) {
-    return (daemon_ && child == daemon_->pid()) || waitpid(child, nullptr, WNOHANG | __WALL) != 0;
+    return (daemon_ && child == daemon_->pid()) || waitpid(child, nullptr, WNOHANG | __WALL) != 0 ||
+           (daemon_ && is_janitor(child));
   });
   return found;
 }

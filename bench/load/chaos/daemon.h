@@ -23,7 +23,14 @@ class DaemonUnderTest {
   std::string disk() const { return folder_.path + "/disk"; }
   uint64_t most_machines() const { return most_machines_; }
 
+  /// 0 if there is none.
+  pid_t supervisor() const;
+  /// Those of the daemon and of its supervisor, apart from the supervisor itself and its janitor.
+  std::vector<pid_t> children() const;
+
   bool ended() const;
+  /// Kills it, and starts another, unless it has ended by itself.
+  void crash();
   /// Returns what was amiss with its end, if anything.
   std::vector<std::string> stop();
   /// Returns the path of its log, which then outlasts this object.
@@ -46,7 +53,10 @@ class DaemonUnderTest {
 
   std::string log() const { return folder_.path + "/log"; }
 
+  void start();
+
   Folder folder_;
+  std::string backend_;
   uint64_t most_machines_;
   std::optional<io::Child> daemon_;
   Fd exit_;
@@ -55,7 +65,7 @@ class DaemonUnderTest {
 /// None if it has gone.
 std::vector<pid_t> children_of(pid_t parent);
 uint64_t count_descriptors(pid_t daemon);
-uint64_t count_cgroups(pid_t daemon);
+uint64_t count_cgroups(pid_t maker);
 /// Throws if the daemon has ended.
 Levels measure_levels(const DaemonUnderTest& subject);
 

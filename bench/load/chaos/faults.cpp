@@ -21,10 +21,10 @@ constexpr Millis kTopUp{100};
 constexpr Millis kFlicker{10};
 constexpr uint64_t kMostSpareDescriptors = 32;
 
-/// Whether it still runs the daemon's program, as a child does for a moment before it becomes a VMM.
-bool is_unborn(pid_t child, pid_t daemon) {
+/// Whether it still runs its parent's program, as a child does for a moment before it becomes a VMM.
+bool is_unborn(pid_t child, pid_t parent) {
   std::error_code gone;
-  return std::filesystem::equivalent(cat("/proc/", child, "/exe"), cat("/proc/", daemon, "/exe"), gone);
+  return std::filesystem::equivalent(cat("/proc/", child, "/exe"), cat("/proc/", parent, "/exe"), gone);
 }
 
 }  // namespace
@@ -57,19 +57,20 @@ bool FaultInjector::strike(const PlannedFault& strike) {
   return false;
 }
 
-// A child of the daemon, or one of that child's own, which is what gVisor's kernel is. Below that are the guest's.
+// A child of the daemon or its supervisor, or one of that child's own, which is what gVisor's kernel is. Below that are
+// the guest's.
 Fd FaultInjector::choose_process(uint64_t dice) const {
-  pid_t chosen = daemon_.pid();
+  pid_t chosen = 0;
   Fd process;
   for (uint64_t depth = 1 + dice % 2; depth > 0; --depth) {
-    const pid_t parent = chosen;
-    const std::vector<pid_t> children = children_of(parent);
+    const auto candidates = [this, parent = chosen] { return parent == 0 ? daemon_.children() : children_of(parent); };
+    const std::vector<pid_t> children = candidates();
     if (children.empty()) break;
     chosen = children[mix(dice + depth) % children.size()];
     Fd child = io::open_process(chosen);
     // Its id may have passed to a stranger before it was opened, and its parent's since.
-    if (std::ranges::count(children_of(parent), chosen) == 0 || (process && !io::signal_process(process, 0))) return {};
-    if (is_unborn(chosen, daemon_.pid())) return {};
+    if (std::ranges::count(candidates(), chosen) == 0 || (process && !io::signal_process(process, 0))) return {};
+    if (is_unborn(chosen, daemon_.pid()) || is_unborn(chosen, daemon_.supervisor())) return {};
     process = std::move(child);
   }
   return process;

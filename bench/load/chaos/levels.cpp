@@ -45,23 +45,24 @@ std::vector<pid_t> children_of(pid_t parent) {
 }
 
 uint64_t count_descriptors(pid_t daemon) { return entries_of(cat("/proc/", daemon, "/fd")).size(); }
-uint64_t count_cgroups(pid_t daemon) { return count_below("/sys/fs/cgroup", cat("sandpool-", daemon, "-")); }
+uint64_t count_cgroups(pid_t maker) { return count_below("/sys/fs/cgroup", cat("sandpool-", maker, "-")); }
 
 Levels measure_levels(const DaemonUnderTest& subject) {
   const pid_t daemon = subject.pid();
+  const pid_t supervisor = subject.supervisor();
   // Deeper ones are gVisor's stubs for its guest's processes. Their number varies, and they end with its kernel.
   uint64_t processes = subject.orphans().size();
-  for (const pid_t child : children_of(daemon)) processes += 1 + children_of(child).size();
+  for (const pid_t child : subject.children()) processes += 1 + children_of(child).size();
   // Not a sum over the files, which would miss those that have no name.
   struct statvfs disk {};
   check(statvfs(subject.disk().c_str(), &disk), "cannot measure", subject.disk());
-  return {.descriptors = count_descriptors(daemon),
+  return {.descriptors = count_descriptors(daemon) + count_descriptors(supervisor),
           .processes = processes,
           .mounts = static_cast<uint64_t>(std::ranges::count(read_text(cat("/proc/", daemon, "/mountinfo")), '\n')),
-          .cgroups = count_cgroups(daemon),
+          .cgroups = count_cgroups(daemon) + count_cgroups(supervisor),
           .files = count_below(subject.disk(), ""),
           .disk_bytes = (disk.f_blocks - disk.f_bfree) * disk.f_frsize,
-          .memory_bytes = io::usage_of(daemon).memory};
+          .memory_bytes = io::usage_of(daemon).memory + io::usage_of(supervisor).memory};
 }
 
 }  // namespace sandpool::load::chaos

@@ -5,6 +5,8 @@
 #include <thread>
 
 #include "bench/load/chaos/faults.h"
+#include "bench/load/chaos/resident.h"
+#include "core/scope_exit.h"
 #include "core/text.h"
 
 namespace sandpool::load::chaos {
@@ -31,7 +33,12 @@ class ChaosRun {
     const TimePoint start = Clock::now();
     Findings& findings = state_.findings;
     std::future<void> steps = std::async(std::launch::async, [this] { go_through(); });
-    while (steps.wait_for(kGlance) != std::future_status::ready) {
+    while (steps.wait_for(plan_.crashes > 0 ? Millis(1) : kGlance) != std::future_status::ready) {
+      // Here, as a daemon ends with the thread that has started it.
+      if (crash_is_due_) {
+        daemon_.crash();
+        crash_is_due_ = false;
+      }
       if (interrupted_ || daemon_.ended()) state_.calm = state_.abandon = true;
     }
     try {
@@ -58,8 +65,10 @@ class ChaosRun {
     await_template();
     do_every_job("before the faults");
     const Levels before = state_.findings.before.emplace(steady_levels());
-    work_under_faults();
+    plan_.crashes > 0 ? work_through_crashes() : work_under_faults();
     if (std::ranges::any_of(state_.findings.requests, is_fatal, &ErrorCount::code)) return;
+    state_.calm = state_.abandon.load();
+    await_template();
     clear_out();
     do_every_job("once the faults had stopped");
     // What is freed in the background is no leak.
@@ -178,7 +187,25 @@ class ChaosRun {
     for (auto& one : workers) one.get();
     // No sooner, because a request that waits for a stopped process must end all the same.
     injector.continue_all();
-    state_.calm = state_.abandon.load();
+  }
+
+  void work_through_crashes() {
+    // It keeps the template in the store, which no short-lived daemon would have the time to copy there.
+    Workload owner(state_);
+    owner.request("checkpoint", {{"sandbox", owner.request("acquire")["sandbox"]}});
+    std::vector<std::future<void>> residents;
+    residents.reserve(plan_.connections);
+    for (uint64_t i = 0; i < plan_.connections; ++i)
+      residents.push_back(std::async(std::launch::async, [this, i] { Resident(state_, i).live(); }));
+    const ScopeExit calm_down([this] { state_.calm = true; });
+    for (const Millis lifetime : plan_lifetimes(plan_)) {
+      state_.rest_until(Clock::now() + lifetime);
+      if (state_.calm) break;
+      for (crash_is_due_ = true; crash_is_due_;) std::this_thread::sleep_for(Millis(1));
+      ++state_.findings.crashes;
+    }
+    state_.calm = true;
+    for (auto& one : residents) one.get();
   }
 
   void work(Workload& tenant) {
@@ -221,7 +248,8 @@ class ChaosRun {
         Workload owner(state_);
         const protocol::Value listed = owner.request("list");
         for (const protocol::Value& one : listed["sandboxes"].items()) {
-          if (one["detached"].flag()) owner.request("release", {{"sandbox", one["sandbox"]}});
+          if (one["detached"].flag() || !one["reclaim_ms"].is_nil())
+            owner.request("release", {{"sandbox", one["sandbox"]}});
         }
         const protocol::Value stored = owner.request("list_checkpoints");
         for (const protocol::Value& one : stored["checkpoints"].items())
@@ -236,6 +264,7 @@ class ChaosRun {
   DaemonUnderTest daemon_;
   RunState state_;
   std::atomic<uint64_t> tickets_{0};
+  std::atomic<bool> crash_is_due_{false};
 };
 
 }  // namespace

@@ -37,4 +37,16 @@ std::vector<PlannedFault> plan_faults(const Plan& plan) {
   return planned;
 }
 
+// A quarter die as they take the sandboxes over. Three in ten live to finish checkpoints and to start a fork server.
+std::vector<Millis> plan_lifetimes(const Plan& plan) {
+  std::mt19937_64 engine(plan.seed);
+  std::vector<Millis> lifetimes(plan.crashes);
+  for (Millis& lifetime : lifetimes) {
+    const uint64_t kind = engine() % 20;
+    const auto [from, to] = kind < 5 ? std::pair(0, 100) : kind < 14 ? std::pair(100, 800) : std::pair(800, 3000);
+    lifetime = Millis(from + engine() % (to - from));
+  }
+  return lifetimes;
+}
+
 }  // namespace sandpool::load::chaos

@@ -13,6 +13,13 @@ constexpr Millis kTimeForEachJob = std::chrono::seconds(10);
 constexpr Millis kTimeForEveryKind = std::chrono::minutes(3);
 
 void add_shortfalls(const Findings& findings, std::vector<std::string>& problems) {
+  if (!findings.before || !findings.after) problems.emplace_back("the levels were not measured");
+  if (findings.plan.crashes > 0) {
+    const auto done = std::ranges::find(findings.requests, "ok", &ErrorCount::code);
+    if (done == findings.requests.end() || done->count < findings.plan.crashes)
+      problems.emplace_back("too little work succeeded");
+    return;
+  }
   for (size_t i = 0; i < kFaultNames.size(); ++i) {
     if (findings.faults.at(i) == 0) problems.push_back(cat("the fault ", kFaultNames.at(i), " never took effect"));
   }
@@ -24,7 +31,6 @@ void add_shortfalls(const Findings& findings, std::vector<std::string>& problems
   }
   const uint64_t needed = std::max<uint64_t>(findings.plan.duration / kTimeForEachJob, 1);
   if (done < needed) problems.push_back(cat("too little work succeeded: ", done, " jobs, and it takes ", needed));
-  if (!findings.before || !findings.after) problems.emplace_back("the levels were not measured");
 }
 
 }  // namespace

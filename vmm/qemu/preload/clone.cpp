@@ -105,7 +105,7 @@ void become_clone(int socket, bool namespaces, const OwnFilter& own_filter) {
     require(setrlimit(RLIMIT_NPROC, &tasks), "limit its threads");
     drop_capabilities();
   }
-  require(prctl(PR_SET_PDEATHSIG, SIGKILL), "tie itself to the daemon");  // which a change of uid would undo
+  require(prctl(PR_SET_PDEATHSIG, SIGKILL), "tie itself to the supervisor");  // which a change of uid would undo
   require(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), "forbid new privileges");
   if (order.landlock[0] != 0) refuse_all_paths(order);
   if (order.filter_length > 0) load_filter(order.filter.data(), order.filter_length);

@@ -1,0 +1,85 @@
+#include "sandboxes/journal.h"
+
+#include <unistd.h>
+
+#include <cstring>
+
+#include "core/text.h"
+#include "protocol/codec.h"
+#include "store/hash.h"
+#include "store/settings.h"
+
+namespace sandpool::sandboxes {
+namespace {
+
+constexpr std::array kMagic{'S', 'P', 'L', 'J'};
+constexpr size_t kMostEncodedSettings = 256;
+constexpr std::string_view kName = "a sandbox's journal";
+
+/// The record that it points to is the sandbox's settings and then its entry.
+struct Header {
+  std::array<char, 4> magic = kMagic;
+  uint32_t version = kJournalVersion;
+  uint32_t offset = sizeof(Header);
+  uint32_t size = 0;
+  uint64_t settings_size = 0;
+  store::Hash checksum;
+};
+
+Header read_header(const Fd& file) {
+  Header header{.magic = {}};
+  read_at(file, 0, {reinterpret_cast<char*>(&header), sizeof header}, kName);
+  return header;
+}
+
+[[noreturn]] void refuse_journal(std::string_view why) { throw Failure(Code::corrupt, cat("its journal ", why)); }
+
+}  // namespace
+
+// A later record goes where the present one is not. The header, which Linux writes whole or not at all, comes last.
+void JournalWriter::write(const Fd& file, JournalEntry entry, const std::shared_ptr<const TemplateConfig>& settings,
+                          bool is_first) {
+  if (encoded_settings_.size() > kMostEncodedSettings) encoded_settings_.clear();
+  std::string& encoded = encoded_settings_[settings];
+  if (encoded.empty()) {
+    encoded = store::encode(store::Record{
+        .template_name = settings->name, .backend = settings->backend, .context = store::context_of(*settings)});
+  }
+  buffer_.assign(sizeof(Header), '\0').append(encoded);
+  protocol::encode(protocol::to_map(std::move(entry)), buffer_);
+  const std::string_view record = std::string_view(buffer_).substr(sizeof(Header));
+  Header header{.size = static_cast<uint32_t>(record.size()),
+                .settings_size = encoded.size(),
+                .checksum = store::hash_of(record)};
+  if (!is_first) {
+    if (const Header last = read_header(file); last.magic == kMagic && header.offset + header.size > last.offset)
+      header.offset = last.offset + last.size;
+    write_at(file, header.offset, record, kName);
+    buffer_.resize(sizeof header);
+  }
+  std::memcpy(buffer_.data(), &header, sizeof header);
+  write_at(file, 0, buffer_, kName);
+}
+
+void clear_journal(const Fd& file) { std::ignore = ftruncate(file.get(), 0); }
+
+JournalContents read_journal(const Fd& file) {
+  const Header header = read_header(file);
+  if (header.magic != kMagic) refuse_journal("has no header");
+  if (header.version != kJournalVersion) {
+    throw Failure(Code::unsupported,
+                  cat("its journal has the format ", header.version, ", and this release reads ", kJournalVersion));
+  }
+  if (uint64_t{header.offset} + header.size > size_of(file) || header.settings_size > header.size)
+    refuse_journal("is cut short");
+  std::string record(header.size, '\0');
+  if (store::hash_of(read_at(file, header.offset, record, kName)) != header.checksum)
+    refuse_journal("fails its checksum");
+  const std::string_view bytes = record;
+  const auto settings = store::settings_of(store::decode_record(bytes.substr(0, header.settings_size)), false);
+  return {protocol::from_map<JournalEntry>(protocol::decode(bytes.substr(header.settings_size), header.size),
+                                           protocol::Unknown::ignore),
+          settings};
+}
+
+}  // namespace sandpool::sandboxes
