@@ -95,6 +95,7 @@ job "sandpool" {
           "--config", "${var.settings}/node.toml",
           "--state-dir", "${var.data}/state",
           "--cache-dir", "${var.data}/cache",
+          "--restart-on-crash", # Nomad would end the sandboxes with the task
         ]
       }
 

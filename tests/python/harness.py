@@ -40,7 +40,7 @@ def pixel(png, x, y):
 class Daemon:
     """Its guests can reach nothing but the host's loopback."""
 
-    def __init__(self, config="[templates.default]\nwarm = 1", wrapper=()):
+    def __init__(self, config="[templates.default]\nwarm = 1", wrapper=(), program=BUILD / "bin/sandpoold", options=()):
         # Without the test's configuration and wrapper, since a fault that those bring out must fail it and not skip it.
         plain = [BUILD / "bin/sandpoold", "--config", "/dev/null", "--backend", BACKEND, "--check"]
         if (check := subprocess.run(plain, capture_output=True, text=True)).returncode == 1:
@@ -49,7 +49,7 @@ class Daemon:
         self.socket = str(self.folder / "socket")
         file = self.folder / "config.toml"
         file.write_text(f"proxy_uids = [{os.geteuid()}]\nnetwork = {{ceiling = [], open = ['127.0.0.1']}}\n{config}")
-        self.command = [*wrapper, BUILD / "bin/sandpoold", "--config", file, "--backend", BACKEND]
+        self.command = [*wrapper, program, "--config", file, "--backend", BACKEND, *options]
         subprocess.run([*self.command, "--prepare"], check=True)
         self.start()
 
@@ -57,9 +57,9 @@ class Daemon:
         with (self.folder / "log").open("a") as log:
             options = ["--socket", self.socket, "--state-dir", self.folder / "state"]
             self.process = subprocess.Popen([*self.command, *options], stderr=log)
-        eventually(self._answers)
+        eventually(self.answers)
 
-    def _answers(self):
+    def answers(self):
         assert self.process.poll() is None, (self.folder / "log").read_text()
         try:
             with Client(self.socket) as client:

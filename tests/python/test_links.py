@@ -18,6 +18,7 @@ import sandpool
 from harness import SOURCE, eventually
 from sandpool import AsyncClient, AsyncSandbox, Client, Sandbox, Unavailable
 from sandpool._core import Session
+from sandpool._holdings import Holdings
 from sandpool.errors import error_from
 
 
@@ -70,7 +71,7 @@ def test_both_flavours_have_the_same_methods():
 
 @pytest.mark.parametrize("seed", range(20))
 def test_frames_reach_their_calls_however_they_are_split(seed):
-    dice, session = random.Random(seed), Session(None)
+    dice, session = random.Random(seed), Session(None, Holdings())
     calls = [session.request("exec", {}) for _ in range(5)]
     expected = {call.id: [] for call in calls}
     for call in calls:

@@ -4,11 +4,16 @@ from __future__ import annotations
 
 import os
 import threading
+import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 from ._core import Call, Map, result_of
+from ._holdings import Holdings
 from ._link import Link, Place, Remote, default_socket
+from .errors import SandpoolError
 
 _connecting = threading.RLock()
 os.register_at_fork(before=_connecting.acquire, after_in_parent=_connecting.release)
@@ -26,13 +31,20 @@ async def answer(link: Link, call: Call) -> Map:
     return result_of(call.reply)
 
 
-@dataclass(slots=True, eq=False)
+def _renew(reference: weakref.ref[Channel]) -> None:
+    with _connecting, suppress(SandpoolError, OSError):
+        if (channel := reference()) and channel.current:
+            channel.link()
+
+
+@dataclass(slots=True, weakref_slot=True, eq=False)
 class Channel:
-    make_link: Callable[[Place, str | None, float], Link]
+    make_link: Callable[[Place, str | None, float, Holdings], Link]
     path: Place | None
     tenant: str | None
     patience: float
     current: Link | None = None
+    holdings: Holdings = field(default_factory=Holdings)
 
     def link(self) -> Link:
         link = self.current
@@ -40,12 +52,16 @@ class Channel:
             return link
         with _connecting:
             if self.current is None or self.current is link:
-                self.current = self.make_link(self.path or default_socket(), self.tenant, self.patience)
+                # Sandboxes are reclaimed where they were acquired, even if the default has changed since.
+                place = link.path if link and self.holdings.ids else self.path or default_socket()
+                self.current = self.make_link(place, self.tenant, self.patience, self.holdings)
+                self.current.renew = partial(_renew, weakref.ref(self))
+                self.current.begin()
             return self.current
 
     def apart(self) -> Channel:
         """For the ops that have no window, and so must not share a connection."""
-        return replace(self, current=None)
+        return replace(self, current=None, holdings=Holdings())
 
     def full_id(self, sandbox: str) -> str:
         return f"{sandbox}@{self.path.name}" if isinstance(self.path, Remote) and "@" not in sandbox else sandbox
@@ -65,13 +81,14 @@ class Channel:
                 link.drop(call)
                 raise
             # A daemon that has restarted since the last request got nothing of this one.
-            if not (link.failure and link is was and link.written == written):
+            if not (link.failure and link is was and link.connected and link.written == written):
                 return link, call
 
     async def call(self, op: str, fields: Map) -> Map:
         return await answer(*self.open(op, fields))
 
     def close(self) -> None:
+        self.holdings.ids.clear()
         if link := self.current:
-            self.current = None
+            self.current, self.holdings = None, Holdings()
             link.end()

@@ -13,6 +13,7 @@ from typing import Any
 
 import msgpack
 
+from ._holdings import Holdings
 from .errors import BadRequest, SandpoolError, TooLarge, error_from
 
 Map = dict[str, Any]
@@ -56,7 +57,8 @@ def farewell(error: SandpoolError) -> bytes:
 class Session:
     """One connection's state. Any thread may open or abandon a call, and one at a time may `deliver`."""
 
-    def __init__(self, tenant: str | None) -> None:
+    def __init__(self, tenant: str | None, holdings: Holdings) -> None:
+        self.holdings = holdings
         self.outbox: deque[bytes | memoryview] = deque()
         self.received = bytearray()
         self.calls: dict[int, Call] = {}
@@ -70,6 +72,8 @@ class Session:
 
     def post(self, call: Call) -> None:
         request = call.request
+        if request["op"] == "release":
+            self.holdings.forget(request)
         if self._tenant is not None:
             request["tenant"] = self._tenant
         try:
@@ -110,12 +114,17 @@ class Session:
                 if number in self.calls:
                     del self.calls[number]
                 call.reply = frame
+                if self.holdings.note(call.request, frame):
+                    self.on_held()
             if not call.abandoned:
                 call.inbox += (frame,)
             if call.abandoned and frame is call.reply:
                 self._undo(call)
             elif bell := call.bell:
                 bell()
+
+    def on_held(self) -> None:
+        """A sandbox now ends with this connection."""
 
     def abandon(self, call: Call) -> None:
         """Its caller has left without the reply, so the work stops, and what it has made is given back."""

@@ -12,11 +12,16 @@ from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 from ._core import Call, Map, Session
+from ._holdings import Holdings
 from .errors import Cancelled, Overloaded, SandpoolError, Timeout, Unavailable
 
 T = TypeVar("T")
 
 _SERVICE_SOCKET = "/run/sandpool/sandpool.sock"
+#: A request waits this many seconds for a daemon that has crashed, if the client has sandboxes to reclaim.
+_RESTART_PATIENCE = 10
+#: A daemon that was stopped has no socket, but nor has a new one for a moment.
+_SOCKET_PATIENCE = 0.1
 READ_SIZE = 64 << 10
 SEND_FLAGS = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 
@@ -59,29 +64,60 @@ def _refusal(path: str, error: OSError) -> SandpoolError:
     return Unavailable(f"cannot reach sandpoold at {path} ({error.strerror or error}); {remedy}")
 
 
-def _connect(path: str) -> socket.socket:
-    connection = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
-    try:
-        connection.connect(path)
-    except OSError as error:
-        connection.close()
-        refusal = _refusal(path, error)
-        refusal.may_have_started = False
-        raise refusal from None
-    return connection
-
-
 class Link(Session, ABC):
-    def __init__(self, path: Place, tenant: str | None, patience: float) -> None:
-        super().__init__(tenant)
+    """One that has sandboxes to reclaim keeps trying to connect. Its requests wait meanwhile."""
+
+    def __init__(self, path: Place, tenant: str | None, patience: float, holdings: Holdings) -> None:
+        super().__init__(tenant, holdings)
         self.path = path
         self.patience = patience
         self.written = 0
         self.pinged = False
-        self.socket = _connect(path) if isinstance(path, str) else path.dial()
+        #: Makes the next link, once this one has been lost.
+        self.renew: Callable[[], object] = lambda: None
+        self._waiting_since: float | None = None
+        self.connected = isinstance(path, Remote)
+        kind = socket.SOCK_STREAM | socket.SOCK_NONBLOCK
+        self.socket = path.dial() if isinstance(path, Remote) else socket.socket(socket.AF_UNIX, kind)
         # Not before then, as another thread might be just about to use the descriptor's number.
         weakref.finalize(self, self.socket.close).atexit = False
+        if not self.connected and (error := self._connect()) and not holdings.may_wait():
+            self.socket.close()
+            refusal = _refusal(str(path), error)
+            refusal.may_have_started = False
+            raise refusal
         _links.add(self)
+        for sandbox in list(holdings.ids):
+            self.tell("reclaim", sandbox=sandbox)
+
+    def _connect(self) -> OSError | None:
+        try:
+            self.socket.connect(str(self.path))
+        except OSError as error:
+            return error.with_traceback(None)
+        self.connected = True
+        return None
+
+    def try_to_connect(self) -> None:
+        if not (error := self._connect()):
+            return
+        now = time.monotonic()
+        is_awaited = not all(call.abandoned for call in self.calls.copy().values())
+        self._waiting_since = (self._waiting_since or now) if is_awaited else None
+        patience = min(self.patience, _RESTART_PATIENCE) if error.errno == errno.ECONNREFUSED else _SOCKET_PATIENCE
+        if now - (self._waiting_since or now) > patience or not (is_awaited or self.holdings.may_wait()):
+            refusal = _refusal(str(self.path), error)
+            self.fail({"code": refusal.code, "message": str(refusal), "may_have_started": False})
+
+    def renewal_delay(self) -> float | None:
+        """For one that has failed. None if no link is to follow before the next request."""
+        if self.failure is None or self.failure["code"] != "unavailable" or not self.holdings.may_wait():
+            return None
+        return 1 if isinstance(self.path, Remote) else 0.02
+
+    @abstractmethod
+    def begin(self) -> None:
+        """Once, when it has its `renew`."""
 
     @abstractmethod
     def flush(self) -> None:
@@ -191,7 +227,7 @@ class Link(Session, ABC):
         self.end(
             "unavailable",
             f"sandpoold at {self.path} {what}. Check that it runs, and try again: the next call reconnects. "
-            "Sandboxes that were not detached have ended.",
+            "After a crash or an upgrade, sandboxes go on, and `processes` lists the commands that were running.",
         )
 
     def end(self, code: str = "cancelled", message: str = "the client has been closed") -> None:
@@ -212,6 +248,7 @@ def _leave_to_parent() -> None:
     """A forked child must neither read its parent's replies nor keep its parent's sandboxes alive."""
     for link in list(_links):
         link.socket.close()
+        link.holdings.ids.clear()
         link.failure = {"code": "unavailable", "message": "this request belongs to the parent process"}
     _links.clear()
 

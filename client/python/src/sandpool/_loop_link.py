@@ -9,7 +9,9 @@ from functools import partial
 from typing import Any
 
 from ._core import Call, Map
+from ._holdings import Holdings
 from ._link import Link, Place, T
+from ._watcher import TICK
 
 
 def _ring(rung: asyncio.Future[None]) -> None:
@@ -18,19 +20,31 @@ def _ring(rung: asyncio.Future[None]) -> None:
 
 
 class LoopLink(Link):
-    def __init__(self, path: Place, tenant: str | None, patience: float) -> None:
+    def __init__(self, path: Place, tenant: str | None, patience: float, holdings: Holdings) -> None:
         self._loop = asyncio.get_running_loop()
-        super().__init__(path, tenant, patience)
+        super().__init__(path, tenant, patience, holdings)
         self._descriptor = self.socket.fileno()
         self._awaits_room = False
         self._heard = False
         self._watchdog: asyncio.TimerHandle | None = None
+
+    def begin(self) -> None:
+        if not self.connected and not self.failure:
+            self.try_to_connect()
+        if self.failure:
+            return
+        if not self.connected:
+            self._loop.call_later(TICK, self.begin)
+            return
         self._loop.add_reader(self._descriptor, self._on_readable)
+        if self.outbox:
+            self.flush()
 
     def usable(self) -> bool:
         if self.failure is None and self._loop is not asyncio.get_running_loop():
             if not self._loop.is_closed():
                 raise RuntimeError("this AsyncClient belongs to another event loop; make one for each loop")
+            self.holdings.ids.clear()
             self.end()
         return self.failure is None
 
@@ -40,6 +54,8 @@ class LoopLink(Link):
             self.flush()
 
     def flush(self) -> None:
+        if not self.connected:
+            return
         done = self.write_some()
         if self.failure:
             return
@@ -84,14 +100,17 @@ class LoopLink(Link):
                 self._loop.call_soon_threadsafe(self.drop, call)
 
     def fail(self, error: Map) -> None:
+        is_news = self.failure is None and not self._loop.is_closed()
         if self._loop.is_closed():
             self.calls.clear()
-        elif self.failure is None:
+        elif is_news:
             self._loop.remove_reader(self._descriptor)
             self._loop.remove_writer(self._descriptor)
             if self._watchdog:
                 self._watchdog.cancel()
         super().fail(error)
+        if is_news and (delay := self.renewal_delay()) is not None:
+            self._loop.call_later(delay, self.renew)
 
     async def offload(self, work: Callable[[], T]) -> T:
         return await asyncio.to_thread(work)

@@ -14,7 +14,9 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from ._core import Call
+from ._holdings import Holdings
 from ._link import Link, Place, T
+from ._watcher import TICK, watch
 
 # An interrupt can cost a sleeper its bell, so each looks for itself this often.
 _LONGEST_SLEEP = 1.0
@@ -31,16 +33,59 @@ def drive(steps: Coroutine[Any, Any, T]) -> T:
 
 
 class ThreadLink(Link):
-    def __init__(self, path: Place, tenant: str | None, patience: float) -> None:
-        super().__init__(path, tenant, patience)
-        self.socket.setblocking(True)
+    def __init__(self, path: Place, tenant: str | None, patience: float, holdings: Holdings) -> None:
+        super().__init__(path, tenant, patience, holdings)
+        self.socket.setblocking(self.connected)
         half = struct.pack("ll", *divmod(max(int(patience * 500_000), 1), 1_000_000))
         self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, half)
         self._writing = threading.Lock()
         self._reader: dict[int, object] = {}  # `setdefault` takes the turn in one step
         self._sleepers: dict[Call, None] = {}
+        self._is_watched = False
+        self._failed_at: float | None = None
+
+    def begin(self) -> None:
+        if self.holdings.ids:
+            self.on_held()
+            self._flush_if_free()
+
+    def on_held(self) -> None:
+        if not self._is_watched:
+            self._is_watched = True
+            watch(self)
+
+    def look_after(self) -> bool:
+        if self.failure:
+            self._failed_at = self._failed_at or time.monotonic()
+            delay = self.renewal_delay()
+            if delay is not None and time.monotonic() - self._failed_at < delay:
+                return True
+            if delay is not None:
+                self.renew()
+            return False
+        if not self.connected:
+            self._connect_now()
+        if self.connected:
+            self._flush_if_free()
+            self._read_unless_taken()
+        if self.failure or not self.connected or self.outbox:
+            return True
+        watch(self)
+        return False
+
+    def _connect_now(self) -> None:
+        with self._writing:
+            if not self.connected and not self.failure:
+                self.try_to_connect()
+                self.socket.setblocking(self.connected)
 
     def flush(self) -> None:
+        while not self.connected:
+            self._connect_now()
+            if self.failure:
+                return
+            if not self.connected:
+                time.sleep(TICK / 2)
         while self.outbox:
             with self._writing:
                 if not self.write_some():
@@ -105,7 +150,7 @@ class ThreadLink(Link):
 
     def _flush_if_free(self) -> None:
         """Never waits. What is left goes with the next `flush`."""
-        for taken in map(self._writing.acquire, (False,) if self.outbox else ()):
+        for taken in map(self._writing.acquire, (False,) if self.outbox and self.connected else ()):
             if taken:
                 try:
                     self.write_some()

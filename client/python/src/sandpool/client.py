@@ -12,6 +12,7 @@ from typing import Any, Self, Unpack
 from ._builds import build
 from ._channel import Channel
 from ._core import Map
+from ._holdings import Holdings
 from ._link import Link, Place, Remote
 from ._loop_link import LoopLink
 from ._workspace import send_workspace
@@ -54,7 +55,7 @@ class AsyncClient:
     `tenant`. A daemon that answers nothing for `patience` seconds, not even a ping, is given up.
     """
 
-    _link_type: Callable[[Place, str | None, float], Link] = LoopLink
+    _link_type: Callable[[Place, str | None, float, Holdings], Link] = LoopLink
 
     def __init__(
         self, socket: HostPath | Remote | None = None, *, tenant: str | None = None, patience: float = 60

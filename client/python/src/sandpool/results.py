@@ -209,6 +209,7 @@ class SandboxInfo(_Record):
     cpu_percent: int
     memory_bytes: int
     host_pid: int | None
+    reclaim_ms: int | None = None
 
     @classmethod
     def of(cls, result: dict[str, Any]) -> Self:

@@ -66,7 +66,7 @@ class AsyncSandbox:
         return await self._acquire()
 
     async def __aexit__(self, *_error: object) -> None:
-        with suppress(Unavailable, ShuttingDown):  # it has ended with its connection, or its time to live will end it
+        with suppress(Unavailable, ShuttingDown):  # it will not be reclaimed, or its time to live will end it
             await self.release()
 
     def __repr__(self) -> str:
