@@ -13,6 +13,8 @@ namespace {
 
 /// After this many frames a client yields the loop to the others.
 constexpr int kFramesPerTurn = 256;
+/// A client that has only just connected is about to ask for something, and is not retired.
+constexpr Millis kTimeForFirstRequests{250};
 
 template <class T>
 std::optional<T> take_field(protocol::Map& frame, std::string_view name) {
@@ -300,7 +302,7 @@ bool Connection::has_request_from_before(TimePoint time) const {
 }
 
 void Connection::retire_if_quiet() {
-  if (!quiet() || closed_) return;
+  if (!quiet() || closed_ || elapsed(opened_) < kTimeForFirstRequests) return;
   std::exchange(retired_, true) ? pump() : stream_.refuse_input();
 }
 

@@ -115,6 +115,7 @@ class Connection {
   bool pump_due_ = false;
   bool read_to_end_ = false;
   bool retired_ = false;
+  const TimePoint opened_ = Clock::now();
   bool silent_ = false;
   bool hung_up_ = false;
   bool closed_ = false;

@@ -69,7 +69,7 @@ class Channel:
     def open(self, op: str, fields: Map) -> tuple[Link, Call]:
         if self.path and not isinstance(self.path, str) and isinstance(sandbox := fields.get("sandbox"), str):
             fields = fields | {"sandbox": sandbox.removesuffix(f"@{self.path.name}")}
-        was = self.current
+        tries = 0
         while True:
             link = self.link()
             written = link.written
@@ -80,8 +80,9 @@ class Channel:
             except BaseException:
                 link.drop(call)
                 raise
-            # A daemon that has restarted since the last request got nothing of this one.
-            if not (link.failure and link is was and link.connected and link.written == written):
+            # A daemon that has restarted since the link was made got nothing of this request.
+            tries += 1
+            if tries == 3 or not (link.failure and link.connected and link.written == written):
                 return link, call
 
     async def call(self, op: str, fields: Map) -> Map:
