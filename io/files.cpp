@@ -45,6 +45,14 @@ Fd memory_file(std::string_view name) {
                   name));
 }
 
+std::shared_ptr<char> map_new_page(const Fd& file) {
+  write_at(file, kPageSize - 1, {"", 1}, "a file in memory");
+  void* page = mmap(nullptr, kPageSize, PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0);
+  check(page == MAP_FAILED ? -1 : 0, "cannot map a file in memory");
+  *static_cast<volatile char*>(page) = 0;
+  return {static_cast<char*>(page), [](char* start) { munmap(start, kPageSize); }};
+}
+
 void seal(const Fd& file) {
   check(fcntl(file.get(), F_ADD_SEALS, F_SEAL_WRITE | F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL), "cannot seal a file");
 }

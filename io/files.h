@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <vector>
 
 #include "core/fd.h"
@@ -20,6 +21,8 @@ void copy_sparse(const Fd& from, const Fd& to, const std::string& name);
 
 /// An empty file in memory, which takes up only what is written.
 Fd memory_file(std::string_view name);
+/// Gives such a file its first page, of zeros. A store there is a write to the file that needs no fault.
+std::shared_ptr<char> map_new_page(const Fd& file);
 /// From now on nobody can write to such a file or resize it, even with a descriptor that is open for writing.
 void seal(const Fd& file);
 /// A file in `folder` that has no name, and so ends with its descriptors.

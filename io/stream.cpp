@@ -13,6 +13,7 @@ namespace {
 // The ring holds a buffer for every idle connection, so buffers start small and grow for the busy ones.
 constexpr size_t kSmallestRead = 4 * kKiB;
 constexpr size_t kLargestRead = 256 * kKiB;
+constexpr size_t kLargestDirectWrite = 512;
 constexpr size_t kKeptCapacity = 2 * kMiB;
 }  // namespace
 
@@ -77,9 +78,15 @@ class Stream::State : public std::enable_shared_from_this<State> {
       if (current_.empty()) return;
     }
     writing_ = true;
+    const asio::const_buffer rest = asio::buffer(current_) + written_;
+    // A short reply does not wait for the loop's next visit to the ring. Errors are left for the ring to report.
+    if (rest.size() <= kLargestDirectWrite) {
+      if (const ssize_t size = ::send(socket_.native_handle(), rest.data(), rest.size(), MSG_DONTWAIT | MSG_NOSIGNAL);
+          size > 0)
+        return asio::post(socket_.get_executor(), [self = shared_from_this(), size] { self->on_write({}, size); });
+    }
     socket_.async_write_some(
-        asio::buffer(current_) + written_,
-        [self = shared_from_this()](std::error_code error, size_t size) { self->on_write(error, size); });
+        rest, [self = shared_from_this()](std::error_code error, size_t size) { self->on_write(error, size); });
   }
 
   void on_write(std::error_code error, size_t size) {

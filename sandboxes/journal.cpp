@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <atomic>
 #include <cstring>
 
 #include "core/text.h"
@@ -37,8 +38,9 @@ Header read_header(const Fd& file) {
 }  // namespace
 
 // A later record goes where the present one is not. The header, which Linux writes whole or not at all, comes last.
+// In a blank page, the first byte does.
 void JournalWriter::write(const Fd& file, JournalEntry entry, const std::shared_ptr<const TemplateConfig>& settings,
-                          bool is_first) {
+                          std::span<char> blank_page) {
   if (encoded_settings_.size() > kMostEncodedSettings) encoded_settings_.clear();
   std::string& encoded = encoded_settings_[settings];
   if (encoded.empty()) {
@@ -51,17 +53,18 @@ void JournalWriter::write(const Fd& file, JournalEntry entry, const std::shared_
   Header header{.size = static_cast<uint32_t>(record.size()),
                 .settings_size = encoded.size(),
                 .checksum = store::hash_of(record)};
-  if (!is_first) {
-    if (const Header last = read_header(file); last.magic == kMagic && header.offset + header.size > last.offset)
-      header.offset = last.offset + last.size;
-    write_at(file, header.offset, record, kName);
-    buffer_.resize(sizeof header);
+  if (buffer_.size() <= blank_page.size()) {
+    std::memcpy(buffer_.data(), &header, sizeof header);
+    std::memcpy(&blank_page[1], &buffer_[1], buffer_.size() - 1);
+    return std::atomic_ref(blank_page[0]).store(buffer_[0], std::memory_order_release);
   }
-  std::memcpy(buffer_.data(), &header, sizeof header);
-  write_at(file, 0, buffer_, kName);
+  if (const Header last = read_header(file); last.magic == kMagic && header.offset + header.size > last.offset)
+    header.offset = last.offset + last.size;
+  write_at(file, header.offset, record, kName);
+  write_at(file, 0, {reinterpret_cast<const char*>(&header), sizeof header}, kName);
 }
 
-void clear_journal(const Fd& file) { std::ignore = ftruncate(file.get(), 0); }
+void clear_journal(const Fd& file) { std::ignore = pwrite(file.get(), "", 1, 0); }
 
 JournalContents read_journal(const Fd& file) {
   const Header header = read_header(file);

@@ -1,7 +1,7 @@
 // The journal: what the next daemon must know of a sandbox to take it over. docs/store.md has the format.
 //
-// Each machine has its own, in a file in memory that the supervisor keeps. So a write takes one system call and waits
-// for no disk, and damage costs one sandbox. A write counts once it has returned, and not at all if it is cut short.
+// Each machine has its own, in a file in memory that the supervisor keeps. So a write waits for no disk, and damage
+// costs one sandbox. A write counts once it has returned, and not at all if it is cut short.
 #pragma once
 
 #include "config/config.h"
@@ -56,8 +56,9 @@ struct JournalContents {
 
 class JournalWriter {
  public:
-  /// `is_first` promises that the file is empty.
-  void write(const Fd& file, JournalEntry entry, const std::shared_ptr<const TemplateConfig>& settings, bool is_first);
+  /// `blank_page` is the file's start in memory. Give it only if the file is blank: it saves the system calls.
+  void write(const Fd& file, JournalEntry entry, const std::shared_ptr<const TemplateConfig>& settings,
+             std::span<char> blank_page = {});
 
  private:
   std::string buffer_;
@@ -65,7 +66,7 @@ class JournalWriter {
   std::map<std::shared_ptr<const TemplateConfig>, std::string> encoded_settings_;
 };
 
-/// The supervisor then kills the machine if the daemon ends.
+/// Makes it blank. The supervisor then kills the machine if the daemon ends.
 void clear_journal(const Fd& file);
 /// Throws `corrupt`, or `unsupported` for another version's.
 JournalContents read_journal(const Fd& file);

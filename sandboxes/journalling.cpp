@@ -32,7 +32,9 @@ void Sandbox::write_journal(const pool::Lease& lease, bool paused, bool is_first
   if (info_.dns) entry.resolved = info_.dns->latest(kMostJournalledNames);
   if (const auto& error = ending())
     std::tie(entry.ending_code, entry.ending) = std::pair(code_name(error->code), error->message);
-  shared_.journal.write(*lease.machine->vmm().journal(), std::move(entry), lease.settings, is_first);
+  const vmm::Vmm& vmm = lease.machine->vmm();
+  shared_.journal.write(*vmm.journal(), std::move(entry), lease.settings,
+                        is_first ? vmm.journal_page() : std::span<char>());
 }
 
 void Sandbox::update_journal() {

@@ -163,7 +163,7 @@ class Sandbox : public std::enable_shared_from_this<Sandbox> {
   io::Task<> update_records();
 
   // journalling.cpp
-  /// `is_first` promises that nothing has been written for that machine.
+  /// `is_first` promises that the machine's journal is blank.
   void write_journal(const pool::Lease& lease, bool paused, bool is_first = false);
   void update_journal();
   io::Task<> rejoin(machine::Machine::Past past);

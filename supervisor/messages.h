@@ -18,7 +18,8 @@ inline constexpr std::string_view kMachinesFolder = "sandboxes";
 inline constexpr int kListenerFd = 3;
 inline constexpr int kStateFolderFd = 4;
 
-/// A process outlives its daemon only if it has a file of this name that is not empty, or one that does `needs` it.
+/// A process outlives its daemon only if it has a file of this name that is not blank, or one that does `needs` it.
+/// A file is blank unless its first byte is there and is not 0.
 inline constexpr std::string_view kJournalFile = "journal";
 
 /// `hello` comes first, with a descriptor of the state folder to show that its sender can open that.

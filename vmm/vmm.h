@@ -121,8 +121,10 @@ class Vmm {
 
   /// The end of what the VMM and the guest's console printed. Untrusted text.
   virtual std::string last_words() = 0;
-  /// Null unless it can outlive the daemon. It does so only while this file is not empty. Once it is running.
+  /// Null unless it can outlive the daemon. It does so only while this file is not blank. Once it is running.
   virtual std::shared_ptr<Fd> journal() const = 0;
+  /// The start of that file, in the daemon's memory. Empty for a VMM that was taken over.
+  virtual std::span<char> journal_page() const { return {}; }
   /// The supervisor's child, which may have others below it.
   virtual int child_pid() const = 0;
   /// The host process that holds the guest's memory, or 0.

@@ -61,6 +61,7 @@ struct VmmProcess::Process {
   ProcessSpec spec;
   Fd console;
   std::shared_ptr<Fd> journal;
+  std::shared_ptr<char> journal_page;
 
   void launch(const std::string& path, const Prepare& prepare, const Runtime& runtime) {
     spec = prepare(folder.emplace(path));
@@ -94,8 +95,7 @@ struct VmmProcess::Process {
 
   supervisor::Belongings belongings(supervisor::Belongings owners, pid_t needs) {
     journal = std::make_shared<Fd>(io::memory_file(supervisor::kJournalFile));
-    // So that a warm acquire need not wait for a page.
-    fallocate(journal->get(), FALLOC_FL_KEEP_SIZE, 0, kPageSize);
+    journal_page = io::map_new_page(*journal);
     supervisor::Files files = std::move(owners.files);
     files.merge(spec.kept);
     files.insert({{std::string(supervisor::kJournalFile), journal},
@@ -180,6 +180,7 @@ void VmmProcess::take_over(SurvivingVmm survivor) {
 void VmmProcess::watch() {
   pid_ = process_->child->pid();
   journal_ = process_->journal;
+  journal_page_ = process_->journal_page;
   console_.emplace(runtime_.loop, std::move(process_->console), [this] { read_console(); });
   exit_.emplace(runtime_.loop, process_->child->exit_fd(), [this] {
     if (!process_->child->ended()) return;

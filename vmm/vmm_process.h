@@ -59,6 +59,7 @@ class VmmProcess : public Vmm {
   io::Task<> stop() override;
   std::string last_words() override;
   std::shared_ptr<Fd> journal() const override { return journal_; }
+  std::span<char> journal_page() const override { return {journal_page_.get(), journal_page_ ? kPageSize : 0}; }
   int child_pid() const override { return pid_; }
   int pid() const override { return pid_; }
 
@@ -129,6 +130,7 @@ class VmmProcess : public Vmm {
   std::shared_ptr<Process> process_;  // a worker's alone during the launch and the teardown
   std::optional<io::Task<>> launch_;
   std::shared_ptr<Fd> journal_;
+  std::shared_ptr<char> journal_page_;
   bool taken_over_ = false;
   bool paused_ = false;
   bool stopping_ = false;

@@ -126,7 +126,7 @@ void Children::end_unwanted() {
   std::set<pid_t> wanted;
   for (const auto& [pid, child] : known_) {
     const auto journal = child.files.find(kJournalFile);
-    if (journal != child.files.end() && size_of(*journal->second) > 0)
+    if (char first = 0; journal != child.files.end() && pread(journal->second->get(), &first, 1, 0) == 1 && first != 0)
       wanted.insert({pid, static_cast<pid_t>(child.holding.needs)});
   }
   std::erase_if(known_, [&](const auto& entry) { return !wanted.contains(entry.first); });

@@ -15,12 +15,13 @@ struct Journal {
   void write(size_t label_size) {
     sandboxes::JournalEntry entry{.id = "sb-1", .uid = 7};
     entry.terms.labels["pad"] = std::string(label_size, 'x');
-    writer.write(file, entry, settings, size_of(file) == 0);
+    writer.write(file, entry, settings, {page.get(), *page == 0 ? kPageSize : 0});
   }
   size_t label_size() const { return sandboxes::read_journal(file).entry.terms.labels.at("pad").size(); }
   std::string bytes() const { return read_text(io::fd_path(file.get())); }
 
   Fd file = io::memory_file("journal");
+  std::shared_ptr<char> page = io::map_new_page(file);
   sandboxes::JournalWriter writer;
   std::shared_ptr<TemplateConfig> settings =
       std::make_shared<TemplateConfig>(TemplateConfig{.name = "web", .cwd = "/srv"});
@@ -45,9 +46,18 @@ TEST_CASE_METHOD(Journal, "a journal's write that is cut short leaves the one be
   CHECK(sandboxes::read_journal(file).settings->cwd == "/srv");
 }
 
+TEST_CASE_METHOD(Journal, "a blank journal takes a record whether or not it fits the first page") {
+  for (size_t size = kPageSize / 2; size < kPageSize; ++size) {
+    write(size);
+    REQUIRE(label_size() == size);
+    sandboxes::clear_journal(file);
+    REQUIRE(*page == 0);
+  }
+}
+
 TEST_CASE_METHOD(Journal, "a journal is refused if any byte of it is wrong or missing") {
   write(10);
-  const std::string whole = bytes();
+  const std::string whole = bytes().substr(0, bytes().rfind("warm") + 5);  // which ends the record
   for (size_t at = 0; at < whole.size(); ++at) {
     CAPTURE(at);
     write_at(file, at, std::string(1, static_cast<char>(whole[at] ^ 4)), "a journal");

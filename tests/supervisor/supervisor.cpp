@@ -33,10 +33,11 @@ TEST_CASE("the supervisor keeps for the next daemon only what a journal asks for
     supervisor::Supervisor parent(folder.path());
     parent.configure(
         std::chrono::minutes(1), [](pid_t /*its own*/) { return protocol::Strings(); }, -1);
-    for (const std::string name : {"needed", "journalled", "empty", "bare"}) {
+    for (const std::string name : {"needed", "journalled", "empty", "blank", "bare"}) {
       const auto child = parent.start(kSleeper);
       const auto journal = std::make_shared<Fd>(io::memory_file("journal"));
       write_at(*journal, 0, name == "journalled" ? "x" : "", "a journal");
+      if (name == "blank") write_at(*journal, 1, "x", "a journal");
       if (name != "bare") parent.keep(child->pid(), {"test", name, pids["needed"], {{"journal", journal}}});
       processes[name] = io::open_process(pids[name] = child->pid());
       child->let_go();
