@@ -3,6 +3,8 @@
 #include <sys/stat.h>
 
 #include <filesystem>
+#include <fstream>
+#include <thread>
 
 #include "io/process.h"
 #include "tests/conformance/fixture.h"
@@ -210,6 +212,29 @@ TEST_CASE_METHOD(Crashing, "after a crash of the supervisor its sandboxes are lo
   restart(SIGKILL);
   in(next, "reclaim");
   CHECK(output_in(next, "echo on") == "on\n");
+}
+
+TEST_CASE_METHOD(Crashing, "an idle guest is not woken more often after a crash") {
+  const std::string id = take();
+  CHECK(output_in(id, "echo idle") == "idle\n");
+  const std::string tasks = cat("/proc/", vmm_of(id), "/task/");
+  const auto times_run = [&] {
+    int64_t sum = 0;
+    for (const std::string& task : names_in(tasks)) {
+      std::ifstream counts(tasks + task + "/schedstat");  // nothing, if the thread has just ended
+      std::array<int64_t, 3> fields{};
+      for (int64_t& field : fields) counts >> field;
+      sum += fields[2];
+    }
+    return sum;
+  };
+  const auto wakes_in_a_second = [&] {
+    const int64_t before = times_run();
+    std::this_thread::sleep_for(Millis(1000));
+    return times_run() - before;
+  };
+  const int64_t usual = wakes_in_a_second();
+  restart(SIGKILL, [&] { CHECK(eventually([&] { return wakes_in_a_second() < 2 * usual + 50; })); });
 }
 
 TEST_CASE_METHOD(Crashing, "a journal that is damaged in a crash costs its own sandbox and says so") {
