@@ -2,6 +2,7 @@
 
 #include <filesystem>
 
+#include "core/logs/audit.h"
 #include "core/logs/log.h"
 #include "core/paths.h"
 
@@ -143,6 +144,7 @@ void Recovery::report_vanished() {
   }
   for (const auto& [id, owner] : unfinished) {
     if (sandboxes_.lookup(owner, id) || endings_.find(owner, id)) continue;
+    audit::record("lease_ended", owner, {{"sandbox", id}, {"how", "was found to be lost"}});
     const auto fault = faults_.find(id);
     const std::string why = fault != faults_.end()
                                 ? fault->second

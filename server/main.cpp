@@ -237,8 +237,9 @@ int run_daemon(int argc, char** argv) {
       std::puts(cat(finding.check, "\t", finding.status, "\t", printable(finding.detail)).c_str());
     return 0;
   }
+  if ((options.check || !options.handover_format.empty()) && !config.audit_log.empty())
+    audit::require_writable(config.audit_log);
   if (options.check) {
-    if (!config.audit_log.empty()) audit::require_writable(config.audit_log);
     print_templates(config, vmm::choose_backends(config));
     return 0;
   }
@@ -247,7 +248,7 @@ int run_daemon(int argc, char** argv) {
   Fd signals = take_signals(is_parent);
   jail::Jail::of(config).claim_cgroups();
   log::start(config.log_level, config.log_format);
-  if (is_parent) return Successor(argv).keep_running(signals, inheritance.listener);
+  if (is_parent) return Successor(argv).keep_running(signals, inheritance.listener, config.limits.downtime);
   const vmm::Choices backends = vmm::choose_backends(config);
   options.prepare ? prepare(config, backends, std::move(signals))
                   : serve(options, config, backends, std::move(signals), std::move(inheritance), Successor(argv));

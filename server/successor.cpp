@@ -88,7 +88,7 @@ void Successor::take_place(const Inheritance& inheritance) const {
 
 bool Successor::is_kept_running() { return !environment(kKeptVariable).empty(); }
 
-int Successor::keep_running(const Fd& signals, const Fd& listener) const {
+int Successor::keep_running(const Fd& signals, const Fd& listener, Millis downtime) const {
   prctl(PR_SET_NAME, "sandpool-parent");
   setenv(kKeptVariable, "1", 1);
   jail::keep_cgroup_claim_private();
@@ -98,6 +98,8 @@ int Successor::keep_running(const Fd& signals, const Fd& listener) const {
   if (listener) launch.fds.push_back(listener.get());
   launch.env = io::inherited_environment();
 
+  TimePoint sandboxes_wait_until;
+  bool has_crashed_in_stop = false;
   for (Millis delay{0};;) {
     const TimePoint began = Clock::now();
     io::Child daemon(launch);
@@ -112,12 +114,17 @@ int Successor::keep_running(const Fd& signals, const Fd& listener) const {
       kill(daemon.pid(), signal);
       is_to_stop = is_to_stop || signal == SIGTERM || signal == SIGINT;
     }
-    if (!WIFSIGNALED(status)) return WEXITSTATUS(status);
-    if (is_to_stop) return 128 + WTERMSIG(status);
+    if (WIFSIGNALED(status)) {
+      sandboxes_wait_until = Clock::now() + downtime;
+      if (is_to_stop && std::exchange(has_crashed_in_stop, true)) return 128 + WTERMSIG(status);
+      if (is_to_stop) kill(getpid(), SIGTERM);
+    } else if (status == 0 || is_to_stop || Clock::now() >= sandboxes_wait_until) {
+      return WEXITSTATUS(status);
+    }
     delay = std::clamp(elapsed(began) > kLongestRestartDelay ? Millis(0) : 2 * delay, kFirstRestartDelay,
                        kLongestRestartDelay);
-    log::error("the daemon has crashed, and is started again",
-               {{"signal", WTERMSIG(status)}, {"in", format_duration(delay)}});
+    const std::string how = WIFSIGNALED(status) ? cat("signal ", WTERMSIG(status)) : cat("code ", WEXITSTATUS(status));
+    log::error("the daemon has failed, and is started again", {{"how", how}, {"in", format_duration(delay)}});
     // A signal to stop stays pending, and is for the next daemon, which has the sandboxes to save.
     std::this_thread::sleep_for(delay);
   }

@@ -28,7 +28,7 @@ class Successor {
   /// It gets this process. Returns only by throwing.
   void take_place(const Inheritance& inheritance) const;
   /// Runs it as a child, again after each crash, and passes on the `signals`. Gives its last exit code.
-  int keep_running(const Fd& signals, const Fd& listener) const;
+  int keep_running(const Fd& signals, const Fd& listener, Millis downtime) const;
   /// Whether this process is such a child.
   static bool is_kept_running();
 

@@ -9,6 +9,8 @@ namespace {
 constexpr Millis kUpgradePoll{2};
 /// New clients wait no longer than this for the old daemon's last requests.
 constexpr Millis kLastRequests{1000};
+/// Sandboxes wait this long for the new daemon, however short `limits.downtime` is.
+constexpr Millis kLongestHandover = std::chrono::minutes(1);
 
 }  // namespace
 
@@ -50,6 +52,7 @@ io::Task<> Server::hand_over() {
   audit::flush();
   log::flush();
   try {
+    configure_supervisor(std::max(config_.limits.downtime, kLongestHandover));
     successor_.take_place(inheritance);
   } catch (const Failure& failure) {
     log::error("the daemon was not upgraded, and goes on as it was", {{"error", failure.what()}});

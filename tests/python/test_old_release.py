@@ -26,7 +26,9 @@ def test_this_build_opens_all_that_the_first_release_stored(tmp_path):
             client.promote(checkpoint, "promoted", warm=0)
             client.build_template("built", [{"run": "echo built >/note"}], warm=0)
             assert paused.pause()
-            refused = subprocess.run([BUILD / "bin/sandpool", "--socket", daemon.socket, "upgrade"], capture_output=True)
+            refused = subprocess.run(
+                [BUILD / "bin/sandpool", "--socket", daemon.socket, "upgrade"], capture_output=True
+            )
             assert refused.returncode != 0 and client.ping()
         assert daemon.stop() == 0
 

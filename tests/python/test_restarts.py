@@ -76,7 +76,13 @@ def test_a_client_that_closes_while_the_daemon_is_away_reclaims_nothing():
         with Client(daemon.socket, patience=0.5) as client:
             box = Sandbox(client=client)
             daemon.stop(signal.SIGKILL)
-            eventually(lambda: "cannot reach" in str(pytest.raises(Unavailable, box.info).value))
+
+            def has_given_up():
+                with pytest.raises(Unavailable) as caught:
+                    box.info()
+                return "cannot reach" in str(caught.value)
+
+            eventually(has_given_up)
         daemon.start()
         eventually(lambda: not listed(daemon))
         with pytest.raises(NotFound, match="not reclaimed"):
@@ -88,7 +94,7 @@ def test_an_upgrade_keeps_sandboxes_and_fails_no_short_request(tmp_path):
     program = tmp_path / "sandpoold"
     program.symlink_to(BUILD / "bin/sandpoold")
     with (
-        Daemon("limits.drain = '3s'\ntemplates.default.warm = 1", program=program) as daemon,
+        Daemon("limits.drain = '3s'\nlimits.downtime = '0s'\ntemplates.default.warm = 1", program=program) as daemon,
         Client(daemon.socket) as client,
         Sandbox(client=client) as box,
         ThreadPoolExecutor() as pool,
@@ -152,8 +158,22 @@ def test_restart_on_crash_keeps_the_process_that_a_manager_watches():
         eventually(daemon.answers)
         assert child() not in (0, first) and box.info().host_pid == vmm
         assert daemon.cli("upgrade").returncode == 0 and box.run("true").ok
+
+        config = daemon.folder / "config.toml"
+        good = config.read_text()
+        config.write_text(f"audit_log = '{daemon.folder}/absent/audit'\n{good}")
+        assert "goes on as it was" in daemon.cli("upgrade").stderr
+        os.kill(child(), signal.SIGKILL)
+        eventually(lambda: 'how="code 1"' in (daemon.folder / "log").read_text())
+        config.write_text(good)
+        eventually(daemon.answers)
+        assert box.info().host_pid == vmm
+
         daemon.process.send_signal(signal.SIGHUP)
         eventually(lambda: client.stats()["reloads"] == 1)
-        assert daemon.stop() == 0
+        os.kill(stuck := child(), signal.SIGSTOP)
+        daemon.process.send_signal(signal.SIGTERM)
+        os.kill(stuck, signal.SIGKILL)
+        assert daemon.process.wait(60) == 0
         daemon.start()
         assert kept.info().on_disk
