@@ -67,7 +67,7 @@ double Machines::run(const Make& make, const std::string& save_to, const Job& jo
 
 double Machines::cold_boot() {
   return run([&](vmm::Runtime runtime, vmm::Vmm::OnExit on_exit) {
-    return backend_->boot(runtime, spec_, folder_ / "machine", std::move(on_exit));
+    return backend_->boot(std::move(runtime), spec_, folder_ / "machine", std::move(on_exit));
   });
 }
 
@@ -81,7 +81,7 @@ void Machines::save_plainly() {
   };
   run(
       [&](vmm::Runtime runtime, vmm::Vmm::OnExit on_exit) {
-        return std::make_unique<qemu::QemuVmm>(runtime, folder_ / "machine", setup, nullptr, prepare,
+        return std::make_unique<qemu::QemuVmm>(std::move(runtime), folder_ / "machine", setup, nullptr, prepare,
                                                std::move(on_exit));
       },
       folder_.path());
@@ -97,8 +97,8 @@ Machines::Make Machines::plain_clone(bool limited) {
     return plain_recipe(argv, spec_.memory, {spec_.root, folder_ / store::kStateFile});
   };
   return [this, prepare, setup = plain_setup()](vmm::Runtime runtime, vmm::Vmm::OnExit on_exit) {
-    return std::make_unique<qemu::QemuVmm>(runtime, folder_ / "machine", setup, std::make_shared<Fd>(), prepare,
-                                           std::move(on_exit));
+    return std::make_unique<qemu::QemuVmm>(std::move(runtime), folder_ / "machine", setup, std::make_shared<Fd>(),
+                                           prepare, std::move(on_exit));
   };
 }
 

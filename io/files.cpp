@@ -46,7 +46,7 @@ Fd memory_file(std::string_view name) {
 }
 
 std::shared_ptr<char> map_new_page(const Fd& file) {
-  write_at(file, kPageSize - 1, {"", 1}, "a file in memory");
+  write_at(file, kPageSize - 1, std::string(1, '\0'), "a file in memory");
   void* page = mmap(nullptr, kPageSize, PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0);
   check(page == MAP_FAILED ? -1 : 0, "cannot map a file in memory");
   *static_cast<volatile char*>(page) = 0;

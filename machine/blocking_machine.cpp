@@ -48,9 +48,11 @@ BlockingMachine::BlockingMachine(const MakeVmm& make_vmm, const std::string& fol
 
 BlockingMachine::BlockingMachine(const vmm::Backend& backend, const vmm::MachineSpec& spec, const std::string& folder,
                                  std::stop_token stop)
-    : BlockingMachine([&](vmm::Runtime runtime, const std::string& own,
-                          vmm::Vmm::OnExit on_exit) { return backend.boot(runtime, spec, own, std::move(on_exit)); },
-                      folder, std::move(stop)) {}
+    : BlockingMachine(
+          [&](vmm::Runtime runtime, const std::string& own, vmm::Vmm::OnExit on_exit) {
+            return backend.boot(std::move(runtime), spec, own, std::move(on_exit));
+          },
+          folder, std::move(stop)) {}
 
 BlockingMachine::BlockingMachine(const vmm::Snapshot& snapshot, const std::string& folder, std::stop_token stop)
     : BlockingMachine(std::bind_front(&vmm::Snapshot::restore, &snapshot), folder, std::move(stop)) {}

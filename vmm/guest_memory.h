@@ -20,7 +20,7 @@ struct GuestMemory {
 using PageAddresses = std::vector<uint64_t>;
 
 /// Of the part `memory`: the pages that a forked process still shares with its server. It may be running.
-PageAddresses read_inherited_memory(store::PartSink& sink, const GuestMemory& memory);
+PageAddresses read_inherited_memory(store::PartSink& sink, const GuestMemory& guest);
 /// The part `memory`: the pages that differ in the process's map from its file, but for those of `inherited` that it
 /// has left alone. `process` is a pidfd for it.
 void read_changed_memory(store::PartSink& sink, const Fd& process, const GuestMemory& memory,

@@ -146,7 +146,7 @@ class Snapshot {
   virtual std::unique_ptr<Vmm> restore(Runtime runtime, const std::string& folder, Vmm::OnExit on_exit) const = 0;
   /// Likewise, for a VMM that is to become a fork server. It needs a supervisor.
   virtual std::unique_ptr<Vmm> restore_to_fork(Runtime runtime, const std::string& folder, Vmm::OnExit on_exit) const {
-    return restore(runtime, folder, std::move(on_exit));
+    return restore(std::move(runtime), folder, std::move(on_exit));
   }
 };
 

@@ -51,11 +51,11 @@ class QemuSnapshot final : public Snapshot, public std::enable_shared_from_this<
         stream_(std::make_shared<Fd>(files_.part(store::kStateFile))) {}
 
   std::unique_ptr<Vmm> restore(Runtime runtime, const std::string& folder, Vmm::OnExit on_exit) const override {
-    return make(runtime, folder, std::move(on_exit), nullptr);
+    return make(std::move(runtime), folder, std::move(on_exit), nullptr);
   }
 
   std::unique_ptr<Vmm> restore_to_fork(Runtime runtime, const std::string& folder, Vmm::OnExit on_exit) const override {
-    return make(runtime, folder, std::move(on_exit),
+    return make(std::move(runtime), folder, std::move(on_exit),
                 std::make_shared<jail::forks::Server>(confinement_, servers_rules_, *runtime.supervisor));
   }
 
@@ -70,7 +70,8 @@ class QemuSnapshot final : public Snapshot, public std::enable_shared_from_this<
       process.files[kStateFd] = self->files_.part(store::kStateFile);
       return process;
     };
-    return std::make_unique<QemuVmm>(runtime, folder, setup_, stream_, prepare, std::move(on_exit), std::move(server));
+    return std::make_unique<QemuVmm>(std::move(runtime), folder, setup_, stream_, prepare, std::move(on_exit),
+                                     std::move(server));
   }
 
   Setup setup_;
