@@ -55,8 +55,8 @@ class QemuSnapshot final : public Snapshot, public std::enable_shared_from_this<
   }
 
   std::unique_ptr<Vmm> restore_to_fork(Runtime runtime, const std::string& folder, Vmm::OnExit on_exit) const override {
-    return make(std::move(runtime), folder, std::move(on_exit),
-                std::make_shared<jail::forks::Server>(confinement_, servers_rules_, *runtime.supervisor));
+    auto server = std::make_shared<jail::forks::Server>(confinement_, servers_rules_, *runtime.supervisor);
+    return make(std::move(runtime), folder, std::move(on_exit), std::move(server));
   }
 
  private:
