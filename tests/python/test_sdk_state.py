@@ -72,3 +72,6 @@ def test_a_client_outlasts_its_daemon(daemon, client):
             kept.run("true")
     daemon.start()
     assert client.run("echo back").stdout == "back\n"
+    with Sandbox.attach(kept.id, client=client) as survivor:
+        assert survivor.files.read_text("note") == "here"
+        survivor.release()
