@@ -207,11 +207,14 @@ TEST_CASE_METHOD(OwnDisk, "what is acknowledged survives a loss of power") {
   rig->output_in(paused, "echo three >>/note");
   rig->client().call("pause", {{"sandbox", paused}});
 
+  const pid_t supervisor = rig->supervisor();
+
   // ext4 stops at once, and writes neither its journal nor any data.
   constexpr unsigned long kShutDown = _IOR('X', 125, uint32_t);
   const uint32_t without_flushing = 2;
   REQUIRE(ioctl(open_file(state, O_RDONLY).get(), kShutDown, &without_flushing) == 0);
   rig->restart(SIGKILL, [&] {
+    kill(supervisor, SIGKILL);
     REQUIRE(eventually([&] { return umount(state.c_str()) == 0; }));
     attach();
   });
