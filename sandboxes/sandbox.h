@@ -6,8 +6,8 @@
 #include "machine/saver.h"
 #include "protocol/ops/checkpoints.h"
 #include "sandboxes/journal.h"
-#include "sandboxes/launcher.h"
 #include "sandboxes/life.h"
+#include "sandboxes/provisioner.h"
 
 namespace sandpool::sandboxes {
 

@@ -5,7 +5,7 @@
 #include "core/error.h"
 #include "core/paths.h"
 #include "core/text.h"
-#include "guest/workspace/places.h"
+#include "guest/workspace/paths.h"
 
 namespace sandpool::guest {
 

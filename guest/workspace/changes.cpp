@@ -8,7 +8,7 @@
 #include "core/text.h"
 #include "guest/files/files.h"
 #include "guest/workspace/patch.h"
-#include "guest/workspace/places.h"
+#include "guest/workspace/paths.h"
 #include "guest/workspace/tools.h"
 #include "protocol/ops/workspaces.h"
 

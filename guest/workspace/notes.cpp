@@ -6,7 +6,7 @@
 
 #include "core/fd.h"
 #include "core/text.h"
-#include "guest/workspace/places.h"
+#include "guest/workspace/paths.h"
 #include "protocol/ops/workspaces.h"
 
 namespace sandpool::guest::workspace {

@@ -13,7 +13,7 @@
 #include "guest/commands/exec.h"
 #include "guest/users.h"
 #include "guest/workspace/notes.h"
-#include "guest/workspace/places.h"
+#include "guest/workspace/paths.h"
 #include "guest/workspace/tools.h"
 #include "protocol/ops/workspaces.h"
 

@@ -12,7 +12,7 @@
 #include "core/fd.h"
 #include "core/paths.h"
 #include "core/text.h"
-#include "guest/workspace/places.h"
+#include "guest/workspace/paths.h"
 #include "protocol/guest.h"
 
 namespace sandpool::guest::workspace {

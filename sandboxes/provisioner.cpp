@@ -1,4 +1,4 @@
-#include "sandboxes/launcher.h"
+#include "sandboxes/provisioner.h"
 
 #include "core/text.h"
 #include "protocol/ops/workspaces.h"
