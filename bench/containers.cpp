@@ -16,13 +16,13 @@ std::string require_program(const std::string& name) {
   return *path;
 }
 
-double time_to_line(const io::Launch& launch, const std::string& expected) {
+double time_to_line(const io::Invocation& invocation, const std::string& expected) {
   double taken = 0;
   const TimePoint start = Clock::now();
-  const std::string output = io::run_tool(launch, {.on_line = [&](std::string_view line) {
+  const std::string output = io::run_tool(invocation, {.on_line = [&](std::string_view line) {
                                             if (line == expected) taken = milliseconds_since(start);
                                           }});
-  require(taken > 0, cat(launch.argv[0], " printed ", quote(output)));
+  require(taken > 0, cat(invocation.argv[0], " printed ", quote(output)));
   return taken;
 }
 
@@ -48,14 +48,14 @@ void Containers::write_bundle(const protocol::Strings& argv) {
   write_text(folder_ / "config.json", bundle.dump());
 }
 
-io::Launch Containers::runsc(const protocol::Strings& arguments) {
-  io::Launch launch{
+io::Invocation Containers::runsc(const protocol::Strings& arguments) {
+  io::Invocation invocation{
       .argv = {require_program("runsc"), "--root", folder_ / "runsc", "--network=none", "--ignore-cgroups"},
       .env = io::inherited_environment(),
       .folder = folder_.path()};
-  if (geteuid() != 0) launch.argv.emplace_back("--rootless");
-  launch.argv.insert(launch.argv.end(), arguments.begin(), arguments.end());
-  return launch;
+  if (geteuid() != 0) invocation.argv.emplace_back("--rootless");
+  invocation.argv.insert(invocation.argv.end(), arguments.begin(), arguments.end());
+  return invocation;
 }
 
 double Containers::runsc_run(const Job& job) {
@@ -70,9 +70,9 @@ double Containers::run_bundle(const Job& job) {
 void Containers::checkpoint() {
   const Pipe input = make_pipe();
   Pipe output = make_pipe();
-  io::Launch launch = runsc({"run", "original"});
-  launch.fds = {input.read.get(), output.write.get(), output.write.get()};
-  const io::Child original(launch);
+  io::Invocation invocation = runsc({"run", "original"});
+  invocation.fds = {input.read.get(), output.write.get(), output.write.get()};
+  const io::Child original(invocation);
   output.write.reset();
   char first = 0;
   require(read(output.read.get(), &first, 1) == 1, "runsc ended before its checkpoint");
@@ -87,17 +87,17 @@ double Containers::runsc_restore() {
   if (!std::exchange(checkpointed_, true)) checkpoint();
   Pipe input = make_pipe();
   write_all(input.write.get(), "\n", "a pipe");
-  io::Launch launch = runsc({"restore", "--image-path", "image", cat("bench-", ++containers_)});
-  launch.fds[0] = input.read.get();
-  return time_to_line(launch, kEcho.line);
+  io::Invocation invocation = runsc({"restore", "--image-path", "image", cat("bench-", ++containers_)});
+  invocation.fds[0] = input.read.get();
+  return time_to_line(invocation, kEcho.line);
 }
 
 double Containers::bubblewrap(const Job& job) {
-  io::Launch launch{
+  io::Invocation invocation{
       .argv = {require_program("bwrap"), "--ro-bind", "root", "/", "--proc", "/proc", "--unshare-all", "--"},
       .folder = folder_.path()};
-  launch.argv.insert(launch.argv.end(), job.argv.begin(), job.argv.end());
-  return time_to_line(launch, job.line);
+  invocation.argv.insert(invocation.argv.end(), job.argv.begin(), job.argv.end());
+  return time_to_line(invocation, job.line);
 }
 
 }  // namespace sandpool::bench

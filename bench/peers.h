@@ -49,7 +49,7 @@ class Containers {
   double bubblewrap(const Job& job);
 
  private:
-  io::Launch runsc(const protocol::Strings& arguments);
+  io::Invocation runsc(const protocol::Strings& arguments);
   void checkpoint();
 
   testing::TempFolder folder_;

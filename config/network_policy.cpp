@@ -35,23 +35,23 @@ NetworkRule parse_rule(const std::string& text) {
   if (text.size() > kLongestRule) refuse_rule(text, cat("has more than ", kLongestRule, " bytes; shorten it"));
   NetworkRule rule{text};
   if (text.find("://") != std::string::npos) refuse_rule(text, "is a URL; give only its host, as in example.com:443");
-  std::string_view place = trim(text);
-  const size_t colon = place.rfind(':');
-  if (colon != std::string::npos && colon > 0 && (place[colon - 1] == ']' || place.find(':') == colon)) {
-    read_ports(place.substr(colon + 1), rule);
-    place = place.substr(0, colon);
+  std::string_view target = trim(text);
+  const size_t colon = target.rfind(':');
+  if (colon != std::string::npos && colon > 0 && (target[colon - 1] == ']' || target.find(':') == colon)) {
+    read_ports(target.substr(colon + 1), rule);
+    target = target.substr(0, colon);
   }
-  if (host_name(place) == "public") return rule;
-  const bool bracketed = place.starts_with('[') && place.ends_with(']');
-  if ((rule.range = AddressRange::parse(bracketed ? place.substr(1, place.size() - 2) : place))) {
+  if (host_name(target) == "public") return rule;
+  const bool bracketed = target.starts_with('[') && target.ends_with(']');
+  if ((rule.range = AddressRange::parse(bracketed ? target.substr(1, target.size() - 2) : target))) {
     for (unsigned bit = rule.range->bits; bit < 128; ++bit) {
       if ((rule.range->base.bytes.at(bit / 8) & 0x80 >> bit % 8) != 0)
         refuse_rule(text, "does not start where its range does; for one address, leave the length out");
     }
     return rule;
   }
-  const std::string_view wildcard = place.starts_with("*.") ? "*." : "";
-  const std::string name = host_name(place.substr(wildcard.size()));
+  const std::string_view wildcard = target.starts_with("*.") ? "*." : "";
+  const std::string name = host_name(target.substr(wildcard.size()));
   if (name.empty() || name.substr(name.rfind('.') + 1).find_first_not_of("0123456789") == std::string::npos) {
     refuse_rule(text,
                 "is not understood; write public, example.com, *.example.com (in ASCII), ADDRESS/BITS or "

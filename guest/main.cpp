@@ -28,7 +28,7 @@ int main(int argc, char** argv) {
     Calls calls(std::move(devices));
     ProcessTable process_table(platform, [&] { return calls.batching(); });
     add_identity_ops(calls, platform);
-    calls.open<sandpool::protocol::Launch, ExecCall>("exec", process_table);
+    calls.open<sandpool::protocol::NewProcess, ExecCall>("exec", process_table);
     add_background_ops(calls, process_table);
     add_file_ops(calls);
     add_transfer_ops(calls);

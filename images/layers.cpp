@@ -20,13 +20,13 @@ constexpr const char* kWorkspaceScript = R"(set -e; "$@"; exec mkfs.erofs --quie
 void flatten_and_pack(const jail::Jail& jail, const char* script, std::span<const Layer> layers, uint64_t limit,
                       bool attributes, const StageFolder& work, Code fault, const BuildControl& control) {
   const std::string flatten = std::filesystem::canonical(libexec_path("sandpool-flatten"));
-  io::Launch launch{.argv = {"/bin/bash", "-c", script, attributes ? "2" : "-1", flatten, cat(limit)},
-                    .env = {"PATH=/usr/sbin:/usr/bin:/sbin:/bin", "LC_ALL=C", "FAKEROOTDONTTRYCHOWN=1"},
-                    .folder = work.path()};
+  io::Invocation invocation{.argv = {"/bin/bash", "-c", script, attributes ? "2" : "-1", flatten, cat(limit)},
+                            .env = {"PATH=/usr/sbin:/usr/bin:/sbin:/bin", "LC_ALL=C", "FAKEROOTDONTTRYCHOWN=1"},
+                            .folder = work.path()};
   std::vector<Fd> files;
   for (const Layer& layer : layers) {
-    launch.argv.insert(launch.argv.end(), {layer.kind, layer.title, layer.to, layer.owner, cat(layer.time)});
-    launch.fds.push_back(layer.file ? files.emplace_back(io::reopen(layer.file)).get() : -1);
+    invocation.argv.insert(invocation.argv.end(), {layer.kind, layer.title, layer.to, layer.owner, cat(layer.time)});
+    invocation.fds.push_back(layer.file ? files.emplace_back(io::reopen(layer.file)).get() : -1);
   }
   std::string refusal;
   bool noted = false;
@@ -35,7 +35,8 @@ void flatten_and_pack(const jail::Jail& jail, const char* script, std::span<cons
     if (line.starts_with(kRefusal)) refusal = printable(line.substr(kRefusal.size()));
   };
   try {
-    jail.run_tool(launch, pack_policy().allow_program(flatten), stage_limits(), {kLongestStage, control.stop, listen});
+    jail.run_tool(invocation, pack_policy().allow_program(flatten), stage_limits(),
+                  {kLongestStage, control.stop, listen});
   } catch (const Failure& failure) {
     if (failure.error().code == Code::cancelled) throw;
     throw Failure(fault, refusal.empty() ? "its files cannot be packed: " + printable(failure.what()) : refusal);

@@ -114,14 +114,14 @@ void build_image(const jail::Jail& jail, std::string_view script, const std::vec
   };
   const auto run = [&](const std::string& stage, const Policy& policy, const Fd& input) {
     auto work = std::make_unique<StageFolder>(cat(folder, "/", stage));
-    io::Launch launch{.argv = {"/bin/bash", io::fd_path(3), stage},
-                      .env = policy.access().uses_network ? proxy_variables() : std::vector<std::string>(),
-                      .folder = work->path(),
-                      .fds = {input.get(), -1, -1, text.get()}};
-    launch.env.push_back(cat("MOST_BYTES=", limit));
-    launch.argv.insert(launch.argv.end(), packages.begin(), packages.end());
+    io::Invocation invocation{.argv = {"/bin/bash", io::fd_path(3), stage},
+                              .env = policy.access().uses_network ? proxy_variables() : std::vector<std::string>(),
+                              .folder = work->path(),
+                              .fds = {input.get(), -1, -1, text.get()}};
+    invocation.env.push_back(cat("MOST_BYTES=", limit));
+    invocation.argv.insert(invocation.argv.end(), packages.begin(), packages.end());
     try {
-      jail_for(policy, jail).run_tool(launch, policy, stage_limits(), {kLongestStage, control.stop, show});
+      jail_for(policy, jail).run_tool(invocation, policy, stage_limits(), {kLongestStage, control.stop, show});
     } catch (const Failure& failure) {
       throw Failure(failure.error().code, cat("build-debian-image ", stage, ": ", failure.what()));
     }

@@ -31,7 +31,7 @@ std::vector<char*> pointers_to(const std::vector<std::string>& strings) {
 }
 
 struct ChildSetup {
-  const Launch& launch;
+  const Invocation& invocation;
   std::vector<char*> argv;
   std::vector<char*> env;
   std::vector<int> fds;
@@ -42,13 +42,13 @@ struct ChildSetup {
 
 /// Runs in the child on the parent's memory, so it may not allocate. Returns the step that failed.
 const char* become(ChildSetup& plan) {
-  const int death_signal = plan.launch.outlives_parent ? 0 : plan.launch.death_signal;
+  const int death_signal = plan.invocation.outlives_parent ? 0 : plan.invocation.death_signal;
   if (prctl(PR_SET_PDEATHSIG, death_signal) < 0 || getppid() != plan.parent) return "tie to the daemon";
-  if ((plan.launch.own_session ? setsid() : setpgid(0, 0)) < 0) return "make a process group for";
+  if ((plan.invocation.own_session ? setsid() : setpgid(0, 0)) < 0) return "make a process group for";
   if (const int terminal = open("/dev/tty", O_RDONLY | O_NONBLOCK | O_CLOEXEC);
       terminal >= 0 && ioctl(terminal, TIOCNOTTY) < 0)
     return "take the terminal from";
-  if (chdir(plan.launch.folder.c_str()) < 0) return "enter the folder of";
+  if (chdir(plan.invocation.folder.c_str()) < 0) return "enter the folder of";
   const int count = static_cast<int>(plan.fds.size());
   for (int& fd : plan.fds) fd = fcntl(fd, F_DUPFD, count);  // first out of the way of the numbers they will take
   for (int i = 0; i < count; ++i) {
@@ -90,9 +90,9 @@ bool signal_process(const Fd& process, int number) {
   return syscall(SYS_pidfd_send_signal, process.get(), number, nullptr, 0) == 0;
 }
 
-Child::Child(const Launch& launch) : death_signal_(launch.death_signal) {
+Child::Child(const Invocation& invocation) : death_signal_(invocation.death_signal) {
   const Fd null = open_file("/dev/null", O_RDWR);
-  ChildSetup plan{launch, pointers_to(launch.argv), pointers_to(launch.env), launch.fds, getpid()};
+  ChildSetup plan{invocation, pointers_to(invocation.argv), pointers_to(invocation.env), invocation.fds, getpid()};
   for (int& fd : plan.fds) fd = fd < 0 ? null.get() : fd;
 
   // A handler must not run in the child while it shares this memory.
@@ -102,10 +102,10 @@ Child::Child(const Launch& launch) : death_signal_(launch.death_signal) {
   pthread_sigmask(SIG_SETMASK, &all, &before);
   pid_ = spawn(plan);
   pthread_sigmask(SIG_SETMASK, &before, nullptr);
-  check(pid_, "cannot start", launch.argv.at(0));
+  check(pid_, "cannot start", invocation.argv.at(0));
   if (const char* step = plan.failed_step) {
     wait();
-    throw Failure(errno_error(cat("cannot ", step, " ", launch.argv.at(0)), plan.error));
+    throw Failure(errno_error(cat("cannot ", step, " ", invocation.argv.at(0)), plan.error));
   }
 }
 
@@ -159,12 +159,12 @@ std::string Child::ending() const {
   return name != nullptr ? cat("was killed by SIG", name) : cat("was killed by signal ", WTERMSIG(status_));
 }
 
-std::string run_tool(Launch launch, const ToolOptions& options) {
-  const std::string name = base_name(launch.argv.at(0));
+std::string run_tool(Invocation invocation, const ToolOptions& options) {
+  const std::string name = base_name(invocation.argv.at(0));
   const TimePoint deadline = Clock::now() + options.timeout;
   Pipe output = make_pipe();
-  launch.fds.at(1) = launch.fds.at(2) = output.write.get();
-  const auto child = options.start ? options.start(launch) : std::make_unique<Child>(launch);
+  invocation.fds.at(1) = invocation.fds.at(2) = output.write.get();
+  const auto child = options.start ? options.start(invocation) : std::make_unique<Child>(invocation);
   output.write.reset();
 
   std::string tail;

@@ -1,4 +1,4 @@
-// The one launcher through which every child process starts, and the handle that ends it.
+// The one way in which every child process starts, and the handle that ends it.
 #pragma once
 
 #include <csignal>
@@ -13,7 +13,7 @@
 
 namespace sandpool::io {
 
-struct Launch {
+struct Invocation {
   std::vector<std::string> argv;  ///< argv[0] is a path; nothing is searched.
   std::vector<std::string> env;
   std::string folder = "/";
@@ -39,7 +39,7 @@ bool signal_process(const Fd& process, int number);
 class Child {
  public:
   /// Throws Failure if any step before its exec fails.
-  explicit Child(const Launch& launch);
+  explicit Child(const Invocation& invocation);
   /// Takes over a process that another child has started as its own sibling.
   explicit Child(pid_t pid) : pid_(pid), death_signal_(SIGKILL) {}
   /// For another process's child. `reap` is called once, when it has ended, and gives its status as wait(2) does.
@@ -78,10 +78,10 @@ struct ToolOptions {
   std::stop_token stop;
   std::function<void(std::string_view)> on_line;
   /// In place of a plain start.
-  std::function<std::unique_ptr<Child>(const Launch&)> start;
+  std::function<std::unique_ptr<Child>(const Invocation&)> start;
 };
 
 /// Runs a host program to its end, and returns the last 4 KiB of its stdout and stderr, which a Failure also quotes.
-std::string run_tool(Launch launch, const ToolOptions& options = {});
+std::string run_tool(Invocation invocation, const ToolOptions& options = {});
 
 }  // namespace sandpool::io

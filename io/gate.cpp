@@ -19,9 +19,9 @@ Gate::~Gate() {
 
 Gate::Holder Gate::hold(const std::shared_ptr<TaskState>& task) {
   if (state_->closed) task->cancel(*state_->closed);
-  const auto place = state_->inside.insert(state_->inside.end(), task);
-  return {nullptr, [state = state_, place](void* /*none*/) {
-            state->inside.erase(place);
+  const auto entry = state_->inside.insert(state_->inside.end(), task);
+  return {nullptr, [state = state_, entry](void* /*none*/) {
+            state->inside.erase(entry);
             if (state->inside.empty()) state->emptied.notify_all(kOk);
           }};
 }

@@ -27,30 +27,31 @@ std::string read_report(const Fd& pipe) {
   return text;
 }
 
-std::unique_ptr<io::Child> start_below(supervisor::Supervisor* parent, const io::Launch& launch) {
-  return parent != nullptr ? parent->start(launch) : std::make_unique<io::Child>(launch);
+std::unique_ptr<io::Child> start_below(supervisor::Supervisor* parent, const io::Invocation& invocation) {
+  return parent != nullptr ? parent->start(invocation) : std::make_unique<io::Child>(invocation);
 }
 
-std::unique_ptr<io::Child> run_jailer(io::Launch launch, const Spec& spec, supervisor::Supervisor* parent = nullptr,
+std::unique_ptr<io::Child> run_jailer(io::Invocation invocation, const Spec& spec,
+                                      supervisor::Supervisor* parent = nullptr,
                                       std::unique_ptr<io::Child>* first = nullptr) {
   std::string bytes(sizeof(Started), '\0');
   protocol::encode(protocol::to_map(spec), bytes);
   const Fd file = io::memory_file("spec");
   write_all(file.get(), bytes, "a jail's spec");
   Pipe report = make_pipe();
-  launch.argv.insert(launch.argv.begin(), {libexec_path("sandpool-jail"), cat(launch.fds.size())});
-  launch.fds.insert(launch.fds.end(), {file.get(), report.write.get()});
+  invocation.argv.insert(invocation.argv.begin(), {libexec_path("sandpool-jail"), cat(invocation.fds.size())});
+  invocation.fds.insert(invocation.fds.end(), {file.get(), report.write.get()});
 
   if (spec.access.makes_processes || spec.root_to_empty != 0) {
-    launch.death_signal = SIGTERM;
-    auto keeper = std::make_unique<io::Child>(launch);
+    invocation.death_signal = SIGTERM;
+    auto keeper = std::make_unique<io::Child>(invocation);
     report.write.reset();
     if (const std::string error = read_report(report.read); !error.empty()) throw Failure(Code::unavailable, error);
     return keeper;
   }
   std::string error;
   {
-    const auto jailer = start_below(parent, launch);
+    const auto jailer = start_below(parent, invocation);
     report.write.reset();
     error = read_report(report.read);
   }
@@ -159,11 +160,11 @@ std::unique_ptr<Cgroup> Jail::make_cgroup(const ResourceLimits& bounds, supervis
   return std::make_unique<Cgroup>(controllers_, limits, parent != nullptr ? parent->pid() : getpid());
 }
 
-std::unique_ptr<io::Child> Jail::start(const io::Launch& launch, const Rules* rules, const ResourceLimits& bounds,
-                                       const Cgroup* cgroup, supervisor::Supervisor* parent,
-                                       std::unique_ptr<io::Child>* first) const {
-  if (!config_.enabled) return start_below(parent, launch);
-  Spec spec{.program = launch.argv.at(0)};
+std::unique_ptr<io::Child> Jail::start(const io::Invocation& invocation, const Rules* rules,
+                                       const ResourceLimits& bounds, const Cgroup* cgroup,
+                                       supervisor::Supervisor* parent, std::unique_ptr<io::Child>* first) const {
+  if (!config_.enabled) return start_below(parent, invocation);
+  Spec spec{.program = invocation.argv.at(0)};
   if (rules != nullptr) {
     spec = {.program = rules->policy().program(),
             .confine = true,
@@ -179,7 +180,7 @@ std::unique_ptr<io::Child> Jail::start(const io::Launch& launch, const Rules* ru
   if (cgroup != nullptr)
     std::tie(spec.task_lists, spec.cgroup) = std::pair(cgroup->task_lists(), cgroup->unified_folder());
   try {
-    return run_jailer(launch, spec, parent, first);
+    return run_jailer(invocation, spec, parent, first);
   } catch (const Failure& failure) {
     throw Failure(failure.error().code, cat("cannot jail ", base_name(spec.program), ": ", failure.what()));
   }
@@ -195,18 +196,18 @@ void Jail::empty_root_of(pid_t process) const {
     throw Failure(Code::unavailable, "the jailer " + jailer->ending());
 }
 
-std::string Jail::run_tool(const io::Launch& launch, const Policy& policy, const ResourceLimits& bounds,
+std::string Jail::run_tool(const io::Invocation& invocation, const Policy& policy, const ResourceLimits& bounds,
                            io::ToolOptions options) const {
-  const auto rules = rules_for(launch.argv.at(0), policy);
+  const auto rules = rules_for(invocation.argv.at(0), policy);
   const auto cgroup = make_cgroup(bounds);
-  options.start = [&](const io::Launch& piped) { return start(piped, rules.get(), bounds, cgroup.get()); };
+  options.start = [&](const io::Invocation& piped) { return start(piped, rules.get(), bounds, cgroup.get()); };
   // Even with no jail, something has to end the processes that it makes.
   if (!rules && policy.access().makes_processes) {
-    options.start = [&](const io::Launch& piped) {
+    options.start = [&](const io::Invocation& piped) {
       return run_jailer(piped, {.program = piped.argv.at(0), .access = {.makes_processes = true}});
     };
   }
-  return io::run_tool(launch, options);
+  return io::run_tool(invocation, options);
 }
 
 }  // namespace sandpool::jail

@@ -58,15 +58,15 @@ class Jail {
   // Any thread may use the rest, which blocks.
   // With a `parent`, a cgroup or a process is that supervisor's, and can outlive the daemon.
   std::unique_ptr<Cgroup> make_cgroup(const ResourceLimits& bounds, supervisor::Supervisor* parent = nullptr) const;
-  /// The launch's folder must be the program's alone, or else be `/`. Without `rules`, only the cgroup applies. Throws
-  /// Failure, and leaves no process, if any step fails. A fork server's PID namespace has a `first` process too.
-  std::unique_ptr<io::Child> start(const io::Launch& launch, const Rules* rules, const ResourceLimits& bounds,
+  /// The invocation's folder must be the program's alone, or else be `/`. Without `rules`, only the cgroup applies.
+  /// Throws Failure, and leaves no process, if any step fails. A fork server's PID namespace has a `first` process too.
+  std::unique_ptr<io::Child> start(const io::Invocation& invocation, const Rules* rules, const ResourceLimits& bounds,
                                    const Cgroup* cgroup, supervisor::Supervisor* parent = nullptr,
                                    std::unique_ptr<io::Child>* first = nullptr) const;
   /// For one that has namespaces, and is in its root folder.
   void empty_root_of(pid_t process) const;
   /// Like `io::run_tool`, in a jail and a cgroup of its own.
-  std::string run_tool(const io::Launch& launch, const Policy& policy, const ResourceLimits& bounds,
+  std::string run_tool(const io::Invocation& invocation, const Policy& policy, const ResourceLimits& bounds,
                        io::ToolOptions options = {}) const;
 
  private:

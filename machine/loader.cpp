@@ -63,8 +63,8 @@ Loader::~Loader() {
 io::Task<LoadedSnapshot> Loader::load(store::Entry entry, bool from_disk, bool keep) {
   // What is ready counts only while the files that it came from are as they were, so damage never goes unmentioned.
   const std::string key = cat(entry.manifest->id, from_disk ? " disk " : " ", entry.stamp);
-  const auto [place, is_new] = cache_.try_emplace(key, Cached{io::Condition<LoadedSnapshot>(loop_)});
-  Cached& cached = place->second;
+  const auto [found, is_new] = cache_.try_emplace(key, Cached{io::Condition<LoadedSnapshot>(loop_)});
+  Cached& cached = found->second;
   cached.used = Clock::now();
   if (cached.loaded) co_return *cached.loaded;
   if (is_new) {
@@ -167,11 +167,11 @@ std::shared_ptr<const vmm::Backend> Loader::backend_named(const std::string& nam
 }
 
 Fd Loader::unpack_part(const store::Manifest& manifest, const store::Part& part, bool in_memory) {
-  const std::string place = in_memory ? "its memory" : folder_;
+  const std::string where = in_memory ? "its memory" : folder_;
   Fd file = in_memory ? io::memory_file(part.name) : io::nameless_file(folder_);
-  check(ftruncate(file.get(), static_cast<off_t>(part.size)), "cannot write", place);
+  check(ftruncate(file.get(), static_cast<off_t>(part.size)), "cannot write", where);
   store_.blocking().blobs().read(
-      manifest, part, [&](uint64_t offset, std::string_view pages) { write_at(file, offset, pages, place); });
+      manifest, part, [&](uint64_t offset, std::string_view pages) { write_at(file, offset, pages, where); });
   if (in_memory) io::seal(file);
   return file;
 }

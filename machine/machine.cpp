@@ -115,15 +115,15 @@ io::Task<> Machine::run(Script script, Limit limit) {
 
 io::Task<> Machine::run_step(const Script& script, const Script::Step& step) {
   const bool python = step.op != "exec";
-  protocol::Launch launch = script.launch;
-  launch.argv = step.argv;
-  const protocol::RunCode code{launch, step.argv[0], launch.env, {}, step.reset};
+  protocol::NewProcess new_process = script.new_process;
+  new_process.argv = step.argv;
+  const protocol::RunCode code{new_process, step.argv[0], new_process.env, {}, step.reset};
   const auto keep_end = [this](std::string_view /*stream*/, std::string_view data) {
     step_output_ += data;
     step_output_.erase(0, step_output_.size() - std::min(step_output_.size(), kQuotedOutput));
   };
   const io::Task<Value> call =
-      agent_->ask(step.op, python ? protocol::to_map(code) : protocol::to_map(launch), keep_end);
+      agent_->ask(step.op, python ? protocol::to_map(code) : protocol::to_map(new_process), keep_end);
   Result<Value> result = co_await call.result();
   const std::string fault = script.may_fail ? "" : fault_in(result, python, step_output_);
   if (fault.empty()) co_return;

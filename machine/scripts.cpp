@@ -6,20 +6,20 @@ namespace sandpool::machine {
 namespace {
 
 Script shell_script(std::string_view key, const TemplateConfig& settings, const std::vector<std::string>& commands) {
-  Script script{key, launch_of(settings, {})};
+  Script script{key, process_of(settings, {})};
   for (const std::string& text : commands) script.steps.push_back({"exec", {"/bin/sh", "-c", text}});
   return script;
 }
 
 }  // namespace
 
-protocol::Launch launch_of(const TemplateConfig& settings, protocol::Strings argv) {
-  protocol::Launch launch;
-  launch.argv = std::move(argv);
-  launch.env = settings.env;
-  launch.user = settings.user;
-  if (!settings.cwd.empty()) launch.cwd = settings.cwd;
-  return launch;
+protocol::NewProcess process_of(const TemplateConfig& settings, protocol::Strings argv) {
+  protocol::NewProcess new_process;
+  new_process.argv = std::move(argv);
+  new_process.env = settings.env;
+  new_process.user = settings.user;
+  if (!settings.cwd.empty()) new_process.cwd = settings.cwd;
+  return new_process;
 }
 
 std::string title_of(const protocol::Strings& argv) {
@@ -55,7 +55,7 @@ Script rehearsal_script(const TemplateConfig& settings, const std::vector<std::s
 
 Script after_copy_script(const AfterCopy& command) {
   return {"after_copy",
-          launch_of({.env = command.env, .cwd = command.cwd, .user = command.user}, {}),
+          process_of({.env = command.env, .cwd = command.cwd, .user = command.user}, {}),
           {{"exec", command.argv}}};
 }
 

@@ -14,14 +14,14 @@ struct Script {
     bool optional = true;  ///< It is left out if the script is cut short.
   };
 
-  std::string_view key;     ///< The template's key that it comes from, for errors.
-  protocol::Launch launch;  ///< The variables, user and folder of every step.
+  std::string_view key;              ///< The template's key that it comes from, for errors.
+  protocol::NewProcess new_process;  ///< The variables, user and folder of every step.
   std::vector<Step> steps;
   bool may_fail = false;
 };
 
 /// With the template's variables, user and folder.
-protocol::Launch launch_of(const TemplateConfig& settings, protocol::Strings argv);
+protocol::NewProcess process_of(const TemplateConfig& settings, protocol::Strings argv);
 /// A command as a user wrote it, for messages.
 std::string title_of(const protocol::Strings& argv);
 

@@ -44,10 +44,11 @@ Helper::Helper(const jail::Jail& jail, const HelperSupervision& supervision)
   const std::array<Fd, 3> theirs = open_sockets();
   const auto handover = std::make_shared<Fd>();
   const Fd their_handover = open_questions(*handover);
-  const io::Launch launch{.argv = {program},
-                          .fds = {theirs[0].get(), -1, -1, theirs[1].get(), theirs[2].get(), their_handover.get()},
-                          .own_session = false};
-  child = jail.start(launch, rules.get(), kHelperBounds, cgroup.get(), supervision.supervisor);
+  const io::Invocation invocation{
+      .argv = {program},
+      .fds = {theirs[0].get(), -1, -1, theirs[1].get(), theirs[2].get(), their_handover.get()},
+      .own_session = false};
+  child = jail.start(invocation, rules.get(), kHelperBounds, cgroup.get(), supervision.supervisor);
   if (supervision.supervisor == nullptr) return;
   supervision.supervisor->keep(
       child->pid(), {std::string(kKind),

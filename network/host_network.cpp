@@ -25,14 +25,14 @@ std::vector<Address> addresses_of(const std::string& name) {
 }  // namespace
 
 std::function<void(Helper*)> HostNetwork::disposer() {
-  io::Workers& launcher = launcher_ ? *launcher_ : launcher_.emplace(loop_, 1);
-  return [&launcher](Helper* ended) { launcher.post([ended] { delete ended; }); };
+  io::Workers& worker = worker_ ? *worker_ : worker_.emplace(loop_, 1);
+  return [&worker](Helper* ended) { worker.post([ended] { delete ended; }); };
 }
 
 io::Task<std::shared_ptr<Helper>> HostNetwork::start_helper(HelperSupervision supervision) {
   const auto inside = co_await tasks_.enter();
   const auto dispose = disposer();
-  co_return co_await launcher_->run([&] { return std::shared_ptr<Helper>(new Helper(jail_, supervision), dispose); });
+  co_return co_await worker_->run([&] { return std::shared_ptr<Helper>(new Helper(jail_, supervision), dispose); });
 }
 
 std::shared_ptr<Helper> HostNetwork::take_over_helper(supervisor::Supervisor& supervisor,

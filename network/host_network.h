@@ -41,7 +41,7 @@ class HostNetwork {
   io::FairSemaphore<Owner> lookups_;
   io::Gate tasks_;
   // Each starts with its first use.
-  std::optional<io::Workers> launcher_;
+  std::optional<io::Workers> worker_;
   std::optional<io::Workers> resolvers_;
 };
 

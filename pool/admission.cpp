@@ -16,39 +16,54 @@ void PoolState::charge(SlotId slot, uint64_t memory) {
 }
 
 uint64_t PoolState::memory_needed(const Waiter& waiter) const {
-  if (!waiter.placement) return pools_[waiter.pool].charge;
-  const uint64_t all = waiter.placement->count * waiter.placement->charge;
-  return all - std::min(all, charge_of(waiter.placement->replaces));
+  if (!waiter.slot_request) return pools_[waiter.pool].charge;
+  const uint64_t all = waiter.slot_request->count * waiter.slot_request->charge;
+  return all - std::min(all, charge_of(waiter.slot_request->replaces));
 }
 
 uint64_t PoolState::least_limit_for(const Waiter& waiter) const {
-  if (!waiter.placement) return pools_[waiter.pool].charge;
-  return waiter.placement->count * waiter.placement->charge + charge_of(waiter.placement->beside);
+  if (!waiter.slot_request) return pools_[waiter.pool].charge;
+  return waiter.slot_request->count * waiter.slot_request->charge + charge_of(waiter.slot_request->beside);
 }
 
-/// A caller who must wait for its template's `max` anyway holds no memory back from other templates. A template's
-/// callers keep the order in which they get machines, or the first could wait for memory that the second cannot use.
-std::vector<WaiterId> PoolState::callers_within_max() const {
-  std::vector<std::pair<WaiterId, WaiterId>> callers;  // the newest id up to each caller, and its own
-  for (const Pool& pool : pools_) {
-    const PoolCounts& counts = pool.counts;
-    int64_t room = int64_t{counts.sizes.max} - counts.in(Phase::leased)-counts.in(Phase::restoring);
-    auto next = pool.queue.begin();
-    WaiterId latest = 0;
-    const auto add = [&](WaiterId id) { callers.emplace_back(latest = std::max(latest, id), id); };
-    const auto add_queue_before = [&](QueuePosition place) {
-      for (; next != pool.queue.end() && *next < place && room > 0; --room) add(next++->waiter);
-    };
-    for (const QueuePosition place : pool.placements) {
-      add_queue_before(place);
-      const Waiter& waiter = waiters_.at(place.waiter);
-      if (replaces_in_its_pool(waiter) || (room -= waiter.placement->count) >= 0) add(place.waiter);
-    }
-    add_queue_before({UINT64_MAX, 0});
+// They are in the order in which the pool serves them. A caller who must wait for its template's `max` anyway is left
+// out, so that it holds no memory back from other templates.
+std::vector<WaiterId> PoolState::callers_within_max(const Pool& pool) const {
+  std::vector<WaiterId> callers;
+  int64_t room = int64_t{pool.counts.sizes.max} - pool.counts.taken();
+  auto next = pool.queue.begin();
+  const auto add_queue_before = [&](QueuePosition end) {
+    for (; next != pool.queue.end() && *next < end && room > 0; ++next, --room) callers.push_back(next->waiter);
+  };
+  for (const QueuePosition position : pool.slot_queue) {
+    add_queue_before(position);
+    const Waiter& waiter = waiters_.at(position.waiter);
+    const bool replaces = replaces_in_its_pool(waiter);
+    if (!replaces) room -= waiter.slot_request->count;
+    if (replaces || room >= 0) callers.push_back(position.waiter);
   }
-  std::ranges::stable_sort(callers, {}, &std::pair<WaiterId, WaiterId>::first);
+  add_queue_before({.round = UINT64_MAX});
+  return callers;
+}
+
+// The callers of all pools, by their arrival. But each pool's callers keep their own order, or the first could wait
+// for memory that the second cannot use. So a caller counts as no earlier than those ahead of it in its pool.
+std::vector<WaiterId> PoolState::callers_in_order() const {
+  struct Caller {
+    WaiterId id;
+    WaiterId arrival;  ///< Ids rise with time.
+  };
+  std::vector<Caller> callers;
+  for (const Pool& pool : pools_) {
+    WaiterId arrival = 0;
+    for (const WaiterId id : callers_within_max(pool)) {
+      arrival = std::max(arrival, id);
+      callers.push_back({id, arrival});
+    }
+  }
+  std::ranges::stable_sort(callers, {}, &Caller::arrival);
   std::vector<WaiterId> ids(callers.size());
-  std::ranges::transform(callers, ids.begin(), &std::pair<WaiterId, WaiterId>::second);
+  std::ranges::transform(callers, ids.begin(), &Caller::id);
   return ids;
 }
 
@@ -56,11 +71,11 @@ std::vector<WaiterId> PoolState::callers_within_max() const {
 void PoolState::admit_callers() {
   for (Pool& pool : pools_) {
     pool.admitted = 0;
-    for (const QueuePosition place : pool.placements) waiters_.at(place.waiter).admitted = false;
+    for (const QueuePosition position : pool.slot_queue) waiters_.at(position.waiter).admitted = false;
   }
   memory_promised_ = 0;
   short_of_memory_ = false;
-  for (const WaiterId id : callers_within_max()) {
+  for (const WaiterId id : callers_in_order()) {
     Waiter& waiter = waiters_.at(id);
     const uint64_t needed = memory_needed(waiter);
     if (needed > 0 && least_limit_for(waiter) > memory_limit_) {
@@ -72,7 +87,11 @@ void PoolState::admit_callers() {
       short_of_memory_ = true;
     } else {
       memory_promised_ += needed;
-      waiter.placement ? void(waiter.admitted = true) : void(++pools_[waiter.pool].admitted);
+      if (waiter.slot_request) {
+        waiter.admitted = true;
+      } else {
+        ++pools_[waiter.pool].admitted;
+      }
     }
   }
 }

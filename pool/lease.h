@@ -1,4 +1,4 @@
-// A caller's hold on one of the pool's machines, or on a place for one. The machine is destroyed when the lease ends.
+// A caller's hold on one of the pool's machines, or on a slot for one. The machine is destroyed when the lease ends.
 #pragma once
 
 #include "core/latencies.h"
@@ -28,7 +28,7 @@ class Lease {
   /// For when the machine dies. The lease has then ended.
   void on_lost(std::function<void(const Error&)> callback);
 
-  // A place has only `timings`, until a machine is started in it.
+  // An empty slot has only `timings`, until a machine is started in it.
   std::shared_ptr<machine::Machine> machine;
   std::shared_ptr<const TemplateConfig> settings;
   std::shared_ptr<Timings> timings;

@@ -72,7 +72,7 @@ io::Task<> Pool::prime(SlotId slot) {
   settle();
 }
 
-// A machine that fails has been lost already. If it is the daemon that failed, the slot would keep its place for good.
+// A machine that fails has been lost already. If it is the daemon that failed, the slot would be taken for good.
 io::Task<> Pool::or_lose(SlotId slot, io::Task<> step) {
   const Status status = co_await step.result();
   if (status.ok() || !slots_.contains(slot)) co_return;

@@ -74,22 +74,22 @@ io::Task<Lease> Pool::acquire(const templates::Template& wanted, const Owner& ow
   return granted.task();
 }
 
-io::Task<std::vector<Lease>> Pool::place(const templates::Template& home, const Owner& owner,
-                                         std::optional<Millis> wait, Placement placement) {
+io::Task<std::vector<Lease>> Pool::request_slots(const templates::Template& home, const Owner& owner,
+                                                 std::optional<Millis> wait, SlotRequest slot_request) {
   const WaiterId waiter = ++last_waiter_;
-  const io::Promise<std::vector<Lease>> placed(loop_, [this, waiter] { cancel(waiter); });
-  place_waiters_.emplace(waiter, placed);
-  state_.place(index_of(home), waiter, wait.value_or(config_.limits.wait), placement, Clock::now(), owner);
+  const io::Promise<std::vector<Lease>> granted(loop_, [this, waiter] { cancel(waiter); });
+  slot_waiters_.emplace(waiter, granted);
+  state_.request_slots(index_of(home), waiter, wait.value_or(config_.limits.wait), slot_request, Clock::now(), owner);
   settle();
-  return placed.task();
+  return granted.task();
 }
 
-io::Task<> Pool::start_in(Lease& place, std::string name, machine::LoadedSnapshot from, machine::Memory memory) {
-  const SlotId slot = place.slot();
+io::Task<> Pool::start_in(Lease& lease, std::string name, machine::LoadedSnapshot from, machine::Memory memory) {
+  const SlotId slot = lease.slot();
   if (!state_.is_restoring(slot)) throw Failure(stopped_for_shutdown());
   launch(state_.pool_of(slot), slot, name, from);
-  slots_.at(slot).settings = place.settings;
-  place.machine = slots_.at(slot).machine;
+  slots_.at(slot).settings = lease.settings;
+  lease.machine = slots_.at(slot).machine;
   co_await start(slot, memory);
 }
 
@@ -118,7 +118,7 @@ Lease Pool::lease_of(SlotId slot) {
 
 void Pool::cancel(WaiterId waiter) {
   waiters_.erase(waiter);
-  place_waiters_.erase(waiter);
+  slot_waiters_.erase(waiter);
   state_.cancel(waiter);
   settle_after_replies();  // it may have held others up
 }
@@ -152,7 +152,7 @@ void Pool::settle() {
       perform(*action);
       performed = true;
     });
-    // Or the machine would hold its place for good.
+    // Or the machine would hold its slot for good.
     const Action::Kind kind = action->kind;
     if (!performed && (kind == Action::Kind::launch || kind == Action::Kind::start || kind == Action::Kind::prime))
       state_.failed(action->slot, "the daemon failed to start it; see its log", Clock::now());
@@ -182,15 +182,15 @@ void Pool::perform(const Action& action) {
     case Action::Kind::start:
       yield_cpu(slot, true);
       return tasks_.spawn(or_lose(slot, start(slot, machine::Memory::copied)));
-    case Action::Kind::place:
-      return give_places(action);
+    case Action::Kind::grant_slots:
+      return grant_slots(action);
     case Action::Kind::prime:
       return tasks_.spawn(or_lose(slot, prime(slot)));
     case Action::Kind::grant:
       return grant(slot, action.waiter, action.hit);
     case Action::Kind::refuse:
       if (const auto waiter = waiters_.extract(action.waiter)) waiter.mapped().set(action.error);
-      if (const auto waiter = place_waiters_.extract(action.waiter)) waiter.mapped().set(action.error);
+      if (const auto waiter = slot_waiters_.extract(action.waiter)) waiter.mapped().set(action.error);
       return;
     case Action::Kind::stop:
       return tasks_.spawn(stop(slot));
@@ -206,11 +206,11 @@ void Pool::grant(SlotId slot, WaiterId waiter, bool hit) {
   node.mapped().set(std::move(lease));
 }
 
-void Pool::give_places(const Action& action) {
-  std::vector<Lease> places;
-  places.reserve(action.count);
-  for (uint32_t i = 0; i < action.count; ++i) places.push_back(lease_of(action.slot + i));
-  if (const auto waiter = place_waiters_.extract(action.waiter)) waiter.mapped().set(std::move(places));
+void Pool::grant_slots(const Action& action) {
+  std::vector<Lease> leases;
+  leases.reserve(action.count);
+  for (uint32_t i = 0; i < action.count; ++i) leases.push_back(lease_of(action.slot + i));
+  if (const auto waiter = slot_waiters_.extract(action.waiter)) waiter.mapped().set(std::move(leases));
 }
 
 void Pool::drain() {

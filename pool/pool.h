@@ -37,11 +37,11 @@ class Pool final : public templates::Registry::Observer {
   std::optional<Lease> take_warm(const templates::Template& wanted);
   /// The next machine of that template.
   io::Task<Lease> acquire(const templates::Template& wanted, const Owner& owner, std::optional<Millis> wait);
-  /// Places for machines that start from a snapshot of their own. They count under the template `home`.
-  io::Task<std::vector<Lease>> place(const templates::Template& home, const Owner& owner, std::optional<Millis> wait,
-                                     Placement placement);
-  /// `place` needs its `settings`. It gets a machine with that name, which is running when the task ends.
-  io::Task<> start_in(Lease& place, std::string name, machine::LoadedSnapshot from, machine::Memory memory);
+  /// Empty slots for machines that start from a snapshot of their own. They count under the template `home`.
+  io::Task<std::vector<Lease>> request_slots(const templates::Template& home, const Owner& owner,
+                                             std::optional<Millis> wait, SlotRequest slot_request);
+  /// `lease` needs its `settings`. It gets a machine with that name, which is running when the task ends.
+  io::Task<> start_in(Lease& lease, std::string name, machine::LoadedSnapshot from, machine::Memory memory);
   /// For a machine that has outlived a daemon. It has yet to `rejoin` its guest, and the lease has no settings.
   Lease take_over(const templates::Template& home, const std::string& name,
                   std::shared_ptr<const machine::Origin> origin, vmm::SurvivingVmm survivor);
@@ -102,7 +102,7 @@ class Pool final : public templates::Registry::Observer {
   void settle_after_replies();
   void perform(const Action& action);
   void grant(SlotId slot, WaiterId waiter, bool hit);
-  void give_places(const Action& action);
+  void grant_slots(const Action& action);
 
   // machines.cpp
   void launch(size_t pool, SlotId slot, const std::string& name, const machine::LoadedSnapshot& from,
@@ -138,7 +138,7 @@ class Pool final : public templates::Registry::Observer {
   bool settle_due_ = false;
   WaiterId last_waiter_ = 0;
   std::unordered_map<WaiterId, io::Promise<Lease>> waiters_;
-  std::unordered_map<WaiterId, io::Promise<std::vector<Lease>>> place_waiters_;
+  std::unordered_map<WaiterId, io::Promise<std::vector<Lease>>> slot_waiters_;
   uint64_t memory_budget_ = 0;
   /// The budget; or, after that was lowered, the earlier one until leased machines fit in the new.
   uint64_t memory_ceiling_ = 0;

@@ -16,9 +16,13 @@ Error shutting_down() { return {Code::shutting_down, "the daemon is shutting dow
 size_t PoolState::add_pool(std::string name, Sizes sizes) {
   Pool added{{std::move(name), sizes, sizes.warm}, Demand(sizes.warm_max, sizes.shrink_after)};
   const auto unused = std::ranges::find_if(
-      pools_, [](const Pool& pool) { return pool.retired && pool.counts.total() + pool.counts.placing == 0; });
+      pools_, [](const Pool& pool) { return pool.retired && pool.counts.total() + pool.counts.slots_awaited == 0; });
   const size_t index = unused - pools_.begin();
-  (unused != pools_.end() ? void(*unused = std::move(added)) : pools_.push_back(std::move(added)));
+  if (unused != pools_.end()) {
+    *unused = std::move(added);
+  } else {
+    pools_.push_back(std::move(added));
+  }
   return index;
 }
 
@@ -73,7 +77,7 @@ std::optional<SlotId> PoolState::take_warm(size_t pool, TimePoint now) {
 
 bool PoolState::may_queue(size_t pool, WaiterId waiter, const Owner& owner) {
   const PoolCounts& counts = pools_[pool].counts;
-  if (!draining_ && counts.waiting + counts.placing < queue_limit_) return true;
+  if (!draining_ && counts.waiting + counts.slots_awaited < queue_limit_) return true;
   if (const auto displaced = pools_[pool].fairness.to_displace(owner)) {
     refuse(*displaced,
            {Code::overloaded, cat("the queue is full, and you have more than your share of it; wait for fewer "
@@ -89,11 +93,11 @@ bool PoolState::may_queue(size_t pool, WaiterId waiter, const Owner& owner) {
 }
 
 QueuePosition PoolState::enqueue(size_t pool, WaiterId waiter, Millis wait, TimePoint now, const Owner& owner,
-                                 std::optional<Placement> placement) {
-  const QueuePosition place = pools_[pool].fairness.join(owner, waiter);
-  waiters_.emplace(waiter, Waiter{pool, wait, now + wait, owner, place, placement});
+                                 std::optional<SlotRequest> slot_request) {
+  const QueuePosition position = pools_[pool].fairness.join(owner, waiter);
+  waiters_.emplace(waiter, Waiter{pool, wait, now + wait, owner, position, slot_request});
   deadlines_.emplace(now + wait, waiter);
-  return place;
+  return position;
 }
 
 void PoolState::acquire(size_t pool, WaiterId waiter, Millis wait, TimePoint now, const Owner& owner) {
@@ -108,28 +112,27 @@ void PoolState::acquire(size_t pool, WaiterId waiter, Millis wait, TimePoint now
   ++wanted.counts.waiting;
 }
 
-bool PoolState::replaces_in_its_pool(const Waiter& waiter) const {
-  const auto replaced = slots_.find(waiter.placement->replaces);
+bool PoolState::repositions_in_its_pool(const Waiter& waiter) const {
+  const auto replaced = slots_.find(waiter.slot_request->replaces);
   return replaced != slots_.end() && replaced->second.pool == waiter.pool;
 }
 
-void PoolState::place(size_t pool, WaiterId waiter, Millis wait, Placement placement, TimePoint now,
-                      const Owner& owner) {
+void PoolState::request_slots(size_t pool, WaiterId waiter, Millis wait, SlotRequest slot_request, TimePoint now,
+                              const Owner& owner) {
   Pool& wanted = pools_.at(pool);
   const PoolCounts& counts = wanted.counts;
-  const uint32_t taken = counts.in(Phase::leased) + counts.in(Phase::restoring) + counts.waiting + counts.placing;
-  const bool has_room =
-      replaces_in_its_pool({.pool = pool, .placement = placement}) || taken + placement.count <= counts.sizes.max;
+  const uint32_t spoken_for = counts.taken() + counts.waiting + counts.slots_awaited;
+  const bool has_room = repositions_in_its_pool({.pool = pool, .slot_request = slot_request}) ||
+                        spoken_for + slot_request.count <= counts.sizes.max;
   if ((draining_ || !has_room || short_of_memory_) && !may_queue(pool, waiter, owner)) return;
-  wanted.placements.insert(enqueue(pool, waiter, wait, now, owner, placement));
-  wanted.counts.placing += placement.count;
+  wanted.slot_queue.insert(enqueue(pool, waiter, wait, now, owner, slot_request));
+  wanted.counts.slots_awaited += slot_request.count;
 }
 
 SlotId PoolState::add_leased(size_t pool, uint64_t memory) {
-  slots_.emplace(++last_slot_, Slot{pool, Phase::leased});
-  ++pools_.at(pool).counts.phases.at(static_cast<size_t>(Phase::leased));
-  charge(last_slot_, memory);
-  return last_slot_;
+  const SlotId slot = add_slot(pool, Phase::leased);
+  charge(slot, memory);
+  return slot;
 }
 
 void PoolState::cancel(WaiterId waiter) {
@@ -137,10 +140,10 @@ void PoolState::cancel(WaiterId waiter) {
   if (!node) return;
   deadlines_.erase({node.mapped().deadline, waiter});
   Pool& pool = pools_[node.mapped().pool];
-  const QueuePosition place = node.mapped().place;
-  pool.fairness.leave(node.mapped().owner, place);
-  pool.counts.waiting -= pool.queue.erase(place);
-  if (pool.placements.erase(place) > 0) pool.counts.placing -= node.mapped().placement->count;
+  const QueuePosition position = node.mapped().position;
+  pool.fairness.leave(node.mapped().owner, position);
+  pool.counts.waiting -= pool.queue.erase(position);
+  if (pool.slot_queue.erase(position) > 0) pool.counts.slots_awaited -= node.mapped().slot_request->count;
 }
 
 void PoolState::release(SlotId slot) { stop(slot); }
@@ -194,161 +197,21 @@ void PoolState::drain() {
   }
 }
 
-void PoolState::advance(TimePoint now) {
-  admit_callers();
-  for (size_t i = 0; i < pools_.size(); ++i) {
-    // Callers wait beside a warm sandbox only for memory.
-    while (!pools_[i].warm.empty() && grant_to_first(pools_[i].warm.front())) {
-    }
-    serve_placements(i);
-  }
-  const size_t waiting = waiters_.size();
-  while (!deadlines_.empty() && deadlines_.begin()->first <= now) {
-    const WaiterId id = deadlines_.begin()->second;
-    const Waiter waiter = waiters_.at(id);
-    const std::string remedy = remedy_for_waiting(waiter.pool);
-    cancel(id);
-    Error late{Code::timeout, cat("no sandbox was free within ", format_duration(waiter.wait), "; ", remedy, ". ",
-                                  describe(waiter.pool))};
-    actions_.push_back({Kind::refuse, waiter.pool, 0, id, false, std::move(late)});
-  }
-  if (waiters_.size() < waiting) return advance(now);  // they may have held others up
-  size_reserves(now);
-  uint32_t starting = 0;
-  uint32_t priming = 0;
-  for (Pool& pool : pools_) {
-    if (pool.resting_until && *pool.resting_until <= now) pool.resting_until.reset();
-    if (pool.refill_at && (*pool.refill_at <= now || pool.warm.empty())) pool.refill_at.reset();
-    starting += pool.counts.in(Phase::starting);
-    priming += pool.counts.sizes.of_client ? 0 : pool.counts.in(Phase::priming);
-  }
-  for (; starting < parallel_starts_ && !draining_; ++starting) {
-    const auto pool = neediest_pool(starting + priming);
-    if (!pool) break;
-    const SlotId slot = pools_[*pool].spares.empty() ? launch(*pool) : pools_[*pool].spares.front();
-    move(slot, Phase::starting);
-    actions_.push_back({Kind::start, *pool, slot});
-  }
-  // Spares come last of all.
-  for (size_t i = 0; i < pools_.size() && starting + priming == 0 && !draining_; ++i) {
-    const Pool& pool = pools_[i];
-    const PoolCounts& counts = pool.counts;
-    if (!counts.ready || pool.resting_until || pool.refill_at || counts.placing + counts.in(Phase::restoring) > 0)
-      continue;
-    while (pool.spares.size() < counts.sizes.spare && counts.total() < counts.sizes.max) launch(i);
-  }
-}
-
-void PoolState::serve_placements(size_t index) {
-  Pool& pool = pools_[index];
-  PoolCounts& counts = pool.counts;
-  uint32_t promised = 0;
-  for (auto next = pool.placements.begin(); next != pool.placements.end();) {
-    const WaiterId id = next++->waiter;
-    const Waiter waiter = waiters_.at(id);
-    const Placement placement = waiter.placement.value();
-    const bool replaces = replaces_in_its_pool(waiter);
-    deadlines_.emplace(waiter.deadline, id);
-    if (!waiter.admitted) continue;
-    // Room is kept for those who came earlier for a sandbox of the template.
-    const auto earlier = static_cast<uint32_t>(std::distance(pool.queue.begin(), pool.queue.lower_bound(waiter.place)));
-    const auto wanted = [&] {
-      return counts.total() + promised + earlier - std::min(earlier, counts.on_the_way()) + placement.count;
-    };
-    const auto is_coming = [&] { return wanted() - counts.in(Phase::stopping) <= counts.sizes.max; };
-    if (!replaces && wanted() > counts.sizes.max) {
-      while (!is_coming() && make_room(index, earlier)) {
-      }
-      // Then it waits only for machines to end, and no later caller can pass it.
-      if (is_coming()) deadlines_.erase({waiter.deadline, id});
-      promised += placement.count;
-      continue;
-    }
-    if (!replaces) pool.fairness.serve(waiter.place);
-    memory_promised_ -= std::min(memory_promised_, memory_needed(waiter));
-    cancel(id);
-    actions_.push_back(
-        {.kind = Kind::place, .pool = index, .slot = last_slot_ + 1, .waiter = id, .count = placement.count});
-    for (uint32_t i = 0; i < placement.count; ++i) {
-      slots_.emplace(++last_slot_, Slot{index, Phase::restoring});
-      charge(last_slot_, placement.charge);
-    }
-    counts.phases.at(static_cast<size_t>(Phase::restoring)) += placement.count;
-  }
-}
-
-bool PoolState::make_room(size_t index, uint32_t earlier_callers) {
-  const PoolCounts& counts = pools_[index].counts;
-  for (const Phase phase : {Phase::spare, Phase::starting, Phase::priming, Phase::warm}) {
-    const bool on_the_way = phase == Phase::starting || phase == Phase::priming;
-    if (counts.in(phase) == 0 || (on_the_way && counts.on_the_way() <= earlier_callers)) continue;
-    stop(std::ranges::find_if(slots_, [&](const auto& slot) {
-           return slot.second.pool == index && slot.second.phase == phase;
-         })->first);
-    return true;
-  }
-  return false;
-}
-
 size_t PoolState::retired_pools() const {
   return std::ranges::count_if(pools_, [](const Pool& pool) { return pool.retired && pool.counts.total() > 0; });
 }
 
-SlotId PoolState::launch(size_t pool) {
-  slots_.emplace(++last_slot_, Slot{pool, Phase::spare});
-  pools_[pool].spares.push_back(last_slot_);
-  ++pools_[pool].counts.phases.at(static_cast<size_t>(Phase::spare));
-  actions_.push_back({Kind::launch, pool, last_slot_});
+SlotId PoolState::add_slot(size_t pool, Phase phase) {
+  slots_.emplace(++last_slot_, Slot{pool, phase});
+  ++pools_.at(pool).counts.phases.at(static_cast<size_t>(phase));
   return last_slot_;
 }
 
-// If memory is short, every minimum comes before any growth, and pools come in their order.
-void PoolState::size_reserves(TimePoint now) {
-  uint64_t left = memory_for_reserves_;
-  const auto grow = [&](Pool& pool, uint32_t wanted) {
-    const uint64_t more =
-        std::min<uint64_t>(wanted - pool.counts.target, left / std::max<uint64_t>(pool.memory_each, 1));
-    pool.counts.target += more;
-    left -= more * pool.memory_each;
-  };
-  for (Pool& pool : pools_) {
-    pool.counts.target = 0;
-    grow(pool, pool.counts.sizes.warm);
-  }
-  for (Pool& pool : pools_) {
-    grow(pool, std::max(pool.counts.sizes.warm, pool.demand.need(now)));
-    while (pool.warm.size() > pool.counts.target) stop(pool.warm.front());
-  }
-}
-
-/// Callers come before reserves, and the longest waiting first. Among reserves, the emptiest comes first.
-/// Priming can take far longer than a start, so a caller counts on no machine that is being primed.
-std::optional<size_t> PoolState::neediest_pool(uint32_t busy) const {
-  std::optional<size_t> best;
-  std::pair<bool, uint64_t> best_rank;
-  for (size_t i = 0; i < pools_.size(); ++i) {
-    const Pool& pool = pools_[i];
-    const PoolCounts& counts = pool.counts;
-    const uint32_t supply = counts.on_the_way() + counts.in(Phase::warm);
-    const uint32_t starting = counts.in(Phase::starting);
-    const uint32_t waiting = std::min(counts.waiting, pool.admitted);
-    const bool for_reserve = starting >= waiting;
-    if (!counts.ready || pool.resting_until || pool.refill_at ||
-        (counts.total() >= counts.sizes.max && pool.spares.empty()))
-      continue;
-    if (!pool.placements.empty() &&
-        (for_reserve || *std::next(pool.queue.begin(), starting) > *pool.placements.begin()))
-      continue;
-    const bool reserves_too = busy + (counts.sizes.of_client ? counts.in(Phase::priming) : 0) < parallel_starts_;
-    if (for_reserve && (!reserves_too || supply >= counts.target + waiting)) continue;
-    const std::pair<bool, uint64_t> rank{
-        for_reserve, for_reserve ? supply - waiting : std::next(pool.queue.begin(), starting)->waiter};
-    if (!best || rank < best_rank) {
-      best = i;
-      best_rank = rank;
-    }
-  }
-  return best;
+SlotId PoolState::launch(size_t pool) {
+  const SlotId slot = add_slot(pool, Phase::spare);
+  pools_[pool].spares.push_back(slot);
+  actions_.push_back({Kind::launch, pool, slot});
+  return slot;
 }
 
 std::optional<TimePoint> PoolState::next_wakeup() const {
@@ -439,7 +302,7 @@ std::string PoolState::describe(size_t pool) const {
   return cat("Template ", counts.name, counts.ready ? "" : " is still being built, and", " has ",
              counts.in(Phase::warm), " warm, ", counts.on_the_way() + counts.in(Phase::restoring), " starting, ",
              counts.in(Phase::leased), " leased, ", counts.in(Phase::stopping), " stopping and ",
-             counts.waiting + counts.placing, " waiting, with a max of ", counts.sizes.max,
+             counts.waiting + counts.slots_awaited, " waiting, with a max of ", counts.sizes.max,
              counts.last_failure.empty() ? "" : cat(". Its last failure: ", counts.last_failure));
 }
 

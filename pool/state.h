@@ -3,8 +3,8 @@
 //   (spare ->) starting -> priming -> warm -> leased -> stopping
 //
 // A machine may go from any phase to stopping, and straight from starting to leased when a caller is waiting.
-// One that is placed for a single caller, from a checkpoint, goes from restoring to leased. From the moment that a
-// machine is a caller's until it has stopped, it is charged the memory that it can grow to.
+// One that a single caller starts from a checkpoint, in a slot that it has requested, goes from restoring to leased.
+// From the moment that a machine is a caller's until it has stopped, it is charged the memory that it can grow to.
 #pragma once
 
 #include <array>
@@ -26,9 +26,9 @@ using SlotId = uint64_t;
 enum class Phase { starting, priming, warm, leased, stopping, spare, restoring };
 
 struct Action {
-  /// `launch` makes a machine, and `start` loads a guest into one. `place` gives a waiter room for `count` of its own,
-  /// from `slot` on.
-  enum class Kind { launch, start, place, prime, grant, refuse, stop };
+  /// `launch` makes a machine, and `start` loads a guest into one. `grant` gives a waiter a machine, and
+  /// `grant_slots` gives it `count` empty slots, from `slot` on.
+  enum class Kind { launch, start, prime, grant, grant_slots, refuse, stop };
   Kind kind;
   size_t pool = 0;
   SlotId slot = 0;
@@ -39,7 +39,7 @@ struct Action {
 };
 
 /// What a caller needs for machines of its own. It gets all of it at once, or none.
-struct Placement {
+struct SlotRequest {
   uint32_t count = 1;
   uint64_t charge = 0;  ///< For each.
   SlotId replaces = 0;  ///< A machine that will make way, and whose room counts as free.
@@ -63,7 +63,7 @@ struct PoolCounts {
   bool ready = false;
   std::array<uint32_t, 7> phases{};
   uint32_t waiting = 0;
-  uint32_t placing = 0;  ///< Places that callers wait for, rather than for a sandbox of the template.
+  uint32_t slots_awaited = 0;  ///< By callers who bring their own snapshot. They are not among the `waiting`.
   uint64_t hits = 0;
   uint64_t misses = 0;
   uint64_t failures = 0;
@@ -71,10 +71,9 @@ struct PoolCounts {
 
   uint32_t in(Phase phase) const { return phases.at(static_cast<size_t>(phase)); }
   uint32_t on_the_way() const { return in(Phase::starting) + in(Phase::priming); }
-  uint32_t total() const {
-    return on_the_way() + in(Phase::warm) + in(Phase::leased) + in(Phase::stopping) + in(Phase::spare) +
-           in(Phase::restoring);
-  }
+  /// Machines that belong to a caller.
+  uint32_t taken() const { return in(Phase::leased) + in(Phase::restoring); }
+  uint32_t total() const { return in(Phase::spare) + on_the_way() + in(Phase::warm) + taken() + in(Phase::stopping); }
 };
 
 class PoolState {
@@ -88,7 +87,7 @@ class PoolState {
   PoolState(uint32_t parallel_starts, uint32_t queue_limit)
       : parallel_starts_(parallel_starts), queue_limit_(queue_limit) {}
 
-  /// It may take the place of a retired one that has emptied.
+  /// It may get the index of a retired one that has emptied.
   size_t add_pool(std::string name, Sizes sizes);
   /// It starts no more machines, and refuses those who wait for one. Leased ones go on.
   void retire(size_t pool, const Error& error);
@@ -104,8 +103,9 @@ class PoolState {
   void acquire(size_t pool, WaiterId waiter, Millis wait, TimePoint now, const Owner& owner = {});
   /// An `acquire` that needs no waiter and no action. Nothing happens unless it is a hit.
   std::optional<SlotId> take_warm(size_t pool, TimePoint now);
-  /// Waits for room, which the reserve gives up. The waiter gets a `place` or a refusal.
-  void place(size_t pool, WaiterId waiter, Millis wait, Placement placement, TimePoint now, const Owner& owner = {});
+  /// Waits for room, which the reserve gives up. The waiter gets `grant_slots` or a refusal.
+  void request_slots(size_t pool, WaiterId waiter, Millis wait, SlotRequest slot_request, TimePoint now,
+                     const Owner& owner = {});
   /// A machine that an earlier daemon leased. It counts even beyond the limits.
   SlotId add_leased(size_t pool, uint64_t memory);
   void cancel(WaiterId waiter);
@@ -160,12 +160,14 @@ class PoolState {
     std::deque<SlotId> spares;
     std::deque<SlotId> warm;
     FairQueue fairness;
-    std::set<QueuePosition> queue;
-    std::set<QueuePosition> placements;
+    std::set<QueuePosition> queue;       ///< Callers who wait for a machine of the template.
+    std::set<QueuePosition> slot_queue;  ///< Callers who wait for empty slots. `fairness` orders both queues as one.
     bool retired = false;
     Millis back_off{0};
-    std::optional<TimePoint> resting_until;
-    std::optional<TimePoint> refill_at;
+    std::optional<TimePoint> resting_until;  ///< After a failure.
+    std::optional<TimePoint> refill_at;      ///< After a hit.
+
+    bool may_start() const { return counts.ready && !resting_until && !refill_at; }
   };
   struct Slot {
     size_t pool;
@@ -177,32 +179,52 @@ class PoolState {
     Millis wait;
     TimePoint deadline;
     Owner owner;
-    QueuePosition place;
-    std::optional<Placement> placement;
-    bool admitted = false;  ///< There is memory for its `placement`.
+    QueuePosition position;
+    std::optional<SlotRequest> slot_request;
+    bool admitted = false;  ///< There is memory for its `slot_request`.
   };
 
   // admission.cpp
   void admit_callers();
-  std::vector<WaiterId> callers_within_max() const;
+  std::vector<WaiterId> callers_within_max(const Pool& pool) const;
+  std::vector<WaiterId> callers_in_order() const;
   uint64_t memory_needed(const Waiter& waiter) const;
   uint64_t least_limit_for(const Waiter& waiter) const;
   void charge(SlotId slot, uint64_t memory);
 
-  bool replaces_in_its_pool(const Waiter& waiter) const;
+  // scheduling.cpp
+  /// Why a pool wants another machine. The least is the most urgent.
+  struct Need {
+    enum class For { caller, reserve } who;
+    uint64_t rank;                                  ///< The caller's id, or the size of the reserve.
+    auto operator<=>(const Need&) const = default;  // NOLINT(modernize-use-nullptr): as for Owner
+  };
+  void serve_callers();
+  bool refuse_late_callers(TimePoint now);
+  void serve_slot_requests(size_t index);
+  uint32_t callers_ahead_of(const Waiter& waiter) const;
+  int64_t slots_lacking(const Waiter& waiter, uint32_t promised) const;
+  bool make_room(const Waiter& waiter, uint32_t promised);
+  bool stop_unclaimed_machine(size_t index, uint32_t callers_ahead);
+  void grant_slots(WaiterId id);
   void size_reserves(TimePoint now);
+  void end_delays(TimePoint now);
+  void start_machines();
+  std::optional<size_t> neediest_pool(uint32_t busy) const;
+  std::optional<Need> need_of(const Pool& pool, uint32_t busy) const;
+  uint32_t busy_machines() const;
+  void launch_spares();
+
+  bool replaces_in_its_pool(const Waiter& waiter) const;
   bool may_queue(size_t pool, WaiterId waiter, const Owner& owner);
   QueuePosition enqueue(size_t pool, WaiterId waiter, Millis wait, TimePoint now, const Owner& owner,
-                        std::optional<Placement> placement);
-  void serve_placements(size_t index);
-  /// Stops a machine that no caller counts on, if there is one.
-  bool make_room(size_t index, uint32_t earlier_callers);
+                        std::optional<SlotRequest> slot_request);
+  SlotId add_slot(size_t pool, Phase phase);
   SlotId launch(size_t pool);
   void move(SlotId slot, Phase phase);
   void stop(SlotId slot);
   bool grant_to_first(SlotId slot);
   void refuse(WaiterId waiter, Error error);
-  std::optional<size_t> neediest_pool(uint32_t busy) const;
   bool fails_to_start(size_t pool) const;
   std::string remedy_for_waiting(size_t pool) const;
   std::string describe(size_t pool) const;

@@ -30,13 +30,13 @@ Sandboxes::Handle Sandboxes::acquire_warm(Caller& caller) {
   if (caller.terms.idempotency_key || caller.terms.checkpoint || caller.terms.workspace) return nullptr;
   const auto wanted = templates_.find(caller.owner, caller.terms.template_name.value_or("default"));
   io::Permit quota = take_quota(caller.owner);
-  std::optional<pool::Lease> lease = shared_.launcher.take_warm(*wanted);
+  std::optional<pool::Lease> lease = shared_.provisioner.take_warm(*wanted);
   return lease ? begin(std::move(caller), std::move(quota), "", std::move(*lease)) : nullptr;
 }
 
 io::Task<Sandboxes::Handle> Sandboxes::acquire(Caller caller) {
   if (!caller.terms.checkpoint) caller.terms.template_name = caller.terms.template_name.value_or("default");
-  const Launcher::Order order = order_for(caller);
+  const Provisioner::Order order = order_for(caller);
   const auto& key = caller.terms.idempotency_key;
   if (const auto first = key ? by_key_.find(key_of(caller.owner, *key)) : by_key_.end(); first != by_key_.end()) {
     require_same_terms(first->second->info().terms, first->second->info().one_shot, caller);
@@ -44,14 +44,14 @@ io::Task<Sandboxes::Handle> Sandboxes::acquire(Caller caller) {
   }
 
   io::Permit quota = quota_for(caller);
-  const auto self = waiting_.insert(waiting_.end(), {caller, std::move(quota), launch(order)});
+  const auto self = waiting_.insert(waiting_.end(), {caller, std::move(quota), provision(order)});
   const ScopeExit leave([&] { waiting_.erase(self); });
-  Result<std::vector<pool::Lease>> leases = co_await self->launch.result();
+  Result<std::vector<pool::Lease>> leases = co_await self->provisioning.result();
   if (self->from_other_try) {
     self->from_other_try->require_live();
     co_return self->from_other_try;
   }
-  const auto* saved = std::get_if<Launcher::FromSaved>(&order.source);
+  const auto* saved = std::get_if<Provisioner::FromSaved>(&order.source);
   const Handle sandbox =
       begin(caller, self->quota, saved != nullptr ? saved->entry.record.id : "", std::move(leases.value().front()));
   if (key) share_with_other_tries(*self, sandbox);
@@ -61,26 +61,26 @@ io::Task<Sandboxes::Handle> Sandboxes::acquire(Caller caller) {
 // The tries are in the order of their arrival, so the sandbox ends with the connection of the latest.
 void Sandboxes::share_with_other_tries(const Waiting& winner, const Handle& sandbox) {
   for (Waiting& other : waiting_) {
-    if (other.launch.cancelled() || !is_same_request(other.caller, winner.caller)) continue;
+    if (other.provisioning.cancelled() || !is_same_request(other.caller, winner.caller)) continue;
     hand_again(sandbox, other.caller.holder);
     if (&other == &winner) continue;
     other.from_other_try = sandbox;
     other.quota.reset();
-    other.launch.cancel({Code::cancelled, "another try has got the sandbox"});
+    other.provisioning.cancel({Code::cancelled, "another try has got the sandbox"});
   }
 }
 
 // It throws for what the caller does not have. A checkpoint's entry has only its record so far.
-Launcher::Order Sandboxes::order_for(const Caller& caller) {
+Provisioner::Order Sandboxes::order_for(const Caller& caller) {
   const protocol::Acquire& terms = caller.terms;
-  Launcher::Order order{.owner = caller.owner,
-                        .wait = terms.wait,
-                        .workspace_user = terms.user,
-                        .read_only = terms.read_only.value_or(false)};
+  Provisioner::Order order{.owner = caller.owner,
+                           .wait = terms.wait,
+                           .workspace_user = terms.user,
+                           .read_only = terms.read_only.value_or(false)};
   if (terms.checkpoint) {
     order.source =
-        Launcher::FromSaved{.entry = {shared_.store.find(caller.owner, store::kCheckpoint, *terms.checkpoint)},
-                            .from_disk = terms.from_disk.value_or(false)};
+        Provisioner::FromSaved{.entry = {shared_.store.find(caller.owner, store::kCheckpoint, *terms.checkpoint)},
+                               .from_disk = terms.from_disk.value_or(false)};
   } else {
     order.source = templates_.find(caller.owner, terms.template_name.value());
   }
@@ -88,32 +88,32 @@ Launcher::Order Sandboxes::order_for(const Caller& caller) {
   return order;
 }
 
-io::Task<std::vector<pool::Lease>> Sandboxes::launch(Launcher::Order order) {
-  if (auto* saved = std::get_if<Launcher::FromSaved>(&order.source)) {
+io::Task<std::vector<pool::Lease>> Sandboxes::provision(Provisioner::Order order) {
+  if (auto* saved = std::get_if<Provisioner::FromSaved>(&order.source)) {
     saved->entry = co_await shared_.store.open(saved->entry.record);
     saved->settings = store::settings_of(saved->entry.record, true);
   }
-  co_return co_await shared_.launcher.launch(order);
+  co_return co_await shared_.provisioner.provision(order);
 }
 
-// A retry shares the place of a try that is still waiting.
+// A retry shares the quota's permit with a try that is still waiting.
 io::Permit Sandboxes::quota_for(const Caller& caller) {
-  io::Permit same_place;
+  io::Permit shared_permit;
   for (auto other = waiting_.begin(); caller.terms.idempotency_key && other != waiting_.end(); ++other) {
-    if (other->launch.cancelled() || !is_same_request(other->caller, caller)) continue;
+    if (other->provisioning.cancelled() || !is_same_request(other->caller, caller)) continue;
     require_same_terms(other->caller.terms, other->caller.one_shot, caller);
-    same_place = other->quota;
+    shared_permit = other->quota;
   }
-  return same_place ? same_place : take_quota(caller.owner);
+  return shared_permit ? shared_permit : take_quota(caller.owner);
 }
 
-// A caller who has been cancelled takes a while to leave, and gives up its place before that.
+// A caller who has been cancelled takes a while to leave, and gives up its permit before that.
 io::Permit Sandboxes::take_quota(const Owner& owner) {
   try {
     return shared_.quota.take(owner);
   } catch (const Failure&) {
     for (Waiting& other : waiting_) {
-      if (other.launch.cancelled()) other.quota.reset();
+      if (other.provisioning.cancelled()) other.quota.reset();
     }
     return shared_.quota.take(owner);
   }

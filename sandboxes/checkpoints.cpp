@@ -21,7 +21,7 @@ io::Task<Sandbox::Checkpoint> Sandbox::checkpoint(protocol::TakeCheckpoint namin
   set_parent(record.id);
   log::info("checkpoint taken",
             {{"checkpoint", record.id}, {"sandbox", id()}, {"bytes", record.bytes}, {"pause_us", saved.pause.count()}});
-  shared_.launcher.prefetch(record);
+  shared_.provisioner.prefetch(record);
   co_return Checkpoint{record, saved.pause};
 }
 
@@ -41,8 +41,8 @@ io::Task<> Sandbox::restore(protocol::Restore request) {
   const Turn turn = co_await take_turn(Calls::wait);
   const store::Entry entry =
       co_await shared_.store.open(shared_.store.find(info_.owner, store::kCheckpoint, request.checkpoint));
-  const Launcher::FromSaved source{entry, store::settings_of(entry.record, false), machine::Memory::rolled_back,
-                                   request.from_disk};
+  const Provisioner::FromSaved source{entry, store::settings_of(entry.record, false), machine::Memory::rolled_back,
+                                      request.from_disk};
   const Error rolled_back{Code::interrupted, cat("sandbox ", id(), " was rolled back to ", entry.record.title(),
                                                  ", which ended this request; send it again if it is still wanted")};
   co_await replace_machine(source, request.wait, rolled_back);
@@ -51,11 +51,11 @@ io::Task<> Sandbox::restore(protocol::Restore request) {
 
 // Its copy goes before anybody hears that it runs, so that a crash cannot bring back its past. The new machine is
 // in the journal before that, so that a crash cannot leave it with neither.
-io::Task<> Sandbox::replace_machine(Launcher::FromSaved source, std::optional<Millis> wait, Error why) {
+io::Task<> Sandbox::replace_machine(Provisioner::FromSaved source, std::optional<Millis> wait, Error why) {
   source.name = id();
-  source.placement.replaces = lease_ ? lease_->slot() : 0;
-  const Launcher::Order order{info_.owner, std::move(source), wait};
-  std::vector<pool::Lease> leases = co_await shared_.launcher.launch(order);
+  source.slot_request.replaces = lease_ ? lease_->slot() : 0;
+  const Provisioner::Order order{info_.owner, std::move(source), wait};
+  std::vector<pool::Lease> leases = co_await shared_.provisioner.provision(order);
   require_live();
   const std::shared_ptr<Fd> journal = leases.front().machine->vmm().journal();
   bool is_adopted = false;
@@ -80,17 +80,17 @@ io::Task<std::vector<std::shared_ptr<Sandbox>>> Sandbox::fork(protocol::Fork req
   const auto inside = co_await operations_.enter();
   const auto self = shared_from_this();
   Turn turn = co_await take_turn(Calls::pass);
-  shared_.launcher.require_room_for_copies(info_.owner, info_.settings->name, request.count, lease_ ? 1 : 0);
+  shared_.provisioner.require_room_for_copies(info_.owner, info_.settings->name, request.count, lease_ ? 1 : 0);
   const std::vector<io::Permit> quota = shared_.quota.take_many(info_.owner, request.count);
   const std::string parent = info_.parent;
-  Launcher::FromSaved source{{own_record()}, info_.settings};
+  Provisioner::FromSaved source{{own_record()}, info_.settings};
   source.entry.manifest = (co_await capture()).manifest;
   turn.reset();  // the copies start while the original goes on
 
   co_await shared_.store.claim(info_.owner, source.entry.manifest);
-  source.placement = {.count = static_cast<uint32_t>(request.count), .beside = lease_ ? lease_->slot() : 0};
-  const Launcher::Order order{info_.owner, std::move(source), request.wait};
-  std::vector<pool::Lease> leases = co_await shared_.launcher.launch(order);
+  source.slot_request = {.count = static_cast<uint32_t>(request.count), .beside = lease_ ? lease_->slot() : 0};
+  const Provisioner::Order order{info_.owner, std::move(source), request.wait};
+  std::vector<pool::Lease> leases = co_await shared_.provisioner.provision(order);
   require_live();
 
   std::vector<std::shared_ptr<Sandbox>> copies;

@@ -84,7 +84,7 @@ io::Task<> Sandbox::resume_in_turn(protocol::Resume how) {
   if (state_ == State::on_disk) {
     const store::Record copy = own_record();
     const store::Entry entry = co_await shared_.store.open(copy);
-    const Launcher::FromSaved source{entry, info_.settings, machine::Memory::own, how.from_disk};
+    const Provisioner::FromSaved source{entry, info_.settings, machine::Memory::own, how.from_disk};
     const Error no_old_machine;
     co_await replace_machine(source, how.wait, no_old_machine);
     co_return log::info("sandbox woken", {{"sandbox", id()}});

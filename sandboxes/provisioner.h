@@ -9,7 +9,7 @@
 
 namespace sandpool::sandboxes {
 
-class Launcher {
+class Provisioner {
  public:
   /// A machine that is slow to start holds others up no longer than this.
   static constexpr Millis kLongestTurn{2000};
@@ -23,7 +23,7 @@ class Launcher {
     machine::Memory memory = machine::Memory::copied;
     bool from_disk = false;  ///< Boot from its disk, and leave its memory unused.
     std::string name;        ///< That of a sandbox that has one already.
-    pool::Placement placement;
+    pool::SlotRequest slot_request;
   };
 
   struct Order {
@@ -35,13 +35,13 @@ class Launcher {
     bool read_only = false;
   };
 
-  Launcher(io::Loop& loop, const templates::Registry& templates, pool::Pool& pool, machine::Loader& loader,
-           workspaces::Workspaces& workspaces, machine::DiskWatch& disk);
+  Provisioner(io::Loop& loop, const templates::Registry& templates, pool::Pool& pool, machine::Loader& loader,
+              workspaces::Workspaces& workspaces, machine::DiskWatch& disk);
 
   /// The short cut for a template that has a warm machine.
   std::optional<pool::Lease> take_warm(const templates::Template& wanted) { return pool_.take_warm(wanted); }
-  /// Running machines: all that were ordered, or none. Only a placement can order more than one.
-  io::Task<std::vector<pool::Lease>> launch(Order order);
+  /// Running machines: all that were ordered, or none. Only a request for slots can order more than one.
+  io::Task<std::vector<pool::Lease>> provision(Order order);
 
   /// Throws `bad_request` if the template could never have that many `copies` beside the `originals`.
   void require_room_for_copies(const Owner& owner, const std::string& template_name, uint64_t copies,
@@ -51,7 +51,7 @@ class Launcher {
 
  private:
   io::Task<std::vector<pool::Lease>> start_saved(const Order& order, const FromSaved& saved);
-  io::Task<pool::Lease> start_one(io::Gate& batch, pool::Lease place, FromSaved saved, machine::LoadedSnapshot from);
+  io::Task<pool::Lease> start_one(io::Gate& batch, pool::Lease lease, FromSaved saved, machine::LoadedSnapshot from);
   io::Task<> attach_workspace(const Order& order, pool::Lease& lease);
   void count_shared_memory();
 

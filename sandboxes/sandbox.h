@@ -25,7 +25,7 @@ class Sandbox : public std::enable_shared_from_this<Sandbox> {
   /// What all sandboxes of a daemon share.
   struct Shared {
     io::Loop& loop;
-    Launcher& launcher;
+    Provisioner& provisioner;
     machine::Saver& saver;
     store::AsyncStore& store;
     network::HostNetwork& network;
@@ -170,7 +170,7 @@ class Sandbox : public std::enable_shared_from_this<Sandbox> {
 
   // The caller has its turn.
   io::Task<machine::Saver::Saved> capture(machine::Saver::Purpose purpose = machine::Saver::Purpose::checkpoint);
-  io::Task<> replace_machine(Launcher::FromSaved source, std::optional<Millis> wait, Error why);
+  io::Task<> replace_machine(Provisioner::FromSaved source, std::optional<Millis> wait, Error why);
   io::Task<> halt();
   io::Task<> store_copy(machine::Saver::Purpose purpose);
   io::Task<> halt_and_store(machine::Saver::Purpose purpose);

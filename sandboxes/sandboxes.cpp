@@ -17,7 +17,7 @@ std::string key_of(const Owner& owner, const std::string& idempotency_key) {
 }
 
 Sandboxes::Sandboxes(io::Loop& loop, const Config& config, const templates::Registry& templates,
-                     workspaces::Workspaces& workspaces, Launcher& launcher, machine::Saver& saver,
+                     workspaces::Workspaces& workspaces, Provisioner& provisioner, machine::Saver& saver,
                      store::AsyncStore& store, network::HostNetwork& network, supervisor::Supervisor& supervisor,
                      Endings& endings)
     : config_(config),
@@ -25,7 +25,7 @@ Sandboxes::Sandboxes(io::Loop& loop, const Config& config, const templates::Regi
       workspaces_(workspaces),
       endings_(endings),
       shared_{loop,
-              launcher,
+              provisioner,
               saver,
               store,
               network,

@@ -21,8 +21,9 @@ class Sandboxes {
   };
 
   Sandboxes(io::Loop& loop, const Config& config, const templates::Registry& templates,
-            workspaces::Workspaces& workspaces, Launcher& launcher, machine::Saver& saver, store::AsyncStore& store,
-            network::HostNetwork& network, supervisor::Supervisor& supervisor, Endings& endings);
+            workspaces::Workspaces& workspaces, Provisioner& provisioner, machine::Saver& saver,
+            store::AsyncStore& store, network::HostNetwork& network, supervisor::Supervisor& supervisor,
+            Endings& endings);
 
   // For the sandboxes of an earlier daemon.
   Sandbox::Shared& shared() { return shared_; }
@@ -68,12 +69,12 @@ class Sandboxes {
   struct Waiting {
     const Caller& caller;
     io::Permit quota;
-    io::Task<std::vector<pool::Lease>> launch;
+    io::Task<std::vector<pool::Lease>> provisioning;
     Handle from_other_try;  ///< If one with the same idempotency key has got the sandbox.
   };
 
-  Launcher::Order order_for(const Caller& caller);
-  io::Task<std::vector<pool::Lease>> launch(Launcher::Order order);
+  Provisioner::Order order_for(const Caller& caller);
+  io::Task<std::vector<pool::Lease>> provision(Provisioner::Order order);
   io::Permit quota_for(const Caller& caller);
   io::Permit take_quota(const Owner& owner);
   void share_with_other_tries(const Waiting& winner, const Handle& sandbox);

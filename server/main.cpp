@@ -178,12 +178,12 @@ void serve(const Options& options, Config& config, const vmm::Choices& backends,
   io::keep_freed_buffers();
   if (!config.audit_log.empty()) audit::start(config.audit_log);
   io::Loop loop;
-  const std::string place =
+  const std::string address =
       inheritance.listener && !inheritance.owns_socket ? "from the service manager" : config.socket;
   Server server(
       loop, config, backends, std::move(inheritance), [options] { return configure_again(options); },
       std::move(successor));
-  log::info("listening", {{"socket", place}, {"version", SANDPOOL_VERSION}, {"event_loop", io::engine()}});
+  log::info("listening", {{"socket", address}, {"version", SANDPOOL_VERSION}, {"event_loop", io::engine()}});
   if (const std::string why = io::engine() == "epoll" ? io::io_uring_problem() : ""; !why.empty())
     log::warning("running on epoll", {{"why", why}});
   log_choices(config, backends);

@@ -65,7 +65,7 @@ class Server {
   templates::ClientTemplates client_templates_;
   templates::Builds builds_;
   workspaces::Workspaces workspaces_;
-  sandboxes::Launcher launcher_;
+  sandboxes::Provisioner provisioner_;
   sandboxes::Endings endings_;
   sandboxes::Sandboxes sandboxes_;
   sandboxes::Parking parking_;

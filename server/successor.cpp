@@ -70,13 +70,13 @@ Successor::Successor(char** argv) : argv_{std::filesystem::absolute(std::bit_cas
 }
 
 void Successor::prepare(const std::stop_token& stop) const {
-  io::Launch launch{argv_, io::inherited_environment(), "."};
-  launch.argv.insert(launch.argv.end(), {"--prepare", "--handover-format", handover_format()});
-  launch.death_signal = SIGTERM;
-  io::run_tool(launch, {kLongestPreparation, stop});
+  io::Invocation invocation{argv_, io::inherited_environment(), "."};
+  invocation.argv.insert(invocation.argv.end(), {"--prepare", "--handover-format", handover_format()});
+  invocation.death_signal = SIGTERM;
+  io::run_tool(invocation, {kLongestPreparation, stop});
 }
 
-void Successor::take_place(const Inheritance& inheritance) const {
+void Successor::exec(const Inheritance& inheritance) const {
   std::vector<char*> argv;
   argv.reserve(argv_.size() + 1);
   for (const std::string& argument : argv_) argv.push_back(const_cast<char*>(argument.c_str()));
@@ -92,17 +92,17 @@ int Successor::keep_running(const Fd& signals, const Fd& listener, Millis downti
   prctl(PR_SET_NAME, "sandpool-parent");
   setenv(kKeptVariable, "1", 1);
   jail::keep_cgroup_claim_private();
-  io::Launch launch{
+  io::Invocation invocation{
       .argv = argv_, .folder = ".", .fds = {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}, .own_session = false};
-  if (listener) bequeath(static_cast<int>(launch.fds.size()), false, false);
-  if (listener) launch.fds.push_back(listener.get());
-  launch.env = io::inherited_environment();
+  if (listener) bequeath(static_cast<int>(invocation.fds.size()), false, false);
+  if (listener) invocation.fds.push_back(listener.get());
+  invocation.env = io::inherited_environment();
 
   TimePoint sandboxes_wait_until;
   bool has_crashed_in_stop = false;
   for (Millis delay{0};;) {
     const TimePoint began = Clock::now();
-    io::Child daemon(launch);
+    io::Child daemon(invocation);
     daemon.let_go();
     bool is_to_stop = false;
     int status = 0;

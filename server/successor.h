@@ -26,7 +26,7 @@ class Successor {
   /// Has it check the configuration and build the templates. Throws if it could not take over. Blocks.
   void prepare(const std::stop_token& stop) const;
   /// It gets this process. Returns only by throwing.
-  void take_place(const Inheritance& inheritance) const;
+  void exec(const Inheritance& inheritance) const;
   /// Runs it as a child, again after each crash, and passes on the `signals`. Gives its last exit code.
   int keep_running(const Fd& signals, const Fd& listener, Millis downtime) const;
   /// Whether this process is such a child.

@@ -53,7 +53,7 @@ io::Task<> Server::hand_over() {
   log::flush();
   try {
     configure_supervisor(std::max(config_.limits.downtime, kLongestHandover));
-    successor_.take_place(inheritance);
+    successor_.exec(inheritance);
   } catch (const Failure& failure) {
     log::error("the daemon was not upgraded, and goes on as it was", {{"error", failure.what()}});
   }

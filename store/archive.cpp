@@ -126,9 +126,10 @@ Entry read_archive(Store& store, const Fd& from, const jail::Jail& jail) {
   Pipe records = make_pipe();
   fcntl(records.read.get(), F_SETPIPE_SZ, 1 * kMiB);  // only for speed
   // It gets these two descriptors, and the policy that allows least.
-  const io::Launch launch{.argv = {libexec_path("sandpool-unpack")}, .fds = {from.get(), records.write.get(), -1}};
+  const io::Invocation invocation{.argv = {libexec_path("sandpool-unpack")},
+                                  .fds = {from.get(), records.write.get(), -1}};
   const auto cgroup = jail.make_cgroup({});
-  const auto unpacker = jail.start(launch, jail.rules_for(launch.argv[0], {}).get(), {}, cgroup.get());
+  const auto unpacker = jail.start(invocation, jail.rules_for(invocation.argv[0], {}).get(), {}, cgroup.get());
   records.write.reset();
   // The unpacker may be slow to notice that its input has closed, or may not want to.
   std::array<pollfd, 2> watched{{{records.read.get(), POLLIN}, {is_socket(from) ? from.get() : -1}}};

@@ -91,9 +91,9 @@ std::vector<Part> ManifestWriter::learn(const Manifest& manifest) {
     try {
       const Pack pack(store_.blobs().path(blob.name), Blobs::digest_in(blob.name));
       for (const Run& run : runs[indices.size() - 1]) {
-        for (Place place{index, run.slot}; place.slot < run.slot + run.count; ++place.slot) {
-          const Place first = known_.try_emplace(pack.hash_at(place.slot), place).first->second;
-          if (first.pack != index) moves[place] = first;
+        for (Location location{index, run.slot}; location.slot < run.slot + run.count; ++location.slot) {
+          const Location first = known_.try_emplace(pack.hash_at(location.slot), location).first->second;
+          if (first.pack != index) moves[location] = first;
         }
       }
     } catch (const Failure& failure) {
@@ -112,7 +112,7 @@ std::vector<Part> ManifestWriter::learn(const Manifest& manifest) {
 void ManifestWriter::move_pages(std::vector<Part>& parts, const Moves& moves) {
   for (Part& part : parts) {
     for (Run run : std::exchange(part.runs, {})) {
-      const Place end{run.pack, run.slot + run.count};
+      const Location end{run.pack, run.slot + run.count};
       for (auto move = moves.lower_bound({run.pack, run.slot}); move != moves.end() && move->first < end; ++move) {
         const auto before = static_cast<uint32_t>(move->first.slot - run.slot);
         part.append({run.page, run.slot, before, run.pack});
@@ -137,14 +137,15 @@ void ManifestWriter::add(uint64_t offset, std::string_view pages) {
       pages.size() > part.size - offset)
     throw Failure(Code::corrupt, cat("the pages of its part ", part.name, " are out of order"));
   for (next_page_ = offset / kPageSize; !pages.empty(); ++next_page_) {
-    const Place place = pages.size() >= kPageSize ? place_of(pages.substr(0, kPageSize))
-                                                  : place_of(cat(pages, std::string(kPageSize - pages.size(), '\0')));
-    part.append({next_page_, place.pack == kZeros ? next_page_ : place.slot, 1, place.pack});
+    const Location location = pages.size() >= kPageSize
+                                  ? location_of(pages.substr(0, kPageSize))
+                                  : location_of(cat(pages, std::string(kPageSize - pages.size(), '\0')));
+    part.append({next_page_, location.pack == kZeros ? next_page_ : location.slot, 1, location.pack});
     pages.remove_prefix(std::min(pages.size(), kPageSize));
   }
 }
 
-ManifestWriter::Place ManifestWriter::place_of(std::string_view page) {
+ManifestWriter::Location ManifestWriter::location_of(std::string_view page) {
   static const std::string zeros(kPageSize, '\0');
   if (page == zeros) return {kZeros, 0};
   const Hash hash = hash_of(page);
@@ -153,7 +154,7 @@ ManifestWriter::Place ManifestWriter::place_of(std::string_view page) {
   return known_[hash] = add_new(page, hash);
 }
 
-ManifestWriter::Place ManifestWriter::add_new(std::string_view page, const Hash& hash) {
+ManifestWriter::Location ManifestWriter::add_new(std::string_view page, const Hash& hash) {
   if (fresh_.size() == kFreshBytes) {
     if (!spool_) spool_ = io::nameless_file(store_.blobs().folder());
     write_at(spool_, spooled_, fresh_, store_.blobs().folder());

@@ -50,22 +50,22 @@ class ManifestWriter final : public PartSink {
   Pin finish(const Hardware& hardware);
 
  private:
-  struct Place {
+  struct Location {
     uint32_t pack;
     uint64_t slot;
 
-    auto operator<=>(const Place&) const = default;
+    auto operator<=>(const Location&) const = default;
   };
-  using Moves = std::map<Place, Place>;
+  using Moves = std::map<Location, Location>;
   struct HashOfHash {
     size_t operator()(const Hash& hash) const { return hash.low; }
   };
 
-  /// Returns its parts in terms of the packs here, with each page at the place where it was first known.
+  /// Returns its parts in terms of the packs here, with each page at the location where it was first known.
   std::vector<Part> learn(const Manifest& manifest);
   static void move_pages(std::vector<Part>& parts, const Moves& moves);
-  Place place_of(std::string_view page);
-  Place add_new(std::string_view page, const Hash& hash);
+  Location location_of(std::string_view page);
+  Location add_new(std::string_view page, const Hash& hash);
   void absorb_small_packs();
   void end_part();
   void write_pack();
@@ -79,7 +79,7 @@ class ManifestWriter final : public PartSink {
   std::vector<Pin> ancestors_;
   Manifest manifest_;  // its first pack is the new one
   std::map<std::string, uint32_t> pack_indices_;
-  std::unordered_map<Hash, Place, HashOfHash> known_;
+  std::unordered_map<Hash, Location, HashOfHash> known_;
   std::optional<Part> changes_;
   Rest rest_ = Rest::zeros;
   uint64_t next_page_ = 0;

@@ -44,7 +44,7 @@ const std::string& with_catalogue(const std::string& folder, const Blobs& blobs)
 
 Store::Store(const std::string& folder, uint64_t quota, const InUse& in_use)
     : quota_(quota), blobs_(folder + "/blobs"), catalogue_(with_catalogue(folder, blobs_)) {
-  for (const std::string& place : {folder, parent_path(folder)}) flush_to_disk(place);
+  for (const std::string& changed : {folder, parent_path(folder)}) flush_to_disk(changed);
   if (in_use) in_use(std::bind_front(&Store::pin, this));
   for (const std::string& id : catalogue_.idle_bases()) {
     // A machine from a fork may be all that needs its pages, and the next checkpoint would copy them in again.

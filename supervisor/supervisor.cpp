@@ -145,11 +145,11 @@ pid_t Supervisor::pid() {
   return last_pid_;
 }
 
-std::unique_ptr<io::Child> Supervisor::start(const io::Launch& launch) {
+std::unique_ptr<io::Child> Supervisor::start(const io::Invocation& invocation) {
   const Fd null = open_file("/dev/null", O_RDWR);
-  std::vector<int> files = launch.fds;
+  std::vector<int> files = invocation.fds;
   std::ranges::replace(files, -1, null.get());
-  const Start order{launch.argv, launch.env, launch.folder, launch.own_session,
+  const Start order{invocation.argv, invocation.env, invocation.folder, invocation.own_session,
                     prctl(PR_GET_THP_DISABLE, 0, 0, 0, 0) == 0};
   const std::lock_guard lock(mutex_);
   ensure_running();

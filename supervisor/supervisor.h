@@ -59,7 +59,7 @@ class Supervisor {
   std::chrono::microseconds cpu() const { return std::chrono::microseconds(earlier_cpu_us_ + cpu_us_); }
 
   // A child keeps its id until its handle is destroyed, even if it has ended. No handle may outlive this object.
-  std::unique_ptr<io::Child> start(const io::Launch& launch);
+  std::unique_ptr<io::Child> start(const io::Invocation& invocation);
   /// For a process that one of its children has started as its own sibling. Throws unless that is so, and it is new.
   std::unique_ptr<io::Child> claim(pid_t pid);
   /// For a survivor.

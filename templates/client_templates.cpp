@@ -56,10 +56,10 @@ io::Task<machine::LoadedSnapshot> ClientTemplates::load(store::Record record, st
 }
 
 std::shared_ptr<void> ClientTemplates::hold(const Owner& owner, const std::string& name) {
-  const auto [place, is_free] = held_.emplace(owner, name);
+  const auto [entry, is_free] = held_.emplace(owner, name);
   if (!is_free)
     throw Failure(Code::conflict, cat("template ", name, " is being made or deleted; wait for that to end"));
-  return {nullptr, [this, place = place](void* /*none*/) { held_.erase(place); }};
+  return {nullptr, [this, entry = entry](void* /*none*/) { held_.erase(entry); }};
 }
 
 void ClientTemplates::require_room(const Owner& owner, const std::string& name) const {

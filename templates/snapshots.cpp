@@ -23,7 +23,7 @@ void start_service(machine::BlockingMachine& guest, const TemplateConfig& settin
   const std::string title = "the start command " + machine::title_of(service.start);
   control.progress("starting " + machine::title_of(service.start));
   const std::string process =
-      guest.call("spawn", protocol::to_map(machine::launch_of(settings, service.start))).value()["process"].text();
+      guest.call("spawn", protocol::to_map(machine::process_of(settings, service.start))).value()["process"].text();
   const auto ended = [&] { return guest.command("wait", protocol::to_map(protocol::Wait{process})); };
   const bool has_check = service.ready_port != 0 || !service.ready.empty();
   const TimePoint deadline = Clock::now() + service.ready_timeout;
@@ -37,7 +37,7 @@ void start_service(machine::BlockingMachine& guest, const TemplateConfig& settin
     if (service.ready_port != 0 && !guest.listens_on(service.ready_port))
       unmet = cat("nothing listens on port ", service.ready_port);
     if (!service.ready.empty()) {
-      protocol::Launch check = machine::launch_of(settings, service.ready);
+      protocol::NewProcess check = machine::process_of(settings, service.ready);
       check.timeout =
           std::clamp(elapsed(Clock::now(), deadline), kSettlingTime, machine::BlockingMachine::kLongestStep);
       const machine::BlockingMachine::CommandResult ran = guest.command("exec", protocol::to_map(check));
@@ -60,7 +60,7 @@ void boot_and_save(const vmm::Backend& backend, const vmm::MachineSpec& spec, co
   guest.start();
 
   control.progress("warming up");
-  guest.call("prepare", protocol::to_map(protocol::guest::Prepare{machine::launch_of(settings, {})})).value();
+  guest.call("prepare", protocol::to_map(protocol::guest::Prepare{machine::process_of(settings, {})})).value();
   // The default warm-up fills a guest kernel's cache of files. gVisor uses the host's, and each file that it has seen
   // only makes its snapshot slower to restore.
   TemplateConfig script = settings;

@@ -68,24 +68,24 @@ struct VmmProcess::Process {
     Pipe output = make_pipe();
     console = std::move(output.read);
     set_nonblocking(console.get());
-    io::Launch child_launch{.argv = spec.argv,
-                            .env = spec.env,
-                            .folder = path,
-                            .fds = {-1, output.write.get(), output.write.get()},
-                            .own_session = false};
+    io::Invocation invocation{.argv = spec.argv,
+                              .env = spec.env,
+                              .folder = path,
+                              .fds = {-1, output.write.get(), output.write.get()},
+                              .own_session = false};
     const std::map<int, Fd> files = std::exchange(spec.files, {});
     for (const auto& [number, file] : files) {
-      child_launch.fds.resize(std::max<size_t>(child_launch.fds.size(), number + 1), -1);
-      child_launch.fds[number] = file.get();
+      invocation.fds.resize(std::max<size_t>(invocation.fds.size(), number + 1), -1);
+      invocation.fds[number] = file.get();
     }
     const auto& [jail, rules, bounds] = spec.confinement;
     if (jail != nullptr) cgroup = jail->make_cgroup(bounds, runtime.supervisor);
     Started started;
     if (spec.start) {
-      started = std::exchange(spec.start, nullptr)(child_launch, *cgroup);
+      started = std::exchange(spec.start, nullptr)(invocation, *cgroup);
     } else {
-      started.child = jail != nullptr ? jail->start(child_launch, rules.get(), bounds, cgroup.get(), runtime.supervisor)
-                                      : std::make_unique<io::Child>(child_launch);
+      started.child = jail != nullptr ? jail->start(invocation, rules.get(), bounds, cgroup.get(), runtime.supervisor)
+                                      : std::make_unique<io::Child>(invocation);
     }
     support = std::move(started.support);
     child = std::move(started.child);

@@ -37,7 +37,7 @@ class VmmProcess : public Vmm {
     supervisor::Files kept;
     bool from_fork_server = false;
     /// In place of the jail's own start.
-    std::function<Started(const io::Launch&, const jail::Cgroup&)> start;
+    std::function<Started(const io::Invocation&, const jail::Cgroup&)> start;
 
     /// Returns the process's descriptor for it.
     Fd make_lane();

@@ -23,7 +23,7 @@ bool is_plain_name(std::string_view name) {
 }
 
 /// Splits SANDBOX:PATH. A host path with a colon in it does not look like a sandbox's id.
-std::optional<std::pair<std::string, std::string>> guest_place(const std::string& text) {
+std::optional<std::pair<std::string, std::string>> guest_path(const std::string& text) {
   const size_t colon = text.find(':');
   if (colon == std::string::npos || !is_sandbox_id(text.substr(0, colon))) return {};
   return std::pair(text.substr(0, colon), colon + 1 == text.size() ? "." : text.substr(colon + 1));
@@ -172,8 +172,8 @@ class Copier {
 }  // namespace
 
 int copy(const Options& options) {
-  const auto from = guest_place(options.source);
-  const auto to = guest_place(options.destination);
+  const auto from = guest_path(options.source);
+  const auto to = guest_path(options.destination);
   if (from.has_value() == to.has_value()) {
     throw Failure(Code::bad_request,
                   "exactly one side must be in a sandbox; write it as SANDBOX:PATH, with an id from `sandpool ls`");

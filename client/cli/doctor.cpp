@@ -47,15 +47,15 @@ using Findings = std::vector<std::pair<std::string, Finding>>;
 
 /// Only the daemon's program knows the back ends.
 Findings check_backends(const std::string& config_file, const std::string& backend) {
-  io::Launch launch{{program_path("sandpoold"), "--survey"}, io::inherited_environment(), "."};
-  if (!config_file.empty()) launch.argv.insert(launch.argv.end(), {"--config", config_file});
-  if (!backend.empty()) launch.argv.push_back("--backend=" + backend);
+  io::Invocation invocation{{program_path("sandpoold"), "--survey"}, io::inherited_environment(), "."};
+  if (!config_file.empty()) invocation.argv.insert(invocation.argv.end(), {"--config", config_file});
+  if (!backend.empty()) invocation.argv.push_back("--backend=" + backend);
   Findings findings;
-  io::run_tool(launch, {.timeout = std::chrono::minutes(3), .on_line = [&](std::string_view line) {
-                          const auto parts = split(line, '\t');
-                          if (parts.size() == 3)
-                            findings.emplace_back(parts[0], Finding{std::string(parts[1]), std::string(parts[2])});
-                        }});
+  io::run_tool(invocation, {.timeout = std::chrono::minutes(3), .on_line = [&](std::string_view line) {
+                              const auto parts = split(line, '\t');
+                              if (parts.size() == 3)
+                                findings.emplace_back(parts[0], Finding{std::string(parts[1]), std::string(parts[2])});
+                            }});
   return findings;
 }
 

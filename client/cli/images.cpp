@@ -89,9 +89,9 @@ std::vector<std::string> sources_for(const std::string& name, const std::string&
   } else {
     fs::create_symlink(file, pull.folder() + "/source");
   }
-  const std::string place = name.empty() ? ":source" : ":source:" + name;
-  if (fs::is_directory(file)) return {"oci" + place};
-  return {"docker-archive" + place, "oci-archive" + place};
+  const std::string reference = name.empty() ? ":source" : ":source:" + name;
+  if (fs::is_directory(file)) return {"oci" + reference};
+  return {"docker-archive" + reference, "oci-archive" + reference};
 }
 
 void copy_image(const std::vector<std::string>& sources, const Pull& pull,

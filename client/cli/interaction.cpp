@@ -76,19 +76,19 @@ void print_result(const Value& result) {
 
 int forward(const Options& options) {
   const uint16_t port = port_number(options.source, 1, "");
-  const std::string& place = options.destination;
-  const bool is_path = place.find('/') != std::string::npos;
-  const uint16_t wanted = is_path || place.empty() ? 0 : port_number(place, 0, ", or a socket's path with a / in it");
+  const std::string& local = options.destination;
+  const bool is_path = local.find('/') != std::string::npos;
+  const uint16_t wanted = is_path || local.empty() ? 0 : port_number(local, 0, ", or a socket's path with a / in it");
   Client client = connect(options);
   client.call("processes", {{"sandbox", options.sandbox}});  // to refuse a wrong id now
   const Signals signals{SIGINT, SIGTERM, SIGHUP};
   std::signal(SIGPIPE, SIG_IGN);
 
   const auto [listener, own_port] =
-      is_path ? std::pair(io::listen_at(place, 0600), uint16_t{0}) : listen_on_loopback(wanted);
-  const std::unique_ptr<const char, void (*)(const char*)> made(is_path ? place.c_str() : nullptr,
+      is_path ? std::pair(io::listen_at(local, 0600), uint16_t{0}) : listen_on_loopback(wanted);
+  const std::unique_ptr<const char, void (*)(const char*)> made(is_path ? local.c_str() : nullptr,
                                                                 [](const char* path) { unlink(path); });
-  const std::string address = is_path ? place : cat("127.0.0.1:", own_port);
+  const std::string address = is_path ? local : cat("127.0.0.1:", own_port);
   options.json ? print_json(Map{{"address", address}}) : print_line(address);
   forward_port(client, options.sandbox, port, listener, signals.fd(),
                [](const Error& error) { print_error(error, false); });

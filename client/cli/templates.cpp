@@ -60,17 +60,17 @@ Fd archive_of(const TemplateFile::Step& step) {
   Fd file(check(mkostemp(path.data(), O_CLOEXEC), "cannot write in", default_cache_dir()));
   unlink(path.c_str());
   const bool is_folder = fs::is_directory(step.copy);
-  io::Launch launch{.argv = {find_program("tar").value_or("/bin/tar"), "--create", "--file=/proc/self/fd/3",
-                             "--format=gnu", "--sort=name", "--mtime=@0", "--owner=0", "--group=0", "--numeric-owner",
-                             "--hard-dereference", "--no-unquote"},
-                    .folder = is_folder ? step.copy : parent_path(step.copy),
-                    .fds = {-1, -1, -1, file.get()}};
+  io::Invocation invocation{.argv = {find_program("tar").value_or("/bin/tar"), "--create", "--file=/proc/self/fd/3",
+                                     "--format=gnu", "--sort=name", "--mtime=@0", "--owner=0", "--group=0",
+                                     "--numeric-owner", "--hard-dereference", "--no-unquote"},
+                            .folder = is_folder ? step.copy : parent_path(step.copy),
+                            .fds = {-1, -1, -1, file.get()}};
   for (const std::string& pattern : step.exclude)
-    launch.argv.push_back("--exclude=" + pattern.substr(0, pattern.find_last_not_of('/') + 1));
-  if (!is_folder) launch.argv.emplace_back("--dereference");
-  launch.argv.push_back(is_folder ? "." : "./" + base_name(step.copy));
+    invocation.argv.push_back("--exclude=" + pattern.substr(0, pattern.find_last_not_of('/') + 1));
+  if (!is_folder) invocation.argv.emplace_back("--dereference");
+  invocation.argv.push_back(is_folder ? "." : "./" + base_name(step.copy));
   try {
-    io::run_tool(launch, {std::chrono::hours(1)});
+    io::run_tool(invocation, {std::chrono::hours(1)});
   } catch (const Failure& failure) {
     throw Failure(failure.error().code, cat("cannot copy ", quote(step.copy), ": ", printable(failure.what())));
   }

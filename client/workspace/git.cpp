@@ -39,9 +39,9 @@ std::string run(const std::string& folder, std::vector<std::string> arguments, s
   const Fd in = memory_file();
   const Fd out = memory_file();
   write_at(in, 0, input, "git's input");
-  const auto start = [&](io::Launch launch) {
-    launch.fds = {in.get(), out.get(), launch.fds[2]};
-    return std::make_unique<io::Child>(launch);
+  const auto start = [&](io::Invocation invocation) {
+    invocation.fds = {in.get(), out.get(), invocation.fds[2]};
+    return std::make_unique<io::Child>(invocation);
   };
   io::run_tool({std::move(arguments), variables_for(as_user), folder}, {.timeout = kLongestRun, .start = start});
   std::string output(size_of(out), '\0');
@@ -57,10 +57,11 @@ std::vector<std::string_view> records(std::string_view output, char end) {
 TemporaryFolder::TemporaryFolder()
     : path_(std::filesystem::absolute(std::filesystem::temp_directory_path() / "sandpool-XXXXXX")) {
   check(mkdtemp(path_.data()) != nullptr ? 0 : -1, "cannot make the temporary folder", quote(path_));
-  remover_ = std::make_unique<io::Child>(io::Launch{.argv = {"/bin/sh", "-c", R"(read -r _; exec rm -rf "$0")", path_},
-                                                    .env = {"PATH=/usr/bin:/bin:" + environment("PATH")},
-                                                    .fds = {alive_.read.get(), -1, -1},
-                                                    .death_signal = 0});
+  remover_ =
+      std::make_unique<io::Child>(io::Invocation{.argv = {"/bin/sh", "-c", R"(read -r _; exec rm -rf "$0")", path_},
+                                                 .env = {"PATH=/usr/bin:/bin:" + environment("PATH")},
+                                                 .fds = {alive_.read.get(), -1, -1},
+                                                 .death_signal = 0});
 }
 
 TemporaryFolder::~TemporaryFolder() {

@@ -214,7 +214,7 @@ class InputCall final : public JobCall {
   size_t taken_ = 0;
 };
 
-protocol::Launch on_a_terminal(protocol::Command command) {
+protocol::NewProcess on_a_terminal(protocol::Command command) {
   const std::string shell = shell_of(find_user(command.user));
   command.env.try_emplace("TERM", "xterm-256color");
   command.env.try_emplace("LANG", "C.UTF-8");

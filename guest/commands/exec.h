@@ -16,8 +16,8 @@ class ExecCall : public Call, Process::Observer {
   static constexpr size_t kMostKept = 4 * kMiB;
   static constexpr size_t kLeastKept = 16 * kKiB;
 
-  ExecCall(Id id, const protocol::Launch& launch, ProcessTable& process_table)
-      : Call(id), process_table_(process_table), process_(new Process(process_table, launch, *this)) {}
+  ExecCall(Id id, const protocol::NewProcess& new_process, ProcessTable& process_table)
+      : Call(id), process_table_(process_table), process_(new Process(process_table, new_process, *this)) {}
   ~ExecCall() override { all_kept_ -= kept_; }
 
  protected:

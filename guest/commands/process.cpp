@@ -102,16 +102,16 @@ void ProcessTable::discard(Fd pipe) {
   (*slot)->want(true, false);
 }
 
-Process::Process(ProcessTable& process_table, const protocol::Launch& launch, Observer& observer,
+Process::Process(ProcessTable& process_table, const protocol::NewProcess& new_process, Observer& observer,
                  const CustomStreams& custom)
     : process_table_(process_table), observer_(&observer), on_terminal_(custom.terminal) {
   if (process_table.running_.size() >= ProcessTable::kMaxProcesses) {
     throw Failure(Code::overloaded,
                   cat("the sandbox already runs ", ProcessTable::kMaxProcesses, " commands; wait for one to end"));
   }
-  const User user = find_user(launch.user);
+  const User user = find_user(new_process.user);
   if (custom.terminal) connect_terminal(user, *custom.terminal);
-  const std::array<Fd, 3> theirs = terminal_ ? std::array<Fd, 3>() : connect_pipes(user, launch.stdin_open);
+  const std::array<Fd, 3> theirs = terminal_ ? std::array<Fd, 3>() : connect_pipes(user, new_process.stdin_open);
   std::array<int, 3> stdio{theirs[0] ? theirs[0].get() : custom.input, theirs[1].get(), theirs[2].get()};
   if (stdio[0] < 0) stdio[0] = process_table.null_.get();
   if (terminal_) stdio.fill(terminal_->inner_end());
@@ -120,7 +120,8 @@ Process::Process(ProcessTable& process_table, const protocol::Launch& launch, Ob
   cgroup_ = process_table.cgroups_.take();
 
   try {
-    const Spawned spawned = spawn(launch, user, stdio, cgroup_->entrance(), on_terminal_, process_table.shown_pids());
+    const Spawned spawned =
+        spawn(new_process, user, stdio, cgroup_->entrance(), on_terminal_, process_table.shown_pids());
     pid_ = spawned.pid;
     shown_pid_ = spawned.own_pid;
   } catch (const Failure&) {
@@ -132,11 +133,11 @@ Process::Process(ProcessTable& process_table, const protocol::Launch& launch, Ob
   for (Output& output : outputs_) {
     if (output.pipe) output.pipe->want(true, false);
   }
-  for (const std::string& argument : launch.argv) {
+  for (const std::string& argument : new_process.argv) {
     if (shown_argv_.size() < kShownArguments) shown_argv_.push_back(argument.substr(0, kShownArgumentSize));
   }
-  if (!launch.timeout) return;
-  timer_.after(*launch.timeout, [this] {
+  if (!new_process.timeout) return;
+  timer_.after(*new_process.timeout, [this] {
     status_.timed_out = true;
     signal(SIGKILL);
   });

@@ -98,7 +98,7 @@ class Process {
   };
 
   /// Throws Failure if the command did not start.
-  Process(ProcessTable& process_table, const protocol::Launch& launch, Observer& observer,
+  Process(ProcessTable& process_table, const protocol::NewProcess& new_process, Observer& observer,
           const CustomStreams& custom = {});
   Process(const Process&) = delete;
   Process& operator=(const Process&) = delete;

@@ -43,14 +43,14 @@ struct End {
   std::string bytes;
 
   sockaddr_in6 whole() const {
-    sockaddr_in6 place{};
-    std::memcpy(&place, bytes.data(), std::min(bytes.size(), sizeof place));
-    return place;
+    sockaddr_in6 peer{};
+    std::memcpy(&peer, bytes.data(), std::min(bytes.size(), sizeof peer));
+    return peer;
   }
   sa_family_t family() const { return whole().sin6_family; }
   bool is_in(std::initializer_list<std::string_view> ranges) const {
-    const sockaddr_in6 place = whole();
-    const Address address = Address::of(reinterpret_cast<const sockaddr&>(place));
+    const sockaddr_in6 peer = whole();
+    const Address address = Address::of(reinterpret_cast<const sockaddr&>(peer));
     return std::ranges::any_of(ranges,
                                [&](auto range) { return AddressRange::parse(range).value().contains(address); });
   }

@@ -177,11 +177,11 @@ class Interpreter final : Process::Observer {
     check(socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()), "cannot make a socket pair");
     const Fd theirs(ends[1]);
     control_.emplace(Fd(ends[0]), [this] { exchange(); });
-    protocol::Launch launch;
-    static_cast<protocol::Actor&>(launch) = request;
-    launch.argv = {"python3", kScript};
-    launch.env = request.env;
-    process_.reset(new Process(process_table_, launch, *this, {.input = theirs.get()}));
+    protocol::NewProcess new_process;
+    static_cast<protocol::Actor&>(new_process) = request;
+    new_process.argv = {"python3", kScript};
+    new_process.env = request.env;
+    process_.reset(new Process(process_table_, new_process, *this, {.input = theirs.get()}));
     control_->want(true, false);
     fresh_ = true;
     timer_.after(kLongestStart, [this] { process_->signal(SIGKILL); });

@@ -70,20 +70,20 @@ class ToolCall final : public ExecCall {
       : ExecCall(id, comparing(diff), process_table), limit_(diff.limit.value_or(UINT64_MAX)) {}
 
  private:
-  static protocol::Launch unpacking(const protocol::guest::Workspace& how) {
+  static protocol::NewProcess unpacking(const protocol::guest::Workspace& how) {
     require_no_workspace();
     const User user = find_user(how.user);
-    protocol::Launch launch;
-    launch.argv = {workspace::kToolPath, "unpack", cat(user.uid), cat(user.gid)};
-    launch.stdin_open = true;
-    return launch;
+    protocol::NewProcess new_process;
+    new_process.argv = {workspace::kToolPath, "unpack", cat(user.uid), cat(user.gid)};
+    new_process.stdin_open = true;
+    return new_process;
   }
 
-  static protocol::Launch comparing(const protocol::guest::Diff& diff) {
+  static protocol::NewProcess comparing(const protocol::guest::Diff& diff) {
     if (!has_workspace()) throw Failure(Code::not_found, "this sandbox has no workspace; acquire one with a workspace");
-    protocol::Launch launch;
-    launch.argv = {workspace::kToolPath, diff.ignored ? "diff-all" : "diff"};
-    return launch;
+    protocol::NewProcess new_process;
+    new_process.argv = {workspace::kToolPath, diff.ignored ? "diff-all" : "diff"};
+    return new_process;
   }
 
   void on_orphaned() override {}

@@ -76,7 +76,7 @@ Tree::Node& Tree::make_child(Node& parent, std::string_view name, size_t depth, 
   return *child;
 }
 
-void Tree::place(std::string_view path, std::shared_ptr<Inode> inode) {
+void Tree::attach(std::string_view path, std::shared_ptr<Inode> inode) {
   const auto [folder, name] = divide(path);
   Node& parent = *walk(folder, true, true);
   if (!is_folder(parent)) refuse(path, "leads through a file");
@@ -93,7 +93,7 @@ void Tree::place(std::string_view path, std::shared_ptr<Inode> inode) {
 void Tree::add(std::string_view path, Inode inode) {
   if (S_ISLNK(inode.mode) && (inode.data.empty() || inode.data.size() >= PATH_MAX))
     refuse(path, "is a link whose target is empty or too long");
-  place(path, std::make_shared<Inode>(std::move(inode)));
+  attach(path, std::make_shared<Inode>(std::move(inode)));
 }
 
 void Tree::link(std::string_view path, std::string_view existing) {
@@ -101,7 +101,7 @@ void Tree::link(std::string_view path, std::string_view existing) {
   const Node* other = walk(existing, false, false);
   if (other == nullptr || is_folder(*other))
     refuse(path, cat("is a hard link to ", quote(existing), ", which is not a file of the image"));
-  place(path, other->inode);
+  attach(path, other->inode);
 }
 
 void Tree::prune(Node& folder) const {

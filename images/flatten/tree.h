@@ -53,7 +53,7 @@ class Tree {
 
  private:
   Node* walk(std::string_view path, bool follow, bool make);
-  void place(std::string_view path, std::shared_ptr<Inode> inode);
+  void attach(std::string_view path, std::shared_ptr<Inode> inode);
   Node& make_child(Node& parent, std::string_view name, size_t depth, size_t length);
   void prune(Node& folder) const;
 

@@ -16,7 +16,7 @@ class Family {
   Family(const Jail& jail, const supervisor::Survivor& first, supervisor::Supervisor& parent);
 
   /// Once.
-  std::unique_ptr<io::Child> start_server(const io::Launch& launch, const Rules* rules);
+  std::unique_ptr<io::Child> start_server(const io::Invocation& invocation, const Rules* rules);
   /// The first process of the server's PID namespace, without which no clone lives. 0 if there is no such namespace.
   pid_t first_pid() const { return first_ ? first_->pid() : 0; }
   const Cgroup& cgroup() const { return *cgroup_; }

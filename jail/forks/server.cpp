@@ -86,16 +86,16 @@ Policy allow_forking(Policy policy) {
 Server::Server(Confinement clones, std::shared_ptr<const Rules> rules, supervisor::Supervisor& parent)
     : confinement_(std::move(clones)), rules_(std::move(rules)), parent_(parent) {}
 
-std::unique_ptr<io::Child> Server::start(io::Launch launch) {
+std::unique_ptr<io::Child> Server::start(io::Invocation invocation) {
   ResourceLimits bounds = confinement_.bounds;
   bounds.memory += kKernelMemoryOfClones;
   bounds.vcpus = std::max<uint64_t>(bounds.vcpus, io::usable_cores());  // a clone starts in the server's cgroup
   family_ = std::make_shared<Family>(*confinement_.jail, bounds, parent_);
   Fd servers_end;
   std::tie(socket_, servers_end) = message_pair();
-  launch.fds.resize(std::max<size_t>(launch.fds.size(), kServerFd + 1), -1);
-  launch.fds[kServerFd] = servers_end.get();
-  return family_->start_server(launch, rules_.get());
+  invocation.fds.resize(std::max<size_t>(invocation.fds.size(), kServerFd + 1), -1);
+  invocation.fds[kServerFd] = servers_end.get();
+  return family_->start_server(invocation, rules_.get());
 }
 
 // A thread that is busy takes no notice of the signal, and one may start or end meanwhile.
@@ -139,7 +139,7 @@ void Server::prepare_to_fork(pid_t pid) {
   inspection_.emplace(*confinement_.jail, pid);
 }
 
-Server::Clone Server::fork(const io::Launch& launch, int control_fd, const Cgroup& cgroup) const {
+Server::Clone Server::fork(const io::Invocation& invocation, int control_fd, const Cgroup& cgroup) const {
   const Jail& jail = *confinement_.jail;
   auto [socket, clones_end] = message_pair();
   const Request request{Request::Kind::fork, jail.has("namespaces")};
@@ -147,11 +147,11 @@ Server::Clone Server::fork(const io::Launch& launch, int control_fd, const Cgrou
   clones_end.reset();
 
   // While the server forks.
-  Order order{.descriptors = static_cast<uint32_t>(launch.fds.size()),
+  Order order{.descriptors = static_cast<uint32_t>(invocation.fds.size()),
               .control_fd = control_fd,
               .tasks = confinement_.bounds.tasks};
   const Fd null = open_file("/dev/null", O_RDWR);
-  std::vector<int> passed = launch.fds;
+  std::vector<int> passed = invocation.fds;
   std::ranges::replace(passed, -1, null.get());
   const std::vector<Fd> lists = cgroup.open_member_lists();
   for (const Fd& list : lists) passed.push_back(list.get());

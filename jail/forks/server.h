@@ -19,15 +19,15 @@ class Server {
   /// `clones` is the confinement of each clone. The server's own differs by its `rules`.
   Server(Confinement clones, std::shared_ptr<const Rules> rules, supervisor::Supervisor& parent);
 
-  /// The launch must leave `kServerFd` free. The server lives no longer than this object.
-  std::unique_ptr<io::Child> start(io::Launch launch);
+  /// The invocation must leave `kServerFd` free. The server lives no longer than this object.
+  std::unique_ptr<io::Child> start(io::Invocation invocation);
   /// Stops its threads for good.
   void park(pid_t pid);
   /// Next. It takes all files out of the server's root, and those that are open lose their names.
   void prepare_to_fork(pid_t pid);
-  /// Any thread may then call this. The clone gets `launch.fds`, and has been inspected from outside. It does
+  /// Any thread may then call this. The clone gets `invocation.fds`, and has been inspected from outside. It does
   /// nothing until `control_fd` has input.
-  Clone fork(const io::Launch& launch, int control_fd, const Cgroup& cgroup) const;
+  Clone fork(const io::Invocation& invocation, int control_fd, const Cgroup& cgroup) const;
 
  private:
   void use_huge_pages(pid_t pid) const;

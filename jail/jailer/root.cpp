@@ -23,18 +23,18 @@ constexpr const char* kNewRoot = "/sys";
 constexpr const char* kWorkFolder = "/sandpool-work";
 constexpr unsigned kPlain = MS_NOSUID | MS_NODEV | MS_NOEXEC;
 
-std::string place_for(const std::string& path) {
+std::string in_new_root(const std::string& path) {
   make_folders(parent_path(kNewRoot + path), 0755);
   return kNewRoot + path;
 }
 
 void show(const std::string& path) {
-  const std::string place = place_for(path);
+  const std::string mount_point = in_new_root(path);
   struct stat status {};
   check(stat(path.c_str(), &status), "cannot find", path);
-  const int made = S_ISDIR(status.st_mode) ? mkdir(place.c_str(), 0755) : mknod(place.c_str(), S_IFREG, 0);
-  if (made < 0 && errno != EEXIST) check(made, "cannot make a place for", path);
-  check(mount(path.c_str(), place.c_str(), nullptr, MS_BIND | MS_REC, nullptr), "cannot mount", path);
+  const int made = S_ISDIR(status.st_mode) ? mkdir(mount_point.c_str(), 0755) : mknod(mount_point.c_str(), S_IFREG, 0);
+  if (made < 0 && errno != EEXIST) check(made, "cannot make a mount point for", path);
+  check(mount(path.c_str(), mount_point.c_str(), nullptr, MS_BIND | MS_REC, nullptr), "cannot mount", path);
 }
 
 // A uid of its own is in no group, such as that of /dev/kvm, so it gets a node of its own.
@@ -42,7 +42,7 @@ void show_device(const std::string& path, bool own_uid) {
   struct stat status {};
   check(stat(path.c_str(), &status), "cannot find", path);
   if (!own_uid || (status.st_mode & S_IWOTH) != 0) return show(path);
-  check(mknod(place_for(path).c_str(), S_IFCHR | 0666, status.st_rdev), "cannot pass on", path);
+  check(mknod(in_new_root(path).c_str(), S_IFCHR | 0666, status.st_rdev), "cannot pass on", path);
 }
 
 void mount_fresh(const char* type, const std::string& path, unsigned flags, const std::string& options) {
@@ -55,25 +55,26 @@ void mirror(const std::string& folder, const Spec& spec, std::optional<uid_t> ow
   for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
     const std::string path = entry.path();
     if (entry.is_symlink()) {
-      check(symlink(fs::read_symlink(path).c_str(), place_for(path).c_str()), "cannot copy", path);
+      check(symlink(fs::read_symlink(path).c_str(), in_new_root(path).c_str()), "cannot copy", path);
     } else if (entry.is_regular_file()) {
       if (owner) check(lchown(path.c_str(), *owner, *owner), "cannot hand over", path);
       show(path);
     } else if (entry.is_directory()) {
       show(path);
       mount_attr read_only{.attr_set = MOUNT_ATTR_RDONLY | MOUNT_ATTR_NOSUID | MOUNT_ATTR_NODEV | MOUNT_ATTR_NOEXEC};
-      check(mount_setattr(AT_FDCWD, place_for(path).c_str(), 0, &read_only, sizeof read_only), "cannot protect", path);
+      check(mount_setattr(AT_FDCWD, in_new_root(path).c_str(), 0, &read_only, sizeof read_only), "cannot protect",
+            path);
     }
   }
 }
 
 void mount_work_folder(const std::string& real, const Spec& spec, std::optional<uid_t> owner) {
-  const std::string place = cat(kNewRoot, kWorkFolder);
+  const std::string mount_point = cat(kNewRoot, kWorkFolder);
   if (owner) check(chown(real.c_str(), *owner, *owner), "cannot hand over", real);
-  check(mount(real.c_str(), place.c_str(), nullptr, MS_BIND, nullptr), "cannot mount", real);
+  check(mount(real.c_str(), mount_point.c_str(), nullptr, MS_BIND, nullptr), "cannot mount", real);
   mount_attr plain{.attr_set = MOUNT_ATTR_NOSUID | MOUNT_ATTR_NODEV};
   if (!spec.access.runs_own_files) plain.attr_set |= MOUNT_ATTR_NOEXEC;
-  check(mount_setattr(AT_FDCWD, place.c_str(), 0, &plain, sizeof plain), "cannot restrict", real);
+  check(mount_setattr(AT_FDCWD, mount_point.c_str(), 0, &plain, sizeof plain), "cannot restrict", real);
 }
 
 /// For every process that has the old one.
@@ -84,10 +85,10 @@ void change_root(const char* folder) {
 }
 
 /// What scripts take for granted.
-void add_usual_places() {
-  make_folders(place_for("/sys"), 0755);
+void add_usual_paths() {
+  make_folders(in_new_root("/sys"), 0755);
   for (const auto& [name, target] : {std::pair("fd", ""), {"stdin", "/0"}, {"stdout", "/1"}, {"stderr", "/2"}})
-    check(symlink(cat("/proc/self/fd", target).c_str(), place_for(cat("/dev/", name)).c_str()), "cannot link", name);
+    check(symlink(cat("/proc/self/fd", target).c_str(), in_new_root(cat("/dev/", name)).c_str()), "cannot link", name);
 }
 
 }  // namespace
@@ -102,9 +103,9 @@ void enter_own_root(const Spec& spec, std::optional<uid_t> owner) {
   for (const std::string& path : spec.access.executable) show(path);
   for (const std::string& path : spec.access.readable) show(path);
   for (const std::string& path : spec.access.devices) show_device(path, owner.has_value());
-  if (spec.access.makes_processes) add_usual_places();
+  if (spec.access.makes_processes) add_usual_paths();
   make_folders(kNewRoot + folder, 0755);
-  make_folders(place_for("/proc"), 0755);
+  make_folders(in_new_root("/proc"), 0755);
   mount_attr read_only{.attr_set = MOUNT_ATTR_RDONLY | MOUNT_ATTR_NOSUID};
   check(mount_setattr(AT_FDCWD, kNewRoot, AT_RECURSIVE, &read_only, sizeof read_only), "cannot protect its root");
 

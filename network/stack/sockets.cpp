@@ -88,11 +88,11 @@ int dial(int fd, const sockaddr& to) {
 int poll_all_peers(std::vector<pollfd>& watched, int patience) {
   if (waiting.empty()) return poll(watched.data(), watched.size(), patience);
   const size_t given = watched.size();
-  std::vector<size_t> place_of(kMostSockets, given);
-  for (size_t i = 0; i < given; ++i) place_of.at(watched[i].fd) = i;
+  std::vector<size_t> index_of(kMostSockets, given);
+  for (size_t i = 0; i < given; ++i) index_of.at(watched[i].fd) = i;
   std::vector<std::list<Waiting>::iterator> added;
   for (auto one = waiting.begin(); one != waiting.end(); ++one) {
-    if (place_of[one->owner] == given) continue;
+    if (index_of[one->owner] == given) continue;
     watched.push_back({one->socket.get(), POLLIN, 0});
     added.push_back(one);
   }
@@ -103,7 +103,7 @@ int poll_all_peers(std::vector<pollfd>& watched, int patience) {
     const int owner = added[i]->owner;
     if (watched[given + i].revents == 0 || served[owner]) continue;
     served[owner] = true;
-    watched[place_of[owner]].revents = watched[given + i].revents;
+    watched[index_of[owner]].revents = watched[given + i].revents;
     bring_back(added[i]);
   }
   watched.resize(given);

@@ -22,7 +22,7 @@ struct Command : Actor {
 };
 
 /// A command whose stdin is a pipe, or else /dev/null.
-struct Launch : Command {
+struct NewProcess : Command {
   bool stdin_open = false;
   void fields(auto& v) {
     Command::fields(v);
@@ -30,11 +30,11 @@ struct Launch : Command {
   }
 };
 
-struct Exec : Launch, Delivery {
+struct Exec : NewProcess, Delivery {
   std::optional<Bytes> stdin_data;
   uint64_t max_output = kDefaultMaxOutput;
   void fields(auto& v) {
-    Launch::fields(v);
+    NewProcess::fields(v);
     Delivery::fields(v);
     v.optional("stdin", stdin_data);
     v.optional("max_output", max_output);
@@ -92,10 +92,10 @@ struct RunResult : CommandResult {
 };
 
 /// A background process. A lossless one blocks rather than drop output that nobody has asked for yet.
-struct Spawn : Launch {
+struct Spawn : NewProcess {
   std::optional<bool> lossless;
   void fields(auto& v) {
-    Launch::fields(v);
+    NewProcess::fields(v);
     v.optional("lossless", lossless);
   }
 };

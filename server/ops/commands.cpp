@@ -33,7 +33,7 @@ io::Task<protocol::CommandResult> run_command(Request& request, const sandboxes:
   const uint64_t refused_before = refusals ? refusals->count : 0;
   const Relay::Input input = exec.stdin_open ? Relay::Input::stream : Relay::Input::none;
   Relay relay(request, sandbox,
-              {"exec", part_of<protocol::Launch>(exec), {exec.stream, exec.window}, exec.max_output, input});
+              {"exec", part_of<protocol::NewProcess>(exec), {exec.stream, exec.window}, exec.max_output, input});
   co_await relay.run();
   timings->exec.add(Clock::now() - began);
   protocol::CommandResult result{relay.result_with_output<protocol::ExecResult, protocol::ExitStatus>()};

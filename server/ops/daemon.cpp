@@ -38,7 +38,7 @@ protocol::PoolStats describe(const pool::Pool::Report& report) {
                             .leased = counts.in(Phase::leased),
                             .stopping = counts.in(Phase::stopping),
                             .spare = counts.in(Phase::spare),
-                            .waiting = counts.waiting + counts.placing,
+                            .waiting = counts.waiting + counts.slots_awaited,
                             .hits = counts.hits,
                             .misses = counts.misses,
                             .warm_target = counts.target,

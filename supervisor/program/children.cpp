@@ -61,10 +61,10 @@ Children::Child& Children::find(pid_t pid) {
 
 pid_t Children::start(Start order, const std::vector<Fd>& files) {
   prctl(PR_SET_THP_DISABLE, order.huge_pages ? 0 : 1, 0, 0, 0);  // for the child to inherit
-  io::Launch launch{std::move(order.argv), std::move(order.env), std::move(order.folder), {}};
-  launch.own_session = order.own_session;
-  for (const Fd& file : files) launch.fds.push_back(file.get());
-  io::Child child(launch);
+  io::Invocation invocation{std::move(order.argv), std::move(order.env), std::move(order.folder), {}};
+  invocation.own_session = order.own_session;
+  for (const Fd& file : files) invocation.fds.push_back(file.get());
+  io::Child child(invocation);
   known_[child.pid()];
   child.let_go();
   return child.pid();

@@ -125,7 +125,7 @@ void Builder::take_step(const protocol::BuildStep& step, const std::string& titl
   std::string inputs;
   protocol::encode(step.copy
                        ? protocol::Array{chain_, copied.digest, step.to, step.user, settings.cwd, settings.user}
-                       : protocol::Array{chain_, protocol::to_map(machine::launch_of(settings, step.run)), step.user},
+                       : protocol::Array{chain_, protocol::to_map(machine::process_of(settings, step.run)), step.user},
                    inputs);
   bool was_cached = true;
   const images::CacheEntry& entry = held_.emplace_back(cached(cache_, inputs, control_, [&](const std::string& folder) {
@@ -158,15 +158,15 @@ void Builder::run_step(const protocol::BuildStep& step, const std::string& title
   };
   try {
     guest_->connect(jail::Jail::of(config_), recipe_.network, std::move(firewall));
-    protocol::Launch launch = machine::launch_of(recipe_.settings, step.run);
+    protocol::NewProcess new_process = machine::process_of(recipe_.settings, step.run);
     // The working folder is made for the template's user, unless a step has yet to add that.
-    if (!guest_->call("prepare", protocol::to_map(protocol::guest::Prepare{launch})).ok())
-      guest_->call("prepare", protocol::to_map(protocol::guest::Prepare{{"root", launch.cwd}})).value();
-    launch.user = step.user;
-    launch.cwd = launch.cwd.value_or("/");
-    launch.timeout = std::min(step.timeout.value_or(Millis::max()), recipe_.limits.timeout);
+    if (!guest_->call("prepare", protocol::to_map(protocol::guest::Prepare{new_process})).ok())
+      guest_->call("prepare", protocol::to_map(protocol::guest::Prepare{{"root", new_process.cwd}})).value();
+    new_process.user = step.user;
+    new_process.cwd = new_process.cwd.value_or("/");
+    new_process.timeout = std::min(step.timeout.value_or(Millis::max()), recipe_.limits.timeout);
     const machine::BlockingMachine::CommandResult ran =
-        guest_->command("exec", protocol::to_map(launch), on_output_, *launch.timeout);
+        guest_->command("exec", protocol::to_map(new_process), on_output_, *new_process.timeout);
     if (ran.status.exit_code != 0) throw Failure(Code::template_failed, "it " + ran.ending());
     run_tool("take", [&](std::string_view stream, std::string_view data) {
       if (stream != "stdout") return;
@@ -201,10 +201,10 @@ void Builder::boot() {
 }
 
 void Builder::run_tool(const char* action, const machine::BlockingMachine::OnOutput& on_output) {
-  protocol::Launch launch;
-  launch.argv = {tool_path(), action};
+  protocol::NewProcess new_process;
+  new_process.argv = {tool_path(), action};
   const machine::BlockingMachine::CommandResult ran =
-      guest_.value().command("exec", protocol::to_map(launch), on_output, recipe_.limits.timeout, true);
+      guest_.value().command("exec", protocol::to_map(new_process), on_output, recipe_.limits.timeout, true);
   if (ran.status.exit_code != 0)
     throw Failure(Code::template_failed, "the program that collects its files " + ran.ending());
 }

@@ -85,9 +85,9 @@ void check_inputs(Recipe& recipe) {
     require_of("steps", !step.user.empty() && !step.to.empty(), "has one whose 'user' or 'to' is empty");
     if (step.network) recipe.network.require_within(*step.network);
     step.to = (std::filesystem::path("/") / recipe.settings.cwd / step.to).lexically_normal();
-    for (const std::string_view place : protocol::guest::kMadeAtBoot) {
-      require_of("to", !step.copy || !cat(step.to, "/").starts_with(cat(place, "/")),
-                 cat("is ", quote(step.to), ", and each sandbox makes its own ", place, "; copy to another place"));
+    for (const std::string_view folder : protocol::guest::kMadeAtBoot) {
+      require_of("to", !step.copy || !cat(step.to, "/").starts_with(cat(folder, "/")),
+                 cat("is ", quote(step.to), ", and each sandbox makes its own ", folder, "; copy to another place"));
     }
     sizes.push_back(step.copy.value_or(0));
   }

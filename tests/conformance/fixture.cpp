@@ -83,8 +83,8 @@ size_t Rig::descriptors() {
   return names_in(cat("/proc/", daemon().pid(), "/fd")).size();
 }
 
-/// Waits until the processes are exactly the warm and the spare ones, and the daemon has taken each over from its
-/// launcher.
+/// Waits until the processes are exactly the warm and the spare ones, and the daemon has taken each over from the
+/// worker that launched it.
 size_t Rig::await_machines() {
   size_t expected = 0;
   const Value stats = daemon().connect().call("stats");
@@ -196,12 +196,12 @@ void Rig::check_memory_below(uint64_t limit) {
 }
 
 std::string Terminal::bash(const std::string& script) {
-  const io::Launch launch{
+  const io::Invocation invocation{
       {"/bin/bash", "-c", cat("export PATH=\"$0:$PATH\" SANDPOOL_SOCKET=$1 SOURCE=$2; ", script, "\ntrue"),
        parent_path(program_path("sandpool")), daemon().socket(), SANDPOOL_SOURCE},
       io::inherited_environment(),
       work.path()};
-  return io::run_tool(launch, {std::chrono::minutes(9)});
+  return io::run_tool(invocation, {std::chrono::minutes(9)});
 }
 
 RawClient::RawClient(const Daemon& daemon) : socket_(io::connect_to(daemon.socket(), std::chrono::seconds(10))) {}

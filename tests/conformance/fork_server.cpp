@@ -82,7 +82,7 @@ TEST_CASE("a clone that lacks a part of its jail is refused") {
   jail::Jail whole{Config()};
   whole.claim_cgroups();
   if (!whole.has("namespaces") || !whole.has("seccomp")) skip("the jail lacks namespaces or seccomp");
-  const io::Child server{io::Launch{.argv = {"/bin/sleep", "600"}}};
+  const io::Child server{io::Invocation{.argv = {"/bin/sleep", "600"}}};
   const auto cgroup = whole.make_cgroup({});
   const Fd null = open_file("/dev/null", O_RDWR);
   const std::array given{null.get(), null.get(), null.get()};
@@ -103,7 +103,7 @@ TEST_CASE("a clone that lacks a part of its jail is refused") {
   const Pipe foreign = make_pipe();
   CHECK_THAT(verdict(lenient, cgroup.get(), {foreign.read.get(), -1, -1}), Contains("that it was not given"));
   CHECK_THAT(verdict(lenient, cgroup.get(), {-1, -1, -1}), Contains("has files in its root"));
-  const io::Child unjailed{io::Launch{.argv = {"/bin/sleep", "600"}}};
+  const io::Child unjailed{io::Invocation{.argv = {"/bin/sleep", "600"}}};
   CHECK_THAT(
       refusal([&] { jail::forks::Inspection(whole, server.pid()).require_jailed(unjailed.pid(), *cgroup, given); }),
       Contains("is not jailed"));

@@ -40,7 +40,7 @@ class Internet {
     }
     write_text(site / "index.html", "hello\n");
     server_.emplace(
-        io::Launch{{"/usr/bin/python3", SANDPOOL_SOURCE "/tests/conformance/internet.py"}, {}, site.path()});
+        io::Invocation{{"/usr/bin/python3", SANDPOOL_SOURCE "/tests/conformance/internet.py"}, {}, site.path()});
     check(unshare(CLONE_NEWNET), "cannot make a namespace");
     io::run_tool({{"/bin/sh", "-ec", R"(
       ip link set lo up

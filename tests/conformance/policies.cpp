@@ -88,11 +88,11 @@ class Scene {
   /// "done", or the name of the error. With no jail it runs freely.
   std::string probe(const Jail* jail, const Policy& policy, const Act& act) const {
     const Fd shared = open_file(folder_ / "template", O_RDONLY);
-    const io::Launch launch{.argv = {libexec_path("jail-probe"), act.first, act.second},
-                            .folder = folder_ / "own",
-                            .fds = {-1, -1, -1, shared.get(), memory_.get()}};
-    if (jail == nullptr) return io::run_tool(launch);
-    return jail->run_tool(launch, policy, {.memory = 64 * kMiB, .tasks = 16, .largest_file = kMiB});
+    const io::Invocation invocation{.argv = {libexec_path("jail-probe"), act.first, act.second},
+                                    .folder = folder_ / "own",
+                                    .fds = {-1, -1, -1, shared.get(), memory_.get()}};
+    if (jail == nullptr) return io::run_tool(invocation);
+    return jail->run_tool(invocation, policy, {.memory = 64 * kMiB, .tasks = 16, .largest_file = kMiB});
   }
 
   void check_refused(const Jail& jail, const Policy& policy, const std::vector<Act>& acts) const {
@@ -106,7 +106,7 @@ class Scene {
  private:
   TempFolder folder_;
   Fd memory_ = io::memory_file("memory");
-  io::Child neighbour_{io::Launch{.argv = {"/bin/sleep", "600"}}};
+  io::Child neighbour_{io::Invocation{.argv = {"/bin/sleep", "600"}}};
   std::string name_ = new_sandbox_id();
   int port_ = 0;
   Fd unix_;
@@ -175,15 +175,15 @@ TEST_CASE("in its jail a network helper can aim a socket that it is given at no 
   socklen_t size = sizeof address;
   REQUIRE(bind(own.get(), reinterpret_cast<sockaddr*>(&address), size) == 0);
   getsockname(own.get(), reinterpret_cast<sockaddr*>(&address), &size);
-  const auto launch = [&](const char* act, const Fd& socket) {
-    return io::Launch{.argv = {libexec_path("jail-probe"), act, cat(ntohs(address.sin_port))},
-                      .fds = {-1, -1, -1, socket.get()}};
+  const auto invocation = [&](const char* act, const Fd& socket) {
+    return io::Invocation{.argv = {libexec_path("jail-probe"), act, cat(ntohs(address.sin_port))},
+                          .fds = {-1, -1, -1, socket.get()}};
   };
-  CHECK(jail.run_tool(launch("send", given), network::helper_policy(), {}) == "done");
+  CHECK(jail.run_tool(invocation("send", given), network::helper_policy(), {}) == "done");
   for (const char* act : {"sendto", "sendmsg", "setsockopt", "connect"}) {
     INFO(act);
-    CHECK(jail.run_tool(launch(act, datagrams), network::helper_policy(), {}) == "ENOSYS");
-    CHECK(io::run_tool(launch(act, datagrams)) == "done");
+    CHECK(jail.run_tool(invocation(act, datagrams), network::helper_policy(), {}) == "ENOSYS");
+    CHECK(io::run_tool(invocation(act, datagrams)) == "done");
   }
 }
 

@@ -44,7 +44,7 @@ class Forward {
   Forward(Rig& rig, const char* port, const std::string& local) {
     const std::string said = folder_ / "said";
     const Fd output = open_file(said, O_WRONLY | O_CREAT | O_APPEND);
-    child.emplace(io::Launch{
+    child.emplace(io::Invocation{
         .argv = {program_path("sandpool"), "forward", "--socket", rig.daemon().socket(), rig.box(), port, local},
         .fds = {-1, output.get(), output.get()}});
     REQUIRE(eventually([&] { return read_text(said).ends_with('\n'); }));

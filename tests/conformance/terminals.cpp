@@ -104,11 +104,11 @@ class Typist {
     master_ = Fd(master);
     slave_ = Fd(slave);
     set_nonblocking(master);
-    io::Launch launch{.argv = {program_path("sandpool"), "shell", "--socket", rig.daemon().socket()},
-                      .env = {"TERM=vt100"},
-                      .fds = {slave, slave, slave}};
-    if (!sandbox.empty()) launch.argv.push_back(sandbox);
-    child.emplace(launch);
+    io::Invocation invocation{.argv = {program_path("sandpool"), "shell", "--socket", rig.daemon().socket()},
+                              .env = {"TERM=vt100"},
+                              .fds = {slave, slave, slave}};
+    if (!sandbox.empty()) invocation.argv.push_back(sandbox);
+    child.emplace(invocation);
     await("# ");
   }
 

@@ -1,4 +1,4 @@
-// The launcher, and the host files behind machines.
+// Starting child processes, and the host files behind machines.
 #include "io/host.h"
 
 #include <fcntl.h>

@@ -44,14 +44,14 @@ TEST_CASE("memory for one sandbox serves some caller whichever owners wait") {
   while (callers < 12) {
     const Owner owner{static_cast<uint32_t>(dice.below(3))};
     const size_t pool = dice.below(2);
-    dice.below(3) == 0 ? state.place(pool, ++callers, kLongestDuration, {.charge = 10}, {}, owner)
+    dice.below(3) == 0 ? state.request_slots(pool, ++callers, kLongestDuration, {.charge = 10}, {}, owner)
                        : state.acquire(pool, ++callers, kLongestDuration, {}, owner);
   }
   WaiterId served = 0;
   for (state.advance({}); const auto action = state.next_action(); state.advance({})) {
     if (action->kind == Kind::start) state.started(action->slot);
     if (action->kind == Kind::stop) state.stopped(action->slot);
-    if (action->kind != Kind::grant && action->kind != Kind::place) continue;
+    if (action->kind != Kind::grant && action->kind != Kind::grant_slots) continue;
     ++served;
     state.release(action->slot);
   }
@@ -65,8 +65,8 @@ TEST_CASE("what cannot fit beside the caller's own machine is refused at once") 
   world.run_to_rest();
   world.acquire(0, Millis(0));
   const SlotId own = *world.held.begin();
-  world.place(0, Millis(1000), {.count = 2, .charge = 40, .beside = own});
-  world.place(0, Millis(1000), {.charge = 110, .replaces = own});
+  world.request_slots(0, Millis(1000), {.count = 2, .charge = 40, .beside = own});
+  world.request_slots(0, Millis(1000), {.charge = 110, .replaces = own});
   REQUIRE(world.refusals.size() == 2);
   for (const Error& refusal : world.refusals) CHECK(refusal.code == Code::too_large);
 }

@@ -10,8 +10,8 @@ void random_event(World& world, Dice& dice) {
   };
   const size_t choice = dice.below(20);
   if (choice < 1) {
-    world.place(dice.below(world.pools), Millis(dice.below(500)),
-                {static_cast<uint32_t>(1 + dice.below(3)), dice.below(40)});
+    world.request_slots(dice.below(world.pools), Millis(dice.below(500)),
+                        {static_cast<uint32_t>(1 + dice.below(3)), dice.below(40)});
   } else if (choice < 4) {
     world.acquire(dice.below(world.pools), Millis(dice.below(3) * dice.below(500)));
   } else if (choice < 5 && !world.callers.empty()) {
@@ -60,32 +60,32 @@ TEST_CASE("the pool keeps its promises under seeded random schedules") {
   }
 }
 
-TEST_CASE("a placement takes its room from the reserve and waits for none that it has") {
+TEST_CASE("a request for slots takes its room from the reserve and waits for none that it has") {
   World world(1, 4);
   world.add_pool(2, 2);
   world.run_to_rest();
-  world.place(0, Millis(0));
+  world.request_slots(0, Millis(0));
   REQUIRE(world.machines.at(1).phase == Phase::stopping);
   world.step(1);
   CHECK(world.machines.at(3).phase == Phase::restoring);
   CHECK(world.machines.at(2).phase == Phase::warm);
   world.acquire(0, Millis(0));
-  world.place(0, Millis(0));
+  world.request_slots(0, Millis(0));
   CHECK(world.refusals.at(0).code == Code::timeout);
 }
 
-TEST_CASE("a later caller cannot take the room that placements wait for") {
+TEST_CASE("a later caller cannot take the room that requests for slots wait for") {
   World world(2, 4);
   world.add_pool(3, 3);
   world.run_to_rest();
-  for (int i = 0; i < 3; ++i) world.place(0, Millis(0));
+  for (int i = 0; i < 3; ++i) world.request_slots(0, Millis(0));
   world.acquire(0, Millis(1000));
   for (const SlotId slot : {1, 2, 3}) world.step(slot);
   CHECK(world.state.counts(0).in(Phase::restoring) == 3);
   CHECK(world.state.counts(0).waiting == 1);
 }
 
-TEST_CASE("a retired pool empties and gives up its place") {
+TEST_CASE("a retired pool empties and gives up its index") {
   World world(2, 4);
   world.add_pool({2, 2, 1, 4});
   world.run_to_rest();

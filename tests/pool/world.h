@@ -8,11 +8,11 @@ namespace sandpool::testing {
 
 using pool::Action;
 using pool::Phase;
-using pool::Placement;
 using pool::PoolCounts;
 using pool::PoolState;
 using pool::Sizes;
 using pool::SlotId;
+using pool::SlotRequest;
 using pool::WaiterId;
 using Kind = Action::Kind;
 
@@ -26,8 +26,8 @@ struct World {
   struct Caller {
     size_t pool;
     TimePoint deadline;
-    bool places = false;
-    Placement placement;
+    bool wants_slots = false;
+    SlotRequest slot_request;
   };
 
   World(uint32_t parallel_starts, uint32_t queue)
@@ -50,14 +50,14 @@ struct World {
       expect(machines.emplace(action.slot, Machine{action.pool, Phase::spare}).second, "a slot is used once");
     } else if (action.kind == Kind::start) {
       expect(std::exchange(machines.at(action.slot).phase, Phase::starting) == Phase::spare, "only a spare is started");
-    } else if (action.kind == Kind::place) {
+    } else if (action.kind == Kind::grant_slots) {
       const auto caller = callers.extract(action.waiter);
-      expect(caller && caller.mapped().places && caller.mapped().pool == action.pool,
-             "only who asks is placed, and once");
-      const Placement placement = caller.mapped().placement;
-      expect(action.count == placement.count, "a caller gets all its places at once");
+      expect(caller && caller.mapped().wants_slots && caller.mapped().pool == action.pool,
+             "only who asks gets slots, and once");
+      const SlotRequest slot_request = caller.mapped().slot_request;
+      expect(action.count == slot_request.count, "a caller gets all its slots at once");
       for (SlotId slot = action.slot; slot < action.slot + action.count; ++slot)
-        expect(machines.emplace(slot, Machine{action.pool, Phase::restoring, placement.charge}).second,
+        expect(machines.emplace(slot, Machine{action.pool, Phase::restoring, slot_request.charge}).second,
                "a slot is used once");
     } else if (action.kind == Kind::prime) {
       expect(std::exchange(machines.at(action.slot).phase, Phase::priming) == Phase::starting,
@@ -84,7 +84,7 @@ struct World {
            "a live sandbox of the right template");
     expect(!action.hit || machine.phase == Phase::warm, "a hit is primed");
     for (const auto& [id, other] : callers)
-      expect(other.pool != machine.pool || other.places || id > action.waiter, "first come, first served");
+      expect(other.pool != machine.pool || other.wants_slots || id > action.waiter, "first come, first served");
     machine.phase = Phase::leased;
     machine.charge = charges.at(machine.pool);
     held.insert(action.slot);
@@ -103,8 +103,9 @@ struct World {
       expect(
           counts.total() <= counts.sizes.max && counts.target <= counts.sizes.warm_max && counts.waiting <= queue_limit,
           "the limits hold");
-      expect(counts.waiting == 0 || counts.in(Phase::warm) == 0 || counts.placing > 0 || memory_limit < UINT64_MAX,
-             "nobody waits beside a warm sandbox for nothing");
+      expect(
+          counts.waiting == 0 || counts.in(Phase::warm) == 0 || counts.slots_awaited > 0 || memory_limit < UINT64_MAX,
+          "nobody waits beside a warm sandbox for nothing");
       busy += counts.in(Phase::starting);
     }
     uint64_t charged = 0;
@@ -112,7 +113,7 @@ struct World {
     expect(charged <= memory_limit && state.free_memory() == memory_limit - charged, "the memory limit holds");
     expect(busy <= parallel, "starts are bounded");
     for (const auto& entry : callers)
-      expect((entry.second.places && state.counts(entry.second.pool).in(Phase::stopping) > 0) ||
+      expect((entry.second.wants_slots && state.counts(entry.second.pool).in(Phase::stopping) > 0) ||
                  (state.next_wakeup() <= entry.second.deadline && entry.second.deadline > now),
              "no deadline is missed");
   }
@@ -124,9 +125,9 @@ struct World {
     return last_caller;
   }
 
-  WaiterId place(size_t pool, Millis wait, Placement placement = {}) {
-    callers[++last_caller] = {pool, now + wait, true, placement};
-    state.place(pool, last_caller, wait, placement, now);
+  WaiterId request_slots(size_t pool, Millis wait, SlotRequest slot_request = {}) {
+    callers[++last_caller] = {pool, now + wait, true, slot_request};
+    state.request_slots(pool, last_caller, wait, slot_request, now);
     settle();
     return last_caller;
   }

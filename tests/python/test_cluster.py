@@ -190,12 +190,12 @@ def test_one_tenant_cannot_take_all_connections():
     with ExitStack() as held:
         for tenant in ("ann", "bob"):
             for _ in range(state.MOST_SOCKETS // 2):
-                held.enter_context(gateway.place_for_socket(tenant))
+                held.enter_context(gateway.count_socket(tenant))
             with pytest.raises(Overloaded):
-                held.enter_context(gateway.place_for_socket(tenant))
+                held.enter_context(gateway.count_socket(tenant))
         with pytest.raises(Overloaded):
-            held.enter_context(gateway.place_for_socket("cy"))
-    with gateway.place_for_socket("ann"):
+            held.enter_context(gateway.count_socket("cy"))
+    with gateway.count_socket("ann"):
         pass
 
 

@@ -12,7 +12,7 @@
 namespace sandpool::testing {
 namespace {
 
-const io::Launch kSleeper{.argv = {"/bin/sleep", "60"}, .own_session = false};
+const io::Invocation kSleeper{.argv = {"/bin/sleep", "60"}, .own_session = false};
 
 TEST_CASE("the supervisor tells how its child ended and gives no process twice") {
   const TempFolder folder;

@@ -59,12 +59,12 @@ void Daemon::configure(const std::string& config) const {
 
 void Daemon::start() {
   const Fd log_file = open_file(folder_ / "log", O_WRONLY | O_CREAT | O_APPEND);
-  io::Launch launch{.argv = {program_path("sandpoold"), "--config", folder_ / "config.toml", "--socket", socket(),
-                             "--state-dir", folder_ / "state", "--backend", backend_under_test()},
-                    .env = io::inherited_environment(),
-                    .fds = {-1, log_file.get(), log_file.get()}};
-  launch.argv.insert(launch.argv.end(), options_.begin(), options_.end());
-  io::Child& child = child_.emplace(launch);
+  io::Invocation invocation{.argv = {program_path("sandpoold"), "--config", folder_ / "config.toml", "--socket",
+                                     socket(), "--state-dir", folder_ / "state", "--backend", backend_under_test()},
+                            .env = io::inherited_environment(),
+                            .fds = {-1, log_file.get(), log_file.get()}};
+  invocation.argv.insert(invocation.argv.end(), options_.begin(), options_.end());
+  io::Child& child = child_.emplace(invocation);
   const bool listening = eventually([&] {
     if (child.ended()) throw Failure(Code::unavailable, "sandpoold ended: " + log());
     try {

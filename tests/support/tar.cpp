@@ -44,7 +44,7 @@ std::string tar_of(const TarEntries& entries, bool gzip) {
 }
 
 TarEntries programs(const std::vector<std::string>& names) {
-  io::Launch ldd{{"/usr/bin/ldd"}};
+  io::Invocation ldd{{"/usr/bin/ldd"}};
   std::set<std::string> paths;
   for (const std::string& name : names) paths.insert(ldd.argv.emplace_back("/bin/" + name));
   io::run_tool(ldd, {.on_line = [&](std::string_view line) {

@@ -48,7 +48,7 @@ VmmProcess::ProcessSpec with_streams(VmmProcess::ProcessSpec process) {
 
 // runsc keeps a guest's state in a file, which would be wrong for good if it were killed halfway. So it goes on if the
 // daemon is killed, and holds a lock on the machine's folder for which the next daemon waits.
-void change_guest(io::Launch runsc, const io::ToolOptions& options) {
+void change_guest(io::Invocation runsc, const io::ToolOptions& options) {
   const Fd lock = open_file(runsc.folder, O_RDONLY | O_DIRECTORY);
   for (; flock(lock.get(), LOCK_EX | LOCK_NB) < 0; std::this_thread::sleep_for(Millis(10))) {
     if (options.stop.stop_requested()) throw Failure(Code::cancelled, "runsc was interrupted");
@@ -164,8 +164,9 @@ bool GvisorVmm::end_guest() {
 
 io::Task<> GvisorVmm::save(std::string folder) {
   allow_exit();
-  const io::Launch runsc{.argv = runsc_command(binary_, {"checkpoint", "--compression=none", "--image-path", kDump}),
-                         .folder = this->folder()};
+  const io::Invocation runsc{
+      .argv = runsc_command(binary_, {"checkpoint", "--compression=none", "--image-path", kDump}),
+      .folder = this->folder()};
   co_await save_workers().run([&](const std::stop_token& stop) {
     io::run_tool(runsc, {kLongestSave, stop});
     for (const auto& part : fs::directory_iterator(cat(runsc.folder, "/", kDump)))
@@ -174,19 +175,19 @@ io::Task<> GvisorVmm::save(std::string folder) {
 }
 
 io::Task<> GvisorVmm::set_paused(bool paused) {
-  const io::Launch runsc{.argv = runsc_command(binary_, {paused ? "pause" : "resume"}), .folder = folder()};
+  const io::Invocation runsc{.argv = runsc_command(binary_, {paused ? "pause" : "resume"}), .folder = folder()};
   return save_workers().run([runsc](const std::stop_token& stop) { change_guest(runsc, {.stop = stop}); });
 }
 
 io::Task<store::PartReader> GvisorVmm::dump() {
-  const io::Launch runsc{
+  const io::Invocation runsc{
       .argv = runsc_command(binary_, {"checkpoint", "--leave-running", "--compression=none", "--image-path", kDump}),
       .folder = folder()};
   return save_workers().run([runsc](const std::stop_token& stop) -> store::PartReader {
-    const io::OwnedFolder place(cat(runsc.folder, "/", kDump));
+    const io::OwnedFolder dump_folder(cat(runsc.folder, "/", kDump));
     change_guest(runsc, {kLongestSave, stop, explain_refusal});
     const auto files = std::make_shared<store::Parts>();
-    for (const auto& part : fs::directory_iterator(place.path()))
+    for (const auto& part : fs::directory_iterator(dump_folder.path()))
       (*files)[part.path().filename()] = io::open_untrusted(part.path());
     return [files](store::PartSink& sink) {
       for (const auto& [name, file] : std::exchange(*files, {})) store::read_file(sink, name, file);

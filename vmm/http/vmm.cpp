@@ -101,20 +101,21 @@ io::Task<> HttpVmm::insert_workspace(io::Workers& workers, std::string image) {
 io::Task<store::PartReader> HttpVmm::dump() {
   const std::shared_ptr<Fd> held = hold_inside();
   check(held->get(), "cannot open its VMM's folder");
-  const std::string place = cat(io::fd_path(held->get()), "/", kDumpFolder);
+  const std::string dump_folder = cat(io::fd_path(held->get()), "/", kDumpFolder);
   std::string refusal;
   if (!script_.dump.empty()) {
     co_await save_workers().run([&] {
-      std::filesystem::remove_all(place);
-      check(mkdir(place.c_str(), 0700), "cannot make the folder", place);
-      check(chmod(place.c_str(), 0777), "cannot open up", place);  // to the VMM's uid, in a folder that is private
-      io::create_sparse(cat(place, "/", kCopiedMemory), 0);
+      std::filesystem::remove_all(dump_folder);
+      check(mkdir(dump_folder.c_str(), 0700), "cannot make the folder", dump_folder);
+      check(chmod(dump_folder.c_str(), 0777), "cannot open up",
+            dump_folder);  // to the VMM's uid, in a folder that is private
+      io::create_sparse(cat(dump_folder, "/", kCopiedMemory), 0);
     });
     const Status dumped = co_await api_->send(script_.dump).result();
     if (!dumped.ok()) refusal = dumped.error().message;
   }
-  co_return [read = script_.read_dump, held, place, file = process_spec().dump, refusal](store::PartSink& sink) {
-    read(sink, place, *file, refusal);
+  co_return [read = script_.read_dump, held, dump_folder, file = process_spec().dump, refusal](store::PartSink& sink) {
+    read(sink, dump_folder, *file, refusal);
   };
 }
 

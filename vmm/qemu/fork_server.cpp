@@ -44,15 +44,15 @@ VmmProcess::ProcessSpec QemuForkServer::prepare(const io::OwnedFolder& own) cons
       process.files[fd] = files.contains(one.role) ? io::duplicate(files[one.role]) : make_like(one);
     ++fd;
   }
-  process.start = [self = shared_from_this()](const io::Launch& launch, const jail::Cgroup& cgroup) {
-    return self->fork(launch, cgroup);
+  process.start = [self = shared_from_this()](const io::Invocation& invocation, const jail::Cgroup& cgroup) {
+    return self->fork(invocation, cgroup);
   };
   return process;
 }
 
-VmmProcess::Started QemuForkServer::fork(const io::Launch& launch, const jail::Cgroup& cgroup) const {
+VmmProcess::Started QemuForkServer::fork(const io::Invocation& invocation, const jail::Cgroup& cgroup) const {
   try {
-    auto [family, child] = from_.server->fork(launch, kQmpFd, cgroup);
+    auto [family, child] = from_.server->fork(invocation, kQmpFd, cgroup);
     return {family, std::move(child), family->first_pid()};
   } catch (const std::exception& exception) {
     const std::lock_guard lock(mutex_);

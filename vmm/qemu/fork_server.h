@@ -32,7 +32,7 @@ class QemuForkServer final : public ForkServer, public std::enable_shared_from_t
 
  private:
   VmmProcess::ProcessSpec prepare(const io::OwnedFolder& own) const;
-  VmmProcess::Started fork(const io::Launch& launch, const jail::Cgroup& cgroup) const;
+  VmmProcess::Started fork(const io::Invocation& invocation, const jail::Cgroup& cgroup) const;
 
   Inheritance from_;
   std::vector<Descriptor> descriptors_;

@@ -71,8 +71,8 @@ QemuVmm::QemuVmm(Runtime runtime, const std::string& folder, Setup setup, Device
     if (!libraries.empty()) spec.env.push_back("LD_PRELOAD=" + join(libraries, ":"));
     if (server) {
       spec.root = io::duplicate(spec.files.at(kRootFd));
-      spec.start = [server](const io::Launch& launch, const jail::Cgroup& /*it has its own*/) {
-        return Started{server, server->start(launch)};
+      spec.start = [server](const io::Invocation& invocation, const jail::Cgroup& /*it has its own*/) {
+        return Started{server, server->start(invocation)};
       };
     }
     return spec;

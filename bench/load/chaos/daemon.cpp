@@ -91,10 +91,10 @@ void DaemonUnderTest::start() {
   const std::string config = folder_.path + "/config.toml";
   const Fd output = open_file(log(), O_WRONLY | O_CREAT | O_APPEND);
   exit_ = daemon_
-              .emplace(io::Launch{.argv = {program_path("sandpoold"), "--config", config, "--socket", socket(),
-                                           "--state-dir", disk() + "/state", "--backend", backend_},
-                                  .env = io::inherited_environment(),
-                                  .fds = {-1, output.get(), output.get()}})
+              .emplace(io::Invocation{.argv = {program_path("sandpoold"), "--config", config, "--socket", socket(),
+                                               "--state-dir", disk() + "/state", "--backend", backend_},
+                                      .env = io::inherited_environment(),
+                                      .fds = {-1, output.get(), output.get()}})
               .exit_fd();
 }
 

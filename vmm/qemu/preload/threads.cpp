@@ -23,7 +23,7 @@ struct Thread {
 };
 
 std::array<Thread, forks::kMostThreads> threads;
-std::atomic<uint32_t> places_taken;
+std::atomic<uint32_t> threads_seen;
 std::atomic<uint32_t> parked;
 
 int return_from_handler(void* interrupted) {
@@ -39,8 +39,8 @@ int* own_thread_id() {
 }
 
 void park(ucontext_t* interrupted) {
-  if (const uint32_t place = places_taken++; place < threads.size()) {
-    threads[place] = {interrupted, __builtin_thread_pointer(), own_thread_id()};
+  if (const uint32_t index = threads_seen++; index < threads.size()) {
+    threads[index] = {interrupted, __builtin_thread_pointer(), own_thread_id()};
     ++parked;
   }
   while (true) syscall(SYS_ppoll, nullptr, 0, nullptr, nullptr, 0);

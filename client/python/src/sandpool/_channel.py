@@ -12,7 +12,7 @@ from functools import partial
 
 from ._core import Call, Map, result_of
 from ._holdings import Holdings
-from ._link import Link, Place, Remote, default_socket
+from ._link import Link, Endpoint, Remote, default_socket
 from .errors import SandpoolError
 
 _connecting = threading.RLock()
@@ -39,8 +39,8 @@ def _renew(reference: weakref.ref[Channel]) -> None:
 
 @dataclass(slots=True, weakref_slot=True, eq=False)
 class Channel:
-    make_link: Callable[[Place, str | None, float, Holdings], Link]
-    path: Place | None
+    make_link: Callable[[Endpoint, str | None, float, Holdings], Link]
+    path: Endpoint | None
     tenant: str | None
     patience: float
     current: Link | None = None
@@ -53,8 +53,8 @@ class Channel:
         with _connecting:
             if self.current is None or self.current is link:
                 # Sandboxes are reclaimed where they were acquired, even if the default has changed since.
-                place = link.path if link and self.holdings.ids else self.path or default_socket()
-                self.current = self.make_link(place, self.tenant, self.patience, self.holdings)
+                endpoint = link.path if link and self.holdings.ids else self.path or default_socket()
+                self.current = self.make_link(endpoint, self.tenant, self.patience, self.holdings)
                 self.current.renew = partial(_renew, weakref.ref(self))
                 self.current.begin()
             return self.current

@@ -36,7 +36,7 @@ class Remote(ABC):
         """Never waits. A failure comes as a frame without an id."""
 
 
-Place = str | Remote
+Endpoint = str | Remote
 
 
 def default_socket() -> str:
@@ -67,7 +67,7 @@ def _refusal(path: str, error: OSError) -> SandpoolError:
 class Link(Session, ABC):
     """One that has sandboxes to reclaim keeps trying to connect. Its requests wait meanwhile."""
 
-    def __init__(self, path: Place, tenant: str | None, patience: float, holdings: Holdings) -> None:
+    def __init__(self, path: Endpoint, tenant: str | None, patience: float, holdings: Holdings) -> None:
         super().__init__(tenant, holdings)
         self.path = path
         self.patience = patience

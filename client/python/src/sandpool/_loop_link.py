@@ -10,7 +10,7 @@ from typing import Any
 
 from ._core import Call, Map
 from ._holdings import Holdings
-from ._link import Link, Place, T
+from ._link import Link, Endpoint, T
 from ._watcher import TICK
 
 
@@ -20,7 +20,7 @@ def _ring(rung: asyncio.Future[None]) -> None:
 
 
 class LoopLink(Link):
-    def __init__(self, path: Place, tenant: str | None, patience: float, holdings: Holdings) -> None:
+    def __init__(self, path: Endpoint, tenant: str | None, patience: float, holdings: Holdings) -> None:
         self._loop = asyncio.get_running_loop()
         super().__init__(path, tenant, patience, holdings)
         self._descriptor = self.socket.fileno()

@@ -94,9 +94,9 @@ class Repository:
         self.state.update(repr((facts, self.sent_rules, self.attributes, self.first_attributes)).encode())
 
     def ask(self, *arguments: str, input: str = "") -> str:
-        place = ("--git-dir", str(self.stand_in), "--work-tree", self.work_tree)
+        folders = ("--git-dir", str(self.stand_in), "--work-tree", self.work_tree)
         return _git.run(
-            self.work_tree, *place, "-c", f"core.attributesFile={self.scratch}/attributes", *arguments, input=input
+            self.work_tree, *folders, "-c", f"core.attributesFile={self.scratch}/attributes", *arguments, input=input
         )
 
     def _find_git_folder(self, top: int, opened: ExitStack) -> int | None:

@@ -15,7 +15,7 @@ from typing import Any
 
 from ._core import Call
 from ._holdings import Holdings
-from ._link import Link, Place, T
+from ._link import Link, Endpoint, T
 from ._watcher import TICK, watch
 
 # An interrupt can cost a sleeper its bell, so each looks for itself this often.
@@ -33,7 +33,7 @@ def drive(steps: Coroutine[Any, Any, T]) -> T:
 
 
 class ThreadLink(Link):
-    def __init__(self, path: Place, tenant: str | None, patience: float, holdings: Holdings) -> None:
+    def __init__(self, path: Endpoint, tenant: str | None, patience: float, holdings: Holdings) -> None:
         super().__init__(path, tenant, patience, holdings)
         self.socket.setblocking(self.connected)
         half = struct.pack("ll", *divmod(max(int(patience * 500_000), 1), 1_000_000))

@@ -13,7 +13,7 @@ from ._builds import build
 from ._channel import Channel
 from ._core import Map
 from ._holdings import Holdings
-from ._link import Link, Place, Remote
+from ._link import Link, Endpoint, Remote
 from ._loop_link import LoopLink
 from ._workspace import send_workspace
 from .files import save
@@ -55,15 +55,15 @@ class AsyncClient:
     `tenant`. A daemon that answers nothing for `patience` seconds, not even a ping, is given up.
     """
 
-    _link_type: Callable[[Place, str | None, float, Holdings], Link] = LoopLink
+    _link_type: Callable[[Endpoint, str | None, float, Holdings], Link] = LoopLink
 
     def __init__(
         self, socket: HostPath | Remote | None = None, *, tenant: str | None = None, patience: float = 60
     ) -> None:
         if not patience > 0:
             raise ValueError(f"patience is a number of seconds above 0, not {patience!r}")
-        place = socket if socket is None or isinstance(socket, Remote) else os.fspath(socket)
-        self._channel = Channel(type(self)._link_type, place, tenant, patience)
+        endpoint = socket if socket is None or isinstance(socket, Remote) else os.fspath(socket)
+        self._channel = Channel(type(self)._link_type, endpoint, tenant, patience)
 
     async def call(self, op: str, /, **fields: object) -> dict[str, Any]:
         """Any op that has no streams, with the protocol's own fields and result."""

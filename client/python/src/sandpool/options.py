@@ -25,7 +25,7 @@ class Surroundings(Actor, total=False):
     env: Mapping[str, str] | None
 
 
-class Launch(Surroundings, total=False):
+class ProcessOptions(Surroundings, total=False):
     timeout: float | None
 
 
@@ -36,7 +36,7 @@ class Output(TypedDict, total=False):
     max_output: int | None
 
 
-class RunOptions(Launch, Output, total=False):
+class RunOptions(ProcessOptions, Output, total=False):
     pass
 
 

@@ -56,7 +56,7 @@ class Gateway:
         return self._clients[tenant]
 
     @contextmanager
-    def place_for_socket(self, tenant: str) -> Iterator[None]:
+    def count_socket(self, tenant: str) -> Iterator[None]:
         """WebSockets last, so they must leave room for other tenants' and for requests."""
         if self._sockets[tenant] >= MOST_SOCKETS // 2 or self._sockets.total() >= MOST_SOCKETS:
             raise Overloaded("this gateway has too many connections, or too many of yours; share one, or close some")

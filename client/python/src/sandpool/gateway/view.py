@@ -100,7 +100,7 @@ async def _outwards(browser: WebSocket, tunnel: AsyncTunnel) -> None:
 @router.websocket("/view/{token}/socket")
 async def carry(browser: WebSocket, token: str) -> None:
     caller: Caller = browser.state.caller
-    with suppress(SandpoolError, WebSocketDisconnect), caller.gateway.place_for_socket(caller.tenant):
+    with suppress(SandpoolError, WebSocketDisconnect), caller.gateway.count_socket(caller.tenant):
         box = await AsyncSandbox.attach(caller.only or "", client=caller.client)
         info = await box.info()
         if info.state == "running":  # a page that reconnects must not undo a pause

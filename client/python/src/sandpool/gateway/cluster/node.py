@@ -67,7 +67,7 @@ async def _revocation(caller: Caller) -> None:
 async def _serve(client: WebSocket, caller: Caller) -> None:
     with ExitStack() as held:
         try:
-            held.enter_context(caller.gateway.place_for_socket(caller.tenant))
+            held.enter_context(caller.gateway.count_socket(caller.tenant))
             async with asyncio.timeout(_PATIENCE):
                 daemon, to_daemon = await asyncio.open_unix_connection(
                     caller.gateway.settings.socket or default_socket()

@@ -23,15 +23,15 @@ def timestamp(seconds: float) -> str:
 
 
 def page_of(
-    items: list[T], place: Callable[[T], tuple[str, int]], limit: int, token: str | None, response: Response
+    items: list[T], key: Callable[[T], tuple[str, int]], limit: int, token: str | None, response: Response
 ) -> list[T]:
-    """`place` gives an item's id, and a number that rises along the list, for when that item has gone."""
+    """`key` gives an item's id, and a number that rises along the list, for when that item has gone."""
     if token:
         last, _, rank = token.partition(":")
         if not rank.removeprefix("-").isdecimal() or len(rank) > 20:
             raise Refusal(400, "nextToken is not from a page of this list; start again without it")
-        ids = [place(item)[0] for item in items]
-        items = items[ids.index(last) + 1 :] if last in ids else [one for one in items if place(one)[1] >= int(rank)]
+        ids = [key(item)[0] for item in items]
+        items = items[ids.index(last) + 1 :] if last in ids else [one for one in items if key(one)[1] >= int(rank)]
     if len(items) > limit:
-        response.headers["X-Next-Token"] = "{}:{}".format(*place(items[limit - 1]))
+        response.headers["X-Next-Token"] = "{}:{}".format(*key(items[limit - 1]))
     return items[:limit]

@@ -11,7 +11,7 @@ from fastapi import APIRouter, Header, Request, Response
 from pydantic import BeforeValidator, Field
 
 from ... import AsyncProcess, Conflict
-from ...options import Launch
+from ...options import ProcessOptions
 from ..answers import STREAM_TYPE, Map, Refusal, envelope, unless_client_leaves
 from . import rpc
 from .guest import Guest, Visit
@@ -118,7 +118,7 @@ async def start(
 
     async def events() -> AsyncGenerator[Map, None]:
         config, terminal = order.process, order.pty
-        launch: Launch = {
+        options: ProcessOptions = {
             "user": guest.user,
             "env": config.envs,
             "cwd": await guest.absolute(config.cwd) if config.cwd else None,
@@ -127,9 +127,9 @@ async def start(
         argv = [config.cmd, *config.args]
         if terminal:
             size = terminal.size
-            process = await guest.box.terminal(argv, rows=size.rows, columns=size.cols, lossless=True, **launch)
+            process = await guest.box.terminal(argv, rows=size.rows, columns=size.cols, lossless=True, **options)
         else:
-            process = await guest.box.spawn(argv, lossless=True, **launch)
+            process = await guest.box.spawn(argv, lossless=True, **options)
         try:
             if not terminal and not order.stdin:
                 with suppress(Conflict):
