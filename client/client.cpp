@@ -254,7 +254,10 @@ void Client::step(std::span<pollfd> others) {
 void Client::receive() {
   const ssize_t got = recv(socket_.get(), buffer_.get(), kChunk, MSG_DONTWAIT);
   if (got < 0 && (errno == EAGAIN || errno == EINTR)) return;
-  if (got <= 0) throw Failure(Code::unavailable, cat("the daemon at ", path_, " closed the connection; see its log"));
+  if (got <= 0)
+    throw Failure(Code::unavailable, cat("the daemon at ", path_,
+                                         " closed the connection; see its log. After a crash or an upgrade, commands "
+                                         "run on in their sandboxes, and `processes` lists them"));
   frames_.feed({buffer_.get(), static_cast<size_t>(got)});
   handle_frames();
 }

@@ -162,7 +162,9 @@ io::Task<> Machine::insert_workspace(io::Workers& workers, store::Pin entry, std
 void Machine::note_usage(const io::Usage& usage) {
   const TimePoint now = Clock::now();
   if (usage.memory == 0 || usage.cpu < reading_.usage.cpu) return;  // it has ended, or the last reading is the newer
-  reading_ = {usage, std::chrono::duration<double>(usage.cpu - reading_.usage.cpu) / (now - reading_.taken), now};
+  const bool is_first = reading_.usage.memory == 0;  // one that was taken over has used CPU for an unknown time
+  const std::chrono::duration<double> used = usage.cpu - reading_.usage.cpu;
+  reading_ = {usage, is_first ? 0 : used / (now - reading_.taken), now};
 }
 
 void Machine::expect_progress(io::Timer& timer, const char* what, Limit own) {

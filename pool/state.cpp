@@ -112,7 +112,7 @@ void PoolState::acquire(size_t pool, WaiterId waiter, Millis wait, TimePoint now
   ++wanted.counts.waiting;
 }
 
-bool PoolState::repositions_in_its_pool(const Waiter& waiter) const {
+bool PoolState::replaces_in_its_pool(const Waiter& waiter) const {
   const auto replaced = slots_.find(waiter.slot_request->replaces);
   return replaced != slots_.end() && replaced->second.pool == waiter.pool;
 }
@@ -122,7 +122,7 @@ void PoolState::request_slots(size_t pool, WaiterId waiter, Millis wait, SlotReq
   Pool& wanted = pools_.at(pool);
   const PoolCounts& counts = wanted.counts;
   const uint32_t spoken_for = counts.taken() + counts.waiting + counts.slots_awaited;
-  const bool has_room = repositions_in_its_pool({.pool = pool, .slot_request = slot_request}) ||
+  const bool has_room = replaces_in_its_pool({.pool = pool, .slot_request = slot_request}) ||
                         spoken_for + slot_request.count <= counts.sizes.max;
   if ((draining_ || !has_room || short_of_memory_) && !may_queue(pool, waiter, owner)) return;
   wanted.slot_queue.insert(enqueue(pool, waiter, wait, now, owner, slot_request));

@@ -56,12 +56,14 @@ void Recovery::take_over(SurvivingMachine& survivor) {
   const auto home = templates_.home_of(owner, survivor.journal.settings->name);
   vmm::SurvivingVmm vmm{survivor.process.pid, survivor.vmm, std::move(survivor.process.files),
                         family_of(survivor.process)};
-  taken_processes_.insert(vmm.pid);
-  taken_cgroups_.insert(vmm.label.cgroup.folders.begin(), vmm.label.cgroup.folders.end());
   pool::Lease lease = pool_.take_over(*home, entry.id, origin, std::move(vmm));
+  taken_processes_.insert(survivor.process.pid);
+  taken_cgroups_.insert(survivor.vmm.cgroup.folders.begin(), survivor.vmm.cgroup.folders.end());
   lease.settings = survivor.journal.settings;
-  const machine::Machine::Past past{survivor.machine.batching, entry.paused.has_value(), entry.resolved.has_value(),
-                                    survivor.workspace, helper_of(survivor)};
+  // The pause of a detached sandbox has not happened until its copy is stored.
+  const bool paused = entry.paused && (stored_.contains(entry.id) || !entry.terms.detached);
+  const machine::Machine::Past past{survivor.machine.batching, paused, entry.resolved.has_value(), survivor.workspace,
+                                    helper_of(survivor)};
   sandboxes_.add_recovered(
       Sandbox::take_over(sandboxes_.shared(), entry, std::move(lease), past, stored_.contains(entry.id)));
 }

@@ -76,11 +76,11 @@ Server::Server(io::Loop& loop, Config& config, const vmm::Choices& backends, Inh
   add_checkpoint_ops(router_, sandboxes_, store_, loader_, archiver_);
   add_template_ops(router_, config, client_templates_, builds_);
   add_workspace_ops(router_, config, workspaces_);
-  add_daemon_ops(router_, config, facts_, sandboxes_, pool_, templates_, store_, loader_, disk_,
-                 state_dir_.supervisor());
+  add_daemon_ops(router_, config, facts_, sandboxes_, pool_, templates_, store_, loader_, disk_, state_dir_);
   router_.add<"upgrade">([this](Request& /*request*/, protocol::Empty /*arguments*/) { return upgrade(); });
   router_.require_complete();
-  router_.set_drained(inheritance.drained);
+  router_.set_drained(state_dir_.is_drained());
+  if (router_.drained()) log::info("still draining, as the last daemon was");
 
   state_dir_.remove_machines_but(survivors_.folders());
   templates_.set_observer(pool_);
@@ -217,6 +217,7 @@ io::Task<> Server::stop() {
   co_await let_requests_end();
   for (const auto& entry : connections_) entry.second->close();
   co_await close_parts();
+  io::contain([&] { state_dir_.note_drained(false); });
 
   std::vector<std::string> lines{"these detached sandboxes could not be saved whole:"};
   for (const auto& [id, why] : losses.value()) lines.push_back(cat(id, ": ", printable(why)));

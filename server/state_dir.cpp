@@ -56,7 +56,9 @@ Fd lock_folder(const std::string& path) {
 }  // namespace
 
 StateDir::StateDir(const std::string& path)
-    : lock_(lock_folder(path)), sandboxes_(cat(path, "/", supervisor::kMachinesFolder)) {
+    : lock_(lock_folder(path)),
+      sandboxes_(cat(path, "/", supervisor::kMachinesFolder)),
+      drain_marker_(path + "/drained") {
   make_folders(sandboxes_, 0700);
   struct stat status {};
   check(stat(sandboxes_.c_str(), &status), "cannot use", sandboxes_);
@@ -68,6 +70,13 @@ StateDir::StateDir(const std::string& path)
     throw Failure(Code::conflict,
                   cat("an earlier daemon's sandpool-sweep is still cleaning ", sandboxes_, "; try again"));
   supervisor_ = std::make_unique<supervisor::Supervisor>(path);
+}
+
+bool StateDir::is_drained() const { return fs::exists(drain_marker_); }
+
+void StateDir::note_drained(bool drained) const {
+  if (drained) return void(open_file(drain_marker_, O_WRONLY | O_CREAT | O_NOFOLLOW));
+  if (is_drained()) check(unlink(drain_marker_.c_str()), "cannot remove", drain_marker_);
 }
 
 void StateDir::remove_machines_but(const std::set<std::string>& kept) const {

@@ -14,12 +14,16 @@ class StateDir {
 
   const std::string& sandboxes() const { return sandboxes_; }
   supervisor::Supervisor& supervisor() { return *supervisor_; }
+  /// A drain is noted here, so that it outlasts a crash or an upgrade.
+  bool is_drained() const;
+  void note_drained(bool drained) const;
   /// Removes the folders of machines that ended with an earlier daemon.
   void remove_machines_but(const std::set<std::string>& kept) const;
 
  private:
   Fd lock_;
   std::string sandboxes_;
+  std::string drain_marker_;
   std::unique_ptr<supervisor::Supervisor> supervisor_;
   Fd janitors_lock_;  // after the supervisor, whose janitor can then clean up at the end
 };

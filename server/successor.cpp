@@ -24,7 +24,7 @@
 namespace sandpool::server {
 namespace {
 
-/// The listener's descriptor, and a 0 or 1 for each of the two flags. Later releases may only add to its end.
+/// The listener's descriptor, and a 0 or 1 for `owns_socket`. Later releases may only add to its end.
 constexpr const char* kInheritanceVariable = "SANDPOOL_INHERITANCE";
 constexpr const char* kKeptVariable = "SANDPOOL_KEPT_RUNNING";
 
@@ -35,8 +35,8 @@ constexpr Millis kReadyForSignals{500};
 constexpr Millis kFirstRestartDelay{50};
 constexpr Millis kLongestRestartDelay{5000};
 
-void bequeath(int listener, bool owns_socket, bool drained) {
-  setenv(kInheritanceVariable, cat(listener, " ", owns_socket ? 1 : 0, " ", drained ? 1 : 0).c_str(), 1);
+void bequeath(int listener, bool owns_socket) {
+  setenv(kInheritanceVariable, cat(listener, " ", owns_socket ? 1 : 0).c_str(), 1);
 }
 
 /// Its number, or 0 if none has come in that time.
@@ -53,8 +53,7 @@ int next_signal(const Fd& signals, Millis patience) {
 Inheritance take_inheritance() {
   Inheritance inheritance;
   int listener = -1;
-  if (!(std::istringstream(environment(kInheritanceVariable)) >> listener >> inheritance.owns_socket >>
-        inheritance.drained))
+  if (!(std::istringstream(environment(kInheritanceVariable)) >> listener >> inheritance.owns_socket))
     return {take_activated_socket()};
   unsetenv(kInheritanceVariable);
   check(fcntl(listener, F_SETFD, FD_CLOEXEC), "cannot take over the socket");
@@ -81,7 +80,7 @@ void Successor::exec(const Inheritance& inheritance) const {
   argv.reserve(argv_.size() + 1);
   for (const std::string& argument : argv_) argv.push_back(const_cast<char*>(argument.c_str()));
   argv.push_back(nullptr);
-  bequeath(inheritance.listener.get(), inheritance.owns_socket, inheritance.drained);
+  bequeath(inheritance.listener.get(), inheritance.owns_socket);
   check(fcntl(inheritance.listener.get(), F_SETFD, 0), "cannot pass the socket on");
   check(execv(argv[0], argv.data()), "cannot run", argv_[0]);
 }
@@ -94,7 +93,7 @@ int Successor::keep_running(const Fd& signals, const Fd& listener, Millis downti
   jail::keep_cgroup_claim_private();
   io::Invocation invocation{
       .argv = argv_, .folder = ".", .fds = {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}, .own_session = false};
-  if (listener) bequeath(static_cast<int>(invocation.fds.size()), false, false);
+  if (listener) bequeath(static_cast<int>(invocation.fds.size()), false);
   if (listener) invocation.fds.push_back(listener.get());
   invocation.env = io::inherited_environment();
 

@@ -1,4 +1,4 @@
-// Starting the daemon again with the same command line: in its own place for an upgrade, or after a crash.
+// Starting the daemon again with the same command line: in its own process for an upgrade, or after a crash.
 #pragma once
 
 #include "io/child.h"
@@ -7,9 +7,8 @@ namespace sandpool::server {
 
 /// What a daemon gets from the one that it replaces, from its parent, or from a service manager.
 struct Inheritance {
-  Fd listener;               ///< Clients wait at this meanwhile.
-  bool owns_socket = false;  ///< Otherwise the listener's file is not the daemon's to remove.
-  bool drained = false;
+  Fd listener;                  ///< Clients wait at this meanwhile.
+  bool owns_socket = false;     ///< Otherwise the listener's file is not the daemon's to remove.
   std::vector<pid_t> children;  ///< Those that were left by the daemon that it replaces, and need waiting for.
 };
 

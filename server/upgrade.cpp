@@ -48,7 +48,7 @@ io::Task<> Server::hand_over() {
   co_await endings_.flush();
   if (router_.stopping()) co_return;
 
-  const Inheritance inheritance{listener_.value().share(), listener_.value().owns_file(), router_.drained()};
+  const Inheritance inheritance{listener_.value().share(), listener_.value().owns_file()};
   audit::flush();
   log::flush();
   try {
@@ -57,6 +57,7 @@ io::Task<> Server::hand_over() {
   } catch (const Failure& failure) {
     log::error("the daemon was not upgraded, and goes on as it was", {{"error", failure.what()}});
   }
+  io::contain([&] { configure_supervisor(config_.limits.downtime); });
   upgrading_ = handing_over_ = false;
   listener_.value().accept_again();
 }

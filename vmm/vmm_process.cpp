@@ -20,6 +20,7 @@ constexpr Millis kOwnEndPatience{5000};
 
 /// The name of each among the files that the supervisor keeps.
 constexpr const char* kKeptConsole = "console";
+constexpr const char* kKeptChannel = "channel";
 constexpr const char* kKeptLane = "lane";
 constexpr const char* kKeptDump = "dump";
 constexpr const char* kKeptDiscard = "discard";
@@ -101,6 +102,9 @@ struct VmmProcess::Process {
     files.insert({{std::string(supervisor::kJournalFile), journal},
                   {kKeptConsole, borrow(console)},
                   {kKeptLane, borrow(spec.lane)}});
+    // gVisor cannot open its channel again. QEMU's guest polls a closed one without rest, and a thousand such guests
+    // would leave no CPU for the next daemon.
+    if (spec.channel) files.emplace(kKeptChannel, borrow(spec.channel));
     if (spec.dump) files.insert({{kKeptDump, spec.dump}, {kKeptDiscard, spec.discard}});
     const VmmLabel label{folder->path(),
                          cgroup->paths(),
@@ -171,6 +175,7 @@ void VmmProcess::take_over(SurvivingVmm survivor) {
                   .memory = {label.memory_inode, label.memory_size},
                   .dump = take(kKeptDump),
                   .discard = take(kKeptDiscard)};
+  process.spec.channel = std::move(*take(kKeptChannel));
   process.spec.kept = std::move(survivor.files);
   taken_over_ = true;
   launch_ = io::Task<>::ready(kOk);

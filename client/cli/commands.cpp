@@ -187,9 +187,10 @@ int list(const Options& options) {
   for (const Value& one : result["sandboxes"].items()) {
     protocol::StringMap tags;
     for (const auto& [name, value] : one["labels"].entries()) tags[name] = value.text();
-    rows.push_back({one["sandbox"].text(), one["template"].text(), one["isolation"].text(),
-                    one["on_disk"].flag() ? "on disk" : one["state"].text(), age(one["age_ms"]), age(one["ttl_ms"]),
-                    cat(one["cpu_percent"].number(), "%"), age(one["cpu_ms"]),
+    std::string state = one["on_disk"].flag() ? "on disk" : one["state"].text();
+    if (!one["reclaim_ms"].is_nil()) state += cat(", ends in ", age(one["reclaim_ms"]), " unless reclaimed");
+    rows.push_back({one["sandbox"].text(), one["template"].text(), one["isolation"].text(), state, age(one["age_ms"]),
+                    age(one["ttl_ms"]), cat(one["cpu_percent"].number(), "%"), age(one["cpu_ms"]),
                     format_size(one["memory_bytes"].number()), one["detached"].flag() ? "yes" : "no",
                     show_labels(tags)});
   }

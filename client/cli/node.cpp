@@ -1,4 +1,5 @@
 // `sandpool health`, `drain` and `upgrade`: for schedulers, and for looking after a host that is in service.
+#include <algorithm>
 #include <thread>
 
 #include "client/cli/commands.h"
@@ -10,6 +11,8 @@ namespace {
 
 constexpr Millis kProbePatience{10'000};
 constexpr Millis kDrainPoll{200};
+constexpr Millis kLoadPoll{20};
+constexpr Millis kLongestLoad = std::chrono::minutes(1);
 
 std::string why_unready(const protocol::Value& stats) {
   if (stats["draining"] == protocol::Value(true)) return "the daemon is draining";
@@ -22,6 +25,12 @@ std::string why_unready(const protocol::Value& stats) {
     return cat("template ", pool["template"].text(), failed ? " failed; see `sandpool stats`" : " is being built");
   }
   return {};
+}
+
+bool is_loading(const protocol::Value& stats) {
+  return std::ranges::any_of(stats["pools"].items(), [](const protocol::Value& pool) {
+    return pool["kind"].text() == "configured" && pool["state"].text() == "building";
+  });
 }
 
 }  // namespace
@@ -66,6 +75,9 @@ int upgrade(const Options& options) {
   const std::string to = next.call("ping")["version"].text();
   if (Millis(next.call("stats")["uptime_ms"].number()) > elapsed(asked))
     throw Failure(Code::unavailable, "the new daemon did not start, and the old one goes on; see its log");
+  // It has only to load what was built before the handover. Then `health` can follow at once.
+  for (const TimePoint since = Clock::now(); is_loading(next.call("stats")) && elapsed(since) < kLongestLoad;)
+    std::this_thread::sleep_for(kLoadPoll);
   options.json ? print_json(protocol::Map{{"from", from}, {"to", to}})
                : print_line(printable(cat("upgraded from ", from, " to ", to)));
   return 0;

@@ -108,9 +108,10 @@ protocol::Stats stats(Request& request, protocol::Empty /*arguments*/, const Rou
 }
 
 protocol::Drained drain(Request& /*request*/, protocol::Drain arguments, Router& router,
-                        const sandboxes::Sandboxes& sandboxes) {
+                        const sandboxes::Sandboxes& sandboxes, const StateDir& state_dir) {
   if (router.drained() == arguments.undo) log::info(arguments.undo ? "no longer draining" : "draining");
   router.set_drained(!arguments.undo);
+  io::contain([&] { state_dir.note_drained(router.drained()); });  // a host whose disk has failed must drain too
   return {sandboxes.count() + sandboxes.waiting()};
 }
 
@@ -119,9 +120,9 @@ protocol::Drained drain(Request& /*request*/, protocol::Drain arguments, Router&
 void add_daemon_ops(Router& router, const Config& config, const DaemonFacts& facts,
                     const sandboxes::Sandboxes& sandboxes, const pool::Pool& pool, const templates::Registry& templates,
                     store::AsyncStore& store, const machine::Loader& loader, machine::DiskWatch& disk,
-                    const supervisor::Supervisor& supervisor) {
-  router.add<"stats">(stats, router, config, facts, pool, templates, store, loader, disk, supervisor);
-  router.add<"drain">(drain, router, sandboxes);
+                    StateDir& state_dir) {
+  router.add<"stats">(stats, router, config, facts, pool, templates, store, loader, disk, state_dir.supervisor());
+  router.add<"drain">(drain, router, sandboxes, state_dir);
 }
 
 }  // namespace sandpool::server

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "server/router.h"
+#include "server/state_dir.h"
 #include "store/archiver.h"
 #include "templates/builds/builds.h"
 
@@ -28,7 +29,7 @@ void add_workspace_ops(Router& router, const Config& config, workspaces::Workspa
 void add_daemon_ops(Router& router, const Config& config, const DaemonFacts& facts,
                     const sandboxes::Sandboxes& sandboxes, const pool::Pool& pool, const templates::Registry& templates,
                     store::AsyncStore& store, const machine::Loader& loader, machine::DiskWatch& disk,
-                    const supervisor::Supervisor& supervisor);
+                    StateDir& state_dir);
 
 // For the fields of results that are nil where there is nothing to say.
 inline std::optional<std::string> unless_empty(const std::string& text) {

@@ -59,13 +59,15 @@ class Service {
         children_.end_strays();
         next_tick = Clock::now() + kTick;
       }
-      // SIGTERM stays pending while a daemon is there, which may be saving its sandboxes.
-      std::array<pollfd, 3> watched{
-          {{daemon_.fd(), POLLIN, 0}, {kListenerFd, POLLIN, 0}, {daemon_.is_open() ? -1 : signals.get(), POLLIN, 0}}};
+      std::array<pollfd, 3> watched{{{daemon_.fd(), POLLIN, 0}, {kListenerFd, POLLIN, 0}, {signals.get(), POLLIN, 0}}};
       poll(watched.data(), watched.size(), static_cast<int>(kTick.count()));
-      if (watched[2].revents != 0) return;
       if (watched[0].revents != 0) {
         answer_request();
+      } else if (watched[2].revents != 0) {
+        if (!daemon_.is_open()) return;
+        // The daemon may be saving its sandboxes. Left pending, the signal would end them at its next upgrade.
+        signalfd_siginfo ignored{};
+        std::ignore = read(signals.get(), &ignored, sizeof ignored);
       } else if (watched[1].revents != 0) {
         meet(Wire(Fd(accept4(kListenerFd, nullptr, nullptr, SOCK_CLOEXEC))));
       }

@@ -181,8 +181,39 @@ TEST_CASE_METHOD(Crashing, "a crash in the middle of a checkpoint leaves the gue
   client().release(id);
 }
 
+TEST_CASE_METHOD(Crashing, "a crash before a detached sandbox is stored undoes its pause") {
+  const std::string id = take({{"detached", true}});
+  output_in(id, "head -c 60M /dev/urandom >/dev/shm/data; md5sum /dev/shm/data >/tmp/sum");
+  const auto is_paused = [&] { return listing(id)["state"].text() == "paused"; };
+  client().submit("pause", {{"sandbox", id}});
+  REQUIRE(eventually(is_paused));
+  restart(SIGKILL);
+  CHECK(stored("sandboxes") == (is_paused() ? 1 : 0));
+  output_in(id, "md5sum -c /tmp/sum");
+  client().release(id);
+}
+
+TEST_CASE_METHOD(Crashing, "a drain outlasts a crash and ends with a stop") {
+  client().call("drain");
+  restart(SIGKILL);
+  CHECK_THAT(refusal([&] { take(); }), Contains("is draining"));
+  restart(SIGTERM);
+  CHECK(output_in(take(), "echo on") == "on\n");
+}
+
+TEST_CASE_METHOD(Crashing, "a SIGTERM that the supervisor got earlier ends nothing at a crash") {
+  const std::string id = take();
+  const pid_t parent = supervisor();
+  kill(parent, SIGTERM);
+  const std::string status = cat("/proc/", parent, "/status");
+  REQUIRE(eventually([&] { return read_text(status).find("ShdPnd:\t0000000000000000") != std::string::npos; }));
+  restart(SIGKILL);
+  in(id, "reclaim");
+  CHECK(output_in(id, "echo on") == "on\n");
+}
+
 TEST_CASE("nothing is orphaned if no daemon comes back after a crash") {
-  Crashing rig("limits.downtime = '2s'");
+  Crashing rig("limits.downtime = '2s'\naudit_log = 'audit'");
   const std::string id = rig.take({{"detached", true}, {"network", Array{"public"}}});
   rig.output_in(id, "true");
   rig.await_noted(id);
@@ -199,6 +230,8 @@ TEST_CASE("nothing is orphaned if no daemon comes back after a crash") {
     std::remove((rig.daemon().folder() / "state/sandboxes/notes").c_str());
   });
   CHECK_THAT(rig.ending_of(id), Contains("while no daemon was running"));
+  const std::string audit = rig.daemon().folder() / "audit";
+  CHECK(eventually([&] { return read_text(audit).find("was found to be lost") != std::string::npos; }));
 }
 
 TEST_CASE_METHOD(Crashing, "after a crash of the supervisor its sandboxes are lost and the daemon goes on") {

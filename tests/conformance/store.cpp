@@ -282,10 +282,14 @@ TEST_CASE_METHOD(Crashes, "nothing acknowledged is lost when the daemon is kille
       client().checkpoint(sandbox, {name});
       kept.insert(name);
       if (interrupt("delete_checkpoint", {{"checkpoint", earlier}}) || !names().contains(earlier)) kept.erase(earlier);
-    } else if (interrupt("pause", {{"sandbox", sandbox}}) || !listing(sandbox).is_nil()) {
-      CHECK(output_in(sandbox, "cat /note") == name + "\n");
-      client().release(sandbox);
+    } else {
+      const bool acknowledged = interrupt("pause", {{"sandbox", sandbox}});
+      const bool paused = listing(sandbox)["state"].text() == "paused";
+      CHECK((paused || !acknowledged));
+      CHECK(stored("sandboxes") == (paused ? 1 : 0));
     }
+    CHECK(output_in(sandbox, "cat /note") == name + "\n");
+    client().release(sandbox);
     REQUIRE(names() == kept);
   }
   for (const std::string& name : kept) {

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import os
 import signal
+import socket
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from harness import BUILD, Daemon, eventually
-from sandpool import AsyncClient, AsyncSandbox, Client, NotFound, Sandbox, Unavailable
+from sandpool import AsyncClient, AsyncSandbox, Client, NotFound, Sandbox, Unavailable, _channel
 
 
 def crash(daemon):
@@ -71,6 +72,24 @@ def test_a_command_under_way_fails_clearly_and_is_not_run_again(daemon):
         assert process.wait().stdout == "early\nlate\n"
 
 
+def test_an_idle_client_that_is_turned_away_tries_again_to_reclaim():
+    with (
+        Daemon("limits.connections = 2\ntemplates.default.warm = 1") as daemon,
+        Client(daemon.socket) as client,
+        Sandbox(client=client) as box,
+    ):
+        with _channel._connecting:  # keeps it from connecting, until others have taken every connection
+            crash(daemon)
+            assert "unless reclaimed" in daemon.cli("ls").stdout
+            others = [socket.socket(socket.AF_UNIX) for _ in range(2)]
+            for other in others:
+                other.connect(str(daemon.socket))
+        eventually(lambda: (client._channel.current.failure or {}).get("code") == "overloaded")
+        for other in others:
+            other.close()
+        eventually(lambda: box.id in (shown := daemon.cli("ls").stdout) and "unless reclaimed" not in shown)
+
+
 def test_a_client_that_closes_while_the_daemon_is_away_reclaims_nothing():
     with Daemon("limits.reclaim = '1s'\ntemplates.default.warm = 1") as daemon:
         with Client(daemon.socket, patience=0.5) as client:
@@ -125,6 +144,7 @@ def test_an_upgrade_keeps_sandboxes_and_fails_no_short_request(tmp_path):
             upgraded = daemon.cli("upgrade")
             over.set()
             assert upgraded.stdout.startswith("upgraded from "), upgraded.stderr
+            assert [pool["state"] for pool in client.stats()["pools"]] == ["ready"]
             assert isinstance(long.exception(), Unavailable)
         assert (tmp_path / "starts").read_text().split()[-1] == str(daemon.process.pid)
         assert askers[1].result() > 0 and askers[0].result() == int(box.run("wc -l <count").stdout) > 0

@@ -18,7 +18,6 @@ namespace fs = std::filesystem;
 
 constexpr Millis kMemoryCheck{250};
 constexpr Millis kLongestSave = std::chrono::minutes(10);
-constexpr const char* kKeptChannel = "channel";
 
 std::vector<Fd> open_memory(pid_t process) {
   std::vector<Fd> files;
@@ -41,7 +40,6 @@ void explain_refusal(std::string_view line) {
 // A checkpoint cannot hold a socket that the guest has opened on the host, but a restore replaces stdin and stdout.
 VmmProcess::ProcessSpec with_streams(VmmProcess::ProcessSpec process) {
   std::tie(process.channel, process.files[STDIN_FILENO]) = io::socket_pair();
-  process.kept[kKeptChannel] = std::make_shared<Fd>(io::duplicate(process.channel));
   process.files[STDOUT_FILENO] = process.make_lane();
   return process;
 }
@@ -85,7 +83,7 @@ GvisorVmm::GvisorVmm(Runtime runtime, std::string binary, SurvivingVmm survivor,
       binary_(std::move(binary)),
       watchdog_(loop()) {
   take_over(std::move(survivor));
-  process_spec().channel = std::move(*std::exchange(process_spec().kept, {}).at(kKeptChannel));
+  process_spec().kept.clear();
   find_kernel();
 }
 

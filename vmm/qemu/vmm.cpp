@@ -20,15 +20,10 @@ using nlohmann::json;
 constexpr int kDumpSet = 1;
 constexpr int kWorkspaceSet = 2;
 constexpr const char* kKeptControl = "control";
-constexpr const char* kKeptChannel = "channel";
 constexpr const char* kKeptDevices = "devices";
 
 VmmProcess::ProcessSpec with_kept_files(VmmProcess::ProcessSpec spec, const QemuVmm::DeviceState& devices) {
-  // A guest whose channel has closed polls it without rest, and a thousand such guests leave no CPU for the next
-  // daemon.
-  spec.kept = {{kKeptControl, std::make_shared<Fd>(io::duplicate(spec.control))},
-               {kKeptChannel, std::make_shared<Fd>(io::duplicate(spec.channel))},
-               {kKeptDevices, devices}};
+  spec.kept = {{kKeptControl, std::make_shared<Fd>(io::duplicate(spec.control))}, {kKeptDevices, devices}};
   return spec;
 }
 
@@ -101,7 +96,6 @@ QemuVmm::QemuVmm(Runtime runtime, Setup setup, SurvivingVmm survivor, OnExit on_
 
 // A set of descriptors from an earlier daemon's dump would stay for good. There may be none.
 io::Task<> QemuVmm::rejoin() {
-  process_spec().channel = std::move(*process_spec().kept.at(kKeptChannel));
   open_qmp(std::move(*std::exchange(process_spec().kept, {}).at(kKeptControl)), Qmp::Start::in_the_middle);
   co_await qmp_->call("cont", {});
   const json set{{"fdset-id", kDumpSet}};
