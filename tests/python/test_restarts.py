@@ -72,6 +72,17 @@ def test_a_command_under_way_fails_clearly_and_is_not_run_again(daemon):
         assert process.wait().stdout == "early\nlate\n"
 
 
+def connect_if_let_in(daemon):
+    connection = socket.socket(socket.AF_UNIX)
+    connection.connect(str(daemon.socket))
+    connection.settimeout(0.5)
+    try:
+        connection.recv(1)  # its refusal
+    except TimeoutError:
+        return connection
+    return connection.close()
+
+
 def test_an_idle_client_that_is_turned_away_tries_again_to_reclaim():
     with (
         Daemon("limits.connections = 2\ntemplates.default.warm = 1") as daemon,
@@ -81,10 +92,8 @@ def test_an_idle_client_that_is_turned_away_tries_again_to_reclaim():
         with _channel._connecting:  # keeps it from connecting, until others have taken every connection
             crash(daemon)
             assert "unless reclaimed" in daemon.cli("ls").stdout
-            others = [socket.socket(socket.AF_UNIX) for _ in range(2)]
-            for other in others:
-                other.connect(str(daemon.socket))
-        eventually(lambda: (client._channel.current.failure or {}).get("code") == "overloaded")
+            others = [eventually(lambda: connect_if_let_in(daemon)) for _ in range(2)]
+        eventually(lambda: (client._twin._channel.current.failure or {}).get("code") == "overloaded")
         for other in others:
             other.close()
         eventually(lambda: box.id in (shown := daemon.cli("ls").stdout) and "unless reclaimed" not in shown)
