@@ -24,8 +24,11 @@ struct Header {
   uint32_t offset = sizeof(Header);
   uint32_t size = 0;
   uint64_t settings_size = 0;
-  store::Hash checksum;
+  uint64_t settings_checksum = 0;
+  uint64_t entry_checksum = 0;
 };
+
+uint64_t checksum_of(std::string_view bytes) { return store::hash_of(bytes).low; }
 
 Header read_header(const Fd& file) {
   Header header{.magic = {}};
@@ -42,17 +45,19 @@ Header read_header(const Fd& file) {
 void JournalWriter::write(const Fd& file, JournalEntry entry, const std::shared_ptr<const TemplateConfig>& settings,
                           std::span<char> blank_page) {
   if (encoded_settings_.size() > kMostEncodedSettings) encoded_settings_.clear();
-  std::string& encoded = encoded_settings_[settings];
+  auto& [encoded, settings_checksum] = encoded_settings_[settings];
   if (encoded.empty()) {
     encoded = store::encode(store::Record{
         .template_name = settings->name, .backend = settings->backend, .context = store::context_of(*settings)});
+    settings_checksum = checksum_of(encoded);
   }
   buffer_.assign(sizeof(Header), '\0').append(encoded);
   protocol::encode(protocol::to_map(std::move(entry)), buffer_);
   const std::string_view record = std::string_view(buffer_).substr(sizeof(Header));
   Header header{.size = static_cast<uint32_t>(record.size()),
                 .settings_size = encoded.size(),
-                .checksum = store::hash_of(record)};
+                .settings_checksum = settings_checksum,
+                .entry_checksum = checksum_of(record.substr(encoded.size()))};
   if (buffer_.size() <= blank_page.size()) {
     std::memcpy(buffer_.data(), &header, sizeof header);
     std::memcpy(&blank_page[1], &buffer_[1], buffer_.size() - 1);
@@ -76,13 +81,13 @@ JournalContents read_journal(const Fd& file) {
   if (uint64_t{header.offset} + header.size > size_of(file) || header.settings_size > header.size)
     refuse_journal("is cut short");
   std::string record(header.size, '\0');
-  if (store::hash_of(read_at(file, header.offset, record, kName)) != header.checksum)
+  read_at(file, header.offset, record, kName);
+  const std::string_view settings = std::string_view(record).substr(0, header.settings_size);
+  const std::string_view entry = std::string_view(record).substr(header.settings_size);
+  if (checksum_of(settings) != header.settings_checksum || checksum_of(entry) != header.entry_checksum)
     refuse_journal("fails its checksum");
-  const std::string_view bytes = record;
-  const auto settings = store::settings_of(store::decode_record(bytes.substr(0, header.settings_size)), false);
-  return {protocol::from_map<JournalEntry>(protocol::decode(bytes.substr(header.settings_size), header.size),
-                                           protocol::Unknown::ignore),
-          settings};
+  return {protocol::from_map<JournalEntry>(protocol::decode(entry, header.size), protocol::Unknown::ignore),
+          store::settings_of(store::decode_record(settings), false)};
 }
 
 }  // namespace sandpool::sandboxes

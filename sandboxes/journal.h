@@ -61,9 +61,14 @@ class JournalWriter {
              std::span<char> blank_page = {});
 
  private:
+  struct EncodedSettings {
+    std::string bytes;
+    uint64_t checksum = 0;
+  };
+
   std::string buffer_;
   /// Most sandboxes share theirs with a template.
-  std::map<std::shared_ptr<const TemplateConfig>, std::string> encoded_settings_;
+  std::map<std::shared_ptr<const TemplateConfig>, EncodedSettings> encoded_settings_;
 };
 
 /// Makes it blank. The supervisor then kills the machine if the daemon ends.

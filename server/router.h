@@ -55,7 +55,11 @@ class Router {
     return io::Task<protocol::Map>::ready(protocol::to_map(std::move(result)));
   }
   template <class Result>
-  static io::Task<protocol::Map> answer(io::Task<Result> task) {
+  static io::Task<protocol::Map> answer(const io::Task<Result>& task) {
+    return task.done() ? answer<Result>(task.await_resume()) : answer_later(task);
+  }
+  template <class Result>
+  static io::Task<protocol::Map> answer_later(io::Task<Result> task) {
     Result result = co_await task;
     co_return protocol::to_map(std::move(result));
   }

@@ -20,6 +20,11 @@ protocol::Acquired hand_out(const Request& request, const sandboxes::Sandbox& sa
   return {sandbox.id(), sandbox.info().warm, sandbox.info().isolation};
 }
 
+io::Task<protocol::Acquired> hand_out_later(const Request& request, io::Task<Sandboxes::Handle> acquiring) {
+  const Sandboxes::Handle sandbox = co_await acquiring;
+  co_return hand_out(request, *sandbox);
+}
+
 io::Task<protocol::Acquired> acquire(Request& request, protocol::Acquire terms, const Config& config,
                                      Sandboxes& sandboxes) {
   validate_terms(terms, config.network);
@@ -30,9 +35,9 @@ io::Task<protocol::Acquired> acquire(Request& request, protocol::Acquire terms, 
   }
   request.open_input({}, false);  // so that a `send` to it is refused
   Sandboxes::Caller caller{request.owner(), request.connection().id(), std::move(terms)};
-  Sandboxes::Handle sandbox = sandboxes.acquire_warm(caller);
-  if (!sandbox) sandbox = co_await sandboxes.acquire(std::move(caller));
-  co_return hand_out(request, *sandbox);
+  if (const Sandboxes::Handle warm = sandboxes.acquire_warm(caller))
+    return io::Task<protocol::Acquired>::ready(hand_out(request, *warm));
+  return hand_out_later(request, sandboxes.acquire(std::move(caller)));
 }
 
 io::Task<> release(Request& request, const InSandbox<protocol::Empty>& /*arguments*/) {
