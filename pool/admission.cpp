@@ -28,7 +28,7 @@ uint64_t PoolState::least_limit_for(const Waiter& waiter) const {
 
 // They are in the order in which the pool serves them. A caller who must wait for its template's `max` anyway is left
 // out, so that it holds no memory back from other templates.
-std::vector<WaiterId> PoolState::callers_within_max(const Pool& pool) const {
+std::vector<WaiterId> PoolState::callers_within_max(const TemplateState& pool) const {
   std::vector<WaiterId> callers;
   int64_t room = int64_t{pool.counts.sizes.max} - pool.counts.taken();
   auto next = pool.queue.begin();
@@ -54,7 +54,7 @@ std::vector<WaiterId> PoolState::callers_in_order() const {
     WaiterId arrival;  ///< Ids rise with time.
   };
   std::vector<Caller> callers;
-  for (const Pool& pool : pools_) {
+  for (const TemplateState& pool : pools_) {
     WaiterId arrival = 0;
     for (const WaiterId id : callers_within_max(pool)) {
       arrival = std::max(arrival, id);
@@ -69,7 +69,7 @@ std::vector<WaiterId> PoolState::callers_in_order() const {
 
 // Nobody who needs memory passes one who waits for it, or a large request would never be served.
 void PoolState::admit_callers() {
-  for (Pool& pool : pools_) {
+  for (TemplateState& pool : pools_) {
     pool.admitted = 0;
     for (const QueuePosition position : pool.slot_queue) waiters_.at(position.waiter).admitted = false;
   }

@@ -24,14 +24,14 @@ machine::Script script_for(const templates::Template& of, bool from_fork_server)
 void Pool::launch(size_t pool, SlotId slot, const std::string& name, const machine::LoadedSnapshot& from,
                   const vmm::Snapshot* fork_server) {
   // A sandbox that is rolled back has two machines for a moment.
-  const std::string folder = cat(folder_, "/", state_.is_restoring(slot) ? new_sandbox_id() : name);
+  const std::string folder = cat(folder_, "/", state_.is_requested(slot) ? new_sandbox_id() : name);
   vmm::Runtime lasting = runtime();
   lasting.belongings = std::bind_front(machine::belongings_of, name, config_.batching, from.origin);
   const auto restore = [&](vmm::Vmm::OnExit on_exit) {
     return (fork_server != nullptr ? *fork_server : *from.snapshot).restore(lasting, folder, std::move(on_exit));
   };
   add_machine(pool, slot, name, restore, from.origin);
-  yield_cpu(slot, !state_.is_restoring(slot));
+  yield_cpu(slot, !state_.is_requested(slot));
 }
 
 void Pool::add_machine(size_t pool, SlotId slot, const std::string& name, const machine::Machine::MakeVmm& make_vmm,
@@ -85,7 +85,7 @@ io::Task<> Pool::stop(SlotId slot) {
     Slot& stopping = found->second;
     add_traffic(pools_[stopping.pool].past_traffic, *stopping.machine);
     priming_cut_short_.erase(slot);
-    yield_cpu(slot, !draining_);
+    yield_cpu(slot, !shutting_down_);
     co_await stopping.machine->stop(stopping.ending);
     slots_.erase(slot);
     yielding_.erase(slot);
@@ -98,11 +98,11 @@ io::Task<> Pool::stop(SlotId slot) {
 void Pool::lose(SlotId slot, const std::string& reason) {
   Slot& lost = slots_.at(slot);
   const std::string& name = lost.machine->name();
-  const bool restoring = state_.is_restoring(slot);
-  log::warning(restoring ? "sandbox did not start" : "sandbox lost",
+  const bool requested = state_.is_requested(slot);
+  log::warning(requested ? "sandbox did not start" : "sandbox lost",
                {{"sandbox", name}, {"template", pools_[lost.pool].of->name()}, {"reason", reason}});
   lost.ending = {Code::sandbox_lost,
-                 restoring ? reason : cat("sandbox ", name, " is lost; acquire another. The cause: ", reason)};
+                 requested ? reason : cat("sandbox ", name, " is lost; acquire another. The cause: ", reason)};
   const bool was_leased = state_.is_leased(slot);
   state_.failed(slot, reason, Clock::now());
   if (was_leased && lost.on_lost) lost.on_lost(lost.ending);

@@ -86,7 +86,7 @@ io::Task<std::vector<Lease>> Pool::request_slots(const templates::Template& home
 
 io::Task<> Pool::start_in(Lease& lease, std::string name, machine::LoadedSnapshot from, machine::Memory memory) {
   const SlotId slot = lease.slot();
-  if (!state_.is_restoring(slot)) throw Failure(stopped_for_shutdown());
+  if (!state_.is_requested(slot)) throw Failure(stopped_for_shutdown());
   launch(state_.pool_of(slot), slot, name, from);
   slots_.at(slot).settings = lease.settings;
   lease.machine = slots_.at(slot).machine;
@@ -124,7 +124,7 @@ void Pool::cancel(WaiterId waiter) {
 }
 
 void Pool::release(SlotId slot, const Error& why) {
-  if (!state_.is_leased(slot) && !state_.is_restoring(slot)) return;
+  if (!state_.is_leased(slot) && !state_.is_requested(slot)) return;
   if (const auto found = slots_.find(slot); found != slots_.end()) found->second.ending = why;
   state_.release(slot);
   settle();
@@ -213,9 +213,9 @@ void Pool::grant_slots(const Action& action) {
   if (const auto waiter = slot_waiters_.extract(action.waiter)) waiter.mapped().set(std::move(leases));
 }
 
-void Pool::drain() {
-  draining_ = true;
-  state_.drain();
+void Pool::shut_down() {
+  shutting_down_ = true;
+  state_.shut_down();
   settle();
 }
 

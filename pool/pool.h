@@ -57,10 +57,10 @@ class Pool final : public templates::Registry::Observer {
   std::vector<Report> reports(const Owner& owner) const;
 
   /// Refuses all callers from now on, and stops each machine that is not leased.
-  void drain();
+  void shut_down();
   /// Waits until no machine is on its way out.
   io::Task<> finish_stopping();
-  /// After `drain`: waits until no machine is left.
+  /// After `shut_down`: waits until no machine is left.
   io::Task<> close();
 
   void on_added(std::shared_ptr<templates::Template> added) override;
@@ -133,7 +133,7 @@ class Pool final : public templates::Registry::Observer {
 
   PoolState state_;
   std::vector<TemplatePool> pools_;
-  bool draining_ = false;
+  bool shutting_down_ = false;
   bool settling_ = false;
   bool settle_due_ = false;
   WaiterId last_waiter_ = 0;

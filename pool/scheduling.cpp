@@ -13,7 +13,7 @@ void PoolState::advance(TimePoint now) {
   while (refuse_late_callers(now)) serve_callers();  // they may have held others up
   size_reserves(now);
   end_delays(now);
-  if (draining_) return;
+  if (shutting_down_) return;
   start_machines();
   if (busy_machines() == 0) launch_spares();
 }
@@ -103,30 +103,30 @@ void PoolState::grant_slots(WaiterId id) {
   cancel(id);
   actions_.push_back(
       {.kind = Kind::grant_slots, .pool = waiter.pool, .slot = last_slot_ + 1, .waiter = id, .count = request.count});
-  for (uint32_t i = 0; i < request.count; ++i) charge(add_slot(waiter.pool, Phase::restoring), request.charge);
+  for (uint32_t i = 0; i < request.count; ++i) charge(add_slot(waiter.pool, Phase::requested), request.charge);
 }
 
 // If memory is short, every minimum comes before any growth, and pools come in their order.
 void PoolState::size_reserves(TimePoint now) {
   uint64_t memory_left = memory_for_reserves_;
-  const auto grow_to = [&](Pool& pool, uint32_t wanted) {
+  const auto grow_to = [&](TemplateState& pool, uint32_t wanted) {
     const uint64_t affordable = memory_left / std::max<uint64_t>(pool.memory_each, 1);
     const uint64_t more = std::min<uint64_t>(wanted - pool.counts.target, affordable);
     pool.counts.target += more;
     memory_left -= more * pool.memory_each;
   };
-  for (Pool& pool : pools_) {
+  for (TemplateState& pool : pools_) {
     pool.counts.target = 0;
     grow_to(pool, pool.counts.sizes.warm);
   }
-  for (Pool& pool : pools_) {
+  for (TemplateState& pool : pools_) {
     grow_to(pool, std::max(pool.counts.sizes.warm, pool.demand.need(now)));
     while (pool.warm.size() > pool.counts.target) stop(pool.warm.front());
   }
 }
 
 void PoolState::end_delays(TimePoint now) {
-  for (Pool& pool : pools_) {
+  for (TemplateState& pool : pools_) {
     if (pool.resting_until && *pool.resting_until <= now) pool.resting_until.reset();
     if (pool.refill_at && (*pool.refill_at <= now || pool.warm.empty())) pool.refill_at.reset();
   }
@@ -134,7 +134,7 @@ void PoolState::end_delays(TimePoint now) {
 
 void PoolState::start_machines() {
   uint32_t starting = 0;
-  for (const Pool& pool : pools_) starting += pool.counts.in(Phase::starting);
+  for (const TemplateState& pool : pools_) starting += pool.counts.in(Phase::starting);
   for (; starting < parallel_starts_; ++starting) {
     const auto pool = neediest_pool(busy_machines());
     if (!pool) return;
@@ -147,7 +147,7 @@ void PoolState::start_machines() {
 // Those that make refill wait in every pool.
 uint32_t PoolState::busy_machines() const {
   uint32_t busy = 0;
-  for (const Pool& pool : pools_)
+  for (const TemplateState& pool : pools_)
     busy += pool.counts.sizes.of_client ? pool.counts.in(Phase::starting) : pool.counts.on_the_way();
   return busy;
 }
@@ -165,7 +165,7 @@ std::optional<size_t> PoolState::neediest_pool(uint32_t busy) const {
 }
 
 // Callers come before reserves, and the longest waiting first. Among reserves, the emptiest comes first.
-std::optional<PoolState::Need> PoolState::need_of(const Pool& pool, uint32_t busy) const {
+std::optional<PoolState::Need> PoolState::need_of(const TemplateState& pool, uint32_t busy) const {
   const PoolCounts& counts = pool.counts;
   const bool has_room = counts.total() < counts.sizes.max || !pool.spares.empty();
   if (!pool.may_start() || !has_room) return {};
@@ -187,9 +187,9 @@ std::optional<PoolState::Need> PoolState::need_of(const Pool& pool, uint32_t bus
 
 void PoolState::launch_spares() {
   for (size_t i = 0; i < pools_.size(); ++i) {
-    const Pool& pool = pools_[i];
+    const TemplateState& pool = pools_[i];
     const PoolCounts& counts = pool.counts;
-    if (!pool.may_start() || !pool.slot_queue.empty() || counts.in(Phase::restoring) > 0) continue;
+    if (!pool.may_start() || !pool.slot_queue.empty() || counts.in(Phase::requested) > 0) continue;
     while (pool.spares.size() < counts.sizes.spare && counts.total() < counts.sizes.max) launch(i);
   }
 }

@@ -14,9 +14,10 @@ Error shutting_down() { return {Code::shutting_down, "the daemon is shutting dow
 }  // namespace
 
 size_t PoolState::add_pool(std::string name, Sizes sizes) {
-  Pool added{{std::move(name), sizes, sizes.warm}, Demand(sizes.warm_max, sizes.shrink_after)};
-  const auto unused = std::ranges::find_if(
-      pools_, [](const Pool& pool) { return pool.retired && pool.counts.total() + pool.counts.slots_awaited == 0; });
+  TemplateState added{{std::move(name), sizes, sizes.warm}, Demand(sizes.warm_max, sizes.shrink_after)};
+  const auto unused = std::ranges::find_if(pools_, [](const TemplateState& pool) {
+    return pool.retired && pool.counts.total() + pool.counts.slots_awaited == 0;
+  });
   const size_t index = unused - pools_.begin();
   if (unused != pools_.end()) {
     *unused = std::move(added);
@@ -27,7 +28,7 @@ size_t PoolState::add_pool(std::string name, Sizes sizes) {
 }
 
 void PoolState::retire(size_t pool, const Error& error) {
-  Pool& retired = pools_.at(pool);
+  TemplateState& retired = pools_.at(pool);
   retired.retired = true;
   retired.counts.ready = false;
   retired.counts.sizes.warm = 0;
@@ -37,33 +38,33 @@ void PoolState::retire(size_t pool, const Error& error) {
 }
 
 void PoolState::resize(size_t pool, Sizes sizes) {
-  Pool& resized = pools_.at(pool);
+  TemplateState& resized = pools_.at(pool);
   resized.counts.sizes = sizes;
   resized.demand.set_bounds(sizes.warm_max, sizes.shrink_after);
   while (resized.spares.size() > sizes.spare) stop(resized.spares.front());
 }
 
 void PoolState::template_ready(size_t pool, uint64_t charge) {
-  Pool& renewed = pools_.at(pool);
+  TemplateState& renewed = pools_.at(pool);
   renewed.charge = charge;
   renewed.counts.ready = true;
   renewed.back_off = Millis(0);
   renewed.resting_until.reset();
   renewed.memory_each = 0;
   for (const auto& [id, slot] : slots_) {
-    if (slot.pool == pool && slot.phase != Phase::leased && slot.phase != Phase::restoring) stop(id);
+    if (slot.pool == pool && slot.phase != Phase::leased && slot.phase != Phase::requested) stop(id);
   }
 }
 
 void PoolState::template_failed(size_t pool, const Error& error) {
-  Pool& failed = pools_.at(pool);
+  TemplateState& failed = pools_.at(pool);
   ++failed.counts.failures;
   failed.counts.last_failure = error.message;
   while (!failed.counts.ready && !failed.queue.empty()) refuse(failed.queue.begin()->waiter, error);
 }
 
 std::optional<SlotId> PoolState::take_warm(size_t pool, TimePoint now) {
-  Pool& wanted = pools_.at(pool);
+  TemplateState& wanted = pools_.at(pool);
   if (wanted.warm.empty() || !wanted.queue.empty()) return {};
   if (short_of_memory_ || memory_promised_ + wanted.charge > free_memory()) return {};
   wanted.demand.on_caller(now);
@@ -77,7 +78,7 @@ std::optional<SlotId> PoolState::take_warm(size_t pool, TimePoint now) {
 
 bool PoolState::may_queue(size_t pool, WaiterId waiter, const Owner& owner) {
   const PoolCounts& counts = pools_[pool].counts;
-  if (!draining_ && counts.waiting + counts.slots_awaited < queue_limit_) return true;
+  if (!shutting_down_ && counts.waiting + counts.slots_awaited < queue_limit_) return true;
   if (const auto displaced = pools_[pool].fairness.to_displace(owner)) {
     refuse(*displaced,
            {Code::overloaded, cat("the queue is full, and you have more than your share of it; wait for fewer "
@@ -85,9 +86,10 @@ bool PoolState::may_queue(size_t pool, WaiterId waiter, const Owner& owner) {
                                   describe(pool))});
     return true;
   }
-  Error error = draining_ ? shutting_down()
-                          : Error{Code::overloaded,
-                                  cat("the queue is full; try again later, or raise limits.queue. ", describe(pool))};
+  Error error =
+      shutting_down_
+          ? shutting_down()
+          : Error{Code::overloaded, cat("the queue is full; try again later, or raise limits.queue. ", describe(pool))};
   actions_.push_back({Kind::refuse, pool, 0, waiter, false, std::move(error)});
   return false;
 }
@@ -102,8 +104,8 @@ QueuePosition PoolState::enqueue(size_t pool, WaiterId waiter, Millis wait, Time
 
 void PoolState::acquire(size_t pool, WaiterId waiter, Millis wait, TimePoint now, const Owner& owner) {
   if (const auto slot = take_warm(pool, now)) return actions_.push_back({Kind::grant, pool, *slot, waiter, true});
-  Pool& wanted = pools_.at(pool);
-  if (!draining_) {
+  TemplateState& wanted = pools_.at(pool);
+  if (!shutting_down_) {
     wanted.demand.on_caller(now);
     ++wanted.counts.misses;
   }
@@ -119,12 +121,12 @@ bool PoolState::replaces_in_its_pool(const Waiter& waiter) const {
 
 void PoolState::request_slots(size_t pool, WaiterId waiter, Millis wait, SlotRequest slot_request, TimePoint now,
                               const Owner& owner) {
-  Pool& wanted = pools_.at(pool);
+  TemplateState& wanted = pools_.at(pool);
   const PoolCounts& counts = wanted.counts;
   const uint32_t spoken_for = counts.taken() + counts.waiting + counts.slots_awaited;
   const bool has_room = replaces_in_its_pool({.pool = pool, .slot_request = slot_request}) ||
                         spoken_for + slot_request.count <= counts.sizes.max;
-  if ((draining_ || !has_room || short_of_memory_) && !may_queue(pool, waiter, owner)) return;
+  if ((shutting_down_ || !has_room || short_of_memory_) && !may_queue(pool, waiter, owner)) return;
   wanted.slot_queue.insert(enqueue(pool, waiter, wait, now, owner, slot_request));
   wanted.counts.slots_awaited += slot_request.count;
 }
@@ -139,7 +141,7 @@ void PoolState::cancel(WaiterId waiter) {
   const auto node = waiters_.extract(waiter);
   if (!node) return;
   deadlines_.erase({node.mapped().deadline, waiter});
-  Pool& pool = pools_[node.mapped().pool];
+  TemplateState& pool = pools_[node.mapped().pool];
   const QueuePosition position = node.mapped().position;
   pool.fairness.leave(node.mapped().owner, position);
   pool.counts.waiting -= pool.queue.erase(position);
@@ -149,7 +151,7 @@ void PoolState::cancel(WaiterId waiter) {
 void PoolState::release(SlotId slot) { stop(slot); }
 
 void PoolState::started(SlotId slot) {
-  if (slots_.at(slot).phase == Phase::restoring) return move(slot, Phase::leased);
+  if (slots_.at(slot).phase == Phase::requested) return move(slot, Phase::leased);
   if (slots_.at(slot).phase != Phase::starting || grant_to_first(slot)) return;
   const size_t pool = slots_.at(slot).pool;
   const PoolCounts& counts = pools_[pool].counts;
@@ -168,8 +170,8 @@ void PoolState::failed(SlotId slot, const std::string& reason, TimePoint now) {
   const Slot was = slots_.at(slot);
   stop(slot);
   // A tenant can crash its own guest.
-  if (was.phase == Phase::leased || was.phase == Phase::restoring || was.phase == Phase::stopping) return;
-  Pool& pool = pools_[was.pool];
+  if (was.phase == Phase::leased || was.phase == Phase::requested || was.phase == Phase::stopping) return;
+  TemplateState& pool = pools_[was.pool];
   ++pool.counts.failures;
   pool.counts.last_failure = reason;
   if (pool.resting_until) return;  // machines that fail together count once
@@ -184,13 +186,13 @@ void PoolState::stopped(SlotId slot) {
 }
 
 void PoolState::measured(size_t pool, Millis refill, uint64_t memory) {
-  Pool& known = pools_.at(pool);
+  TemplateState& known = pools_.at(pool);
   known.demand.on_refill(refill);
   known.memory_each = known.memory_each == 0 ? memory : (3 * known.memory_each + memory) / 4;
 }
 
-void PoolState::drain() {
-  draining_ = true;
+void PoolState::shut_down() {
+  shutting_down_ = true;
   while (!waiters_.empty()) refuse(WaiterId{waiters_.begin()->first}, shutting_down());
   for (const auto& [id, slot] : slots_) {
     if (slot.phase != Phase::leased) stop(id);
@@ -198,7 +200,8 @@ void PoolState::drain() {
 }
 
 size_t PoolState::retired_pools() const {
-  return std::ranges::count_if(pools_, [](const Pool& pool) { return pool.retired && pool.counts.total() > 0; });
+  return std::ranges::count_if(pools_,
+                               [](const TemplateState& pool) { return pool.retired && pool.counts.total() > 0; });
 }
 
 SlotId PoolState::add_slot(size_t pool, Phase phase) {
@@ -217,7 +220,7 @@ SlotId PoolState::launch(size_t pool) {
 std::optional<TimePoint> PoolState::next_wakeup() const {
   std::optional<TimePoint> earliest;
   if (!deadlines_.empty()) earliest = deadlines_.begin()->first;
-  for (const Pool& pool : pools_) {
+  for (const TemplateState& pool : pools_) {
     for (const auto& time : {pool.resting_until, pool.refill_at, pool.demand.next_fall()}) {
       if (time && (!earliest || time < earliest)) earliest = time;
     }
@@ -226,7 +229,7 @@ std::optional<TimePoint> PoolState::next_wakeup() const {
 }
 
 bool PoolState::refilling() const {
-  return std::ranges::any_of(pools_, [](const Pool& pool) { return pool.counts.on_the_way() > 0; });
+  return std::ranges::any_of(pools_, [](const TemplateState& pool) { return pool.counts.on_the_way() > 0; });
 }
 
 std::optional<Action> PoolState::next_action() {
@@ -238,7 +241,7 @@ std::optional<Action> PoolState::next_action() {
 
 void PoolState::move(SlotId slot, Phase phase) {
   Slot& moved = slots_.at(slot);
-  Pool& pool = pools_[moved.pool];
+  TemplateState& pool = pools_[moved.pool];
   if (moved.phase == Phase::warm) pool.warm.erase(std::ranges::find(pool.warm, slot));
   if (moved.phase == Phase::spare) std::erase(pool.spares, slot);
   if (phase == Phase::warm) pool.warm.push_back(slot);
@@ -277,12 +280,12 @@ void PoolState::refuse(WaiterId waiter, Error error) {
 
 // Three times running. Only a pool that still tries counts, as one that nobody is sent to could never be seen to mend.
 bool PoolState::fails_to_start(size_t pool) const {
-  const Pool& one = pools_[pool];
+  const TemplateState& one = pools_[pool];
   return one.back_off >= 4 * kFirstBackOff && one.warm.empty() && one.counts.target + one.counts.waiting > 0;
 }
 
 std::string PoolState::blocked(size_t pool) const {
-  const Pool& one = pools_.at(pool);
+  const TemplateState& one = pools_.at(pool);
   if (one.charge > memory_limit_) {
     return cat("each sandbox needs ", format_size(one.charge), " of memory, and limits.memory is ",
                format_size(memory_limit_), "; raise limits.memory, or lower the template's memory");
@@ -300,7 +303,7 @@ std::string PoolState::remedy_for_waiting(size_t pool) const {
 std::string PoolState::describe(size_t pool) const {
   const PoolCounts& counts = pools_[pool].counts;
   return cat("Template ", counts.name, counts.ready ? "" : " is still being built, and", " has ",
-             counts.in(Phase::warm), " warm, ", counts.on_the_way() + counts.in(Phase::restoring), " starting, ",
+             counts.in(Phase::warm), " warm, ", counts.on_the_way() + counts.in(Phase::requested), " starting, ",
              counts.in(Phase::leased), " leased, ", counts.in(Phase::stopping), " stopping and ",
              counts.waiting + counts.slots_awaited, " waiting, with a max of ", counts.sizes.max,
              counts.last_failure.empty() ? "" : cat(". Its last failure: ", counts.last_failure));

@@ -3,7 +3,7 @@
 //   (spare ->) starting -> priming -> warm -> leased -> stopping
 //
 // A machine may go from any phase to stopping, and straight from starting to leased when a caller is waiting.
-// One that a single caller starts from a checkpoint, in a slot that it has requested, goes from restoring to leased.
+// A slot that a caller gets for a snapshot of its own, such as a checkpoint, goes from requested to leased.
 // From the moment that a machine is a caller's until it has stopped, it is charged the memory that it can grow to.
 #pragma once
 
@@ -23,7 +23,7 @@ namespace sandpool::pool {
 
 using SlotId = uint64_t;
 
-enum class Phase { starting, priming, warm, leased, stopping, spare, restoring };
+enum class Phase { starting, priming, warm, leased, stopping, spare, requested };
 
 struct Action {
   /// `launch` makes a machine, and `start` loads a guest into one. `grant` gives a waiter a machine, and
@@ -72,7 +72,7 @@ struct PoolCounts {
   uint32_t in(Phase phase) const { return phases.at(static_cast<size_t>(phase)); }
   uint32_t on_the_way() const { return in(Phase::starting) + in(Phase::priming); }
   /// Machines that belong to a caller.
-  uint32_t taken() const { return in(Phase::leased) + in(Phase::restoring); }
+  uint32_t taken() const { return in(Phase::leased) + in(Phase::requested); }
   uint32_t total() const { return in(Phase::spare) + on_the_way() + in(Phase::warm) + taken() + in(Phase::stopping); }
 };
 
@@ -127,7 +127,7 @@ class PoolState {
   void set_memory_for_reserves(uint64_t bytes) { memory_for_reserves_ = bytes; }
 
   /// Refuses all waiters, now and later, and stops each machine that is not leased.
-  void drain();
+  void shut_down();
 
   /// Call after any of the above and at `next_wakeup`. It ends waits, and decides what to start.
   void advance(TimePoint now);
@@ -145,13 +145,13 @@ class PoolState {
   uint32_t parallel_starts() const { return parallel_starts_; }
   size_t pool_of(SlotId slot) const { return slots_.at(slot).pool; }
   bool is_leased(SlotId slot) const { return slots_.contains(slot) && phase(slot) == Phase::leased; }
-  bool is_restoring(SlotId slot) const { return slots_.contains(slot) && phase(slot) == Phase::restoring; }
+  bool is_requested(SlotId slot) const { return slots_.contains(slot) && phase(slot) == Phase::requested; }
   /// Those that still have machines.
   size_t retired_pools() const;
   size_t machines() const { return slots_.size(); }
 
  private:
-  struct Pool {
+  struct TemplateState {
     PoolCounts counts;
     Demand demand;
     uint64_t memory_each = 0;
@@ -186,7 +186,7 @@ class PoolState {
 
   // admission.cpp
   void admit_callers();
-  std::vector<WaiterId> callers_within_max(const Pool& pool) const;
+  std::vector<WaiterId> callers_within_max(const TemplateState& pool) const;
   std::vector<WaiterId> callers_in_order() const;
   uint64_t memory_needed(const Waiter& waiter) const;
   uint64_t least_limit_for(const Waiter& waiter) const;
@@ -211,7 +211,7 @@ class PoolState {
   void end_delays(TimePoint now);
   void start_machines();
   std::optional<size_t> neediest_pool(uint32_t busy) const;
-  std::optional<Need> need_of(const Pool& pool, uint32_t busy) const;
+  std::optional<Need> need_of(const TemplateState& pool, uint32_t busy) const;
   uint32_t busy_machines() const;
   void launch_spares();
 
@@ -237,9 +237,9 @@ class PoolState {
   uint64_t memory_uncharged_ = 0;
   uint64_t memory_promised_ = 0;  ///< To callers who are admitted.
   bool short_of_memory_ = false;  ///< Somebody waits for it.
-  bool draining_ = false;
+  bool shutting_down_ = false;
   SlotId last_slot_ = 0;
-  std::vector<Pool> pools_;
+  std::vector<TemplateState> pools_;
   std::map<SlotId, Slot> slots_;
   std::unordered_map<WaiterId, Waiter> waiters_;
   std::set<std::pair<TimePoint, WaiterId>> deadlines_;

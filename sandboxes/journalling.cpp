@@ -8,7 +8,7 @@ namespace {
 /// A guest's programs look any others up again.
 constexpr size_t kMostJournalledNames = 128;
 /// A guest that is slow to answer holds others up no longer than this.
-constexpr Millis kLongestRejoinTurn{1000};
+constexpr Millis kLongestRejoinPermit{1000};
 
 uint64_t to_number(TimePoint time) { return std::chrono::nanoseconds(time.time_since_epoch()).count(); }
 TimePoint to_time(uint64_t number) { return TimePoint(std::chrono::nanoseconds(number)); }
@@ -67,8 +67,8 @@ io::Task<> Sandbox::rejoin(machine::Machine::Past past) {
   const std::shared_ptr<machine::Machine> machine = lease_->machine;
   Result<io::Permit> permit = co_await awaited_rejoin_.emplace(shared_.rejoins.acquire()).result();
   awaited_rejoin_.reset();
-  io::Timer end_of_turn(shared_.loop);
-  end_of_turn.after(kLongestRejoinTurn, [&permit] { permit = io::Permit(); });
+  io::Timer timer(shared_.loop);
+  timer.after(kLongestRejoinPermit, [&permit] { permit = io::Permit(); });
   co_await machine->rejoin(past);
   connect_network(*machine, rules(), past.network_helper);
 }

@@ -56,9 +56,9 @@ io::Task<std::vector<pool::Lease>> Provisioner::start_saved(const Order& order, 
 io::Task<pool::Lease> Provisioner::start_one(io::Gate& batch, pool::Lease lease, FromSaved saved,
                                              machine::LoadedSnapshot from) {
   const auto inside = co_await batch.enter();
-  io::Permit turn = co_await starts_.acquire();
-  io::Timer end_of_turn(loop_);
-  end_of_turn.after(kLongestTurn, [&turn] { turn.reset(); });
+  io::Permit start_permit = co_await starts_.acquire();
+  io::Timer timer(loop_);
+  timer.after(kLongestStartPermit, [&start_permit] { start_permit.reset(); });
   lease.settings = saved.settings;
   const std::string name = saved.name.empty() ? new_sandbox_id() : saved.name;
   const machine::Memory memory = saved.from_disk ? machine::Memory::own : saved.memory;

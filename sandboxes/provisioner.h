@@ -12,7 +12,7 @@ namespace sandpool::sandboxes {
 class Provisioner {
  public:
   /// A machine that is slow to start holds others up no longer than this.
-  static constexpr Millis kLongestTurn{2000};
+  static constexpr Millis kLongestStartPermit{2000};
 
   using FromTemplate = std::shared_ptr<const templates::Template>;
 
@@ -61,7 +61,7 @@ class Provisioner {
   machine::Loader& loader_;
   workspaces::Workspaces& workspaces_;
   machine::DiskWatch& disk_;
-  io::Semaphore starts_;
+  io::Semaphore starts_;  ///< As many as the pool's own starts, and in addition to those.
   io::Timer ticker_;
 };
 

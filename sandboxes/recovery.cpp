@@ -109,12 +109,12 @@ void Recovery::destroy_the_rest(const std::vector<SurvivingMachine>& machines) {
       faults_[one.machine.name] = one.fault->message;
     }
     if (taken_processes_.contains(one.process.pid)) continue;
-    supervisor_.take_over(one.process.pid).reset();
+    end_process(one.process.pid);
     if (is_sandbox_id(base_name(one.vmm.folder)))
       const io::OwnedFolder gone(one.vmm.folder, io::OwnedFolder::Existing());
   }
   for (const auto& [pid, process] : others_) {
-    if (!taken_processes_.contains(pid)) supervisor_.take_over(pid).reset();
+    if (!taken_processes_.contains(pid)) end_process(pid);
   }
   for (const std::string& start : jail_.cgroups_of(supervisor_.pid())) {
     std::error_code unreadable;
@@ -123,6 +123,11 @@ void Recovery::destroy_the_rest(const std::vector<SurvivingMachine>& machines) {
         jail::remove_cgroup(entry.path());
     }
   }
+}
+
+// One whose takeover failed halfway may have been ended already.
+void Recovery::end_process(pid_t pid) {
+  io::contain([&] { supervisor_.take_over(pid).reset(); });
 }
 
 void Recovery::recover_stored() {

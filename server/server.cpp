@@ -204,10 +204,11 @@ void Server::shut_down() {
 // Idle connections stay until the end, because a request on one connection may use a sandbox that another holds.
 io::Task<> Server::stop() {
   router_.refuse_new_work();
+  io::contain([&] { state_dir_.note_drained(false); });
   listener_.reset();
   loader_.stop();
   templates_.stop();
-  pool_.drain();
+  pool_.shut_down();
   co_await let_requests_end();
 
   parking_.stop();
@@ -217,7 +218,6 @@ io::Task<> Server::stop() {
   co_await let_requests_end();
   for (const auto& entry : connections_) entry.second->close();
   co_await close_parts();
-  io::contain([&] { state_dir_.note_drained(false); });
 
   std::vector<std::string> lines{"these detached sandboxes could not be saved whole:"};
   for (const auto& [id, why] : losses.value()) lines.push_back(cat(id, ": ", printable(why)));

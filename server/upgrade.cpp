@@ -52,6 +52,7 @@ io::Task<> Server::hand_over() {
   audit::flush();
   log::flush();
   try {
+    state_dir_.note_drained(router_.drained());  // in case that failed at the time
     configure_supervisor(std::max(config_.limits.downtime, kLongestHandover));
     successor_.exec(inheritance);
   } catch (const Failure& failure) {

@@ -34,7 +34,7 @@ protocol::PoolStats describe(const pool::Pool::Report& report) {
                             .blocked = unless_empty(report.blocked),
                             .step = unless_empty(of.step),
                             .warm = counts.in(Phase::warm),
-                            .starting = counts.on_the_way() + counts.in(Phase::restoring),
+                            .starting = counts.on_the_way() + counts.in(Phase::requested),
                             .leased = counts.in(Phase::leased),
                             .stopping = counts.in(Phase::stopping),
                             .spare = counts.in(Phase::spare),
@@ -111,7 +111,8 @@ protocol::Drained drain(Request& /*request*/, protocol::Drain arguments, Router&
                         const sandboxes::Sandboxes& sandboxes, const StateDir& state_dir) {
   if (router.drained() == arguments.undo) log::info(arguments.undo ? "no longer draining" : "draining");
   router.set_drained(!arguments.undo);
-  io::contain([&] { state_dir.note_drained(router.drained()); });  // a host whose disk has failed must drain too
+  // A host whose disk has failed must drain too.
+  io::contain([&] { state_dir.note_drained(router.drained() && !router.stopping()); });
   return {sandboxes.count() + sandboxes.waiting()};
 }
 

@@ -42,10 +42,10 @@ TEST_CASE("the pool keeps its promises under seeded random schedules") {
                    dice.below(40));
   }
   if (seed % 2 == 0) world.limit_memory(30 + dice.below(100));
-  const bool drain = seed % 3 == 0;
+  const bool shuts_down = seed % 3 == 0;
   for (int i = 0; i < 600; ++i) {
-    if (drain && i == 550) {
-      world.state.drain();
+    if (shuts_down && i == 550) {
+      world.state.shut_down();
       world.settle();
     }
     random_event(world, dice);
@@ -55,8 +55,8 @@ TEST_CASE("the pool keeps its promises under seeded random schedules") {
   CHECK(world.callers.empty());
   for (size_t pool = 0; pool < world.pools; ++pool) {
     const PoolCounts& counts = world.state.counts(pool);
-    CHECK(counts.in(Phase::warm) == (drain ? 0 : counts.sizes.warm));
-    CHECK(counts.total() == (drain ? 0 : std::min(counts.sizes.warm + counts.sizes.spare, counts.sizes.max)));
+    CHECK(counts.in(Phase::warm) == (shuts_down ? 0 : counts.sizes.warm));
+    CHECK(counts.total() == (shuts_down ? 0 : std::min(counts.sizes.warm + counts.sizes.spare, counts.sizes.max)));
   }
 }
 
@@ -67,7 +67,7 @@ TEST_CASE("a request for slots takes its room from the reserve and waits for non
   world.request_slots(0, Millis(0));
   REQUIRE(world.machines.at(1).phase == Phase::stopping);
   world.step(1);
-  CHECK(world.machines.at(3).phase == Phase::restoring);
+  CHECK(world.machines.at(3).phase == Phase::requested);
   CHECK(world.machines.at(2).phase == Phase::warm);
   world.acquire(0, Millis(0));
   world.request_slots(0, Millis(0));
@@ -81,7 +81,7 @@ TEST_CASE("a later caller cannot take the room that requests for slots wait for"
   for (int i = 0; i < 3; ++i) world.request_slots(0, Millis(0));
   world.acquire(0, Millis(1000));
   for (const SlotId slot : {1, 2, 3}) world.step(slot);
-  CHECK(world.state.counts(0).in(Phase::restoring) == 3);
+  CHECK(world.state.counts(0).in(Phase::requested) == 3);
   CHECK(world.state.counts(0).waiting == 1);
 }
 

@@ -57,7 +57,7 @@ struct World {
       const SlotRequest slot_request = caller.mapped().slot_request;
       expect(action.count == slot_request.count, "a caller gets all its slots at once");
       for (SlotId slot = action.slot; slot < action.slot + action.count; ++slot)
-        expect(machines.emplace(slot, Machine{action.pool, Phase::restoring, slot_request.charge}).second,
+        expect(machines.emplace(slot, Machine{action.pool, Phase::requested, slot_request.charge}).second,
                "a slot is used once");
     } else if (action.kind == Kind::prime) {
       expect(std::exchange(machines.at(action.slot).phase, Phase::priming) == Phase::starting,
@@ -138,7 +138,7 @@ struct World {
       case Phase::starting:
         state.started(slot);
         break;
-      case Phase::restoring:
+      case Phase::requested:
         machines.at(slot).phase = Phase::leased;
         held.insert(slot);
         state.started(slot);

@@ -69,6 +69,18 @@ TEST_CASE_METHOD(Journal, "a journal is refused if any byte of it is wrong or mi
   }
 }
 
+TEST_CASE("a journal and endings of format 1 can be read") {
+  const auto [entry, settings] = sandboxes::read_journal(open_file(SANDPOOL_SAMPLES "/format-1/journal", O_RDONLY));
+  CHECK(cat(entry.id, " ", entry.uid, " ", entry.terms.labels.at("pad"), " ", settings->name, " ", settings->cwd) ==
+        "sb-1 7 xxx web /srv");
+
+  io::Loop loop = loop_or_skip();
+  const TempFolder folder;
+  write_text(folder / "endings", read_text(SANDPOOL_SAMPLES "/format-1/endings"));
+  const std::map<std::string, Owner> live{{"sb-1", {7, "ann"}}};
+  CHECK((sandboxes::Endings(loop, folder / "endings").take_unfinished() == live));
+}
+
 TEST_CASE("the latest endings outlast their daemon and a torn file in bounded room") {
   io::Loop loop = loop_or_skip();
   const TempFolder folder;

@@ -12,7 +12,7 @@ from functools import partial
 
 from ._core import Call, Map, result_of
 from ._holdings import Holdings
-from ._link import Link, Endpoint, Remote, default_socket
+from ._link import Endpoint, Link, Remote, default_socket
 from .errors import SandpoolError
 
 _connecting = threading.RLock()
@@ -31,10 +31,12 @@ async def answer(link: Link, call: Call) -> Map:
     return result_of(call.reply)
 
 
-def _renew(reference: weakref.ref[Channel]) -> None:
+def _renew(reference: weakref.ref[Channel]) -> bool:
     with _connecting, suppress(SandpoolError, OSError):
         if (channel := reference()) and channel.current:
             channel.link()
+        return True
+    return False
 
 
 @dataclass(slots=True, weakref_slot=True, eq=False)

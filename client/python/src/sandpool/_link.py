@@ -73,15 +73,15 @@ class Link(Session, ABC):
         self.patience = patience
         self.written = 0
         self.pinged = False
-        #: Makes the next link, once this one has been lost.
-        self.renew: Callable[[], object] = lambda: None
+        #: Makes the next link, once this one has been lost. Gives false if that is to be tried again.
+        self.renew: Callable[[], bool] = lambda: True
         self._waiting_since: float | None = None
         self.connected = isinstance(path, Remote)
         kind = socket.SOCK_STREAM | socket.SOCK_NONBLOCK
         self.socket = path.dial() if isinstance(path, Remote) else socket.socket(socket.AF_UNIX, kind)
         # Not before then, as another thread might be just about to use the descriptor's number.
         weakref.finalize(self, self.socket.close).atexit = False
-        if not self.connected and (error := self._connect()) and not holdings.ids:
+        if not self.connected and (error := self._connect()) and not holdings.may_wait():
             self.socket.close()
             refusal = _refusal(str(path), error)
             refusal.may_have_started = False
@@ -105,14 +105,14 @@ class Link(Session, ABC):
         is_awaited = not all(call.abandoned for call in self.calls.copy().values())
         self._waiting_since = (self._waiting_since or now) if is_awaited else None
         patience = min(self.patience, _RESTART_PATIENCE) if error.errno == errno.ECONNREFUSED else _SOCKET_PATIENCE
-        if now - (self._waiting_since or now) > patience or not (is_awaited or self.holdings.ids):
+        if now - (self._waiting_since or now) > patience or not (is_awaited or self.holdings.may_wait()):
             refusal = _refusal(str(self.path), error)
             self.fail({"code": refusal.code, "message": str(refusal), "may_have_started": False})
 
     def renewal_delay(self) -> float | None:
         """For one that has failed. None if no link is to follow before the next request."""
         code = self.failure and self.failure["code"]
-        if code not in ("unavailable", "overloaded", "quota_exceeded") or not self.holdings.ids:
+        if code not in ("unavailable", "overloaded", "quota_exceeded") or not self.holdings.may_wait():
             return None
         return 0.02 if code == "unavailable" and not isinstance(self.path, Remote) else 1
 

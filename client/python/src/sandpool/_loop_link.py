@@ -10,7 +10,7 @@ from typing import Any
 
 from ._core import Call, Map
 from ._holdings import Holdings
-from ._link import Link, Endpoint, T
+from ._link import Endpoint, Link, T
 from ._watcher import TICK
 
 
@@ -109,8 +109,12 @@ class LoopLink(Link):
             if self._watchdog:
                 self._watchdog.cancel()
         super().fail(error)
-        if is_news and (delay := self.renewal_delay()) is not None:
-            self._loop.call_later(delay, self.renew)
+        if is_news:
+            self._renew_later()
+
+    def _renew_later(self) -> None:
+        if (delay := self.renewal_delay()) is not None:
+            self._loop.call_later(delay, lambda: self.renew() or self._renew_later())
 
     async def offload(self, work: Callable[[], T]) -> T:
         return await asyncio.to_thread(work)

@@ -15,7 +15,7 @@ from typing import Any
 
 from ._core import Call
 from ._holdings import Holdings
-from ._link import Link, Endpoint, T
+from ._link import Endpoint, Link, T
 from ._watcher import TICK, watch
 
 # An interrupt can cost a sleeper its bell, so each looks for itself this often.
@@ -60,9 +60,7 @@ class ThreadLink(Link):
             delay = self.renewal_delay()
             if delay is not None and time.monotonic() - self._failed_at < delay:
                 return True
-            if delay is not None:
-                self.renew()
-            return False
+            return delay is not None and not self.renew()
         if not self.connected:
             self._connect_now()
         if self.connected:

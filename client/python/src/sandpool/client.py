@@ -13,7 +13,7 @@ from ._builds import build
 from ._channel import Channel
 from ._core import Map
 from ._holdings import Holdings
-from ._link import Link, Endpoint, Remote
+from ._link import Endpoint, Link, Remote
 from ._loop_link import LoopLink
 from ._workspace import send_workspace
 from .files import save

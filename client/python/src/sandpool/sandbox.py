@@ -95,7 +95,9 @@ class AsyncSandbox:
         fields = self._fields(options, argv=argv_of(command))
         return Result.of(await collect(self._channel, "exec", fields, stdin))
 
-    def stream(self, command: Command, *, stdin: Data | None = None, **options: Unpack[ProcessOptions]) -> AsyncStream[Result]:
+    def stream(
+        self, command: Command, *, stdin: Data | None = None, **options: Unpack[ProcessOptions]
+    ) -> AsyncStream[Result]:
         """Runs a command, and gives its output as it comes. It blocks while you do not read."""
         fields = streamed(self._fields(options, argv=argv_of(command), stdin_open=stdin is not None))
         return AsyncStream(self._channel, "exec", fields, Result.of, stdin)
@@ -105,14 +107,18 @@ class AsyncSandbox:
         fields = self._fields(options, code=code, reset=reset)
         return CodeResult.of(await collect(self._channel, "run_code", fields))
 
-    def stream_code(self, code: str, *, reset: bool = False, **options: Unpack[ProcessOptions]) -> AsyncStream[CodeResult]:
+    def stream_code(
+        self, code: str, *, reset: bool = False, **options: Unpack[ProcessOptions]
+    ) -> AsyncStream[CodeResult]:
         fields = streamed(self._fields(options, code=code, reset=reset))
         return AsyncStream(self._channel, "run_code", fields, CodeResult.of)
 
     def _process(self, result: Map) -> AsyncProcess:
         return AsyncProcess(self._channel, self.id, ProcessInfo.parse(result))
 
-    async def spawn(self, command: Command, *, lossless: bool = False, **options: Unpack[ProcessOptions]) -> AsyncProcess:
+    async def spawn(
+        self, command: Command, *, lossless: bool = False, **options: Unpack[ProcessOptions]
+    ) -> AsyncProcess:
         """Starts a background process. If `lossless`, it blocks rather than drop output before you attach."""
         return self._process(await self._call("spawn", argv=argv_of(command), lossless=lossless or None, **options))
 
