@@ -46,6 +46,7 @@ TEST_CASE_METHOD(Project, "a workspace lasts through a crash although it has bee
   restart(SIGKILL);
   client().call("reclaim", {{"sandbox", id}});
   const std::string copy = client().fork(id).at(0);
+  if (has_own_kernel()) output_in(copy, "sync; echo 3 >/proc/sys/vm/drop_caches");  // so that it needs its disk
   CHECK(output_in(copy, "pwd; cat plain src/deep/a") == "/workspace\ne\nf\na\n");
   CHECK_THAT(client().call("diff", {{"sandbox", id}})["data"].text(), Contains("+f\n"));
 }
