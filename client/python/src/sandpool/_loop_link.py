@@ -114,7 +114,11 @@ class LoopLink(Link):
 
     def _renew_later(self) -> None:
         if (delay := self.renewal_delay()) is not None:
-            self._loop.call_later(delay, lambda: self.renew() or self._renew_later())
+            self._loop.call_later(delay, self._renew_now)
+
+    def _renew_now(self) -> None:
+        if not self.renew():
+            self._renew_later()
 
     async def offload(self, work: Callable[[], T]) -> T:
         return await asyncio.to_thread(work)
