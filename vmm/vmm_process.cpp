@@ -199,9 +199,10 @@ io::Task<> VmmProcess::report_end() {
   const bool for_memory = ran_out_of_memory();
   const int code = co_await runtime_.teardowns.run([this] { return process_->child->wait(); });
   if (for_memory) co_return fail_for_memory();
-  if (code != 0) co_return report_exit(cat(name_, " ", process_->child->ending()));
-  const bool panicked = last_words().find("Kernel panic") != std::string::npos;
-  report_exit(panicked ? "the guest's kernel panicked" : "the guest shut down or crashed");
+  // Cloud Hypervisor exits with 1 when a guest resets, as one does after a panic.
+  if ((code == 0 || code == 1) && last_words().find("Kernel panic") != std::string::npos)
+    co_return report_exit("the guest's kernel panicked");
+  report_exit(code != 0 ? cat(name_, " ", process_->child->ending()) : "the guest shut down or crashed");
 }
 
 io::Task<> VmmProcess::start() {
