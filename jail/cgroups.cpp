@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <csignal>
 #include <filesystem>
+#include <mutex>
 #include <set>
 #include <thread>
 
@@ -231,7 +232,15 @@ std::vector<std::string> cgroup_prefixes(const Controllers& controllers, pid_t m
   return {prefixes.begin(), prefixes.end()};
 }
 
-void remove_cgroup(const std::string& path) { empty_and_remove(path, true, Clock::now() + kLongestRemoval); }
+// On a busy host a machine can take longer than the limit to die. Each later removal then tries its cgroup again.
+void remove_cgroup(const std::string& path) {
+  static std::mutex mutex;
+  static std::vector<std::string> left;
+  empty_and_remove(path, true, Clock::now() + kLongestRemoval);
+  const std::lock_guard lock(mutex);
+  left.push_back(path);
+  std::erase_if(left, [](const std::string& one) { return rmdir(one.c_str()) == 0 || errno != EBUSY; });
+}
 
 std::string disk_under(std::string path) {
   struct stat status {};

@@ -187,6 +187,19 @@ TEST_CASE("in its jail a network helper can aim a socket that it is given at no 
   }
 }
 
+TEST_CASE("a cgroup that is too busy to remove goes with a later one") {
+  Jail jail{Config()};
+  jail.claim_cgroups();
+  if (!jail.has("pids")) skip("the jail has no cgroups here");
+  auto cgroup = jail.make_cgroup({});
+  const std::string busy = cgroup->paths().folders.at(0);
+  REQUIRE(mkdir((busy + "/inner").c_str(), 0755) == 0);
+  cgroup.reset();
+  REQUIRE(rmdir((busy + "/inner").c_str()) == 0);
+  jail.make_cgroup({}).reset();
+  CHECK(access(busy.c_str(), F_OK) != 0);
+}
+
 TEST_CASE("the jail's namespaces hold without its other layers", "[jail]") {
   const Jail jail = jail_with({"namespaces"}, {"uid", "landlock", "seccomp"});
   const Scene scene;
