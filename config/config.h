@@ -61,8 +61,8 @@ struct TemplateConfig {
   uint32_t max = 32;
   bool max_was_given = false;
   uint32_t vcpus = 1;
-  uint64_t memory = 256 * kMiB;
-  uint64_t disk = 2 * kGiB;
+  uint64_t memory = 1 * kGiB;
+  uint64_t disk = 8 * kGiB;
   std::vector<std::string> packages;
   std::map<std::string, std::string> env;
   std::string cwd;
