@@ -90,9 +90,7 @@ Agent::CallId Agent::call(std::string_view op, Map arguments, Handler handler) {
             .transfer = info.has(protocol::kFileTransfer),
             .unsent = protocol::request_frame(id, op, std::move(arguments)),
             .takes_bulk = info.has(protocol::kBulkInput),
-            .output = info.has(protocol::kConsoleOutput) ? Output::console
-                      : info.has(protocol::kDataOutput)  ? Output::file
-                                                         : Output::none};
+            .op = info};
   call.input_credit = call.takes_bulk ? wire::kInputWindow : 0;
   if (call.transfer && turns_.size() == kMaxTransfers) {
     waiting_transfers_.insert(id);
@@ -225,8 +223,10 @@ void Agent::receive(Map frame) {
 }
 
 void Agent::receive_output(CallId id, Call& call, protocol::Reply reply) {
-  const bool console = reply.event == "stdout" || reply.event == "stderr";
-  if ((!console && reply.event != "data") || call.output != (console ? Output::console : Output::file))
+  const bool is_expected = reply.event == "stdout" || reply.event == "stderr" ? call.op.has(protocol::kConsoleOutput)
+                           : reply.event == "data" ? call.op.has(protocol::kDataOutput)
+                           : reply.event == wire::kOutcomeEvent && call.op.has(protocol::kCodeOutput);
+  if (!is_expected)
     violation(cat("it sent the event ", quote(reply.event), " to a call that has no such event"));
   if (channel_->backlog() > 2 * kMaxBacklog) violation("it does not read what it is sent");
   if (reply.slot) return fetch_from_lane(id, std::move(reply.event), *reply.slot, reply.bytes);

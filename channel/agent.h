@@ -82,7 +82,6 @@ class Agent {
   Channel::Counters counters() const;
 
  private:
-  enum class Output { none, console, file };
 
   struct Call {
     std::shared_ptr<Handler> handler;
@@ -93,7 +92,7 @@ class Agent {
     uint64_t input_sent = 0;
     int64_t output_credit = protocol::guest::kOutputWindow;
     size_t owed = 0;
-    Output output = Output::none;
+    protocol::OpInfo op;
     size_t free_events = kFreeEvents;
 
     void took_input(size_t bytes);

@@ -1,12 +1,12 @@
 add_folder(client USES protocol system SUBFOLDERS workspace)
 target_link_libraries(sandpool_client PRIVATE archive xxhash)
 
-add_library(sandpool_output STATIC cli/output.cpp)
+add_library(sandpool_output STATIC cli/output.cpp cli/status_line.cpp)
 include_folders(sandpool_output PUBLIC client)
 target_link_libraries(sandpool_output PUBLIC sandpool_protocol PRIVATE nlohmann_json::nlohmann_json)
 
 sources_in(sources cli)
-list(FILTER sources EXCLUDE REGEX "/output\\.cpp$")
+list(FILTER sources EXCLUDE REGEX "/(output|status_line)\\.cpp$")
 add_executable(sandpool cli/main.cpp ${sources})
 # The shared libarchive brings libraries that would slow every start.
 target_link_options(sandpool PRIVATE -Wl,--as-needed)

@@ -229,6 +229,7 @@ void Client::flush() {
   if (unsent_.empty()) return;
   const ssize_t sent = send(socket_.get(), unsent_.view().data(), unsent_.size(), MSG_DONTWAIT | MSG_NOSIGNAL);
   if (sent > 0) unsent_.consume(sent);
+  if (sent > 0 && on_traffic_) on_traffic_(sent);
   if (sent < 0 && errno != EAGAIN && errno != EINTR) unsent_.clear();  // what the daemon said last tells why
 }
 
@@ -258,6 +259,7 @@ void Client::receive() {
     throw Failure(Code::unavailable, cat("the daemon at ", path_,
                                          " closed the connection; see its log. After a crash or an upgrade, commands "
                                          "run on in their sandboxes, and `processes` lists them"));
+  if (on_traffic_) on_traffic_(got);
   frames_.feed({buffer_.get(), static_cast<size_t>(got)});
   handle_frames();
 }

@@ -18,7 +18,7 @@ namespace sandpool {
 class Client {
  public:
   using RequestId = uint64_t;
-  /// `event` is stdout, stderr, data or progress.
+  /// `event` is stdout, stderr, data, progress or result.
   using OnOutput = std::function<void(std::string_view event, std::string_view data)>;
 
   /// Sandboxes that were not acquired as `detached` end with this object.
@@ -26,6 +26,8 @@ class Client {
 
   /// A call fails with `timeout` if the daemon says nothing for this long. By default it waits for ever.
   void set_timeout(Millis silence) { timeout_ = silence; }
+  /// Hears how many bytes each read or write of the socket has moved.
+  void set_on_traffic(std::function<void(size_t)> on_traffic) { on_traffic_ = std::move(on_traffic); }
   /// Later requests are made for this tenant, unless they name their own.
   void set_tenant(std::string tenant) { tenant_ = std::move(tenant); }
 
@@ -85,6 +87,7 @@ class Client {
   Fd socket_;
   std::optional<Millis> timeout_;
   std::optional<std::string> tenant_;
+  std::function<void(size_t)> on_traffic_;
   RequestId last_id_ = 0;
   ByteQueue unsent_;
   std::vector<pollfd> watched_;

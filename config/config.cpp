@@ -20,7 +20,7 @@ void read_templates(Section& in, const NetworkCeiling& network, std::vector<Temp
     out.push_back({.name = name});
     in.section(name, [&](Section& one) {
       read_template(one, out.back());
-      one.check("network", [&] { network.require_within(out.back().network); });
+      one.check("network", [&] { out.back().network = network.accept(out.back().network); });
     });
   }
 }
@@ -38,6 +38,7 @@ void read_limits(Section& in, Limits& out) {
   in.duration("drain", out.drain, Millis(0));
   in.duration("reclaim", out.reclaim, Millis(0));
   in.duration("downtime", out.downtime, Millis(0));
+  in.duration("idle_exit", out.idle_exit, std::chrono::seconds(1));
 }
 
 void read_builds(Section& in, BuildLimits& out) {
@@ -61,6 +62,16 @@ void read_network(Section& in, NetworkCeiling& out) {
   for (const NetworkRule& rule : out.open) {
     if (!rule.range) in.fail("open", cat(quote(rule.text), " is not an address or a range; give the addresses"));
   }
+  in.section("sets", [&](Section& sets) {
+    for (const std::string& name : sets.keys()) {
+      if (!is_template_name(name) || name.find('.') != std::string::npos)
+        sets.fail(name, "a set's name has up to 64 lower-case letters, digits, '_' or '-'");
+      if (std::ranges::count(split("public none all any internet", ' '), name) > 0)
+        sets.fail(name, "has a meaning of its own as a rule; give the set another name");
+      sets.network_rules(name, out.sets[name]);
+      sets.check(name, [&] { out.require_within(out.sets[name]); });
+    }
+  });
 }
 
 void read_jail(Section& in, JailConfig& out) {

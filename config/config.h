@@ -64,7 +64,7 @@ struct TemplateConfig {
   uint64_t memory = 1 * kGiB;
   uint64_t disk = 8 * kGiB;
   std::vector<std::string> packages;
-  std::map<std::string, std::string> env;
+  std::map<std::string, std::string> env;  ///< With the variables that name its mirrors.
   std::string cwd;
   std::string user = "root";
   /// Shell commands run once, before the snapshot.
@@ -115,6 +115,7 @@ struct Limits {
   Millis drain = std::chrono::seconds(10);
   Millis reclaim = std::chrono::seconds(30);
   Millis downtime = std::chrono::minutes(10);
+  Millis idle_exit = std::chrono::minutes(15);
 };
 
 struct CheckpointConfig {

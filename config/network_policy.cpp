@@ -112,6 +112,26 @@ NetworkRules parse_network_rules(const std::vector<std::string>& texts) {
   return rules;
 }
 
+std::vector<std::string> NetworkCeiling::accept(const std::vector<std::string>& rules) const {
+  std::vector<std::string> all;
+  std::vector<std::string_view> names;
+  for (const auto& set : sets) names.emplace_back(set.first);
+  for (const std::string& rule : rules) {
+    const std::string word(trim(rule));
+    if (const auto set = sets.find(word); set != sets.end()) {
+      all.insert(all.end(), set->second.begin(), set->second.end());
+      continue;
+    }
+    if (!names.empty() && word != "public" && word.find_first_of(".:") == std::string::npos) {
+      if (const std::string remedy = suggest(word, names); remedy.ends_with('?'))
+        refuse_rule(rule, cat("names no set; ", remedy, " For a host of that name, end it with a dot"));
+    }
+    all.push_back(rule);
+  }
+  require_within(all);
+  return all;
+}
+
 void NetworkCeiling::require_within(const std::vector<std::string>& rules) const {
   for (const NetworkRule& rule : parse_network_rules(rules)) {
     const bool closed = rule.range && is_closed(*rule.range);

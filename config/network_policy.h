@@ -1,6 +1,7 @@
 // What a sandbox may reach: its own rules, within the operator's. No I/O. docs/network.md has the rules' form.
 #pragma once
 
+#include <map>
 #include <vector>
 
 #include "core/address.h"
@@ -29,7 +30,11 @@ struct NetworkCeiling {
   NetworkRules ceiling{{"public"}};
   /// Ranges that can be reached although they are closed.
   NetworkRules open;
+  /// Lists of rules, each with a name that stands for it.
+  std::map<std::string, std::vector<std::string>> sets;
 
+  /// With the rules of each set in place of its name. Throws as `require_within` does.
+  std::vector<std::string> accept(const std::vector<std::string>& rules) const;
   /// Throws `permission_denied` for a rule that asks for more, or `bad_request`.
   void require_within(const std::vector<std::string>& rules) const;
 };

@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include "config/mirrors.h"
 #include "config/section.h"
 
 namespace sandpool {
@@ -96,6 +97,11 @@ void read_template(Section& in, TemplateConfig& out) {
         env.fail(name, "a variable's name cannot be empty or contain '=' or NUL");
       }
       env.text(name, out.env[name]);
+    }
+  });
+  in.section("mirrors", [&](Section& mirrors) {
+    for (const char* tool : {"pip", "npm", "apt"}) {
+      if (std::string url; mirrors.text(tool, url)) mirrors.check(tool, [&] { add_mirrors({{tool, url}}, out.env); });
     }
   });
   if (in.text("cwd", out.cwd) && !out.cwd.starts_with('/')) in.fail("cwd", "must be an absolute path in the sandbox");

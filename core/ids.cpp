@@ -2,6 +2,8 @@
 
 #include <sys/random.h>
 
+#include <algorithm>
+
 #include "core/error.h"
 #include "core/text.h"
 
@@ -28,6 +30,18 @@ std::string new_checkpoint_id() { return cat("cp-", hex(random_bytes(kRandomByte
 bool is_sandbox_id(std::string_view text) {
   return text.size() == kPrefix.size() + 2 * kRandomBytes && text.starts_with(kPrefix) &&
          text.find_first_not_of("0123456789abcdef", kPrefix.size()) == std::string_view::npos;
+}
+
+std::string as_start_of_id(std::string_view text) {
+  if (text.starts_with(kPrefix)) text.remove_prefix(kPrefix.size());
+  return text.empty() || text.find_first_not_of("0123456789abcdef") != std::string_view::npos ? "" : cat(kPrefix, text);
+}
+
+bool is_sandbox_name(std::string_view text) {
+  const auto is_plain = [](unsigned char letter) { return letter < 0x80 && std::isalnum(letter) != 0; };
+  const auto is_allowed = [&](char letter) { return is_plain(letter) || letter == '_' || letter == '-' || letter == '.'; };
+  return !text.empty() && text.size() <= 64 && is_plain(text[0]) && !text.starts_with(kPrefix) &&
+         std::ranges::all_of(text, is_allowed);
 }
 
 }  // namespace sandpool

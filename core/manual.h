@@ -68,6 +68,11 @@ inline std::string man_page(const CLI::App& app, int section) {
          ".SH SEE ALSO\nThe manual is in /usr/share/doc/sandpool, or under the prefix that it was installed to.\n";
 }
 
+/// What a shell offers after a command's name, if that takes a sandbox.
+inline constexpr const char* kListSandboxes = "sandpool ls --for-completion 2>/dev/null";
+
+inline bool takes_sandbox(const Command& command) { return command.app->get_option_no_throw("sandbox") != nullptr; }
+
 /// The arms of a `case` that bash and zsh read alike. They set `offers` for the command so far.
 inline std::string offers_by_command(const CLI::App& app) {
   std::string arms;
@@ -76,13 +81,40 @@ inline std::string offers_by_command(const CLI::App& app) {
     for (const CLI::App* child : command.children()) words.push_back(child->get_name());
     for (const CLI::Option* option : command.options())
       std::ranges::copy(spellings(*option), std::back_inserter(words));
+    if (takes_sandbox(command)) words.push_back(cat("$(", kListSandboxes, ")"));
     arms += cat("      '", command.words, "') offers=(", join(words, " "), ") ;;\n");
   }
   return arms;
 }
 
-/// Options are offered after a dash, and commands where there are any. Otherwise the shell offers files.
-inline std::string completion(const CLI::App& app, bool zsh) {
+inline std::string fish_completion(const CLI::App& app) {
+  const auto quoted = [](std::string_view text) { return cat("'", join(split(text, '\''), R"(\')"), "'"); };
+  const std::string& name = app.get_name();
+  std::vector<std::string> all;
+  std::string rules;
+  for (const Command& command : commands_of(app)) {
+    all.push_back(quoted(command.words));
+    const std::string start = cat("complete -c ", name, " -n '__", name, "_is_at ", command.words, "'");
+    for (const CLI::App* child : command.children())
+      rules += cat(start, " -f -a ", child->get_name(), " -d ", quoted(child->get_description()), "\n");
+    if (takes_sandbox(command)) rules += cat(start, " -a '(", kListSandboxes, ")'\n");
+    for (const CLI::Option* option : command.options()) {
+      if (!option->nonpositional()) continue;
+      rules += start;
+      for (const std::string& letter : option->get_snames()) rules += " -s " + letter;
+      for (const std::string& word : option->get_lnames()) rules += " -l " + word;
+      rules += cat(option->get_expected_min() > 0 ? " -r" : "", " -d ", quoted(option->get_description()), "\n");
+    }
+  }
+  return cat("function __", name, "_is_at\n  set -l so_far ", name, "\n  for word in (commandline -opc)[2..]\n",
+             "    test \"$word\" = -- && return 1\n    contains -- \"$so_far $word\" ", join(all, " "),
+             " && set so_far \"$so_far $word\"\n  end\n  test \"$so_far\" = \"$argv\"\nend\n", rules);
+}
+
+/// Options are offered after a dash, and commands or sandboxes where there are any. Otherwise the shell offers files.
+inline std::string completion(const CLI::App& app, std::string_view shell) {
+  if (shell == "fish") return fish_completion(app);
+  const bool zsh = shell == "zsh";
   const std::string& name = app.get_name();
   std::string script =
       cat(zsh ? cat("#compdef ", name, "\n") : "", "_", name,
@@ -91,8 +123,8 @@ inline std::string completion(const CLI::App& app, bool zsh) {
   script += cat("    if [[ $word == -- ]]; then offers=(); break; fi\n    case $so_far$word in\n",
                 offers_by_command(app), "      *) continue ;;\n    esac\n    so_far+=\"$word \"\n  done\n");
   if (zsh) {
-    return cat(script, "  [[ $now == -* ]] || offers=(${offers:#-*})\n  compadd -- $offers || _files\n}\n_", name,
-               " \"$@\"\n");
+    return cat(script, "  [[ $now == -* ]] || offers=(${offers:#-*})\n  compadd -- $offers || _files\n}\n",
+               "if [[ $funcstack[1] == _", name, " ]]; then _", name, " \"$@\"; else compdef _", name, " ", name, "; fi\n");
   }
   return cat(script, R"(  COMPREPLY=()
   for word in "${offers[@]}"; do
@@ -103,10 +135,10 @@ complete -o default -F _)",
              name, " ", name, "\n");
 }
 
-/// Adds the hidden option `--generate=man|bash|zsh`, which the installation uses.
+/// Adds the hidden option `--generate=man|bash|zsh|fish`, which the installation uses.
 inline void offer(CLI::App& app, int section) {
   const auto print = [&app, section](const std::string& what) {
-    std::fputs((what == "man" ? man_page(app, section) : completion(app, what == "zsh")).c_str(), stdout);
+    std::fputs((what == "man" ? man_page(app, section) : completion(app, what)).c_str(), stdout);
     throw CLI::Success();
   };
   app.add_option_function<std::string>("--generate", print)->group("");

@@ -18,18 +18,27 @@ install(FILES alerts.yml DESTINATION share/doc/sandpool/deploy)
 set(programs sandpool sandpool-load sandpoold)
 set(sections 1 1 8)
 foreach(program section IN ZIP_LISTS programs sections)
-  add_custom_command(OUTPUT ${program}.${section}.gz ${program}.bash _${program} DEPENDS ${program}
+  add_custom_command(OUTPUT ${program}.${section}.gz ${program}.bash _${program} ${program}.fish DEPENDS ${program}
                      COMMAND ${program} --generate=man >${program}.${section}
                      COMMAND gzip -9nf ${program}.${section}
                      COMMAND ${program} --generate=bash >${program}.bash
-                     COMMAND ${program} --generate=zsh >_${program})
+                     COMMAND ${program} --generate=zsh >_${program}
+                     COMMAND ${program} --generate=fish >${program}.fish)
   list(APPEND generated ${program}.bash)
   install(FILES ${CMAKE_CURRENT_BINARY_DIR}/${program}.${section}.gz DESTINATION share/man/man${section})
   install(FILES ${CMAKE_CURRENT_BINARY_DIR}/${program}.bash DESTINATION share/bash-completion/completions
           RENAME ${program})
   install(FILES ${CMAKE_CURRENT_BINARY_DIR}/_${program} DESTINATION share/zsh/vendor-completions)
+  install(FILES ${CMAKE_CURRENT_BINARY_DIR}/${program}.fish DESTINATION share/fish/vendor_completions.d)
 endforeach()
 add_custom_target(installed ALL DEPENDS ${generated})
+
+# The Python package's source. pipx installs the MCP server and the gateway from it, with the libraries that they need.
+install(FILES ../client/python/pyproject.toml DESTINATION share/sandpool/python)
+install(DIRECTORY ../client/python/src DESTINATION share/sandpool/python PATTERN __pycache__ EXCLUDE)
+# Debian's own Python finds the SDK there too.
+file(CONFIGURE OUTPUT sandpool.pth CONTENT "../../../share/sandpool/python/src\n")
+install(FILES ${CMAKE_CURRENT_BINARY_DIR}/sandpool.pth DESTINATION lib/python3/dist-packages)
 
 # The C++ client. Its headers name each other from sandpool/, so that a user's own core/ is not taken for ours.
 set(libraries sandpool_client sandpool_protocol sandpool_system sandpool_core)
@@ -70,9 +79,9 @@ set(CPACK_DEBIAN_COMPRESSION_TYPE zstd)
 set(CPACK_DEBIAN_PACKAGE_SECTION admin)
 set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
 string(JOIN ", " CPACK_DEBIAN_PACKAGE_DEPENDS "qemu-system-x86 (>= 1:7.2)" mmdebstrap apt debian-archive-keyring gpg
-       erofs-utils e2fsprogs fakeroot fakechroot kmod xz-utils zstd lz4
+       erofs-utils e2fsprogs fakeroot fakechroot kmod xz-utils zstd lz4 "python3 (>= 3.11)" python3-msgpack
        "systemd | systemd-standalone-sysusers | systemd-sysusers")
-set(CPACK_DEBIAN_PACKAGE_RECOMMENDS "ca-certificates, skopeo")
+set(CPACK_DEBIAN_PACKAGE_RECOMMENDS "ca-certificates, git, pipx, skopeo")
 set(CPACK_DEBIAN_PACKAGE_SUGGESTS "libarchive-dev, libxxhash-dev, runsc")
 file(GLOB CPACK_DEBIAN_PACKAGE_CONTROL_EXTRA debian/*)
 set(CPACK_DEBIAN_PACKAGE_CONTROL_STRICT_PERMISSION ON)

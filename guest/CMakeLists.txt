@@ -1,15 +1,12 @@
 pkg_check_modules(UV REQUIRED libuv-static)
 
-sources_in(sources . boot channel commands copies files network python workspace)
+sources_in(sources . boot channel commands copies files interpreters network workspace)
 add_helper(sandpool-agent main.cpp ${sources})
 set_target_properties(sandpool-agent PROPERTIES UNITY_BUILD_BATCH_SIZE 64)
 include_folders(sandpool-agent PRIVATE guest)
-# The agent carries the interpreter, so that any image with Python can run it.
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS python/interpreter.py)
-file(READ python/interpreter.py interpreter)
-file(CONFIGURE OUTPUT generated/guest/interpreter_source.h @ONLY
-     CONTENT "inline constexpr const char* kInterpreterSource = R\"python(@interpreter@)python\";\n")
-target_include_directories(sandpool-agent PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/generated)
+# The agent carries its scripts, so that they work in any image.
+embed_texts(sandpool-agent guest/scripts.h kPythonScript interpreters/python.py kMagicsScript interpreters/magics.py
+            kJavascriptScript interpreters/javascript.js kShellScript interpreters/shell.sh kSudoScript commands/sudo.py)
 target_link_libraries(sandpool-agent PRIVATE sandpool_helper_base ${UV_LIBRARIES} ${ARCHIVE_LIBRARIES}
                                              ${NETTLE_LIBRARIES} z)
 # libuv refers to these name lookups, which a static C library cannot do and the agent never asks for.

@@ -7,6 +7,7 @@
 #include "guest/boot/boot.h"
 #include "guest/commands/exec.h"
 #include "guest/commands/namespaces.h"
+#include "guest/commands/sudo.h"
 #include "guest/ops.h"
 #include "guest/workspace/tools.h"
 
@@ -36,7 +37,8 @@ int main(int argc, char** argv) {
     add_tunnel_op(calls);
     add_network_ops(calls, platform);
     add_workspace_ops(calls, process_table, workspace_disk);
-    add_interpreter_op(calls, process_table);
+    add_interpreter_ops(calls, process_table);
+    if (!platform.own_kernel) serve_sudo(process_table);
     run_loop();
   } catch (const std::exception& exception) {
     // This reaches the daemon through the console. The kernel then panics, which ends the VMM.

@@ -118,8 +118,8 @@ io::Task<> Machine::run_step(const Script& script, const Script::Step& step) {
   protocol::NewProcess new_process = script.new_process;
   new_process.argv = step.argv;
   const protocol::RunCode code{new_process, step.argv[0], new_process.env, {}, step.reset};
-  const auto keep_end = [this](std::string_view /*stream*/, std::string_view data) {
-    step_output_ += data;
+  const auto keep_end = [this](std::string_view event, std::string_view data) {
+    if (event != protocol::guest::kOutcomeEvent) step_output_ += data;
     step_output_.erase(0, step_output_.size() - std::min(step_output_.size(), kQuotedOutput));
   };
   const io::Task<Value> call =
@@ -142,11 +142,11 @@ void Machine::try_call(const char* op, protocol::Map arguments) {
 void Machine::connect(network::HostNetwork& host, network::Firewall::Settings firewall,
                       network::HelperSupervision supervision, std::shared_ptr<network::Helper> survived) {
   // The guest keeps its interface from one daemon to the next, so only the end of a new call takes that down.
-  if (had_network_ && !network_ && firewall.rules.empty()) agent_->abandon(agent_->call("network", {}, {}));
+  if (had_network_ && !network_ && !firewall.needs_interface()) agent_->abandon(agent_->call("network", {}, {}));
   network_.reset();
   supervision.machine = vmm_->child_pid();
   supervision.journal = vmm_->journal();
-  if (!firewall.rules.empty())
+  if (firewall.needs_interface())
     network_.emplace(host, agent_, std::move(firewall), std::move(supervision), std::move(survived));
   had_network_ = had_network_ || network_;
 }

@@ -58,6 +58,10 @@ class Firewall {
     std::function<void(const std::string& target, std::string_view why)> on_refusal;
     /// `resolved` has grown, and the guest is about to hear of that. Optional.
     io::Callback on_resolved;
+    /// Even with no rules, the guest gets an interface, so that the addresses which it dials are known.
+    bool reports_addresses = false;
+
+    bool needs_interface() const { return !rules.empty() || reports_addresses; }
   };
 
   Firewall(HostNetwork& host, Settings settings) : host_(host), settings_(std::move(settings)) {}

@@ -7,6 +7,7 @@
 
 #include "protocol/ops/commands.h"
 #include "protocol/ops/files.h"
+#include "protocol/ops/interpreters.h"
 
 namespace sandpool::protocol::guest {
 
@@ -86,6 +87,25 @@ struct Unplugged {
   bool has_datagram_sockets = true;
   void fields(auto& v) { v.optional("has_datagram_sockets", has_datagram_sockets); }
 };
+
+/// For `start_interpreter`, `run_code_in` and `exec_in_session`. An interpreter keeps the `own` surroundings that it was
+/// started with, so those of its sandbox come apart from them.
+struct ForInterpreter : RunCode {
+  WhichInterpreter which;
+  StringMap own_env;
+  std::optional<std::string> own_cwd;
+  bool stdin_open = false;
+  void fields(auto& v) {
+    RunCode::fields(v);
+    which.fields(v);
+    v.optional("own_env", own_env);
+    v.optional("own_cwd", own_cwd);
+    v.optional("stdin_open", stdin_open);
+  }
+};
+
+/// Its data is a stream of frames, each a part of a `CodeOutcome`: results as they are made, or a long exception.
+inline constexpr std::string_view kOutcomeEvent = "outcome";
 
 /// Readies a booted guest for its snapshot.
 struct Prepare : Actor {};

@@ -33,6 +33,7 @@ enum OpTrait : unsigned {
   kDataOutput = 1U << 10,    ///< `data` events.
   kBulkInput = 1U << 11,     ///< It starts with credit for input, and may use the lane.
   kFileTransfer = 1U << 12,  ///< Only so many run at once in a sandbox.
+  kCodeOutput = 1U << 13 | kConsoleOutput,  ///< Also `outcome` events.
 };
 
 /// What there is to know of a row at run time.

@@ -8,7 +8,9 @@ namespace {
 /// The others of the daemon's own calls have no input or output.
 constexpr auto kDaemonsOwnCalls = std::to_array<OpInfo>({
     {"hold", kConsoleOutput},
-    {"rehearse_code", kConsoleOutput},
+    {"rehearse_code", kCodeOutput},
+    {"run_code_in", kCodeOutput},
+    {"exec_in_session", kConsoleOutput | kBulkInput},
     {"network", kDataOutput},
     {"unpack_workspace", kBulkInput},
 });

@@ -9,13 +9,14 @@
 #include "protocol/ops/daemon.h"
 #include "protocol/ops/files.h"
 #include "protocol/ops/interaction.h"
+#include "protocol/ops/interpreters.h"
 #include "protocol/ops/sandboxes.h"
 #include "protocol/ops/templates.h"
 #include "protocol/ops/workspaces.h"
 
 namespace sandpool::protocol {
 
-using AllOps = OpTable<ConnectionOps, SandboxOps, CommandOps, FileOps, InteractionOps, CheckpointOps, TemplateOps,
+using AllOps = OpTable<ConnectionOps, SandboxOps, CommandOps, FileOps, InteractionOps, InterpreterOps, CheckpointOps, TemplateOps,
                        WorkspaceOps, DaemonOps>;
 
 template <OpName Name, class Arguments, class Result, unsigned Traits>

@@ -28,6 +28,7 @@ void require_same_terms(protocol::Acquire first, bool first_is_one_shot, const S
 
 Sandboxes::Handle Sandboxes::acquire_warm(Caller& caller) {
   if (caller.terms.idempotency_key || caller.terms.checkpoint || caller.terms.workspace) return nullptr;
+  require_free_name(caller);
   const auto wanted = templates_.find(caller.owner, caller.terms.template_name.value_or("default"));
   io::Permit quota = take_quota(caller.owner);
   std::optional<pool::Lease> lease = shared_.provisioner.take_warm(*wanted);
@@ -43,6 +44,7 @@ io::Task<Sandboxes::Handle> Sandboxes::acquire(Caller caller) {
     co_return hand_again(first->second, caller.holder);
   }
 
+  require_free_name(caller);
   io::Permit quota = quota_for(caller);
   const auto self = waiting_.insert(waiting_.end(), {caller, std::move(quota), provision(order)});
   const ScopeExit leave([&] { waiting_.erase(self); });
@@ -51,6 +53,7 @@ io::Task<Sandboxes::Handle> Sandboxes::acquire(Caller caller) {
     self->from_other_try->require_live();
     co_return self->from_other_try;
   }
+  require_free_name(caller);  // again, after the wait
   const auto* saved = std::get_if<Provisioner::FromSaved>(&order.source);
   const Handle sandbox =
       begin(caller, self->quota, saved != nullptr ? saved->entry.record.id : "", std::move(leases.value().front()));

@@ -105,6 +105,7 @@ io::Task<std::vector<std::shared_ptr<Sandbox>>> Sandbox::fork(protocol::Fork req
               .quota = quota.at(copies.size()),
               .dns = info_.dns ? std::make_shared<network::DnsHistory>(*info_.dns) : nullptr};
     copy.terms.idempotency_key.reset();
+    copy.terms.name.reset();
     copies.push_back(create(shared_, std::move(copy), std::move(lease)));
   }
   co_return copies;

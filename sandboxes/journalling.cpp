@@ -70,7 +70,7 @@ io::Task<> Sandbox::rejoin(machine::Machine::Past past) {
   io::Timer timer(shared_.loop);
   timer.after(kLongestRejoinPermit, [&permit] { permit = io::Permit(); });
   co_await machine->rejoin(past);
-  connect_network(*machine, rules(), past.network_helper);
+  connect_network(lease_.value(), rules(), past.network_helper);
 }
 
 }  // namespace sandpool::sandboxes

@@ -105,7 +105,7 @@ io::Task<> Sandbox::set_network(protocol::Strings rules) {
   refuse_if_stopping();
   const protocol::Resume as_it_was;
   co_await resume_in_turn(as_it_was);
-  connect_network(*machine(), rules);
+  connect_network(lease_.value(), rules);
   info_.terms.network = std::move(rules);
   update_journal();
 }

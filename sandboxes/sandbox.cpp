@@ -1,5 +1,6 @@
 #include "sandboxes/sandbox.h"
 
+#include "config/mirrors.h"
 #include "core/logs/log.h"
 #include "sandboxes/endings.h"
 #include "store/settings.h"
@@ -131,7 +132,7 @@ void Sandbox::finish(Event event, std::string_view how, const Error& for_later_r
 
 void Sandbox::adopt(pool::Lease lease, const Error& why) {
   lease.machine->require_live();
-  connect_network(*lease.machine, info_.terms.network ? *info_.terms.network : lease.settings->network);
+  connect_network(lease, info_.terms.network ? *info_.terms.network : lease.settings->network);
   std::optional<pool::Lease> old = std::move(lease_);
   hold(std::move(lease));
   if (old) give_up(*old, why);
@@ -153,16 +154,19 @@ void Sandbox::drop_machine(const Error& why) {
   if (old) ending() ? old->end(why) : give_up(*old, why);
 }
 
-void Sandbox::connect_network(machine::Machine& machine, const protocol::Strings& rules,
+void Sandbox::connect_network(const pool::Lease& lease, const protocol::Strings& rules,
                               std::shared_ptr<network::Helper> survived) {
-  if (rules.empty() && !refusals_) return;  // it has never had one
+  // With no network, the agent can tell which names were refused, but nothing sees an address.
+  const bool reports_addresses = has_mirror_by_address(lease.settings->env);
+  if (rules.empty() && !reports_addresses && !refusals_) return;  // it has never had one
   if (!info_.dns) info_.dns = std::make_shared<network::DnsHistory>();
   auto refusals = std::make_shared<network::RefusalLog>();
   network::Firewall::Settings firewall{id(), info_.owner, parse_network_rules(rules), info_.dns, refusals};
   firewall.on_resolved = [self = weak_from_this()] {
     if (const auto live = self.lock()) live->update_journal();
   };
-  machine.connect(shared_.network, std::move(firewall), {.supervisor = &shared_.supervisor, .rules = rules},
+  firewall.reports_addresses = reports_addresses;
+  lease.machine->connect(shared_.network, std::move(firewall), {.supervisor = &shared_.supervisor, .rules = rules},
                   std::move(survived));
   refusals_ = std::move(refusals);
 }

@@ -153,7 +153,7 @@ class Sandbox : public std::enable_shared_from_this<Sandbox> {
   /// Takes the lease, and what follows from its machine.
   void hold(pool::Lease lease);
   void drop_machine(const Error& why);
-  void connect_network(machine::Machine& machine, const protocol::Strings& rules,
+  void connect_network(const pool::Lease& lease, const protocol::Strings& rules,
                        std::shared_ptr<network::Helper> survived = nullptr);
   /// What any entry that is made of it starts as.
   store::Record new_record(std::string_view kind, std::string id) const;

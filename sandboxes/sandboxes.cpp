@@ -44,7 +44,7 @@ void Sandboxes::note_live() {
   ticker_.after(kNoteEvery, [this] { note_live(); });
   const TimePoint since = std::exchange(noted_until_, Clock::now());
   for (const auto& [id, sandbox] : live_) {
-    if (sandbox->info().began >= since && !sandbox->info().one_shot) endings_.note_live(id, sandbox->info().owner);
+    if (sandbox->info().began >= since && !sandbox->info().one_shot) endings_.note_live(id.second, sandbox->info().owner);
   }
 }
 
@@ -84,7 +84,8 @@ void Sandboxes::add(const Handle& sandbox) {
     if (!info.copy_of.empty()) fields.emplace_back("copy_of", info.copy_of);
     audit::record("lease_began", info.owner, fields);
   }
-  live_.emplace(info.id, sandbox);
+  live_.emplace(OwnersId(info.owner, info.id), sandbox);
+  if (info.terms.name) by_name_.emplace(OwnersId(info.owner, *info.terms.name), sandbox);
   by_expiry_.emplace(info.expires, sandbox.get());
   arm_expiry();
   if (!info.terms.detached) by_holder_.emplace(info.holder, sandbox.get());
@@ -94,7 +95,8 @@ void Sandboxes::add(const Handle& sandbox) {
 void Sandboxes::forget(Sandbox& sandbox, std::string_view how) {
   const Sandbox::Info& info = sandbox.info();
   audit::record("lease_ended", info.owner, {{"sandbox", info.id}, {"how", how}});
-  live_.erase(info.id);
+  if (info.terms.name) by_name_.erase({info.owner, *info.terms.name});
+  live_.erase({info.owner, info.id});
   by_expiry_.erase({info.expires, &sandbox});
   by_holder_.erase({info.holder, &sandbox});
   if (info.terms.idempotency_key) by_key_.erase(key_of(info.owner, *info.terms.idempotency_key));
@@ -102,12 +104,34 @@ void Sandboxes::forget(Sandbox& sandbox, std::string_view how) {
 }
 
 Sandboxes::Handle Sandboxes::lookup(const Owner& owner, const std::string& id) const {
-  const auto found = live_.find(id);
-  return found != live_.end() && found->second->info().owner == owner ? found->second : nullptr;
+  if (const auto named = by_name_.find({owner, id}); named != by_name_.end()) return named->second;
+  const std::vector<Handle> found = abbreviated_by(owner, id);
+  return found.size() == 1 ? found[0] : nullptr;
+}
+
+std::vector<Sandboxes::Handle> Sandboxes::abbreviated_by(const Owner& owner, const std::string& text) const {
+  const std::string start = as_start_of_id(text);
+  std::vector<Handle> found;
+  for (auto next = live_.lower_bound({owner, start}); !start.empty() && next != live_.end() && found.size() < 2; ++next) {
+    if (next->first.first != owner || !next->first.second.starts_with(start)) break;
+    found.push_back(next->second);
+  }
+  return found;
+}
+
+void Sandboxes::require_free_name(const Caller& caller) const {
+  const auto named = caller.terms.name ? by_name_.find({caller.owner, *caller.terms.name}) : by_name_.end();
+  if (named == by_name_.end()) return;
+  throw Failure(Code::conflict, cat("sandbox ", named->second->id(), " already has the name ", named->first.second,
+                                    "; release it, or choose another name"));
 }
 
 Error Sandboxes::why_missing(const Owner& owner, const std::string& id) const {
   if (auto ending = endings_.find(owner, id)) return std::move(*ending);
+  if (const std::vector<Handle> found = abbreviated_by(owner, id); found.size() > 1) {
+    return {Code::conflict,
+            cat(quote(id), " is the start of both ", found[0]->id(), " and ", found[1]->id(), "; give more of the id")};
+  }
   return {Code::not_found, cat("there is no sandbox ", quote(id), "; list yours, or acquire one")};
 }
 
@@ -119,8 +143,9 @@ std::vector<Sandboxes::Handle> Sandboxes::all() const {
 }
 
 std::vector<Sandboxes::Handle> Sandboxes::list(const Owner& owner) const {
-  std::vector<Handle> found = all();
-  std::erase_if(found, [&](const Handle& one) { return one->info().owner != owner; });
+  std::vector<Handle> found;
+  for (auto next = live_.lower_bound({owner, ""}); next != live_.end() && next->first.first == owner; ++next)
+    found.push_back(next->second);
   std::ranges::sort(found, {}, [](const Handle& one) { return one->info().began; });
   return found;
 }

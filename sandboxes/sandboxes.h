@@ -36,7 +36,7 @@ class Sandboxes {
   io::Task<std::vector<Handle>> fork(Handle original, protocol::Fork request);
 
   // Another owner's sandbox is like one that never was.
-  /// Null if there is none.
+  /// By its id, its name, or a start of its id that no other has. Null if there is none.
   Handle lookup(const Owner& owner, const std::string& id) const;
   /// Why there is none.
   Error why_missing(const Owner& owner, const std::string& id) const;
@@ -66,6 +66,8 @@ class Sandboxes {
   void end_all();
 
  private:
+  using OwnersId = std::pair<Owner, std::string>;
+
   struct Waiting {
     const Caller& caller;
     io::Permit quota;
@@ -73,6 +75,10 @@ class Sandboxes {
     Handle from_other_try;  ///< If one with the same idempotency key has got the sandbox.
   };
 
+  /// At most two.
+  std::vector<Handle> abbreviated_by(const Owner& owner, const std::string& text) const;
+  /// Throws `conflict`.
+  void require_free_name(const Caller& caller) const;
   Provisioner::Order order_for(const Caller& caller);
   io::Task<std::vector<pool::Lease>> provision(Provisioner::Order order);
   io::Permit quota_for(const Caller& caller);
@@ -94,7 +100,8 @@ class Sandboxes {
   Endings& endings_;
   Sandbox::Shared shared_;
   std::list<Waiting> waiting_;
-  std::unordered_map<std::string, Handle> live_;
+  std::map<OwnersId, Handle> live_;
+  std::map<OwnersId, Handle> by_name_;
   std::unordered_map<std::string, Handle> by_key_;
   std::set<std::pair<HolderId, Sandbox*>> by_holder_;
   std::set<std::pair<TimePoint, Sandbox*>> by_expiry_;

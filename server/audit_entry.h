@@ -12,12 +12,12 @@ class AuditEntry {
   /// A `routine` one is recorded only if it is forbidden.
   AuditEntry(uint64_t connection, const std::string& op, bool routine, const protocol::Map& arguments);
 
+  /// Takes the sandbox, checkpoint and template that the map names.
+  void note(const protocol::Map& map);
   /// `reply` is the whole frame, or null if the client has gone.
   void finish(const Owner& owner, const protocol::Map* reply);
 
  private:
-  void note(const protocol::Map& map);
-
   bool routine_;
   TimePoint began_ = Clock::now();
   std::vector<log::Field> fields_;

@@ -1,6 +1,7 @@
 #include "server/checks.h"
 
 #include "core/error.h"
+#include "core/ids.h"
 #include "core/text.h"
 
 namespace sandpool::server {
@@ -66,14 +67,18 @@ void validate_ttl(Millis ttl) {
     throw Failure(Code::bad_request, "field 'ttl_ms' is 0; give at least 1, or release the sandbox");
 }
 
-void validate_terms(const protocol::LeaseTerms& terms, const NetworkCeiling& ceiling) {
-  if (terms.network) ceiling.require_within(*terms.network);
+void accept_terms(protocol::LeaseTerms& terms, const NetworkCeiling& ceiling) {
+  if (terms.network) terms.network = ceiling.accept(*terms.network);
   if (terms.read_only.value_or(false) && !terms.workspace)
     throw Failure(Code::bad_request, "field 'read_only' needs a 'workspace'");
   if (terms.checkpoint && terms.template_name)
     throw Failure(Code::bad_request, "fields 'template' and 'checkpoint' exclude each other; give one");
   if (terms.from_disk.value_or(false) && !terms.checkpoint)
     throw Failure(Code::bad_request, "field 'from_disk' needs a 'checkpoint'");
+  if (terms.name && !is_sandbox_name(*terms.name)) {
+    throw Failure(Code::bad_request, cat("the name ", quote(*terms.name), " will not do; use up to 64 letters, digits, '_', '-' or '.', "
+                                         "and start with a letter or a digit, but not with sb-"));
+  }
   if (terms.ttl) validate_ttl(*terms.ttl);
   validate_labels(terms.labels);
   if (terms.idempotency_key && (terms.idempotency_key->empty() || terms.idempotency_key->size() > kLongestLabel)) {
@@ -81,13 +86,24 @@ void validate_terms(const protocol::LeaseTerms& terms, const NetworkCeiling& cei
   }
 }
 
-void validate_command(const protocol::Command& command) {
+void validate_timeout(std::optional<Millis> timeout) {
+  if (timeout == Millis(0)) throw Failure(Code::bad_request, "field 'timeout_ms' is 0; leave it out for no limit");
+}
+
+void accept_command(protocol::Command& command) {
+  if (command.command && !command.argv.empty())
+    throw Failure(Code::bad_request, "fields 'argv' and 'command' exclude each other; give one");
+  if (command.command) command.argv = protocol::shell_argv(*std::exchange(command.command, {}));
   if (command.argv.empty())
-    throw Failure(Code::bad_request, "field 'argv' is empty; give the program, then its arguments");
-  if (command.timeout == Millis(0))
-    throw Failure(Code::bad_request, "field 'timeout_ms' is 0; leave it out for no limit");
+    throw Failure(Code::bad_request, "field 'argv' is empty; give the program and its arguments, or else 'command'");
+  validate_timeout(command.timeout);
   size_t total = env_size(command.env);
-  for (const std::string& argument : command.argv) total += checked_size(argument.size(), "an argument");
+  if (!protocol::is_shell_argv(command.argv)) {
+    for (const std::string& argument : command.argv) total += checked_size(argument.size(), "an argument");
+  } else if (command.argv.back().size() > protocol::kLargestScript) {
+    throw Failure(Code::too_large, cat("the command has ", command.argv.back().size(), " bytes and the limit is ",
+                                       format_size(protocol::kLargestScript), "; pass large data as `stdin` or in a file"));
+  }
   require_small(total);
 }
 

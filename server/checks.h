@@ -14,8 +14,11 @@ void validate_tenant(const std::string& tenant);
 void validate_labels(const protocol::StringMap& labels);
 void validate_ttl(Millis ttl);
 void validate_env(const protocol::StringMap& env);
-void validate_terms(const protocol::LeaseTerms& terms, const NetworkCeiling& ceiling);
-void validate_command(const protocol::Command& command);
+/// It also puts the rules of each set in place of its name.
+void accept_terms(protocol::LeaseTerms& terms, const NetworkCeiling& ceiling);
+void validate_timeout(std::optional<Millis> timeout);
+/// It also turns a `command` into an `argv`.
+void accept_command(protocol::Command& command);
 void validate_delivery(const protocol::Delivery& delivery);
 
 }  // namespace sandpool::server

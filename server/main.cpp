@@ -11,6 +11,7 @@
 #include "core/manual.h"
 #include "io/heap.h"
 #include "io/host.h"
+#include "server/on_demand.h"
 #include "server/server.h"
 #include "server/service_manager.h"
 #include "templates/snapshots.h"
@@ -30,6 +31,8 @@ struct Options {
   std::optional<uint32_t> max;
   std::string handover_format;
   bool restart = false;
+  bool on_demand = false;
+  bool exit_when_idle = false;
   bool prepare = false;
   bool check = false;
   bool survey = false;
@@ -66,6 +69,9 @@ void declare(CLI::App& app, Options& options) {
   app.add_flag("--restart-on-crash", options.restart,
                "Run the daemon as a child, and start it again if it crashes, so that its sandboxes last under a "
                "service manager");
+  app.add_flag("--exit-when-idle", options.exit_when_idle,
+               "Stop after limits.idle_exit with no sandbox and no request (default: 15m)");
+  app.add_flag("--on-demand", options.on_demand)->group("");  // from a client that has found no daemon
   app.add_option("--handover-format", options.handover_format)->group("");  // from a daemon that is being upgraded
   app.add_flag("--prepare", options.prepare, "Build the templates that are not cached, showing progress, and exit");
   app.add_flag("--check", options.check, "Check the configuration and exit");
@@ -190,10 +196,9 @@ void serve(const Options& options, Config& config, const vmm::Choices& backends,
   const io::Watch watch(loop, std::move(signals), [&] {
     const uint32_t signal = read_signal(watch.fd());
     if (signal == SIGHUP) server.reload();
-    if (!asks_to_stop(signal)) return;
-    tell_manager("STOPPING=1");
-    server.shut_down();
+    if (asks_to_stop(signal)) server.shut_down();
   });
+  if (options.exit_when_idle) server.exit_when_idle();
   tell_manager("READY=1");
   io::wake_promptly();
   io::on_stray_exception([](const std::exception& exception) {
@@ -223,6 +228,10 @@ int run_daemon(int argc, char** argv) {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : 2;
+  }
+  if (options.on_demand) {
+    start_on_demand(load_config(""));
+    return 0;
   }
   if (!options.survey && !options.check) use_epoll_if_need_be(argv);
   if (!options.handover_format.empty() && options.handover_format != handover_format()) {

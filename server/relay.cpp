@@ -19,6 +19,8 @@ Relay::Relay(Request& request, const sandboxes::Sandbox& sandbox, Call call)
     : Pump(request),
       agent_(sandbox.machine()->agent()),
       call_(std::move(call)),
+      refusals_(sandbox.refusals()),
+      refused_before_(refusals_ ? refusals_->count : 0),
       finished_(request.connection().loop()) {}
 
 Relay::~Relay() {
@@ -121,7 +123,10 @@ void Relay::deliver_output() {
     Piece& piece = undelivered_.front();
     const size_t size = piece.data.size();
 
-    if (call_.delivery.stream) {
+    if (piece.event == protocol::guest::kOutcomeEvent) {
+      if (!charge(size)) return;
+      call_.on_outcome(piece.data);
+    } else if (call_.delivery.stream) {
       const size_t part = std::min({size - piece.sent, kLargestEvent, window.value_or(UINT64_MAX)});
       if (window) *window -= part;
       request_.emit(piece.event, part == size ? std::move(piece.data) : piece.data.substr(piece.sent, part));
@@ -138,6 +143,16 @@ void Relay::deliver_output() {
     agent_->consumed(id_, size);
     undelivered_.pop_front();
   }
+}
+
+void Relay::add_refusals(std::optional<protocol::Strings>& refused) const {
+  if (!refused && !refusals_) return;
+  network::RefusalLog all;
+  for (const std::string& name : refused.value_or(protocol::Strings())) {
+    if (!name.empty() && host_name(name) == name) all.add(name);
+  }
+  for (const std::string& target : refusals_ ? refusals_->since(refused_before_) : protocol::Strings()) all.add(target);
+  refused = all.since(0);
 }
 
 protocol::Download Relay::download() {

@@ -26,6 +26,8 @@ class Relay final : public Pump {
     /// For each collected stream. What comes beyond it is dropped.
     size_t collect_limit = 0;
     Input input = Input::none;
+    /// Gets the data of each `outcome` event, after the output that came before it has been passed on.
+    std::function<void(std::string_view data)> on_outcome{};
   };
 
   /// The sandbox must be running.
@@ -49,9 +51,11 @@ class Relay final : public Pump {
   Whole result_with_output() {
     Whole whole{result<Status>(), {std::move(collected_.out)}, {std::move(collected_.err)}};
     whole.truncated = whole.truncated || collected_.truncated;
+    if constexpr (requires { whole.usage; }) add_refusals(whole.usage.network_refused);
     return whole;
   }
   protocol::Download download();
+  [[noreturn]] static void malformed(std::string_view what);
 
   void proceed() override;
   void close() override;
@@ -64,7 +68,8 @@ class Relay final : public Pump {
     bool truncated = false;
   };
 
-  [[noreturn]] static void malformed(std::string_view what);
+  /// `refused` has the names that the agent refused itself, while the sandbox had no network.
+  void add_refusals(std::optional<protocol::Strings>& refused) const;
   void on_done(Result<protocol::Value> outcome);
   /// Fails the request if its connection holds too much.
   bool charge(size_t bytes);
@@ -74,6 +79,8 @@ class Relay final : public Pump {
 
   std::shared_ptr<channel::Agent> agent_;
   Call call_;
+  std::shared_ptr<network::RefusalLog> refusals_;
+  uint64_t refused_before_;
   channel::Agent::CallId id_ = 0;
   io::Promise<> finished_;
   bool closed_ = false;

@@ -51,6 +51,14 @@ const std::string* Request::sandbox_id() {
   return field != arguments_.end() ? field->second.text_if() : nullptr;
 }
 
+void Request::set_sandbox(Result<std::shared_ptr<sandboxes::Sandbox>> found) {
+  if (found.ok() && *sandbox_id() != found.value()->id()) {
+    std::ranges::find(arguments_, "sandbox", &protocol::Map::value_type::first)->second = found.value()->id();
+    if (audit_) audit_->note(arguments_);
+  }
+  sandbox_ = std::move(found);
+}
+
 void Request::reply(protocol::Map result) {
   attempt([&] {
     const protocol::Map frame = protocol::result_frame(id_, std::move(result));

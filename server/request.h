@@ -63,7 +63,8 @@ class Request : public std::enable_shared_from_this<Request> {
 
   /// The id in the field `sandbox`, or null. Only before `parse`.
   const std::string* sandbox_id();
-  void set_sandbox(Result<std::shared_ptr<sandboxes::Sandbox>> found) { sandbox_ = std::move(found); }
+  /// If that field has a name or an abbreviation, it gets the whole id.
+  void set_sandbox(Result<std::shared_ptr<sandboxes::Sandbox>> found);
   /// The one that it names, which it keeps from its start. Throws if the caller had none with that id.
   const std::shared_ptr<sandboxes::Sandbox>& sandbox() { return sandbox_.value().value(); }
   /// Once only. Throws `bad_request`.

@@ -11,6 +11,7 @@
 #include "io/heap.h"
 #include "io/unix_socket.h"
 #include "sandboxes/recovery.h"
+#include "server/service_manager.h"
 
 namespace sandpool::server {
 namespace {
@@ -18,6 +19,7 @@ namespace {
 constexpr Millis kDrainPoll{10};
 /// After the drain, how long clients have to read why their requests ended.
 constexpr Millis kLastReplies{500};
+constexpr Millis kIdlePoll{1000};
 constexpr Millis kTrimPoll{1000};
 constexpr uint64_t kWorthTrimming = 2 * kMiB;
 
@@ -64,6 +66,7 @@ Server::Server(io::Loop& loop, Config& config, const vmm::Choices& backends, Inh
                  if (const auto found = connections_.find(id); found != connections_.end()) found->second->on_hangup();
                }),
       connected_(config, "connections", &Quota::connections),
+      idle_timer_(loop),
       trim_timer_(loop),
       inherited_children_(std::move(inheritance.children)),
       worker_(loop, 1),
@@ -73,11 +76,15 @@ Server::Server(io::Loop& loop, Config& config, const vmm::Choices& backends, Inh
   add_command_ops(router_, config, sandboxes_);
   add_file_ops(router_, disk_);
   add_interaction_ops(router_);
+  add_interpreter_ops(router_);
   add_checkpoint_ops(router_, sandboxes_, store_, loader_, archiver_);
   add_template_ops(router_, config, client_templates_, builds_);
   add_workspace_ops(router_, config, workspaces_);
   add_daemon_ops(router_, config, facts_, sandboxes_, pool_, templates_, store_, loader_, disk_, state_dir_);
   router_.add<"upgrade">([this](Request& /*request*/, protocol::Empty /*arguments*/) { return upgrade(); });
+  router_.add<"shutdown">([this](Request& /*request*/, protocol::Empty /*arguments*/) {
+    if (!stopped_) shut_down();
+  });
   router_.require_complete();
   router_.set_drained(state_dir_.is_drained());
   if (router_.drained()) log::info("still draining, as the last daemon was");
@@ -161,6 +168,15 @@ io::Task<> Server::trim() {
   trim_when_quiet(false);
 }
 
+void Server::exit_when_idle(uint64_t requests_seen, TimePoint last_busy) {
+  uint64_t requests = 0;
+  for (const protocol::OpStats& op : router_.stats()) requests += op.count;
+  if (requests != requests_seen || sandboxes_.count() > 0 || !quiet()) last_busy = Clock::now();
+  if (router_.stopping()) return;
+  if (elapsed(last_busy) >= config_.limits.idle_exit) return shut_down();
+  idle_timer_.after(kIdlePoll, [this, requests, last_busy] { exit_when_idle(requests, last_busy); });
+}
+
 void Server::reload() {
   reload_again_ = true;
   if (!reloading_ && !router_.stopping()) tasks_.spawn(reload_until_current());
@@ -195,6 +211,7 @@ io::Task<> Server::reload_until_current() {
 }
 
 void Server::shut_down() {
+  tell_manager("STOPPING=1");
   const Millis patience = stopped_ ? Millis(0) : config_.limits.drain;
   log::info("shutting down", {{"drain", format_duration(patience)}});
   drain_deadline_ = Clock::now() + patience;

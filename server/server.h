@@ -26,6 +26,8 @@ class Server {
   void reload();
   /// Takes no new work, and gives open requests `limits.drain` to end. A second call ends that wait.
   void shut_down();
+  /// From now on it shuts down once it has had no sandbox and no request for `limits.idle_exit`.
+  void exit_when_idle(uint64_t requests_seen = 0, TimePoint last_busy = Clock::now());
   /// Every connection and machine is gone.
   bool finished() const { return stopped_ && stopped_->done() && connections_.empty(); }
   /// Once it has finished: an error if that has lost any sandbox that it should have kept.
@@ -79,6 +81,7 @@ class Server {
   uint64_t last_connection_ = 0;
   std::optional<io::Task<>> stopped_;
   TimePoint drain_deadline_;
+  io::Timer idle_timer_;
   io::Timer trim_timer_;
   uint64_t trimmed_memory_ = 0;
   bool reloading_ = false;

@@ -25,15 +25,6 @@ constexpr auto kLockPatience = std::chrono::seconds(1);
 /// It may be removing the disks of thousands of machines.
 constexpr auto kJanitorPatience = std::chrono::minutes(5);
 
-bool take_lock(const Fd& file, const std::string& path, Millis patience) {
-  for (const TimePoint deadline = Clock::now() + patience; flock(file.get(), LOCK_EX | LOCK_NB) < 0;) {
-    if (errno != EWOULDBLOCK) check(-1, "cannot lock", path);
-    if (Clock::now() > deadline) return false;
-    std::this_thread::sleep_for(Millis(5));
-  }
-  return true;
-}
-
 Fd lock_folder(const std::string& path) {
   make_folders(path, 0700);
   Fd lock = open_file(path + "/format", O_RDWR | O_CREAT | O_NOFOLLOW);
@@ -54,6 +45,20 @@ Fd lock_folder(const std::string& path) {
 }
 
 }  // namespace
+
+bool take_lock(const Fd& file, const std::string& path, Millis patience) {
+  for (const TimePoint deadline = Clock::now() + patience; flock(file.get(), LOCK_EX | LOCK_NB) < 0;) {
+    if (errno != EWOULDBLOCK) check(-1, "cannot lock", path);
+    if (Clock::now() > deadline) return false;
+    std::this_thread::sleep_for(Millis(5));
+  }
+  return true;
+}
+
+bool StateDir::is_in_use(const std::string& path) {
+  const Fd lock(open((path + "/format").c_str(), O_RDONLY | O_CLOEXEC));
+  return lock && !take_lock(lock, path, Millis(0));
+}
 
 StateDir::StateDir(const std::string& path)
     : lock_(lock_folder(path)),

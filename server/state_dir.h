@@ -7,10 +7,16 @@
 
 namespace sandpool::server {
 
+/// Locks the file until it is closed. Returns false if another process holds it for all that time.
+bool take_lock(const Fd& file, const std::string& path, Millis patience);
+
 class StateDir {
  public:
   /// Locks the folder, checks its format, and joins or starts its supervisor.
   explicit StateDir(const std::string& path);
+
+  /// Whether a daemon has it now.
+  static bool is_in_use(const std::string& path);
 
   const std::string& sandboxes() const { return sandboxes_; }
   supervisor::Supervisor& supervisor() { return *supervisor_; }

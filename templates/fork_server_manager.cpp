@@ -14,7 +14,7 @@ constexpr Millis kLongestRetryDelay = std::chrono::minutes(10);
 /// guest's kernel and C library, which serves every other program too.
 constexpr std::array kUsualCommands{
     "/bin/echo",
-    "ls -l / | cat; bash -c :",
+    "ls -l / | cat; bash -c 'echo; ls'",
     "tsort /dev/null; wc /usr/share/common-licenses/GPL-3",  // from the disk, as no snapshot has these in its cache
     R"(file=$(mktemp) && { echo >"$file"; mv "$file" "$file~"; rm -f "$file" "$file~"; })",
     "python3 -Bc 'print(1)'",

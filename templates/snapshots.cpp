@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "config/mirrors.h"
 #include "core/text.h"
 #include "images/debian.h"
 #include "machine/blocking_machine.h"
@@ -54,13 +55,15 @@ void start_service(machine::BlockingMachine& guest, const TemplateConfig& settin
 }
 
 void boot_and_save(const vmm::Backend& backend, const vmm::MachineSpec& spec, const TemplateConfig& settings,
-                   const std::string& folder, const images::BuildControl& control) {
+                   bool is_plain_debian, const std::string& folder, const images::BuildControl& control) {
   control.progress("booting");
   machine::BlockingMachine guest(backend, spec, folder + "/machine", control.stop);
   guest.start();
 
   control.progress("warming up");
   guest.call("prepare", protocol::to_map(protocol::guest::Prepare{machine::process_of(settings, {})})).value();
+  if (protocol::Strings argv = apt_mirror_command(settings.env); is_plain_debian && !argv.empty())
+    guest.run({"mirrors", machine::process_of({.env = settings.env}, {}), {{"exec", std::move(argv)}}});
   // The default warm-up fills a guest kernel's cache of files. gVisor uses the host's, and each file that it has seen
   // only makes its snapshot slower to restore.
   TemplateConfig script = settings;
@@ -99,7 +102,7 @@ CachedSnapshot save_template(const images::Cache& cache, const images::CacheEntr
   images::CacheEntry saved = cached(cache, inputs, control, [&](const std::string& folder) {
     spec.initramfs = folder + "/initramfs";
     images::write_initramfs(spec.initramfs, image, agent);
-    boot_and_save(backend, spec, settings, folder, control);
+    boot_and_save(backend, spec, settings, &root == &image, folder, control);
   });
   store::BaseSnapshot base{
       saved.build_id, {backend.traits(), spec.vcpus, spec.memory, spec.disk}, vmm::open_parts(saved.folder + kPartsIn)};

@@ -21,7 +21,9 @@ int show_checkpoint(const CheckpointInfo& info, const Options& options) {
 }
 
 int call_quietly(const Options& options, std::string_view op, Map arguments) {
-  const Value result = connect(options).call(op, std::move(arguments));
+  Client client = connect(options);
+  const StatusLine status(cat("waiting for ", op));
+  const Value result = client.call(op, std::move(arguments));
   if (options.json) print_json(result);
   return 0;
 }
@@ -88,7 +90,9 @@ uint64_t export_to_file(Client& client, const std::string& checkpoint, const std
 }  // namespace
 
 int checkpoint(const Options& options) {
-  return show_checkpoint(connect(options).checkpoint(options.sandbox, {options.name, labels(options)}), options);
+  Client client = connect(options);
+  const StatusLine status("taking the checkpoint");
+  return show_checkpoint(client.checkpoint(options.sandbox, {options.name, labels(options)}), options);
 }
 
 int list_checkpoints(const Options& options) {
@@ -124,7 +128,9 @@ int restore(const Options& options) {
 
 int fork_sandbox(const Options& options) {
   const protocol::Fork request{options.count.value_or(1), duration(options.wait, "--wait")};
-  const Value result = connect(options).call("fork", in_sandbox(options.sandbox, request));
+  Client client = connect(options);
+  const StatusLine status("forking");
+  const Value result = client.call("fork", in_sandbox(options.sandbox, request));
   if (options.json) print_json(result);
   for (const Value& copy : result["sandboxes"].items()) {
     if (!options.json) print_line(copy.text());
@@ -152,6 +158,7 @@ int export_checkpoint(const Options& options) {
     throw Failure(Code::bad_request, "an export is binary; name a file, or redirect stdout and leave out --json");
   Client client = connect(options);
   const std::string& checkpoint = options.checkpoint.value();
+  const StatusLine status("exporting");
   const uint64_t size = to_stdout ? client.export_checkpoint(checkpoint, STDOUT_FILENO)
                                   : export_to_file(client, checkpoint, options.destination);
   if (options.json) print_json(Map{{"size", size}});
@@ -161,6 +168,7 @@ int export_checkpoint(const Options& options) {
 int import_checkpoint(const Options& options) {
   const Fd file = options.source == "-" ? Fd() : open_file(options.source, O_RDONLY);
   Client client = connect(options);
+  const StatusLine status("importing");
   protocol::CheckpointInfo info;
   try {
     info = client.import_checkpoint(file ? file.get() : STDIN_FILENO, {options.name, labels(options)});

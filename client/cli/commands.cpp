@@ -8,6 +8,7 @@
 #include "client/workspace.h"
 #include "config/config.h"
 #include "core/text.h"
+#include "io/child.h"
 #include "protocol/replies.h"
 
 namespace sandpool::cli {
@@ -39,14 +40,29 @@ int await_command(Client& client, std::string_view op, Map arguments, const Opti
     warn("the command reached its timeout and was killed");
   } else if (result["oom_killed"].flag()) {
     warn("the command ran out of memory and was killed; raise the template's memory");
-  } else if (result["exit_code"].number() != 0 && !result["network_refused"].is_nil()) {
-    for (const Value& target : result["network_refused"].items())
-      warn(cat("the sandbox was not allowed to reach ", target.text(), "; see --network"));
+  } else if (result["exit_code"].number() != 0) {
+    mention_refusals(result);
   }
   return static_cast<int>(std::min<uint64_t>(result["exit_code"].number(), 255));
 }
 
-std::string age(const Value& milliseconds) { return format_duration(Millis(milliseconds.number())); }
+int start_in_background(const Options& options) {
+  const protocol::SpawnRequest spawn{command(options)};
+  const Value process = connect(options).call("spawn", in_sandbox(options.sandbox, spawn));
+  options.json ? print_json(process) : print_line(printable(process["process"].text()));
+  return 0;
+}
+
+void start_daemon() {
+  std::string said;
+  try {
+    io::run_tool({{program_path("sandpoold"), "--on-demand"}, io::inherited_environment()},
+                 {.timeout = std::chrono::minutes(3), .on_line = [&](std::string_view line) { said += cat(line, "\n"); }});
+  } catch (const Failure& failure) {
+    throw Failure(Code::unavailable, said.empty() ? failure.what() : std::string(trim(said)));
+  }
+  std::fputs(said.c_str(), stderr);
+}
 
 }  // namespace
 
@@ -70,28 +86,49 @@ protocol::LeaseTerms lease_terms(Client& client, const Options& options) {
                              .ttl = duration(options.ttl, "--ttl"),
                              .labels = labels(options),
                              .idempotency_key = options.idempotency_key,
-                             .read_only = options.read_only ? std::optional(true) : std::nullopt};
+                             .read_only = options.read_only ? std::optional(true) : std::nullopt,
+                             .name = options.name};
   if (!options.network.empty())
     terms.network = options.network == protocol::Strings{"none"} ? protocol::Strings() : options.network;
-  const auto mention = [&] {
-    if (!options.json && isatty(STDERR_FILENO) != 0) warn("packing the workspace");
-  };
   const WorkspaceFiles files{options.ignored, options.include, options.exclude};
-  if (options.workspace) terms.workspace = send_workspace(client, *options.workspace, files, mention);
+  if (!options.workspace) return terms;
+  const StatusLine status("sending the workspace");
+  terms.workspace = send_workspace(client, *options.workspace, files);
   return terms;
 }
 
 void show_output(std::string_view event, std::string_view data) {
+  StatusLine::end();
   write_all(event == "stderr" ? STDERR_FILENO : STDOUT_FILENO, data, "the output");
 }
 
-void mention_build(Client& client, const Options& options) {
-  if (options.json || options.checkpoint) return;
-  const Value stats = client.call("stats");
-  for (const Value& pool : stats["pools"].items()) {
-    if (pool["template"].text() != options.template_name.value_or("default") || pool["step"].is_nil()) continue;
-    warn(cat("waiting for template ", pool["template"].text(), " to be built (", pool["step"].text(), ")"));
-  }
+StatusLine mention_build(Client& client, const Options& options) {
+  if (options.checkpoint) return StatusLine("starting the checkpoint");
+  const std::string name = options.template_name.value_or("default");
+  const auto step_in = [name](const Value& stats) {
+    for (const Value& pool : stats["pools"].items()) {
+      if (pool["template"].text() == name && !pool["step"].is_nil()) return pool["step"].text();
+    }
+    return std::string();
+  };
+  const std::string step = options.json ? "" : step_in(client.call("stats"));
+  if (!step.empty()) warn(cat("waiting for template ", name, " to be built (", step, ")"));
+  return StatusLine("building", [options, step_in, step]() -> std::string {
+    try {
+      if (step.empty()) return "";
+      Client watcher = connect_if_running(options);
+      watcher.set_timeout(std::chrono::seconds(1));
+      return step_in(watcher.call("stats"));
+    } catch (const Failure&) {
+      return "";
+    }
+  });
+}
+
+void mention_refusals(const Value& result) {
+  if (result["network_refused"].is_nil()) return;
+  for (const Value& target : result["network_refused"].items())
+    warn(cat("the sandbox was not allowed to reach ", target.text(), "; see --network"));
 }
 
 std::optional<Millis> duration(const std::optional<std::string>& text, std::string_view option) {
@@ -125,21 +162,35 @@ std::string socket_path(const Options& options) {
                                                 : default_socket();
 }
 
-Client connect(const Options& options) {
+Client connect_if_running(const Options& options) {
   Client client(socket_path(options));
   if (options.tenant) client.set_tenant(*options.tenant);
+  client.set_on_traffic(StatusLine::add_bytes);
   return client;
+}
+
+Client connect(const Options& options) {
+  try {
+    return connect_if_running(options);
+  } catch (const Failure& failure) {
+    const bool is_named = !options.socket.empty() || !environment("SANDPOOL_SOCKET").empty();
+    if (failure.error().code != Code::unavailable || is_named || socket_path(options) != default_socket()) throw;
+  }
+  start_daemon();
+  return connect_if_running(options);
 }
 
 int run(const Options& options) {
   protocol::Exec exec = command(options);
   Client client = connect(options);
   Map arguments = protocol::to_map(protocol::Run{lease_terms(client, options), std::move(exec)});
-  mention_build(client, options);
+  const StatusLine status = mention_build(client, options);
   return await_command(client, "run", std::move(arguments), options);
 }
 
 int exec(const Options& options) {
+  if (options.terminal) return shell(options);
+  if (options.detach) return start_in_background(options);
   Map arguments = in_sandbox(options.sandbox, command(options));
   Client client = connect(options);
   return await_command(client, "exec", std::move(arguments), options);
@@ -149,7 +200,7 @@ int acquire(const Options& options) {
   Client client = connect(options);
   protocol::Acquire terms{lease_terms(client, options), {options.user, options.cwd}, variables(options)};
   terms.detached = true;
-  mention_build(client, options);
+  const StatusLine status = mention_build(client, options);
   const Value result = client.call("acquire", protocol::to_map(std::move(terms)));
   try {
     std::signal(SIGPIPE, SIG_IGN);
@@ -170,32 +221,13 @@ int for_each_target(const Options& options, std::string_view op, const std::stri
       client.call(op, {{field, target}});
       succeeded.emplace_back(target);
     } catch (const Failure& failure) {
+      if (options.all && failure.error().code == Code::not_found) continue;  // it has just ended by itself
       if (!options.json) print_error(failure.error(), false);
       failed.emplace_back(Map{{field, target}, {"error", protocol::error_value(failure.error())}});
     }
   }
   if (options.json) print_json(Map{{done, succeeded}, {"failed", failed}});
   return failed.empty() ? 0 : kFailureExit;
-}
-
-int release(const Options& options) { return for_each_target(options, "release", "sandbox", "released"); }
-
-int list(const Options& options) {
-  const Value result = connect(options).call("list", protocol::to_map(protocol::List{labels(options)}));
-  std::vector<std::vector<std::string>> rows{
-      {"SANDBOX", "TEMPLATE", "ISOLATION", "STATE", "AGE", "TTL", "CPU", "CPU TIME", "MEMORY", "DETACHED", "LABELS"}};
-  for (const Value& one : result["sandboxes"].items()) {
-    protocol::StringMap tags;
-    for (const auto& [name, value] : one["labels"].entries()) tags[name] = value.text();
-    std::string state = one["on_disk"].flag() ? "on disk" : one["state"].text();
-    if (!one["reclaim_ms"].is_nil()) state += cat(", ends in ", age(one["reclaim_ms"]), " unless reclaimed");
-    rows.push_back({one["sandbox"].text(), one["template"].text(), one["isolation"].text(), state, age(one["age_ms"]),
-                    age(one["ttl_ms"]), cat(one["cpu_percent"].number(), "%"), age(one["cpu_ms"]),
-                    format_size(one["memory_bytes"].number()), one["detached"].flag() ? "yes" : "no",
-                    show_labels(tags)});
-  }
-  options.json ? print_json(result) : print_table(rows);
-  return 0;
 }
 
 }  // namespace sandpool::cli

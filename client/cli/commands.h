@@ -1,6 +1,7 @@
 // The CLI's commands, apart from the parsing of their options. Each returns the exit code, or throws Failure.
 #pragma once
 
+#include "client/cli/status_line.h"
 #include "client/client.h"
 
 namespace sandpool::cli {
@@ -39,6 +40,12 @@ struct Options {
   bool recursive = false;
   bool quiet = false;
   bool undo = false;
+  bool all = false;
+  bool detach = false;
+  bool terminal = false;
+  bool for_completion = false;
+  std::optional<std::string> signal;
+  protocol::WhichInterpreter interpreter;
   std::vector<std::string> argv;
 
   std::string sandbox;
@@ -59,12 +66,16 @@ std::optional<Millis> duration(const std::optional<std::string>& text, std::stri
 
 /// --socket, SANDPOOL_SOCKET, the default configuration file's `socket`, or the default path.
 std::string socket_path(const Options& options);
+/// If no socket is named and no daemon listens at the default one, it starts a daemon.
 Client connect(const Options& options);
+Client connect_if_running(const Options& options);
 
 /// It sends the workspace, if there is one.
 protocol::LeaseTerms lease_terms(Client& client, const Options& options);
 /// A first use may wait minutes, and should not do so in silence.
-void mention_build(Client& client, const Options& options);
+StatusLine mention_build(Client& client, const Options& options);
+/// Says which hosts the sandbox was kept from, for the result of something that has failed.
+void mention_refusals(const protocol::Value& result);
 void show_output(std::string_view event, std::string_view data);
 protocol::StringMap variables(const Options& options);
 protocol::StringMap labels(const Options& options);
@@ -78,6 +89,10 @@ int exec(const Options& options);
 int diff(const Options& options);
 int copy(const Options& options);
 int list(const Options& options);
+int list_for_completion(const Options& options);
+int inspect(const Options& options);
+int logs(const Options& options);
+int kill_target(const Options& options);
 int release(const Options& options);
 int stats(const Options& options);
 /// A sentence for each reason why the daemon's jail lacks layers.
@@ -88,6 +103,7 @@ int doctor(const Options& options);
 int health(const Options& options);
 int drain(const Options& options);
 int upgrade(const Options& options);
+int shut_down(const Options& options);
 
 int shell(const Options& options);
 int forward(const Options& options);

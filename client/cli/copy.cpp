@@ -22,10 +22,13 @@ bool is_plain_name(std::string_view name) {
   return !name.empty() && name != "." && name != ".." && name.find('/') == std::string_view::npos;
 }
 
-/// Splits SANDBOX:PATH. A host path with a colon in it does not look like a sandbox's id.
-std::optional<std::pair<std::string, std::string>> guest_path(const std::string& text) {
+/// Splits SANDBOX:PATH. Only a whole id is sure to mean a sandbox, as a path on the host can have a colon too.
+std::optional<std::pair<std::string, std::string>> guest_path(const std::string& text, const std::string& other_side) {
   const size_t colon = text.find(':');
-  if (colon == std::string::npos || !is_sandbox_id(text.substr(0, colon))) return {};
+  const std::string start = text.substr(0, colon);
+  const bool may_be_one = (is_sandbox_name(start) || !as_start_of_id(start).empty()) && access(text.c_str(), F_OK) != 0 &&
+                          !is_sandbox_id(other_side.substr(0, other_side.find(':')));
+  if (colon == std::string::npos || (!is_sandbox_id(start) && !may_be_one)) return {};
   return std::pair(text.substr(0, colon), colon + 1 == text.size() ? "." : text.substr(colon + 1));
 }
 
@@ -172,13 +175,15 @@ class Copier {
 }  // namespace
 
 int copy(const Options& options) {
-  const auto from = guest_path(options.source);
-  const auto to = guest_path(options.destination);
+  const auto from = guest_path(options.source, options.destination);
+  const auto to = guest_path(options.destination, options.source);
   if (from.has_value() == to.has_value()) {
     throw Failure(Code::bad_request,
-                  "exactly one side must be in a sandbox; write it as SANDBOX:PATH, with an id from `sandpool ls`");
+                  "exactly one side must be in a sandbox; write it as SANDBOX:PATH, and put ./ before a path on the host that has a colon");
   }
   Copier copier(options, (from ? from : to)->first);
+  std::optional<StatusLine> status;
+  if (options.source != "-" && options.destination != "-") status.emplace("copying");
   from ? copier.copy_out(from->second, options.destination) : copier.copy_in(options.source, to->second);
   if (options.json && options.destination != "-") print_json(copier.summary());
   return 0;

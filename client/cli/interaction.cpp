@@ -64,12 +64,12 @@ void save_images(const Value& result, const Options& options) {
 }
 
 void print_result(const Value& result) {
-  for (const Value& shown : result["results"].items()) show_output("stdout", shown["text"].text() + "\n");
   if (const Value& raised = result["exception"]; !raised.is_nil())
     show_output("stderr",
                 raised["traceback"].text().empty() ? raised["message"].text() + "\n" : raised["traceback"].text());
   if (result["timed_out"].flag()) warn("the code reached its timeout and was interrupted");
   if (result["truncated"].flag()) warn("some results were too large, and were cut or left out");
+  mention_refusals(result);
 }
 
 }  // namespace
@@ -121,7 +121,13 @@ int code(const Options& options) {
                                     duration(options.timeout, "--timeout"),
                                     options.reset},
                                    {!options.json}};
-  const Value result = connect(options).call("run_code", in_sandbox(options.sandbox, std::move(request)), show_output);
+  request.which = options.interpreter;
+  request.stream_results = request.stream;
+  const auto show = [](std::string_view event, std::string_view data) {
+    if (event != "result") return show_output(event, data);
+    show_output("stdout", Value(protocol::decode(data))["text"].text() + "\n");
+  };
+  const Value result = connect(options).call("run_code", in_sandbox(options.sandbox, std::move(request)), show);
   options.json ? print_json(result) : print_result(result);
   save_images(result, options);
   return result["exception"].is_nil() && !result["timed_out"].flag() ? 0 : 1;

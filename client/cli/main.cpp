@@ -13,6 +13,8 @@ constexpr const char* kExitHelp =
     "The exit code is the command's own: 128 plus the signal if it was killed, 127 if it was not found.\n"
     "It is 125 if sandpool itself failed.";
 
+constexpr const char* kSandboxHelp = "Its name, its id, or a start of its id that no other has";
+
 class Parser {
  public:
   Parser() {
@@ -37,8 +39,12 @@ class Parser {
 
     CLI::App& inside =
         add("exec", exec, "Run a command in a sandbox", "echo 'print(1)' | sandpool exec $box -- python3 -");
-    inside.add_option("sandbox", options_.sandbox, "An id from acquire or ls")->required();
+    inside.add_option("sandbox", options_.sandbox, kSandboxHelp)->required();
     add_command(inside);
+    auto* detach = inside.add_flag("-d,--detach", options_.detach,
+                                   "Leave it running in the background, and print its id for ps, logs and kill");
+    inside.add_flag("-t,--tty", options_.terminal, "Run it on a terminal, as shell does")->excludes(detach);
+    inside.add_flag("-i,--interactive")->description("Pass your input on, which is the default");
 
     CLI::App& files = add("cp", copy, "Copy a file or folder into or out of a sandbox",
                           "sandpool cp ./project $box:/work\n  sandpool cp $box:/work/result.csv .");
@@ -51,10 +57,7 @@ class Parser {
     on_sandbox("diff", diff, "Print the changes in a sandbox's workspace, as a patch", "sandpool diff $box | git apply")
         .add_flag("--ignored", options_.ignored, "Also the files that git ignores");
 
-    add_labels(add("ls", list, "List your sandboxes", "sandpool ls --label job=review"), "Only those with this label");
-    add("release", release, "Destroy sandboxes", "sandpool release $box")
-        .add_option("sandbox", options_.targets, "One or more ids")
-        ->required();
+    add_listing_commands();
     add_interactive_commands();
     add_checkpoint_commands();
     add_template_commands();
@@ -84,11 +87,21 @@ class Parser {
     out.add_flag("--undo", options_.undo, "Hand them out again")->excludes(wait->type_name("DURATION"));
     add("upgrade", upgrade, "Have the daemon hand over to the release that is installed now; its sandboxes go on",
         "sandpool upgrade");
+    add("shutdown", shut_down, "Stop the daemon as SIGTERM does, which moves detached sandboxes to disk",
+        "sandpool shutdown");
+    completion_ = app_.add_subcommand("completion", "Print the completions for a shell");
+    completion_->footer("Example:\n  source <(sandpool completion bash)");
+    completion_->add_option("shell", options_.source, "bash, zsh or fish")
+        ->required()
+        ->check(CLI::IsMember({"bash", "zsh", "fish"}));
   }
 
   int run(std::vector<std::string> words) {
     try {
       parse(std::move(words));
+      if (options_.json) StatusLine::never_show();
+      if (options_.for_completion) return list_for_completion(options_);
+      if (completion_->parsed()) return std::fputs(manual::completion(app_, options_.source).c_str(), stdout) < 0 ? 1 : 0;
       for (const auto& [command, action] : actions_) {
         if (command->parsed()) return action(options_);
       }
@@ -146,23 +159,56 @@ class Parser {
 
   CLI::App& on_sandbox(const char* name, int (*action)(const Options&), const char* purpose, const char* example) {
     CLI::App& command = add(name, action, purpose, example);
-    command.add_option("sandbox", options_.sandbox, "An id from acquire or ls")->required();
+    command.add_option("sandbox", options_.sandbox, kSandboxHelp)->required();
     return command;
+  }
+
+  void add_listing_commands() {
+    CLI::App& ls = add("ls", list, "List your sandboxes", "sandpool ls --label job=review");
+    CLI::App& ps = add("ps", list, "List your sandboxes, or the background processes in one", "sandpool ps $box");
+    ps.add_option("sandbox", options_.sandbox, kSandboxHelp);
+    for (CLI::App* command : {&ls, &ps}) {
+      add_labels(*command, "Only the sandboxes with this label");
+      command->add_flag("-q,--quiet", options_.quiet, "Print only their ids");
+      command->add_flag("-a,--all")->description("Also those that are paused, which is the default");
+    }
+    ls.add_flag("--for-completion", options_.for_completion)->group("");
+    on_sandbox("inspect", inspect, "Print all that is known of a sandbox, as JSON", "sandpool inspect $box");
+
+    CLI::App& output = on_sandbox("logs", logs, "Print the latest output of a sandbox's background processes",
+                                  "sandpool logs $box p-1 --follow");
+    output.add_option("process", options_.targets, "Ids from ps (default: all)");
+    output.add_flag("-f,--follow", options_.watch, "Go on printing until they end")
+        ->excludes(output.get_option("--json"));
+
+    CLI::App& end = add("kill", kill_target, "Destroy sandboxes, or signal background processes in one",
+                        "sandpool kill $box\n  sandpool kill $box p-1 --signal TERM");
+    end.add_option("sandbox", options_.targets, "Sandboxes, or one sandbox and then ids from ps")->required();
+    end.add_option("-s,--signal", options_.signal, "For the processes (default: KILL)")->type_name("NAME");
+
+    CLI::App& give_back = add("release", release, "Destroy sandboxes", "sandpool release $box");
+    give_back.add_option("sandbox", options_.targets, "One or more names or ids");
+    give_back.add_flag("-a,--all", options_.all, "All of yours, even those that a running program holds");
+    add_labels(give_back, "With --all, only those with this label");
   }
 
   void add_interactive_commands() {
     CLI::App& login = add("shell", shell, "Open a terminal in a sandbox; ~. at the start of a line hangs up",
                           "sandpool shell $box\n  sandpool shell $box -- top");
-    login.add_option("sandbox", options_.sandbox, "An id from acquire or ls (default: a fresh one, for this shell)");
+    login.add_option("sandbox", options_.sandbox, "Its name or id (default: a fresh one, for this shell)");
     add_lease(login);
     add_context(login);
 
     CLI::App& python = on_sandbox(
-        "code", code, "Run Python in a sandbox's interpreter, which keeps its state; exits with 1 if it raises",
+        "code", code, "Run code in a sandbox's interpreter, which keeps its state; exits with 1 if it raises",
         "sandpool code $box 'x = 6'\n  sandpool code $box 'x * 7'");
     python.add_option("code", options_.source, "The code, or - for stdin")->required();
     add_context(python);
     python.add_option("--timeout", options_.timeout, "Interrupt the code after this long")->type_name("DURATION");
+    python.add_option("--language", options_.interpreter.language, "python (the default), bash or javascript")
+        ->type_name("NAME");
+    python.add_option("--interpreter", options_.interpreter.interpreter, "One with a state of its own; it is made at first use")
+        ->type_name("NAME");
     python.add_flag("--reset", options_.reset, "Start a new interpreter first");
     python.add_option("--save", options_.destination, "Write charts and other images to this folder")->type_name("DIR");
 
@@ -290,6 +336,7 @@ class Parser {
     command.add_option("--ttl", options_.ttl, "When the sandbox is destroyed at the latest (default: 1h)")
         ->type_name("DURATION");
     add_labels(command, "A label, for ls");
+    command.add_option("--name", options_.name, "A name to use instead of its id")->type_name("NAME");
     auto* folder = command.add_option("--workspace", options_.workspace,
                                       "Give it this folder as /workspace; what it changes there stays in the sandbox");
     command.add_flag("--read-only", options_.read_only, "The workspace cannot be changed")
@@ -309,7 +356,7 @@ class Parser {
     command
         .add_option(
             "--network", options_.network,
-            "What it may reach: example.com, '*.example.com:443', an address range, public, or none (default: what "
+            "What it may reach: example.com, '*.example.com:443', an address range, a set's name, public, or none (default: what "
             "its template allows, which is usually none)")
         ->type_name("RULE,...")
         ->delimiter(',')
@@ -337,6 +384,7 @@ class Parser {
 
   Options options_;
   CLI::App app_{"Runs commands in the microVMs of a sandpoold.", "sandpool"};
+  CLI::App* completion_ = nullptr;
   std::vector<std::pair<CLI::App*, int (*)(const Options&)>> actions_;
 };
 

@@ -1,4 +1,4 @@
-// `sandpool health`, `drain` and `upgrade`: for schedulers, and for looking after a host that is in service.
+// `sandpool health`, `drain`, `upgrade` and `shutdown`: for schedulers, and for looking after a host that is in service.
 #include <algorithm>
 #include <thread>
 
@@ -33,10 +33,18 @@ bool is_loading(const protocol::Value& stats) {
   });
 }
 
+void await_close(Client& client) {
+  try {
+    client.wait_until([] { return false; });
+  } catch (const Failure& failure) {
+    if (failure.error().code != Code::unavailable) throw;
+  }
+}
+
 }  // namespace
 
 int health(const Options& options) {
-  Client client = connect(options);
+  Client client = connect_if_running(options);
   client.set_timeout(kProbePatience);
   const std::string why = why_unready(client.call("stats"));
   options.json ? print_json(protocol::Map{{"ready", why.empty()}, {"why", why.empty() ? protocol::Value() : why}})
@@ -46,7 +54,7 @@ int health(const Options& options) {
 
 int drain(const Options& options) {
   const TimePoint deadline = Clock::now() + duration(options.wait, "--wait").value_or(Millis(0));
-  Client client = connect(options);
+  Client client = connect_if_running(options);
   client.set_timeout(kProbePatience);
   const auto ask = [&] { return client.call("drain", {{"undo", options.undo}})["sandboxes"].number(); };
   uint64_t left = ask();
@@ -60,18 +68,25 @@ int drain(const Options& options) {
   return options.wait && left > 0 ? 1 : 0;
 }
 
+// The daemon closes the connection when it has saved its sandboxes.
+int shut_down(const Options& options) {
+  Client client = connect_if_running(options);
+  client.call("shutdown");
+  const StatusLine status("saving the detached sandboxes");
+  await_close(client);
+  if (options.json) print_json(protocol::Map());
+  return 0;
+}
+
 // The old daemon answers when the new one is known to work, and closes the connection when that is about to start.
 int upgrade(const Options& options) {
-  Client old = connect(options);
+  Client old = connect_if_running(options);
   const std::string from = old.call("ping")["version"].text();
+  const StatusLine status("waiting for the new release");
   old.call("upgrade");
   const TimePoint asked = Clock::now();
-  try {
-    old.wait_until([] { return false; });
-  } catch (const Failure& failure) {
-    if (failure.error().code != Code::unavailable) throw;
-  }
-  Client next = connect(options);
+  await_close(old);
+  Client next = connect_if_running(options);
   const std::string to = next.call("ping")["version"].text();
   if (Millis(next.call("stats")["uptime_ms"].number()) > elapsed(asked))
     throw Failure(Code::unavailable, "the new daemon did not start, and the old one goes on; see its log");

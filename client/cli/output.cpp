@@ -5,6 +5,7 @@
 #include <cstdio>
 #include <nlohmann/json.hpp>
 
+#include "client/cli/status_line.h"
 #include "core/fd.h"
 #include "core/text.h"
 #include "protocol/replies.h"
@@ -42,10 +43,13 @@ size_t characters(std::string_view text) {
 
 }  // namespace
 
-void print_line(std::string_view text) { write_all(STDOUT_FILENO, cat(text, "\n"), "the output"); }
+void print_line(std::string_view text) {
+  StatusLine::end();
+  write_all(STDOUT_FILENO, cat(text, "\n"), "the output");
+}
 
-void print_json(const protocol::Value& value) {
-  print_line(std::visit(ToJson(), value.storage()).dump(-1, ' ', true, Json::error_handler_t::replace));
+void print_json(const protocol::Value& value, bool indented) {
+  print_line(std::visit(ToJson(), value.storage()).dump(indented ? 2 : -1, ' ', true, Json::error_handler_t::replace));
 }
 
 void print_table(const std::vector<std::vector<std::string>>& rows) {
@@ -64,6 +68,7 @@ void print_table(const std::vector<std::vector<std::string>>& rows) {
 }
 
 void warn(std::string_view text) {
+  StatusLine::end();
   std::string safe;
   for (const std::string_view line : split(text, '\n')) safe += printable(line) + "\n";
   std::fputs(cat("sandpool: ", safe).c_str(), stderr);

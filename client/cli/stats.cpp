@@ -197,7 +197,7 @@ int stats(const Options& options) {
   const Millis interval = duration(options.interval, "--interval").value_or(Millis(1000));
   if (interval < kShortestInterval)
     throw Failure(Code::bad_request, "--interval is at least " + format_duration(kShortestInterval));
-  Client client = connect(options);
+  Client client = connect_if_running(options);
   client.set_timeout(kPatience);
   if (options.watch) {
     watch(client, options, interval);

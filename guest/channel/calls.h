@@ -90,13 +90,20 @@ class Calls {
     };
   }
 
+  /// An op that opens the call that `make(id, arguments)` returns.
+  template <class Arguments, class Make>
+  void open_with(const std::string& op, Make make) {
+    handlers_[op] = [this, make = std::move(make)](uint64_t id, protocol::Map fields) {
+      keep(id, make(Call::Id{*this, id}, protocol::from_map<Arguments>(std::move(fields))));
+    };
+  }
+
   /// An op that opens a `Kind(id, arguments, context...)`.
   template <class Arguments, class Kind, class... Context>
   void open(const std::string& op, Context&... context) {
-    handlers_[op] = [this, &context...](uint64_t id, protocol::Map fields) {
-      keep(id,
-           std::make_unique<Kind>(Call::Id{*this, id}, protocol::from_map<Arguments>(std::move(fields)), context...));
-    };
+    open_with<Arguments>(op, [&context...](Call::Id id, Arguments arguments) {
+      return std::make_unique<Kind>(id, std::move(arguments), context...);
+    });
   }
 
  private:

@@ -1,4 +1,4 @@
-// Background processes: `spawn`, `terminal`, `processes`, `attach`, `wait`, `input`, `resize` and `signal`.
+// Background processes: `spawn`, `terminal`, `processes`, `attach`, `wait`, `logs`, `input`, `resize` and `signal`.
 #include <algorithm>
 #include <csignal>
 
@@ -161,6 +161,28 @@ class WaitCall final : public OutputCall {
   Timer timer_;
 };
 
+/// Sends a copy of what is retained now, and holds nothing up.
+class LogsCall final : public Call {
+ public:
+  LogsCall(Id id, const protocol::OfProcess& which, Jobs& jobs)
+      : Call(id), output_(jobs.find(which.process)->output()), position_(output_.first()) {}
+
+ private:
+  void on_start() override { on_room(); }
+
+  void on_room() override {
+    while (position_ < output_.end() && can_emit()) {
+      const OutputTail::Piece piece = output_.piece_at(position_);
+      position_ += piece.data.size();
+      emit(piece.stream, piece.data);
+    }
+    if (position_ == output_.end()) finish(protocol::to_map(protocol::Retained{output_.first() > 0}));
+  }
+
+  OutputTail output_;
+  uint64_t position_;
+};
+
 /// Gets no credit until its turn, so waiting input stays on the host. It ends once all its bytes are in the pipe.
 class InputCall final : public JobCall {
  public:
@@ -250,6 +272,7 @@ void add_background_ops(Calls& calls, ProcessTable& process_table) {
     return protocol::Empty{};
   });
   calls.open<protocol::Wait, WaitCall>("wait", jobs);
+  calls.open<protocol::OfProcess, LogsCall>("logs", jobs);
   calls.open<protocol::Input, InputCall>("input", jobs);
   calls.answer<protocol::Signal>("signal", [](const protocol::Signal& request) {
     if (request.signal < 1 || request.signal >= NSIG) {

@@ -65,18 +65,31 @@ uint64_t Cgroup::all_oom_kills() const {
 
 void Cgroup::kill_for_memory(pid_t member) { guard_kills_ += kill(member, SIGKILL) == 0 ? 1 : 0; }
 
+void Cgroup::admit(pid_t process) const {
+  const std::string number = cat(process);
+  std::ignore = write(procs_.get(), number.data(), number.size());
+}
+
+Fd Cgroup::open_setting(const char* name, int flags) const {
+  return Fd(open(cat(path_, "/", name).c_str(), flags | O_CLOEXEC));
+}
+
 void Cgroup::write_setting(const char* name, std::string_view value) const {
-  const Fd file(open(cat(path_, "/", name).c_str(), O_WRONLY | O_CLOEXEC));
+  const Fd file = open_setting(name, O_WRONLY);
   if (file) std::ignore = write(file.get(), value.data(), value.size());
 }
 
 void Cgroup::kill_all() {
   if (unified_) return write_setting("cgroup.kill", "1");
   if (!std::exchange(closed_, true)) write_setting("pids.max", "0");
-  // Each call waits its turn behind every busy process, so they go a group at a time. No group spans two commands.
+  // Each call waits its turn behind every busy process, so they go a group at a time where they can.
   std::set<pid_t> groups;
   for (const pid_t pid : members()) {
-    if (const pid_t group = getpgid(pid); group > 1 && groups.insert(group).second) kill(-group, SIGKILL);
+    if (shares_group) {
+      kill(pid, SIGKILL);
+    } else if (const pid_t group = getpgid(pid); group > 1 && groups.insert(group).second) {
+      kill(-group, SIGKILL);
+    }
   }
 }
 
@@ -86,7 +99,7 @@ void Cgroup::set_aside(bool aside) {
 
 void Cgroup::reopen() {
   set_aside(false);
-  standing_by = false;
+  standing_by = shares_group = false;
   earlier_oom_kills_ = all_oom_kills();
   if (std::exchange(closed_, false)) write_setting("pids.max", cat(kMostTasks));
 }

@@ -29,6 +29,10 @@ class Cgroup {
   enum class Use { empty, populated, unknown };
   Use use() const;
   std::vector<pid_t> members() const;
+  /// Moves a running process here.
+  void admit(pid_t process) const;
+  /// One of its files, or none if the kernel has no such file.
+  Fd open_setting(const char* name, int flags) const;
   /// Since `reopen`.
   uint64_t oom_kills() const { return all_oom_kills() - earlier_oom_kills_; }
   void kill_for_memory(pid_t member);
@@ -41,6 +45,8 @@ class Cgroup {
 
   /// It holds only an interpreter that stands by, and so runs nobody's code.
   bool standing_by = false;
+  /// Its processes are in the group of a session's shell, with other commands'.
+  bool shares_group = false;
 
  private:
   uint64_t all_oom_kills() const;

@@ -16,8 +16,13 @@ class ExecCall : public Call, Process::Observer {
   static constexpr size_t kMostKept = 4 * kMiB;
   static constexpr size_t kLeastKept = 16 * kKiB;
 
-  ExecCall(Id id, const protocol::NewProcess& new_process, ProcessTable& process_table)
-      : Call(id), process_table_(process_table), process_(new Process(process_table, new_process, *this)) {}
+  ExecCall(Id id, const protocol::NewProcess& new_process, ProcessTable& process_table,
+           std::unique_ptr<Runner> runner = nullptr)
+      : Call(id),
+        process_table_(process_table),
+        process_(new Process(process_table, new_process, *this, {}, std::move(runner))) {
+    process_->meter().sample_now_and_then();
+  }
   ~ExecCall() override { all_kept_ -= kept_; }
 
  protected:
@@ -59,8 +64,10 @@ class ExecCall : public Call, Process::Observer {
   void on_exit(const protocol::ExitStatus& status) override {
     if (cancelled_) return Call::on_cancel();
     status_ = status;
-    finish(protocol::to_map(status));
+    finish(result_for(status));
   }
+
+  virtual protocol::Map result_for(const protocol::ExitStatus& status) { return protocol::to_map(status); }
 
   bool matters_until_delivered() const override { return status_.has_value(); }
 

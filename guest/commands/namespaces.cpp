@@ -28,12 +28,7 @@ constexpr size_t kMostNamespaces = 32;
 constexpr const char* kCannotStart = "cannot start a process";
 constexpr int kBetweenLooksMs = 1000;
 
-struct Ending {
-  pid_t process = 0;
-  int status = 0;
-};
-
-/// It carries the `Ending` of each command that a starter has reaped. There is none before the first namespace.
+/// It carries the `Reaped` of each command that a starter has waited for. There is none before the first namespace.
 Pipe& endings() {
   static Pipe pipe;
   return pipe;
@@ -134,7 +129,9 @@ class Namespace {
 
   /// Returns false once the namespace has ended. What is left of its children then becomes the agent's.
   bool pass_on_endings() const {
-    for (Ending one; (one.process = static_cast<pid_t>(bare_syscall(SYS_wait4, -1, &one.status, WNOHANG))) > 0;) {
+    Reaped one;
+    const auto usage = reinterpret_cast<long>(&one.usage);
+    while ((one.process = static_cast<pid_t>(bare_syscall(SYS_wait4, -1, &one.status, WNOHANG, usage))) > 0) {
       if (one.process == reaper_) return false;
       bare_syscall(SYS_write, endings().write.get(), &one, sizeof one);
       bare_syscall(SYS_kill, 1, reinterpret_cast<void*>(SIGCHLD), 0);  // NOLINT(performance-no-int-to-ptr)
@@ -215,11 +212,11 @@ pid_t start_child(uid_t user, const ChildBody& body) {
   return user != 0 && kernel_shows_variables() ? namespace_of(user).start(body) : start_here(body);
 }
 
-pid_t reap_child(int& status) {
-  Ending one;
-  if (!endings().read || read(endings().read.get(), &one, sizeof one) <= 0) return waitpid(-1, &status, WNOHANG);
-  status = one.status;
-  return one.process;
+Reaped reap_child() {
+  Reaped one;
+  if (!endings().read || read(endings().read.get(), &one, sizeof one) <= 0)
+    one.process = wait4(-1, &one.status, WNOHANG, &one.usage);
+  return one;
 }
 
 }  // namespace sandpool::guest

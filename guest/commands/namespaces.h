@@ -4,6 +4,7 @@
 // get a PID namespace, with a /proc of its own.
 #pragma once
 
+#include <sys/resource.h>
 #include <sys/types.h>
 
 #include <functional>
@@ -23,7 +24,14 @@ bool serves_a_namespace(pid_t process);
 using ChildBody = std::function<int()>;
 /// As `vfork` does, and in that user's namespace if one is needed. Throws Failure.
 pid_t start_child(uid_t user, const ChildBody& body);
-/// As `waitpid` with WNOHANG does for any child. SIGCHLD tells of those in namespaces too.
-pid_t reap_child(int& status);
+
+struct Reaped {
+  pid_t process = 0;  ///< Not above 0 if no child has ended.
+  int status = 0;
+  rusage usage{};
+};
+
+/// As `wait4` with WNOHANG does for any child. SIGCHLD tells of those in namespaces too.
+Reaped reap_child();
 
 }  // namespace sandpool::guest

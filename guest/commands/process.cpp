@@ -3,14 +3,10 @@
 #include <fcntl.h>
 #include <poll.h>
 #include <sys/ioctl.h>
-#include <sys/signalfd.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include "core/text.h"
-#include "guest/commands/namespaces.h"
-#include "guest/commands/spawn.h"
-#include "guest/copies/hold.h"
 #include "protocol/guest.h"
 
 namespace sandpool::guest {
@@ -19,26 +15,12 @@ namespace {
 /// How long a killed command's reply waits for the processes that it started to be gone.
 constexpr auto kKillPatience = std::chrono::seconds(5);
 
-/// A fork bomb makes orphans as fast as they are reaped, and its timeout must still get a turn.
-constexpr Millis kLongestReaping{10};
-
 constexpr size_t kShownArguments = 64;
 constexpr size_t kShownArgumentSize = 256;
 constexpr size_t kUsualPipe = 64 * kKiB;
 constexpr size_t kMostInATerminal = 256 * kKiB;
 /// Input that comes in a smaller piece than this is taken for a question, whose answer is awaited.
 constexpr size_t kQuestion = 1 * kMiB;
-
-// Not every kernel shields PID 1 from signals. They are blocked rather than ignored, which commands would inherit.
-Fd child_signals() {
-  sigset_t signals;
-  sigemptyset(&signals);
-  sigaddset(&signals, SIGCHLD);
-  Fd fd(check(signalfd(-1, &signals, SFD_CLOEXEC | SFD_NONBLOCK), "cannot watch for signals"));
-  sigfillset(&signals);
-  sigprocmask(SIG_BLOCK, &signals, nullptr);
-  return fd;
-}
 
 /// The owner matters when the command opens /dev/stdout.
 void hand_over(const Fd& pipe, const User& user) {
@@ -47,97 +29,54 @@ void hand_over(const Fd& pipe, const User& user) {
 
 }  // namespace
 
-ProcessTable::ProcessTable(const Platform& platform, std::function<bool()> batching)
-    : batching_(std::move(batching)),
-      cgroups_(platform),
-      memory_guard_(platform, cgroups_),
-      null_(open_file("/dev/null", O_RDONLY)),
-      signals_(child_signals(), [this] { reap(); }),
-      buffer_(protocol::guest::kMaxChunk, '\0') {
-  signals_.want(true, false);
-}
-
-void ProcessTable::reap() {
-  signalfd_siginfo ignored{};
-  std::ignore = read(signals_.fd(), &ignored, sizeof ignored);
-  int status = 0;
-  const TimePoint deadline = Clock::now() + kLongestReaping;
-  do {
-    const pid_t pid = reap_child(status);
-    if (pid <= 0) return;
-    if (WIFSTOPPED(status)) {
-      on_thread_stopped(pid);
-    } else if (const auto node = running_.extract(pid)) {
-      node.mapped()->on_reaped(status);
-    }
-  } while (Clock::now() < deadline);
-  more_to_reap_.after(Millis(0), [this] { reap(); });
-}
-
-std::vector<pid_t> ProcessTable::shown_pids() const {
-  std::vector<pid_t> pids;
-  pids.reserve(running_.size());
-  for (const auto& [pid, process] : running_) pids.push_back(process->shown_pid());
-  return pids;
-}
-
-ProcessTable::OutputPipe::OutputPipe(Pipe pipe) : ours(std::move(pipe.read), [] {}), theirs(std::move(pipe.write)) {
-  ours.want(true, false);
-}
-
-void ProcessTable::get_ready() {
-  try {
-    while (ready_pipes_.size() < 2) ready_pipes_.emplace_back();
-    cgroups_.get_ready();
-  } catch (const Failure&) {
-    // The next command tries again, and reports it.
-  }
-}
-
-void ProcessTable::discard(Fd pipe) {
-  const auto slot = discarding_.emplace(discarding_.end());
-  slot->emplace(std::move(pipe), [this, slot] {
-    if (read((*slot)->fd(), buffer_.data(), buffer_.size()) == 0) discarding_.erase(slot);
-  });
-  (*slot)->want(true, false);
-}
-
 Process::Process(ProcessTable& process_table, const protocol::NewProcess& new_process, Observer& observer,
-                 const CustomStreams& custom)
-    : process_table_(process_table), observer_(&observer), on_terminal_(custom.terminal) {
+                 const CustomStreams& custom, std::unique_ptr<Runner> runner)
+    : process_table_(process_table),
+      observer_(&observer),
+      runner_(std::move(runner)),
+      time_limit_(new_process.timeout),
+      on_terminal_(custom.terminal) {
   if (process_table.running_.size() >= ProcessTable::kMaxProcesses) {
     throw Failure(Code::overloaded,
                   cat("the sandbox already runs ", ProcessTable::kMaxProcesses, " commands; wait for one to end"));
   }
   const User user = find_user(new_process.user);
   if (custom.terminal) connect_terminal(user, *custom.terminal);
-  const std::array<Fd, 3> theirs = terminal_ ? std::array<Fd, 3>() : connect_pipes(user, new_process.stdin_open);
-  std::array<int, 3> stdio{theirs[0] ? theirs[0].get() : custom.input, theirs[1].get(), theirs[2].get()};
-  if (stdio[0] < 0) stdio[0] = process_table.null_.get();
-  if (terminal_) stdio.fill(terminal_->inner_end());
+  std::array<Fd, 3> theirs;
+  if (!terminal_ && !custom.standard) theirs = connect_pipes(user, new_process.stdin_open);
+  Streams streams{(theirs[0] ? theirs[0] : process_table.null_).get(), theirs[1].get(), theirs[2].get(), custom.fourth};
+  if (terminal_) std::fill_n(streams.begin(), 3, terminal_->inner_end());
+  if (custom.standard) std::ranges::copy(*custom.standard, streams.begin());
 
   freeze_commands(false);  // or the agent would wait for ever for the child to start
   cgroup_ = process_table.cgroups_.take();
 
   try {
-    const Spawned spawned =
-        spawn(new_process, user, stdio, cgroup_->entrance(), on_terminal_, process_table.shown_pids());
-    pid_ = spawned.pid;
-    shown_pid_ = spawned.own_pid;
+    if (runner_) {
+      runner_->start(*this, *cgroup_, std::move(theirs));
+    } else {
+      on_started(spawn(new_process, user, streams, cgroup_->entrance(), on_terminal_, process_table.shown_pids()));
+      process_table.running_[pid_] = this;
+    }
   } catch (const Failure&) {
     process_table.cgroups_.give_back(std::exchange(cgroup_, nullptr));
     throw;
   }
-  process_table.running_[pid_] = this;
-  process_table.memory_guard_.on_command_started();
   for (Output& output : outputs_) {
     if (output.pipe) output.pipe->want(true, false);
   }
-  for (const std::string& argument : new_process.argv) {
+  for (const std::string& argument : direct_argv(new_process.argv)) {
     if (shown_argv_.size() < kShownArguments) shown_argv_.push_back(argument.substr(0, kShownArgumentSize));
   }
-  if (!new_process.timeout) return;
-  timer_.after(*new_process.timeout, [this] {
+}
+
+void Process::on_started(Spawned spawned) {
+  pid_ = spawned.pid;
+  shown_pid_ = spawned.own_pid;
+  process_table_.memory_guard_.on_command_started();
+  meter_.restart(*cgroup_, runner_ != nullptr);
+  if (!time_limit_) return;
+  timer_.after(*time_limit_, [this] {
     status_.timed_out = true;
     signal(SIGKILL);
   });
@@ -146,13 +85,14 @@ Process::Process(ProcessTable& process_table, const protocol::NewProcess& new_pr
 std::array<Fd, 3> Process::connect_pipes(const User& user, bool with_input) {
   std::array<Fd, 3> theirs;
   if (with_input) {
-    Pipe pipe = make_pipe();
+    Pipe pipe = runner_ ? runner_->make_pipe(STDIN_FILENO) : make_pipe();
     hand_over(pipe.read, user);
     theirs[0] = std::move(pipe.read);
     input_.emplace(std::move(pipe.write), [this] { flush_input(); });
   }
   for (size_t i = 0; i < outputs_.size(); ++i) {
     auto& ready = process_table_.ready_pipes_;
+    if (runner_) ready.emplace_back(runner_->make_pipe(static_cast<int>(i) + 1));
     ProcessTable::OutputPipe& pipe = ready.empty() ? ready.emplace_back() : ready.back();
     hand_over(pipe.theirs, user);
     theirs.at(i + 1) = std::move(pipe.theirs);
@@ -169,7 +109,9 @@ void Process::connect_terminal(const User& user, const protocol::TerminalSize& s
 }
 
 Process::~Process() {
-  if (phase_ == Phase::running) {
+  if (runner_) {
+    runner_.reset();
+  } else if (phase_ == Phase::running) {
     signal(SIGKILL);
     process_table_.running_.erase(pid_);
   }
@@ -184,10 +126,10 @@ void Process::signal(int number) {
     std::ignore = group > 1 ? kill(-group, number) : ::write(input_->fd(), key.data(), key.size());
     return;
   }
+  if (number == SIGKILL && !std::exchange(killed_, true)) meter_.sample();  // nobody will wait for its children
+  if (runner_) return runner_->signal(number);
   kill(-pid_, number);
-  if (number != SIGKILL) return;
-  killed_ = true;
-  cgroup_->kill_all();
+  if (number == SIGKILL) cgroup_->kill_all();
 }
 
 void Process::set_standing_by(bool standing_by) {
@@ -313,8 +255,9 @@ void Process::flush_input() {
   if (pending_input_.empty()) observer_->on_input_room();
 }
 
-void Process::on_reaped(int wait_status) {
+void Process::on_ended(int wait_status, const rusage& usage) {
   timer_.cancel();
+  status_.usage = meter_.finish(usage);
   if (WIFSIGNALED(wait_status)) status_.signal = WTERMSIG(wait_status);
   status_.exit_code = status_.signal ? 128 + *status_.signal : WEXITSTATUS(wait_status);
   status_.timed_out = status_.timed_out && status_.signal;  // it may have ended by itself just before the limit

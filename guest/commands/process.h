@@ -1,80 +1,37 @@
 // A running command: its pipes, its time limit and its end.
 #pragma once
 
-#include <list>
 #include <memory>
 #include <span>
-#include <unordered_map>
 
 #include "core/byte_queue.h"
 #include "core/error.h"
-#include "guest/commands/cgroups.h"
-#include "guest/commands/memory_guard.h"
-#include "guest/commands/output_tail.h"
+#include "guest/commands/meter.h"
 #include "guest/commands/pacer.h"
+#include "guest/commands/process_table.h"
+#include "guest/commands/spawn.h"
 #include "guest/commands/terminal.h"
 #include "guest/commands/timeout.h"
-#include "guest/events.h"
 
 namespace sandpool::guest {
 
-class Process;
-
-/// A command that has lost its caller.
-struct Orphan {
-  std::unique_ptr<Process> process;
-  OutputTail output;
-  std::optional<protocol::ExitStatus> status;  ///< If it has ended.
-};
-
-/// What processes share. As PID 1, it also reaps every orphan.
-class ProcessTable {
- public:
-  static constexpr size_t kMaxProcesses = 256;
-
-  /// A wide pipe holds a slot of the lane, in memory that counts against its command.
-  static constexpr size_t kMaxWidePipes = 2;
-
-  ProcessTable(const Platform& platform, std::function<bool()> batching);
-
-  /// Makes it a background process.
-  std::function<void(Orphan)> adopt;
-  void set_aside(bool aside) { cgroups_.set_aside(aside); }
-
- private:
-  friend class Process;
-
-  struct OutputPipe {
-    explicit OutputPipe(Pipe pipe = make_pipe());
-    Poll ours;
-    Fd theirs;
-  };
-
-  void reap();
-  std::vector<pid_t> shown_pids() const;
-  /// Makes the next command's pipes and finds its cgroup while nobody waits for that.
-  void get_ready();
-  /// Reads a pipe to its end, so that what a command left running is neither blocked nor killed by SIGPIPE.
-  void discard(Fd pipe);
-
-  std::function<bool()> batching_;
-  size_t wide_pipes_ = 0;
-  Cgroups cgroups_;
-  MemoryGuard memory_guard_;
-  Fd null_;
-  Poll signals_;
-  Timer more_to_reap_;
-  Timer at_rest_;
-  std::list<OutputPipe> ready_pipes_;
-  std::string buffer_;
-  std::unordered_map<pid_t, Process*> running_;
-  std::list<std::optional<Poll>> discarding_;
-};
-
-/// What a command has in place of its usual pipes.
+/// What a command has in place of its usual pipes, or besides them.
 struct CustomStreams {
   std::optional<protocol::TerminalSize> terminal;
-  int input = -1;
+  std::optional<std::array<int, 3>> standard;
+  int fourth = -1;
+};
+
+/// Has a process that is running already, such as a session's shell, carry out one command.
+class Runner {
+ public:
+  virtual ~Runner() = default;
+  /// For the command's descriptor of that number.
+  virtual Pipe make_pipe(int number) = 0;
+  /// Later it calls the command's `on_started`, unless that is killed first, and then its `on_ended`.
+  virtual void start(Process& command, Cgroup& cgroup, std::array<Fd, 3> its_ends) = 0;
+  /// As `Process::signal` does, but the process that runs the command is spared.
+  virtual void signal(int number) = 0;
 };
 
 class Process {
@@ -99,11 +56,17 @@ class Process {
 
   /// Throws Failure if the command did not start.
   Process(ProcessTable& process_table, const protocol::NewProcess& new_process, Observer& observer,
-          const CustomStreams& custom = {});
+          const CustomStreams& custom = {}, std::unique_ptr<Runner> runner = nullptr);
   Process(const Process&) = delete;
   Process& operator=(const Process&) = delete;
   /// Kills a command that is still running.
   ~Process();
+
+  void on_started(Spawned spawned);
+  void on_ended(int wait_status, const rusage& usage = {});
+  Meter& meter() { return meter_; }
+  /// Null once it has ended.
+  Cgroup* cgroup() const { return cgroup_; }
 
   /// For an interpreter: whether it now only waits, and has run nobody's code.
   void set_standing_by(bool standing_by);
@@ -156,7 +119,6 @@ class Process {
   void pace(Output& output, size_t got);
   void stop_pacing();
   void flush_input();
-  void on_reaped(int wait_status);
   void await_empty_cgroup(TimePoint deadline);
   void finish_if_drained();
   void release_pipe(Output& output);
@@ -165,6 +127,9 @@ class Process {
   Observer* observer_;
   protocol::Strings shown_argv_;
   Cgroup* cgroup_ = nullptr;
+  std::unique_ptr<Runner> runner_;
+  std::optional<Millis> time_limit_;
+  Meter meter_;
 
   pid_t pid_ = 0;
   pid_t shown_pid_ = 0;

@@ -1,6 +1,8 @@
 #include "guest/commands/spawn.h"
 
+#include <fcntl.h>
 #include <sys/ioctl.h>
+#include <sys/mman.h>
 #include <sys/syscall.h>
 #include <sys/uio.h>
 #include <unistd.h>
@@ -18,11 +20,13 @@ namespace sandpool::guest {
 namespace {
 
 constexpr std::string_view kDefaultPath = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+/// Linux takes no longer argument.
+constexpr size_t kLongestArgument = 128 * kKiB - 1;
 
 /// All that the child needs, made beforehand: it runs on the agent's memory, and may not allocate.
 struct ChildSetup {
   const User& user;
-  const std::array<int, 3>& stdio;
+  const Streams& streams;
   int cgroup_entrance;
   bool on_terminal;
   const std::vector<pid_t>& taken;
@@ -46,8 +50,9 @@ constexpr const char* kEnterCwd = "cannot enter the working folder";
 const char* prepare(const ChildSetup& plan) {
   if (write(plan.cgroup_entrance, "0", 1) < 0) return "cannot join the command's cgroup";
   setsid();
-  for (int fd = 0; fd < 3; ++fd) {
-    if (dup2(plan.stdio.at(fd), fd) < 0) return "cannot connect the command's streams";
+  for (int fd = 0; fd < std::ssize(plan.streams) && plan.streams.at(fd) >= 0; ++fd) {
+    const int from = plan.streams.at(fd);
+    if ((from == fd ? fcntl(fd, F_SETFD, 0) : dup2(from, fd)) < 0) return "cannot connect the command's streams";
   }
   if (plan.on_terminal && ioctl(STDIN_FILENO, TIOCSCTTY, 0) < 0) return "cannot give the command its terminal";
   const User& user = plan.user;
@@ -93,21 +98,42 @@ int run_child(ChildSetup& plan) {
   return plan.failed_step != nullptr ? 126 : execute(plan);
 }
 
+Fd file_with(std::string_view script) {
+  Fd file(check(memfd_create("command", MFD_CLOEXEC), "cannot hold the command"));
+  write_at(file, 0, script, "the command");
+  return file;
+}
+
 }  // namespace
 
+const char* usual_shell() { return access("/bin/bash", X_OK) == 0 ? "/bin/bash" : "/bin/sh"; }
+
+protocol::Strings direct_argv(const protocol::Strings& argv) {
+  return protocol::is_shell_argv(argv) ? protocol::Strings{usual_shell(), "-c", argv.back()} : argv;
+}
+
 protocol::StringMap environment_for(protocol::StringMap env, const User& user) {
-  env.try_emplace("PATH", kDefaultPath);
+  static const bool has_locale = access("/usr/lib/locale/C.utf8", F_OK) == 0;
+  if (has_locale) env.try_emplace("LANG", "C.UTF-8");
+  // pip puts an ordinary user's programs there.
+  env.try_emplace("PATH", user.uid == 0 ? cat(kDefaultPath) : cat(resolve_path(user.home, ".local/bin"), ":", kDefaultPath));
   env.try_emplace("HOME", user.home);
   env.try_emplace("USER", user.name);
   env.try_emplace("LOGNAME", user.name);
   return env;
 }
 
-Spawned spawn(const protocol::Command& command, const User& user, const std::array<int, 3>& stdio, int cgroup_entrance,
+Spawned spawn(const protocol::Command& command, const User& user, Streams streams, int cgroup_entrance,
               bool on_terminal, const std::vector<pid_t>& taken) {
-  const std::string& name = command.argv.at(0);
+  protocol::Strings argv = direct_argv(command.argv);
+  Fd script;
+  if (protocol::is_shell_argv(command.argv) && argv.back().size() > kLongestArgument) {
+    script = file_with(std::exchange(argv.back(), R"sh(eval "$(command -p cat <&3)" 3<&-)sh"));
+    streams.back() = script.get();
+  }
+  const std::string& name = argv.at(0);
   ChildSetup plan{user,
-                  stdio,
+                  streams,
                   cgroup_entrance,
                   on_terminal,
                   taken,
@@ -121,7 +147,7 @@ Spawned spawn(const protocol::Command& command, const User& user, const std::arr
   plan.env.push_back(nullptr);
 
   plan.argv.push_back(nullptr);
-  for (const std::string& argument : command.argv) plan.argv.push_back(const_cast<char*>(argument.c_str()));
+  for (std::string& argument : argv) plan.argv.push_back(argument.data());
   plan.argv.push_back(nullptr);
 
   if (!plan.searched) {

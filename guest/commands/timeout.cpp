@@ -12,6 +12,9 @@ std::set<Timeout*>& all_timeouts() {
   return all;
 }
 
+std::optional<TimePoint> suspended_at;
+Clock::duration time_suspended{};
+
 }  // namespace
 
 Timeout::Timeout() { all_timeouts().insert(this); }
@@ -31,9 +34,12 @@ void Timeout::cancel() {
   left_.reset();
 }
 
+TimePoint Timeout::now() { return suspended_at.value_or(Clock::now()) - time_suspended; }
+
 void Timeout::suspend_all(bool suspended) {
-  static bool now = false;
-  if (!std::exchange(now, suspended) && !suspended) return;
+  if (!suspended_at && !suspended) return;
+  if (suspended_at) time_suspended += Clock::now() - *suspended_at;
+  suspended_at = suspended ? std::optional(Clock::now()) : std::nullopt;
   for (Timeout* one : all_timeouts()) {
     if (suspended && one->task_ && !one->left_) {
       one->left_ = std::max(Millis(0), std::chrono::ceil<Millis>(one->due_ - Clock::now()));

@@ -20,6 +20,8 @@ class Timeout {
 
   /// Stops those that are running, or lets them go on with the time that they had left.
   static void suspend_all(bool suspended);
+  /// A clock that stands still with them.
+  static TimePoint now();
 
  private:
   Timer timer_;

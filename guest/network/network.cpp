@@ -8,14 +8,13 @@
 #include "guest/network/connections.h"
 #include "guest/network/datagrams.h"
 #include "guest/network/interface.h"
+#include "guest/network/name_server.h"
 #include "guest/network/own_connections.h"
 #include "guest/ops.h"
 #include "protocol/ethernet.h"
 
 namespace sandpool::guest {
 namespace {
-
-constexpr const char* kResolverSettings = "/run/sandpool/resolv.conf";
 
 /// Only where the guest has no kernel of its own. They outlast each interface.
 struct Sockets {
@@ -49,7 +48,7 @@ class NetworkCall final : public Call {
     kept_tap.reset();
     if (!tap_) {
       tap_.emplace(make_interface(), [this] { on_room(); }).want(true, false);
-      write_text(kResolverSettings, cat("nameserver ", protocol::ethernet::kRouter, "\n"));
+      use_name_server(protocol::ethernet::kRouter);
     }
     // Also after an `unplug` that failed halfway.
     if (sockets_ && sockets_->datagrams.any_disconnected())
@@ -129,6 +128,7 @@ class NetworkCall final : public Call {
   void on_cancel() override {
     if (sockets_ && !sockets_->connections.empty()) sockets_->while_held([this] { reset_connections(); });
     unplug();
+    use_name_server(kRefusingNameServer);
     Call::on_cancel();
   }
 
@@ -179,12 +179,14 @@ class UnplugCall final : public Call {
 }  // namespace
 
 void add_network_ops(Calls& calls, const Platform& platform) {
-  write_text(kResolverSettings, "");
-  std::ignore = symlink(kResolverSettings, "/etc/resolv.conf");  // a disk that is booted again has it
+  start_refusing_name_server();
   static std::optional<Sockets> sockets;
   calls.open<protocol::Empty, NetworkCall>("network", sockets);
   if (!platform.own_kernel) calls.open<protocol::Empty, UnplugCall>("unplug", sockets.emplace(Sockets{platform}));
-  calls.on_restored = [] { NetworkCall::kept_tap.reset(); };
+  calls.on_restored = [] {
+    NetworkCall::kept_tap.reset();
+    if (NetworkCall::current == nullptr) use_name_server(kRefusingNameServer);
+  };
   calls.is_urgent = [](std::string_view op) { return op == "network" && NetworkCall::kept_tap; };
   calls.on_resumed = [] {
     if (NetworkCall::current != nullptr) NetworkCall::current->plug();

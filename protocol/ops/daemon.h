@@ -205,7 +205,8 @@ struct Stats {
 using DaemonOps = OpTable<
     Op<"stats", Empty, Stats, kAlwaysTaken | kRoutine>,
     Op<"drain", Drain, Drained, kAlwaysTaken | kOperatorOnly>,
-    Op<"upgrade", Empty, Empty, kCancellable | kOperatorOnly | kNotInSdk>>;
+    Op<"upgrade", Empty, Empty, kCancellable | kOperatorOnly | kNotInSdk>,
+    Op<"shutdown", Empty, Empty, kAlwaysTaken | kOperatorOnly | kNotInSdk>>;
 // clang-format on
 
 }  // namespace sandpool::protocol

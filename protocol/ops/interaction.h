@@ -1,12 +1,10 @@
-// The ops for terminals, ports, watches and the interpreter.
+// The ops for terminals, ports and watches.
 #pragma once
 
 #include "protocol/ops/commands.h"
 #include "protocol/ops/files.h"
 
 namespace sandpool::protocol {
-
-inline constexpr size_t kLargestCode = 1 * kMiB;
 
 struct TerminalSize {
   uint64_t rows = 24;
@@ -22,10 +20,7 @@ struct OpenTerminal : Command, TerminalSize {
   std::optional<bool> lossless;
   void fields(auto& v) {
     v.optional("lossless", lossless);
-    v.optional("argv", argv);
-    v.optional("env", env);
-    v.optional("timeout_ms", timeout);
-    Actor::fields(v);
+    Command::fields(v);
     TerminalSize::fields(v);
   }
 };
@@ -105,91 +100,6 @@ struct Changes {
   }
 };
 
-struct RunCode : Actor {
-  std::string code;
-  StringMap env;
-  std::optional<Millis> timeout;
-  bool reset = false;
-  void fields(auto& v) {
-    v.required("code", code);
-    v.optional("env", env);
-    v.optional("timeout_ms", timeout);
-    v.optional("reset", reset);
-    Actor::fields(v);
-  }
-};
-
-struct RunCodeRequest : RunCode, Delivery {
-  uint64_t max_output = kDefaultMaxOutput;
-  void fields(auto& v) {
-    RunCode::fields(v);
-    Delivery::fields(v);
-    v.optional("max_output", max_output);
-  }
-};
-
-/// One object, in each form that it offers.
-struct Shown {
-  std::string text;
-  bool is_value = false;
-  std::optional<Bytes> png;
-  std::optional<Bytes> jpeg;
-  std::optional<std::string> svg;
-  std::optional<std::string> html;
-  std::optional<std::string> markdown;
-  std::optional<std::string> latex;
-  std::optional<std::string> table;
-  void fields(auto& v) {
-    v.required("text", text);
-    v.required("is_value", is_value);
-    v.optional("png", png);
-    v.optional("jpeg", jpeg);
-    v.optional("svg", svg);
-    v.optional("html", html);
-    v.optional("markdown", markdown);
-    v.optional("latex", latex);
-    v.optional("table", table);
-  }
-};
-
-struct Raised {
-  std::string name;
-  std::string message;
-  std::string traceback;
-  void fields(auto& v) {
-    v.required("name", name);
-    v.required("message", message);
-    v.required("traceback", traceback);
-  }
-};
-
-struct CodeOutcome {
-  std::vector<Shown> results;
-  std::optional<Raised> exception;
-  bool truncated = false;
-  bool timed_out = false;
-  bool fresh = false;
-  bool state_lost = false;
-  void fields(auto& v) {
-    v.required("results", results);
-    v.nullable("exception", exception);
-    v.required("truncated", truncated);
-    v.optional("timed_out", timed_out);
-    v.optional("fresh", fresh);
-    v.optional("state_lost", state_lost);
-  }
-};
-
-struct CodeResult : CodeOutcome {
-  Bytes out;
-  Bytes err;
-  void fields(auto& v) {
-    CodeOutcome::fields(v);
-    v.required("stdout", out);
-    v.required("stderr", err);
-  }
-};
-
 // clang-format off
 using InteractionOps = OpTable<
     Op<"terminal", InSandbox<OpenTerminal>, ProcessInfo, kInGuest | kRunsCommand>,
@@ -197,8 +107,7 @@ using InteractionOps = OpTable<
     Op<"connect", InSandbox<ConnectRequest>, Carried, kInGuest | kDataOutput>,
     Op<"watch", InSandbox<StartWatch>, WatchId, kForwarded>,
     Op<"changes", InSandbox<AskChanges>, Changes, kForwarded>,
-    Op<"unwatch", InSandbox<WatchId>, Empty, kForwarded | kAlwaysTaken>,
-    Op<"run_code", InSandbox<RunCodeRequest>, CodeResult, kInGuest | kRunsCommand | kConsoleOutput>>;
+    Op<"unwatch", InSandbox<WatchId>, Empty, kForwarded | kAlwaysTaken>>;
 // clang-format on
 
 }  // namespace sandpool::protocol

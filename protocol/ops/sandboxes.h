@@ -18,6 +18,7 @@ struct LeaseTerms {
   std::optional<std::string> workspace;
   std::optional<bool> read_only;
   std::optional<Strings> network;
+  std::optional<std::string> name;
   void fields(auto& v) {
     v.optional("template", template_name);
     v.optional("checkpoint", checkpoint);
@@ -30,6 +31,7 @@ struct LeaseTerms {
     v.optional("workspace", workspace);
     v.optional("read_only", read_only);
     v.optional("network", network);
+    v.optional("name", name);
   }
 };
 
@@ -83,6 +85,7 @@ struct List {
 
 struct SandboxInfo {
   std::string sandbox;
+  std::optional<std::string> name;
   std::string template_name;
   std::string state;
   bool on_disk = false;
@@ -105,6 +108,7 @@ struct SandboxInfo {
   std::optional<uint64_t> host_pid;
   void fields(auto& v) {
     v.required("sandbox", sandbox);
+    v.nullable("name", name);
     v.required("template", template_name);
     v.required("state", state);
     v.required("on_disk", on_disk);

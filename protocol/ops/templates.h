@@ -91,6 +91,7 @@ struct BuildTemplate : OfTemplate {
   std::optional<Millis> ready_timeout;
   Strings network;
   std::optional<Strings> after_copy;
+  StringMap mirrors;
 
   Bytes data;
   bool stream = false;
@@ -121,6 +122,7 @@ struct BuildTemplate : OfTemplate {
     v.optional("ready_timeout_ms", ready_timeout);
     v.optional("network", network);
     v.optional("after_copy", after_copy);
+    v.optional("mirrors", mirrors);
     v.optional("data", data);
     v.optional("stream", stream);
   }

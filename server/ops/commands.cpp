@@ -3,6 +3,7 @@
 #include "core/text.h"
 #include "server/checks.h"
 #include "server/connection.h"
+#include "server/interpreters.h"
 #include "server/ops/handlers.h"
 #include "server/relay.h"
 
@@ -12,7 +13,7 @@ namespace {
 using protocol::InSandbox;
 
 void accept_exec(Request& request, protocol::Exec& exec) {
-  validate_command(exec);
+  accept_command(exec);
   validate_delivery(exec);
   if (exec.max_output > protocol::kLargestMaxOutput) {
     throw Failure(Code::bad_request,
@@ -22,33 +23,38 @@ void accept_exec(Request& request, protocol::Exec& exec) {
   exec.stdin_open = exec.stdin_open || exec.stdin_data;
 }
 
-io::Task<protocol::CommandResult> run_command(Request& request, const sandboxes::Sandbox& sandbox,
-                                              protocol::Exec& exec) {
-  sandbox.apply_defaults(exec);
-  validate_command(exec);  // again, with the variables of its sandbox and template
+io::Task<protocol::ExecResult> run_command(Request& request, const sandboxes::Sandbox& sandbox,
+                                              protocol::Exec& exec, std::optional<std::string> session = {}) {
+  const Relay::Input input = exec.stdin_open ? Relay::Input::stream : Relay::Input::none;
+  Relay::Call call{session ? "exec_in_session" : "exec", {}, {exec.stream, exec.window}, exec.max_output, input};
+  if (session) {
+    if (!protocol::is_shell_argv(exec.argv))
+      throw Failure(Code::bad_request, "a session runs only a shell's commands; give 'command' in place of 'argv'");
+    protocol::guest::ForInterpreter in_session =
+        for_interpreter(sandbox, {exec, std::move(exec.argv.back()), exec.env, exec.timeout}, {session, "bash"});
+    in_session.stdin_open = exec.stdin_open;
+    call.arguments = part_of(in_session);
+  } else {
+    sandbox.apply_defaults(exec);
+    accept_command(exec);  // again, with the variables of its sandbox and template
+    call.arguments = part_of<protocol::NewProcess>(exec);
+  }
   const TimePoint began = Clock::now();
   const auto timings = sandbox.timings();
-  // NOLINTNEXTLINE(performance-unnecessary-copy-initialization): the sandbox may end meanwhile
-  const auto refusals = sandbox.refusals();
-  const uint64_t refused_before = refusals ? refusals->count : 0;
-  const Relay::Input input = exec.stdin_open ? Relay::Input::stream : Relay::Input::none;
-  Relay relay(request, sandbox,
-              {"exec", part_of<protocol::NewProcess>(exec), {exec.stream, exec.window}, exec.max_output, input});
+  Relay relay(request, sandbox, std::move(call));
   co_await relay.run();
   timings->exec.add(Clock::now() - began);
-  protocol::CommandResult result{relay.result_with_output<protocol::ExecResult, protocol::ExitStatus>()};
-  if (refusals) result.network_refused = refusals->since(refused_before);
-  co_return result;
+  co_return relay.result_with_output<protocol::ExecResult, protocol::ExitStatus>();
 }
 
-io::Task<protocol::CommandResult> exec(Request& request, InSandbox<protocol::Exec> arguments) {
+io::Task<protocol::ExecResult> exec(Request& request, InSandbox<protocol::ExecRequest> arguments) {
   accept_exec(request, arguments);
-  co_return co_await run_command(request, *request.sandbox(), arguments);
+  co_return co_await run_command(request, *request.sandbox(), arguments, arguments.session);
 }
 
 io::Task<protocol::RunResult> run(Request& request, protocol::Run arguments, const Config& config,
                                   sandboxes::Sandboxes& sandboxes) {
-  validate_terms(arguments, config.network);
+  accept_terms(arguments, config.network);
   accept_exec(request, arguments);
   const protocol::LeaseTerms& terms = arguments;
   sandboxes::Sandboxes::Caller caller{request.owner(), request.connection().id(), {terms, {arguments.user}}, true};
@@ -56,13 +62,13 @@ io::Task<protocol::RunResult> run(Request& request, protocol::Run arguments, con
   const sandboxes::Sandboxes::Handle sandbox = co_await sandboxes.acquire(std::move(caller));
   const ScopeExit release([&] { sandbox->end("was released at the end of its run"); });
   sandbox->timings()->acquire.add(Clock::now() - request.arrived());
-  protocol::CommandResult result = co_await run_command(request, *sandbox, arguments);
+  protocol::ExecResult result = co_await run_command(request, *sandbox, arguments);
   co_return protocol::RunResult{std::move(result), sandbox->info().warm, sandbox->info().isolation};
 }
 
 io::Task<protocol::ProcessInfo> spawn(Request& request, InSandbox<protocol::SpawnRequest> arguments) {
   request.sandbox()->apply_defaults(arguments);
-  validate_command(arguments);
+  accept_command(arguments);
   const std::optional<bool> lossless = arguments.lossless;
   protocol::Spawn process{{std::move(arguments), true}, lossless};
   return call_agent<protocol::ProcessInfo>(request, {"spawn", part_of(process)});
@@ -83,6 +89,14 @@ io::Task<protocol::ExecResult> wait_for_process(Request& request, InSandbox<prot
   return follow_process(request, {"wait", part_of<protocol::Wait>(arguments), {}, protocol::kDefaultMaxOutput});
 }
 
+io::Task<protocol::Logs> logs(Request& request, InSandbox<protocol::LogsRequest> arguments) {
+  validate_delivery(arguments);
+  Relay relay(request, *request.sandbox(),
+              {"logs", part_of<protocol::OfProcess>(arguments), arguments, protocol::kDefaultMaxOutput});
+  co_await relay.run();
+  co_return relay.result_with_output<protocol::Logs, protocol::Retained>();
+}
+
 io::Task<protocol::Transferred> input(Request& request, InSandbox<protocol::InputRequest> arguments) {
   request.open_input(std::move(arguments.data.data), false);
   return call_agent<protocol::Transferred>(
@@ -97,6 +111,7 @@ void add_command_ops(Router& router, const Config& config, sandboxes::Sandboxes&
   router.add<"spawn">(spawn);
   router.add<"attach">(attach);
   router.add<"wait">(wait_for_process);
+  router.add<"logs">(logs);
   router.add<"input">(input);
 }
 

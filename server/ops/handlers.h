@@ -21,6 +21,7 @@ void add_sandbox_ops(Router& router, const Config& config, sandboxes::Sandboxes&
 void add_command_ops(Router& router, const Config& config, sandboxes::Sandboxes& sandboxes);
 void add_file_ops(Router& router, machine::DiskWatch& disk);
 void add_interaction_ops(Router& router);
+void add_interpreter_ops(Router& router);
 void add_checkpoint_ops(Router& router, sandboxes::Sandboxes& sandboxes, store::AsyncStore& store,
                         machine::Loader& loader, store::Archiver& archiver);
 void add_template_ops(Router& router, const Config& config, templates::ClientTemplates& templates,

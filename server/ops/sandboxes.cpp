@@ -27,7 +27,7 @@ io::Task<protocol::Acquired> hand_out_later(const Request& request, io::Task<San
 
 io::Task<protocol::Acquired> acquire(Request& request, protocol::Acquire terms, const Config& config,
                                      Sandboxes& sandboxes) {
-  validate_terms(terms, config.network);
+  accept_terms(terms, config.network);
   validate_env(terms.env);
   if (terms.cwd.value_or("").size() > kLongestPath || terms.user.value_or("").size() > kLongestLabel) {
     throw Failure(Code::bad_request,
@@ -66,9 +66,8 @@ io::Task<> set_labels(Request& request, InSandbox<protocol::SetLabels> arguments
   return request.sandbox()->set_labels(std::move(arguments.labels));
 }
 
-io::Task<> set_network(Request& request, InSandbox<protocol::SetNetwork> arguments, const Config& config) {
-  config.network.require_within(arguments.network);
-  return request.sandbox()->set_network(std::move(arguments.network));
+io::Task<> set_network(Request& request, const InSandbox<protocol::SetNetwork>& arguments, const Config& config) {
+  return request.sandbox()->set_network(config.network.accept(arguments.network));
 }
 
 protocol::SandboxInfo describe(const sandboxes::Sandbox& sandbox, TimePoint now, std::optional<Millis> to_reclaim) {
@@ -78,6 +77,7 @@ protocol::SandboxInfo describe(const sandboxes::Sandbox& sandbox, TimePoint now,
   machine::Machine* machine = sandbox.machine();
   const machine::Machine::Reading reading = machine != nullptr ? machine->reading() : machine::Machine::Reading();
   return {.sandbox = info.id,
+          .name = info.terms.name,
           .template_name = info.settings->name,
           .state = sandbox.state() == sandboxes::State::running ? "running" : "paused",
           .on_disk = machine == nullptr,

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include "config/mirrors.h"
 #include "core/logs/log.h"
 #include "images/debian.h"
 #include "protocol/codec.h"
@@ -59,6 +60,8 @@ store::Pin Builder::build(const Fd& input, store::Store& store) {
     throw Failure(Code::bad_request, "the input is longer than the sizes in 'layers' and 'steps' say; correct them");
 
   lay_base(std::move(base));
+  const protocol::BuildStep to_mirror{apt_mirror_command(recipe_.settings.env)};
+  if (!to_mirror.run.empty()) take_step(to_mirror, "pointing APT at its mirror", {});
   for (size_t i = 0; i < recipe_.steps.size(); ++i) {
     const protocol::BuildStep& step = recipe_.steps[i];
     take_step(step,
@@ -69,7 +72,7 @@ store::Pin Builder::build(const Fd& input, store::Store& store) {
               std::move(copies[i]));
   }
   guest_.reset();
-  const bool only_debian = !recipe_.layers && recipe_.steps.empty();
+  const bool only_debian = !recipe_.layers && recipe_.steps.empty() && to_mirror.run.empty();
   const images::CacheEntry root = only_debian ? images::CacheEntry() : pack(chain_);
   const CachedSnapshot saved =
       save_template(cache_, image_, only_debian ? image_ : root, recipe_.settings, backend_, control_);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <filesystem>
 
+#include "config/mirrors.h"
 #include "core/error.h"
 #include "core/text.h"
 #include "protocol/codec.h"
@@ -58,6 +59,7 @@ void take_service(const protocol::BuildTemplate& request, Service& out) {
 
 void take_context(const protocol::BuildTemplate& request, TemplateConfig& out) {
   out.env = request.env;
+  add_mirrors(request.mirrors, out.env);
   out.cwd = request.actor.cwd.value_or("");
   require_of("cwd", out.cwd.empty() || out.cwd.starts_with('/'), "must be an absolute path in the sandbox");
   out.user = request.actor.user.value_or(out.user);
@@ -83,7 +85,7 @@ void check_inputs(Recipe& recipe) {
   for (protocol::BuildStep& step : recipe.steps) {
     require_of("steps", step.run.empty() == step.copy.has_value(), "has one with both or neither of 'run' and 'copy'");
     require_of("steps", !step.user.empty() && !step.to.empty(), "has one whose 'user' or 'to' is empty");
-    if (step.network) recipe.network.require_within(*step.network);
+    if (step.network) step.network = recipe.network.accept(*step.network);
     step.to = (std::filesystem::path("/") / recipe.settings.cwd / step.to).lexically_normal();
     for (const std::string_view folder : protocol::guest::kMadeAtBoot) {
       require_of("to", !step.copy || !cat(step.to, "/").starts_with(cat(folder, "/")),
@@ -124,7 +126,7 @@ Recipe make_recipe(protocol::BuildTemplate request, const BuildLimits& limits, c
                 request.prime || request.python_prime,
                 limits,
                 network};
-  network.require_within(recipe.settings.network = request.network);
+  recipe.settings.network = network.accept(request.network);
   require_of("packages", request.packages.empty() || !request.layers, "are for a template on Debian; leave them out");
   require_of("packages", request.packages.size() <= kMostPackages,
              cat("has more than ", kMostPackages, "; name fewer"));

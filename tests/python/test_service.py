@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from harness import BUILD, SOURCE, Daemon, eventually
-from sandpool import BadRequest, Client, NotFound, PermissionDenied, Sandbox, ShuttingDown, _link
+from sandpool import BadRequest, Client, NotFound, PermissionDenied, Sandbox, ShuttingDown, _daemon
 
 # As systemd does it, with the socket as descriptor 3.
 ACTIVATE = ["sh", "-c", 'export LISTEN_PID=$$ LISTEN_FDS=1; exec "$@" 3<&0 </dev/null', "-"]
@@ -95,12 +95,12 @@ def test_clients_prefer_their_users_daemon_to_the_service(monkeypatch, tmp_path)
     own, service = tmp_path / "sandpool/sandpool.sock", tmp_path / "service"
     monkeypatch.delenv("SANDPOOL_SOCKET")
     monkeypatch.setenv("XDG_RUNTIME_DIR", str(tmp_path))
-    monkeypatch.setattr(_link, "_SERVICE_SOCKET", str(service))
-    assert _link.default_socket() == str(own)
+    monkeypatch.setattr(_daemon, "_SERVICE_SOCKET", str(service))
+    assert _daemon.default_socket() == str(own)
     service.touch()
-    assert _link.default_socket() == str(service)
+    assert _daemon.default_socket() == str(service)
     own.mkdir(parents=True)
-    assert _link.default_socket() == str(own)
+    assert _daemon.default_socket() == str(own)
 
 
 def test_a_drain_counts_those_who_still_wait():

@@ -1,6 +1,6 @@
 """Run untrusted code in a warm microVM: `with Sandbox() as box: box.run("...")`. docs/python.md is the manual."""
 
-from .blocking import Client, Desktop, Files, Forward, Process, Sandbox, Stream, Tunnel, Watch
+from .blocking import Client, Desktop, Files, Forward, Process, Sandbox, Session, Stream, Tunnel, Watch
 from .client import AsyncClient
 from .desktop import AsyncDesktop
 from .errors import (
@@ -37,6 +37,8 @@ from .results import (
     CodeResult,
     CommandFailed,
     Entry,
+    InterpreterInfo,
+    Logs,
     ProcessInfo,
     Raised,
     Result,
@@ -44,6 +46,7 @@ from .results import (
     Shown,
 )
 from .sandbox import AsyncSandbox
+from .sessions import AsyncSession
 from .streams import AsyncStream
 
 __version__ = "0.1.0"
@@ -55,6 +58,7 @@ __all__ = [
     "AsyncForward",
     "AsyncProcess",
     "AsyncSandbox",
+    "AsyncSession",
     "AsyncStream",
     "AsyncTunnel",
     "AsyncWatch",
@@ -75,8 +79,10 @@ __all__ = [
     "Forward",
     "Incompatible",
     "Internal",
+    "InterpreterInfo",
     "Interrupted",
     "IoError",
+    "Logs",
     "NoSpace",
     "NotFound",
     "Overloaded",
@@ -90,6 +96,7 @@ __all__ = [
     "SandboxInfo",
     "SandboxLost",
     "SandpoolError",
+    "Session",
     "Shown",
     "ShuttingDown",
     "Stream",

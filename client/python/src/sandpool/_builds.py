@@ -11,8 +11,13 @@ from typing import IO, Any
 from ._channel import Channel
 from ._core import Map
 from ._folders import archive_of
-from .options import HostPath, OnText, Step, argv_of, fields_of
+from .options import Command, HostPath, OnText, Step, fields_of
 from .streams import AsyncStream, notify
+
+
+def _argv_of(command: Command) -> list[str]:
+    """As in a template's file, a string is for sh."""
+    return ["/bin/sh", "-c", command] if isinstance(command, str) else [os.fspath(word) for word in command]
 
 
 def _gather(layers: Sequence[HostPath] | None, steps: Sequence[Step], archives: IO[bytes]) -> Map:
@@ -26,7 +31,7 @@ def _gather(layers: Sequence[HostPath] | None, steps: Sequence[Step], archives: 
     for step in steps:
         fields = fields_of(step)
         if "run" in step:
-            fields["run"] = argv_of(step["run"])
+            fields["run"] = _argv_of(step["run"])
         if "copy" in step:
             start = archives.tell()
             archives.writelines(archive_of(step["copy"]))
@@ -47,7 +52,7 @@ async def build(
     fields: Map = fields_of(recipe) | {"template": name, "stream": True}
     if isinstance(fields.get("ready"), int):
         fields["ready_port"] = fields.pop("ready")
-    fields |= {key: argv_of(fields[key]) for key in ("start", "ready", "after_copy") if key in fields}
+    fields |= {key: _argv_of(fields[key]) for key in ("start", "ready", "after_copy") if key in fields}
     with tempfile.TemporaryFile() as archives:
         fields |= await channel.link().offload(lambda: _gather(layers, steps, archives))
         async with AsyncStream(channel, "build_template", fields, dict, archives) as stream:

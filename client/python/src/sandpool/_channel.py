@@ -11,9 +11,10 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from ._core import Call, Map, result_of
+from ._daemon import default_socket, may_start_daemon, start_daemon
 from ._holdings import Holdings
-from ._link import Endpoint, Link, Remote, default_socket
-from .errors import SandpoolError
+from ._link import Endpoint, Link, Remote
+from .errors import SandpoolError, Unavailable
 
 _connecting = threading.RLock()
 os.register_at_fork(before=_connecting.acquire, after_in_parent=_connecting.release)
@@ -56,10 +57,19 @@ class Channel:
             if self.current is None or self.current is link:
                 # Sandboxes are reclaimed where they were acquired, even if the default has changed since.
                 endpoint = link.path if link and self.holdings.ids else self.path or default_socket()
-                self.current = self.make_link(endpoint, self.tenant, self.patience, self.holdings)
+                self.current = self._connect(endpoint)
                 self.current.renew = partial(_renew, weakref.ref(self))
                 self.current.begin()
             return self.current
+
+    def _connect(self, endpoint: Endpoint) -> Link:
+        try:
+            return self.make_link(endpoint, self.tenant, self.patience, self.holdings)
+        except Unavailable:
+            if self.path or not may_start_daemon():
+                raise
+        start_daemon()
+        return self.make_link(endpoint, self.tenant, self.patience, self.holdings)
 
     def apart(self) -> Channel:
         """For the ops that have no window, and so must not share a connection."""

@@ -17,7 +17,6 @@ from .errors import Cancelled, Overloaded, SandpoolError, Timeout, Unavailable
 
 T = TypeVar("T")
 
-_SERVICE_SOCKET = "/run/sandpool/sandpool.sock"
 #: A request waits this many seconds for a daemon that has crashed, if the client has sandboxes to reclaim.
 _RESTART_PATIENCE = 10
 #: A daemon that was stopped has no socket, but nor has a new one for a moment.
@@ -37,21 +36,6 @@ class Remote(ABC):
 
 
 Endpoint = str | Remote
-
-
-def default_socket() -> str:
-    """SANDPOOL_SOCKET, or else this user's daemon, or else the system service."""
-    if path := os.environ.get("SANDPOOL_SOCKET"):
-        return path
-    own = _own_socket()
-    return _SERVICE_SOCKET if not os.path.exists(own) and os.path.exists(_SERVICE_SOCKET) else own
-
-
-def _own_socket() -> str:
-    for variable in ("XDG_RUNTIME_DIR", "XDG_STATE_HOME"):
-        if (folder := os.environ.get(variable, "")).startswith("/"):
-            return f"{folder}/sandpool/sandpool.sock"
-    return os.path.expanduser("~/.local/state/sandpool/sandpool.sock")
 
 
 def _refusal(path: str, error: OSError) -> SandpoolError:

@@ -21,6 +21,7 @@ from .ports import AsyncForward, AsyncTunnel
 from .processes import AsyncProcess
 from .results import Chunk, CodeResult, Isolation, ProcessInfo, Result, SandboxInfo
 from .sandbox import AsyncSandbox
+from .sessions import AsyncSession
 from .streams import AsyncStream
 
 P = ParamSpec("P")
@@ -136,6 +137,7 @@ class Process(_Over[AsyncProcess]):
 
     attach = _giving(Stream[Result], _plain(AsyncProcess.attach))
     wait = _blocking(AsyncProcess.wait)
+    logs = _blocking(AsyncProcess.logs)
     write = _blocking(AsyncProcess.write)
     close_stdin = _blocking(AsyncProcess.close_stdin)
     signal = _blocking(AsyncProcess.signal)
@@ -146,6 +148,25 @@ class Process(_Over[AsyncProcess]):
     def info(self) -> ProcessInfo:
         """As it was when it was started or listed."""
         return self._twin.info
+
+
+class Session(_Over[AsyncSession]):
+    __doc__ = AsyncSession.__doc__
+
+    run = _blocking(AsyncSession.run)
+    stream = _giving(Stream[Result], _plain(AsyncSession.stream))
+    restart = _blocking(AsyncSession.restart)
+    close = _blocking(AsyncSession.close)
+
+    @property
+    def name(self) -> str:
+        return self._twin.name
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_error: object) -> None:
+        drive(self._twin.__aexit__())
 
 
 class Watch(_Over[AsyncWatch], _Closing):
@@ -242,7 +263,7 @@ class Sandbox(_Over[AsyncSandbox]):
 
     @classmethod
     def attach(cls, id: str, *, client: Client | None = None) -> Self:
-        """One of yours that exists. Its time to live stays as it is, and a paused one stays paused."""
+        """One of yours, by its id or name. Its time to live stays as it is, and a paused one stays paused."""
         return cls._over(drive(AsyncSandbox.attach(id, client=(client or _shared)._twin)))
 
     def __enter__(self) -> Self:
@@ -281,6 +302,11 @@ class Sandbox(_Over[AsyncSandbox]):
     stream = _giving(Stream[Result], _plain(AsyncSandbox.stream))
     run_code = _blocking(AsyncSandbox.run_code)
     stream_code = _giving(Stream[CodeResult], _plain(AsyncSandbox.stream_code))
+    start_interpreter = _blocking(AsyncSandbox.start_interpreter)
+    interpreters = _blocking(AsyncSandbox.interpreters)
+    restart_interpreter = _blocking(AsyncSandbox.restart_interpreter)
+    remove_interpreter = _blocking(AsyncSandbox.remove_interpreter)
+    session = _giving(Session, _blocking(AsyncSandbox.session))
     spawn = _giving(Process, _blocking(AsyncSandbox.spawn))
     terminal = _giving(Process, _blocking(AsyncSandbox.terminal))
     processes = _giving(_processes, _blocking(AsyncSandbox.processes))

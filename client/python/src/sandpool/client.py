@@ -17,7 +17,7 @@ from ._link import Endpoint, Link, Remote
 from ._loop_link import LoopLink
 from ._workspace import send_workspace
 from .files import save
-from .options import Command, Data, HostPath, OneShot, OnText, Recipe, Step, argv_of, fields_of
+from .options import Command, Data, HostPath, OneShot, OnText, Recipe, Step, command_fields, fields_of
 from .results import Checkpoint, Result, SandboxInfo
 from .streams import AsyncStream, collect, pour
 
@@ -51,8 +51,9 @@ async def lease_fields(channel: Channel, template: str | None, terms: Mapping[st
 class AsyncClient:
     """It connects at its first request, and again after the daemon has been away.
 
-    `socket` is by default SANDPOOL_SOCKET, or else where the daemon listens by default. Only a proxy's uid may give a
-    `tenant`. A daemon that answers nothing for `patience` seconds, not even a ping, is given up.
+    `socket` is by default SANDPOOL_SOCKET, or else where the daemon listens by default. If none listens at that last
+    place, one is started. Only a proxy's uid may give a `tenant`. A daemon that answers nothing for `patience` seconds,
+    not even a ping, is given up.
     """
 
     _link_type: Callable[[Endpoint, str | None, float, Holdings], Link] = LoopLink
@@ -84,7 +85,7 @@ class AsyncClient:
         self, command: Command, template: str | None = None, *, stdin: Data | None = None, **options: Unpack[OneShot]
     ) -> Result:
         """Runs one command in a fresh sandbox and destroys that, in one round trip."""
-        fields = await lease_fields(self._channel, template, options) | {"argv": argv_of(command)}
+        fields = await lease_fields(self._channel, template, options) | command_fields(command)
         return Result.of(await collect(self._channel, "run", fields, stdin))
 
     async def sandboxes(self, labels: Mapping[str, str] | None = None) -> list[SandboxInfo]:

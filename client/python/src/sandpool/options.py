@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import os
+import shlex
 from collections.abc import AsyncIterable, Callable, Iterable, Mapping, Sequence
-from typing import IO, Any, TypedDict
+from typing import IO, Any, Literal, TypedDict
 
-#: A line for `/bin/sh -c`, or a program and its arguments, which no shell sees.
+from .results import Shown
+
+#: A script for bash (or for sh, if the image has no bash), or a program and its arguments, which no shell sees.
 Command = str | Sequence[str]
 GuestPath = str | os.PathLike[str]
 HostPath = str | os.PathLike[str]
@@ -14,6 +17,8 @@ HostPath = str | os.PathLike[str]
 Data = str | bytes | bytearray | memoryview | IO[bytes] | Iterable[bytes] | AsyncIterable[bytes]
 #: Gets text as it comes. Under asyncio it may be a coroutine function.
 OnText = Callable[[str], object]
+OnResult = Callable[[Shown], object]
+Language = Literal["python", "bash", "javascript"]
 
 
 class Actor(TypedDict, total=False):
@@ -40,9 +45,33 @@ class RunOptions(ProcessOptions, Output, total=False):
     pass
 
 
+class InSession(TypedDict, total=False):
+    cwd: GuestPath | None
+    env: Mapping[str, str] | None
+    timeout: float | None
+
+
+class SessionOptions(InSession, Output, total=False):
+    pass
+
+
+class InInterpreter(ProcessOptions, total=False):
+    #: Its name. It is made at its first use. By default it is the one that is named after the language.
+    interpreter: str | None
+    #: By default the interpreter's, or Python for a new one.
+    language: Language | None
+
+
+class CodeOptions(InInterpreter, Output, total=False):
+    #: Gets each result as it is made, in order with the output.
+    on_result: OnResult | None
+
+
 class Terms(Surroundings, total=False):
     """What a sandbox is acquired with."""
 
+    #: Stands for its id. No other sandbox of yours may have it.
+    name: str | None
     #: Start from this checkpoint, by its id or name, instead of a template.
     checkpoint: str | None
     from_disk: bool | None
@@ -93,6 +122,8 @@ class Recipe(Surroundings, total=False):
     python: str
     python_prime: Sequence[str]
     network: Sequence[str]
+    #: A URL for "pip", "npm" or "apt".
+    mirrors: Mapping[str, str]
     backend: str
     warm: int
     warm_max: int
@@ -104,8 +135,12 @@ class Recipe(Surroundings, total=False):
     fresh: bool
 
 
-def argv_of(command: Command) -> list[str]:
-    return ["/bin/sh", "-c", command] if isinstance(command, str) else [os.fspath(word) for word in command]
+def command_fields(command: Command) -> dict[str, Any]:
+    return {"command": command} if isinstance(command, str) else {"argv": [os.fspath(word) for word in command]}
+
+
+def script_of(command: Command) -> str:
+    return command if isinstance(command, str) else shlex.join(map(os.fspath, command))
 
 
 def milliseconds(seconds: float) -> int:

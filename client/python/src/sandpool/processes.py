@@ -8,7 +8,7 @@ from ._channel import Channel
 from ._core import Map
 from ._input import Pieces
 from .options import Data, fields_of
-from .results import ProcessInfo, Result
+from .results import Logs, ProcessInfo, Result
 from .streams import WINDOW, AsyncStream
 
 
@@ -35,6 +35,10 @@ class AsyncProcess:
     async def wait(self, timeout: float | None = None) -> Result:
         """Its end, with the last 256 KiB of output. Raises `Timeout` if it is still running by then."""
         return Result.of(await self._call("wait", timeout=timeout))
+
+    async def logs(self) -> Logs:
+        """The last 256 KiB of its output so far. It need not have ended."""
+        return Logs.of(await self._call("logs"))
 
     async def write(self, data: Data) -> None:
         """Returns once the bytes are in its stdin."""

@@ -29,7 +29,6 @@ class _Record:
 class _Printed(_Record):
     stdout_bytes: bytes
     stderr_bytes: bytes
-    timed_out: bool = False
     #: Some output was dropped.
     truncated: bool = False
 
@@ -47,13 +46,23 @@ class _Printed(_Record):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Result(_Printed):
+class _Ended(_Printed):
+    timed_out: bool = False
+    #: What it cost. A sandbox from a checkpoint of release 0.1.0 does not say.
+    duration_ms: int | None = None
+    cpu_ms: int | None = None
+    peak_memory_bytes: int | None = None
+    #: The hosts that the sandbox's rules kept it from meanwhile.
+    network_refused: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result(_Ended):
     """How a command ended."""
 
     exit_code: int
     signal: int | None = None
     oom_killed: bool = False
-    network_refused: list[str] = field(default_factory=list)
 
     @classmethod
     def of(cls, result: dict[str, Any]) -> Self:
@@ -70,6 +79,15 @@ class Result(_Printed):
         return self
 
 
+@dataclass(frozen=True, kw_only=True)
+class Logs(_Printed):
+    """The latest output of a background process."""
+
+    @classmethod
+    def of(cls, result: dict[str, Any]) -> Self:
+        return cls.parse(result, **cls._output(result))
+
+
 class CommandFailed(Exception):
     def __init__(self, result: Result) -> None:
         super().__init__(result)
@@ -78,7 +96,10 @@ class CommandFailed(Exception):
     def __str__(self) -> str:
         result = self.result
         how = "timed out" if result.timed_out else "ran out of memory" if result.oom_killed else "failed"
-        return f"the command {how}, with the exit code {result.exit_code} and the stderr {result.stderr[-1000:]!r}"
+        text = f"the command {how}, with the exit code {result.exit_code} and the stderr {result.stderr[-1000:]!r}"
+        if refused := ", ".join(result.network_refused):
+            text += f". The sandbox was not allowed to reach {refused}; give it a `network` rule for that"
+        return text
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,6 +116,10 @@ class Shown(_Record):
     latex: str | None = field(default=None, repr=False)
     table_json: str | None = field(default=None, repr=False)
 
+    @classmethod
+    def of(cls, entry: dict[str, Any]) -> Self:
+        return cls.parse(entry, png=entry.get("png"), jpeg=entry.get("jpeg"), table_json=entry.get("table"))
+
     @property
     def table(self) -> dict[str, Any] | None:
         """For a DataFrame or a Series: `columns`, `index`, `data` and `rows`."""
@@ -109,7 +134,7 @@ class Raised(_Record):
 
 
 @dataclass(frozen=True, kw_only=True)
-class CodeResult(_Printed):
+class CodeResult(_Ended):
     results: list[Shown]
     exception: Raised | None
     fresh: bool = False
@@ -117,10 +142,7 @@ class CodeResult(_Printed):
 
     @classmethod
     def of(cls, result: dict[str, Any]) -> Self:
-        shown = [
-            Shown.parse(one, png=one.get("png"), jpeg=one.get("jpeg"), table_json=one.get("table"))
-            for one in result["results"]
-        ]
+        shown = list(map(Shown.of, result["results"]))
         raised = result["exception"] and Raised.parse(result["exception"])
         return cls.parse(result, results=shown, exception=raised, **cls._output(result))
 
@@ -134,9 +156,11 @@ class CodeResult(_Printed):
 class Chunk:
     """A piece of a stream. `text` holds only whole characters, so it may lag `data` by three bytes."""
 
-    stream: Literal["stdout", "stderr", "data", "progress"]
+    stream: Literal["stdout", "stderr", "data", "progress", "result"]
     data: bytes
     text: str
+    #: Only for the stream "result", whose `text` is that of this result and a line's end.
+    result: Shown | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -166,6 +190,20 @@ class ProcessInfo(_Record):
     running: bool
     exit_code: int | None
     terminal: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class InterpreterInfo(_Record):
+    name: str
+    language: Literal["python", "bash", "javascript"]
+    user: str
+    #: None until its first code, and after a restart.
+    pid: int | None
+    busy: bool
+
+    @classmethod
+    def of(cls, result: dict[str, Any]) -> Self:
+        return cls.parse(result, name=result["interpreter"])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -210,6 +248,7 @@ class SandboxInfo(_Record):
     memory_bytes: int
     host_pid: int | None
     reclaim_ms: int | None = None
+    name: str | None = None
 
     @classmethod
     def of(cls, result: dict[str, Any]) -> Self:

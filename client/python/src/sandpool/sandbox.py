@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import secrets
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Self, Unpack
@@ -12,10 +13,11 @@ from .client import AsyncClient, id_of, lease_fields, shared_client
 from .desktop import AsyncDesktop
 from .errors import NotFound, ShuttingDown, Unavailable
 from .files import LARGEST_READ, AsyncFiles, gather
-from .options import Command, Data, HostPath, ProcessOptions, RunOptions, Terms, argv_of, fields_of
+from .options import CodeOptions, Command, Data, HostPath, InInterpreter, Language, ProcessOptions, RunOptions, Surroundings, Terms, command_fields, fields_of
 from .ports import AsyncForward, AsyncTunnel
 from .processes import AsyncProcess
-from .results import Checkpoint, CodeResult, Isolation, ProcessInfo, Result, SandboxInfo
+from .results import Checkpoint, CodeResult, InterpreterInfo, Isolation, ProcessInfo, Result, SandboxInfo
+from .sessions import AsyncSession
 from .streams import AsyncStream, collect, streamed
 
 
@@ -55,7 +57,7 @@ class AsyncSandbox:
 
     @classmethod
     async def attach(cls, id: str, *, client: AsyncClient | None = None) -> Self:
-        """One of yours that exists. Its time to live stays as it is, and a paused one stays paused."""
+        """One of yours, by its id or name. Its time to live stays as it is, and a paused one stays paused."""
         listed = await (client or shared_client()).call("list", sandbox=str(id))
         return cls.from_info(SandboxInfo.of(listed["sandboxes"][0]), client=client)
 
@@ -92,26 +94,51 @@ class AsyncSandbox:
 
     async def run(self, command: Command, *, stdin: Data | None = None, **options: Unpack[RunOptions]) -> Result:
         """Waits for its end. A failure or a timeout is in the result. Cancelling kills all that it started."""
-        fields = self._fields(options, argv=argv_of(command))
+        fields = self._fields(options, **command_fields(command))
         return Result.of(await collect(self._channel, "exec", fields, stdin))
 
     def stream(
         self, command: Command, *, stdin: Data | None = None, **options: Unpack[ProcessOptions]
     ) -> AsyncStream[Result]:
         """Runs a command, and gives its output as it comes. It blocks while you do not read."""
-        fields = streamed(self._fields(options, argv=argv_of(command), stdin_open=stdin is not None))
+        fields = streamed(self._fields(options, **command_fields(command), stdin_open=stdin is not None))
         return AsyncStream(self._channel, "exec", fields, Result.of, stdin)
 
-    async def run_code(self, code: str, *, reset: bool = False, **options: Unpack[RunOptions]) -> CodeResult:
-        """Runs Python that keeps its state. A timeout or a cancellation interrupts it, and the state lasts."""
+    async def run_code(self, code: str, *, reset: bool = False, **options: Unpack[CodeOptions]) -> CodeResult:
+        """Runs a notebook's cell, which keeps its state. A timeout or a cancellation interrupts it, and the state lasts."""
         fields = self._fields(options, code=code, reset=reset)
         return CodeResult.of(await collect(self._channel, "run_code", fields))
 
     def stream_code(
-        self, code: str, *, reset: bool = False, **options: Unpack[ProcessOptions]
+        self, code: str, *, reset: bool = False, results: bool = False, **options: Unpack[InInterpreter]
     ) -> AsyncStream[CodeResult]:
-        fields = streamed(self._fields(options, code=code, reset=reset))
+        """With `results`, each result is a chunk too, in order with the output."""
+        fields = streamed(self._fields(options, code=code, reset=reset, stream_results=results))
         return AsyncStream(self._channel, "run_code", fields, CodeResult.of)
+
+    async def start_interpreter(
+        self, name: str, language: Language | None = None, **surroundings: Unpack[Surroundings]
+    ) -> InterpreterInfo:
+        """For `run_code(interpreter=name)`, with a folder and variables of its own. One that exists stays as it is."""
+        started = await self._call("start_interpreter", interpreter=name, language=language, **surroundings)
+        return InterpreterInfo.of(started)
+
+    async def interpreters(self) -> list[InterpreterInfo]:
+        """Those of all users, oldest first. Sessions are among them."""
+        return list(map(InterpreterInfo.of, (await self._call("interpreters"))["interpreters"]))
+
+    async def restart_interpreter(self, name: str = "python", *, user: str | None = None) -> None:
+        """Ends its process and all that this started. Its next code runs in a new one."""
+        await self._call("restart_interpreter", interpreter=name, user=user)
+
+    async def remove_interpreter(self, name: str, *, user: str | None = None) -> None:
+        await self._call("remove_interpreter", interpreter=name, user=user)
+
+    async def session(self, name: str | None = None, **surroundings: Unpack[Surroundings]) -> AsyncSession:
+        """A shell that keeps its folder, variables and functions. It is a new one, unless one has that name."""
+        name = f"session-{secrets.token_hex(4)}" if name is None else name
+        await self.start_interpreter(name, "bash", **surroundings)
+        return AsyncSession(self._channel, self.id, name, surroundings.get("user"))
 
     def _process(self, result: Map) -> AsyncProcess:
         return AsyncProcess(self._channel, self.id, ProcessInfo.parse(result))
@@ -120,7 +147,7 @@ class AsyncSandbox:
         self, command: Command, *, lossless: bool = False, **options: Unpack[ProcessOptions]
     ) -> AsyncProcess:
         """Starts a background process. If `lossless`, it blocks rather than drop output before you attach."""
-        return self._process(await self._call("spawn", argv=argv_of(command), lossless=lossless or None, **options))
+        return self._process(await self._call("spawn", **command_fields(command), lossless=lossless or None, **options))
 
     async def terminal(
         self,
@@ -132,7 +159,7 @@ class AsyncSandbox:
         **options: Unpack[ProcessOptions],
     ) -> AsyncProcess:
         """As `spawn`, on a terminal. By default it runs the user's login shell."""
-        more = {"argv": command and argv_of(command), "rows": rows, "columns": columns, "lossless": lossless or None}
+        more = command_fields(command or []) | {"rows": rows, "columns": columns, "lossless": lossless or None}
         return self._process(await self._call("terminal", **more, **options))
 
     async def processes(self) -> list[AsyncProcess]:

@@ -7,12 +7,14 @@ import inspect
 from collections.abc import Callable
 from typing import Any, Generic, Self, TypeVar
 
+import msgpack
+
 from ._channel import Channel
 from ._core import Map, result_of
 from ._input import PIECE, Feeder, Pieces, whole
 from .errors import Cancelled
-from .options import Data, OnText
-from .results import Chunk
+from .options import Data
+from .results import Chunk, Shown
 
 T = TypeVar("T", covariant=True)
 
@@ -51,6 +53,8 @@ class AsyncStream(Generic[T]):
             if "event" not in frame:
                 self._over = True
                 self._stop_feeder()
+            elif frame["event"] == "result":
+                return frame
             elif frame["event"] in ("stdout", "stderr", "data", "progress"):
                 self._owed += len(frame["data"])
                 if self._owed >= WINDOW // 2 and "window" in call.request and not call.reply:
@@ -68,7 +72,7 @@ class AsyncStream(Generic[T]):
     async def read(self) -> bytes:
         """The next bytes, with no decoding, or b"" at the end."""
         while frame := await self._event():
-            if data := whole(frame["data"]):
+            if frame["event"] != "result" and (data := whole(frame["data"])):
                 return data
         self._outcome()
         return b""
@@ -79,6 +83,9 @@ class AsyncStream(Generic[T]):
     async def __anext__(self) -> Chunk:
         if frame := await self._event():
             name, data = frame["event"], whole(frame["data"]) or b""
+            if name == "result":
+                shown = Shown.of(msgpack.unpackb(data))
+                return Chunk(name, (shown.text + "\n").encode(errors="replace"), shown.text + "\n", shown)
             if name not in self._decoders:
                 self._decoders[name] = codecs.getincrementaldecoder("utf-8")("replace")
             return Chunk(name, data, self._decoders[name].decode(data))
@@ -111,7 +118,7 @@ class AsyncStream(Generic[T]):
 
 
 def streamed(fields: Map) -> Map:
-    if "on_stdout" in fields or "on_stderr" in fields:
+    if fields.keys() & {"on_stdout", "on_stderr", "on_result"}:
         raise TypeError("a stream takes no callbacks; iterate over it, or use `run`")
     return {**fields, "stream": True, "window": WINDOW}
 
@@ -123,19 +130,21 @@ async def pour(channel: Channel, op: str, fields: Map, data: Data) -> Map:
         return await stream.result()
 
 
-async def notify(listener: OnText | None, text: str) -> None:
-    if listener and text and inspect.isawaitable(pending := listener(text)):
+async def notify(listener: Callable[[Any], object] | None, news: object) -> None:
+    if listener and news and inspect.isawaitable(pending := listener(news)):
         await pending
 
 
 async def collect(channel: Channel, op: str, fields: Map, stdin: Data | None = None) -> Map:
     """Runs a command or code, with its output in the result. `fields` may have the listeners of `Output`."""
     listeners = {name: fields.pop(f"on_{name}", None) for name in ("stdout", "stderr")}
+    if on_result := fields.pop("on_result", None):
+        fields["stream_results"] = True
     if stdin is not None and (short := whole(stdin)) is not None and len(short) <= PIECE:
         fields["stdin"], stdin = short, None
     if stdin is not None:
         fields["stdin_open"] = True
-    if not any(listeners.values()):
+    if not on_result and not any(listeners.values()):
         if stdin is None:
             return await channel.call(op, fields)
         async with AsyncStream(channel, op, fields, dict, stdin) as stream:
@@ -143,6 +152,9 @@ async def collect(channel: Channel, op: str, fields: Map, stdin: Data | None = N
     room, kept, dropped = fields.get("max_output", _MOST_OUTPUT), {name: bytearray() for name in listeners}, False
     async with AsyncStream(channel, op, streamed(fields), dict, stdin) as stream:
         async for chunk in stream:
+            if chunk.result:
+                await notify(on_result, chunk.result)
+                continue
             left = room - len(kept[chunk.stream])
             kept[chunk.stream] += chunk.data[:left]
             dropped |= len(chunk.data) > left

@@ -23,7 +23,7 @@ MOST_SOCKETS = 1024
 
 @dataclass(frozen=True)
 class Settings:
-    socket: str | None
+    socket: str
     #: The network rules of a sandbox that is to have the internet.
     internet: list[str]
     arrakis_template: str

@@ -37,23 +37,35 @@ def clean(text: str) -> str:
 
 
 async def drain(stream: AsyncStream[T], limit: int) -> tuple[T, list[str]]:
-    """Its result, and a section for each of its streams that had any output."""
+    """Its result, and a section for each of its streams that had any output. What code displays is in stdout."""
     outputs = {"stdout": Trimmed(limit), "stderr": Trimmed(limit)}
+    images = 0
     async with stream:
         async for chunk in stream:
-            outputs[chunk.stream].add(chunk.text)
+            if not (shown := chunk.result):
+                outputs[chunk.stream].add(chunk.text)
+            elif image_of(shown.png or shown.jpeg):
+                outputs["stdout"].add(f"[image {(images := images + 1)}]\n")
+            elif not shown.is_value:
+                outputs["stdout"].add(chunk.text)
         return await stream.result(), [f"{name}:\n{text}" for name in outputs if (text := str(outputs[name]))]
+
+
+def _refusals(result: Result | CodeResult) -> list[str]:
+    hosts = ", ".join(result.network_refused)
+    return [f"The sandbox is not allowed to reach: {hosts}. Only the user can allow that."] if hosts else []
 
 
 def of_command(result: Result, sections: list[str]) -> str:
     lines = [f"exit code: {result.exit_code}"]
+    if result.peak_memory_bytes is not None:
+        megabytes = result.peak_memory_bytes / 2**20
+        lines.append(f"cost: {result.duration_ms} ms, {result.cpu_ms} ms of CPU, {megabytes:.0f} MiB at most")
     if result.timed_out:
         lines.append("It reached its timeout and was killed. Give it a longer one, or start it in the background.")
     if result.oom_killed:
         lines.append("It ran out of memory.")
-    if result.network_refused:
-        lines.append(f"The sandbox is not allowed to reach: {', '.join(result.network_refused)}")
-    return clean("\n".join(lines + sections))
+    return clean("\n".join(lines + _refusals(result) + sections))
 
 
 def image_of(data: bytes | None) -> Image | None:
@@ -69,7 +81,7 @@ def of_code(result: CodeResult, sections: list[str], limit: int) -> list[str | I
     for one in result.results:
         if image := image_of(one.png or one.jpeg):
             images.append(image)
-        else:
+        elif one.is_value:
             shown.add(one.text + "\n")
     lines = [*sections, *([f"result:\n{shown}"] if str(shown) else [])]
     if error := result.exception:
@@ -78,6 +90,7 @@ def of_code(result: CodeResult, sections: list[str], limit: int) -> list[str | I
         lines.append("It reached its timeout and was interrupted.")
     if result.state_lost:
         lines.append("The interpreter has ended, so its variables are gone. Files are as they were.")
+    lines += _refusals(result)
     if images:
         lines.append(f"{min(len(images), MOST_IMAGES)} of {len(images)} images follow.")
     return [clean("\n".join(lines)) or "It ran, and showed nothing.", *images[:MOST_IMAGES]]

@@ -9,6 +9,7 @@ from mcp.server.mcpserver import Image, MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
 from pydantic import AfterValidator, Field
 
+from ..options import Language
 from . import replies
 from .holdings import Holdings
 from .registry import SandboxId, tool
@@ -39,22 +40,35 @@ def add_work_tools(server: MCPServer[Any], held: Holdings) -> None:
         command: Annotated[str, Field(description="A line or a script for bash, or for sh if there is no bash.")],
         cwd: Annotated[str | None, Field(description="The folder to run it in.")] = None,
         timeout: Seconds = 120,
+        session: Annotated[
+            str | None, Field(description="Any name, such as main, for a shell that lasts from call to call.")
+        ] = None,
     ) -> str:
         """Run a shell command in the sandbox, and get its exit code and output. Long output keeps its start and its
-        end. Each call has a new shell and no input, so `cd` and variables do not carry over, though files do. To leave
-        a server running, end the command with `>log 2>&1 &`."""
-        argv = ["/bin/sh", "-c", '[ -x /bin/bash ] && exec /bin/bash -c "$0"; exec /bin/sh -c "$0"', command]
-        stream = (await held.use(sandbox)).stream(argv, cwd=cwd, timeout=timeout)
+        end. It has no input. Calls with the same `session` share one shell, so `cd`, variables, functions and an
+        activated virtual environment carry over, even after a timeout. Without it, each call has a new shell, and only
+        files carry over. To leave a server running, end the command with `>log 2>&1 &`."""
+        box = await held.use(sandbox)
+        stream = (await box.session(session) if session else box).stream(command, cwd=cwd, timeout=timeout)
         return replies.of_command(*await replies.drain(stream, limit))
 
     @tool(server)
     async def run_code(
-        sandbox: SandboxId, code: Annotated[str, Field(description="Python 3.")], timeout: Seconds = 120
+        sandbox: SandboxId,
+        code: Annotated[str, Field(description="A cell. In Python, `!command` and `%pip install` work too.")],
+        timeout: Seconds = 120,
+        language: Annotated[Language | None, Field(description="By default python. javascript needs Node.js.")] = None,
+        interpreter: Annotated[
+            str | None, Field(description="Any name, for an interpreter whose variables are apart from the others'.")
+        ] = None,
+        reset: Annotated[bool, Field(description="Restart the interpreter first, which forgets its variables.")] = False,
     ) -> list[str | Image]:
-        """Run Python in the sandbox as in a notebook's cell: variables and imports last from call to call. You get what
+        """Run code in the sandbox as in a notebook's cell: variables and imports last from call to call. You get what
         it prints, the value of its last expression, any traceback, and matplotlib's charts as images. At the timeout it
         is interrupted, and the variables are kept."""
-        stream = (await held.use(sandbox)).stream_code(code, timeout=timeout)
+        stream = (await held.use(sandbox)).stream_code(
+            code, timeout=timeout, language=language, interpreter=interpreter, reset=reset, results=True
+        )
         return replies.of_code(*await replies.drain(stream, limit), limit)
 
     @tool(server, reads_only=True)

@@ -12,7 +12,6 @@ import msgpack
 from fastapi import APIRouter, Request, WebSocket, WebSocketDisconnect
 
 from ..._core import farewell, framed, result_of
-from ..._link import default_socket
 from ...errors import SandpoolError, Unavailable
 from ..answers import Json, first_of
 from ..state import Caller
@@ -70,7 +69,7 @@ async def _serve(client: WebSocket, caller: Caller) -> None:
             held.enter_context(caller.gateway.count_socket(caller.tenant))
             async with asyncio.timeout(_PATIENCE):
                 daemon, to_daemon = await asyncio.open_unix_connection(
-                    caller.gateway.settings.socket or default_socket()
+                    caller.gateway.settings.socket
                 )
                 held.callback(to_daemon.transport.abort)
                 await _bind(daemon, to_daemon, caller.tenant)
