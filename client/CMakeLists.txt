@@ -1,5 +1,6 @@
 add_folder(client USES protocol system SUBFOLDERS workspace)
 target_link_libraries(sandpool_client PRIVATE archive xxhash)
+embed_texts(sandpool_client client/fetch_script.h kFetchScript python/src/sandpool/fetch.sh)
 
 add_library(sandpool_output STATIC cli/output.cpp cli/status_line.cpp)
 include_folders(sandpool_output PUBLIC client)

@@ -81,6 +81,7 @@ struct TemplateConfig {
   Service service;
   std::vector<std::string> network;
   std::optional<AfterCopy> after_copy;
+  bool has_workspace = false;  ///< Only for a sandbox, and for what is made of one.
 
   bool operator==(const TemplateConfig&) const = default;
 };

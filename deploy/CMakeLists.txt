@@ -4,7 +4,7 @@ set(CMAKE_INSTALL_DEFAULT_COMPONENT_NAME sandpool)
 
 install(TARGETS sandpoold sandpool sandpool-load DESTINATION bin)
 install(TARGETS sandpoold-epoll sandpool-agent sandpool-changes sandpool-flatten sandpool-jail sandpool-net
-                sandpool-qemu-flags sandpool-qemu-fork sandpool-supervisor sandpool-unpack DESTINATION libexec/sandpool)
+                sandpool-qemu-flags sandpool-qemu-fork sandpool-revise sandpool-supervisor sandpool-unpack DESTINATION libexec/sandpool)
 install(PROGRAMS ../images/build-debian-image DESTINATION libexec/sandpool)
 install(FILES systemd/sandpool.service systemd/sandpool.socket DESTINATION lib/systemd/system)
 install(FILES systemd/sandpool.conf DESTINATION lib/sysusers.d)

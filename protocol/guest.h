@@ -132,6 +132,11 @@ struct Diff {
   }
 };
 
+struct ListFiles {
+  std::optional<uint64_t> limit;  ///< As for `Read`.
+  void fields(auto& v) { v.optional("limit", limit); }
+};
+
 struct Read : ReadFile {
   /// Fail with `too_large` rather than send more than this.
   std::optional<uint64_t> limit;

@@ -78,6 +78,7 @@ io::Task<> Provisioner::attach_workspace(const Order& order, pool::Lease& lease)
   co_await workspaces_.attach(order.workspace.value(), lease.machine, how);
   const auto settings = std::make_shared<TemplateConfig>(*lease.settings);
   settings->cwd = protocol::kWorkspaceFolder;
+  settings->has_workspace = true;
   lease.settings = settings;
 }
 

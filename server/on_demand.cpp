@@ -14,7 +14,7 @@ namespace {
 
 constexpr Millis kLongestStart = std::chrono::minutes(1);
 /// For a daemon that is stopping, or that is not listening yet.
-constexpr Millis kLongestHandover = std::chrono::seconds(20);
+constexpr Millis kLongestOverlap = std::chrono::seconds(20);
 constexpr Millis kBetweenLooks{10};
 
 bool is_listening(const std::string& socket) {
@@ -45,9 +45,9 @@ void start_on_demand(const Config& config) {
   const std::string log_path = config.state_dir + "/daemon.log";
   // Clients that come together take turns, so all but the first find its daemon.
   const Fd turn = open_file(log_path, O_RDONLY | O_CREAT);
-  if (!take_lock(turn, log_path, kLongestHandover + kLongestStart))
+  if (!take_lock(turn, log_path, kLongestOverlap + kLongestStart))
     throw Failure(Code::timeout, cat("another client has been starting a daemon for too long; see ", log_path));
-  await(kLongestHandover, [&] { return is_listening(config.socket) || !StateDir::is_in_use(config.state_dir); });
+  await(kLongestOverlap, [&] { return is_listening(config.socket) || !StateDir::is_in_use(config.state_dir); });
   if (is_listening(config.socket)) return;
 
   const Fd log = open_file(log_path, O_WRONLY | O_APPEND | O_TRUNC);

@@ -79,7 +79,7 @@ Server::Server(io::Loop& loop, Config& config, const vmm::Choices& backends, Inh
   add_interpreter_ops(router_);
   add_checkpoint_ops(router_, sandboxes_, store_, loader_, archiver_);
   add_template_ops(router_, config, client_templates_, builds_);
-  add_workspace_ops(router_, config, workspaces_);
+  add_workspace_ops(router_, config, workspaces_, templates_, store_, disk_);
   add_daemon_ops(router_, config, facts_, sandboxes_, pool_, templates_, store_, loader_, disk_, state_dir_);
   router_.add<"upgrade">([this](Request& /*request*/, protocol::Empty /*arguments*/) { return upgrade(); });
   router_.add<"shutdown">([this](Request& /*request*/, protocol::Empty /*arguments*/) {

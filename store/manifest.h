@@ -49,6 +49,8 @@ inline constexpr std::string_view kInitramfsRole = "initramfs";
 inline constexpr std::string_view kWorkspaceRole = "workspace";
 /// A workspace as it was sent, for guests that have no disks.
 inline constexpr std::string_view kArchiveRole = "archive";
+/// What the client has said of a workspace's files.
+inline constexpr std::string_view kListingRole = "listing";
 
 struct Hardware {
   Traits traits;
@@ -99,6 +101,7 @@ struct Context {
   protocol::Strings python_prime;
   protocol::Strings network;
   std::optional<AfterCopy> after_copy;
+  std::optional<bool> workspace;
 
   void fields(auto& v) {
     v.required("env", env);
@@ -109,6 +112,7 @@ struct Context {
     v.optional("python_prime", python_prime);
     v.optional("network", network);
     v.optional("after_copy", after_copy);
+    v.optional("workspace", workspace);
   }
 };
 

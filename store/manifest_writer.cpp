@@ -253,6 +253,7 @@ void ManifestWriter::copy_file(std::string_view role, const std::string& path) {
   io::copy_sparse(open_file(path, O_RDONLY), copy, blobs.path(written));
   check(fsync(copy.get()), "cannot write", blobs.path(written));
   manifest_.files.push_back({name_blob(written, ".file", digest), std::string(role)});
+  blobs.mark_checked(manifest_.files.back().name);
 }
 
 void ManifestWriter::share_file(std::string_view role, const Pin& holder) {
@@ -276,11 +277,18 @@ void ManifestWriter::receive_file(std::string_view role, const std::function<std
   const std::string path = blobs.path(written);
   const Fd copy = open_file(path, O_WRONLY | O_CREAT | O_EXCL, jail::kSharedMode);
   const uint64_t charged_before = charged_;
+  constexpr uint64_t kWriteEvery = 8 * kMiB;
+  uint64_t unwritten = 0;
   Hasher hasher;
   for (std::string_view piece = next(); !piece.empty(); piece = next()) {
     charge(piece.size());
     hasher.add(piece);
     write_all(copy.get(), piece, path);
+    // The disk then works while the rest is copied.
+    if ((unwritten += piece.size()) >= kWriteEvery) {
+      sync_file_range(copy.get(), 0, 0, SYNC_FILE_RANGE_WRITE);
+      unwritten = 0;
+    }
   }
   store_.release({}, std::exchange(charged_, charged_before) - charged_before);
   const std::string digest = hex(hasher.result().bytes());
@@ -295,6 +303,7 @@ void ManifestWriter::receive_file(std::string_view role, const std::function<std
   }
   check(fsync(copy.get()), "cannot write", path);
   manifest_.files.push_back({name_blob(written, ".file", digest), std::string(role)});
+  blobs.mark_checked(manifest_.files.back().name);
 }
 
 // A page that was read ahead may have changed again since, and is then not needed.

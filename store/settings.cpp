@@ -6,7 +6,7 @@ Context context_of(const TemplateConfig& settings, protocol::Acquire terms) {
   protocol::Strings network = terms.network.value_or(settings.network);
   return {settings.env,       settings.cwd,       settings.user,
           settings.prime,     std::move(terms),   settings.python ? settings.python_prime : protocol::Strings(),
-          std::move(network), settings.after_copy};
+          std::move(network), settings.after_copy, settings.has_workspace ? std::optional(true) : std::nullopt};
 }
 
 std::shared_ptr<TemplateConfig> settings_of(const Record& record, bool and_terms) {
@@ -19,7 +19,8 @@ std::shared_ptr<TemplateConfig> settings_of(const Record& record, bool and_terms
                                                                   .prime = context.prime,
                                                                   .python_prime = context.python_prime,
                                                                   .network = context.network,
-                                                                  .after_copy = context.after_copy});
+                                                                  .after_copy = context.after_copy,
+ .has_workspace = context.workspace.value_or(false)});
   if (!context.python_prime.empty()) settings->python.emplace();
   if (!and_terms) return settings;
   for (const auto& [name, value] : context.terms.env) settings->env[name] = value;

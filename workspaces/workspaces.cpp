@@ -8,6 +8,7 @@
 #include "core/logs/log.h"
 #include "core/scope_exit.h"
 #include "images/layers.h"
+#include "images/reviser.h"
 #include "io/files.h"
 #include "store/manifest_writer.h"
 #include "workspaces/delivery.h"
@@ -76,7 +77,8 @@ const store::Record& Workspaces::use(const Owner& owner, const std::string& name
   return *record;
 }
 
-io::Task<uint64_t> Workspaces::put(Owner owner, std::string name, Fd input) {
+io::Task<uint64_t> Workspaces::put(Owner owner, protocol::PutWorkspace request, Fd input) {
+  const std::string& name = request.workspace;
   if (name.empty() || name.size() > kLongestWorkspaceName)
     throw Failure(Code::bad_request, cat("field 'workspace' needs 1 to ", kLongestWorkspaceName, " bytes"));
   const auto key = std::make_pair(owner, name);
@@ -89,11 +91,18 @@ io::Task<uint64_t> Workspaces::put(Owner owner, std::string name, Fd input) {
   }
   const ScopeExit tell_waiters([&] { under_way_.extract(key).mapped().notify_all(kOk); });
   co_return co_await io::with_timeout(
-      loop_, pack(owner, name, input), kLongestPut,
+      loop_, pack(owner, request, input), kLongestPut,
       cat("the workspace was not packed in ", format_duration(kLongestPut), "; send less"));
 }
 
-io::Task<uint64_t> Workspaces::pack(const Owner& owner, const std::string& name, const Fd& input) {
+io::Task<uint64_t> Workspaces::pack(const Owner& owner, const protocol::PutWorkspace& request, const Fd& input) {
+  const std::string& name = request.workspace;
+  store::Pin base;
+  if (request.base) {
+    const Opened opened = open(owner, *request.base);
+    const store::Entry entry = co_await opened.entry;
+    base = entry.manifest;
+  }
   const io::Permit permit = co_await packing_.acquire(owner);
   const uint64_t limit = config_.workspaces.size;
   std::set<bool> has_disks;
@@ -107,16 +116,26 @@ io::Task<uint64_t> Workspaces::pack(const Owner& owner, const std::string& name,
     const images::BuildControl control{stop};
     const Fd archive = receive_archive(input, limit, folder_);
     store::ManifestWriter writer(store_.blocking(), store::ManifestWriter::Purpose::checkpoint);
-    const auto add = [&](std::string_view role, const Fd& file) {
-      writer.add_file(role, file, stop);
-      record.bytes += size_of(file);
-    };
-    if (has_disks.contains(true)) {
-      const io::OwnedFolder work(cat(folder_, "/", new_sandbox_id()));
-      add(store::kWorkspaceRole, images::pack_workspace(jail::Jail::of(config_), archive, limit, work.path(), control));
+    const io::OwnedFolder work(cat(folder_, "/", new_sandbox_id()));
+    const jail::Jail& jail = jail::Jail::of(config_);
+    if (base) {
+      images::Reviser reviser(jail, archive, limit, work.path(), control);
+      const auto old = [&](std::string_view role) { return store_.blocking().blobs().check_file(*base, role); };
+      if (has_disks.contains(true))
+        writer.receive_file(store::kWorkspaceRole, reviser.revise_image(old(store::kWorkspaceRole)));
+      if (has_disks.contains(false))
+        writer.add_file(store::kArchiveRole, reviser.revise_archive(old(store::kArchiveRole)), stop);
+    } else {
+      if (has_disks.contains(true))
+        writer.add_file(store::kWorkspaceRole, images::pack_workspace(jail, archive, limit, work.path(), control), stop);
+      if (has_disks.contains(false)) writer.add_file(store::kArchiveRole, archive, stop);
     }
-    if (has_disks.contains(false)) add(store::kArchiveRole, archive);
+    if (request.listing) {
+      std::string_view rest = request.listing->data;
+      writer.receive_file(store::kListingRole, [&] { return std::exchange(rest, {}); });
+    }
     manifest = writer.finish({});
+    for (const store::Blob& file : manifest->files) record.bytes += store_.blocking().blobs().size(file.name);
   };
   Status packed = co_await packers_.run(job).result();
   if (packed.ok()) packed = co_await store_.claim(owner, manifest).result();
@@ -136,6 +155,19 @@ io::Task<uint64_t> Workspaces::find(Owner owner, std::string name) {
     co_await putting->second.wait();
   }
   co_return use(owner, name).bytes;
+}
+
+io::Task<protocol::LatestWorkspace> Workspaces::latest(Owner owner, std::string name) {
+  std::pair<TimePoint, std::string> newest;
+  for (const store::Record* record : store_.list(store::kWorkspace, &owner)) {
+    if (family_of(record->name) == family_of(name)) newest = std::max(newest, {last_used_[record->id], record->name});
+  }
+  const Opened opened = open(owner, newest.second.empty() ? name : newest.second);
+  auto listing = co_await check_file(opened, store::kListingRole).result();
+  if (!listing.ok()) throw Failure(Code::not_found, cat(opened.record.title(), " has no listing; send a whole one"));
+  const auto read = [&] { return read_text(listing.value().second); };
+  std::string text = co_await readers_.run(read);
+  co_return protocol::LatestWorkspace{{opened.record.name}, {std::move(text)}};
 }
 
 io::Task<> Workspaces::remove(const Owner& owner, const std::string& name) { return store_.erase(use(owner, name).id); }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "machine/machine.h"
+#include "protocol/ops/workspaces.h"
 #include "store/async_store.h"
 #include "templates/registry.h"
 
@@ -33,9 +34,11 @@ class Workspaces {
 
   // The first two give its size in the store.
   /// It replaces any of that name. `input` is a socket. If it is cancelled, it ends when the name is free again.
-  io::Task<uint64_t> put(Owner owner, std::string name, Fd input);
+  io::Task<uint64_t> put(Owner owner, protocol::PutWorkspace request, Fd input);
   /// It waits for a `put` of that name, and counts as a use.
   io::Task<uint64_t> find(Owner owner, std::string name);
+  /// The version of that one's folder that was used last. Throws `not_found` if there is none, or it has no listing.
+  io::Task<protocol::LatestWorkspace> latest(Owner owner, std::string name);
   io::Task<> remove(const Owner& owner, const std::string& name);
   /// Throws `not_found`.
   Opened open(const Owner& owner, const std::string& name);
@@ -45,7 +48,7 @@ class Workspaces {
  private:
   const store::Record* lookup(const Owner& owner, const std::string& name) const;
   const store::Record& use(const Owner& owner, const std::string& name);
-  io::Task<uint64_t> pack(const Owner& owner, const std::string& name, const Fd& input);
+  io::Task<uint64_t> pack(const Owner& owner, const protocol::PutWorkspace& request, const Fd& input);
   io::Task<std::pair<store::Pin, std::string>> check_file(const Opened& workspace, std::string_view role);
   void drop_old();
 

@@ -5,7 +5,6 @@
 #include <csignal>
 
 #include "client/cli/output.h"
-#include "client/workspace.h"
 #include "config/config.h"
 #include "core/text.h"
 #include "io/child.h"
@@ -31,9 +30,11 @@ protocol::Exec command(const Options& options) {
   return exec;
 }
 
-int await_command(Client& client, std::string_view op, Map arguments, const Options& options) {
+int await_command(Client& client, std::string_view op, Map arguments, const Options& options, Map more = {}) {
   const auto id = client.submit(op, std::move(arguments), show_output);
-  const Value result = client.feed(id, options.no_stdin ? -1 : STDIN_FILENO);
+  const Value ended = client.feed(id, options.no_stdin ? -1 : STDIN_FILENO);
+  more.insert(more.begin(), ended.entries().begin(), ended.entries().end());
+  const Value result = std::move(more);
   if (options.json) {
     print_json(result);
   } else if (result["timed_out"].flag()) {
@@ -44,6 +45,45 @@ int await_command(Client& client, std::string_view op, Map arguments, const Opti
     mention_refusals(result);
   }
   return static_cast<int>(std::min<uint64_t>(result["exit_code"].number(), 255));
+}
+
+protocol::LeaseTerms lease_terms(const Options& options) {
+  protocol::LeaseTerms terms{.template_name = options.template_name,
+                             .checkpoint = options.checkpoint,
+                             .from_disk = options.from_disk ? std::optional(true) : std::nullopt,
+                             .wait = duration(options.wait, "--wait"),
+                             .ttl = duration(options.ttl, "--ttl"),
+                             .labels = labels(options),
+                             .idempotency_key = options.idempotency_key,
+                             .read_only = options.read_only ? std::optional(true) : std::nullopt,
+                             .name = options.name};
+  if (!options.network.empty())
+    terms.network = options.network == protocol::Strings{"none"} ? protocol::Strings() : options.network;
+  return terms;
+}
+
+/// A first use may wait minutes, and should not do so in silence.
+StatusLine show_wait(Client& client, const Options& options, bool any_wait = true) {
+  const std::string name = options.template_name.value_or("default");
+  const auto step_in = [name](const Value& stats) {
+    for (const Value& pool : stats["pools"].items()) {
+      if (pool["template"].text() == name && !pool["step"].is_nil()) return pool["step"].text();
+    }
+    return std::string();
+  };
+  const std::string step = options.json || options.checkpoint ? "" : step_in(client.call("stats"));
+  if (step.empty() && !any_wait) return StatusLine("", [] { return ""; });
+  if (step.empty()) return StatusLine(options.workspace ? "sending the workspace" : "waiting for a sandbox");
+  warn(cat("waiting for template ", name, " to be built (", step, ")"));
+  return StatusLine("building", [options, step_in]() -> std::string {
+    try {
+      Client watcher = connect_if_running(options);
+      watcher.set_timeout(std::chrono::seconds(1));
+      return step_in(watcher.call("stats"));
+    } catch (const Failure&) {
+      return "";
+    }
+  });
 }
 
 int start_in_background(const Options& options) {
@@ -78,51 +118,20 @@ protocol::StringMap variables(const Options& options) {
   return map;
 }
 
-protocol::LeaseTerms lease_terms(Client& client, const Options& options) {
-  protocol::LeaseTerms terms{.template_name = options.template_name,
-                             .checkpoint = options.checkpoint,
-                             .from_disk = options.from_disk ? std::optional(true) : std::nullopt,
-                             .wait = duration(options.wait, "--wait"),
-                             .ttl = duration(options.ttl, "--ttl"),
-                             .labels = labels(options),
-                             .idempotency_key = options.idempotency_key,
-                             .read_only = options.read_only ? std::optional(true) : std::nullopt,
-                             .name = options.name};
-  if (!options.network.empty())
-    terms.network = options.network == protocol::Strings{"none"} ? protocol::Strings() : options.network;
-  const WorkspaceFiles files{options.ignored, options.include, options.exclude};
-  if (!options.workspace) return terms;
-  const StatusLine status("sending the workspace");
-  terms.workspace = send_workspace(client, *options.workspace, files);
-  return terms;
+WorkspaceFiles workspace_files(const Options& options) { return {options.ignored, options.include, options.exclude}; }
+
+protocol::Acquired acquire_sandbox(Client& client, const Options& options, protocol::Acquire terms) {
+  const bool detached = terms.detached;
+  static_cast<protocol::LeaseTerms&>(terms) = lease_terms(options);
+  terms.detached = detached;
+  const StatusLine status = show_wait(client, options);
+  return options.workspace ? acquire_with_workspace(client, std::move(terms), *options.workspace, workspace_files(options))
+                           : client.acquire(std::move(terms));
 }
 
 void show_output(std::string_view event, std::string_view data) {
   StatusLine::end();
   write_all(event == "stderr" ? STDERR_FILENO : STDOUT_FILENO, data, "the output");
-}
-
-StatusLine mention_build(Client& client, const Options& options) {
-  if (options.checkpoint) return StatusLine("starting the checkpoint");
-  const std::string name = options.template_name.value_or("default");
-  const auto step_in = [name](const Value& stats) {
-    for (const Value& pool : stats["pools"].items()) {
-      if (pool["template"].text() == name && !pool["step"].is_nil()) return pool["step"].text();
-    }
-    return std::string();
-  };
-  const std::string step = options.json ? "" : step_in(client.call("stats"));
-  if (!step.empty()) warn(cat("waiting for template ", name, " to be built (", step, ")"));
-  return StatusLine("building", [options, step_in, step]() -> std::string {
-    try {
-      if (step.empty()) return "";
-      Client watcher = connect_if_running(options);
-      watcher.set_timeout(std::chrono::seconds(1));
-      return step_in(watcher.call("stats"));
-    } catch (const Failure&) {
-      return "";
-    }
-  });
 }
 
 void mention_refusals(const Value& result) {
@@ -183,8 +192,14 @@ Client connect(const Options& options) {
 int run(const Options& options) {
   protocol::Exec exec = command(options);
   Client client = connect(options);
-  Map arguments = protocol::to_map(protocol::Run{lease_terms(client, options), std::move(exec)});
-  const StatusLine status = mention_build(client, options);
+  if (options.workspace) {
+    const protocol::Acquired box = acquire_sandbox(client, options, {{}, {options.user}});
+    return await_command(client, "exec", in_sandbox(box.sandbox, std::move(exec)), options,
+                         {{"warm", box.warm}, {"isolation", box.isolation}});
+  }
+  Map arguments = protocol::to_map(protocol::Run{lease_terms(options), std::move(exec)});
+  // Its reply does not say when the command begins, so only a build is shown.
+  const StatusLine status = show_wait(client, options, false);
   return await_command(client, "run", std::move(arguments), options);
 }
 
@@ -198,10 +213,8 @@ int exec(const Options& options) {
 
 int acquire(const Options& options) {
   Client client = connect(options);
-  protocol::Acquire terms{lease_terms(client, options), {options.user, options.cwd}, variables(options)};
-  terms.detached = true;
-  const StatusLine status = mention_build(client, options);
-  const Value result = client.call("acquire", protocol::to_map(std::move(terms)));
+  const protocol::Acquire terms{{.detached = true}, {options.user, options.cwd}, variables(options)};
+  const Value result = protocol::to_map(acquire_sandbox(client, options, terms));
   try {
     std::signal(SIGPIPE, SIG_IGN);
     options.json ? print_json(result) : print_line(result["sandbox"].text());

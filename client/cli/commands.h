@@ -2,7 +2,7 @@
 #pragma once
 
 #include "client/cli/status_line.h"
-#include "client/client.h"
+#include "client/workspace.h"
 
 namespace sandpool::cli {
 
@@ -41,6 +41,8 @@ struct Options {
   bool quiet = false;
   bool undo = false;
   bool all = false;
+  bool force = false;
+  FetchOptions fetch;
   bool detach = false;
   bool terminal = false;
   bool for_completion = false;
@@ -70,10 +72,9 @@ std::string socket_path(const Options& options);
 Client connect(const Options& options);
 Client connect_if_running(const Options& options);
 
-/// It sends the workspace, if there is one.
-protocol::LeaseTerms lease_terms(Client& client, const Options& options);
-/// A first use may wait minutes, and should not do so in silence.
-StatusLine mention_build(Client& client, const Options& options);
+WorkspaceFiles workspace_files(const Options& options);
+/// With the terms and the workspace of the options.
+protocol::Acquired acquire_sandbox(Client& client, const Options& options, protocol::Acquire terms);
 /// Says which hosts the sandbox was kept from, for the result of something that has failed.
 void mention_refusals(const protocol::Value& result);
 void show_output(std::string_view event, std::string_view data);
@@ -87,6 +88,8 @@ int run(const Options& options);
 int acquire(const Options& options);
 int exec(const Options& options);
 int diff(const Options& options);
+int sync_folder(const Options& options);
+int fetch(const Options& options);
 int copy(const Options& options);
 int list(const Options& options);
 int list_for_completion(const Options& options);

@@ -54,9 +54,7 @@ class Parser {
         ->required();
     add_user(files);
 
-    on_sandbox("diff", diff, "Print the changes in a sandbox's workspace, as a patch", "sandpool diff $box | git apply")
-        .add_flag("--ignored", options_.ignored, "Also the files that git ignores");
-
+    add_workspace_commands();
     add_listing_commands();
     add_interactive_commands();
     add_checkpoint_commands();
@@ -161,6 +159,27 @@ class Parser {
     CLI::App& command = add(name, action, purpose, example);
     command.add_option("sandbox", options_.sandbox, kSandboxHelp)->required();
     return command;
+  }
+
+  void add_workspace_commands() {
+    on_sandbox("diff", diff, "Print the changes in a sandbox's workspace, as a patch", "sandpool diff $box | git apply")
+        .add_flag("--ignored", options_.ignored, "Also the files that git ignores");
+
+    CLI::App& home = on_sandbox("fetch", fetch, "Bring a sandbox's commits into your repository, and print their branch",
+                                "git log -p HEAD..$(sandpool fetch $box)");
+    FetchOptions& how = options_.fetch;
+    home.add_option("revision", how.revision, "The last commit to bring, or its branch in the sandbox (default: HEAD)");
+    home.add_option("-b,--branch", how.branch, "The branch to make or move (default: sandpool/ and the sandbox's name)")
+        ->type_name("NAME");
+    home.add_option("-C,--repository", how.repository, "Your repository (default: the one you are in)")->type_name("DIR");
+    home.add_option("-w,--cwd", how.cwd, "The repository in the sandbox (default: its workspace)")->type_name("DIR");
+    home.add_flag("-f,--force", how.force, "Replace the branch even if it has commits that the sandbox lacks");
+
+    CLI::App& fresh = on_sandbox("sync", sync_folder, "Bring a sandbox's workspace up to date; what it has installed stays",
+                                 "git pull && sandpool sync $box");
+    fresh.add_option("folder", options_.workspace, "Your folder (default: this one)");
+    fresh.add_flag("-f,--force", options_.force, "Overwrite files that the sandbox has changed too");
+    add_file_choices(fresh);
   }
 
   void add_listing_commands() {
@@ -328,6 +347,21 @@ class Parser {
     command.add_option("-u,--user", options_.user, "A name or uid in the sandbox (default: root)")->type_name("USER");
   }
 
+  std::array<CLI::Option*, 3> add_file_choices(CLI::App& command) {
+    const auto add_patterns = [&](const char* name, std::vector<std::string>& patterns, const char* help) {
+      // CLI11 would take a pattern in brackets for a list.
+      return command
+          .add_option_function<std::string>(
+              name, [&patterns](const std::string& one) { patterns.push_back(one); }, help)
+          ->trigger_on_parse()
+          ->type_name("PATTERN");
+    };
+    return {
+        command.add_flag("--ignored", options_.ignored, "The workspace also has the files that git ignores"),
+        add_patterns("--include", options_.include, "It also has the ignored files that match this line of a .gitignore"),
+        add_patterns("--exclude", options_.exclude, "It has no files that match this; .git leaves out the history")};
+  }
+
   void add_lease(CLI::App& command) {
     command.add_option("-t,--template", options_.template_name, "The template (default: default)")->type_name("NAME");
     command.add_option("-c,--checkpoint", options_.checkpoint, "Start from this checkpoint instead")
@@ -341,18 +375,7 @@ class Parser {
                                       "Give it this folder as /workspace; what it changes there stays in the sandbox");
     command.add_flag("--read-only", options_.read_only, "The workspace cannot be changed")
         ->needs(folder->type_name("DIR"));
-    command.add_flag("--ignored", options_.ignored, "The workspace also has the files that git ignores")->needs(folder);
-    const auto add_patterns = [&](const char* name, std::vector<std::string>& patterns, const char* help) {
-      // CLI11 would take a pattern in brackets for a list.
-      command
-          .add_option_function<std::string>(
-              name, [&patterns](const std::string& one) { patterns.push_back(one); }, help)
-          ->trigger_on_parse()
-          ->type_name("PATTERN")
-          ->needs(folder);
-    };
-    add_patterns("--include", options_.include, "It also has the ignored files that match this line of a .gitignore");
-    add_patterns("--exclude", options_.exclude, "It has no files that match this; .git leaves out the history");
+    for (CLI::Option* choice : add_file_choices(command)) choice->needs(folder);
     command
         .add_option(
             "--network", options_.network,

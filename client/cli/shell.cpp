@@ -148,12 +148,8 @@ int shell(const Options& options) {
   protocol::OpenTerminal terminal{{{options.user, options.cwd}, options.argv, variables(options), duration(options.timeout, "--timeout")}};
   if (const std::string kind = environment("TERM"); !kind.empty()) terminal.env.try_emplace("TERM", kind);
   Client client = connect(options);
-  std::string sandbox = options.sandbox;
-  if (sandbox.empty()) {
-    const protocol::Acquire terms{lease_terms(client, options), {options.user}};
-    const StatusLine status = mention_build(client, options);
-    sandbox = client.acquire(terms).sandbox;
-  }
+  const std::string sandbox =
+      options.sandbox.empty() ? acquire_sandbox(client, options, {{}, {options.user}}).sandbox : options.sandbox;
   const Signals signals{SIGWINCH, SIGTERM, SIGHUP, SIGINT, SIGQUIT, SIGPIPE};
   static_cast<protocol::TerminalSize&>(terminal) = own_size();
   const std::string process = client.call("terminal", in_sandbox(sandbox, std::move(terminal)))["process"].text();

@@ -37,13 +37,18 @@ std::string run(const std::string& folder, std::vector<std::string> arguments, s
   }
   arguments.insert(arguments.begin(), *program);
   const Fd in = memory_file();
-  const Fd out = memory_file();
   write_at(in, 0, input, "git's input");
+  return run_program(folder, std::move(arguments), in, as_user);
+}
+
+std::string run_program(const std::string& folder, std::vector<std::string> argv, const Fd& input, bool as_user,
+                        const std::function<void(std::string_view)>& on_line) {
+  const Fd out = memory_file();
   const auto start = [&](io::Invocation invocation) {
-    invocation.fds = {in.get(), out.get(), invocation.fds[2]};
+    invocation.fds = {input.get(), out.get(), invocation.fds[2]};
     return std::make_unique<io::Child>(invocation);
   };
-  io::run_tool({std::move(arguments), variables_for(as_user), folder}, {.timeout = kLongestRun, .start = start});
+  io::run_tool({std::move(argv), variables_for(as_user), folder}, {.timeout = kLongestRun, .on_line = on_line, .start = start});
   std::string output(size_of(out), '\0');
   read_at(out, 0, output, "git's output");
   return output;

@@ -10,6 +10,10 @@ namespace sandpool::git {
 std::string run(const std::string& folder, std::vector<std::string> arguments, std::string_view input = "",
                 bool as_user = false);
 
+/// Likewise for another program, whose path comes first in `argv`. `on_line` gets each line of its stderr.
+std::string run_program(const std::string& folder, std::vector<std::string> argv, const Fd& input, bool as_user,
+                        const std::function<void(std::string_view)>& on_line = {});
+
 /// Splits what git has ended with `end`.
 std::vector<std::string_view> records(std::string_view output, char end);
 

@@ -17,11 +17,12 @@ std::string first_line(const std::string& output) { return output.substr(0, outp
 
 }  // namespace
 
-void Repository::make_git_folder(const Config& applier) {
-  if (std::exchange(is_made_, true) || stand_in_.empty()) return;
-  const bool by_times = !bare && note_conversions(applier);
-  if (!with_history_) return;
+bool Repository::make_git_folder(const Config& applier, const std::string& earlier_history) {
+  if (stand_in_.empty()) return false;
+  if (!has_times_) has_times_ = !bare && note_conversions(applier);
+  if (!with_history_) return false;
   const std::string out = made();
+  std::filesystem::remove_all(out);
   for (const char* folder : {"/objects/pack", "/objects/info", "/refs/heads", "/refs/tags", "/hooks"})
     make_folders(out + folder, 0755);
   write_file(out + "/info/exclude", sent_rules.text());
@@ -29,11 +30,11 @@ void Repository::make_git_folder(const Config& applier) {
   if (!attributes_.empty()) write_file(out + "/info/outer-attributes", attributes_.text());
   write_file(out + "/config", cat(config_.format(), "[core]\n\tbare = ", bare ? "true\n" : "false\n",
                                   attributes_.empty() ? "" : "\tattributesFile = .git/info/outer-attributes\n",
-                                  by_times ? "\tcheckStat = minimal\n" : "", config_.for_sandbox(prefix.empty())));
+                                  *has_times_ ? "\tcheckStat = minimal\n" : "", config_.for_sandbox(prefix.empty())));
   if (!bare) write_index();
-  const std::string head = first_line(ask({"rev-list", "--ignore-missing", "--no-walk", "HEAD", "--"}));
-  write_objects(write_refs(first_line(ask({"branch", "--show-current"})),
-                           prefix.empty() || head.empty() ? head : rewrite_history(head)));
+  std::string head = first_line(ask({"rev-list", "--ignore-missing", "--no-walk", "HEAD", "--"}));
+  if (!prefix.empty() && !head.empty()) head = rewrite_history(head);
+  return write_objects(write_refs(first_line(ask({"branch", "--show-current"})), head), head, earlier_history);
 }
 
 // The sandbox has no filters, so its git can tell that a filtered file is unchanged only by its time and size. Returns
@@ -159,17 +160,43 @@ std::string Repository::rewrite_history(const std::string& head) const {
           cat(script, "get-mark :", trees.size(), "\n")));
 }
 
-// Only what the refs and the index lead to. A search for new deltas would take most of the time, and old ones are kept.
-void Repository::write_objects(const std::string& tips) const {
-  const bool partial = config_.is_partial_clone();
-  const std::string objects = ask({"rev-list", "--objects", "--no-object-names", "--indexed-objects",
-                                   partial ? "--missing=allow-any" : "--missing=error", "--stdin"},
-                                  tips);
+// Only what the refs and the index lead to. What only the index has is in a pack apart, which the next version drops.
+bool Repository::write_objects(const std::string& tips, const std::string& head, const std::string& earlier_history) {
+  // A partial or a shallow history can grow at its far end.
+  const std::string shallow = folders::read_named_file(scratch_ + "/in/shallow");
+  const std::string kind = config_.is_partial_clone() ? "partial" : cat("shallow-", std::ranges::count(shallow, '\n'), "-", first_line(shallow));
+  const auto ids = records(tips, '\n');
+  history = cat(kind, " ", join(std::set(ids.begin(), ids.end()), " "));
+  const auto without = [](const auto& all) { return all.empty() ? "" : "^" + join(all, "\n^") + "\n"; };
+
+  std::vector<std::string_view> earlier = split(earlier_history, ' ');
+  bool builds_on = earlier.front() == kind && kind != "partial" && earlier.size() > 1;
+  earlier.erase(earlier.begin());
+  const auto is_id = [](std::string_view id) { return !id.empty() && id.find_first_not_of("0123456789abcdef") == id.npos; };
+  try {
+    builds_on = builds_on && std::ranges::all_of(earlier, is_id) &&
+                (history == earlier_history || list_objects(cat(join(earlier, "\n"), "\n", without(ids))).empty());
+  } catch (const Failure&) {
+    builds_on = false;  // some of it has gone
+  }
+  if (!builds_on || history != earlier_history) write_pack("pack", list_objects(tips + (builds_on ? without(earlier) : "")));
+  write_pack("staged", list_objects(head.empty() ? "" : cat("^", head, "^{tree}\n"), "--indexed-objects"));
+  return builds_on;
+}
+
+std::string Repository::list_objects(const std::string& revisions, const char* more) const {
+  return ask({"rev-list", "--objects", "--no-object-names", more,
+              config_.is_partial_clone() ? "--missing=allow-any" : "--missing=error", "--stdin"},
+             revisions);
+}
+
+// A search for new deltas would take most of the time, and old ones are kept.
+void Repository::write_pack(const std::string& name, const std::string& objects) const {
   if (objects.empty()) return;
-  const std::string pack = made() + "/objects/pack/pack";
-  const std::string name = first_line(
+  const std::string pack = cat(made(), "/objects/pack/", name);
+  const std::string id = first_line(
       ask({"pack-objects", "--quiet", "--window=0", "--compression=1", "--delta-base-offset", pack}, objects));
-  if (partial) write_file(cat(pack, "-", name, ".promisor"), "");
+  if (config_.is_partial_clone()) write_file(cat(pack, "-", id, ".promisor"), "");
 }
 
 }  // namespace sandpool::git

@@ -44,8 +44,12 @@ class Repository {
   bool tracks_any() const { return !tracked_.empty(); }
   const Config& config() const { return config_; }
 
-  /// Makes `made()` and `cleaned`, once. The drivers in `applier` are those that the patch will meet.
-  void make_git_folder(const Config& applier);
+  /// The start of the paths, in a .git, of the packs that hold what the refs lead to.
+  static constexpr const char* kHistoryPacks = "objects/pack/pack-";
+
+  /// Makes `made()`, `cleaned` and `history`. The drivers in `applier` are those that the patch will meet. If all of an
+  /// `earlier_history` is still wanted, it leaves out the objects of that, and returns true.
+  bool make_git_folder(const Config& applier, const std::string& earlier_history);
   /// Empty if the sandbox gets no .git.
   std::string made() const { return with_history_ ? scratch_ + "/out" : ""; }
 
@@ -65,6 +69,8 @@ class Repository {
 
   /// For each file that `git apply` converts before it compares, the id that it comes to, or "lfs" for LFS's pointer.
   std::map<std::string, std::string> cleaned;
+  /// As for `kHistoryKey`.
+  std::string history;
 
  private:
   Fd find_git_folder(const Source& source);
@@ -77,14 +83,16 @@ class Repository {
   void write_index();
   std::string write_refs(const std::string& branch, const std::string& head) const;
   std::string rewrite_history(const std::string& head) const;
-  void write_objects(const std::string& tips) const;
+  bool write_objects(const std::string& tips, const std::string& head, const std::string& earlier_history);
+  std::string list_objects(const std::string& revisions, const char* more = "--objects") const;
+  void write_pack(const std::string& name, const std::string& objects) const;
 
   std::string scratch_;
   std::string work_tree_;
   std::string stand_in_;
   bool with_history_;
   bool is_vouched_for_ = true;  ///< Otherwise its data could be any repository's, and only decides what stays.
-  bool is_made_ = false;
+  std::optional<bool> has_times_;  ///< Known once the conversions have been noted.
   Config config_;
   Ignores attributes_;        ///< The user's, and those of the folders above the part that is sent.
   Ignores first_attributes_;  ///< Those of info/attributes, which come before all others.

@@ -113,11 +113,7 @@ void Selection::enter_repository(Folder& folder, const Fd& top, bool bare, const
   folder.ignored = folder.repository->ignored;
 }
 
-void Selection::walk(const folders::Visit& visit) {
-  ignored_.clear();
-  unsent_rules_.clear();
-  walk(root_, first_, visit);
-}
+void Selection::walk(const folders::Visit& visit) { walk(root_, first_, visit); }
 
 void Selection::walk(const Fd& opened, Folder folder, const folders::Visit& visit) {
   const std::vector<folders::Found> all = folders::list(opened, folder.path);
@@ -182,11 +178,21 @@ std::string Selection::state() const {
   return all;
 }
 
-void Selection::make_git_folders() {
+std::vector<Selection::GitFolder> Selection::make_git_folders(const Listing& earlier) {
   const git::Config none;
   const git::Config& applier = repositories_.contains("") ? repositories_.at("").config() : none;
-  for (auto& one : repositories_)
-    in_repository(cat(folders::path_of(root_), "/", one.first), [&] { one.second.make_git_folder(applier); });
+  std::vector<GitFolder> all;
+  for (auto& one : repositories_) {
+    const std::string& path = one.first;
+    git::Repository& repository = one.second;
+    in_repository(cat(folders::path_of(root_), "/", path), [&] {
+      const bool builds_on = repository.make_git_folder(applier, value_in(earlier, kHistoryKey + path));
+      if (repository.made().empty()) return;
+      all.push_back({path, path + (repository.bare ? "" : ".git/"), repository.made(), repository.prefix,
+                     repository.history, builds_on});
+    });
+  }
+  return all;
 }
 
 std::string Selection::notes() const {
@@ -205,21 +211,16 @@ std::string Selection::notes() const {
   return all;
 }
 
-void Selection::walk_made(const folders::Visit& visit) {
-  make_git_folders();
+std::string Selection::make_notes() {
   std::string all = notes();
   for (const auto& [path, repository] : repositories_) {
     for (const auto& [file, id] : repository.cleaned) {
       for (const std::string& field : {std::string("cleaned"), path + file, id}) all.append(field).push_back('\0');
     }
-    if (!repository.made().empty())
-      folders::walk(open_file(repository.made(), O_RDONLY | O_DIRECTORY), path + (repository.bare ? "" : ".git/"),
-                    visit);
   }
-  if (all.empty()) return;
-  git::write_file(scratch() + "/notes/" + base_name(protocol::kWorkspaceNotes),
-                  cat(protocol::kWorkspaceNotesVersion, all));
-  folders::walk(open_file(scratch() + "/notes", O_RDONLY | O_DIRECTORY), ".git/", visit);
+  std::string folder = scratch() + "/notes";
+  git::write_file(cat(folder, "/", base_name(protocol::kWorkspaceNotes)), cat(protocol::kWorkspaceNotesVersion, all));
+  return folder;
 }
 
 const std::string& Selection::scratch() { return (scratch_ ? *scratch_ : scratch_.emplace()).path(); }

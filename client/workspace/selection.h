@@ -3,6 +3,7 @@
 
 #include "client/workspace.h"
 #include "client/workspace/git.h"
+#include "client/workspace/listing.h"
 #include "client/workspace/repository.h"
 
 namespace sandpool {
@@ -12,15 +13,26 @@ class Selection {
   /// Throws `bad_request` for a pattern that could never match, or is plainly a mistake.
   Selection(const Fd& root, const WorkspaceFiles& files);
 
-  /// The folder's own files that are sent. Each repository is read when a walk first meets it.
+  /// The folder's own files that are sent. Call it once, before the others.
   void walk(const folders::Visit& visit);
-  /// It differs whenever what `walk_made` gives would, for the same files.
+  /// It differs whenever what is made below would, for the same files.
   std::string state() const;
 
-  /// The slow part of `walk_made`.
-  void make_git_folders();
-  /// What is sent besides: a new .git for each repository, and the notes for the patch.
-  void walk_made(const folders::Visit& visit);
+  /// The new .git of one repository. Its two paths in the workspace are empty or end with a slash.
+  struct GitFolder {
+    std::string repository;
+    std::string path;
+    std::string made;  ///< Where it is on the host.
+    std::string prefix;
+    std::string history;
+    bool needs_earlier_packs = false;
+  };
+
+  std::vector<GitFolder> make_git_folders(const Listing& earlier);
+  /// After that. Gives a folder that has the notes for the patch.
+  std::string make_notes();
+  /// A temporary folder.
+  const std::string& scratch();
 
  private:
   struct Folder {
@@ -41,7 +53,6 @@ class Selection {
   void consider(const Fd& opened, const Folder& folder, const folders::Found& found, const folders::Visit& visit);
   void enter_repository_above(Folder& root);
   void enter_repository(Folder& folder, const Fd& top, bool bare, const std::string& prefix = "");
-  const std::string& scratch();
   std::string notes() const;
 
   const Fd& root_;

@@ -17,10 +17,10 @@ void mount_at(const std::string& target, const char* type, unsigned long flags, 
 }
 
 void mount_overlay(const std::string& target, const std::string& image, const std::string& scratch,
-                   const std::string& options, unsigned long flags) {
+                   const std::string& options) {
   make_folders(scratch + "/upper", 0755);
   make_folders(scratch + "/work", 0755);
-  mount_at(target, "overlay", MS_NOATIME | flags,
+  mount_at(target, "overlay", MS_NOATIME,
            cat("lowerdir=", image, ",upperdir=", scratch, "/upper,workdir=", scratch, "/work", options));
 }
 

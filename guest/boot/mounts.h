@@ -17,7 +17,7 @@ void mount_at(const std::string& target, const char* type, unsigned long flags, 
               const std::string& source = "");
 /// At `target`: the folder `image`, with all changes to it going into the folder `scratch`.
 void mount_overlay(const std::string& target, const std::string& image, const std::string& scratch,
-                   const std::string& options = "", unsigned long flags = 0);
+                   const std::string& options = "");
 /// /dev/shm and /run, with a share of `memory` each.
 void mount_memory_folders(uint64_t memory);
 /// The file that `mount_boot_id` shows as the kernel's boot id, which is the same in all clones.

@@ -1,4 +1,4 @@
-// Finds what differs between a workspace and its base. The overlay's upper layer says where to look.
+// Finds what differs between a workspace and what it was last given. The overlay's upper layer says where to look.
 #include <strings.h>
 #include <sys/stat.h>
 #include <sys/xattr.h>
@@ -48,7 +48,7 @@ class Comparison {
     const auto list = [&](const char* root, bool exists) {
       return exists ? sorted_names(cat(root, "/", folder.path), "", SIZE_MAX) : std::vector<std::string>();
     };
-    const auto old_names = list(kBase, folder.was);
+    const auto old_names = list(given_, folder.was);
     const auto new_names = list(kWorkspaceFolder, folder.is);
     const auto touched = list(kUpper, S_ISDIR(mode_of(cat(kUpper, "/", folder.path))));
     add_rules(folder, std::ranges::binary_search(old_names, ".git"), std::ranges::binary_search(new_names, ".git"));
@@ -76,12 +76,12 @@ class Comparison {
     if (has_git) folder.rules.add(text(kWorkspaceFolder, ".git/info/exclude"));
     if (notes_.rules.contains(folder.path)) folder.rules.add(notes_.rules.at(folder.path));
     if (folder.is) folder.rules.add(text(kWorkspaceFolder, ".gitignore"));
-    if (folder.was && !folder.in_repository) folder.old_rules.add(text(kBase, ".gitignore"));
+    if (folder.was && !folder.in_repository) folder.old_rules.add(text(given_, ".gitignore"));
   }
 
   void compare_entry(const Folder& parent, const std::string& name, bool was, bool is) {
     const std::string path = parent.path + name;
-    Version before{cat(kBase, "/", path)};
+    Version before{cat(given_, "/", path)};
     Version after{cat(kWorkspaceFolder, "/", path)};
     if (was) before.mode = mode_of(before.file);
     if (is) after.mode = mode_of(after.file);
@@ -109,6 +109,7 @@ class Comparison {
   }
 
   bool with_ignored_;
+  const char* given_ = last_given();
   Notes notes_ = read_notes();
 };
 

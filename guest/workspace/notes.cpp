@@ -12,14 +12,14 @@
 namespace sandpool::guest::workspace {
 namespace {
 
-bool is_in_base(std::string_view path) { return access(cat(kBase, "/", path).c_str(), F_OK) == 0; }
+bool was_given(std::string_view path) { return access(cat(last_given(), "/", path).c_str(), F_OK) == 0; }
 
 }  // namespace
 
 Notes read_notes() {
-  Notes notes{.exist = is_in_base(protocol::kWorkspaceNotes)};
+  Notes notes{.exist = was_given(protocol::kWorkspaceNotes)};
   if (!notes.exist) return notes;
-  const Fd file = open_file(cat(kBase, "/", protocol::kWorkspaceNotes), O_RDONLY);
+  const Fd file = open_file(cat(last_given(), "/", protocol::kWorkspaceNotes), O_RDONLY);
   std::string buffer(size_of(file), '\0');
   const std::string_view text = read_at(file, 0, buffer, protocol::kWorkspaceNotes);
   if (!text.starts_with(protocol::kWorkspaceNotesVersion))
@@ -47,7 +47,7 @@ Notes read_notes() {
 }
 
 void hide_lone_notes() {
-  if (!is_in_base(protocol::kWorkspaceNotes) || is_in_base(".git/HEAD")) return;
+  if (!was_given(protocol::kWorkspaceNotes) || was_given(".git/HEAD")) return;
   // This is how an overlay marks what has been deleted.
   if (mknod(cat(kUpper, "/.git").c_str(), S_IFCHR, 0) < 0 && errno != EEXIST) check(-1, "cannot hide the notes");
 }

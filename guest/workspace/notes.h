@@ -23,7 +23,7 @@ struct Notes {
   std::map<std::string, std::string> cleaned;
 };
 
-/// From the base, which the guest's own work cannot change. Throws Failure.
+/// From what was last given, which the guest's own work cannot change. Throws Failure.
 Notes read_notes();
 
 /// Call before the overlay is mounted. A .git that only carries the notes would be taken for a broken repository.

@@ -1,4 +1,4 @@
-// `sandpool diff`.
+// `sandpool diff`, `sync` and `fetch`.
 #include <unistd.h>
 
 #include "client/cli/commands.h"
@@ -37,6 +37,29 @@ int diff(const Options& options) {
     if (began) show("data", kCutOff);
     throw;
   }
+  return 0;
+}
+
+int sync_folder(const Options& options) {
+  Client client = connect(options);
+  const StatusLine status("sending the changes");
+  const protocol::Updated updated = sync_workspace(client, options.sandbox, options.workspace.value_or("."),
+                                                   workspace_files(options), options.force);
+  options.json ? print_json(protocol::to_map(updated))
+               : print_line(cat(updated.written, " written, ", updated.removed, " removed"));
+  return 0;
+}
+
+int fetch(const Options& options) {
+  Client client = connect(options);
+  const StatusLine status("fetching");
+  const Fetched fetched = fetch_commits(client, options.sandbox, options.fetch);
+  if (options.json) {
+    print_json(protocol::Map{{"branch", fetched.branch}, {"commit", fetched.commit}, {"commits", fetched.commits}});
+    return 0;
+  }
+  if (fetched.commits == 0) warn("there was no new commit; `sandpool diff` shows any work that is not committed");
+  print_line(fetched.branch);
   return 0;
 }
 
