@@ -224,10 +224,10 @@ void Agent::receive(Map frame) {
 
 void Agent::receive_output(CallId id, Call& call, protocol::Reply reply) {
   const bool is_expected = reply.event == "stdout" || reply.event == "stderr" ? call.op.has(protocol::kConsoleOutput)
-                           : reply.event == "data" ? call.op.has(protocol::kDataOutput)
-                           : reply.event == wire::kOutcomeEvent && call.op.has(protocol::kCodeOutput);
-  if (!is_expected)
-    violation(cat("it sent the event ", quote(reply.event), " to a call that has no such event"));
+                           : reply.event == "data"
+                               ? call.op.has(protocol::kDataOutput)
+                               : reply.event == wire::kOutcomeEvent && call.op.has(protocol::kCodeOutput);
+  if (!is_expected) violation(cat("it sent the event ", quote(reply.event), " to a call that has no such event"));
   if (channel_->backlog() > 2 * kMaxBacklog) violation("it does not read what it is sent");
   if (reply.slot) return fetch_from_lane(id, std::move(reply.event), *reply.slot, reply.bytes);
   const size_t size = reply.data.data.size();

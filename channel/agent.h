@@ -82,7 +82,6 @@ class Agent {
   Channel::Counters counters() const;
 
  private:
-
   struct Call {
     std::shared_ptr<Handler> handler;
     bool transfer = false;

@@ -44,7 +44,8 @@ class Sender {
   std::string send() {
     protocol::LatestWorkspace latest;
     fails_with({Code::not_found}, [&] {
-      latest = protocol::from_result<protocol::LatestWorkspace>(client_.call("latest_workspace", {{"workspace", name_}}));
+      latest =
+          protocol::from_result<protocol::LatestWorkspace>(client_.call("latest_workspace", {{"workspace", name_}}));
     });
     Listing earlier = parse_listing(latest.listing.data);
     const bool can_revise =
@@ -71,7 +72,8 @@ class Sender {
       while (is_missing() && fails_with({Code::conflict}, [&] { put(true); })) continue;
     };
     if (!fails_with({Code::interrupted}, find_or_put)) return;
-    // A folder that is changing may come back to the state that was surveyed, so it gets a name that nobody will ask for.
+    // A folder that is changing may come back to the state that was surveyed, so it gets a name that nobody will ask
+    // for.
     name_ = family_ + hex(random_bytes(12));
     put(false);
   }
@@ -128,7 +130,8 @@ protocol::Acquired acquire_with_workspace(Client& client, protocol::Acquire term
     return client.acquire(std::move(terms));
   }
   if (terms.read_only.value_or(false))
-    throw Failure(Code::bad_request, "its checkpoint or template has a workspace, which keeps its mode; leave read-only out");
+    throw Failure(Code::bad_request,
+                  "its checkpoint or template has a workspace, which keeps its mode; leave read-only out");
   const protocol::Acquired acquired = client.acquire(std::move(terms));
   try {
     sync_workspace(client, acquired.sandbox, folder, files, true);

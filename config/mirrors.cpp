@@ -34,7 +34,8 @@ void add_mirrors(const Variables& mirrors, Variables& env) {
   for (const auto& [tool, given] : mirrors) {
     const std::string url(trim(given));
     if (tool != "pip" && tool != "npm" && tool != "apt")
-      throw Failure(Code::bad_request, cat("there is no mirror for ", quote(tool), "; ", suggest(tool, {"pip", "npm", "apt"})));
+      throw Failure(Code::bad_request,
+                    cat("there is no mirror for ", quote(tool), "; ", suggest(tool, {"pip", "npm", "apt"})));
     if (!is_url(url) && !(tool == "apt" && url.starts_with("deb "))) {
       throw Failure(Code::bad_request, cat("the mirror for ", tool, " is ", quote(url),
                                            "; give a URL that starts with https:// or http://",

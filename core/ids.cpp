@@ -39,7 +39,9 @@ std::string as_start_of_id(std::string_view text) {
 
 bool is_sandbox_name(std::string_view text) {
   const auto is_plain = [](unsigned char letter) { return letter < 0x80 && std::isalnum(letter) != 0; };
-  const auto is_allowed = [&](char letter) { return is_plain(letter) || letter == '_' || letter == '-' || letter == '.'; };
+  const auto is_allowed = [&](char letter) {
+    return is_plain(letter) || letter == '_' || letter == '-' || letter == '.';
+  };
   return !text.empty() && text.size() <= 64 && is_plain(text[0]) && !text.starts_with(kPrefix) &&
          std::ranges::all_of(text, is_allowed);
 }

@@ -124,7 +124,8 @@ inline std::string completion(const CLI::App& app, std::string_view shell) {
                 offers_by_command(app), "      *) continue ;;\n    esac\n    so_far+=\"$word \"\n  done\n");
   if (zsh) {
     return cat(script, "  [[ $now == -* ]] || offers=(${offers:#-*})\n  compadd -- $offers || _files\n}\n",
-               "if [[ $funcstack[1] == _", name, " ]]; then _", name, " \"$@\"; else compdef _", name, " ", name, "; fi\n");
+               "if [[ $funcstack[1] == _", name, " ]]; then _", name, " \"$@\"; else compdef _", name, " ", name,
+               "; fi\n");
   }
   return cat(script, R"(  COMPREPLY=()
   for word in "${offers[@]}"; do

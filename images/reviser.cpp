@@ -39,11 +39,13 @@ void Reviser::run(const char* kind, const Fd& old) const {
   const std::string program = std::filesystem::canonical(libexec_path("sandpool-revise"));
   const Fd changes = io::reopen(changes_);
   try {
-    jail_.run_tool({.argv = {program, kind, cat(limit_)}, .folder = work_.path(), .fds = {-1, -1, -1, old.get(), changes.get()}},
-                   pack_policy().allow_program(program), stage_limits(), {kLongestStage, control_.stop});
+    jail_.run_tool(
+        {.argv = {program, kind, cat(limit_)}, .folder = work_.path(), .fds = {-1, -1, -1, old.get(), changes.get()}},
+        pack_policy().allow_program(program), stage_limits(), {kLongestStage, control_.stop});
   } catch (const Failure& failure) {
     if (failure.error().code == Code::cancelled) throw;
-    throw Failure(Code::unsupported, cat("its base cannot be revised (", printable(failure.what()), "); send it whole"));
+    throw Failure(Code::unsupported,
+                  cat("its base cannot be revised (", printable(failure.what()), "); send it whole"));
   }
 }
 

@@ -88,8 +88,8 @@ struct Unplugged {
   void fields(auto& v) { v.optional("has_datagram_sockets", has_datagram_sockets); }
 };
 
-/// For `start_interpreter`, `run_code_in` and `exec_in_session`. An interpreter keeps the `own` surroundings that it was
-/// started with, so those of its sandbox come apart from them.
+/// For `start_interpreter`, `run_code_in` and `exec_in_session`. An interpreter keeps the `own` surroundings that it
+/// was started with, so those of its sandbox come apart from them.
 struct ForInterpreter : RunCode {
   WhichInterpreter which;
   StringMap own_env;

@@ -29,10 +29,10 @@ enum OpTrait : unsigned {
   kNotInSdk = 1U << 8,
 
   // What passes between the daemon and the agent. An agent that sends any other output is lost.
-  kConsoleOutput = 1U << 9,  ///< `stdout` and `stderr` events.
-  kDataOutput = 1U << 10,    ///< `data` events.
-  kBulkInput = 1U << 11,     ///< It starts with credit for input, and may use the lane.
-  kFileTransfer = 1U << 12,  ///< Only so many run at once in a sandbox.
+  kConsoleOutput = 1U << 9,                 ///< `stdout` and `stderr` events.
+  kDataOutput = 1U << 10,                   ///< `data` events.
+  kBulkInput = 1U << 11,                    ///< It starts with credit for input, and may use the lane.
+  kFileTransfer = 1U << 12,                 ///< Only so many run at once in a sandbox.
   kCodeOutput = 1U << 13 | kConsoleOutput,  ///< Also `outcome` events.
 };
 

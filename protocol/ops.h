@@ -16,8 +16,8 @@
 
 namespace sandpool::protocol {
 
-using AllOps = OpTable<ConnectionOps, SandboxOps, CommandOps, FileOps, InteractionOps, InterpreterOps, CheckpointOps, TemplateOps,
-                       WorkspaceOps, DaemonOps>;
+using AllOps = OpTable<ConnectionOps, SandboxOps, CommandOps, FileOps, InteractionOps, InterpreterOps, CheckpointOps,
+                       TemplateOps, WorkspaceOps, DaemonOps>;
 
 template <OpName Name, class Arguments, class Result, unsigned Traits>
 Op<Name, Arguments, Result, Traits> pick_row(const Op<Name, Arguments, Result, Traits>& table);

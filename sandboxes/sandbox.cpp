@@ -167,7 +167,7 @@ void Sandbox::connect_network(const pool::Lease& lease, const protocol::Strings&
   };
   firewall.reports_addresses = reports_addresses;
   lease.machine->connect(shared_.network, std::move(firewall), {.supervisor = &shared_.supervisor, .rules = rules},
-                  std::move(survived));
+                         std::move(survived));
   refusals_ = std::move(refusals);
 }
 

@@ -44,7 +44,8 @@ void Sandboxes::note_live() {
   ticker_.after(kNoteEvery, [this] { note_live(); });
   const TimePoint since = std::exchange(noted_until_, Clock::now());
   for (const auto& [id, sandbox] : live_) {
-    if (sandbox->info().began >= since && !sandbox->info().one_shot) endings_.note_live(id.second, sandbox->info().owner);
+    if (sandbox->info().began >= since && !sandbox->info().one_shot)
+      endings_.note_live(id.second, sandbox->info().owner);
   }
 }
 
@@ -112,7 +113,8 @@ Sandboxes::Handle Sandboxes::lookup(const Owner& owner, const std::string& id) c
 std::vector<Sandboxes::Handle> Sandboxes::abbreviated_by(const Owner& owner, const std::string& text) const {
   const std::string start = as_start_of_id(text);
   std::vector<Handle> found;
-  for (auto next = live_.lower_bound({owner, start}); !start.empty() && next != live_.end() && found.size() < 2; ++next) {
+  for (auto next = live_.lower_bound({owner, start}); !start.empty() && next != live_.end() && found.size() < 2;
+       ++next) {
     if (next->first.first != owner || !next->first.second.starts_with(start)) break;
     found.push_back(next->second);
   }

@@ -76,7 +76,8 @@ void accept_terms(protocol::LeaseTerms& terms, const NetworkCeiling& ceiling) {
   if (terms.from_disk.value_or(false) && !terms.checkpoint)
     throw Failure(Code::bad_request, "field 'from_disk' needs a 'checkpoint'");
   if (terms.name && !is_sandbox_name(*terms.name)) {
-    throw Failure(Code::bad_request, cat("the name ", quote(*terms.name), " will not do; use up to 64 letters, digits, '_', '-' or '.', "
+    throw Failure(Code::bad_request, cat("the name ", quote(*terms.name),
+                                         " will not do; use up to 64 letters, digits, '_', '-' or '.', "
                                          "and start with a letter or a digit, but not with sb-"));
   }
   if (terms.ttl) validate_ttl(*terms.ttl);
@@ -101,8 +102,9 @@ void accept_command(protocol::Command& command) {
   if (!protocol::is_shell_argv(command.argv)) {
     for (const std::string& argument : command.argv) total += checked_size(argument.size(), "an argument");
   } else if (command.argv.back().size() > protocol::kLargestScript) {
-    throw Failure(Code::too_large, cat("the command has ", command.argv.back().size(), " bytes and the limit is ",
-                                       format_size(protocol::kLargestScript), "; pass large data as `stdin` or in a file"));
+    throw Failure(Code::too_large,
+                  cat("the command has ", command.argv.back().size(), " bytes and the limit is ",
+                      format_size(protocol::kLargestScript), "; pass large data as `stdin` or in a file"));
   }
   require_small(total);
 }

@@ -71,7 +71,7 @@ void declare(CLI::App& app, Options& options) {
                "service manager");
   app.add_flag("--exit-when-idle", options.exit_when_idle,
                "Stop after limits.idle_exit with no sandbox and no request (default: 15m)");
-  app.add_flag("--on-demand", options.on_demand)->group("");  // from a client that has found no daemon
+  app.add_flag("--on-demand", options.on_demand)->group("");                // from a client that has found no daemon
   app.add_option("--handover-format", options.handover_format)->group("");  // from a daemon that is being upgraded
   app.add_flag("--prepare", options.prepare, "Build the templates that are not cached, showing progress, and exit");
   app.add_flag("--check", options.check, "Check the configuration and exit");

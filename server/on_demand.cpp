@@ -51,11 +51,12 @@ void start_on_demand(const Config& config) {
   if (is_listening(config.socket)) return;
 
   const Fd log = open_file(log_path, O_WRONLY | O_APPEND | O_TRUNC);
-  io::Child daemon({.argv = {program_path("sandpoold"), "--restart-on-crash", "--exit-when-idle", "--log-level", "warning"},
-                    .env = io::inherited_environment(),
-                    .folder = "/",
-                    .fds = {-1, log.get(), log.get()},
-                    .death_signal = 0});
+  io::Child daemon(
+      {.argv = {program_path("sandpoold"), "--restart-on-crash", "--exit-when-idle", "--log-level", "warning"},
+       .env = io::inherited_environment(),
+       .folder = "/",
+       .fds = {-1, log.get(), log.get()},
+       .death_signal = 0});
   await(kLongestStart, [&] { return is_listening(config.socket) || daemon.ended(); });
   daemon.let_go();
   if (!is_listening(config.socket))

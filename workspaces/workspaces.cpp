@@ -127,7 +127,8 @@ io::Task<uint64_t> Workspaces::pack(const Owner& owner, const protocol::PutWorks
         writer.add_file(store::kArchiveRole, reviser.revise_archive(old(store::kArchiveRole)), stop);
     } else {
       if (has_disks.contains(true))
-        writer.add_file(store::kWorkspaceRole, images::pack_workspace(jail, archive, limit, work.path(), control), stop);
+        writer.add_file(store::kWorkspaceRole, images::pack_workspace(jail, archive, limit, work.path(), control),
+                        stop);
       if (has_disks.contains(false)) writer.add_file(store::kArchiveRole, archive, stop);
     }
     if (request.listing) {

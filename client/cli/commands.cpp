@@ -96,8 +96,9 @@ int start_in_background(const Options& options) {
 void start_daemon() {
   std::string said;
   try {
-    io::run_tool({{program_path("sandpoold"), "--on-demand"}, io::inherited_environment()},
-                 {.timeout = std::chrono::minutes(3), .on_line = [&](std::string_view line) { said += cat(line, "\n"); }});
+    io::run_tool(
+        {{program_path("sandpoold"), "--on-demand"}, io::inherited_environment()},
+        {.timeout = std::chrono::minutes(3), .on_line = [&](std::string_view line) { said += cat(line, "\n"); }});
   } catch (const Failure& failure) {
     throw Failure(Code::unavailable, said.empty() ? failure.what() : std::string(trim(said)));
   }
@@ -125,8 +126,9 @@ protocol::Acquired acquire_sandbox(Client& client, const Options& options, proto
   static_cast<protocol::LeaseTerms&>(terms) = lease_terms(options);
   terms.detached = detached;
   const StatusLine status = show_wait(client, options);
-  return options.workspace ? acquire_with_workspace(client, std::move(terms), *options.workspace, workspace_files(options))
-                           : client.acquire(std::move(terms));
+  return options.workspace
+             ? acquire_with_workspace(client, std::move(terms), *options.workspace, workspace_files(options))
+             : client.acquire(std::move(terms));
 }
 
 void show_output(std::string_view event, std::string_view data) {

@@ -26,8 +26,8 @@ bool is_plain_name(std::string_view name) {
 std::optional<std::pair<std::string, std::string>> guest_path(const std::string& text, const std::string& other_side) {
   const size_t colon = text.find(':');
   const std::string start = text.substr(0, colon);
-  const bool may_be_one = (is_sandbox_name(start) || !as_start_of_id(start).empty()) && access(text.c_str(), F_OK) != 0 &&
-                          !is_sandbox_id(other_side.substr(0, other_side.find(':')));
+  const bool may_be_one = (is_sandbox_name(start) || !as_start_of_id(start).empty()) &&
+                          access(text.c_str(), F_OK) != 0 && !is_sandbox_id(other_side.substr(0, other_side.find(':')));
   if (colon == std::string::npos || (!is_sandbox_id(start) && !may_be_one)) return {};
   return std::pair(text.substr(0, colon), colon + 1 == text.size() ? "." : text.substr(colon + 1));
 }
@@ -179,7 +179,8 @@ int copy(const Options& options) {
   const auto to = guest_path(options.destination, options.source);
   if (from.has_value() == to.has_value()) {
     throw Failure(Code::bad_request,
-                  "exactly one side must be in a sandbox; write it as SANDBOX:PATH, and put ./ before a path on the host that has a colon");
+                  "exactly one side must be in a sandbox; write it as SANDBOX:PATH, and put ./ before a path on the "
+                  "host that has a colon");
   }
   Copier copier(options, (from ? from : to)->first);
   std::optional<StatusLine> status;

@@ -99,7 +99,8 @@ class Parser {
       parse(std::move(words));
       if (options_.json) StatusLine::never_show();
       if (options_.for_completion) return list_for_completion(options_);
-      if (completion_->parsed()) return std::fputs(manual::completion(app_, options_.source).c_str(), stdout) < 0 ? 1 : 0;
+      if (completion_->parsed())
+        return std::fputs(manual::completion(app_, options_.source).c_str(), stdout) < 0 ? 1 : 0;
       for (const auto& [command, action] : actions_) {
         if (command->parsed()) return action(options_);
       }
@@ -165,18 +166,21 @@ class Parser {
     on_sandbox("diff", diff, "Print the changes in a sandbox's workspace, as a patch", "sandpool diff $box | git apply")
         .add_flag("--ignored", options_.ignored, "Also the files that git ignores");
 
-    CLI::App& home = on_sandbox("fetch", fetch, "Bring a sandbox's commits into your repository, and print their branch",
-                                "git log -p HEAD..$(sandpool fetch $box)");
+    CLI::App& home =
+        on_sandbox("fetch", fetch, "Bring a sandbox's commits into your repository, and print their branch",
+                   "git log -p HEAD..$(sandpool fetch $box)");
     FetchOptions& how = options_.fetch;
     home.add_option("revision", how.revision, "The last commit to bring, or its branch in the sandbox (default: HEAD)");
     home.add_option("-b,--branch", how.branch, "The branch to make or move (default: sandpool/ and the sandbox's name)")
         ->type_name("NAME");
-    home.add_option("-C,--repository", how.repository, "Your repository (default: the one you are in)")->type_name("DIR");
+    home.add_option("-C,--repository", how.repository, "Your repository (default: the one you are in)")
+        ->type_name("DIR");
     home.add_option("-w,--cwd", how.cwd, "The repository in the sandbox (default: its workspace)")->type_name("DIR");
     home.add_flag("-f,--force", how.force, "Replace the branch even if it has commits that the sandbox lacks");
 
-    CLI::App& fresh = on_sandbox("sync", sync_folder, "Bring a sandbox's workspace up to date; what it has installed stays",
-                                 "git pull && sandpool sync $box");
+    CLI::App& fresh =
+        on_sandbox("sync", sync_folder, "Bring a sandbox's workspace up to date; what it has installed stays",
+                   "git pull && sandpool sync $box");
     fresh.add_option("folder", options_.workspace, "Your folder (default: this one)");
     fresh.add_flag("-f,--force", options_.force, "Overwrite files that the sandbox has changed too");
     add_file_choices(fresh);
@@ -226,7 +230,9 @@ class Parser {
     python.add_option("--timeout", options_.timeout, "Interrupt the code after this long")->type_name("DURATION");
     python.add_option("--language", options_.interpreter.language, "python (the default), bash or javascript")
         ->type_name("NAME");
-    python.add_option("--interpreter", options_.interpreter.interpreter, "One with a state of its own; it is made at first use")
+    python
+        .add_option("--interpreter", options_.interpreter.interpreter,
+                    "One with a state of its own; it is made at first use")
         ->type_name("NAME");
     python.add_flag("--reset", options_.reset, "Start a new interpreter first");
     python.add_option("--save", options_.destination, "Write charts and other images to this folder")->type_name("DIR");
@@ -358,7 +364,8 @@ class Parser {
     };
     return {
         command.add_flag("--ignored", options_.ignored, "The workspace also has the files that git ignores"),
-        add_patterns("--include", options_.include, "It also has the ignored files that match this line of a .gitignore"),
+        add_patterns("--include", options_.include,
+                     "It also has the ignored files that match this line of a .gitignore"),
         add_patterns("--exclude", options_.exclude, "It has no files that match this; .git leaves out the history")};
   }
 
@@ -377,10 +384,10 @@ class Parser {
         ->needs(folder->type_name("DIR"));
     for (CLI::Option* choice : add_file_choices(command)) choice->needs(folder);
     command
-        .add_option(
-            "--network", options_.network,
-            "What it may reach: example.com, '*.example.com:443', an address range, a set's name, public, or none (default: what "
-            "its template allows, which is usually none)")
+        .add_option("--network", options_.network,
+                    "What it may reach: example.com, '*.example.com:443', an address range, a set's name, public, or "
+                    "none (default: what "
+                    "its template allows, which is usually none)")
         ->type_name("RULE,...")
         ->delimiter(',')
         ->allow_extra_args(false);

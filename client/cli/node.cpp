@@ -1,4 +1,5 @@
-// `sandpool health`, `drain`, `upgrade` and `shutdown`: for schedulers, and for looking after a host that is in service.
+// `sandpool health`, `drain`, `upgrade` and `shutdown`: for schedulers, and for looking after a host that is in
+// service.
 #include <algorithm>
 #include <thread>
 

@@ -7,7 +7,8 @@
 namespace sandpool::cli {
 
 void print_line(std::string_view text);
-/// One line, unless `indented`. Bytes that are not UTF-8 become U+FFFD, and such a field gains an exact twin named `<field>_hex`.
+/// One line, unless `indented`. Bytes that are not UTF-8 become U+FFFD, and such a field gains an exact twin named
+/// `<field>_hex`.
 void print_json(const protocol::Value& value, bool indented = false);
 /// The first row is the heading.
 void print_table(const std::vector<std::vector<std::string>>& rows);

@@ -78,7 +78,8 @@ int list_for_completion(const Options& options) {
   Client client = connect_if_running(options);
   client.set_timeout(std::chrono::seconds(1));
   const Value result = labelled(client, options);
-  for (const Value& one : result["sandboxes"].items()) print_line(one[one["name"].is_nil() ? "sandbox" : "name"].text());
+  for (const Value& one : result["sandboxes"].items())
+    print_line(one[one["name"].is_nil() ? "sandbox" : "name"].text());
   return 0;
 }
 

@@ -145,7 +145,8 @@ int shell(const Options& options) {
         Code::bad_request,
         "--template, --checkpoint, --workspace and --network are for a fresh sandbox; leave them or SANDBOX out");
   }
-  protocol::OpenTerminal terminal{{{options.user, options.cwd}, options.argv, variables(options), duration(options.timeout, "--timeout")}};
+  protocol::OpenTerminal terminal{
+      {{options.user, options.cwd}, options.argv, variables(options), duration(options.timeout, "--timeout")}};
   if (const std::string kind = environment("TERM"); !kind.empty()) terminal.env.try_emplace("TERM", kind);
   Client client = connect(options);
   const std::string sandbox =

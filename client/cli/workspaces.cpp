@@ -43,8 +43,8 @@ int diff(const Options& options) {
 int sync_folder(const Options& options) {
   Client client = connect(options);
   const StatusLine status("sending the changes");
-  const protocol::Updated updated = sync_workspace(client, options.sandbox, options.workspace.value_or("."),
-                                                   workspace_files(options), options.force);
+  const protocol::Updated updated =
+      sync_workspace(client, options.sandbox, options.workspace.value_or("."), workspace_files(options), options.force);
   options.json ? print_json(protocol::to_map(updated))
                : print_line(cat(updated.written, " written, ", updated.removed, " removed"));
   return 0;

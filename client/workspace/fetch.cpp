@@ -27,7 +27,8 @@ std::string run_on_host(const FetchOptions& options, std::vector<std::string> ar
     });
   } catch (const Failure& failure) {
     throw Failure(complaint.empty() ? failure.error().code : Code::conflict,
-                  cat("cannot fetch into ", quote(options.repository), ": ", complaint.empty() ? failure.what() : trim(complaint)));
+                  cat("cannot fetch into ", quote(options.repository), ": ",
+                      complaint.empty() ? failure.what() : trim(complaint)));
   }
 }
 
@@ -47,7 +48,8 @@ void receive_pack(Client& client, const std::string& sandbox, const FetchOptions
     write_at(into, std::exchange(size, size + data.size()), data, "the commits");
   });
   if (packed.exit_code != 0)
-    throw Failure(Code::not_found, cat("git failed in the sandbox: ", packed.timed_out ? "it took too long" : trim(complaint)));
+    throw Failure(Code::not_found,
+                  cat("git failed in the sandbox: ", packed.timed_out ? "it took too long" : trim(complaint)));
 }
 
 }  // namespace
@@ -55,7 +57,8 @@ void receive_pack(Client& client, const std::string& sandbox, const FetchOptions
 Fetched fetch_commits(Client& client, const std::string& sandbox, const FetchOptions& options) {
   const protocol::Value info = client.call("list", {{"sandbox", sandbox}})["sandboxes"].items().at(0);
   const std::string& id = info["sandbox"].text();
-  const std::string branch = options.branch.value_or("sandpool/" + (info["name"].is_nil() ? id.substr(0, 11) : info["name"].text()));
+  const std::string branch =
+      options.branch.value_or("sandpool/" + (info["name"].is_nil() ? id.substr(0, 11) : info["name"].text()));
   FetchOptions where = options;
   Listing listing;
   try {
@@ -74,8 +77,8 @@ Fetched fetch_commits(Client& client, const std::string& sandbox, const FetchOpt
   write_at(given, 0, join(split(history, ' '), "\n") + "\n", "the commits");
   const Fd pack = open_file(scratch.path() + "/pack", O_RDWR | O_CREAT);
   receive_pack(client, id, where, run_on_host(options, {"known"}, given), pack);
-  const std::string taken =
-      run_on_host(options, {"take", branch, options.force ? "true" : "false", prefix, prefix.empty() ? "" : history}, pack);
+  const std::string taken = run_on_host(
+      options, {"take", branch, options.force ? "true" : "false", prefix, prefix.empty() ? "" : history}, pack);
   const auto words = split(trim(taken), ' ');
   return {branch, std::string(words.at(0)), std::stoull(std::string(words.at(1)))};
 }

@@ -48,7 +48,8 @@ std::string run_program(const std::string& folder, std::vector<std::string> argv
     invocation.fds = {input.get(), out.get(), invocation.fds[2]};
     return std::make_unique<io::Child>(invocation);
   };
-  io::run_tool({std::move(argv), variables_for(as_user), folder}, {.timeout = kLongestRun, .on_line = on_line, .start = start});
+  io::run_tool({std::move(argv), variables_for(as_user), folder},
+               {.timeout = kLongestRun, .on_line = on_line, .start = start});
   std::string output(size_of(out), '\0');
   read_at(out, 0, output, "git's output");
   return output;

@@ -164,7 +164,9 @@ std::string Repository::rewrite_history(const std::string& head) const {
 bool Repository::write_objects(const std::string& tips, const std::string& head, const std::string& earlier_history) {
   // A partial or a shallow history can grow at its far end.
   const std::string shallow = folders::read_named_file(scratch_ + "/in/shallow");
-  const std::string kind = config_.is_partial_clone() ? "partial" : cat("shallow-", std::ranges::count(shallow, '\n'), "-", first_line(shallow));
+  const std::string kind = config_.is_partial_clone()
+                               ? "partial"
+                               : cat("shallow-", std::ranges::count(shallow, '\n'), "-", first_line(shallow));
   const auto ids = records(tips, '\n');
   history = cat(kind, " ", join(std::set(ids.begin(), ids.end()), " "));
   const auto without = [](const auto& all) { return all.empty() ? "" : "^" + join(all, "\n^") + "\n"; };
@@ -172,14 +174,17 @@ bool Repository::write_objects(const std::string& tips, const std::string& head,
   std::vector<std::string_view> earlier = split(earlier_history, ' ');
   bool builds_on = earlier.front() == kind && kind != "partial" && earlier.size() > 1;
   earlier.erase(earlier.begin());
-  const auto is_id = [](std::string_view id) { return !id.empty() && id.find_first_not_of("0123456789abcdef") == id.npos; };
+  const auto is_id = [](std::string_view id) {
+    return !id.empty() && id.find_first_not_of("0123456789abcdef") == id.npos;
+  };
   try {
     builds_on = builds_on && std::ranges::all_of(earlier, is_id) &&
                 (history == earlier_history || list_objects(cat(join(earlier, "\n"), "\n", without(ids))).empty());
   } catch (const Failure&) {
     builds_on = false;  // some of it has gone
   }
-  if (!builds_on || history != earlier_history) write_pack("pack", list_objects(tips + (builds_on ? without(earlier) : "")));
+  if (!builds_on || history != earlier_history)
+    write_pack("pack", list_objects(tips + (builds_on ? without(earlier) : "")));
   write_pack("staged", list_objects(head.empty() ? "" : cat("^", head, "^{tree}\n"), "--indexed-objects"));
   return builds_on;
 }

@@ -91,7 +91,7 @@ class Repository {
   std::string work_tree_;
   std::string stand_in_;
   bool with_history_;
-  bool is_vouched_for_ = true;  ///< Otherwise its data could be any repository's, and only decides what stays.
+  bool is_vouched_for_ = true;     ///< Otherwise its data could be any repository's, and only decides what stays.
   std::optional<bool> has_times_;  ///< Known once the conversions have been noted.
   Config config_;
   Ignores attributes_;        ///< The user's, and those of the folders above the part that is sent.

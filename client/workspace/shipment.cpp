@@ -83,6 +83,11 @@ class TarWriter {
   std::shared_ptr<archive> out_{archive_write_new(), archive_write_free};
 };
 
+/// Empty at the top.
+std::string_view parent_of(std::string_view path) {
+  return path.substr(0, std::max<size_t>(path.rfind('/') + 1, 1) - 1);
+}
+
 Found found_at(const std::string& file, std::string path) {
   Found found{AT_FDCWD, file, std::move(path), {}};
   check(lstat(file.c_str(), &found.status), "cannot read", quote(file));
@@ -94,13 +99,22 @@ Found found_at(const std::string& file, std::string path) {
 Survey::Survey(const Fd& root, const WorkspaceFiles& files) : root(root), selection(root, files) {
   using namespace std::chrono;
   std::string facts;
+  std::set<std::string, std::less<>> folders{""};
   selection.walk([&](const Found& found) {
+    // An ignored folder is not sent itself, even if a file in it is.
+    for (size_t end = found.path.find('/'); !folders.contains(parent_of(found.path));
+         end = found.path.find('/', end + 1)) {
+      if (folders.emplace(found.path, 0, end).second)
+        entries.push_back({found.path.substr(0, end), {.st_mode = S_IFDIR | 0755}});
+    }
+    if (S_ISDIR(found.status.st_mode)) folders.insert(found.path);
     const struct stat& status = entries.emplace_back(found.path, found.status).second;
     append_entry(facts, found.path, stamp_of(status));
     if (S_ISDIR(status.st_mode)) return;
     bytes += status.st_size;
     const system_clock::time_point changed(seconds(status.st_ctim.tv_sec) + nanoseconds(status.st_ctim.tv_nsec));
-    settled = std::max(settled, std::min(changed, system_clock::now()) + Millis(status.st_ctim.tv_nsec == 0 ? 2000 : 20));
+    settled =
+        std::max(settled, std::min(changed, system_clock::now()) + Millis(status.st_ctim.tv_nsec == 0 ? 2000 : 20));
   });
   facts += selection.state();
   const XXH128_hash_t digest = XXH3_128bits(facts.data(), facts.size());
@@ -109,7 +123,8 @@ Survey::Survey(const Fd& root, const WorkspaceFiles& files) : root(root), select
 
 Shipment::Shipment(Survey& survey, Listing earlier) : survey_(survey), earlier_(std::move(earlier)) {
   others_[".git"];
-  others_[kRevisionsKey] = cat(earlier_.empty() ? 0 : std::strtoul(value_in(earlier_, kRevisionsKey).c_str(), nullptr, 10) + 1);
+  others_[kRevisionsKey] =
+      cat(earlier_.empty() ? 0 : std::strtoul(value_in(earlier_, kRevisionsKey).c_str(), nullptr, 10) + 1);
   for (const Selection::GitFolder& git : survey.selection.make_git_folders(earlier_)) {
     add_made(git.made, git.path);
     others_[kHistoryKey + git.repository] = git.history;
@@ -149,7 +164,8 @@ void Shipment::send(const Client::Sink& sink, bool exact) {
   }
   std::set<std::string, std::greater<>> deepest_first;
   for (const auto& [key, stamp] : gone) {
-    if (!key.starts_with('/') && !others_.contains(key) && key != protocol::kWorkspaceListing) deepest_first.insert(key);
+    if (!key.starts_with('/') && !others_.contains(key) && key != protocol::kWorkspaceListing)
+      deepest_first.insert(key);
   }
   for (const std::string& path : deepest_first) tar.add_gone(path);
 
@@ -157,12 +173,11 @@ void Shipment::send(const Client::Sink& sink, bool exact) {
   Fd folder;
   for (const auto* entry : changed) {
     const auto& [path, surveyed] = *entry;
-    const size_t start = path.rfind('/') + 1;
-    if (open_path != path.substr(0, start))
-      folder = folders::open_folder(survey_.root, open_path.emplace(path, 0, start).substr(0, std::max<size_t>(start, 1) - 1));
-    Found found{folder.get(), path.substr(start), path, surveyed};
-    const bool is_there = S_ISDIR(surveyed.st_mode) ||
-                          (folder && !has_changed(fstatat(folder.get(), found.name.c_str(), &found.status, AT_SYMLINK_NOFOLLOW), path));
+    if (open_path != parent_of(path)) folder = folders::open_folder(survey_.root, open_path.emplace(parent_of(path)));
+    Found found{folder.get(), path.substr(path.rfind('/') + 1), path, surveyed};
+    const bool is_there =
+        S_ISDIR(surveyed.st_mode) ||
+        (folder && !has_changed(fstatat(folder.get(), found.name.c_str(), &found.status, AT_SYMLINK_NOFOLLOW), path));
     if (is_there && (found.status.st_mode & S_IFMT) == (surveyed.st_mode & S_IFMT)) tar.add(found);
     if (is_there && stamp_of(found.status) == stamp_of(surveyed)) continue;
     if (exact) throw Failure(Code::interrupted, "the folder has changed");

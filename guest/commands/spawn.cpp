@@ -116,7 +116,8 @@ protocol::StringMap environment_for(protocol::StringMap env, const User& user) {
   static const bool has_locale = access("/usr/lib/locale/C.utf8", F_OK) == 0;
   if (has_locale) env.try_emplace("LANG", "C.UTF-8");
   // pip puts an ordinary user's programs there.
-  env.try_emplace("PATH", user.uid == 0 ? cat(kDefaultPath) : cat(resolve_path(user.home, ".local/bin"), ":", kDefaultPath));
+  env.try_emplace("PATH",
+                  user.uid == 0 ? cat(kDefaultPath) : cat(resolve_path(user.home, ".local/bin"), ":", kDefaultPath));
   env.try_emplace("HOME", user.home);
   env.try_emplace("USER", user.name);
   env.try_emplace("LOGNAME", user.name);

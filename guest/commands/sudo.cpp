@@ -54,7 +54,8 @@ class SudoCaller final : Process::Observer {
       char ignored = 0;
       iovec data{&ignored, 1};
       msghdr message{.msg_iov = &data, .msg_iovlen = 1, .msg_control = &control, .msg_controllen = control.size()};
-      const cmsghdr* sent = recvmsg(connection_.fd(), &message, MSG_CMSG_CLOEXEC) > 0 ? CMSG_FIRSTHDR(&message) : nullptr;
+      const cmsghdr* sent =
+          recvmsg(connection_.fd(), &message, MSG_CMSG_CLOEXEC) > 0 ? CMSG_FIRSTHDR(&message) : nullptr;
       if (sent == nullptr || sent->cmsg_len != CMSG_LEN(sizeof numbers)) return leave();
       std::memcpy(numbers.data(), CMSG_DATA(sent), sizeof numbers);
       const std::array<Fd, 4> owned{Fd(numbers[0]), Fd(numbers[1]), Fd(numbers[2]), Fd(numbers[3])};

@@ -33,8 +33,8 @@ class Interpreters {
 
     protocol::InterpreterInfo info() const {
       const Process* process = interpreter->process();
-      return {name, language, user.name, process != nullptr ? std::optional<uint64_t>(process->shown_pid()) : std::nullopt,
-              interpreter->busy()};
+      return {name, language, user.name,
+              process != nullptr ? std::optional<uint64_t>(process->shown_pid()) : std::nullopt, interpreter->busy()};
     }
   };
 
@@ -47,8 +47,9 @@ class Interpreters {
     const bool is_language = std::ranges::count(protocol::kLanguages, name) > 0;
     const User user = find_user(request.user);
     const auto found = position(user, name);
-    const std::string language =
-        found != all_.end() ? found->language : is_language ? name : which.language.value_or("python");
+    const std::string language = found != all_.end() ? found->language
+                                 : is_language       ? name
+                                                     : which.language.value_or("python");
     if (which.language.value_or(language) != language)
       throw Failure(Code::conflict, cat("the interpreter ", quote(name), " is for ", language, "; use another name"));
     for (const Entry& other : all_) {
@@ -104,9 +105,8 @@ void add_running_ops(Calls& calls, Interpreters& table) {
     return entry.interpreter->run_code(id, entry.completed(std::move(request)));
   };
   calls.open_with<Request>("run_code_in", run_code);
-  calls.open_with<protocol::RunCode>("run_code", [run_code](Call::Id id, protocol::RunCode code) {
-    return run_code(id, {std::move(code)});
-  });
+  calls.open_with<protocol::RunCode>(
+      "run_code", [run_code](Call::Id id, protocol::RunCode code) { return run_code(id, {std::move(code)}); });
   calls.open_with<protocol::RunCode>("rehearse_code", [&table](Call::Id id, protocol::RunCode code) {
     const Request request{std::move(code)};
     return dynamic_cast<Repl&>(*table.get(request).interpreter).rehearse(id, request);
@@ -141,10 +141,26 @@ void add_interpreter_ops(Calls& calls, ProcessTable& process_table) {
     return protocol::Empty{};
   });
   calls.on_op = [](std::string_view op) {
-    static constexpr std::array kChangeNoFile{
-        "run_code", "run_code_in", "rehearse_code", "init", "set_clock", "ping", "rest", "sync", "rolled_back",
-        "hold_processes", "network", "credit", "data", "eof", "cancel", "stat", "list_dir", "read_file",
-        "take_processes_back", "interpreters"};
+    static constexpr std::array kChangeNoFile{"run_code",
+                                              "run_code_in",
+                                              "rehearse_code",
+                                              "init",
+                                              "set_clock",
+                                              "ping",
+                                              "rest",
+                                              "sync",
+                                              "rolled_back",
+                                              "hold_processes",
+                                              "network",
+                                              "credit",
+                                              "data",
+                                              "eof",
+                                              "cancel",
+                                              "stat",
+                                              "list_dir",
+                                              "read_file",
+                                              "take_processes_back",
+                                              "interpreters"};
     for (const Interpreters::Entry& entry : table.all()) {
       if (std::ranges::count(kChangeNoFile, op) == 0) Interpreters::with_repl(entry, &Repl::on_files_may_change);
       if (op == "sync") Interpreters::with_repl(entry, &Repl::end_stale_standby);  // or a checkpoint would save it

@@ -314,8 +314,9 @@ void Repl::on_exit(const protocol::ExitStatus& status) {
   if (busy_) {
     const std::string message = cat(language_.title, " ", timed_out_ ? "took no interrupt and was killed" : how,
                                     "; the next code runs in a new interpreter");
-    protocol::CodeOutcome outcome = std::exchange(answer_, {}).value_or(
-        protocol::CodeOutcome{.exception = protocol::Raised{"InterpreterEnded", message}});
+    protocol::CodeOutcome outcome =
+        std::exchange(answer_, {})
+            .value_or(protocol::CodeOutcome{.exception = protocol::Raised{"InterpreterEnded", message}});
     outcome.state_lost = true;
     finish(std::move(outcome));
   } else if (!ready_ && current_ != nullptr) {

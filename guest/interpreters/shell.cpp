@@ -136,7 +136,8 @@ class Shell::CodeCall final : public ExecCall {
   protocol::Map result_for(const protocol::ExitStatus& status) override {
     protocol::CodeOutcome outcome{.timed_out = status.timed_out, .fresh = fresh_, .usage = status.usage};
     const std::string how = status.oom_killed ? "ran out of memory, and ended" : "ended";
-    if (status.exit_code != 0) outcome.exception = {"CommandFailed", cat("it ", how, " with the code ", status.exit_code)};
+    if (status.exit_code != 0)
+      outcome.exception = {"CommandFailed", cat("it ", how, " with the code ", status.exit_code)};
     return protocol::to_map(std::move(outcome));
   }
 

@@ -114,8 +114,10 @@ class ToolCall final : public ExecCall {
     const User user = find_user(terms.substr(3));
     if (!workspace::was_updated()) mount_given(disk, user);
     protocol::NewProcess new_process;
-    new_process.argv = {workspace::kToolPath, update.force ? "overwrite" : "update", cat(user.uid), cat(user.gid),
-                        update.since, terms.starts_with("ro") ? base_name(workspace::kWritable) : protocol::kWorkspaceFolder};
+    new_process.argv = {
+        workspace::kToolPath, update.force ? "overwrite" : "update",
+        cat(user.uid),        cat(user.gid),
+        update.since,         terms.starts_with("ro") ? base_name(workspace::kWritable) : protocol::kWorkspaceFolder};
     new_process.stdin_open = true;
     return new_process;
   }
@@ -150,7 +152,8 @@ class ToolCall final : public ExecCall {
     if (cancelled()) return ExecCall::on_exit(status);
     if (status.exit_code == 0 && counts_) {
       const auto numbers = split(*counts_, ' ');
-      return finish(protocol::to_map(protocol::Updated{leading_number(numbers.front()), leading_number(numbers.back())}));
+      return finish(
+          protocol::to_map(protocol::Updated{leading_number(numbers.front()), leading_number(numbers.back())}));
     }
     if (status.exit_code == 0) return finish(protocol::to_map(protocol::Transferred{size_}));
     if (status.exit_code == workspace::kConflictExit) return fail({Code::conflict, cat(trim(complaint_))});

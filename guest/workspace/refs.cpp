@@ -50,7 +50,8 @@ void replace_hosts_refs(const std::string& git_folder, const Refs& before, const
   std::string packed;
   for (const auto& [name, id] : all) packed += cat(id, " ", name, "\n");
   write_text(git_folder + "packed-refs.new", packed);
-  check(rename((git_folder + "packed-refs.new").c_str(), (git_folder + "packed-refs").c_str()), "cannot write the refs");
+  check(rename((git_folder + "packed-refs.new").c_str(), (git_folder + "packed-refs").c_str()),
+        "cannot write the refs");
   for (const auto& ref : own) unlink((git_folder + ref.first).c_str());
 }
 

@@ -1,5 +1,6 @@
 // There are three versions of each file: the one that is incoming, the one that was last given, and the working one.
-// The record of what was given changes last, and its listing last of all, so an update that is cut short can be repeated.
+// The record of what was given changes last, and its listing last of all, so an update that is cut short can be
+// repeated.
 #include "guest/workspace/update.h"
 
 #include <fcntl.h>
@@ -68,7 +69,8 @@ bool is_same(const std::string& one, const std::string& other) {
   if (!same) return false;
   static std::string buffer(256 * kKiB, '\0');
   const Fd file = open_file(other, O_RDONLY | O_NOFOLLOW | O_NONBLOCK);
-  for_each_piece(one, [&](uint64_t at, std::string_view piece) { return same = read_at(file, at, buffer, other) == piece; });
+  for_each_piece(one,
+                 [&](uint64_t at, std::string_view piece) { return same = read_at(file, at, buffer, other) == piece; });
   return same;
 }
 
@@ -87,7 +89,8 @@ void copy_path(const std::string& from, const std::string& to) {
   if (S_ISDIR(mode)) return void(make_folders(to, mode & ACCESSPERMS));
   if (S_ISLNK(mode)) return void(check(symlink(link_target(from).c_str(), to.c_str()), "cannot make", quote(to)));
   const Fd file = open_file(to, O_WRONLY | O_CREAT | O_EXCL, mode & ACCESSPERMS);
-  for_each_piece(from, [&](uint64_t /*at*/, std::string_view piece) { return write_all(file.get(), piece, quote(to)), true; });
+  for_each_piece(
+      from, [&](uint64_t /*at*/, std::string_view piece) { return write_all(file.get(), piece, quote(to)), true; });
   const std::array<timespec, 2> later{{{0, UTIME_OMIT}, {old.st_mtime + 1, 0}}};
   if (status_of(to).st_mtime == old.st_mtime) futimens(file.get(), later.data());
 }
@@ -108,7 +111,8 @@ class Updater {
     for (std::string& path : all) {
       if (path == protocol::kWorkspaceListing || is_same(kIncoming + path, kLastGiven + path)) continue;
       const std::string git_folder = git_folder_of(path);
-      if (!git_folder.empty()) git_folders_[git_folder].push_back(path.substr(std::min(git_folder.size(), path.size())));
+      if (!git_folder.empty())
+        git_folders_[git_folder].push_back(path.substr(std::min(git_folder.size(), path.size())));
       (git_folder.empty() ? files_ : git_files_).push_back(std::move(path));
     }
   }
@@ -213,7 +217,9 @@ std::string present_version() {
 
 // Without one, it lists each file as one that may have changed.
 void write_listing() {
-  const auto put = [](uint64_t /*at*/, std::string_view text) { return write_all(STDOUT_FILENO, text, "the listing"), true; };
+  const auto put = [](uint64_t /*at*/, std::string_view text) {
+    return write_all(STDOUT_FILENO, text, "the listing"), true;
+  };
   if (access(listing_path().c_str(), F_OK) == 0) return for_each_piece(listing_path(), put);
   std::string listing(protocol::kWorkspaceListingVersion);
   for (const std::string& path : all_in(cat(last_given(), "/"))) listing.append(path).append(2, '\0');

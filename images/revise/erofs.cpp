@@ -142,7 +142,8 @@ void Erofs::put(Path path, const File& file) {
 
 void Erofs::remove(Path path) {
   const std::optional<uint64_t> parent = find_folder(path.first(path.size() - 1), false);
-  const auto removed = parent ? folder_at(*parent).entries.extract(path.back()) : decltype(Folder::entries)::node_type();
+  const auto removed =
+      parent ? folder_at(*parent).entries.extract(path.back()) : decltype(Folder::entries)::node_type();
   if (!removed) return;
   folder_at(parent.value()).changed = true;
   erase(removed.mapped().inode, 0);
@@ -213,7 +214,8 @@ void Erofs::write_folder(uint64_t number, const Folder& folder) {
   for (auto next = folder.entries.begin(); next != folder.entries.end();) {
     auto end = next;
     size_t count = 0;
-    for (size_t used = 0; end != folder.entries.end() && (used += kEntrySize + end->first.size()) <= kBlock; ++end) ++count;
+    for (size_t used = 0; end != folder.entries.end() && (used += kEntrySize + end->first.size()) <= kBlock; ++end)
+      ++count;
     require_known(count > 0, "a name that is too long");
     std::string block(count * kEntrySize, '\0');
     for (size_t at = 0; next != end; ++next, at += kEntrySize) {

@@ -152,7 +152,8 @@ int main(int argc, char** argv) {
   }
   try {
     const uint64_t limit = std::stoull(argv[2]);
-    std::string_view(argv[1]) == "image" ? sandpool::images::revise_image(limit) : sandpool::images::revise_archive(limit);
+    std::string_view(argv[1]) == "image" ? sandpool::images::revise_image(limit)
+                                         : sandpool::images::revise_archive(limit);
     return 0;
   } catch (const std::exception& exception) {
     std::fprintf(stderr, "%s\n", exception.what());

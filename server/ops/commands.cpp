@@ -23,8 +23,8 @@ void accept_exec(Request& request, protocol::Exec& exec) {
   exec.stdin_open = exec.stdin_open || exec.stdin_data;
 }
 
-io::Task<protocol::ExecResult> run_command(Request& request, const sandboxes::Sandbox& sandbox,
-                                              protocol::Exec& exec, std::optional<std::string> session = {}) {
+io::Task<protocol::ExecResult> run_command(Request& request, const sandboxes::Sandbox& sandbox, protocol::Exec& exec,
+                                           std::optional<std::string> session = {}) {
   const Relay::Input input = exec.stdin_open ? Relay::Input::stream : Relay::Input::none;
   Relay::Call call{session ? "exec_in_session" : "exec", {}, {exec.stream, exec.window}, exec.max_output, input};
   if (session) {

@@ -29,14 +29,18 @@ io::Task<protocol::LatestWorkspace> latest_workspace(Request& request, const pro
   return workspaces.latest(request.owner(), arguments.workspace);
 }
 
-protocol::HasWorkspace has_workspace(Request& request, const protocol::Source& source,
-                                     const templates::Registry& templates, store::AsyncStore& store) {
-  if (source.checkpoint)
-    return {store.find(request.owner(), store::kCheckpoint, *source.checkpoint).context.workspace.value_or(false)};
-  return {templates.find(request.owner(), source.template_name.value_or("default"))->settings->has_workspace};
+io::Task<protocol::HasWorkspace> has_workspace(Request& request, protocol::Source source,
+                                               const templates::Registry& templates, store::AsyncStore& store) {
+  if (!source.checkpoint) {
+    const auto found = templates.find(request.owner(), source.template_name.value_or("default"));
+    co_return protocol::HasWorkspace{found->settings->has_workspace};
+  }
+  const auto entry = co_await store.open(store.find(request.owner(), store::kCheckpoint, *source.checkpoint));
+  co_return protocol::HasWorkspace{entry.record.context.workspace.value_or(false)};
 }
 
-io::Task<protocol::Download> workspace_files(Request& request, const protocol::InSandbox<protocol::Delivery>& delivery) {
+io::Task<protocol::Download> workspace_files(Request& request,
+                                             const protocol::InSandbox<protocol::Delivery>& delivery) {
   protocol::guest::ListFiles asked;
   if (!delivery.stream) asked.limit = protocol::kLargestInlineFile;
   return download(request, "workspace_files", part_of(asked), delivery);
@@ -47,7 +51,8 @@ io::Task<protocol::Updated> update_workspace(Request& request, protocol::InSandb
   if (request.sandbox()->machine()->origin()->backend->has_own_kernel()) disk.require_room("nothing was updated");
   request.open_input(std::move(update.data.data), update.stream);
   return call_agent<protocol::Updated>(
-      request, {.op = "update_workspace", .arguments = part_of<protocol::Update>(update), .input = Relay::Input::whole});
+      request,
+      {.op = "update_workspace", .arguments = part_of<protocol::Update>(update), .input = Relay::Input::whole});
 }
 
 io::Task<> delete_workspace(Request& request, const protocol::OfWorkspace& arguments, Workspaces& workspaces) {
@@ -63,7 +68,7 @@ io::Task<protocol::Download> diff(Request& request, const protocol::InSandbox<pr
 }  // namespace
 
 void add_workspace_ops(Router& router, const Config& config, Workspaces& workspaces,
- const templates::Registry& templates, store::AsyncStore& store, machine::DiskWatch& disk) {
+                       const templates::Registry& templates, store::AsyncStore& store, machine::DiskWatch& disk) {
   router.add<"put_workspace">(put_workspace, config, workspaces);
   router.add<"find_workspace">(find_workspace, workspaces);
   router.add<"delete_workspace">(delete_workspace, workspaces);

@@ -15,7 +15,8 @@ pytestmark = pytest.mark.skipif(not shutil.which("git"), reason="it needs git")
 
 # The base has the notes for the patch too, where the workspace hides them.
 DESCRIBE = """cd /run/sandpool/workspace/base; find . -printf '%p %y\n' | sort
-    find . -type f ! -name sandpool -exec md5sum {} + | sort
+    find . -type f ! -name sandpool ! -name sandpool-files -exec md5sum {} + | sort
+    tr '\\0' '\n' <.git/sandpool-files | tail -n +4 | paste - - | grep -v ^.revisions | sort
     test ! -e .git/sandpool || tr '\\0' '\n' <.git/sandpool | sort"""
 
 

@@ -37,6 +37,7 @@ from .results import (
     CodeResult,
     CommandFailed,
     Entry,
+    Fetched,
     InterpreterInfo,
     Logs,
     ProcessInfo,
@@ -44,6 +45,7 @@ from .results import (
     Result,
     SandboxInfo,
     Shown,
+    Synced,
 )
 from .sandbox import AsyncSandbox
 from .sessions import AsyncSession
@@ -75,6 +77,7 @@ __all__ = [
     "DependencyFailed",
     "Desktop",
     "Entry",
+    "Fetched",
     "Files",
     "Forward",
     "Incompatible",
@@ -100,6 +103,7 @@ __all__ = [
     "Shown",
     "ShuttingDown",
     "Stream",
+    "Synced",
     "TemplateFailed",
     "Timeout",
     "TooLarge",

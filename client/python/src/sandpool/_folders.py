@@ -8,20 +8,21 @@ import stat
 import tarfile
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass
+from typing import IO, NamedTuple
 
 from ._input import PIECE
 from .errors import TooLarge
 from .options import HostPath
 
-_DEEPEST = 128
+DEEPEST = 128
 #: An index of some millions of files.
 _LARGEST_READ = 1 << 30
+_KINDS = (stat.S_IFREG, stat.S_IFLNK, stat.S_IFDIR)
+_CHANGED = (errno.ENOENT, errno.ELOOP, errno.ENOTDIR, errno.EINVAL, errno.ENXIO)
 
 
-@dataclass(frozen=True, slots=True)
-class Found:
-    """A plain file, a link or a folder, by its name in a folder that is open."""
+class Found(NamedTuple):
+    """A plain file, a link or a folder, by its name in a folder that is open. A device means "gone"."""
 
     folder: int | None
     name: str
@@ -35,7 +36,7 @@ def _unless_changed(path: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno not in (errno.ENOENT, errno.ELOOP, errno.ENOTDIR, errno.EINVAL, errno.ENXIO):
+        if error.errno not in _CHANGED:
             error.filename = path
             raise
 
@@ -69,15 +70,26 @@ def open_folder(folder: int | None, path: str) -> AbstractContextManager[int | N
     return _open_inside(folder, path, os.O_DIRECTORY)
 
 
+@contextmanager
+def open_file(folder: int | None, path: str) -> Iterator[IO[bytes] | None]:
+    """Likewise for a plain file."""
+    with _open_inside(folder, path, os.O_NONBLOCK | os.O_NOCTTY) as descriptor:
+        if descriptor is None or not stat.S_ISREG(os.fstat(descriptor).st_mode):
+            yield None
+            return
+        os.set_blocking(descriptor, True)
+        with open(descriptor, "rb", closefd=False) as file:
+            yield file
+
+
 def read_file(folder: int | None, path: str) -> bytes | None:
     """None if the path is missing, is of another kind, or has a link anywhere in it."""
-    with _open_inside(folder, path, os.O_NONBLOCK | os.O_NOCTTY) as descriptor:
-        if descriptor is None or not stat.S_ISREG((status := os.fstat(descriptor)).st_mode):
+    with open_file(folder, path) as file:
+        if not file:
             return None
-        if status.st_size > _LARGEST_READ:
+        if (size := os.fstat(file.fileno()).st_size) > _LARGEST_READ:
             raise TooLarge(f"{path!r} has more than 1 GiB; move it out")
-        with open(descriptor, "rb", closefd=False) as file:
-            return file.read(status.st_size)
+        return file.read(size)
 
 
 def read_named_file(path: HostPath) -> bytes:
@@ -94,16 +106,24 @@ def path_of(folder: int) -> str:
     return os.readlink(f"/proc/self/fd/{folder}")
 
 
+def found_in(folder: int, name: str, path: str) -> Found | None:
+    """None if it is missing, or of another kind."""
+    try:
+        status = os.stat(name, dir_fd=folder, follow_symlinks=False)
+    except OSError:
+        with _unless_changed(path):  # only now, as this takes longer than the call
+            raise
+        return None
+    return Found(folder, name, path, status) if stat.S_IFMT(status.st_mode) in _KINDS else None
+
+
 def listing(folder: int, prefix: str) -> Iterator[Found]:
     """By name, and with `prefix` before each path."""
-    if prefix.count("/") >= _DEEPEST:
-        raise TooLarge(f"{prefix!r} is more than {_DEEPEST} folders deep; move it out")
+    if prefix.count("/") >= DEEPEST:
+        raise TooLarge(f"{prefix!r} is more than {DEEPEST} folders deep; move it out")
     for name in sorted(os.listdir(folder)):
-        status = None
-        with _unless_changed(prefix + name):
-            status = os.stat(name, dir_fd=folder, follow_symlinks=False)
-        if status and stat.S_IFMT(status.st_mode) in (stat.S_IFREG, stat.S_IFLNK, stat.S_IFDIR):
-            yield Found(folder, name, prefix + name, status)
+        if found := found_in(folder, name, prefix + name):
+            yield found
 
 
 def walk(starts: Iterable[Found]) -> Iterator[Found]:
@@ -124,8 +144,8 @@ def walk_path(folder: HostPath, prefix: str = "") -> Iterator[Found]:
 def _member(found: Found) -> Iterator[bytes]:
     member = tarfile.TarInfo(found.path)
     member.mode, member.mtime = found.status.st_mode & 0o777, max(int(found.status.st_mtime), 0)
-    if stat.S_ISDIR(found.status.st_mode):
-        member.type = tarfile.DIRTYPE
+    if stat.S_IFMT(found.status.st_mode) in (stat.S_IFDIR, stat.S_IFCHR):
+        member.type = tarfile.DIRTYPE if stat.S_ISDIR(found.status.st_mode) else tarfile.CHRTYPE
         yield member.tobuf(tarfile.GNU_FORMAT)
         return
     descriptor = None

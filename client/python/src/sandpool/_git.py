@@ -12,7 +12,7 @@ from typing import NamedTuple
 from ._folders import read_named_file
 from .errors import IoError, Timeout, Unsupported
 
-_LONGEST_RUN = 15 * 60
+LONGEST_RUN = 15 * 60
 _ISOLATED = {
     "GIT_CONFIG_NOSYSTEM": "1",
     "GIT_CONFIG_GLOBAL": "/dev/null",
@@ -30,6 +30,11 @@ def program() -> str | None:
     return shutil.which("git", path=os.pathsep.join(filter(os.path.isabs, os.get_exec_path())))
 
 
+def users_environment() -> dict[str, str]:
+    """Git finds the user's configuration with it, and no other repository than the one that it is shown."""
+    return {name: value for name, value in os.environ.items() if not re.match("GIT_(?!CONFIG_)", name)}
+
+
 def run(folder: str, *arguments: str, input: str = "", as_user: bool = False) -> str:
     """Of this process's variables, git sees only PATH, unless `as_user` lets it find the user's configuration."""
     if not (git := program()):
@@ -37,15 +42,13 @@ def run(folder: str, *arguments: str, input: str = "", as_user: bool = False) ->
             'that needs the program git; install it, or give ignored=True, exclude=[".git"] to send every file and no '
             "history"
         )
-    env = _ISOLATED | {"PATH": os.pathsep.join(os.get_exec_path())}
-    if as_user:
-        env = {name: value for name, value in os.environ.items() if not re.match("GIT_(?!CONFIG_)", name)}
+    env = users_environment() if as_user else _ISOLATED | {"PATH": os.pathsep.join(os.get_exec_path())}
     try:
         ran = subprocess.run(
-            [git, *arguments], cwd=folder, env=env, input=os.fsencode(input), capture_output=True, timeout=_LONGEST_RUN
+            [git, *arguments], cwd=folder, env=env, input=os.fsencode(input), capture_output=True, timeout=LONGEST_RUN
         )
     except subprocess.TimeoutExpired:
-        raise Timeout(f"git did not finish in {_LONGEST_RUN // 60} minutes; exclude .git") from None
+        raise Timeout(f"git did not finish in {LONGEST_RUN // 60} minutes; exclude .git") from None
     if ran.returncode:
         raise IoError(f"git exited with code {ran.returncode}: {os.fsdecode(ran.stderr[-4096:]).strip()!r}")
     return os.fsdecode(ran.stdout)

@@ -7,9 +7,13 @@ import re
 import shutil
 import struct
 import time
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
+from ._folders import read_named_file
 from ._git import Config, records, write_file
 from ._repository import Repository
 from .errors import IoError, Unsupported
@@ -23,7 +27,7 @@ _LISTED = re.compile(
 
 
 @dataclass(slots=True)
-class _Entry:
+class IndexEntry:
     path: str
     id: str
     mode: int
@@ -50,29 +54,28 @@ class _Entry:
         return data + bytes(8 - len(data) % 8)
 
 
-def _entries(repository: Repository) -> list[_Entry]:
+def index_entries(repository: Repository) -> list[IndexEntry]:
     listed, prefix = _LISTED.findall(repository.index), repository.prefix
     if len(listed) != repository.index.count("\0"):
         raise Unsupported("this version of git lists its index in an unknown form; use another")
     return [
-        _Entry(path[len(prefix) :], id, int(mode, 8), int(flags, 16), int(seconds), int(nanoseconds), int(size))
+        IndexEntry(path[len(prefix) :], id, int(mode, 8), int(flags, 16), int(seconds), int(nanoseconds), int(size))
         for mode, id, path, seconds, nanoseconds, size, flags in listed
         if path.startswith(prefix)
     ]
 
 
-def make_git_folder(repository: Repository, applier: Config) -> dict[str, str]:
-    """Makes `out` in its scratch folder, if it has a history. The drivers in `applier` are those that the patch meets.
+class History(NamedTuple):
+    #: For the listing: a word for its kind, and then the id of each ref.
+    summary: str
+    #: Its packs have only what the earlier history lacked.
+    needs_earlier_packs: bool
 
-    For each file that `git apply` converts before it compares, gives the id that it comes to, or "lfs".
-    """
-    if not repository.stand_in:
-        return {}
-    entries = _entries(repository)
-    cleaned = {} if repository.bare else _note_conversions(repository, entries, applier)
-    if not repository.with_history:
-        return cleaned
+
+def make_git_folder(repository: Repository, entries: list[IndexEntry], earlier: str) -> History:
+    """Makes `out` in its scratch folder. `earlier` is the summary of what was last sent."""
     out, config = repository.scratch / "out", repository.config
+    shutil.rmtree(out, ignore_errors=True)
     for folder in ("objects/pack", "objects/info", "refs/heads", "refs/tags", "hooks"):
         (out / folder).mkdir(parents=True)
     write_file(out / "info/exclude", repository.sent_rules.text())
@@ -86,16 +89,21 @@ def make_git_folder(repository: Repository, applier: Config) -> dict[str, str]:
         settings += "\tcheckStat = minimal\n"
     write_file(out / "config", settings + config.for_sandbox(not repository.prefix))
     if not repository.bare:
-        _write_index(repository, entries, repository.stand_in / "index", out)
+        _write_index(repository, entries, Path(f"{repository.stand_in}/index"), out)
     head = repository.ask("rev-list", "--ignore-missing", "--no-walk", "HEAD", "--").strip()
     if head and repository.prefix:
         head = _rewrite_history(repository, head)
-    _write_objects(repository, _write_refs(repository, head, out), out)
-    return cleaned
+    return _write_objects(repository, _write_refs(repository, head, out), head, earlier)
 
 
-def _note_conversions(repository: Repository, entries: list[_Entry], applier: Config) -> dict[str, str]:
-    """The sandbox has no filters, so its git can tell that a filtered file is unchanged only by its time and size."""
+def note_conversions(repository: Repository, entries: list[IndexEntry], applier: Config) -> dict[str, str]:
+    """For each file that `git apply` converts before it compares, gives the id that it comes to, or "lfs".
+
+    The drivers in `applier` are those that the patch meets. The sandbox has no filters, so its git can tell that a
+    filtered file is unchanged only by its time and size. Other entries lose those.
+    """
+    if repository.bare or not repository.stand_in:
+        return {}
     files = repository.sent_files
     paths = "".join(f"{repository.prefix}{path}\0" for path in files)
     fields = records(
@@ -123,14 +131,16 @@ def _note_conversions(repository: Repository, entries: list[_Entry], applier: Co
     return cleaned
 
 
-def _write_index(repository: Repository, entries: list[_Entry], index: Path, out: Path) -> None:
+def _write_index(repository: Repository, entries: list[IndexEntry], index: Path, out: Path) -> None:
     for entry in entries if repository.excluded else ():
         path = entry.path
         while path and path not in repository.excluded:
             path = path.rpartition("/")[0]
         entry.flags |= _SKIP_WORK_TREE if path else 0
     checksum = bytes(32 if repository.config.get("extensions.objectformat") == "sha256" else 20)
-    write_file(index, b"".join([b"DIRC", struct.pack(">II", 3, len(entries)), *map(_Entry.encoded, entries), checksum]))
+    write_file(
+        index, b"".join([b"DIRC", struct.pack(">II", 3, len(entries)), *map(IndexEntry.encoded, entries), checksum])
+    )
     repository.ask("update-index", "--force-write-index")
     shutil.copyfile(index, out / "index")
 
@@ -195,15 +205,36 @@ def _rewrite_history(repository: Repository, head: str) -> str:
     return repository.ask(*importing, input="\n".join([*script, f"get-mark :{len(trees)}\n"])).strip()
 
 
-def _write_objects(repository: Repository, tips: str, out: Path) -> None:
-    """Only what the refs and the index lead to. A search for new deltas would take most of the time."""
-    partial = repository.config.is_partial_clone()
-    missing = "--missing=allow-any" if partial else "--missing=error"
-    objects = repository.ask(
-        "rev-list", "--objects", "--no-object-names", "--indexed-objects", missing, "--stdin", input=tips
-    )
+def _without(ids: Iterable[str]) -> str:
+    return "".join(f"^{id}\n" for id in ids)
+
+
+def _write_objects(repository: Repository, tips: str, head: str, earlier: str) -> History:
+    """Only what the refs and the index lead to. What only the index has goes in a pack that is not kept."""
+    # A partial or a shallow history can grow at its far end.
+    shallow = os.fsdecode(read_named_file(repository.scratch / "in/shallow")).split()
+    kind = "partial" if repository.config.is_partial_clone() else f"shallow-{len(shallow)}-{''.join(shallow[:1])}"
+    summary = f"{kind} {' '.join(sorted(set(tips.split())))}"
+    had, builds_on = earlier.split()[1:], False
+    if kind != "partial" and re.fullmatch(kind + "( [0-9a-f]+)+", earlier):
+        with suppress(IoError):  # some of it has gone
+            builds_on = summary == earlier or not _list_objects(repository, "\n".join([*had, _without(tips.split())]))
+    if not builds_on or summary != earlier:
+        _write_pack(repository, "pack", _list_objects(repository, tips + _without(had if builds_on else ())))
+    _write_pack(repository, "staged", _list_objects(repository, head and f"^{head}^{{tree}}\n", "--indexed-objects"))
+    return History(summary, builds_on)
+
+
+def _list_objects(repository: Repository, revisions: str, *more: str) -> str:
+    missing = "--missing=allow-any" if repository.config.is_partial_clone() else "--missing=error"
+    return repository.ask("rev-list", "--objects", "--no-object-names", *more, missing, "--stdin", input=revisions)
+
+
+def _write_pack(repository: Repository, name: str, objects: str) -> None:
+    """A search for new deltas would take most of the time, and old ones are kept."""
     if objects:
+        pack = f"{repository.scratch}/out/objects/pack/{name}"
         packing = ("pack-objects", "--quiet", "--window=0", "--compression=1", "--delta-base-offset")
-        name = repository.ask(*packing, f"{out}/objects/pack/pack", input=objects).strip()
-        if partial:
-            write_file(out / f"objects/pack/pack-{name}.promisor", "")
+        id = repository.ask(*packing, pack, input=objects).strip()
+        if repository.config.is_partial_clone():
+            write_file(Path(f"{pack}-{id}.promisor"), "")

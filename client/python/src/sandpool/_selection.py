@@ -8,15 +8,15 @@ import shutil
 import stat
 import tempfile
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
 from . import _git
-from ._folders import Found, listing, open_folder, open_path, path_of, read_file, walk_path
-from ._history import make_git_folder
+from ._folders import Found, listing, open_folder, open_path, path_of, read_file
+from ._history import History, IndexEntry, index_entries, make_git_folder, note_conversions
 from ._ignores import Ignores
 from ._repository import Repository, has_entry, is_bare_repository, is_git_folder
 from .errors import SandpoolError
@@ -84,10 +84,21 @@ class _Folder:
 
 
 class Selection:
-    def __init__(self, root: HostPath, ignored: bool, include: Sequence[str], exclude: Sequence[str]) -> None:
-        self._root = root
-        self._first = _Folder("", patterns_of(root, include), patterns_of(root, exclude), ignored)
+    def __init__(
+        self,
+        root: HostPath,
+        ignored: bool | None = None,
+        include: Sequence[str] | None = None,
+        exclude: Sequence[str] | None = None,
+    ) -> None:
+        if not isinstance(ignored, bool | None):
+            raise TypeError(
+                "`ignored` is True or False: whether to send ignored files. To leave files out, use `exclude`"
+            )
+        self.root = root
+        self._first = _Folder("", patterns_of(root, include or ()), patterns_of(root, exclude or ()), bool(ignored))
         self._repositories: dict[str, Repository] = {}
+        self._entries: dict[str, list[IndexEntry]] = {}
         self._cleaned: dict[str, dict[str, str]] = {}
         self._ignored: list[str] = []
         #: By folder, each .gitignore that may not be sent itself.
@@ -95,7 +106,7 @@ class Selection:
         self._remove_scratch: weakref.finalize[..., Selection] | None = None
 
     @cached_property
-    def _scratch(self) -> Path:
+    def scratch(self) -> Path:
         path = tempfile.mkdtemp(prefix="sandpool-")
         self._remove_scratch = weakref.finalize(self, shutil.rmtree, path, ignore_errors=True)
         return Path(path).absolute()
@@ -106,37 +117,34 @@ class Selection:
             self._remove_scratch()
 
     def walk(self) -> Iterator[Found]:
-        """The folder's own files that are sent. Each repository is read when a walk first meets it."""
-        self._ignored, self._unsent_rules = [], {}
-        with open_path(self._root) as root:
+        """The folder's own files that are sent. Call it once, before all that follows."""
+        with open_path(self.root) as root:
             self._enter_repository_above(root)
             yield from self._walk(root, replace(self._first))
 
     def state(self) -> bytes:
-        """It differs whenever what `walk_made` gives would, for the same files."""
+        """It differs whenever what is made besides would, for the same files."""
         each = [(path, one.state.digest(), sorted(one.excluded)) for path, one in self._repositories.items()]
         return repr((self._notes(), each)).encode()
 
-    def make_git_folders(self) -> None:
-        """The slow part of `walk_made`."""
+    def make_git_folders(self, earlier: Mapping[str, str]) -> Iterator[tuple[str, Repository, History]]:
+        """A new .git for each repository that has a history, by its folder. `earlier` is a listing."""
         applier = self._repositories[""].config if "" in self._repositories else _git.Config()
         for path, repository in self._repositories.items():
-            if path not in self._cleaned:
-                with _in_repository(repository):
-                    self._cleaned[path] = make_git_folder(repository, applier)
+            with _in_repository(repository):
+                if path not in self._cleaned:
+                    self._entries[path] = index_entries(repository)
+                    self._cleaned[path] = note_conversions(repository, self._entries[path], applier)
+                if repository.with_history:
+                    history = make_git_folder(repository, self._entries[path], earlier.get("/history/" + path, ""))
+                    yield path, repository, history
 
-    def walk_made(self) -> Iterator[Found]:
-        """What is sent besides: a new .git for each repository, and the notes for the patch."""
-        self.make_git_folders()
-        notes = self._notes()
-        for path, repository in self._repositories.items():
-            notes += [("cleaned", path + file, id) for file, id in self._cleaned[path].items()]
-            if repository.with_history:
-                yield from walk_path(repository.scratch / "out", path if repository.bare else path + ".git/")
-        if notes:
-            text = _NOTES_VERSION + "".join(field + "\0" for note in notes for field in note)
-            _git.write_file(self._scratch / "notes/sandpool", text)
-            yield from walk_path(self._scratch / "notes", ".git/")
+    def make_notes(self) -> Path:
+        """A folder with the notes for the patch. The git folders come first."""
+        cleaned = [("cleaned", path + file, id) for path, ids in self._cleaned.items() for file, id in ids.items()]
+        text = _NOTES_VERSION + "".join(field + "\0" for note in self._notes() + cleaned for field in note)
+        _git.write_file(self.scratch / "notes/sandpool", text)
+        return self.scratch / "notes"
 
     def _notes(self) -> list[tuple[str, str, str]]:
         notes = []
@@ -168,7 +176,7 @@ class Selection:
     def _enter_repository(self, folder: _Folder, top: int, *, bare: bool = False, prefix: str = "") -> Repository:
         if not (repository := self._repositories.get(folder.path)):
             with_history = not folder.excludes.covers(".git", True)
-            scratch = self._scratch / str(len(self._repositories))
+            scratch = self.scratch / str(len(self._repositories))
             repository = Repository(top, scratch, bare=bare, prefix=prefix, with_history=with_history)
             if folder.repository and folder.path[folder.repository_start : -1] not in folder.repository.tracked:
                 repository.rules, repository.sent_rules, repository.nested = folder.rules, folder.sent_rules, True
@@ -195,7 +203,7 @@ class Selection:
             if folder.rules.covers(".gitignore", False) or folder.excludes.covers(".gitignore", False):
                 self._unsent_rules[folder.path] = os.fsdecode(text).partition("\0")[0]
         if self._remove_scratch:  # the temporary folder may lie in the workspace
-            by_name.pop(self._scratch.name, None)
+            by_name.pop(self.scratch.name, None)
         for found in by_name.values():
             yield from self._consider(folder, found)
 

@@ -1,95 +1,102 @@
-"""Sends a folder to the daemon as a workspace, unless it has that already."""
+"""Sends a folder to the daemon as a workspace, or to a sandbox that has one. Only what is missing there is sent."""
 
 from __future__ import annotations
 
-import hashlib
 import os
 import secrets
-import stat
-import time
-from collections.abc import Iterator, Sequence
-from itertools import chain
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from functools import partial
+from typing import Unpack
 
 from ._channel import Channel
-from ._folders import Found, archive
+from ._core import Map
 from ._selection import Selection
-from .errors import Conflict, NotFound
-from .options import HostPath
-from .streams import pour
+from ._shipment import FolderChanged, Listing, Shipment, Survey, parse_listing, revisions_of
+from .errors import Conflict, Corrupt, NotFound, Unsupported
+from .files import LARGEST_READ, gather
+from .options import Choices, HostPath
+from .streams import AsyncStream, pour, streamed
+
+#: Each leaves a little unused room, and a pack of git's.
+_MOST_REVISIONS = 100
+#: It must fit in a frame, and in the daemon's reply.
+_LARGEST_STORED_LISTING = 15 << 20
 
 
-class _Survey:
-    """Names a state of a folder. Folders' own times are left out, as files that are not sent change them too."""
-
-    def __init__(self) -> None:
-        self.digest = hashlib.sha256()
-        #: From then on, a write changes the digest. Before, it might get the same time as the last one.
-        self.settled = 0.0
-
-    def over(self, selection: Selection) -> Iterator[Found]:
-        for found in selection.walk():
-            status = found.status
-            facts: tuple[object, ...] = (found.path, status.st_mode)
-            if not stat.S_ISDIR(status.st_mode):
-                facts += (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-                tick = 0.02 if status.st_ctime_ns % 1_000_000_000 else 2
-                self.settled = max(self.settled, min(status.st_ctime, time.time()) + tick)
-            self.digest.update(repr(facts).encode())
-            yield found
-        self.digest.update(selection.state())
-
-
-class _Changed(Exception):
-    pass
-
-
-async def send_workspace(
-    channel: Channel, folder: HostPath, ignored: bool = False, include: Sequence[str] = (), exclude: Sequence[str] = ()
-) -> str:
-    """Gives its name there."""
-    own, selection = os.stat(folder), Selection(folder, ignored, include, exclude)
+@asynccontextmanager
+async def _surveyed(channel: Channel, folder: HostPath, choices: Choices) -> AsyncIterator[Survey]:
+    selection = Selection(folder, **choices)
     # Not in a `finally`: after a cancellation, a thread may still be at work in the selection's folder.
     try:
-        name = await _find_or_put(channel, selection, f"{own.st_dev}-{own.st_ino}/")
+        yield await channel.link().offload(partial(Survey, selection))
     except Exception:
         selection.close()
         raise
     await channel.link().offload(selection.close)
-    return name
 
 
-async def _find_or_put(channel: Channel, selection: Selection, family: str) -> str:
-    survey = _Survey()
-    await channel.link().offload(lambda: all(survey.over(selection)))
-    name = family + survey.digest.hexdigest()[:32]
+class _Sender:
+    def __init__(self, channel: Channel, survey: Survey, family: str) -> None:
+        self._channel, self._survey, self._family = channel, survey, family
+        self._name = family + survey.version
 
-    def as_surveyed() -> Iterator[Found]:
-        time.sleep(max(survey.settled - time.time(), 0))
-        yield from (again := _Survey()).over(selection)
-        if again.digest.digest() != survey.digest.digest():
-            raise _Changed
-
-    async def put(name: str, files: Iterator[Found]) -> str:
-        await pour(channel, "put_workspace", {"workspace": name}, archive(chain(files, selection.walk_made())))
-        return name
-
-    async def is_missing() -> bool:
+    async def _is_missing(self) -> bool:
         try:
-            await channel.call("find_workspace", {"workspace": name})
+            await self._channel.call("find_workspace", {"workspace": self._name})
         except NotFound:
             return True
         return False
 
-    if not await is_missing():
-        return name
-    # Now, as the daemon does not wait long for a client that sends nothing. Another caller may send it meanwhile.
-    await channel.link().offload(selection.make_git_folders)
-    while await is_missing():
-        try:
-            return await put(name, as_surveyed())
-        except Conflict as error:  # of callers who come together, one sends it and the others wait for that
-            if error.errno:
-                raise
-        except _Changed:  # it may come back to the surveyed state, so it gets a name that nobody will ask for
-            return await put(family + secrets.token_hex(12), selection.walk())
-    return name
+    async def find_or_send(self) -> str:
+        if not await self._is_missing():
+            return self._name
+        with suppress(NotFound, Unsupported, Corrupt):  # there is no earlier version to build on
+            latest = await self._channel.call("latest_workspace", {"workspace": self._name})
+            earlier = parse_listing(latest["listing"])
+            if earlier and revisions_of(earlier) < _MOST_REVISIONS:
+                return await self._put(earlier, {"base": latest["workspace"]})
+        return await self._put({}, {})
+
+    async def _put(self, earlier: Listing, fields: Map) -> str:
+        # Now, as the daemon does not wait long for a client that sends nothing.
+        shipment = await self._channel.link().offload(partial(Shipment, self._survey, earlier))
+        listing = await self._channel.link().offload(shipment.listing)
+        listed = fields | ({"listing": listing} if len(listing) <= _LARGEST_STORED_LISTING else {})
+        while await self._is_missing():
+            try:
+                await pour(
+                    self._channel, "put_workspace", listed | {"workspace": self._name}, shipment.archive(exact=True)
+                )
+                break
+            except Conflict as error:  # of callers who come together, one sends it and the others wait for that
+                if error.errno:
+                    raise
+            except FolderChanged:  # it may come back to the surveyed state, so it gets a name that nobody will ask for
+                name = self._family + secrets.token_hex(12)
+                await pour(self._channel, "put_workspace", fields | {"workspace": name}, shipment.archive(exact=False))
+                return name
+        return self._name
+
+
+async def send_workspace(channel: Channel, folder: HostPath, **choices: Unpack[Choices]) -> str:
+    """Gives its name there."""
+    own = os.stat(folder)
+    async with _surveyed(channel, folder, choices) as survey:
+        return await _Sender(channel, survey, f"{own.st_dev}-{own.st_ino}/").find_or_send()
+
+
+async def listing_in(channel: Channel, sandbox: str) -> Listing:
+    """Of the files that the sandbox's workspace was last given."""
+    stream = AsyncStream(channel, "workspace_files", streamed({"sandbox": sandbox}), dict)
+    return parse_listing(await gather(stream, LARGEST_READ, "the sandbox's list of its files is too long to be true"))
+
+
+async def sync_workspace(
+    channel: Channel, sandbox: str, folder: HostPath, force: bool, **choices: Unpack[Choices]
+) -> Map:
+    earlier = await listing_in(channel, sandbox)
+    async with _surveyed(channel, folder, choices) as survey:
+        shipment = await channel.link().offload(partial(Shipment, survey, earlier))
+        fields = {"sandbox": sandbox, "since": earlier.get("/version", ""), "force": force}
+        return await pour(channel, "update_workspace", fields, shipment.archive(exact=False))

@@ -312,6 +312,8 @@ class Sandbox(_Over[AsyncSandbox]):
     processes = _giving(_processes, _blocking(AsyncSandbox.processes))
     connect = _giving(Tunnel, _plain(AsyncSandbox.connect))
     diff = _blocking(AsyncSandbox.diff)
+    sync = _blocking(AsyncSandbox.sync)
+    fetch = _blocking(AsyncSandbox.fetch)
     checkpoint = _blocking(AsyncSandbox.checkpoint)
     restore = _blocking(AsyncSandbox.restore)
     fork = _giving(_sandboxes, _blocking(AsyncSandbox.fork))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import difflib
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
@@ -11,41 +10,14 @@ from typing import Any, Self, Unpack
 
 from ._builds import build
 from ._channel import Channel
-from ._core import Map
+from ._copying import save
 from ._holdings import Holdings
+from ._leases import id_of, run_once
 from ._link import Endpoint, Link, Remote
 from ._loop_link import LoopLink
-from ._workspace import send_workspace
-from .files import save
 from .options import Command, Data, HostPath, OneShot, OnText, Recipe, Step, command_fields, fields_of
 from .results import Checkpoint, Result, SandboxInfo
-from .streams import AsyncStream, collect, pour
-
-_CHOICES = ("ignored", "include", "exclude")
-
-
-def id_of(checkpoint: Checkpoint | str) -> str:
-    return checkpoint.id if isinstance(checkpoint, Checkpoint) else checkpoint
-
-
-async def lease_fields(channel: Channel, template: str | None, terms: Mapping[str, Any]) -> Map:
-    fields = fields_of(terms) if terms else {}
-    if template is not None:
-        fields["template"] = template
-    if "checkpoint" in fields:
-        fields["checkpoint"] = id_of(fields["checkpoint"])
-    if not isinstance(fields.get("ignored", False), bool):
-        raise TypeError("`ignored` is True or False: whether to send ignored files. To leave files out, use `exclude`")
-    chosen = {name: value for name in _CHOICES if (value := fields.pop(name, None))}
-    # The daemon would refuse a misspelt one too, but only once it has the files.
-    for name in fields if "workspace" in fields else ():
-        if close := difflib.get_close_matches(name, _CHOICES, 1, 0.75):
-            raise TypeError(f"unknown argument `{name}`; did you mean `{close[0]}`?")
-    if "workspace" in fields:
-        fields["workspace"] = await send_workspace(channel, fields["workspace"], **chosen)
-    elif chosen:
-        raise ValueError(f"`{next(iter(chosen))}` chooses the files of a workspace; give `workspace` too")
-    return fields
+from .streams import AsyncStream, pour
 
 
 class AsyncClient:
@@ -85,8 +57,7 @@ class AsyncClient:
         self, command: Command, template: str | None = None, *, stdin: Data | None = None, **options: Unpack[OneShot]
     ) -> Result:
         """Runs one command in a fresh sandbox and destroys that, in one round trip."""
-        fields = await lease_fields(self._channel, template, options) | command_fields(command)
-        return Result.of(await collect(self._channel, "run", fields, stdin))
+        return Result.of(await run_once(self._channel, template, options, command_fields(command), stdin))
 
     async def sandboxes(self, labels: Mapping[str, str] | None = None) -> list[SandboxInfo]:
         """Yours that have all these labels, oldest first."""

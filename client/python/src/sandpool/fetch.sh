@@ -13,6 +13,12 @@
 set -eu
 export LC_ALL=C GIT_NO_LAZY_FETCH=1 GIT_NO_REPLACE_OBJECTS=1 GIT_LITERAL_PATHSPECS=1
 
+# A relative folder in the PATH could be the repository, where a sandbox's patch may have left a program.
+IFS=: absolute=
+for folder in $PATH; do case $folder in /*) absolute=$absolute:$folder ;; esac; done
+PATH=${absolute#:}
+unset IFS
+
 git() { command git -c core.hooksPath=/dev/null -c core.fsmonitor=false -c protocol.allow=never "$@"; }
 fail() { printf '%s\n' "$*" >&2 && exit 1; }
 known() { grep -xE '[0-9a-f]{40,64}' | git cat-file --batch-check='%(objectname)' | grep -v ' ' || :; }
@@ -39,9 +45,10 @@ replace_folder() (
 # Prints the newest commit of this repository whose subfolder is all of the sandbox's commit $1.
 find_twin() {
   git rev-list HEAD >"$incoming/commits"
-  while read -r commit; do printf '%s:%s\n' "$commit" "$prefix"; done <"$incoming/commits" |
-    git cat-file --batch-check='%(objectname)' | paste "$incoming/commits" - | grep -m 1 "$(git rev-parse "$1^{tree}")\$" |
-    cut -f 1 | grep . || fail "the history of HEAD has no commit whose $prefix is what the sandbox was given; check one out"
+  while read -r commit; do printf '%s:%s\n' "$commit" "$prefix"; done <"$incoming/commits" >"$incoming/folders"
+  git cat-file --batch-check='%(objectname)' <"$incoming/folders" | paste "$incoming/commits" - |
+    grep -m 1 "$(git rev-parse "$1^{tree}")\$" | cut -f 1 | grep . ||
+    fail "the history of HEAD has no commit whose $prefix is what the sandbox was given; check one out"
 }
 
 # A subfolder's sandbox has a history of its own. Each new commit is made again, with its files at their place here.
@@ -66,7 +73,8 @@ move_into_subfolder() {
 
 take() {
   ref=refs/heads/$1 force=$2 prefix=$3
-  git check-ref-format "$ref" && [ "${1#-}" = "$1" ] && [ "$1" != HEAD ] || fail "git allows no branch named $1; choose another"
+  { git check-ref-format "$ref" && [ "${1#-}" = "$1" ] && [ "$1" != HEAD ]; } ||
+    fail "git allows no branch named $1; choose another"
   case /$prefix in */./* | */../* | *//* | *[!/]) fail "the sandbox names a subfolder that cannot exist" ;; esac
   cd "./$(git rev-parse --show-cdup)"
   ! git worktree list --porcelain | grep -qxF "branch $ref" || fail "the branch $1 is checked out; choose another"
@@ -82,7 +90,7 @@ take() {
 
   tip=$(dd bs=1 count="$(git hash-object --stdin </dev/null | wc -c)" 2>/dev/null)
   git index-pack --stdin --strict >/dev/null || fail "git refuses what the sandbox sent; is this the repository that it has?"
-  [ "$(printf '%s\n' "$tip" | known)" = "$tip" ] && [ "$(git cat-file -t "$tip")" = commit ] ||
+  { [ "$(printf '%s\n' "$tip" | known)" = "$tip" ] && [ "$(git cat-file -t "$tip")" = commit ]; } ||
     fail "the sandbox did not send a commit"
   [ -z "$prefix" ] || move_into_subfolder "$4"
   [ -z "$old" ] || [ "$force" = true ] || git merge-base --is-ancestor "$old" "$tip" ||

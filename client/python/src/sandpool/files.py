@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import os
-import secrets
 from collections.abc import Mapping
 from contextlib import suppress
-from functools import partial
 from typing import Any, Self, Unpack
 
 from ._channel import Channel
+from ._copying import download_folder, save, upload_folder
 from ._core import Map
 from ._input import PIECE, whole
 from .errors import NotFound, SandpoolError, TooLarge
@@ -30,26 +29,6 @@ async def gather(stream: AsyncStream[Any], limit: int, remedy: str) -> bytes:
             if len(data) > limit:
                 raise TooLarge(f"that is more than {limit} bytes; {remedy}")
     return bytes(data)
-
-
-async def save(stream: AsyncStream[Any], path: HostPath, mode: int = 0o666) -> int:
-    """Any file that is there is replaced only by a whole new one."""
-    async with stream:
-        draft = os.path.join(os.path.dirname(path), f".sandpool-{secrets.token_hex(8)}")
-        try:
-            with open(draft, "xb", opener=partial(os.open, mode=mode)) as file:
-                with suppress(FileNotFoundError):
-                    os.fchmod(file.fileno(), os.stat(path).st_mode & (mode | 0o111 if mode & 0o077 else mode))
-                while piece := await stream.read():
-                    file.write(piece)
-                size = file.tell()
-            os.replace(draft, path)
-            return size
-        except OSError as error:
-            raise OSError(error.errno, error.strerror, os.fspath(path)) from None
-        finally:
-            with suppress(OSError):
-                os.unlink(draft)
 
 
 class AsyncWatch:
@@ -114,12 +93,16 @@ class AsyncFiles:
         return (await self.read(path, **actor)).decode(errors="replace")
 
     async def upload(self, source: HostPath, path: GuestPath, **actor: Unpack[Actor]) -> int:
-        """Copies one file of this host in, with its `rwx` bits."""
+        """Copies a file of this host in, with its `rwx` bits, or what a folder has. Gives the count of bytes."""
+        if os.path.isdir(source):
+            return await upload_folder(self, source, os.fspath(path), actor)
         with open(source, "rb") as file:
             return await self.write(path, file, mode=os.fstat(file.fileno()).st_mode & 0o777, **actor)
 
     async def download(self, path: GuestPath, destination: HostPath, **actor: Unpack[Actor]) -> int:
-        """Copies one file out to this host."""
+        """Copies a file out to this host, or what a folder has. Gives the count of bytes."""
+        if (await self.stat(path, **actor)).type == "dir":
+            return await download_folder(self, os.fspath(path), destination, actor)
         return await save(self.stream(path, **actor), destination)
 
     async def stat(self, path: GuestPath, *, follow: bool = True, **actor: Unpack[Actor]) -> Entry:

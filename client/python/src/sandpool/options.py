@@ -67,7 +67,18 @@ class CodeOptions(InInterpreter, Output, total=False):
     on_result: OnResult | None
 
 
-class Terms(Surroundings, total=False):
+class Choices(TypedDict, total=False):
+    """Which of a folder's files are in a workspace."""
+
+    #: Whether the workspace has all the files that git ignores too.
+    ignored: bool | None
+    #: Patterns, as in a .gitignore, for the ignored files that it has too.
+    include: Sequence[str] | None
+    #: Patterns for files that it never has. ".git" leaves out the history.
+    exclude: Sequence[str] | None
+
+
+class Terms(Surroundings, Choices, total=False):
     """What a sandbox is acquired with."""
 
     #: Stands for its id. No other sandbox of yours may have it.
@@ -77,12 +88,6 @@ class Terms(Surroundings, total=False):
     from_disk: bool | None
     #: A folder of yours, which the sandbox has at /workspace. Of a git repository, it has no ignored files.
     workspace: HostPath | None
-    #: Whether the workspace has all the files that git ignores too.
-    ignored: bool | None
-    #: Patterns, as in a .gitignore, for the ignored files that it has too.
-    include: Sequence[str] | None
-    #: Patterns for files that it never has. ".git" leaves out the history.
-    exclude: Sequence[str] | None
     read_only: bool | None
     #: Rules such as "example.com:443" or "public". By default the template's.
     network: Sequence[str] | None

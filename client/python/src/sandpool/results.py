@@ -207,6 +207,20 @@ class InterpreterInfo(_Record):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Synced(_Record):
+    written: int
+    removed: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fetched:
+    branch: str
+    commit: str
+    #: How many were new to the repository.
+    commits: int
+
+
+@dataclass(frozen=True, kw_only=True)
 class Checkpoint(_Record):
     id: str
     name: str | None

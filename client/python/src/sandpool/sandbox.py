@@ -9,14 +9,41 @@ from typing import Any, Self, Unpack
 
 from ._channel import Channel
 from ._core import Map
-from .client import AsyncClient, id_of, lease_fields, shared_client
+from ._fetch import fetch_commits
+from ._leases import acquire, id_of
+from ._workspace import sync_workspace
+from .client import AsyncClient, shared_client
 from .desktop import AsyncDesktop
 from .errors import NotFound, ShuttingDown, Unavailable
 from .files import LARGEST_READ, AsyncFiles, gather
-from .options import CodeOptions, Command, Data, HostPath, InInterpreter, Language, ProcessOptions, RunOptions, Surroundings, Terms, command_fields, fields_of
+from .options import (
+    Choices,
+    CodeOptions,
+    Command,
+    Data,
+    HostPath,
+    InInterpreter,
+    Language,
+    ProcessOptions,
+    RunOptions,
+    Surroundings,
+    Terms,
+    command_fields,
+    fields_of,
+)
 from .ports import AsyncForward, AsyncTunnel
 from .processes import AsyncProcess
-from .results import Checkpoint, CodeResult, InterpreterInfo, Isolation, ProcessInfo, Result, SandboxInfo
+from .results import (
+    Checkpoint,
+    CodeResult,
+    Fetched,
+    InterpreterInfo,
+    Isolation,
+    ProcessInfo,
+    Result,
+    SandboxInfo,
+    Synced,
+)
 from .sessions import AsyncSession
 from .streams import AsyncStream, collect, streamed
 
@@ -41,7 +68,7 @@ class AsyncSandbox:
         if self._wanted:
             client, template, terms = self._wanted
             channel = (client or shared_client())._channel
-            result = await channel.call("acquire", await lease_fields(channel, template, terms))
+            result = await acquire(channel, template, terms)
             self._bind(channel, result["sandbox"], result["isolation"])
             self.warm = result["warm"]
         return self
@@ -105,7 +132,7 @@ class AsyncSandbox:
         return AsyncStream(self._channel, "exec", fields, Result.of, stdin)
 
     async def run_code(self, code: str, *, reset: bool = False, **options: Unpack[CodeOptions]) -> CodeResult:
-        """Runs a notebook's cell, which keeps its state. A timeout or a cancellation interrupts it, and the state lasts."""
+        """Runs a notebook's cell. A timeout or a cancellation interrupts it, and the interpreter keeps its state."""
         fields = self._fields(options, code=code, reset=reset)
         return CodeResult.of(await collect(self._channel, "run_code", fields))
 
@@ -179,6 +206,24 @@ class AsyncSandbox:
         """The changes in its workspace, as a patch for `git apply` of up to 256 MiB. `ignored` adds ignored files."""
         fields = streamed(self._fields({}, ignored=ignored))
         return await gather(AsyncStream(self._channel, "diff", fields, dict), LARGEST_READ, "use `sandpool diff`")
+
+    async def sync(self, folder: HostPath = ".", *, force: bool = False, **choices: Unpack[Choices]) -> Synced:
+        """Puts your folder's changes into its workspace, and leaves the rest. `force` overwrites its own changes."""
+        sandbox = self._fields({})["sandbox"]
+        return Synced.parse(await sync_workspace(self._channel, sandbox, folder, force, **choices))
+
+    async def fetch(
+        self,
+        repository: HostPath = ".",
+        branch: str | None = None,
+        *,
+        revision: str = "HEAD",
+        cwd: str | None = None,
+        force: bool = False,
+    ) -> Fetched:
+        """Brings its commits into your repository as a branch, and changes nothing else there."""
+        info = await self.info()
+        return await fetch_commits(self._channel, info, repository, branch, revision=revision, cwd=cwd, force=force)
 
     async def checkpoint(self, name: str | None = None, *, labels: Mapping[str, str] | None = None) -> Checkpoint:
         """Saves memory, processes and disk, and goes on. The checkpoint lasts until it is deleted."""

@@ -33,7 +33,9 @@ class AsyncSession:
         """As the sandbox's `run`. `env` and `cwd` are for this command only. The session outlasts any failure."""
         return Result.of(await collect(self._channel, "exec", self._fields(command, options), stdin))
 
-    def stream(self, command: Command, *, stdin: Data | None = None, **options: Unpack[InSession]) -> AsyncStream[Result]:
+    def stream(
+        self, command: Command, *, stdin: Data | None = None, **options: Unpack[InSession]
+    ) -> AsyncStream[Result]:
         fields = streamed(self._fields(command, options) | {"stdin_open": stdin is not None})
         return AsyncStream(self._channel, "exec", fields, Result.of, stdin)
 

@@ -12,8 +12,8 @@ import sys
 from dataclasses import fields
 from pathlib import Path
 
-from .._daemon import default_socket
 from .. import Client, PermissionDenied, SandpoolError, Unavailable, __version__
+from .._daemon import default_socket
 from .._urls import is_loopback
 from . import keys
 
@@ -40,7 +40,9 @@ def _parser() -> argparse.ArgumentParser:
     option = parser.add_argument
     option("--version", action="version", version=__version__)
     option("--keys", type=Path, metavar="FILE", default=keys.default_file(), help="the file of API keys")
-    option("--socket", metavar="PATH", default=default_socket(), help="the daemon's, if not SANDPOOL_SOCKET or its default")
+    option(
+        "--socket", metavar="PATH", default=default_socket(), help="the daemon's, if not SANDPOOL_SOCKET or its default"
+    )
     option("--host", default="127.0.0.1", help="the address to listen on")
     option("--port", type=int, default=7070, help="0 takes any that is free")
     option("--tls-cert", metavar="FILE", help="serve HTTPS with this certificate chain")

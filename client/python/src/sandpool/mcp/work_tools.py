@@ -61,7 +61,9 @@ def add_work_tools(server: MCPServer[Any], held: Holdings) -> None:
         interpreter: Annotated[
             str | None, Field(description="Any name, for an interpreter whose variables are apart from the others'.")
         ] = None,
-        reset: Annotated[bool, Field(description="Restart the interpreter first, which forgets its variables.")] = False,
+        reset: Annotated[
+            bool, Field(description="Restart the interpreter first, which forgets its variables.")
+        ] = False,
     ) -> list[str | Image]:
         """Run code in the sandbox as in a notebook's cell: variables and imports last from call to call. You get what
         it prints, the value of its last expression, any traceback, and matplotlib's charts as images. At the timeout it

@@ -68,9 +68,7 @@ async def _serve(client: WebSocket, caller: Caller) -> None:
         try:
             held.enter_context(caller.gateway.count_socket(caller.tenant))
             async with asyncio.timeout(_PATIENCE):
-                daemon, to_daemon = await asyncio.open_unix_connection(
-                    caller.gateway.settings.socket
-                )
+                daemon, to_daemon = await asyncio.open_unix_connection(caller.gateway.settings.socket)
                 held.callback(to_daemon.transport.abort)
                 await _bind(daemon, to_daemon, caller.tenant)
         except SandpoolError as error:
