@@ -5,7 +5,7 @@ namespace sandpool::bench {
 
 void recovery(Report& report) {
   constexpr int kCrashes = 3;
-  Daemon daemon("limits.memory = '1T'\ntemplates.default.spare = 0", {"--warm", "8", "--max", "1020"});
+  Daemon daemon("limits.memory = '2T'\ntemplates.default.spare = 0", {"--warm", "8", "--max", "1020"});
   std::vector<std::string> held;
   std::vector<double> first_answers;
   std::vector<double> last_answers;

@@ -54,7 +54,7 @@ Samples private_mib_each(const Daemon& daemon) {
 }
 
 void many_sandboxes(Report& report) {
-  const Daemon daemon("limits.memory = '1T'\ntemplates.default.spare = 0", {"--warm", cat(kPooled), "--max", "1020"});
+  const Daemon daemon("limits.memory = '2T'\ntemplates.default.spare = 0", {"--warm", cat(kPooled), "--max", "1020"});
   Client client = daemon.connect();
   std::vector<std::string> held;
   const auto measure = [&](uint64_t live, int rounds, Samples& acquires, Samples& execs) {

@@ -39,13 +39,21 @@ void workspaces(Report& report) {
     return taken;
   };
   const std::string with_workspace = "box=$(sandpool acquire --workspace .)";
-  Report::figure("a workspace of 20,000 files and 200 MB, first time", time(with_workspace), "ms");
+  const double first = time(with_workspace);
+  Report::figure("a workspace of 20,000 files and 200 MB, first time", first, "ms");
   Samples later;
-  for (int round = 0; round < 5; ++round) later.push_back(time(with_workspace));
+  Samples edited;
+  for (int round = 0; round < 5; ++round) {
+    later.push_back(time(with_workspace));
+    write_text(project / "0/0/0", random_bytes(kFileSize));
+    edited.push_back(time(with_workspace));
+  }
   const double copied = time("box=$(sandpool acquire); sandpool cp . $box:/workspace");
   const double untarred =
       time("box=$(sandpool acquire); tar -c . | sandpool exec $box -- sh -c 'mkdir /workspace; tar -xC /workspace'");
   Report::figure("  in each later sandbox", later.median(), "ms");
+  Report::figure("  after a change to one file", edited.median(), "ms");
+  report.at_least("  which is sooner than the first by", first / edited.median(), "times", 10);
   Report::figure("the same files by sandpool cp", copied, "ms");
   Report::figure("the same files by tar", untarred, "ms");
   report.at_least("  the workspace is sooner than cp by", copied / later.median(), "times", 10);

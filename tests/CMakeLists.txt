@@ -43,8 +43,8 @@ add_test(NAME "unit: only io includes Asio" COMMAND sh -c [[grep -rn '#include <
 set_tests_properties("unit: only io includes Asio" PROPERTIES LABELS unit)
 
 # The other files have scripts of their own.
-foreach(name arrakis cluster desktop docs e2b e2b_javascript gateway guides links mcp restarts sdk sdk_asyncio
-             sdk_repositories sdk_state sdk_updates service)
+foreach(name arrakis cluster desktop docs e2b e2b_javascript gateway guides installing links mcp on_demand restarts sdk
+             sdk_asyncio sdk_notebook sdk_repositories sdk_sessions sdk_state sdk_updates service)
   add_test(NAME "python: ${name}" COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/python/run ${CMAKE_BINARY_DIR} test_${name}.py)
   set_tests_properties("python: ${name}" PROPERTIES LABELS python TIMEOUT 600 SKIP_RETURN_CODE 77)
 endforeach()

@@ -12,6 +12,7 @@
 #include "core/address.h"
 #include "core/error.h"
 #include "core/text.h"
+#include "guest/commands/namespaces.h"
 #include "guest/copies/borrowed_thread.h"
 #include "guest/files/files.h"
 #include "guest/proc.h"
@@ -98,6 +99,7 @@ bool Datagrams::disconnect() {
   const std::set<std::string> others = other_sockets();
   bool may_be_in_group = false;
   for (const pid_t process : other_processes()) {
+    if (serves_a_namespace(process)) continue;  // its sockets are the agent's
     std::vector<Socket> sockets;
     std::error_code gone;
     for (const auto& entry : std::filesystem::directory_iterator(cat("/proc/", process, "/fd"), gone)) {

@@ -54,6 +54,62 @@ TEST_CASE_METHOD(Terminal, "the CLI manages a sandbox across commands") {
                        Contains("125\n"));
 }
 
+TEST_CASE_METHOD(Terminal, "a name or a unique start of an id stands for a sandbox also after a crash") {
+  const std::string id = client().call("acquire", {{"name", "web"}, {"detached", true}})["sandbox"].text();
+  CHECK_THAT(refusal([&] { client().call("acquire", {{"name", "web"}}); }), Contains("conflict") && Contains("web"));
+  for (const char* bad : {"", "a b", "sb-1", "-f", "a:b"})
+    CHECK(error_of([&] { client().call("acquire", {{"name", bad}}); }).code == Code::bad_request);
+  output_in("web", "echo mine >/mark");
+  const std::string copy = client().fork("web").at(0);
+  CHECK(listing(copy)["name"].is_nil());
+  CHECK_THAT(refusal([&] { client().release("sb-"); }), Contains("conflict") || Contains("not_found"));
+  client().release(copy);
+  for (const int signal : {SIGKILL, SIGTERM}) {
+    restart(signal);
+    for (const std::string& word : {std::string("web"), id.substr(0, 4), id.substr(3, 5)})
+      CHECK(output_in(word, "cat /mark") == "mine\n");
+  }
+  client().release("web");
+  CHECK_THAT(refusal([&] { client().release("web"); }), Contains("not_found"));
+  CHECK(client().call("acquire", {{"name", "web"}})["sandbox"].text() != id);
+}
+
+TEST_CASE_METHOD(Terminal, "the CLI has the habits of Docker") {
+  CHECK(bash(R"sh(
+    sandpool acquire --name web -l job=a >/dev/null; other=$(sandpool acquire)
+    sandpool ps | grep -c web; sandpool inspect web | grep -c '"name": *"web"'
+    server=$(sandpool exec -d web -- sh -c 'trap "echo bye; exit" TERM; echo hello; echo oops >&2; sleep 500 & wait')
+    until sandpool logs web 2>&1 | grep -q oops; do :; done
+    sandpool ps web | grep -c "^$server .*running.*hello"; sandpool logs web $server 2>/dev/null
+    sandpool logs -f web >followed 2>/dev/null & sandpool kill web $server -s TERM; wait; cat followed
+    echo text | sandpool cp - web:/file; sandpool cp web:/file -
+    sandpool release --all -l job=a; test "$(sandpool ls -q)" = $other && echo one left
+    sandpool kill ${other:3:6}; sandpool ls -q; sandpool release --all; echo $?
+    script -qec 'sandpool run -n -- sleep 0; sandpool cp <(sleep 3) $(sandpool acquire):/slow' /dev/null | grep -ac copying
+    sandpool release --all)sh") == "1\n1\n1\nhello\nhello\nbye\ntext\none left\n0\n1\n");
+}
+
+TEST_CASE_METHOD(Terminal, "each shell completes commands and options and sandboxes") {
+  if (!find_program("zsh") || !find_program("fish")) skip("it needs zsh and fish");
+  client().call("acquire", {{"name", "webserver"}});
+  write_text(work / "type.py", R"(import os, pty, sys
+pid, terminal = pty.fork()
+if pid == 0:
+    os.execvp(sys.argv[2], sys.argv[2:])
+os.write(terminal, sys.argv[1].encode() + b"\nsandpool ins\twebs\t--js\t>found\nexit\n")
+try:
+    while os.read(terminal, 4096): pass
+except OSError: pass
+)");
+  CHECK(bash(R"sh(export HOME=$PWD TERM=xterm
+    try() { rm -f found; timeout 120 python3 type.py "$@"; grep -c webserver found; }
+    try 'source <(sandpool completion bash)' bash --norc
+    try 'autoload compinit; compinit -u; source <(sandpool completion zsh)' zsh -f
+    fish -Nc 'sandpool completion fish | source
+      for line in ins "inspect webs" "inspect a --js"; complete -C "sandpool $line" | cut -f1; end')sh") ==
+        "1\n1\ninspect\nwebserver\n--json\n");
+}
+
 TEST_CASE_METHOD(Terminal, "cp copies folders both ways and follows no link out") {
   CHECK(bash(cat("box=", box(), R"(
     mkdir -p 'src/a b/empty' outside; head -c 1000000 /dev/urandom > 'src/a b/data'; echo 'echo hi' > src/run; chmod 755 src/run

@@ -27,7 +27,7 @@ struct OwnDisk {
 
   /// Restarts the daemon on an empty one, in memory.
   void mount_small() {
-    rig->restart(SIGTERM, [&] { REQUIRE(mount("small", state.c_str(), "tmpfs", 0, "size=700m") == 0); });
+    rig->restart(SIGTERM, [&] { REQUIRE(mount("small", state.c_str(), "tmpfs", 0, "size=1000m") == 0); });
   }
 
   /// Takes all its space but `room`.

@@ -101,7 +101,7 @@ TEST_CASE("an oversized frame is skipped without being stored") {
 TEST_CASE("a bad field is refused by name") {
   const auto parse = [](const Map& map) { return refusal([&] { from_map<Exec>(map); }); };
   const std::pair<std::string, Value> argv{"argv", Array{"ls"}};
-  CHECK_THAT(parse({}), Contains("'argv' is required"));
+  CHECK_THAT(refusal([] { from_map<OfProcess>({}); }), Contains("'process' is required"));
   CHECK_THAT(parse({{"arvg", Array{}}}), Contains("unknown field 'arvg'; did you mean 'argv'?"));
   CHECK_THAT(parse({{"argv", "ls"}}), Contains("'argv' must be an array, not a string"));
   CHECK_THAT(parse({{"argv", Array{"a\0b"s}}}), Contains("NUL"));

@@ -48,7 +48,7 @@ class Daemon:
         self.folder = Path(tempfile.mkdtemp(prefix="sandpool é "))
         self.socket = str(self.folder / "socket")
         file = self.folder / "config.toml"
-        file.write_text(f"proxy_uids = [{os.geteuid()}]\nnetwork = {{ceiling = [], open = ['127.0.0.1']}}\n{config}")
+        file.write_text(f"proxy_uids = [{os.geteuid()}]\nnetwork.ceiling = []\nnetwork.open = ['127.0.0.1']\n{config}")
         self.command = [*wrapper, program, "--config", file, "--backend", BACKEND, *options]
         subprocess.run([*self.command, "--prepare"], check=True)
         self.start()

@@ -1,7 +1,8 @@
-"""The `data` and `desktop` templates, as they are shipped. SANDPOOL_SCREENSHOTS names a folder for the pictures."""
+"""The templates in examples/, as they are shipped. SANDPOOL_SCREENSHOTS names a folder for the pictures."""
 
 import asyncio
 import base64
+import functools
 import os
 import shutil
 from pathlib import Path
@@ -9,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from harness import SOURCE, Daemon, Gateway, eventually, pixel
+from mirrors import serving
 from model import model_of
 from sandpool import Client, Sandbox
 
@@ -36,6 +38,22 @@ def test_charts_and_tables_reach_mcp_and_e2b(monkeypatch):
             ran = box.run_code("plt.plot([1, 4]); plt.show(); pd.DataFrame({'a': [1.5, None], 'b': ['x', 'é']})")
         assert base64.b64decode(ran.results[0].png).startswith(b"\x89PNG")
         assert ran.results[1].data == {"a": [1.5, None], "b": ["x", "é"]}
+
+
+def test_the_dev_template_has_npm_and_an_interpreter_for_javascript(tmp_path):
+    with serving(tmp_path) as mirrors:
+        mirrors.add_module("answer", "exports.number = 42")
+        config = (SOURCE / "examples/dev.toml").read_text() + f"mirrors = {mirrors.setting}"
+        with Daemon(config) as daemon, Client(daemon.socket) as client:
+            box = Sandbox("dev", client=client, network=[mirrors.rule])
+            box.run("npm install --no-audit answer && g++ --version && cmake --version && rg --version").check()
+            run = functools.partial(box.run_code, language="javascript")
+            ran = run("import answer from 'answer'; let x = await answer.number; console.log('é'); display([1]); x")
+            assert (ran.stdout, [one.text for one in ran.results]) == ("é\n", ["[ 1 ]", "42"])
+            assert run("for (;;);", timeout=2).timed_out
+            assert run("throw new RangeError('x'.repeat(100000))").exception.message == "x" * 100_000
+            assert run("let y = 1").ok and run("let y = x + require('answer').number; y").value == "84"
+            assert box.fork()[0].run_code("y", language="javascript").value == "84"
 
 
 def test_a_form_is_filled_in_changed_and_restored(tmp_path):

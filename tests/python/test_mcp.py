@@ -1,5 +1,6 @@
 import asyncio
 import base64
+import re
 import subprocess
 
 from harness import eventually
@@ -10,9 +11,11 @@ PNG = png_of(1, 1, bytearray(4))
 
 
 async def work(model, box):
-    assert await model.text("run_command", sandbox=box, command="echo {a,b}; echo é >&2; exit 3") == (
-        "exit code: 3\nstdout:\na b\n\nstderr:\né\n"
-    )
+    said = await model.text("run_command", sandbox=box, command="echo {a,b}; echo é >&2; exit 3")
+    assert re.fullmatch(r"exit code: 3\ncost: \d+ ms, .*\nstdout:\na b\n\nstderr:\né\n", said)
+    await model.text("run_command", sandbox=box, command="cd /usr; x=1; sleep 500", session="main", timeout=1)
+    assert (await model.text("run_command", sandbox=box, command="echo $PWD$x", session="main")).endswith("\n/usr1\n")
+    assert await model.text("run_code", sandbox=box, code="echo {a,b}", language="bash") == "stdout:\na b\n"
     long = await model.text("run_command", sandbox=box, command="seq 100000")
     assert "stdout:\n1\n2\n" in long and long.endswith("\n100000\n") and "characters left out" in long
     assert len(long) < 1200
