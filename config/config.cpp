@@ -257,6 +257,16 @@ void reload(Config& running, const Config& next) {
   running.templates = next.templates;
 }
 
+void fit_memory(Config& config, uint64_t host_memory) {
+  constexpr uint64_t kFewestThatFit = 4;  // a sandbox, two forks of it, and a warm machine
+  if (config.limits.memory == 0) config.limits.memory = host_memory / 4 * 3;
+  uint64_t& usual = config.builds.usual_memory;
+  while (usual > 256 * kMiB && kFewestThatFit * (usual + kMemoryAllowance) > config.limits.memory) usual /= 2;
+  for (TemplateConfig& one : config.templates) {
+    if (!one.memory_was_given) one.memory = usual;
+  }
+}
+
 void override_sizes(Config& config, std::optional<uint32_t> warm, std::optional<uint32_t> max,
                     std::optional<uint32_t> warm_max) {
   const auto require_order = [](const char* lower, std::optional<uint32_t> low, const char* upper,

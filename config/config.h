@@ -62,6 +62,7 @@ struct TemplateConfig {
   bool max_was_given = false;
   uint32_t vcpus = 1;
   uint64_t memory = 1 * kGiB;
+  bool memory_was_given = false;
   uint64_t disk = 8 * kGiB;
   std::vector<std::string> packages;
   std::map<std::string, std::string> env;  ///< With the variables that name its mirrors.
@@ -90,6 +91,7 @@ struct TemplateConfig {
 struct BuildLimits {
   uint32_t vcpus = 4;
   uint64_t memory = 4 * kGiB;
+  uint64_t usual_memory = TemplateConfig().memory;  ///< For a build that names none.
   uint64_t disk = 8 * kGiB;
   uint32_t max = 32;
   uint64_t size = 10 * kGiB;   ///< Of its files, both as they are sent and unpacked.
@@ -216,5 +218,11 @@ void reload(Config& running, const Config& next);
 /// Applies --warm, --max and --warm-max to every template.
 void override_sizes(Config& config, std::optional<uint32_t> warm, std::optional<uint32_t> max,
                     std::optional<uint32_t> warm_max = {});
+
+/// A machine is charged its guest's memory, and this much for its VMM and its lane.
+inline constexpr uint64_t kMemoryAllowance = 96 * kMiB;
+
+/// Gives `limits.memory` its default. Where that limit is small, templates get less memory by default.
+void fit_memory(Config& config, uint64_t host_memory);
 
 }  // namespace sandpool

@@ -85,6 +85,7 @@ void read_template(Section& in, TemplateConfig& out) {
   if (out.warm_max < out.warm || out.warm_max > out.max)
     in.fail("warm_max", cat("must be from warm (", out.warm, ") to max (", out.max, ")"));
   in.number("vcpus", out.vcpus, 1, kMostVcpus);
+  out.memory_was_given = in.has("memory");
   in.size("memory", out.memory, kLeastMemory, kMostMemory);
   in.size("disk", out.disk, kLeastDisk, kMostDisk);
   in.texts("packages", out.packages);

@@ -40,7 +40,7 @@ Pool::Pool(io::Loop& loop, const Config& config, const vmm::Choices& backends, m
 }
 
 void Pool::apply_limits() {
-  memory_budget_ = config_.limits.memory > 0 ? config_.limits.memory : io::host_memory() / 4 * 3;
+  memory_budget_ = config_.limits.memory;
   state_.set_memory_limit(memory_budget_);
   state_.set_queue_limit(config_.limits.queue);
   settle_after_replies();

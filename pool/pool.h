@@ -16,8 +16,6 @@ class Pool final : public templates::Registry::Observer {
   static constexpr Millis kBuildWait = std::chrono::minutes(15);
   /// Refill and teardown yield the CPU for this long, and up to a `Meter::kInterval` more, so they cannot starve.
   static constexpr Millis kLongestYield{1000};
-  /// A machine is charged its guest's memory, and this much for its VMM and its lane.
-  static constexpr uint64_t kMemoryAllowance = 96 * kMiB;
 
   struct Report {
     std::shared_ptr<const templates::Template> of;

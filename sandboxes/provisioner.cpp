@@ -39,7 +39,7 @@ io::Task<std::vector<pool::Lease>> Provisioner::provision(Order order) {
 io::Task<std::vector<pool::Lease>> Provisioner::start_saved(const Order& order, const FromSaved& saved) {
   const store::Record& record = saved.entry.record;
   pool::SlotRequest slot_request = saved.slot_request;
-  slot_request.charge = saved.entry.manifest->hardware.memory + pool::Pool::kMemoryAllowance;
+  slot_request.charge = saved.entry.manifest->hardware.memory + kMemoryAllowance;
   const auto home = templates_.home_of(order.owner, record.template_name);
   std::vector<pool::Lease> slots = co_await pool_.request_slots(*home, order.owner, order.wait, slot_request);
   const machine::LoadedSnapshot from =

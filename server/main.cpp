@@ -88,6 +88,7 @@ Config configure(const Options& options) {
   config.backend = options.backend.value_or(config.backend);
   config.log_level = options.log_level.value_or(config.log_level);
   override_sizes(config, options.warm, options.max, options.warm_max);
+  fit_memory(config, io::host_memory());
   return config;
 }
 

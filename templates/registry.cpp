@@ -15,7 +15,7 @@ constexpr Millis kLongestRebuildDelay = std::chrono::minutes(10);
 bool gives_the_same(const Definition& one, const Definition& other) {
   const auto without_counts = [](TemplateConfig settings) {
     settings.warm = settings.warm_max = settings.spare = settings.max = 0;
-    settings.max_was_given = false;
+    settings.max_was_given = settings.memory_was_given = false;
     return settings;
   };
   return without_counts(*one.settings) == without_counts(*other.settings);

@@ -33,6 +33,7 @@ void take_limited(std::string_view field, std::optional<uint64_t> given, T least
 
 void take_sizes(const protocol::BuildTemplate& request, const BuildLimits& limits, TemplateConfig& out) {
   take_limited("vcpus", request.vcpus, 1U, limits.vcpus, out.vcpus);
+  out.memory = limits.usual_memory;
   take_limited("memory", request.memory, kLeastMemory, limits.memory, out.memory);
   take_limited("disk", request.disk, kLeastDisk, limits.disk, out.disk);
   require_of("memory", out.memory % kMiB == 0, "must be a whole number of MiB");

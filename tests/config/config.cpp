@@ -88,6 +88,35 @@ TEST_CASE("options override the sizes of every template") {
   CHECK_THAT(refusal([&] { override_sizes(config, 5, {}); }), Contains("give --max too"));
 }
 
+TEST_CASE("a template gets less memory by default where few sandboxes would fit") {
+  const auto memories = [](const std::string& limits, uint64_t host) {
+    Config config = parse(limits + "\ntemplates.a = {}\ntemplates.b.memory = '1GiB'");
+    fit_memory(config, host);
+    CHECK(config.builds.usual_memory == config.templates[0].memory);
+    return cat(config.templates[0].memory / kMiB, " ", config.templates[1].memory / kMiB);
+  };
+  CHECK(memories("", 8 * kGiB) == "1024 1024");
+  CHECK(memories("", 4 * kGiB) == "512 1024");
+  CHECK(memories("", 512 * kMiB) == "256 1024");
+  CHECK(memories("limits.memory = '720MiB'", 64 * kGiB) == "256 1024");
+  CHECK(memories("limits.memory = '4480MiB'", 1 * kGiB) == "1024 1024");
+}
+
+TEST_CASE("a set stands for its rules and a mirror sets its tool's variables") {
+  const std::string sets = "network.sets.packages = ['a.test:443', 'b.test']\n";
+  const TemplateConfig made =
+      parse(sets + "templates.a = {network = ['packages', 'c.test'], mirrors.pip = 'http://a.test:81/s'}").templates[0];
+  CHECK(join(made.network, " ") == "a.test:443 b.test c.test");
+  CHECK(cat(made.env.at("PIP_INDEX_URL"), " ", made.env.at("PIP_TRUSTED_HOST")) == "http://a.test:81/s a.test:81");
+  for (const auto& [text, said] : {std::pair("network.sets.public = []", "another name"),
+                                   {"network.sets.inner = ['10.0.0.1']", "10.0.0.1"},
+                                   {"templates.a.network = ['pakages']", "did you mean 'packages'"},
+                                   {"templates.a.mirrors.pip = 'a.test/simple'", "https://"},
+                                   {"templates.a.mirrors.apt = 'http://a.test/#e'", "https://"},
+                                   {"templates.a.mirrors.pypi = 'https://a.test'", "pypi"}})
+    CHECK_THAT(refusal([&, text = text] { parse(sets + text); }), Contains(said) && Contains(":2"));
+}
+
 TEST_CASE("a reserve that is given one size keeps to it") {
   const auto range = [](const char* text, std::optional<uint32_t> warm = {}, std::optional<uint32_t> most = {}) {
     Config config = parse(text);

@@ -6,7 +6,7 @@ namespace {
 
 TEST_CASE_METHOD(Rig, "what a model types first works") {
   const Value result = call("exec", {{"user", "user"}, {"command", R"sh(set -e
-    python -V | cut -c1-8; printf é | wc -m; LC_ALL=en_US.UTF-8 locale charmap; sudo id -u; sudo -u nobody id -un
+    python -V | cut -c1-8; printf é | wc -m; locale charmap; sudo id -u; sudo -u nobody id -un
     echo 'int main(void) { return 6 * 7; }' >answer.c; make -s answer; ./answer || echo $?
     git init -q; git add answer.c; git commit -qm First; git log --format=%an
     ! getent hosts packages.test)sh"}});

@@ -155,8 +155,9 @@ TEST_CASE_METHOD(Rig, "a machine that Linux kills at its limit on memory says so
   const auto own = cgroup_of(*this, "memory");
   REQUIRE_THAT(base_name(own.folder), StartsWith(cat("sandpool-", supervisor(), "-")));
   const uint64_t copies = require_backend()->name() == "qemu" ? 2 : 3;
+  const uint64_t memory = listing(box())["memory"].number();
   CHECK(std::stoull(cgroup_setting(*this, "memory", "memory.max", "memory.limit_in_bytes")) ==
-        (has_own_kernel() ? copies * 256 + 384 : 2 * 256 + 2048 + 256) * kMiB);
+        (has_own_kernel() ? copies * memory + 384 * kMiB : 2 * memory + 8 * kGiB + 256 * kMiB));
   if (read_text("/proc/swaps").find("\n/") != std::string::npos) skip("this host would swap instead");
   const uint64_t used =
       std::stoull(read_text(own.folder + (own.unified ? "/memory.current" : "/memory.usage_in_bytes")));

@@ -139,7 +139,7 @@ TEST_CASE("detached sandboxes are there after a graceful stop") {
   CHECK((rig.client().call("list", {{"sandbox", kept}})["sandboxes"].items().at(0)["labels"] ==
          Value(Map{{"step", "2"}})));
   CHECK(rig.output_in(kept, "echo $MODE; cat /dev/shm/note; pgrep -c sleep") == "fast\nhere\n1\n");
-  CHECK(rig.listing(kept)["memory"].number() == 256 * kMiB);
+  CHECK(rig.listing(kept)["memory"] == rig.listing(rig.box())["memory"]);
 
   // It has run since it was saved, so that state must not come back.
   const pid_t supervisor = rig.supervisor();

@@ -34,7 +34,7 @@ TEST_CASE_METHOD(Reloading, "a reload applies limits and counts at once and a ba
   CHECK_THAT(daemon().log(), !Contains("trying a sandbox"));
 
   CHECK_THAT(reload("quota.sandboxes = 9\ntemplates.default.wram = 1"),
-             Contains(forks_under_test() ? "config.toml:2" : "config.toml:3") && Contains("did you mean 'warm'"));
+             Contains("config.toml:4") && Contains("did you mean 'warm'"));
   CHECK_THAT(reload("quota.sandboxes = 9\nsocket_mode = '0666'"), Contains("socket_mode cannot change"));
   CHECK(eventually([&] { return daemon().log().find("the old one stays in force") != std::string::npos; }));
   CHECK_THAT(refusal([&] { client().acquire(); }), Contains("quota_exceeded"));

@@ -47,7 +47,8 @@ def test_lifecycle_metadata_and_timeouts():
     metadata = {"job": "a&b=é %20+"}
     with Sandbox.create(metadata=metadata, timeout=3600) as box, Sandbox.create(metadata=metadata) as other:
         info = box.get_info()
-        assert (info.metadata, info.template_id, info.cpu_count, info.memory_mb) == (metadata, "base", 1, 1024)
+        assert (info.metadata, info.template_id, info.cpu_count) == (metadata, "base", 1)
+        assert info.memory_mb in (256, 512, 1024)
         pages = Sandbox.list(e2b.SandboxQuery(metadata=metadata), limit=1)
         assert [pages.next_items()[0].sandbox_id for _ in range(2)] == [other.sandbox_id, box.sandbox_id]
         assert not pages.has_next

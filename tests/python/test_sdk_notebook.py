@@ -78,5 +78,5 @@ def test_interpreters_have_states_of_their_own(client):
         box.remove_interpreter("other")
         with pytest.raises(NotFound):
             box.restart_interpreter("other")
-        with pytest.raises(Unsupported, match="needs Node.js"):
+        with pytest.raises(Unsupported, match="needs Node"):
             box.run_code("1", language="javascript")

@@ -54,7 +54,11 @@ Daemon::Daemon(const std::string& config, std::vector<std::string> options) : op
 }
 
 void Daemon::configure(const std::string& config) const {
-  write_text(folder_ / "config.toml", forks_under_test() ? config : "fork_server.enabled = false\n" + config);
+  const bool has_limit =
+      config.find("limits.memory") != std::string::npos || config.find("limits =") != std::string::npos;
+  write_text(folder_ / "config.toml",
+             cat(has_limit ? "" : "limits.memory = '64GiB'",  // so that small hosts do the same
+                 forks_under_test() ? "\n\n" : "\nfork_server.enabled = false\n", config));
 }
 
 void Daemon::start() {
