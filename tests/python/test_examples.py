@@ -52,7 +52,8 @@ def test_the_dev_template_has_npm_and_an_interpreter_for_javascript(tmp_path):
             assert (ran.stdout, [one.text for one in ran.results]) == ("é\n", ["[ 1 ]", "42"])
             assert run("for (;;);", timeout=2).timed_out
             assert run("throw new RangeError('x'.repeat(100000))").exception.message == "x" * 100_000
-            assert run("let y = 1").ok and run("let y = x + require('answer').number; y").value == "84"
+            assert not run("let y = 1").exception
+            assert run("let y = x + require('answer').number; y").value == "84"
             assert box.fork()[0].run_code("y", language="javascript").value == "84"
 
 
