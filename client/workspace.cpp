@@ -1,7 +1,8 @@
 #include "client/workspace.h"
 
 #include <fcntl.h>
-#include <sys/stat.h>
+
+#include <cstring>
 
 #include "client/workspace/shipment.h"
 #include "core/ids.h"
@@ -34,8 +35,8 @@ bool fails_with(std::initializer_list<Code> expected, const std::function<void()
 
 class Sender {
  public:
-  Sender(Client& client, Survey& survey, const std::string& family)
-      : client_(client), survey_(survey), family_(family), name_(family + survey.version) {}
+  Sender(Client& client, Survey& survey)
+      : client_(client), survey_(survey), family_(survey.folder_id + "/"), name_(family_ + survey.version) {}
 
   bool is_missing() {
     return fails_with({Code::not_found}, [&] { client_.call("find_workspace", {{"workspace", name_}}); });
@@ -59,7 +60,8 @@ class Sender {
 
  private:
   void put_as_it_is(Listing earlier, const std::optional<std::string>& base) {
-    Shipment shipment(survey_, std::move(earlier));  // now, as the daemon does not wait long for a silent client
+    // Now, as the daemon does not wait long for a silent client.
+    Shipment shipment(survey_, std::move(earlier), OldObjects::dropped);
     const auto put = [&](bool exact) {
       protocol::PutWorkspace request{{name_}, {}, true, survey_.bytes, base};
       if (std::string listing = shipment.listing(); exact && listing.size() <= kLargestStoredListing)
@@ -84,15 +86,35 @@ class Sender {
   std::string name_;
 };
 
+/// The listing comes from the guest, so it can only stop a sync, and never chooses what is sent.
+void require_earlier_choices(const Listing& earlier, const Survey& survey) {
+  for (const auto& [key, value] : earlier) {
+    if (!key.starts_with(kChoiceKey) || survey.choices.contains(key)) continue;
+    throw Failure(Code::conflict, cat("the workspace was sent with ", quote("--" + key.substr(strlen(kChoiceKey))),
+                                      "; give that again"));
+  }
+}
+
+protocol::Updated send_changes(Client& client, const std::string& sandbox, Survey& survey, bool force) {
+  Listing earlier = listing_in(client, sandbox);
+  if (!force && earlier.contains(kFolderKey) && earlier.at(kFolderKey) != survey.folder_id) {
+    throw Failure(Code::conflict,
+                  "the workspace came from another folder; name that one, or put this one in its place with `force`");
+  }
+  require_earlier_choices(earlier, survey);
+  const protocol::UpdateRequest request{{value_in(earlier, kVersionKey), force}, {}, true};
+  Shipment shipment(survey, std::move(earlier), OldObjects::kept);
+  return protocol::from_result<protocol::Updated>(client.pour(
+      "update_workspace", in_sandbox(sandbox, request), [&](const Client::Sink& sink) { shipment.send(sink, false); }));
+}
+
 }  // namespace
 
 std::string send_workspace(Client& client, const std::string& folder, const WorkspaceFiles& files,
                            const std::function<void()>& on_sending) {
   const Fd root = open_workspace_folder(folder);
   Survey survey(root, files);
-  struct stat own {};
-  fstat(root.get(), &own);
-  Sender sender(client, survey, cat(own.st_dev, "-", own.st_ino, "/"));
+  Sender sender(client, survey);
   if (!sender.is_missing()) return sender.name();
   on_sending();
   return sender.send();
@@ -110,12 +132,8 @@ Listing listing_in(Client& client, const std::string& sandbox) {
 protocol::Updated sync_workspace(Client& client, const std::string& sandbox, const std::string& folder,
                                  const WorkspaceFiles& files, bool force) {
   const Fd root = open_workspace_folder(folder);
-  Listing earlier = listing_in(client, sandbox);
   Survey survey(root, files);
-  const protocol::UpdateRequest request{{value_in(earlier, kVersionKey), force}, {}, true};
-  Shipment shipment(survey, std::move(earlier));
-  return protocol::from_result<protocol::Updated>(client.pour(
-      "update_workspace", in_sandbox(sandbox, request), [&](const Client::Sink& sink) { shipment.send(sink, false); }));
+  return send_changes(client, sandbox, survey, force);
 }
 
 bool source_has_workspace(Client& client, const protocol::LeaseTerms& terms) {
@@ -132,11 +150,16 @@ protocol::Acquired acquire_with_workspace(Client& client, protocol::Acquire term
   if (terms.read_only.value_or(false))
     throw Failure(Code::bad_request,
                   "its checkpoint or template has a workspace, which keeps its mode; leave read-only out");
+  const Fd root = open_workspace_folder(folder);
+  Survey survey(root, files);
+  // A retry may find a sandbox that is in use. It must not overwrite that with other files, or release it.
+  const bool may_be_retry = terms.idempotency_key.has_value();
+  if (may_be_retry) terms.labels["sandpool.workspace"] = survey.version;
   const protocol::Acquired acquired = client.acquire(std::move(terms));
   try {
-    sync_workspace(client, acquired.sandbox, folder, files, true);
+    send_changes(client, acquired.sandbox, survey, true);
   } catch (const Failure&) {
-    fails_with({Code::not_found, Code::unavailable}, [&] { client.release(acquired.sandbox); });
+    if (!may_be_retry) fails_with({Code::not_found, Code::unavailable}, [&] { client.release(acquired.sandbox); });
     throw;
   }
   return acquired;

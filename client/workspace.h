@@ -25,7 +25,8 @@ inline std::string send_workspace(
 }
 
 /// Brings a running sandbox's workspace up to date with the folder. What the sandbox has added stays. If both have
-/// changed a file, this changes nothing and throws `conflict`, unless `force` is set.
+/// changed a file, this changes nothing and throws `conflict`, unless `force` is set. So it does for another folder
+/// than the last. `files` must have all that it had then.
 protocol::Updated sync_workspace(Client& client, const std::string& sandbox, const std::string& folder,
                                  const WorkspaceFiles& files = {}, bool force = false);
 

@@ -32,10 +32,7 @@ bool is_sandbox_id(std::string_view text) {
          text.find_first_not_of("0123456789abcdef", kPrefix.size()) == std::string_view::npos;
 }
 
-std::string as_start_of_id(std::string_view text) {
-  if (text.starts_with(kPrefix)) text.remove_prefix(kPrefix.size());
-  return text.empty() || text.find_first_not_of("0123456789abcdef") != std::string_view::npos ? "" : cat(kPrefix, text);
-}
+bool is_start_of_id(std::string_view text) { return text.size() > kPrefix.size() && text.starts_with(kPrefix); }
 
 bool is_sandbox_name(std::string_view text) {
   const auto is_plain = [](unsigned char letter) { return letter < 0x80 && std::isalnum(letter) != 0; };

@@ -13,8 +13,8 @@ std::string random_bytes(size_t count);
 /// "sb-" and 96 random bits in hex. It is also a valid host name.
 std::string new_sandbox_id();
 bool is_sandbox_id(std::string_view text);
-/// The start of the ids that `text` abbreviates, with or without their "sb-". Empty if it could abbreviate none.
-std::string as_start_of_id(std::string_view text);
+/// The "sb-" is required, or a name such as "db" would come to mean another sandbox once its own had ended.
+bool is_start_of_id(std::string_view text);
 /// Whether it has 1 to 64 letters, digits, '_', '-' or '.', starts with a letter or a digit, and not with "sb-".
 bool is_sandbox_name(std::string_view text);
 /// Likewise, after "cp-".

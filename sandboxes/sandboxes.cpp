@@ -110,11 +110,10 @@ Sandboxes::Handle Sandboxes::lookup(const Owner& owner, const std::string& id) c
   return found.size() == 1 ? found[0] : nullptr;
 }
 
-std::vector<Sandboxes::Handle> Sandboxes::abbreviated_by(const Owner& owner, const std::string& text) const {
-  const std::string start = as_start_of_id(text);
+std::vector<Sandboxes::Handle> Sandboxes::abbreviated_by(const Owner& owner, const std::string& start) const {
   std::vector<Handle> found;
-  for (auto next = live_.lower_bound({owner, start}); !start.empty() && next != live_.end() && found.size() < 2;
-       ++next) {
+  if (!is_start_of_id(start)) return found;
+  for (auto next = live_.lower_bound({owner, start}); next != live_.end() && found.size() < 2; ++next) {
     if (next->first.first != owner || !next->first.second.starts_with(start)) break;
     found.push_back(next->second);
   }

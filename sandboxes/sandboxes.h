@@ -76,7 +76,7 @@ class Sandboxes {
   };
 
   /// At most two.
-  std::vector<Handle> abbreviated_by(const Owner& owner, const std::string& text) const;
+  std::vector<Handle> abbreviated_by(const Owner& owner, const std::string& start) const;
   /// Throws `conflict`.
   void require_free_name(const Caller& caller) const;
   Provisioner::Order order_for(const Caller& caller);

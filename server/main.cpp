@@ -199,7 +199,12 @@ void serve(const Options& options, Config& config, const vmm::Choices& backends,
     if (signal == SIGHUP) server.reload();
     if (asks_to_stop(signal)) server.shut_down();
   });
-  if (options.exit_when_idle) server.exit_when_idle();
+  std::optional<FileWatch> config_watch;
+  if (options.exit_when_idle) {
+    server.exit_when_idle();
+    config_watch.emplace(loop, options.config.empty() ? default_config_file() : options.config,
+                         [&] { server.reload(); });
+  }
   tell_manager("READY=1");
   io::wake_promptly();
   io::on_stray_exception([](const std::exception& exception) {

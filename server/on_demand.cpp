@@ -16,6 +16,7 @@ constexpr Millis kLongestStart = std::chrono::minutes(1);
 /// For a daemon that is stopping, or that is not listening yet.
 constexpr Millis kLongestOverlap = std::chrono::seconds(20);
 constexpr Millis kBetweenLooks{10};
+constexpr Millis kBetweenLooksAtFile{500};
 
 bool is_listening(const std::string& socket) {
   try {
@@ -65,6 +66,25 @@ void start_on_demand(const Config& config) {
                  " with nothing to do, or at `sandpool shutdown`. Its log is ", printable(log_path), "\n")
                  .c_str(),
              stderr);
+}
+
+FileWatch::FileWatch(io::Loop& loop, std::string path, std::function<void()> on_change)
+    : timer_(loop), path_(std::move(path)), on_change_(std::move(on_change)) {
+  look_later();
+}
+
+std::filesystem::file_time_type FileWatch::written() const {
+  std::error_code missing;
+  return std::filesystem::last_write_time(path_, missing);
+}
+
+// A change counts only at the second look, as an editor may be halfway through saving at the first.
+void FileWatch::look_later() {
+  timer_.after(kBetweenLooksAtFile, [this] {
+    const auto now = written();
+    if (std::exchange(seen_, now) == now && std::exchange(reported_, now) != now) on_change_();
+    look_later();
+  });
 }
 
 }  // namespace sandpool::server

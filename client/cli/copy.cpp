@@ -26,8 +26,8 @@ bool is_plain_name(std::string_view name) {
 std::optional<std::pair<std::string, std::string>> guest_path(const std::string& text, const std::string& other_side) {
   const size_t colon = text.find(':');
   const std::string start = text.substr(0, colon);
-  const bool may_be_one = (is_sandbox_name(start) || !as_start_of_id(start).empty()) &&
-                          access(text.c_str(), F_OK) != 0 && !is_sandbox_id(other_side.substr(0, other_side.find(':')));
+  const bool may_be_one = (is_sandbox_name(start) || is_start_of_id(start)) && access(text.c_str(), F_OK) != 0 &&
+                          !is_sandbox_id(other_side.substr(0, other_side.find(':')));
   if (colon == std::string::npos || (!is_sandbox_id(start) && !may_be_one)) return {};
   return std::pair(text.substr(0, colon), colon + 1 == text.size() ? "." : text.substr(colon + 1));
 }

@@ -36,13 +36,21 @@ int list_processes(const Options& options) {
   return 0;
 }
 
-bool is_process_id(const std::string& text) {
-  return text.size() > 2 && text.starts_with("p-") && text.find_first_not_of("0123456789", 2) == std::string::npos;
+bool is_number(std::string_view text) { return !text.empty() && text.find_first_not_of("0123456789") == text.npos; }
+
+bool names_process(std::string_view word) { return is_number(word.substr(word.starts_with("p-") ? 2 : 0)); }
+
+/// `ps` shows both a process's id and its PID, so either is taken.
+std::string process_id(Client& client, const std::string& sandbox, const std::string& word) {
+  if (!is_number(word)) return word;
+  for (const protocol::ProcessInfo& one : processes_in(client, sandbox)) {
+    if (cat(one.pid) == word) return one.process;
+  }
+  throw Failure(Code::not_found, cat("no background process has the PID ", word, "; see `sandpool ps SANDBOX`"));
 }
 
 uint64_t signal_number(std::string name) {
-  if (!name.empty() && name.size() <= 2 && name.find_first_not_of("0123456789") == std::string::npos)
-    return std::stoul(name);
+  if (is_number(name) && name.size() <= 2) return std::stoul(name);
   for (char& letter : name) letter = static_cast<char>(std::toupper(static_cast<unsigned char>(letter)));
   for (int number = 1; number < NSIG; ++number) {
     const char* known = sigabbrev_np(number);
@@ -103,6 +111,7 @@ int inspect(const Options& options) {
 int logs(const Options& options) {
   Client client = connect(options);
   std::vector<std::string> wanted = options.targets;
+  for (std::string& word : wanted) word = process_id(client, options.sandbox, word);
   if (wanted.empty()) {
     for (const protocol::ProcessInfo& one : processes_in(client, options.sandbox)) wanted.push_back(one.process);
   }
@@ -128,14 +137,14 @@ int logs(const Options& options) {
 
 int kill_target(const Options& options) {
   const std::vector<std::string>& words = options.targets;
-  if (words.size() < 2 || !std::all_of(words.begin() + 1, words.end(), is_process_id)) {
+  if (words.size() < 2 || !std::any_of(words.begin() + 1, words.end(), names_process)) {
     if (!options.signal) return release(options);
     throw Failure(Code::bad_request, "--signal is for a process; give its id from `sandpool ps SANDBOX` last");
   }
   const uint64_t number = signal_number(options.signal.value_or("KILL"));
   Client client = connect(options);
   for (const std::string& process : std::span(words).subspan(1))
-    client.call("signal", in_sandbox(words[0], protocol::Signal{process, number}));
+    client.call("signal", in_sandbox(words[0], protocol::Signal{process_id(client, words[0], process), number}));
   if (options.json) print_json(Map());
   return 0;
 }

@@ -17,7 +17,7 @@ std::string first_line(const std::string& output) { return output.substr(0, outp
 
 }  // namespace
 
-bool Repository::make_git_folder(const Config& applier, const std::string& earlier_history) {
+bool Repository::make_git_folder(const Config& applier, const std::string& earlier_history, OldObjects old_objects) {
   if (stand_in_.empty()) return false;
   if (!has_times_) has_times_ = !bare && note_conversions(applier);
   if (!with_history_) return false;
@@ -34,7 +34,8 @@ bool Repository::make_git_folder(const Config& applier, const std::string& earli
   if (!bare) write_index();
   std::string head = first_line(ask({"rev-list", "--ignore-missing", "--no-walk", "HEAD", "--"}));
   if (!prefix.empty() && !head.empty()) head = rewrite_history(head);
-  return write_objects(write_refs(first_line(ask({"branch", "--show-current"})), head), head, earlier_history);
+  return write_objects(write_refs(first_line(ask({"branch", "--show-current"})), head), head, earlier_history,
+                       old_objects);
 }
 
 // The sandbox has no filters, so its git can tell that a filtered file is unchanged only by its time and size. Returns
@@ -161,7 +162,8 @@ std::string Repository::rewrite_history(const std::string& head) const {
 }
 
 // Only what the refs and the index lead to. What only the index has is in a pack apart, which the next version drops.
-bool Repository::write_objects(const std::string& tips, const std::string& head, const std::string& earlier_history) {
+bool Repository::write_objects(const std::string& tips, const std::string& head, const std::string& earlier_history,
+                               OldObjects old_objects) {
   // A partial or a shallow history can grow at its far end.
   const std::string shallow = folders::read_named_file(scratch_ + "/in/shallow");
   const std::string kind = config_.is_partial_clone()
@@ -179,7 +181,8 @@ bool Repository::write_objects(const std::string& tips, const std::string& head,
   };
   try {
     builds_on = builds_on && std::ranges::all_of(earlier, is_id) &&
-                (history == earlier_history || list_objects(cat(join(earlier, "\n"), "\n", without(ids))).empty());
+                (history == earlier_history || list_objects(cat(join(earlier, "\n"), "\n", without(ids))).empty() ||
+                 old_objects == OldObjects::kept);
   } catch (const Failure&) {
     builds_on = false;  // some of it has gone
   }

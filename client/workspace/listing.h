@@ -3,6 +3,7 @@
 
 #include <sys/stat.h>
 
+#include <cstdint>
 #include <string>
 #include <unordered_map>
 
@@ -16,8 +17,16 @@ inline constexpr const char* kVersionKey = "/version";
 inline constexpr const char* kRevisionsKey = "/revisions";
 /// From the top of the host's repository to the workspace.
 inline constexpr const char* kPrefixKey = "/prefix";
+/// The device and the inode of the folder.
+inline constexpr const char* kFolderKey = "/folder";
+/// Followed by one of the options that chose the files, such as "exclude .env".
+inline constexpr const char* kChoiceKey = "/choice/";
 /// Followed by a repository's folder. It has a word for the history's kind, and then the id of each ref that was sent.
 inline constexpr const char* kHistoryKey = "/history/";
+
+/// Whether the objects that were sent before may stay although no ref leads to them any more. A sandbox has seen them
+/// already, but a stored version must have nothing that was removed.
+enum class OldObjects : uint8_t { dropped, kept };
 
 /// Any change to a file changes it. A folder's own times are left out, as files that are not sent change them too.
 std::string stamp_of(const struct stat& status);

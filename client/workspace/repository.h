@@ -12,6 +12,7 @@
 #include "client/workspace/folders.h"
 #include "client/workspace/git_config.h"
 #include "client/workspace/git_index.h"
+#include "client/workspace/listing.h"
 #include "core/ignores.h"
 
 namespace sandpool::git {
@@ -48,8 +49,8 @@ class Repository {
   static constexpr const char* kHistoryPacks = "objects/pack/pack-";
 
   /// Makes `made()`, `cleaned` and `history`. The drivers in `applier` are those that the patch will meet. If all of an
-  /// `earlier_history` is still wanted, it leaves out the objects of that, and returns true.
-  bool make_git_folder(const Config& applier, const std::string& earlier_history);
+  /// `earlier_history` may stay, it leaves out the objects of that, and returns true.
+  bool make_git_folder(const Config& applier, const std::string& earlier_history, OldObjects old_objects);
   /// Empty if the sandbox gets no .git.
   std::string made() const { return with_history_ ? scratch_ + "/out" : ""; }
 
@@ -83,7 +84,8 @@ class Repository {
   void write_index();
   std::string write_refs(const std::string& branch, const std::string& head) const;
   std::string rewrite_history(const std::string& head) const;
-  bool write_objects(const std::string& tips, const std::string& head, const std::string& earlier_history);
+  bool write_objects(const std::string& tips, const std::string& head, const std::string& earlier_history,
+                     OldObjects old_objects);
   std::string list_objects(const std::string& revisions, const char* more = "--objects") const;
   void write_pack(const std::string& name, const std::string& objects) const;
 

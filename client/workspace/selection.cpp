@@ -178,7 +178,7 @@ std::string Selection::state() const {
   return all;
 }
 
-std::vector<Selection::GitFolder> Selection::make_git_folders(const Listing& earlier) {
+std::vector<Selection::GitFolder> Selection::make_git_folders(const Listing& earlier, OldObjects old_objects) {
   const git::Config none;
   const git::Config& applier = repositories_.contains("") ? repositories_.at("").config() : none;
   std::vector<GitFolder> all;
@@ -186,7 +186,7 @@ std::vector<Selection::GitFolder> Selection::make_git_folders(const Listing& ear
     const std::string& path = one.first;
     git::Repository& repository = one.second;
     in_repository(cat(folders::path_of(root_), "/", path), [&] {
-      const bool builds_on = repository.make_git_folder(applier, value_in(earlier, kHistoryKey + path));
+      const bool builds_on = repository.make_git_folder(applier, value_in(earlier, kHistoryKey + path), old_objects);
       if (repository.made().empty()) return;
       all.push_back({path, path + (repository.bare ? "" : ".git/"), repository.made(), repository.prefix,
                      repository.history, builds_on});

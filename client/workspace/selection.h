@@ -28,7 +28,7 @@ class Selection {
     bool needs_earlier_packs = false;
   };
 
-  std::vector<GitFolder> make_git_folders(const Listing& earlier);
+  std::vector<GitFolder> make_git_folders(const Listing& earlier, OldObjects old_objects);
   /// After that. Gives a folder that has the notes for the patch.
   std::string make_notes();
   /// A temporary folder.

@@ -98,7 +98,13 @@ Found found_at(const std::string& file, std::string path) {
 
 Survey::Survey(const Fd& root, const WorkspaceFiles& files) : root(root), selection(root, files) {
   using namespace std::chrono;
-  std::string facts;
+  struct stat own {};
+  fstat(root.get(), &own);
+  folder_id = cat(own.st_dev, "-", own.st_ino);
+  if (files.ignored) choices.insert(cat(kChoiceKey, "ignored"));
+  for (const std::string& pattern : files.include) choices.insert(cat(kChoiceKey, "include ", pattern));
+  for (const std::string& pattern : files.exclude) choices.insert(cat(kChoiceKey, "exclude ", pattern));
+  std::string facts = join(choices, "\n");
   std::set<std::string, std::less<>> folders{""};
   selection.walk([&](const Found& found) {
     // An ignored folder is not sent itself, even if a file in it is.
@@ -121,11 +127,14 @@ Survey::Survey(const Fd& root, const WorkspaceFiles& files) : root(root), select
   version = hex({reinterpret_cast<const char*>(&digest), sizeof digest});
 }
 
-Shipment::Shipment(Survey& survey, Listing earlier) : survey_(survey), earlier_(std::move(earlier)) {
+Shipment::Shipment(Survey& survey, Listing earlier, OldObjects old_objects)
+    : survey_(survey), earlier_(std::move(earlier)) {
   others_[".git"];
+  others_[kFolderKey] = survey.folder_id;
+  for (const std::string& choice : survey.choices) others_[choice];
   others_[kRevisionsKey] =
       cat(earlier_.empty() ? 0 : std::strtoul(value_in(earlier_, kRevisionsKey).c_str(), nullptr, 10) + 1);
-  for (const Selection::GitFolder& git : survey.selection.make_git_folders(earlier_)) {
+  for (const Selection::GitFolder& git : survey.selection.make_git_folders(earlier_, old_objects)) {
     add_made(git.made, git.path);
     others_[kHistoryKey + git.repository] = git.history;
     if (git.repository.empty()) others_[kPrefixKey] = git.prefix;

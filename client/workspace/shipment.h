@@ -17,6 +17,9 @@ struct Survey {
 
   const Fd& root;
   Selection selection;
+  std::string folder_id;
+  /// Their keys in a listing.
+  std::set<std::string> choices;
   std::vector<std::pair<std::string, struct stat>> entries;
   uint64_t bytes = 0;
   /// Names this state.
@@ -28,7 +31,7 @@ struct Survey {
 class Shipment {
  public:
   /// With an empty `earlier`, it has everything. It runs git, which can take a while.
-  Shipment(Survey& survey, Listing earlier);
+  Shipment(Survey& survey, Listing earlier, OldObjects old_objects);
 
   /// As it is if no file has changed since the survey.
   std::string listing() const;

@@ -59,6 +59,15 @@ void limit_commands(uint64_t memory) {
     check(prctl(PR_CAPBSET_DROP, right), "cannot drop a capability");
 }
 
+/// gVisor patches the pages of a program that make system calls. If an instruction then runs on from such a page into
+/// one that is still in an EROFS image, gVisor 20240729 kills the program. So the files that make system calls for
+/// nearly all programs are opened for writing, which copies them to the overlay's upper layer.
+void copy_up_c_library() {
+  for (const char* path : {"/lib/x86_64-linux-gnu/libc.so.6", "/lib64/libc.so.6", "/lib64/ld-linux-x86-64.so.2",
+                           "/lib/ld-musl-x86_64.so.1"})
+    const Fd opened(open(path, O_WRONLY | O_NONBLOCK | O_CLOEXEC));
+}
+
 Fd take_over(int standard) {
   Fd taken(check(fcntl(standard, F_DUPFD_CLOEXEC, 3), "cannot take over a standard stream"));
   check(dup2(open_file("/dev/null", O_RDWR).get(), standard), "cannot take over a standard stream");
@@ -84,6 +93,7 @@ Devices boot_hosted() {
   const Fd reserved = reserve_workspace("/mnt");
   check(chroot("/mnt/root"), "cannot change root");
   check(chdir("/"), "cannot enter the new root");
+  copy_up_c_library();
   mount_memory_folders(size_from(protocol::guest::kHostedMemory));
   mount_workspace_layers(reserved);
   mount_at("/sys/fs/cgroup", "cgroup", kPlainMount | MS_NOEXEC, "pids");

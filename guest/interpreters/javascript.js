@@ -144,6 +144,14 @@ function valueOf(remote) {
   return globalThis.__value;
 }
 
+/** The stack of a syntax error does not say where it is. */
+function withPlace(error, { lineNumber, columnNumber }) {
+  if (error instanceof SyntaxError && !error.stack.includes("<code-")) {
+    error.stack = `${error}\n    at <code-${count}>:${lineNumber + 1}:${columnNumber + 1}`;
+  }
+  return error;
+}
+
 /** The inspector's mode for consoles allows `await` at the top, and a `let` or `const` that an earlier piece had too. */
 function evaluate(source) {
   const expression = `${withoutImports(source)}\n//# sourceURL=<code-${++count}>`;
@@ -152,7 +160,9 @@ function evaluate(source) {
     globalThis.__value = () =>
       session.post("Runtime.evaluate", { expression, replMode: true, objectGroup: "code" }, (error, answer) => {
         if (error) return interrupt();
-        return answer.exceptionDetails ? reject(valueOf(answer.result)) : resolve([valueOf(answer.result)]);
+        const value = valueOf(answer.result);
+        if (answer.exceptionDetails) return reject(withPlace(value, answer.exceptionDetails));
+        return util.types.isPromise(value) ? value.then((settled) => resolve([settled]), reject) : resolve([value]);
       });
     try {
       vm.runInThisContext("__value()", { breakOnSigint: true });
@@ -172,7 +182,7 @@ function settleIn(folder, variables) {
   const here = `${process.cwd()}/<code>`;
   const importer = new Module(here);
   importer._compile("module.exports = (name, options) => import(name, options)", here);
-  Object.assign(globalThis, { require: Module.createRequire(here), __import: importer.exports });
+  Object.assign(globalThis, { require: Module.createRequire(here), __import: importer.exports, __dirname: process.cwd() });
 }
 
 async function answer(request) {
@@ -201,6 +211,7 @@ async function main() {
     for (const value of results ? values : []) sendAhead({ results: results.entries(value, false) });
   };
   for (const stream of [process.stdout, process.stderr]) stream._handle?.setBlocking?.(true);
+  setInterval(() => {}, 2 ** 30); // or Node would end at an `await` that never settles
   process.on("SIGINT", () => interrupt());
   process.on("uncaughtException", (error) => console.error("Uncaught", error));
   for (let message = {}; ; message = await answer(await receive((await receive(4)).readUInt32BE()))) {

@@ -143,7 +143,8 @@ class Magics:
     def _find(self, sign: str, kind: str, name: str) -> Any:
         if hasattr(self, kind + name):
             return getattr(self, kind + name)
-        known = ", ".join(sign + one[len(kind) :] for one in dir(self) if one.startswith(kind))
+        names = [one[len(kind) :] for one in dir(self) if one.startswith(kind)] + list(COMMANDS if sign == "%" else ())
+        known = ", ".join(sign + one for one in sorted(names))
         raise UsageError(f"there is no {sign}{name} here; there are {known}")
 
     def line_pip(self, arguments: str) -> None:

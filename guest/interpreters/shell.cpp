@@ -216,9 +216,10 @@ void Shell::start(const Request& request) {
 void Shell::begin(Command& command) {
   const Request& request = command.request;
   write_for(find_user(request.user), command.path, request.code);
-  std::string line = "__sandpool_busy=1; { ";
+  std::string line = "__sandpool_busy=1; ";
+  if (request.own_cwd || !request.own_env.empty()) line += "__sandpool_apart=1; ";
   if (std::exchange(needs_seed_, false)) line += cat("RANDOM=", leading_number(hex(random_bytes(3)), 16), "; ");
-  line += cat("__sandpool_return ", last_exit_code_, "; ");
+  line += cat("__sandpool_return ", last_exit_code_, "; { ");
   if (request.own_cwd) {
     const std::string folder = resolve_path(".", *request.own_cwd);
     line += cat("__sandpool_return_to=$PWD; \\command cd ", shell_word(folder), " && ");

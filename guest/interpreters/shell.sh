@@ -30,7 +30,7 @@ __sandpool_done() {
   set +e
   __sandpool_busy=''
   if [ -n "${__sandpool_return_to-}" ]; then \command cd -- "$__sandpool_return_to" || :; fi
-  __sandpool_return_to=''
+  __sandpool_return_to='' __sandpool_apart=''
   \command printf '\nsandpool %s %s\n' "$1" "$2"
   __sandpool_save
 }
@@ -48,4 +48,5 @@ __sandpool_abort() {
 }
 
 trap __sandpool_abort 62
-trap '__sandpool_save 2>/dev/null' EXIT
+# A command's own variables and folder must not be saved.
+trap '[ -n "${__sandpool_apart-}" ] || __sandpool_save 2>/dev/null' EXIT

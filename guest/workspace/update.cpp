@@ -101,6 +101,32 @@ std::string git_folder_of(const std::string& path) {
   return at == std::string::npos ? "" : path.substr(0, at) + ".git/";
 }
 
+/// One of the three versions. No link in it is followed.
+class Tree {
+ public:
+  explicit Tree(std::string top) : top_(std::move(top)) {}
+
+  /// The path, or an empty one, which is missing, if something other than a folder is on the way.
+  std::string operator/(const std::string& path) const { return obstacle_to(path).empty() ? top_ + path : ""; }
+
+  /// The first part of the path that should be a folder and is something else, if any.
+  std::string obstacle_to(const std::string& path) const {
+    for (size_t end = path.find('/'); end != std::string::npos; end = path.find('/', end + 1)) {
+      const mode_t mode = status_of(top_ + path.substr(0, end)).st_mode;
+      if (!S_ISDIR(mode)) return mode == 0 ? "" : path.substr(0, end);
+    }
+    return "";
+  }
+
+  void put(const std::string& path, const std::string& from) const {
+    if (const std::string obstacle = obstacle_to(path); !obstacle.empty()) remove_path(top_ + obstacle);
+    copy_path(from, top_ + path);
+  }
+
+ private:
+  std::string top_;
+};
+
 class Updater {
  public:
   explicit Updater(const Update& update) : working_(update.working + "/"), force_(update.force) {}
@@ -109,7 +135,7 @@ class Updater {
     std::vector<std::string> all;
     unpack_into(kIncoming, [&](const std::string& path) { all.push_back(path); });
     for (std::string& path : all) {
-      if (path == protocol::kWorkspaceListing || is_same(kIncoming + path, kLastGiven + path)) continue;
+      if (path == protocol::kWorkspaceListing || is_same(incoming_ / path, given_ / path)) continue;
       const std::string git_folder = git_folder_of(path);
       if (!git_folder.empty())
         git_folders_[git_folder].push_back(path.substr(std::min(git_folder.size(), path.size())));
@@ -118,28 +144,32 @@ class Updater {
   }
 
   void require_no_conflict() const {
+    if (force_) return;
     std::vector<std::string> conflicts;
-    for (const std::string& path : force_ ? std::vector<std::string>() : files_) {
+    for (const std::string& path : files_) {
       if (has_own_work(path)) conflicts.push_back(quote(path));
+    }
+    for (const auto& [git_folder, names] : git_folders_) {
+      if (would_drop_commits(versions_of(git_folder))) conflicts.push_back("the commits in " + quote(git_folder));
     }
     if (conflicts.empty()) return;
     const size_t more = conflicts.size() - std::min(conflicts.size(), kMostNamedConflicts);
     conflicts.resize(conflicts.size() - more);
     throw Failure(Code::conflict, cat("both the sandbox and your folder have changed ", join(conflicts, ", "),
                                       more > 0 ? cat(" and ", more, " more") : "",
-                                      "; bring the sandbox's work home first, or overwrite it with `force`"));
+                                      "; bring the sandbox's work home and merge it, or overwrite it with `force`"));
   }
 
   void apply() {
     size_t written = 0;
     size_t removed = 0;
     for (const std::string& path : files_) {
-      const mode_t incoming = status_of(kIncoming + path).st_mode;
-      const bool was_folder = S_ISDIR(status_of(kLastGiven + path).st_mode);
+      const mode_t incoming = status_of(incoming_ / path).st_mode;
+      const bool was_folder = S_ISDIR(status_of(given_ / path).st_mode);
       if (incoming != 0) {
-        if (!is_same(kIncoming + path, working_ + path)) copy_path(kIncoming + path, working_ + path);
+        if (!is_same(incoming_ / path, working_ / path)) working_.put(path, incoming_ / path);
       } else {
-        was_folder ? void(rmdir((working_ + path).c_str())) : remove_path(working_ + path);
+        was_folder ? void(rmdir((working_ / path).c_str())) : remove_path(working_ / path);
       }
       written += incoming != 0 && !S_ISDIR(incoming) ? 1 : 0;
       removed += incoming == 0 && !was_folder ? 1 : 0;
@@ -154,45 +184,60 @@ class Updater {
 
  private:
   bool has_own_work(const std::string& path) const {
-    const std::string own = working_ + path;
-    const mode_t mode = status_of(own).st_mode;
-    if (mode == 0 || is_same(own, kIncoming + path)) return false;
-    if (!is_same(own, kLastGiven + path)) return true;
+    const std::string own = working_ / path;
+    if (is_same(own, incoming_ / path)) return false;
+    if (!is_same(own, given_ / path)) return true;
+    if (const std::string obstacle = working_.obstacle_to(path); !obstacle.empty())
+      return !is_same(working_ / obstacle, given_ / obstacle);
     // A folder that has gone keeps what the guest has added, unless a file takes its place.
-    return S_ISDIR(mode) && status_of(kIncoming + path).st_mode != 0 &&
-           !std::ranges::includes(sorted_names(kLastGiven + path, "", SIZE_MAX), sorted_names(own, "", SIZE_MAX));
+    const auto is_added = [&](const std::string& inner) {
+      return status_of(given_ / cat(path, "/", inner)).st_mode == 0;
+    };
+    return S_ISDIR(status_of(own).st_mode) && status_of(incoming_ / path).st_mode != 0 &&
+           std::ranges::any_of(all_in(own + "/"), is_added);
   }
 
-  static void record(const std::string& path) {
-    status_of(kIncoming + path).st_mode != 0 ? copy_path(kIncoming + path, kLastGiven + path)
-                                             : remove_path(kLastGiven + path);
+  void record(const std::string& path) const {
+    status_of(incoming_ / path).st_mode != 0 ? given_.put(path, incoming_ / path) : remove_path(given_ / path);
   }
 
-  // No object is ever removed, as the guest's own commits may need it. The refs, HEAD and the index go together.
+  GitFolders versions_of(const std::string& git_folder) const {
+    const auto in = [&](const Tree& tree) {
+      return status_of(tree / (git_folder + "HEAD")).st_mode != 0 ? tree / git_folder : "";
+    };
+    return {in(incoming_), in(given_), in(working_)};
+  }
+
+  // No object is ever removed, as the guest's own commits may need it.
   void update_repository(const std::string& git_folder, const std::vector<std::string>& names) const {
-    const std::string incoming = kIncoming + git_folder;
-    const std::string given = kLastGiven + git_folder;
-    const std::string working = working_ + git_folder;
-    if (status_of(incoming + "HEAD").st_mode == 0) return;  // it has only the notes, or has gone
-    const bool is_new = status_of(working + "HEAD").st_mode == 0;
+    const GitFolders git = versions_of(git_folder);
+    if (git.incoming.empty()) return;  // it has only the notes, or has gone
+    const bool is_new = git.working.empty();
+    const auto put = [&](const std::string& name, const std::string& from) {
+      working_.put(git_folder + name, from + name);
+    };
+    const bool takes_head = is_new || should_replace_head(git, std::ranges::count(names, "index") > 0);
     bool has_moved = is_new;
-    for (const std::string& name : is_new ? all_in(incoming) : names) {
-      const bool exists = status_of(incoming + name).st_mode != 0;
+    for (const std::string& name : is_new ? all_in(git.incoming) : names) {
+      const bool exists = status_of(git.incoming + name).st_mode != 0;
       const bool is_ref = name == "HEAD" || name == "index" || name == "packed-refs" || name.starts_with("refs/");
       has_moved = has_moved || is_ref;
-      if (exists && (is_new || !is_ref)) copy_path(incoming + name, working + name);
-      if (!exists && !is_ref && !name.starts_with("objects/")) remove_path(working + name);
+      if (exists && (is_new || !is_ref)) put(name, git.incoming);
+      if (!exists && !is_ref && !name.starts_with("objects/")) remove_path(working_ / (git_folder + name));
     }
     if (!has_moved) return;
-    for (const std::string& pack : all_in(given + "objects/pack/")) {  // the guest may have collected its garbage
-      const std::string name = "objects/pack/" + pack;
-      if (status_of(working + name).st_mode == 0) copy_path(given + name, working + name);
+    for (const std::string& pack : all_in(given_ / (git_folder + "objects/pack/"))) {
+      const std::string name = "objects/pack/" + pack;  // the guest may have collected its garbage
+      if (status_of(working_ / (git_folder + name)).st_mode == 0) put(name, given_ / git_folder);
     }
-    replace_hosts_refs(working, read_refs(given), read_refs(incoming));
-    for (const char* name : {"HEAD", "index"}) copy_path(incoming + name, working + name);
+    if (!is_new) update_refs(git, takes_head);
+    if (!takes_head) return;
+    for (const char* name : {"HEAD", "index"}) put(name, git.incoming);
   }
 
-  std::string working_;
+  Tree incoming_{kIncoming};
+  Tree given_{kLastGiven};
+  Tree working_;
   bool force_;
   // Those that differ from what was last given.
   std::vector<std::string> files_;

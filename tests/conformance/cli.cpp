@@ -66,9 +66,11 @@ TEST_CASE_METHOD(Terminal, "a name or a unique start of an id stands for a sandb
   client().release(copy);
   for (const int signal : {SIGKILL, SIGTERM}) {
     restart(signal);
-    for (const std::string& word : {std::string("web"), id.substr(0, 4), id.substr(3, 5)})
+    for (const std::string& word : {std::string("web"), id.substr(0, 4)})
       CHECK(output_in(word, "cat /mark") == "mine\n");
   }
+  // A name such as "db" must not come to mean a sandbox whose id starts so.
+  CHECK_THAT(refusal([&] { client().release(id.substr(3, 2)); }), Contains("not_found"));
   client().release("web");
   CHECK_THAT(refusal([&] { client().release("web"); }), Contains("not_found"));
   CHECK(client().call("acquire", {{"name", "web"}})["sandbox"].text() != id);
@@ -82,11 +84,13 @@ TEST_CASE_METHOD(Terminal, "the CLI has the habits of Docker") {
     until sandpool logs web 2>&1 | grep -q oops; do :; done
     sandpool ps web | grep -c "^$server .*running.*hello"; sandpool logs web $server 2>/dev/null
     sandpool logs -f web >followed 2>/dev/null & sandpool kill web $server -s TERM; wait; cat followed
+    other_process=$(sandpool exec -d web -- sleep 500); sandpool kill web 99999 2>&1 | grep -c 'has the PID 99999'
+    sandpool kill web $(sandpool ps web | awk "/^$other_process / { print \$2 }"); sandpool logs -f web $other_process
     echo text | sandpool cp - web:/file; sandpool cp web:/file -
     sandpool release --all -l job=a; test "$(sandpool ls -q)" = $other && echo one left
-    sandpool kill ${other:3:6}; sandpool ls -q; sandpool release --all; echo $?
+    sandpool kill ${other:0:9}; sandpool ls -q; sandpool release --all; echo $?
     script -qec 'sandpool run -n -- sleep 0; sandpool cp <(sleep 3) $(sandpool acquire):/slow' /dev/null | grep -ac copying
-    sandpool release --all)sh") == "1\n1\n1\nhello\nhello\nbye\ntext\none left\n0\n1\n");
+    sandpool release --all)sh") == "1\n1\n1\nhello\nhello\nbye\n1\ntext\none left\n0\n1\n");
 }
 
 TEST_CASE_METHOD(Terminal, "each shell completes commands and options and sandboxes") {

@@ -110,6 +110,44 @@ later
   CHECK_THAT(bash(cat("sandpool sync ", box(), " repo")), Contains("no workspace"));
 }
 
+TEST_CASE_METHOD(Project, "sync follows no link and loses no file or commit of the sandbox's") {
+  CHECK(bash(cat(kHelpers, R"sh(
+    box=$(sandpool acquire --workspace repo)
+    conflicts() { sandpool sync $box repo "$@" 2>&1 | grep -o "changed .*;"; }
+    inside 'mv src/deep /elsewhere; ln -s /elsewhere src/deep; echo mine >old/inner/mine; rm plain'
+    (cd repo; echo new >src/deep/new; rm -r old; echo file >old; echo theirs >plain)
+    conflicts | grep -o "'[^']*'" | sort | xargs
+    sandpool sync $box repo --force >/dev/null; inside 'ls /elsewhere; cat src/deep/new; git checkout -q src/deep/a'
+
+    git -C repo add -A; git -C repo commit -qm Second; sandpool sync $box repo >/dev/null
+    inside 'git checkout -qb fix; echo fixed >cut; git commit -qam Fix'
+    branch=$(sandpool fetch $box -C repo); sandpool sync $box repo
+    inside 'git branch --show-current; git status -s'
+    git -C repo commit -q --allow-empty -m Third; conflicts
+    git -C repo merge -q --no-edit $branch >/dev/null; sandpool sync $box repo
+    inside 'git log -1 --format=%s HEAD^1; git log -1 --format=%s fix; git status -s'; sandpool release $box)sh")) ==
+        R"(old plain src/deep/new
+a
+new
+0 written, 0 removed
+fix
+changed the commits in '.git/';
+1 written, 0 removed
+Third
+Fix
+)");
+}
+
+TEST_CASE_METHOD(Project, "sync refuses another folder and a forgotten exclude") {
+  CHECK(bash(cat(kHelpers, R"sh(
+    box=$(sandpool acquire --workspace repo --exclude plain); saved=$(sandpool checkpoint $box)
+    sandpool sync $box --exclude plain 2>&1 | grep -o 'another folder'
+    sandpool sync $box repo --force 2>&1 | grep -o 'sent with .*again'
+    sandpool acquire --checkpoint $saved --workspace repo 2>&1 | grep -c 'sent with'
+    sandpool sync $box repo --exclude plain --exclude cut; sandpool release $box; sandpool ls -q)sh")) ==
+        "another folder\nsent with '--exclude plain'; give that again\n1\n0 written, 1 removed\n");
+}
+
 TEST_CASE_METHOD(Project, "a sandbox from a checkpoint gets each new commit and keeps what was installed") {
   CHECK(bash(cat(kHelpers, R"sh(
     box=$(sandpool acquire --workspace repo); inside 'mkdir build; echo installed | tee build/a >/opt/b'
@@ -139,9 +177,14 @@ TEST_CASE_METHOD(Project, "fetch brings the commits as one branch and touches no
     sandpool fetch fixer --force; git log -1 --format=%s sandpool/fixer; sandpool release $box
 
     box=$(sandpool acquire --workspace src); inside 'echo new >deep/new; git add .; git commit -qm Deep'
-    sandpool fetch $box --branch deep; git log --format=%s --name-status HEAD..deep; sandpool release $box)sh")) ==
+    sandpool fetch $box --branch deep; git log --format=%s --name-status HEAD..deep; sandpool release $box
+
+    box=$(sandpool acquire --workspace src/deep); inside 'git commit -q --allow-empty -m One'
+    sandpool fetch $box --branch deeper; rm .git/hooks/ref*; git commit -q --allow-empty -m Meanwhile
+    inside 'echo new >new; git add .; git commit -qm Two'
+    sandpool fetch $box --branch deeper; git log --format=%s --name-status HEAD..deeper; sandpool release $box)sh")) ==
         "sandpool/fixer\nsandpool: Two\nAnn: One é\na: The first\nsame\n1\n1\nsandpool/fixer\nAgain\n"
-        "deep\nDeep\n\nA\tsrc/deep/new\n");
+        "deep\nDeep\n\nA\tsrc/deep/new\ndeeper\ndeeper\nTwo\n\nA\tsrc/deep/new\nOne\n");
 }
 
 TEST_CASE_METHOD(Project, "fetch keeps nothing of what a guest has forged") {

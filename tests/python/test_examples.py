@@ -46,11 +46,14 @@ def test_the_dev_template_has_npm_and_an_interpreter_for_javascript(tmp_path):
         config = (SOURCE / "examples/dev.toml").read_text() + f"mirrors = {mirrors.setting}"
         with Daemon(config) as daemon, Client(daemon.socket) as client:
             box = Sandbox("dev", client=client, network=[mirrors.rule])
-            box.run("npm install --no-audit answer && g++ --version && cmake --version && rg --version").check()
+            box.run("npm install --no-audit answer && g++ --version && cmake -E env true && rg --version").check()
             run = functools.partial(box.run_code, language="javascript")
             ran = run("import answer from 'answer'; let x = await answer.number; console.log('é'); display([1]); x")
             assert (ran.stdout, [one.text for one in ran.results]) == ("é\n", ["[ 1 ]", "42"])
             assert run("for (;;);", timeout=2).timed_out
+            assert run("await new Promise(() => {})", timeout=2).timed_out
+            assert run("Promise.resolve(x + 1)").value == "43"
+            assert ":2:9" in run("1\nlet z = ;").exception.traceback
             assert run("throw new RangeError('x'.repeat(100000))").exception.message == "x" * 100_000
             assert not run("let y = 1").exception
             assert run("let y = x + require('answer').number; y").value == "84"

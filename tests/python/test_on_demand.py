@@ -48,6 +48,13 @@ def test_clients_share_one_daemon_that_ends_when_it_holds_nothing(home):
     assert "started a daemon" in subprocess.run(SDK, capture_output=True, text=True).stderr
 
 
+def test_that_daemon_reloads_a_changed_configuration(home):
+    assert cli("acquire").returncode == 0
+    with (home / "sandpool.toml").open("a") as config:
+        config.write("\ntemplates.added.warm = 0")
+    eventually(lambda: "added" in cli("template", "ls").stdout)
+
+
 def test_a_named_socket_that_is_dead_is_an_error(home, monkeypatch):
     named = str(home / "sandpool.sock")
     assert cli("--socket", named, "ls").returncode != 0

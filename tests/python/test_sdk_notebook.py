@@ -30,7 +30,7 @@ def test_habits(box, code, stdout, value):
 def test_times_and_errors(box):
     for code in ("%time y = 6 * 7\ny", "%%time\ny = 42\ny"):
         assert "Wall time" in (ran := box.run_code(code)).stdout and ran.value == "42"
-    assert "there are %cd" in box.run_code("%nothing").exception.message
+    assert "there are %cat, %cd" in box.run_code("%nothing").exception.message
     assert box.run_code("%%bash\nexit 3").exception.name == "CalledProcessError"
     assert "line 3" in box.run_code("!true\n\n1 / 0").exception.traceback
     assert box.run_code("1 +").exception.name == "SyntaxError"

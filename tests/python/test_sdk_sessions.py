@@ -33,6 +33,7 @@ def test_a_session_keeps_its_state_through_every_failure(box):
             ("kill -9 $$", {}, 137),
             ("read line", {}, 1),
             ("test $PWD$plain = /etc9", {"cwd": "/etc", "env": {"plain": "9"}}, 0),
+            ("exit", {"cwd": "/etc", "env": {"plain": "9"}}, 0),
         ]:
             ran = shell.run(command, **options)
             assert (ran.exit_code, ran.timed_out) == (code, "timeout" in options), command

@@ -75,6 +75,45 @@ def test_install_once_and_test_each_commit(client, repo):
     client.delete_checkpoint(saved)
 
 
+def test_sync_remembers_the_folder_and_what_was_kept_back(daemon, client, repo):
+    on_host(repo, "echo secret >.env")
+    with Sandbox(client=client, workspace=repo, exclude=[".env"]) as box, box.fork()[0] as copy:
+        on_host(repo, "echo 2 >plain")
+        assert copy.sync().written == 1
+        assert daemon.cli("sync", box.id, repo, "--exclude", ".env").stdout == "1 written, 0 removed\n"
+        found = Sandbox.attach(box.id, client=client)
+        with pytest.raises(Conflict, match=r"sent with 'exclude \.env'"):
+            found.sync(repo, force=True)
+        with pytest.raises(Conflict, match="another folder"):
+            box.sync(repo / "src")
+        assert [one.run("ls -A").stdout for one in (box, copy)] == [".git\n.gitignore\nplain\nsrc\n"] * 2
+
+
+def test_a_retried_acquire_from_a_checkpoint_overwrites_nothing(client, repo):
+    with Sandbox(client=client, workspace=repo) as box:
+        saved = box.checkpoint().id
+    terms = {"client": client, "checkpoint": saved, "workspace": repo, "idempotency_key": "once"}
+    on_host(repo, "echo 2 >plain")
+    with Sandbox(**terms) as box:
+        box.run("echo mine >plain")
+        assert Sandbox(**terms).id == box.id
+        on_host(repo, "echo 3 >plain")
+        with pytest.raises(Conflict):
+            Sandbox(**terms)
+        assert box.run("cat plain").stdout == "mine\n"
+    client.delete_checkpoint(saved)
+
+
+def test_an_amended_commit_does_not_send_the_history_again(daemon, client, repo):
+    on_host(repo, "head -c 2000000 /dev/urandom >large; git add .; git commit -qm Large; git commit --allow-empty -m 0")
+    with Sandbox(client=client, workspace=repo) as box:
+        for number, sync in enumerate([box.sync, lambda: daemon.cli("sync", box.id, repo)], 1):
+            on_host(repo, f"git commit --amend --allow-empty -m {number}")
+            sync()
+            subject, size, _ = box.run("git log -1 --format=%s; du -sb .git").stdout.split()
+            assert (subject, int(size) // 1_000_000) == (str(number), 2)
+
+
 def test_commits_come_home(client, repo):
     with Sandbox(client=client, workspace=repo, name="fixer") as box:
         box.run("echo 2 >plain; git commit -qam Fix --author 'Ann <ann@test>'; git commit -q --allow-empty -m More")

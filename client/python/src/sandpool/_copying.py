@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 async def save(stream: AsyncStream[Any], path: HostPath, mode: int = 0o666, folder: int | None = None) -> int:
-    """Any file that is there is replaced only by a whole new one. If `path` is in an open `folder`, `mode` is exact."""
+    """Any file that is there is replaced only by a whole new one. It keeps the old mode, unless `folder` is given."""
     async with stream:
         draft = os.path.join(os.path.dirname(path), f".sandpool-{secrets.token_hex(8)}")
         try:

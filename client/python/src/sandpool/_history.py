@@ -72,8 +72,13 @@ class History(NamedTuple):
     needs_earlier_packs: bool
 
 
-def make_git_folder(repository: Repository, entries: list[IndexEntry], earlier: str) -> History:
-    """Makes `out` in its scratch folder. `earlier` is the summary of what was last sent."""
+def make_git_folder(
+    repository: Repository, entries: list[IndexEntry], earlier: str, keeps_old_objects: bool
+) -> History:
+    """Makes `out` in its scratch folder. `earlier` is the summary of what was last sent.
+
+    A sandbox may keep objects that no ref leads to any more, but a stored version must have nothing that was removed.
+    """
     out, config = repository.scratch / "out", repository.config
     shutil.rmtree(out, ignore_errors=True)
     for folder in ("objects/pack", "objects/info", "refs/heads", "refs/tags", "hooks"):
@@ -93,7 +98,7 @@ def make_git_folder(repository: Repository, entries: list[IndexEntry], earlier: 
     head = repository.ask("rev-list", "--ignore-missing", "--no-walk", "HEAD", "--").strip()
     if head and repository.prefix:
         head = _rewrite_history(repository, head)
-    return _write_objects(repository, _write_refs(repository, head, out), head, earlier)
+    return _write_objects(repository, _write_refs(repository, head, out), head, earlier, keeps_old_objects)
 
 
 def note_conversions(repository: Repository, entries: list[IndexEntry], applier: Config) -> dict[str, str]:
@@ -209,7 +214,7 @@ def _without(ids: Iterable[str]) -> str:
     return "".join(f"^{id}\n" for id in ids)
 
 
-def _write_objects(repository: Repository, tips: str, head: str, earlier: str) -> History:
+def _write_objects(repository: Repository, tips: str, head: str, earlier: str, keeps_old_objects: bool) -> History:
     """Only what the refs and the index lead to. What only the index has goes in a pack that is not kept."""
     # A partial or a shallow history can grow at its far end.
     shallow = os.fsdecode(read_named_file(repository.scratch / "in/shallow")).split()
@@ -218,7 +223,8 @@ def _write_objects(repository: Repository, tips: str, head: str, earlier: str) -
     had, builds_on = earlier.split()[1:], False
     if kind != "partial" and re.fullmatch(kind + "( [0-9a-f]+)+", earlier):
         with suppress(IoError):  # some of it has gone
-            builds_on = summary == earlier or not _list_objects(repository, "\n".join([*had, _without(tips.split())]))
+            dropped = summary != earlier and _list_objects(repository, "\n".join([*had, _without(tips.split())]))
+            builds_on = keeps_old_objects or not dropped
     if not builds_on or summary != earlier:
         _write_pack(repository, "pack", _list_objects(repository, tips + _without(had if builds_on else ())))
     _write_pack(repository, "staged", _list_objects(repository, head and f"^{head}^{{tree}}\n", "--indexed-objects"))

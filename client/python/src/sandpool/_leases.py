@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import difflib
+import os
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 from ._channel import Channel
 from ._core import Map
-from ._workspace import send_workspace, sync_workspace
+from ._workspace import send_changes, send_workspace, surveyed
 from .errors import BadRequest, SandpoolError
-from .options import Choices, Data, RunOptions, fields_of
+from .options import Choices, Data, HostPath, RunOptions, fields_of
 from .results import Checkpoint
 from .streams import collect
 
@@ -45,15 +46,22 @@ async def _prepare(channel: Channel, template: str | None, terms: Mapping[str, A
         return fields | {"workspace": await send_workspace(channel, folder, **chosen)}, None
     if fields.pop("read_only", False):
         raise BadRequest("its checkpoint or template has a workspace, which keeps its mode; leave `read_only` out")
-    return fields, chosen | {"folder": folder}
+    return fields, {"folder": folder, "choices": chosen}
 
 
 async def _acquire_and_sync(channel: Channel, fields: Map, sync: Map) -> Map:
-    acquired = await channel.call("acquire", fields)
+    # A retry may find a sandbox that is in use. It must not overwrite that with other files, or release it.
+    may_be_retry = "idempotency_key" in fields
+    acquired: Map = {}
     try:
-        await sync_workspace(channel, acquired["sandbox"], force=True, **sync)
+        async with surveyed(channel, **sync) as survey:
+            if may_be_retry:
+                fields["labels"] = {**fields.get("labels", {}), "sandpool.workspace": survey.version}
+            acquired = await channel.call("acquire", fields)
+            await send_changes(channel, acquired["sandbox"], survey, force=True)
     except BaseException:
-        _release_soon(channel, acquired["sandbox"])
+        if acquired and not may_be_retry:
+            _release_soon(channel, acquired["sandbox"])
         raise
     return acquired
 
@@ -64,6 +72,13 @@ def _release_soon(channel: Channel, sandbox: str) -> None:
         link = channel.link()
         link.tell("release", sandbox=sandbox)
         link.flush()
+
+
+def workspace_of(terms: Mapping[str, Any]) -> tuple[HostPath, Choices]:
+    """What a later sync sends by default."""
+    folder = terms.get("workspace")
+    choices = cast(Choices, {name: terms[name] for name in _CHOICES if name in terms})
+    return ("." if folder is None else os.path.abspath(folder)), choices
 
 
 async def acquire(channel: Channel, template: str | None, terms: Mapping[str, Any]) -> Map:

@@ -37,10 +37,14 @@ def _meant_by_host_path(root: HostPath, given: str) -> str | None:
     return on_host[len(top) - 1 :] + given[len(plain) :] if (on_host + "/").startswith(top) else None
 
 
+def _as_list(patterns: HostPath | Sequence[HostPath]) -> list[str]:
+    return [os.fsdecode(one) for one in ([patterns] if isinstance(patterns, str | os.PathLike) else patterns)]
+
+
 def patterns_of(root: HostPath, patterns: HostPath | Sequence[HostPath]) -> Ignores:
     """An `exclude` that matches nothing by mistake would send what it was meant to keep back."""
     lines = []
-    for given in map(os.fsdecode, [patterns] if isinstance(patterns, str | os.PathLike) else patterns):
+    for given in _as_list(patterns):
         pattern = given[1:] if given.startswith("./") else given
         why = None
         if not pattern.strip("/ ") or "\n" in pattern or ".." in pattern.split("/"):
@@ -96,6 +100,10 @@ class Selection:
                 "`ignored` is True or False: whether to send ignored files. To leave files out, use `exclude`"
             )
         self.root = root
+        #: As a listing names them.
+        self.choices = ["ignored"] if ignored else []
+        self.choices += [f"include {one}" for one in _as_list(include or ())]
+        self.choices += [f"exclude {one}" for one in _as_list(exclude or ())]
         self._first = _Folder("", patterns_of(root, include or ()), patterns_of(root, exclude or ()), bool(ignored))
         self._repositories: dict[str, Repository] = {}
         self._entries: dict[str, list[IndexEntry]] = {}
@@ -127,7 +135,9 @@ class Selection:
         each = [(path, one.state.digest(), sorted(one.excluded)) for path, one in self._repositories.items()]
         return repr((self._notes(), each)).encode()
 
-    def make_git_folders(self, earlier: Mapping[str, str]) -> Iterator[tuple[str, Repository, History]]:
+    def make_git_folders(
+        self, earlier: Mapping[str, str], keeps_old_objects: bool
+    ) -> Iterator[tuple[str, Repository, History]]:
         """A new .git for each repository that has a history, by its folder. `earlier` is a listing."""
         applier = self._repositories[""].config if "" in self._repositories else _git.Config()
         for path, repository in self._repositories.items():
@@ -136,7 +146,9 @@ class Selection:
                     self._entries[path] = index_entries(repository)
                     self._cleaned[path] = note_conversions(repository, self._entries[path], applier)
                 if repository.with_history:
-                    history = make_git_folder(repository, self._entries[path], earlier.get("/history/" + path, ""))
+                    history = make_git_folder(
+                        repository, self._entries[path], earlier.get("/history/" + path, ""), keeps_old_objects
+                    )
                     yield path, repository, history
 
     def make_notes(self) -> Path:

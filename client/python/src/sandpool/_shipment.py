@@ -19,6 +19,7 @@ from ._selection import Selection
 #: that starts with a slash is no path. docs/protocol.md has the format.
 Listing = dict[str, str]
 
+CHOICE_KEY = "/choice/"
 _LISTING_PATH = ".git/sandpool-files"
 _LISTING_VERSION = "sandpool files 1\n"
 _GONE = os.stat_result((stat.S_IFCHR, *[0] * 9))
@@ -54,6 +55,9 @@ class Survey:
 
     def __init__(self, selection: Selection) -> None:
         self.selection = selection
+        own = os.stat(selection.root)
+        self.folder_id = f"{own.st_dev}-{own.st_ino}"
+        self.choices: Listing = {CHOICE_KEY + one: "" for one in sorted(selection.choices)}
         self.statuses: dict[str, os.stat_result] = {}
         statuses = self.statuses
         for _, _, path, status in selection.walk():
@@ -63,7 +67,7 @@ class Survey:
             statuses[path] = status
         self.stamps: Listing = {path: _stamp_of(status) for path, status in statuses.items()}
         #: Names this state.
-        self.version = hashlib.sha256(_encoded(self.stamps) + selection.state()).hexdigest()[:32]
+        self.version = hashlib.sha256(_encoded(self.choices | self.stamps) + selection.state()).hexdigest()[:32]
         newest = max((one.st_ctime_ns for one in statuses.values() if not stat.S_ISDIR(one.st_mode)), default=0)
         #: From then on, a write changes the version. Before, it might get the same time as the last one.
         self.settled = min(newest / 1e9, time.time()) + (0.02 if newest % 10**9 else 2)
@@ -76,13 +80,14 @@ class FolderChanged(Exception):
 class Shipment:
     """With an empty `earlier`, it has everything. Making one runs git, which can take a while."""
 
-    def __init__(self, survey: Survey, earlier: Listing) -> None:
+    def __init__(self, survey: Survey, earlier: Listing, *, keeps_old_objects: bool = False) -> None:
         self._survey, self._earlier = survey, earlier
         #: What is sent besides the folder's own files: each folder here, and its path in the workspace.
         self._made: list[tuple[Path, str]] = []
         #: The entries of the listing for all but the folder's own files.
         self._others = {".git": "", "/revisions": str(revisions_of(earlier) + 1 if earlier else 0)}
-        for path, repository, history in survey.selection.make_git_folders(earlier):
+        self._others |= {"/folder": survey.folder_id} | survey.choices
+        for path, repository, history in survey.selection.make_git_folders(earlier, keeps_old_objects):
             git_folder = path if repository.bare else path + ".git/"
             self._made.append((repository.scratch / "out", git_folder))
             self._others["/history/" + path] = history.summary

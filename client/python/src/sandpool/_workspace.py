@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import secrets
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
@@ -12,7 +11,7 @@ from typing import Unpack
 from ._channel import Channel
 from ._core import Map
 from ._selection import Selection
-from ._shipment import FolderChanged, Listing, Shipment, Survey, parse_listing, revisions_of
+from ._shipment import CHOICE_KEY, FolderChanged, Listing, Shipment, Survey, parse_listing, revisions_of
 from .errors import Conflict, Corrupt, NotFound, Unsupported
 from .files import LARGEST_READ, gather
 from .options import Choices, HostPath
@@ -25,7 +24,7 @@ _LARGEST_STORED_LISTING = 15 << 20
 
 
 @asynccontextmanager
-async def _surveyed(channel: Channel, folder: HostPath, choices: Choices) -> AsyncIterator[Survey]:
+async def surveyed(channel: Channel, folder: HostPath, choices: Choices) -> AsyncIterator[Survey]:
     selection = Selection(folder, **choices)
     # Not in a `finally`: after a cancellation, a thread may still be at work in the selection's folder.
     try:
@@ -37,9 +36,9 @@ async def _surveyed(channel: Channel, folder: HostPath, choices: Choices) -> Asy
 
 
 class _Sender:
-    def __init__(self, channel: Channel, survey: Survey, family: str) -> None:
-        self._channel, self._survey, self._family = channel, survey, family
-        self._name = family + survey.version
+    def __init__(self, channel: Channel, survey: Survey) -> None:
+        self._channel, self._survey, self._family = channel, survey, survey.folder_id + "/"
+        self._name = self._family + survey.version
 
     async def _is_missing(self) -> bool:
         try:
@@ -81,9 +80,8 @@ class _Sender:
 
 async def send_workspace(channel: Channel, folder: HostPath, **choices: Unpack[Choices]) -> str:
     """Gives its name there."""
-    own = os.stat(folder)
-    async with _surveyed(channel, folder, choices) as survey:
-        return await _Sender(channel, survey, f"{own.st_dev}-{own.st_ino}/").find_or_send()
+    async with surveyed(channel, folder, choices) as survey:
+        return await _Sender(channel, survey).find_or_send()
 
 
 async def listing_in(channel: Channel, sandbox: str) -> Listing:
@@ -92,11 +90,16 @@ async def listing_in(channel: Channel, sandbox: str) -> Listing:
     return parse_listing(await gather(stream, LARGEST_READ, "the sandbox's list of its files is too long to be true"))
 
 
-async def sync_workspace(
-    channel: Channel, sandbox: str, folder: HostPath, force: bool, **choices: Unpack[Choices]
-) -> Map:
+async def send_changes(channel: Channel, sandbox: str, survey: Survey, force: bool) -> Map:
+    # The listing comes from the guest, so it can only stop a sync, and never chooses what is sent.
     earlier = await listing_in(channel, sandbox)
-    async with _surveyed(channel, folder, choices) as survey:
-        shipment = await channel.link().offload(partial(Shipment, survey, earlier))
-        fields = {"sandbox": sandbox, "since": earlier.get("/version", ""), "force": force}
-        return await pour(channel, "update_workspace", fields, shipment.archive(exact=False))
+    if not force and earlier.get("/folder", survey.folder_id) != survey.folder_id:
+        raise Conflict(
+            "the workspace came from another folder; name that one, or put this one in its place with `force`"
+        )
+    for key in earlier.keys() - survey.choices.keys():
+        if key.startswith(CHOICE_KEY):
+            raise Conflict(f"the workspace was sent with {key.removeprefix(CHOICE_KEY)[:200]!r}; give that again")
+    shipment = await channel.link().offload(partial(Shipment, survey, earlier, keeps_old_objects=True))
+    fields = {"sandbox": sandbox, "since": earlier.get("/version", ""), "force": force}
+    return await pour(channel, "update_workspace", fields, shipment.archive(exact=False))

@@ -33,8 +33,8 @@ pack() {
 # Prints the tree $1, with the tree $3 in place of its folder $2.
 replace_folder() (
   inner=$3
-  case $2 in */?*) inner=$(replace_folder "$1:${2%%/*}" "${2#*/}" "$3") ;; esac
   outer=$(git rev-parse --verify "$1")
+  case $2 in */?*) inner=$(replace_folder "$outer:${2%%/*}" "${2#*/}" "$3") ;; esac
   entry=$(git ls-tree "$outer" -- "${2%%/*}")
   {
     git ls-tree "$outer" | grep -vxF -e "$entry" || :
@@ -42,9 +42,10 @@ replace_folder() (
   } | git mktree
 )
 
-# Prints the newest commit of this repository whose subfolder is all of the sandbox's commit $1.
+# Prints the newest commit of this repository whose subfolder is all of the sandbox's commit $1. The one that an
+# earlier fetch chose comes first, so that the commits get the same ids again.
 find_twin() {
-  git rev-list HEAD >"$incoming/commits"
+  { git rev-list "$(git merge-base "$old" HEAD)" || :; git rev-list HEAD; } 2>/dev/null >"$incoming/commits"
   while read -r commit; do printf '%s:%s\n' "$commit" "$prefix"; done <"$incoming/commits" >"$incoming/folders"
   git cat-file --batch-check='%(objectname)' <"$incoming/folders" | paste "$incoming/commits" - |
     grep -m 1 "$(git rev-parse "$1^{tree}")\$" | cut -f 1 | grep . ||

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import secrets
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import suppress
@@ -10,8 +11,8 @@ from typing import Any, Self, Unpack
 from ._channel import Channel
 from ._core import Map
 from ._fetch import fetch_commits
-from ._leases import acquire, id_of
-from ._workspace import sync_workspace
+from ._leases import acquire, id_of, workspace_of
+from ._workspace import send_changes, surveyed
 from .client import AsyncClient, shared_client
 from .desktop import AsyncDesktop
 from .errors import NotFound, ShuttingDown, Unavailable
@@ -60,6 +61,7 @@ class AsyncSandbox:
     warm = False
 
     _channel: Channel
+    _workspace = workspace_of({})
 
     def __init__(self, template: str | None = None, *, client: AsyncClient | None = None, **terms: Unpack[Terms]):
         self._wanted: tuple[AsyncClient | None, str | None, Terms] | None = (client, template, terms)
@@ -70,7 +72,7 @@ class AsyncSandbox:
             channel = (client or shared_client())._channel
             result = await acquire(channel, template, terms)
             self._bind(channel, result["sandbox"], result["isolation"])
-            self.warm = result["warm"]
+            self.warm, self._workspace = result["warm"], workspace_of(terms)
         return self
 
     def _bind(self, channel: Channel, sandbox: str, isolation: Isolation) -> Self:
@@ -207,10 +209,20 @@ class AsyncSandbox:
         fields = streamed(self._fields({}, ignored=ignored))
         return await gather(AsyncStream(self._channel, "diff", fields, dict), LARGEST_READ, "use `sandpool diff`")
 
-    async def sync(self, folder: HostPath = ".", *, force: bool = False, **choices: Unpack[Choices]) -> Synced:
-        """Puts your folder's changes into its workspace, and leaves the rest. `force` overwrites its own changes."""
+    async def sync(self, folder: HostPath | None = None, *, force: bool = False, **choices: Unpack[Choices]) -> Synced:
+        """Puts your folder's changes into its workspace, and leaves the rest. `force` overwrites its own changes.
+
+        The folder and the choices are by default those that it was acquired with, or last synced with.
+        """
         sandbox = self._fields({})["sandbox"]
-        return Synced.parse(await sync_workspace(self._channel, sandbox, folder, force, **choices))
+        folder, choices = (
+            os.path.abspath(self._workspace[0] if folder is None else folder),
+            self._workspace[1] | choices,
+        )
+        async with surveyed(self._channel, folder, choices) as survey:
+            synced = await send_changes(self._channel, sandbox, survey, force)
+        self._workspace = folder, choices
+        return Synced.parse(synced)
 
     async def fetch(
         self,
@@ -239,7 +251,10 @@ class AsyncSandbox:
     async def fork(self, count: int = 1, *, wait: float | None = None) -> list[AsyncSandbox]:
         """Running copies: all that were asked for, or none. Release each by itself."""
         result = await self._call("fork", count=count, wait=wait)
-        return [AsyncSandbox()._bind(self._channel, copy, result["isolation"]) for copy in result["sandboxes"]]
+        copies = [AsyncSandbox()._bind(self._channel, copy, result["isolation"]) for copy in result["sandboxes"]]
+        for copy in copies:
+            copy._workspace = self._workspace
+        return copies
 
     async def pause(self) -> bool:
         """Stops its processes until the next command or file op. Gives whether its state is also in the store."""
