@@ -101,7 +101,7 @@ class Calls {
   /// An op that opens a `Kind(id, arguments, context...)`.
   template <class Arguments, class Kind, class... Context>
   void open(const std::string& op, Context&... context) {
-    open_with<Arguments>(op, [&context...](Call::Id id, Arguments arguments) {
+    open_with<Arguments>(op, [&context...](Call::Id id, Arguments&& arguments) {
       return std::make_unique<Kind>(id, std::move(arguments), context...);
     });
   }

@@ -154,7 +154,7 @@ void Repl::advance() {
 
 // The next call may replace the process, which must not be on the stack then.
 void Repl::advance_later() {
-  defer([this, self = shared_from_this()] {
+  defer([this, self = weak_from_this().lock()] {
     if (exited_) forget_process();
     advance();
   });
