@@ -46,7 +46,8 @@ std::shared_ptr<vmm::ForkServer> start_server(const vmm::Snapshot& snapshot, con
     rehearse();
     // The second time links the translated pieces to each other, and shows how a standby ends.
     rehearse();
-    guest.run(machine::rehearsal_script(settings, {}, false), limit);
+    // Python 3.11 rewrites a function at its eighth call, which must not fall to each clone's first `run_code`.
+    for (int call = 0; call < 10; ++call) guest.run(machine::rehearsal_script(settings, {}, false), limit);
     guest.sleep(rest);
     guest.call("ping", {}, {}, limit).value();
     server = guest.become_server(limit);
