@@ -85,7 +85,7 @@ void ping_during(const Daemon& daemon, Samples& pings, const std::function<void(
 }  // namespace
 
 void checkpoint_pause(Report& report) {
-  const Daemon small("", {"--warm", "1"});
+  const Daemon small("templates.default.memory = '256MiB'", {"--warm", "1"});
   const Daemon large("templates.default.memory = '2GiB'", {"--warm", "1"});
   const Daemon restoring(kRestoring, {"--warm", "1"});
   Taken very_first;
