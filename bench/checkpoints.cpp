@@ -11,8 +11,9 @@ namespace sandpool::bench {
 namespace {
 
 constexpr double kChangedMiB = 4;
+constexpr const char* kSmall = "templates.default.memory = '256MiB'\n";
 /// Its sandboxes start as those from a checkpoint do.
-constexpr const char* kRestoring = "fork_server.enabled = false";
+constexpr const char* kRestoring = "templates.default.memory = '256MiB'\nfork_server.enabled = false";
 /// Noise, so that nothing of it can be compressed.
 const Job kChange{{"/bin/sh", "-c", "head -c 4M /dev/urandom >$(mktemp); echo done"}, "done"};
 
@@ -85,7 +86,7 @@ void ping_during(const Daemon& daemon, Samples& pings, const std::function<void(
 }  // namespace
 
 void checkpoint_pause(Report& report) {
-  const Daemon small("templates.default.memory = '256MiB'", {"--warm", "1"});
+  const Daemon small(kSmall, {"--warm", "1"});
   const Daemon large("templates.default.memory = '2GiB'", {"--warm", "1"});
   const Daemon restoring(kRestoring, {"--warm", "1"});
   Taken very_first;
@@ -143,8 +144,8 @@ with open('/big', 'wb') as file:
 }
 
 void restores(Report& report) {
-  Daemon daemon("", {"--warm", "0"});
-  const Daemon uncached("checkpoints.cache = '0MiB'", {"--warm", "0"});
+  Daemon daemon(kSmall, {"--warm", "0"});
+  const Daemon uncached(cat(kSmall, "checkpoints.cache = '0MiB'"), {"--warm", "0"});
   const Daemon restoring(kRestoring, {"--warm", "0"});
   std::string deep;
   {
@@ -197,7 +198,7 @@ void restores(Report& report) {
 // Each step leaves a small file, as an agent's does.
 void chains(Report& report) {
   constexpr int kSamples = 10;
-  const Daemon daemon(cat("proxy_uids = [", geteuid(), "]\ncheckpoints.cache = '0MiB'"), {"--warm", "0"});
+  const Daemon daemon(cat(kSmall, "proxy_uids = [", geteuid(), "]\ncheckpoints.cache = '0MiB'"), {"--warm", "0"});
   Client client = daemon.connect();
   Client other = daemon.connect();
   const std::string sandbox = client.acquire().sandbox;
@@ -263,7 +264,7 @@ void chains(Report& report) {
 }
 
 void forks(Report& report) {
-  const Daemon daemon("", {"--warm", "1"});
+  const Daemon daemon(kSmall, {"--warm", "1"});
   Client client = daemon.connect();
   settle(daemon);
   const std::string source = client.acquire().sandbox;
