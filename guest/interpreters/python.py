@@ -193,7 +193,7 @@ class Results:
 class Imports:
     """As the first of `sys.meta_path`, it makes the `show` of pyplot and the `display` of IPython give results."""
 
-    def __init__(self, patches: dict[str, tuple[str, object]]) -> None:
+    def __init__(self, patches: dict[str, tuple[str, Any]]) -> None:
         self.patches = patches
         self.folders = [site.getusersitepackages(), *site.getsitepackages()][not site.ENABLE_USER_SITE :]
         self.seen = self.stamps()
@@ -221,7 +221,8 @@ class Imports:
 
         def load_and_patch(module: types.ModuleType) -> None:
             load(module)
-            vars(module)[attribute] = function
+            # A plain function, as matplotlib sets attributes on its own `show`.
+            vars(module)[attribute] = lambda *arguments, **options: function(*arguments, **options)
 
         loader.exec_module = load_and_patch
         return spec
@@ -421,7 +422,7 @@ def main() -> None:
     signal.signal(signal.SIGINT, interpreter.interrupt)
     signal.signal(RESEED_SIGNAL, interpreter.on_copied)
     vars(builtins)["display"] = interpreter.display
-    patches: dict[str, tuple[str, object]] = {
+    patches: dict[str, tuple[str, Any]] = {
         "matplotlib.pyplot": ("show", interpreter.show_charts),
         "IPython.display": ("display", interpreter.display),
     }

@@ -19,8 +19,8 @@ def test_this_build_opens_all_that_the_first_release_stored(tmp_path):
     with Daemon(program=Path(old) / "bin/sandpoold") as daemon:
         with Client(daemon.socket) as client:
             paused = Sandbox(client=client, detached=True, labels={"job": "7"})
-            paused.spawn("sleep 600")
-            assert paused.run("echo memory >/dev/shm/note; echo disk >/var/tmp/note").ok
+            paused.spawn(["sleep", "600"])
+            assert paused.run(["sh", "-c", "echo memory >/dev/shm/note; echo disk >/var/tmp/note"]).ok
             checkpoint = paused.checkpoint("first")
             client.export_checkpoint(checkpoint, tmp_path / "export")
             client.promote(checkpoint, "promoted", warm=0)
