@@ -25,6 +25,7 @@ class Server(http.server.ThreadingHTTPServer):
 def answer_late(sockets: list[socket.socket]) -> None:
     askers = []
     while True:
+        select.select(sockets, [], [])  # its one pass can miss a port that became ready before one that it finds
         ready = select.select(sockets, [], [])[0][0]  # lower ports first
         text, asker = ready.recvfrom(99)
         askers.append((ready, asker))
