@@ -89,7 +89,8 @@ TEST_CASE_METHOD(Terminal, "the CLI has the habits of Docker") {
     echo text | sandpool cp - web:/file; sandpool cp web:/file -
     sandpool release --all -l job=a; test "$(sandpool ls -q)" = $other && echo one left
     sandpool kill ${other:0:9}; sandpool ls -q; sandpool release --all; echo $?
-    script -qec 'sandpool run -n -- sleep 0; sandpool cp <(sleep 3) $(sandpool acquire):/slow' /dev/null | grep -ac copying
+    sandpool acquire --name slow >/dev/null
+    script -qec 'sandpool run -n -- sleep 0; sleep 5 | sandpool cp /dev/stdin slow:/file' /dev/null | grep -ac copying
     sandpool release --all)sh") == "1\n1\n1\nhello\nhello\nbye\n1\ntext\none left\n0\n1\n");
 }
 
