@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "core/text.h"
+#include "guest/copies/hold.h"
 #include "guest/counters.h"
 #include "guest/network/name_server.h"
 #include "guest/proc.h"
@@ -81,6 +82,13 @@ void Meter::sample() {
   }
   cpu_ = std::max<Millis>(cpu_, ticks * kClockTick);
   memory_ = std::max(memory_, (own_pages + file_pages) * kPage);
+}
+
+// Without the cgroup's own peak, only this catches a process that came and went between two samples.
+void Meter::ask_shell(pid_t shell, uint64_t& record) {
+  if (kernels_peak_) return;
+  const uint64_t most = usage_so_far(shell).ru_maxrss * kKiB;
+  if (most > record) memory_ = std::max(memory_, record = most);
 }
 
 protocol::Usage Meter::finish(const rusage& reaped) {

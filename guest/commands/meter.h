@@ -21,6 +21,9 @@ class Meter {
   /// Not for a background process, as that would keep an idle sandbox awake.
   void sample_now_and_then();
   void sample();
+  /// The shell that ran a command which is never reaped has finished it. `record` is the most memory that the shell or
+  /// any of its children had had until then, and is brought up to date.
+  void ask_shell(pid_t shell, uint64_t& record);
   protocol::Usage finish(const rusage& reaped);
 
  private:

@@ -3,7 +3,9 @@
 #include "guest/copies/hold.h"
 
 #include <sys/ptrace.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
+#include <unistd.h>
 
 #include <csignal>
 #include <set>
@@ -108,6 +110,17 @@ void release_processes() {
 }
 
 bool processes_are_held() { return the_hold().active; }
+
+rusage usage_so_far(pid_t process) {
+  rusage usage{};
+  if (processes_are_held() || ptrace(PTRACE_SEIZE, process, nullptr, nullptr) < 0) return usage;
+  ptrace(PTRACE_INTERRUPT, process, nullptr, nullptr);
+  await([&] { return has_stopped_or_ended(process); });
+  siginfo_t ignored{};
+  syscall(SYS_waitid, P_PID, process, &ignored, WSTOPPED | WNOHANG | WNOWAIT | __WALL, &usage);
+  let_go(process);
+  return usage;
+}
 
 void on_thread_stopped(pid_t thread) { processes_are_held() ? void(the_hold().traced.insert(thread)) : let_go(thread); }
 

@@ -2,6 +2,7 @@
 // randomness.
 #pragma once
 
+#include <sys/resource.h>
 #include <sys/types.h>
 
 #include <vector>
@@ -16,6 +17,9 @@ std::vector<pid_t> hold_processes(const Platform& platform);
 void release_processes();
 /// Meanwhile no command may be started.
 bool processes_are_held();
+/// What a process of one thread has used so far, with the children that it has waited for. The kernel tells that only
+/// of a stopped process, so this stops it for a moment. All is 0 if it cannot.
+rusage usage_so_far(pid_t process);
 /// For a thread that `waitpid` reports as stopped. One that was slow to stop may do so after the release.
 void on_thread_stopped(pid_t thread);
 

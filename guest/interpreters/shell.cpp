@@ -211,6 +211,7 @@ void Shell::start(const Request& request) {
   process_.reset(new Process(process_table_, shell, *this));
   process_->write(cat("command . ", folder_, "/state\n__sandpool_folder=", folder_, "\n. ", folder_, "/start\n"));
   has_state_ = true;
+  memory_record_ = 0;
 }
 
 void Shell::begin(Command& command) {
@@ -258,6 +259,7 @@ void Shell::end_command(int wait_status) {
   Command* command = std::exchange(current_, nullptr);
   const bool aborted = std::exchange(aborting_, false);
   if (command != nullptr) command->process->meter().sample();
+  if (command != nullptr && !exited_) command->process->meter().ask_shell(process_->pid(), memory_record_);
   if (const Cgroup* home = process_->cgroup()) home->admit(process_->pid());
   if (aborted) wait_status = SIGKILL;
   last_exit_code_ = WIFSIGNALED(wait_status) ? 128 + WTERMSIG(wait_status) : WEXITSTATUS(wait_status);

@@ -54,6 +54,7 @@ class Shell final : public Interpreter, Process::Observer {
   uint64_t commands_ = 0;
   uint64_t questions_ = 0;  ///< Only the answer to the latest counts.
   int last_exit_code_ = 0;
+  uint64_t memory_record_ = 0;  ///< Of the running shell and its children.
   std::string line_;
   Timeout abort_timer_;
   Timer after_hold_;

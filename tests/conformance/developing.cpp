@@ -22,8 +22,7 @@ TEST_CASE_METHOD(Rig, "a session outlasts a timeout and goes on in a fork and ea
     return protocol::from_result<ExecResult>(client().call("exec", std::move(more)));
   };
   const char* hungry = "cd /usr; word=kept; sleep 600 & dd if=/dev/zero of=/dev/null bs=64M count=1";
-  const char* lasting = "cd /usr; word=kept; sleep 600 & dd if=/dev/zero bs=64M count=1 | sleep 3";
-  CHECK(in_session(box(), has_own_kernel() ? hungry : lasting).usage.peak_memory_bytes >= 64 * kMiB);
+  CHECK(in_session(box(), hungry).usage.peak_memory_bytes >= 64 * kMiB);
   CHECK(sh(hungry).usage.peak_memory_bytes >= 64 * kMiB);
   const ExecResult cut = in_session(box(), "(setsid yes >/dev/null &); tail -f /dev/null", {{"timeout_ms", 1500}});
   CHECK((cut.timed_out && cut.usage.duration >= Millis(1400) && cut.usage.cpu > Millis(0)));
