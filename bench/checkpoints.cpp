@@ -13,7 +13,7 @@ namespace {
 constexpr double kChangedMiB = 4;
 constexpr const char* kSmall = "templates.default.memory = '256MiB'\n";
 /// Its sandboxes start as those from a checkpoint do.
-constexpr const char* kRestoring = "templates.default.memory = '256MiB'\nfork_server.enabled = false";
+const std::string kRestoring = cat(kSmall, "fork_server.enabled = false");
 /// Noise, so that nothing of it can be compressed.
 const Job kChange{{"/bin/sh", "-c", "head -c 4M /dev/urandom >$(mktemp); echo done"}, "done"};
 

@@ -14,7 +14,6 @@ import resource
 import signal
 import site
 import sys
-import time
 import traceback
 import types
 from importlib.machinery import ModuleSpec
@@ -61,18 +60,15 @@ def pack(value: object) -> bytes:
     return b"\xc0"
 
 
-def framed(body: bytes) -> bytes:
+def framed(message: object) -> bytes:
+    body = pack(message)
     return len(body).to_bytes(4, "big") + body
 
 
-def entries(**fields: object) -> bytes:
-    return pack(fields)[5:]
-
-
-# Every answer has these parts, and to pack them each time is slow when emulated.
-NOTHING_SHOWN = entries(results=[], exception=None, truncated=False)
-CPU_KEY = pack("cpu_ms")
-MEMORY_KEY = pack("peak_memory_bytes")
+def used() -> tuple[float, int]:
+    """The CPU time of this process and its children so far, and the most memory that any one of them has had."""
+    own, children = resource.getrusage(resource.RUSAGE_SELF), resource.getrusage(resource.RUSAGE_CHILDREN)
+    return own[0] + own[1] + children[0] + children[1], max(own.ru_maxrss, children.ru_maxrss) * 1024
 
 
 def reseed() -> None:
@@ -239,25 +235,23 @@ class Interpreter:
         self.talking = _thread.allocate_lock()
         self.talking.acquire()
         self.count = 0
-        self.childrens_cpu = 0.0
         self.running = False
         self.interrupted = False
         self.flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
         self.copies: str | None = None
         self.cwd = ""
-        self.variables = ""
         self.env: dict[str, str] = {}
         self.loop: Any = None
         self.magics: Any = None
 
-    def send(self, body: bytes) -> None:
-        self.answers.write(framed(body))
+    def send(self, message: dict[str, object]) -> None:
+        self.answers.write(framed(message))
         self.answers.flush()
 
     def send_ahead(self, **outcome: object) -> None:
-        data = framed(pack({"results": [], "truncated": False, **outcome}))
+        data = framed({"results": [], "truncated": False, **outcome})
         for at in range(0, len(data), PART):
-            self.send(pack({"part": data[at : at + PART]}))
+            self.send({"part": data[at : at + PART]})
             self.requests.read(1)
 
     def send_results(self) -> None:
@@ -297,19 +291,19 @@ class Interpreter:
         reseed()
         self.copies = None
 
-    def settle_in(self, copies: str, cwd: str, variables: str) -> None:
+    def settle_in(self, copies: str, cwd: str, variables: list[str]) -> None:
         """Applies only what differs from the last request, so that the code's own changes last."""
         if self.copies not in (None, copies):  # the code has taken the signal for itself
             reseed()
         self.copies = copies
         if getattr(sys.stdin, "closed", False):  # as exit() leaves it
             sys.stdin = open(os.devnull)  # noqa: SIM115
-        if variables != self.variables:
-            env = {name: value for name, _, value in (variable.partition("=") for variable in variables.split("\0"))}
+        env = {name: value for name, _, value in (variable.partition("=") for variable in variables)}
+        if env != self.env:
             for name in self.env.keys() - env.keys():
                 os.environ.pop(name, None)
             os.environ.update((name, value) for name, value in env.items() if self.env.get(name) != value)
-            self.env, self.variables = env, variables
+            self.env = env
         if cwd != self.cwd:
             os.chdir(cwd)
             self.cwd = cwd
@@ -365,11 +359,11 @@ class Interpreter:
             vars(builtins)["_"] = value
             self.results.show(value, is_value=True)
 
-    def answer(self, request: bytes) -> bytes:
-        source, counts, copies, cwd, variables = request.decode("utf-8", "surrogateescape").split("\0", 4)
+    def answer(self, request: bytes) -> dict[str, object]:
+        source, counts, copies, cwd, *variables = request.decode("utf-8", "surrogateescape").split("\0")
         self.results = results = Results()
         failure = None
-        cpu_before = time.process_time() + self.childrens_cpu
+        cpu_before = used()[0]
         self.talking.release()
         try:
             try:
@@ -397,17 +391,12 @@ class Interpreter:
         if failure is not None and len(pack(raised)) > SHORT_ERROR:
             self.send_ahead(exception=raised)
             raised = results.describe(failure, SHORT_ERROR)
-        shown = NOTHING_SHOWN
-        if results.items or raised or truncated:
-            shown = entries(results=results.items, exception=raised, truncated=truncated)
-        own, children = resource.getrusage(resource.RUSAGE_SELF), resource.getrusage(resource.RUSAGE_CHILDREN)
-        self.childrens_cpu = children[0] + children[1]
-        cpu_ms = max(round((own[0] + own[1] + self.childrens_cpu - cpu_before) * 1000), 0)
-        memory = max(own.ru_maxrss, children.ru_maxrss) * 1024
-        return b"\x85" + shown + CPU_KEY + pack(cpu_ms) + MEMORY_KEY + pack(memory)  # a map of five entries
+        cpu, memory = used()
+        usage = {"cpu_ms": round((cpu - cpu_before) * 1000), "peak_memory_bytes": memory}
+        return {"results": results.items, "exception": raised, "truncated": truncated, **usage}
 
     def serve(self) -> None:
-        self.send(pack({}))
+        self.send({})
         while size := self.requests.read(4):
             self.interrupted = False  # any so far was meant for the last request
             self.send(self.answer(self.requests.read(int.from_bytes(size, "big"))))

@@ -7,7 +7,6 @@
 
 #include <algorithm>
 #include <array>
-#include <map>
 
 #include "core/error.h"
 #include "core/fd.h"
@@ -17,9 +16,6 @@
 
 namespace sandpool::guest::workspace {
 namespace {
-
-/// The id that each names. Symbolic refs are left out.
-using Refs = std::map<std::string, std::string>;
 
 void add_loose_refs(const std::string& git_folder, const std::string& name, Refs& refs) {
   struct stat status {};
@@ -34,7 +30,6 @@ void add_loose_refs(const std::string& git_folder, const std::string& name, Refs
 
 Refs read_refs(const std::string& git_folder) {
   Refs refs;
-  if (git_folder.empty()) return refs;
   for_each_line(git_folder + "packed-refs", [&](std::string_view line) {
     if (const auto words = split(line, ' '); words.size() == 2 && words[1].starts_with("refs/"))
       refs[std::string(words[1])] = words[0];
@@ -45,21 +40,13 @@ Refs read_refs(const std::string& git_folder) {
 
 std::string id_in(const Refs& refs, const std::string& name) { return refs.contains(name) ? refs.at(name) : ""; }
 
-struct Head {
-  explicit Head(const std::string& git_folder) {
-    if (git_folder.empty()) return;
-    text = trim(read_text(git_folder + "HEAD"));
-    commit = text.starts_with("ref: ") ? id_in(read_refs(git_folder), text.substr(5)) : text;
-  }
-  bool operator==(const Head&) const = default;
-
-  std::string text;
-  std::string commit;
-};
+bool same_head(const GitFolder& one, const GitFolder& other) {
+  return one.head == other.head && one.commit == other.commit;
+}
 
 bool has_unfinished_work(const GitFolders& git) {
-  const auto has = [](const std::string& folder, const char* name) {
-    return access((folder + name).c_str(), F_OK) == 0;
+  const auto has = [](const GitFolder& folder, const char* name) {
+    return access((folder.path + name).c_str(), F_OK) == 0;
   };
   return (has(git.working, "MERGE_HEAD") && !has(git.given, "MERGE_HEAD")) || has(git.working, "rebase-merge") ||
          has(git.working, "rebase-apply");
@@ -67,11 +54,11 @@ bool has_unfinished_work(const GitFolders& git) {
 
 /// A guest that has made commits has git.
 bool is_ancestor(const GitFolders& git, const std::string& older, const std::string& newer) {
-  std::array<std::string, 8> words{"git",           "--git-dir",        git.working, "merge-base",
-                                   "--is-ancestor", "--end-of-options", older,       newer};
+  std::array<std::string, 8> words{
+      "git", "--git-dir", git.working.path, "merge-base", "--is-ancestor", "--end-of-options", older, newer};
   std::array<char*, 9> argv{};
   std::ranges::transform(words, argv.begin(), [](std::string& word) { return word.data(); });
-  std::string objects = cat("GIT_ALTERNATE_OBJECT_DIRECTORIES=", git.incoming, "objects");
+  std::string objects = cat("GIT_ALTERNATE_OBJECT_DIRECTORIES=", git.incoming.path, "objects");
   const std::array<char*, 2> env{objects.data(), nullptr};
   pid_t child = 0;
   int status = 0;
@@ -81,43 +68,48 @@ bool is_ancestor(const GitFolders& git, const std::string& older, const std::str
 
 }  // namespace
 
+GitFolder::GitFolder(std::string its_path) : path(std::move(its_path)) {
+  if (path.empty()) return;
+  refs = read_refs(path);
+  head = trim(read_text(path + "HEAD"));
+  commit = head.starts_with("ref: ") ? id_in(refs, head.substr(5)) : head;
+}
+
 bool should_replace_head(const GitFolders& git, bool has_new_index) {
-  const Head given(git.given);
-  return Head(git.incoming) != given || (has_new_index && Head(git.working) == given && !has_unfinished_work(git));
+  return !same_head(git.incoming, git.given) ||
+         (has_new_index && same_head(git.working, git.given) && !has_unfinished_work(git));
 }
 
 bool would_drop_commits(const GitFolders& git) {
-  if (git.incoming.empty() || git.working.empty() || !should_replace_head(git, false)) return false;
-  const std::string own = Head(git.working).commit;
+  if (git.incoming.path.empty() || git.working.path.empty() || !should_replace_head(git, false)) return false;
+  const std::string& own = git.working.commit;
   return has_unfinished_work(git) ||
-         (!own.empty() && own != Head(git.given).commit && !is_ancestor(git, own, Head(git.incoming).commit));
+         (!own.empty() && own != git.given.commit && !is_ancestor(git, own, git.incoming.commit));
 }
 
 void update_refs(const GitFolders& git, bool replaces_head) {
-  const Refs before = read_refs(git.given);
-  const Refs now = read_refs(git.incoming);
-  const Refs own = read_refs(git.working);
-  const Head head(git.working);
-  const Head hosts_head(git.incoming);
+  const Refs& before = git.given.refs;
+  const Refs& now = git.incoming.refs;
+  const Refs& own = git.working.refs;
   Refs all = own;
   const auto keep = [&](const std::string& id) { all["refs/before-sync/" + id] = id; };
-  if (replaces_head && head.text == head.commit) keep(head.commit);
+  if (replaces_head && git.working.head == git.working.commit) keep(git.working.commit);
   for (const auto& [name, id] : before) {
-    if (!now.contains(name) && id_in(own, name) == id && (replaces_head || head.text != "ref: " + name))
+    if (!now.contains(name) && id_in(own, name) == id && (replaces_head || git.working.head != "ref: " + name))
       all.erase(name);
   }
   for (const auto& [name, id] : now) {
-    const bool is_head = "ref: " + name == (replaces_head ? hosts_head : head).text;
+    const bool is_head = "ref: " + name == (replaces_head ? git.incoming : git.working).head;
     if (is_head ? !replaces_head : id == id_in(before, name)) continue;
     if (const std::string old = id_in(own, name); !old.empty() && old != id && old != id_in(before, name)) keep(old);
     all[name] = id;
   }
   std::string packed;
   for (const auto& [name, id] : all) packed += cat(id, " ", name, "\n");
-  write_text(git.working + "packed-refs.new", packed);
-  check(rename((git.working + "packed-refs.new").c_str(), (git.working + "packed-refs").c_str()),
+  write_text(git.working.path + "packed-refs.new", packed);
+  check(rename((git.working.path + "packed-refs.new").c_str(), (git.working.path + "packed-refs").c_str()),
         "cannot write the refs");
-  for (const auto& ref : own) unlink((git.working + ref.first).c_str());
+  for (const auto& ref : own) unlink((git.working.path + ref.first).c_str());
 }
 
 }  // namespace sandpool::guest::workspace

@@ -1,15 +1,29 @@
-// Brings the host's changes to a repository's refs into the guest's. The image needs no git for that.
+// Brings the host's changes to a repository's refs into the guest's. Only a guest that has made commits needs git.
 #pragma once
 
+#include <map>
 #include <string>
 
 namespace sandpool::guest::workspace {
 
-/// The three versions of one. Each ends with a slash, or is empty if that version has no repository.
+/// The id that each names. Symbolic refs are left out.
+using Refs = std::map<std::string, std::string>;
+
+/// One version of a repository, as it was when this was made.
+struct GitFolder {
+  /// The path ends with a slash, or is empty if that version has no repository.
+  explicit GitFolder(std::string its_path);
+
+  std::string path;
+  Refs refs;
+  std::string head;
+  std::string commit;  ///< The one that `head` leads to.
+};
+
 struct GitFolders {
-  std::string incoming;
-  std::string given;
-  std::string working;
+  GitFolder incoming;
+  GitFolder given;
+  GitFolder working;
 };
 
 /// Whether the host's HEAD and index take the place of the guest's.

@@ -203,7 +203,7 @@ class Updater {
 
   GitFolders versions_of(const std::string& git_folder) const {
     const auto in = [&](const Tree& tree) {
-      return status_of(tree / (git_folder + "HEAD")).st_mode != 0 ? tree / git_folder : "";
+      return GitFolder(status_of(tree / (git_folder + "HEAD")).st_mode != 0 ? tree / git_folder : "");
     };
     return {in(incoming_), in(given_), in(working_)};
   }
@@ -211,18 +211,18 @@ class Updater {
   // No object is ever removed, as the guest's own commits may need it.
   void update_repository(const std::string& git_folder, const std::vector<std::string>& names) const {
     const GitFolders git = versions_of(git_folder);
-    if (git.incoming.empty()) return;  // it has only the notes, or has gone
-    const bool is_new = git.working.empty();
+    if (git.incoming.path.empty()) return;  // it has only the notes, or has gone
+    const bool is_new = git.working.path.empty();
     const auto put = [&](const std::string& name, const std::string& from) {
       working_.put(git_folder + name, from + name);
     };
     const bool takes_head = is_new || should_replace_head(git, std::ranges::count(names, "index") > 0);
     bool has_moved = is_new;
-    for (const std::string& name : is_new ? all_in(git.incoming) : names) {
-      const bool exists = status_of(git.incoming + name).st_mode != 0;
+    for (const std::string& name : is_new ? all_in(git.incoming.path) : names) {
+      const bool exists = status_of(git.incoming.path + name).st_mode != 0;
       const bool is_ref = name == "HEAD" || name == "index" || name == "packed-refs" || name.starts_with("refs/");
       has_moved = has_moved || is_ref;
-      if (exists && (is_new || !is_ref)) put(name, git.incoming);
+      if (exists && (is_new || !is_ref)) put(name, git.incoming.path);
       if (!exists && !is_ref && !name.starts_with("objects/")) remove_path(working_ / (git_folder + name));
     }
     if (!has_moved) return;
@@ -232,7 +232,7 @@ class Updater {
     }
     if (!is_new) update_refs(git, takes_head);
     if (!takes_head) return;
-    for (const char* name : {"HEAD", "index"}) put(name, git.incoming);
+    for (const char* name : {"HEAD", "index"}) put(name, git.incoming.path);
   }
 
   Tree incoming_{kIncoming};

@@ -72,7 +72,9 @@ class AsyncSandbox:
             channel = (client or shared_client())._channel
             result = await acquire(channel, template, terms)
             self._bind(channel, result["sandbox"], result["isolation"])
-            self.warm, self._workspace = result["warm"], workspace_of(terms)
+            self.warm = result["warm"]
+            if "workspace" in terms:
+                self._workspace = workspace_of(terms)
         return self
 
     def _bind(self, channel: Channel, sandbox: str, isolation: Isolation) -> Self:
