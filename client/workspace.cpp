@@ -137,6 +137,7 @@ protocol::Updated sync_workspace(Client& client, const std::string& sandbox, con
 }
 
 bool source_has_workspace(Client& client, const protocol::LeaseTerms& terms) {
+  if (terms.image) return false;
   const protocol::Source source{terms.template_name, terms.checkpoint};
   return client.call("has_workspace", protocol::to_map(source))["has_workspace"].flag();
 }

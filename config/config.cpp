@@ -7,6 +7,7 @@
 #include <filesystem>
 #include <functional>
 
+#include "config/image_name.h"
 #include "config/section.h"
 #include "core/fd.h"
 
@@ -20,7 +21,12 @@ void read_templates(Section& in, const NetworkCeiling& network, std::vector<Temp
     out.push_back({.name = name});
     in.section(name, [&](Section& one) {
       read_template(one, out.back());
-      one.check("network", [&] { out.back().network = network.accept(out.back().network); });
+      TemplateConfig& read = out.back();
+      one.check("network", [&] { read.network = network.accept(read.network); });
+      if (auto& rules = read.source.network) one.check("build_network", [&] { rules = network.accept(*rules); });
+      if (!read.source.image.empty())
+        one.check("image", [&] { read.source.image = ImageName(read.source.image).whole; });
+      if ((one.has("image") || one.has("dockerfile")) && !one.has("warmup")) read.warmup.clear();
     });
   }
 }
@@ -31,6 +37,7 @@ void read_limits(Section& in, Limits& out) {
   in.number("connections", out.connections, 1, 65536);
   in.size("memory", out.memory, 16 * kMiB, 65536 * kGiB);
   in.duration("shrink_after", out.shrink_after, std::chrono::seconds(1));
+  in.duration("sleep_after", out.sleep_after, std::chrono::seconds(1));
   in.duration("wait", out.wait, Millis(0));
   in.duration("ttl", out.ttl, Millis(1));
   in.duration("start_timeout", out.start_timeout, std::chrono::seconds(1));
@@ -49,6 +56,17 @@ void read_builds(Section& in, BuildLimits& out) {
   in.size("size", out.size, 1 * kMiB, 32 * kGiB);
   in.size("cache", out.cache, 0, 65536 * kGiB);
   in.duration("timeout", out.timeout, std::chrono::seconds(1));
+  in.texts("registries", out.registries);
+  for (const std::string& registry : out.registries) {
+    in.check("registries", [&] {
+      if (registry.find('/') == std::string::npos && ImageName(registry + "/name").registry == registry) return;
+      throw Failure(Code::bad_request,
+                    cat(quote(registry), R"( is not a registry; give a host, HOST:PORT, or "default")"));
+    });
+  }
+  in.path("auth_file", out.auth_file);
+  if (in.has("auth_file") && access(out.auth_file.c_str(), R_OK) != 0)
+    in.fail("auth_file", "cannot be read; give a file that `skopeo login --authfile` has written");
 }
 
 void read_network(Section& in, NetworkCeiling& out) {
@@ -158,7 +176,7 @@ void read_root(Section& in, Config& out) {
     checkpoints.size("quota", out.checkpoints.quota, 1 * kMiB, 65536 * kGiB);
     checkpoints.number("max", out.checkpoints.max, 0, 100000);
     checkpoints.size("cache", out.checkpoints.cache, 0, 65536 * kGiB);
-    checkpoints.number("templates", out.checkpoints.templates, 0, 1024);
+    checkpoints.number("templates", out.checkpoints.templates, 0, 4096);
   });
   in.section("parking", [&](Section& parking) {
     parking.duration_or_never("paused_after", out.parking.paused_after);

@@ -50,6 +50,20 @@ struct AfterCopy {
   }
 };
 
+/// The image or the Dockerfile of a template, where it has one. Paths are absolute.
+struct TemplateSource {
+  std::string image;
+  std::string dockerfile;
+  std::string context;
+  std::string target;
+  std::map<std::string, std::string> arguments;
+  std::optional<std::vector<std::string>> network;  ///< For the Dockerfile's steps, in place of the template's.
+  std::optional<bool> service;
+
+  bool has_files() const { return !image.empty() || !dockerfile.empty(); }
+  bool operator==(const TemplateSource&) const = default;
+};
+
 struct TemplateConfig {
   std::string name = "default";
   std::string backend;  ///< Empty means the daemon's.
@@ -65,9 +79,11 @@ struct TemplateConfig {
   bool memory_was_given = false;
   uint64_t disk = 8 * kGiB;
   std::vector<std::string> packages;
+  TemplateSource source;
   std::map<std::string, std::string> env;  ///< With the variables that name its mirrors.
   std::string cwd;
   std::string user = "root";
+  bool user_was_given = false;
   /// Shell commands run once, before the snapshot.
   std::vector<std::string> warmup{
       "python3 -c 'import json, os, re, subprocess'; bash -c 'ls -l / | cat'; git --version",
@@ -97,6 +113,9 @@ struct BuildLimits {
   uint64_t size = 10 * kGiB;   ///< Of its files, both as they are sent and unpacked.
   uint64_t cache = 20 * kGiB;  ///< For all owners' steps.
   Millis timeout = std::chrono::hours(1);
+  /// The daemon pulls from these for owners other than its own user.
+  std::vector<std::string> registries;
+  std::string auth_file;
 };
 
 struct WorkspaceLimits {
@@ -111,6 +130,7 @@ struct Limits {
   uint32_t connections = 4096;
   uint64_t memory = 0;  ///< 0 means three quarters of the host's.
   Millis shrink_after = std::chrono::minutes(1);
+  Millis sleep_after = std::chrono::minutes(2);
   Millis wait = std::chrono::seconds(30);
   Millis ttl = std::chrono::hours(1);
   Millis start_timeout = std::chrono::seconds(60);
@@ -126,7 +146,7 @@ struct CheckpointConfig {
   uint32_t max = 10000;
   /// For checkpoints that are kept unpacked, ready to be restored.
   uint64_t cache = 1 * kGiB;
-  uint32_t templates = 16;
+  uint32_t templates = 1024;
 };
 
 /// When a sandbox moves to disk. No time means never.

@@ -33,11 +33,15 @@ QuotaCounter::Permit QuotaCounter::add(const Owner& owner) {
           }};
 }
 
-std::shared_ptr<void> WorkLimit::take(const Owner& owner) {
+std::optional<Error> WorkLimit::why_full(const Owner& owner) const {
   const size_t own = under_way_.count(owner);
-  if (own == most_ / 2 || under_way_.size() == most_)
-    throw Failure(Code::overloaded,
-                  cat(own == most_ / 2 ? own : most_, " ", what_, " are under way; wait for one to end"));
+  if (own < most_ / 2 && under_way_.size() < most_) return {};
+  return Error{Code::overloaded,
+               cat(own == most_ / 2 ? own : most_, " ", what_, " are under way; wait for one to end")};
+}
+
+std::shared_ptr<void> WorkLimit::take(const Owner& owner) {
+  if (const auto why = why_full(owner)) throw Failure(*why);
   return {nullptr, [this, entry = under_way_.insert(owner)](void* /*none*/) { under_way_.erase(entry); }};
 }
 

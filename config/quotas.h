@@ -6,6 +6,7 @@
 #include <set>
 
 #include "config/config.h"
+#include "core/error.h"
 
 namespace sandpool {
 
@@ -48,6 +49,9 @@ class WorkLimit {
 
   /// The work counts until the result is destroyed. Throws `overloaded`.
   std::shared_ptr<void> take(const Owner& owner);
+  /// Why `take` would refuse.
+  std::optional<Error> why_full(const Owner& owner) const;
+  bool is_idle() const { return under_way_.empty(); }
   bool has_work_of(const Owner& owner) const { return under_way_.contains(owner); }
 
  private:

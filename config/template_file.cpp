@@ -2,6 +2,8 @@
 
 #include <unistd.h>
 
+#include <filesystem>
+
 #include "config/mirrors.h"
 #include "config/section.h"
 
@@ -22,8 +24,10 @@ void read_service(Section& in, Service& out) {
       out.ready[0] == "/bin/sh")
     in.fail("ready", "is a command if it is in quotes; for a port, remove them");
   in.duration("ready_timeout", out.ready_timeout, std::chrono::seconds(1));
-  if (in.has("ready") && !in.has("start")) in.fail("ready", "has nothing to wait for; set start, or remove it");
-  if (in.has("ready_timeout") && !in.has("ready")) in.fail("ready_timeout", "needs a check; set ready, or remove it");
+  if (in.has("ready") && !in.has("start") && !in.has("service") && !in.has("dockerfile"))
+    in.fail("ready", "has nothing to wait for; set start, or remove it");
+  if (in.has("ready_timeout") && !in.has("ready") && !in.has("service") && !in.has("dockerfile"))
+    in.fail("ready_timeout", "needs a check; set ready, or remove it");
 }
 
 void read_host_path(Section& in, std::string_view key, std::string& out) {
@@ -55,8 +59,34 @@ void read_step(Section& in, TemplateFile::Step& out) {
   }
 }
 
-void read_base(Section& in, TemplateFile& out) {
+void read_source(Section& in, TemplateSource& out) {
   if (in.text("image", out.image) && out.image.empty()) in.fail("image", R"(is empty; name one, as in "alpine:3.20")");
+  read_host_path(in, "dockerfile", out.dockerfile);
+  if (in.has("dockerfile") && std::filesystem::is_directory(out.dockerfile))
+    in.fail("dockerfile", "is a folder; name the file in it");
+  if (in.has("dockerfile")) out.context = parent_path(out.dockerfile);
+  read_host_path(in, "context", out.context);
+  in.text("target", out.target);
+  in.section("build_args", [&](Section& arguments) {
+    for (const std::string& name : arguments.keys()) arguments.text(name, out.arguments[name]);
+  });
+  if (std::vector<std::string> rules; in.network_rules("build_network", rules)) out.network = rules;
+  bool service = false;
+  in.flag("service", service);
+  if (in.has("service")) out.service = service;
+  for (const char* key : {"context", "target", "build_args", "build_network"}) {
+    if (in.has(key) && !in.has("dockerfile")) in.fail(key, "belongs to a Dockerfile; set dockerfile, or remove it");
+  }
+  for (const char* key : {"image", "image_file", "root", "packages"}) {
+    if (in.has(key) && in.has("dockerfile")) in.fail(key, "a Dockerfile names its own base; remove one of the two");
+  }
+  if (in.has("image") && in.has("packages"))
+    in.fail("packages", "are for a template on Debian; with an image or a root, remove them");
+  if (service && (in.has("start") || in.has("image_file") || (!in.has("image") && !in.has("dockerfile"))))
+    in.fail("service", "starts the command of an `image` or a `dockerfile`, in place of `start`; remove it");
+}
+
+void read_base(Section& in, TemplateFile& out) {
   read_host_path(in, "image_file", out.image_file);
   read_host_path(in, "root", out.root);
   const bool has_image = in.has("image") || in.has("image_file");
@@ -88,6 +118,7 @@ void read_template(Section& in, TemplateConfig& out) {
   out.memory_was_given = in.has("memory");
   in.size("memory", out.memory, kLeastMemory, kMostMemory);
   in.size("disk", out.disk, kLeastDisk, kMostDisk);
+  read_source(in, out.source);
   in.texts("packages", out.packages);
   for (const std::string& package : out.packages) {
     if (!is_package_name(package)) in.fail("packages", cat(quote(package), " is not the name of one Debian package"));
@@ -107,6 +138,7 @@ void read_template(Section& in, TemplateConfig& out) {
   });
   if (in.text("cwd", out.cwd) && !out.cwd.starts_with('/')) in.fail("cwd", "must be an absolute path in the sandbox");
   if (in.text("user", out.user) && out.user.empty()) in.fail("user", "is empty; give a name or a uid");
+  out.user_was_given = in.has("user");
   in.texts("warmup", out.warmup);
   in.texts("prime", out.prime);
   if (std::string code; in.text("python", code)) out.python = code;

@@ -23,7 +23,6 @@ struct TemplateFile {
   TemplateConfig settings;
   /// The keys that the file has. The image or the daemon decides the others.
   std::set<std::string, std::less<>> given;
-  std::string image;
   std::string image_file;
   std::string root;
   std::vector<Step> steps;

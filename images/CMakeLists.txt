@@ -1,5 +1,5 @@
-add_folder(images USES vmm)
-target_link_libraries(sandpool_images PRIVATE PkgConfig::ARCHIVE PkgConfig::NETTLE)
+add_folder(images USES vmm SUBFOLDERS dockerfile)
+target_link_libraries(sandpool_images PRIVATE PkgConfig::ARCHIVE PkgConfig::NETTLE nlohmann_json::nlohmann_json)
 add_dependencies(sandpool_images sandpool-flatten)
 configure_file(build-debian-image ${SANDPOOL_LIBEXEC}/build-debian-image COPYONLY)
 

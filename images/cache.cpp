@@ -111,6 +111,13 @@ std::string digest(std::string_view bytes) {
   return digester.finish();
 }
 
+std::string digest_of(const Fd& file) {
+  Digester digester;
+  std::string buffer(256 * kKiB, '\0');
+  for (uint64_t at = 0; at < size_of(file); at += buffer.size()) digester.add(read_at(file, at, buffer, "a file"));
+  return digester.finish();
+}
+
 void tidy(const Cache& cache) {
   const std::string& root = cache.root;
   std::error_code ignored;

@@ -49,6 +49,7 @@ class Digester {
 };
 
 std::string digest(std::string_view bytes);
+std::string digest_of(const Fd& file);
 
 /// Removes what interrupted builds left, and all but the most recently used of the entries that nobody holds.
 void tidy(const Cache& cache);

@@ -25,8 +25,9 @@ void flatten_and_pack(const jail::Jail& jail, const char* script, std::span<cons
                             .folder = work.path()};
   std::vector<Fd> files;
   for (const Layer& layer : layers) {
-    invocation.argv.insert(invocation.argv.end(), {layer.kind, layer.title, layer.to, layer.owner, cat(layer.time)});
-    invocation.fds.push_back(layer.file ? files.emplace_back(io::reopen(layer.file)).get() : -1);
+    invocation.argv.insert(invocation.argv.end(),
+                           {layer.kind, layer.title, layer.to, layer.owner, cat(layer.time), layer.mode, layer.name});
+    invocation.fds.push_back(layer.file ? files.emplace_back(io::reopen(*layer.file)).get() : -1);
   }
   std::string refusal;
   bool noted = false;
@@ -52,10 +53,23 @@ void pack(const jail::Jail& jail, const std::vector<Layer>& layers, uint64_t lim
   work.copy_file("root.erofs", folder);
 }
 
+std::vector<Fd> select(const jail::Jail& jail, std::vector<Layer> layers,
+                       const std::vector<std::pair<std::string, Selection>>& selections, uint64_t limit,
+                       const std::string& folder, const BuildControl& control) {
+  for (const auto& [title, one] : selections)
+    layers.push_back(
+        {one.unpacks ? "unpack" : "select", title, nullptr, join(one.paths, "\n"), "", one.keeps_times ? 1 : 0});
+  const StageFolder work(folder);
+  flatten_and_pack(jail, R"(exec "$@")", layers, limit, false, work, Code::template_failed, control);
+  std::vector<Fd> archives;
+  while (archives.size() < selections.size()) archives.push_back(work.open(cat(archives.size(), ".tar")));
+  return archives;
+}
+
 Fd pack_workspace(const jail::Jail& jail, const Fd& archive, uint64_t limit, const std::string& folder,
                   const BuildControl& control) {
   const StageFolder work(folder + "/pack");
-  const Layer layer{"workspace", "the archive", io::reopen(archive)};
+  const Layer layer{"workspace", "the archive", std::make_shared<Fd>(io::reopen(archive))};
   flatten_and_pack(jail, kWorkspaceScript, {&layer, 1}, limit, false, work, Code::bad_request, control);
   return work.open("root.erofs");
 }

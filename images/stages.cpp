@@ -23,14 +23,6 @@ Policy stage_policy() {
   return Policy().allow_system_programs().allow_processes().allow_work_folder().allow_reading_any_of("/etc/dpkg");
 }
 
-std::vector<std::string> proxy_variables() {
-  std::vector<std::string> variables;
-  for (const char* name : {"http_proxy", "https_proxy", "no_proxy", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY"}) {
-    if (const std::string value = environment(name); !value.empty()) variables.push_back(cat(name, "=", value));
-  }
-  return variables;
-}
-
 /// A jail leaves root only a fake chroot. With nothing else round that, a program that slipped out of it would change
 /// the host, so a real chroot and no jail is the safer of the two.
 const jail::Jail& jail_for(const Policy& policy, const jail::Jail& jail) {
@@ -52,6 +44,18 @@ void require_kind(const std::string& path, std::filesystem::file_type kind) {
 Policy fetch_policy() {
   return stage_policy().allow_network().allow_reading_any_of(
       "/etc/apt/apt.conf /etc/apt/apt.conf.d /etc/apt/trusted.gpg /etc/apt/trusted.gpg.d /etc/hostname");
+}
+
+Policy pull_policy() {
+  return stage_policy().allow_network().allow_reading_any_of("/etc/containers /etc/docker/certs.d");
+}
+
+std::vector<std::string> proxy_variables() {
+  std::vector<std::string> variables;
+  for (const char* name : {"http_proxy", "https_proxy", "no_proxy", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY"}) {
+    if (const std::string value = environment(name); !value.empty()) variables.push_back(cat(name, "=", value));
+  }
+  return variables;
 }
 
 // fakeroot keeps its books through System V messages.
@@ -86,6 +90,8 @@ StageFolder::~StageFolder() {
 
 Fd StageFolder::open(const std::string& name) const {
   const std::string path = cat(path_, "/", name);
+  for (size_t end = name.find('/'); end != std::string::npos; end = name.find('/', end + 1))
+    require_kind(cat(path_, "/", name.substr(0, end)), std::filesystem::file_type::directory);
   require_kind(path, std::filesystem::file_type::regular);
   return open_file(path, O_RDONLY | O_NOFOLLOW);
 }

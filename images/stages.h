@@ -10,6 +10,10 @@ inline constexpr auto kLongestStage = std::chrono::hours(1);
 
 /// For downloading: the network, but it can run nothing that it has fetched.
 jail::Policy fetch_policy();
+/// Likewise, for skopeo.
+jail::Policy pull_policy();
+/// The daemon's own, for those two.
+std::vector<std::string> proxy_variables();
 /// For packing and unpacking: no network.
 jail::Policy pack_policy();
 /// Likewise, but the packages' own programs run.

@@ -14,7 +14,9 @@
 
 #include "core/error.h"
 #include "core/ids.h"
+#include "core/paths.h"
 #include "core/text.h"
+#include "io/child.h"
 
 namespace sandpool::io {
 std::vector<Extent> data_extents(const Fd& file) {
@@ -118,6 +120,21 @@ void keep_made_file(const std::string& from, const std::string& to, std::string_
   const std::string path = cat(to, "/", name);
   copy_sparse(open_untrusted(cat(from, "/", name)), open_file(path, O_WRONLY | O_CREAT | O_EXCL), path);
   punch_zeros(path);
+}
+
+Fd archive_files(const std::string& folder, const std::vector<std::string>& paths, const std::string& room) {
+  const Fd list = memory_file("paths");
+  std::string text;
+  for (const std::string& path : paths) text.append("./").append(path).push_back('\0');
+  write_at(list, 0, text, "a list of files");
+  Fd file = nameless_file(room);
+  run_tool({.argv = {find_program("tar").value_or("/bin/tar"), "--create", "--file=" + fd_path(3), "--format=gnu",
+                     "--mtime=@0", "--owner=0", "--group=0", "--numeric-owner", "--no-recursion", "--null",
+                     "--no-unquote", "--files-from=-"},
+            .folder = folder,
+            .fds = {list.get(), -1, -1, file.get()}},
+           {std::chrono::hours(1)});
+  return file;
 }
 
 OwnedFolder::OwnedFolder(std::string path) : path_(std::move(path)) {

@@ -45,6 +45,10 @@ void keep_file(const std::string& from, const std::string& to, std::string_view 
 /// Likewise for one that the VMM has made, which is copied.
 void keep_made_file(const std::string& from, const std::string& to, std::string_view name);
 
+/// A tar archive of these paths in `folder`, and not of what is below them, with no owners and no times. It is a
+/// nameless file in `room`.
+Fd archive_files(const std::string& folder, const std::vector<std::string>& paths, const std::string& room);
+
 /// A folder that is made with this object and removed, with its contents, by it.
 class OwnedFolder {
  public:

@@ -1,5 +1,6 @@
 #include "machine/loader.h"
 
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -22,23 +23,11 @@ uint64_t data_in(const store::Part& part) {
 
 uint64_t data_in(const store::Manifest& manifest) {
   uint64_t bytes = 0;
-  for (const store::Part& part : manifest.parts) bytes += data_in(part);
+  for (const store::Part& part : manifest.parts) bytes += part.name != store::kRootRole ? data_in(part) : 0;
   return bytes;
 }
 
-vmm::MachineSpec spec_of(const store::Manifest& manifest, store::Blobs& blobs) {
-  const store::Hardware& hardware = manifest.hardware;
-  vmm::MachineSpec spec{static_cast<uint32_t>(hardware.vcpus), hardware.memory, hardware.disk,
-                        blobs.check_file(manifest, store::kRootRole)};
-  if (const store::Blob* workspace = manifest.file(store::kWorkspaceRole))
-    spec.workspace = blobs.check_file(*workspace);
-  return spec;
-}
-
-const store::Part* disk_of(const store::Manifest& manifest) {
-  const auto disk = std::ranges::find(manifest.parts, store::kScratchFile, &store::Part::name);
-  return disk != manifest.parts.end() ? &*disk : nullptr;
-}
+const store::Part* disk_of(const store::Manifest& manifest) { return manifest.part(store::kScratchFile); }
 
 }  // namespace
 
@@ -176,6 +165,43 @@ Fd Loader::unpack_part(const store::Manifest& manifest, const store::Part& part,
   return file;
 }
 
+template <class T>
+std::shared_ptr<const T> Loader::ending_on_worker(std::shared_ptr<const T> object) const {
+  const T* same = object.get();
+  auto dispose = [object = std::move(object), disposer = disposer_](const T* /*the same*/) mutable {
+    const std::lock_guard lock(disposer->mutex);
+    if (disposer->workers != nullptr) disposer->workers->post([last = std::move(object)] {});
+    object.reset();
+  };
+  return {same, std::move(dispose)};
+}
+
+std::shared_ptr<const Fd> Loader::unpack_root(const store::Manifest& manifest) {
+  std::unique_lock lock(roots_mutex_);
+  std::erase_if(roots_, [](const auto& one) { return one.second.expired(); });
+  std::shared_ptr<Root> root = roots_[manifest.root_id].lock();
+  if (!root) roots_[manifest.root_id] = root = std::make_shared<Root>();
+  lock = std::unique_lock(root->unpacking, std::defer_lock);
+  lock.lock();
+  if (!root->file) {
+    const auto file = std::make_shared<const Fd>(unpack_part(manifest, *manifest.part(store::kRootRole), false));
+    check(fchmod(file->get(), jail::kSharedMode), "cannot protect a root in", folder_);
+    root->file = ending_on_worker(file);
+  }
+  return {root, root->file.get()};
+}
+
+vmm::MachineSpec Loader::spec_of(const store::Manifest& manifest, std::shared_ptr<const Fd>& root) {
+  store::Blobs& blobs = store_.blocking().blobs();
+  const store::Hardware& hardware = manifest.hardware;
+  if (manifest.part(store::kRootRole) != nullptr) root = unpack_root(manifest);
+  vmm::MachineSpec spec{static_cast<uint32_t>(hardware.vcpus), hardware.memory, hardware.disk,
+                        root ? io::fd_path(root->get()) : blobs.check_file(manifest, store::kRootRole)};
+  if (const store::Blob* workspace = manifest.file(store::kWorkspaceRole))
+    spec.workspace = blobs.check_file(*workspace);
+  return spec;
+}
+
 LoadedSnapshot Loader::unpack(const store::Pin& manifest) {
   Origin origin{.manifest = manifest, .manifest_file = io::memory_file("manifest")};
   write_at(origin.manifest_file, 0, store::encode(*manifest), "a manifest");
@@ -194,22 +220,16 @@ LoadedSnapshot Loader::unpack(const store::Pin& manifest) {
                             "`from_disk` (--from-disk)"
                           : "Its files are part of its memory, so it needs a host like the one that saved it"));
   }
-  const vmm::MachineSpec spec = spec_of(*manifest, store_.blocking().blobs());
+  const vmm::MachineSpec spec = spec_of(*manifest, origin.root);
   store::Parts parts;
   for (const store::Part& part : manifest->parts) {
+    if (part.name == store::kRootRole) continue;
     const bool in_memory = origin.backend->keeps_in_memory(part.name);
     parts[part.name] = unpack_part(*manifest, part, in_memory);
     origin.shared_bytes += in_memory ? data_in(part) : 0;
   }
-  // Closing its files frees all their pages, which would hold the loop up.
   auto snapshot = origin.backend->load(spec, std::move(parts));
-  const vmm::Snapshot* same = snapshot.get();
-  auto dispose = [snapshot = std::move(snapshot), disposer = disposer_](const vmm::Snapshot* /*the same*/) mutable {
-    const std::lock_guard lock(disposer->mutex);
-    if (disposer->workers != nullptr) disposer->workers->post([last = std::move(snapshot)] {});
-    snapshot.reset();
-  };
-  return {{same, std::move(dispose)}, std::make_shared<Origin>(std::move(origin))};
+  return {ending_on_worker(std::move(snapshot)), std::make_shared<Origin>(std::move(origin))};
 }
 
 void Loader::try_out(const store::Pin& manifest) {
@@ -243,7 +263,8 @@ store::Pin Loader::boot(const store::Pin& manifest) {
   }
   store::Blobs& blobs = store_.blocking().blobs();
   const Fd scratch = unpack_part(*manifest, *disk, false);
-  vmm::MachineSpec spec = spec_of(*manifest, blobs);
+  std::shared_ptr<const Fd> root;
+  vmm::MachineSpec spec = spec_of(*manifest, root);
   spec.kernel = blobs.check_file(*manifest, store::kKernelRole);
   spec.initramfs = blobs.check_file(*manifest, store::kInitramfsRole);
   spec.scratch = io::fd_path(scratch.get());
@@ -257,7 +278,7 @@ store::Pin Loader::boot(const store::Pin& manifest) {
   store::ManifestWriter writer(store_.blocking(), store::ManifestWriter::Purpose::checkpoint, manifest);
   writer.drop_all();
   for (const auto& [name, file] : vmm::open_parts(parts.path())) store::read_file(writer, name, file);
-  return writer.finish({backend->traits(), spec.vcpus, spec.memory, spec.disk});
+  return writer.finish(vmm::hardware_of(spec, *backend));
 }
 
 }  // namespace sandpool::machine

@@ -46,6 +46,10 @@ class Loader {
     uint64_t bytes = 0;
     TimePoint used;
   };
+  struct Root {
+    std::mutex unpacking;
+    std::shared_ptr<const Fd> file;
+  };
   struct Disposer {
     std::mutex mutex;
     io::Workers* workers;
@@ -55,7 +59,14 @@ class Loader {
   io::Task<> open_and_load(store::Record record);
   void evict();
 
+  /// Its end is left to a worker, as closing large files would hold the loop up.
+  template <class T>
+  std::shared_ptr<const T> ending_on_worker(std::shared_ptr<const T> object) const;
+
   // On a worker.
+  std::shared_ptr<const Fd> unpack_root(const store::Manifest& manifest);
+  /// `root` gets what must be kept while the spec is used.
+  vmm::MachineSpec spec_of(const store::Manifest& manifest, std::shared_ptr<const Fd>& root);
   std::shared_ptr<const vmm::Backend> backend_named(const std::string& name);
   LoadedSnapshot unpack(const store::Pin& manifest);
   store::Pin boot(const store::Pin& manifest);
@@ -67,6 +78,8 @@ class Loader {
   std::string folder_;
   std::mutex backends_mutex_;
   std::map<std::string, std::shared_ptr<const vmm::Backend>, std::less<>> backends_;
+  std::mutex roots_mutex_;
+  std::map<std::string, std::weak_ptr<Root>> roots_;
   std::map<std::string, Cached> cache_;
   std::vector<std::weak_ptr<const Origin>> origins_;
   uint64_t shared_bytes_ = 0;

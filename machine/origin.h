@@ -16,6 +16,8 @@ struct Origin {
   uint64_t shared_bytes = 0;
   /// Likewise: its manifest, for the supervisor to keep.
   Fd manifest_file;
+  /// Likewise: its root, if that had to be unpacked. Other origins with the same root share it while it is here.
+  std::shared_ptr<const Fd> root;
 
   const store::Hardware& hardware() const { return manifest ? manifest->hardware : base.hardware; }
 };

@@ -13,8 +13,9 @@ constexpr Millis kOutrunFor{1000};
 
 machine::Script script_for(const templates::Template& of, bool from_fork_server) {
   const TemplateConfig& settings = *of.settings;
-  // A tenant may have removed anything from the checkpoint behind a template of its own.
-  if (!from_fork_server) return machine::prime_script(settings, of.owner.has_value());
+  // A tenant may have removed anything from the checkpoint behind a template of its own, and an image need have no
+  // shell.
+  if (!from_fork_server) return machine::prime_script(settings, of.owner || settings.source.has_files());
   // Its server has run the template's own commands. The usual ones make it copy the pages that any command changes.
   return machine::rehearsal_script(settings, settings.prime.empty() ? settings.prime : TemplateConfig().prime, false);
 }

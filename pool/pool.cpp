@@ -51,6 +51,7 @@ std::optional<Lease> Pool::take_warm(const templates::Template& wanted) {
   const TimePoint now = Clock::now();
   const auto slot = state_.take_warm(pool, now);
   if (!slot) return {};
+  pools_[pool].of->last_used = now;
   const bool can_wait =
       state_.counts(pool).in(Phase::warm) > 0 && wakeup_at_ && *wakeup_at_ <= now + PoolState::kRefillDelay;
   if (!can_wait) settle_after_replies();

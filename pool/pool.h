@@ -64,6 +64,9 @@ class Pool final : public templates::Registry::Observer {
   void on_added(std::shared_ptr<templates::Template> added) override;
   void on_resized(const templates::Template& resized, const templates::Definition& wanted) override;
   void on_ready(const templates::Template& ready) override;
+  void on_asleep(const templates::Template& asleep) override;
+  bool is_in_use(const templates::Template& one) const override;
+  bool has_waiters(const templates::Template& one) const override;
   void on_failed(const templates::Template& failed) override;
   void on_retired(const templates::Template& retired) override;
   size_t count_retired() const override { return state_.retired_pools(); }

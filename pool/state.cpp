@@ -56,6 +56,11 @@ void PoolState::template_ready(size_t pool, uint64_t charge) {
   }
 }
 
+void PoolState::template_asleep(size_t pool) {
+  template_ready(pool, pools_.at(pool).charge);
+  pools_[pool].counts.ready = false;
+}
+
 void PoolState::template_failed(size_t pool, const Error& error) {
   TemplateState& failed = pools_.at(pool);
   ++failed.counts.failures;

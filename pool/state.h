@@ -96,6 +96,8 @@ class PoolState {
   void set_queue_limit(uint32_t limit) { queue_limit_ = limit; }
   /// Machines of an earlier version are stopped, unless they are leased. Those who wait get the new one.
   void template_ready(size_t pool, uint64_t charge = 0);
+  /// Its machines are stopped, unless they are leased, and callers wait until it is ready again.
+  void template_asleep(size_t pool);
   /// Refuses those who wait for it, unless an earlier version still serves.
   void template_failed(size_t pool, const Error& error);
 

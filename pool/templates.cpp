@@ -36,6 +36,18 @@ void Pool::on_ready(const templates::Template& ready) {
   settle();
 }
 
+void Pool::on_asleep(const templates::Template& asleep) {
+  state_.template_asleep(index_of(asleep));
+  settle_after_replies();
+}
+
+bool Pool::is_in_use(const templates::Template& one) const {
+  const PoolCounts& counts = state_.counts(index_of(one));
+  return counts.taken() + counts.waiting + counts.slots_awaited > 0;
+}
+
+bool Pool::has_waiters(const templates::Template& one) const { return state_.counts(index_of(one)).waiting > 0; }
+
 void Pool::on_failed(const templates::Template& failed) {
   const size_t pool = index_of(failed);
   state_.template_failed(pool, failed.failure.value());

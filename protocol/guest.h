@@ -28,7 +28,7 @@ inline constexpr uint32_t kVsockPort = 1;
 
 /// What a root has at these paths is left out.
 inline constexpr std::array<std::string_view, 8> kMadeAtBoot{
-    "/dev", "/proc", "/sys", "/run", "/etc/hostname", "/etc/hosts", "/etc/machine-id", "/etc/resolv.conf"};
+    "/dev", "/proc", "/sys", "/run/sandpool", "/etc/hostname", "/etc/hosts", "/etc/machine-id", "/etc/resolv.conf"};
 /// Where `sandpool-changes` is while a template's steps run.
 inline constexpr std::string_view kBuildFolder = "/.sandpool-build";
 

@@ -29,14 +29,18 @@ void require_same_terms(protocol::Acquire first, bool first_is_one_shot, const S
 Sandboxes::Handle Sandboxes::acquire_warm(Caller& caller) {
   if (caller.terms.idempotency_key || caller.terms.checkpoint || caller.terms.workspace) return nullptr;
   require_free_name(caller);
-  const auto wanted = templates_.find(caller.owner, caller.terms.template_name.value_or("default"));
+  const auto wanted = caller.terms.image
+                          ? shared_.provisioner.template_of_image(caller.owner, *caller.terms.image)
+                          : templates_.find(caller.owner, caller.terms.template_name.value_or("default"));
+  if (!wanted) return nullptr;
   io::Permit quota = take_quota(caller.owner);
   std::optional<pool::Lease> lease = shared_.provisioner.take_warm(*wanted);
   return lease ? begin(std::move(caller), std::move(quota), "", std::move(*lease)) : nullptr;
 }
 
 io::Task<Sandboxes::Handle> Sandboxes::acquire(Caller caller) {
-  if (!caller.terms.checkpoint) caller.terms.template_name = caller.terms.template_name.value_or("default");
+  if (!caller.terms.checkpoint && !caller.terms.image)
+    caller.terms.template_name = caller.terms.template_name.value_or("default");
   const Provisioner::Order order = order_for(caller);
   const auto& key = caller.terms.idempotency_key;
   if (const auto first = key ? by_key_.find(key_of(caller.owner, *key)) : by_key_.end(); first != by_key_.end()) {
@@ -84,6 +88,8 @@ Provisioner::Order Sandboxes::order_for(const Caller& caller) {
     order.source =
         Provisioner::FromSaved{.entry = {shared_.store.find(caller.owner, store::kCheckpoint, *terms.checkpoint)},
                                .from_disk = terms.from_disk.value_or(false)};
+  } else if (terms.image) {
+    order.source = Provisioner::FromImage{*terms.image};
   } else {
     order.source = templates_.find(caller.owner, terms.template_name.value());
   }

@@ -10,10 +10,12 @@ constexpr Millis kCountEvery{500};
 
 }  // namespace
 
-Provisioner::Provisioner(io::Loop& loop, const templates::Registry& templates, pool::Pool& pool,
-                         machine::Loader& loader, workspaces::Workspaces& workspaces, machine::DiskWatch& disk)
+Provisioner::Provisioner(io::Loop& loop, const templates::Registry& templates, templates::ImageTemplates& images,
+                         pool::Pool& pool, machine::Loader& loader, workspaces::Workspaces& workspaces,
+                         machine::DiskWatch& disk)
     : loop_(loop),
       templates_(templates),
+      images_(images),
       pool_(pool),
       loader_(loader),
       workspaces_(workspaces),
@@ -24,6 +26,10 @@ Provisioner::Provisioner(io::Loop& loop, const templates::Registry& templates, p
 }
 
 io::Task<std::vector<pool::Lease>> Provisioner::provision(Order order) {
+  if (const auto* image = std::get_if<FromImage>(&order.source)) {
+    const FromTemplate made = co_await images_.obtain(order.owner, image->name, order.wait);
+    order.source = made;
+  }
   std::vector<pool::Lease> leases;
   if (const auto* saved = std::get_if<FromSaved>(&order.source)) {
     leases = co_await start_saved(order, *saved);

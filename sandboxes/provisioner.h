@@ -5,6 +5,7 @@
 
 #include "machine/loader.h"
 #include "pool/pool.h"
+#include "templates/builds/image_templates.h"
 #include "workspaces/workspaces.h"
 
 namespace sandpool::sandboxes {
@@ -15,6 +16,10 @@ class Provisioner {
   static constexpr Millis kLongestStartPermit{2000};
 
   using FromTemplate = std::shared_ptr<const templates::Template>;
+
+  struct FromImage {
+    std::string name;
+  };
 
   /// A checkpoint, a sandbox on disk, or the state that a fork copies.
   struct FromSaved {
@@ -28,16 +33,20 @@ class Provisioner {
 
   struct Order {
     Owner owner;
-    std::variant<FromTemplate, FromSaved> source;
+    std::variant<FromTemplate, FromSaved, FromImage> source;
     std::optional<Millis> wait;
     std::optional<workspaces::Workspaces::Opened> workspace;
     std::optional<std::string> workspace_user;  ///< Who owns its files, if not the template's user.
     bool read_only = false;
   };
 
-  Provisioner(io::Loop& loop, const templates::Registry& templates, pool::Pool& pool, machine::Loader& loader,
-              workspaces::Workspaces& workspaces, machine::DiskWatch& disk);
+  Provisioner(io::Loop& loop, const templates::Registry& templates, templates::ImageTemplates& images, pool::Pool& pool,
+              machine::Loader& loader, workspaces::Workspaces& workspaces, machine::DiskWatch& disk);
 
+  /// Null if it has not been made.
+  FromTemplate template_of_image(const Owner& owner, const std::string& image) const {
+    return images_.lookup(owner, image);
+  }
   /// The short cut for a template that has a warm machine.
   std::optional<pool::Lease> take_warm(const templates::Template& wanted) { return pool_.take_warm(wanted); }
   /// Running machines: all that were ordered, or none. Only a request for slots can order more than one.
@@ -57,6 +66,7 @@ class Provisioner {
 
   io::Loop& loop_;
   const templates::Registry& templates_;
+  templates::ImageTemplates& images_;
   pool::Pool& pool_;
   machine::Loader& loader_;
   workspaces::Workspaces& workspaces_;

@@ -73,6 +73,8 @@ void accept_terms(protocol::LeaseTerms& terms, const NetworkCeiling& ceiling) {
     throw Failure(Code::bad_request, "field 'read_only' needs a 'workspace'");
   if (terms.checkpoint && terms.template_name)
     throw Failure(Code::bad_request, "fields 'template' and 'checkpoint' exclude each other; give one");
+  if (terms.image && (terms.checkpoint || terms.template_name))
+    throw Failure(Code::bad_request, "field 'image' excludes 'template' and 'checkpoint'; give one");
   if (terms.from_disk.value_or(false) && !terms.checkpoint)
     throw Failure(Code::bad_request, "field 'from_disk' needs a 'checkpoint'");
   if (terms.name && !is_sandbox_name(*terms.name)) {

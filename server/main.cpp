@@ -14,7 +14,7 @@
 #include "server/on_demand.h"
 #include "server/server.h"
 #include "server/service_manager.h"
-#include "templates/snapshots.h"
+#include "templates/configured.h"
 
 namespace sandpool::server {
 namespace {
@@ -139,8 +139,9 @@ void prepare(const Config& config, const vmm::Choices& backends, Fd signals) {
     const auto show = [&](std::string_view step) {
       std::fputs(cat("template ", settings.name, ": ", printable(step), "\n").c_str(), stderr);
     };
+    templates::Recipe recipe = templates::configured_recipe(config, settings);
     const auto job = [&] {
-      templates::prepare_template(config, settings, backends[i].backend, {stop.get_token(), show});
+      templates::prepare_template(config, recipe, backends[i].backend, {stop.get_token(), show});
     };
     if (const Status status = io::block_on(loop, builder.run(job)); !status.ok())
       throw Failure(Code::template_failed,

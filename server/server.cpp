@@ -51,10 +51,11 @@ Server::Server(io::Loop& loop, Config& config, const vmm::Choices& backends, Inh
       saver_(loop, store_, loader_, disk_),
       templates_(loop, config, state_dir_.supervisor(), state_dir_.sandboxes()),
       pool_(loop, config, backends, disk_, state_dir_.supervisor(), state_dir_.sandboxes()),
-      client_templates_(config, templates_, store_, loader_),
+      client_templates_(loop, config, templates_, store_, loader_),
       builds_(loop, config, templates_, client_templates_, store_, loader_, state_dir_.sandboxes()),
+      image_templates_(loop, config, templates_, builds_),
       workspaces_(loop, config, store_, templates_, state_dir_.sandboxes()),
-      provisioner_(loop, templates_, pool_, loader_, workspaces_, disk_),
+      provisioner_(loop, templates_, image_templates_, pool_, loader_, workspaces_, disk_),
       endings_(loop, config.state_dir + "/endings"),
       sandboxes_(loop, config, templates_, workspaces_, provisioner_, saver_, store_, network_, state_dir_.supervisor(),
                  endings_),
@@ -250,6 +251,8 @@ io::Task<> Server::close_parts() {
   const Error why{Code::shutting_down, "the daemon is shutting down"};
   co_await tasks_.close(why);
   co_await router_.close();
+  co_await image_templates_.close();
+  co_await client_templates_.close();
   sandboxes_.end_all();  // a caller may have got one meanwhile
   co_await parking_.close();
   co_await pool_.close();

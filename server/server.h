@@ -66,6 +66,7 @@ class Server {
   pool::Pool pool_;
   templates::ClientTemplates client_templates_;
   templates::Builds builds_;
+  templates::ImageTemplates image_templates_;
   workspaces::Workspaces workspaces_;
   sandboxes::Provisioner provisioner_;
   sandboxes::Endings endings_;

@@ -107,7 +107,8 @@ void write_archive(Store& store, const Entry& entry, const Fd& to) {
   out.begin(std::string(kHeaderEntry), header.size());
   out.add(header);
   for (const Part& part : manifest.parts) {
-    out.begin(cat(kPartsFolder, part.name), part.size, part.runs);
+    part.name == kRootRole ? out.begin(cat(kFilesFolder, kRootRole), part.size)
+                           : out.begin(cat(kPartsFolder, part.name), part.size, part.runs);
     store.blobs().read(manifest, part, [&](uint64_t offset, std::string_view pages) {
       out.skip_to(offset);
       out.add(pages);

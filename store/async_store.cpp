@@ -100,6 +100,18 @@ void AsyncStore::require_storage(const Owner& owner, const Manifest& manifest, s
   if (then > *most) refuse_over_quota("storage", format_size(now), format_size(then - now), format_size(*most));
 }
 
+io::Task<> AsyncStore::within_quota(Owner owner, std::function<void()> change) {
+  co_await io::RunToEnd();
+  while (true) {
+    Status status = co_await writer_.run([&] { change(); }).result();
+    if (status.ok()) co_return;
+    const bool may_help = status.error().code == Code::quota_exceeded && make_room_;
+    const io::Task<bool> made = may_help ? make_room_(owner) : io::Task<bool>::ready(false);
+    const bool has_room = co_await made;
+    if (!has_room) status.value();
+  }
+}
+
 io::Task<Entry> AsyncStore::open(Record record) {
   const auto inside = co_await tasks_.enter();
   Result<Entry> entry = co_await writer_.run([&] { return store_.open(record.id); }).result();
@@ -120,12 +132,13 @@ io::Task<Record> AsyncStore::put(Record record, Pin manifest) {
   unlisted.record.context = {};
   const std::optional<uint64_t> most = config_.quota_of(record.owner).storage;
   try {
-    co_await writer_.run([&] {
+    const io::Task<> written = within_quota(record.owner, [&] {
       // A sandbox is saved regardless, as it might otherwise be lost. The quota of sandboxes bounds those. A
       // template is made of what has been let in already.
       if (record.kind == kCheckpoint) require_storage(record.owner, *manifest, most);
       store_.put(record, manifest);
     });
+    co_await written;
   } catch (const Failure&) {
     records_.erase(record.id);
     throw;
@@ -148,10 +161,11 @@ io::Task<> AsyncStore::claim(Owner owner, Pin manifest) {
   const std::optional<uint64_t> most = config_.quota_of(owner).storage;
   if (!most) co_return;
   co_await io::RunToEnd();
-  co_await writer_.run([&] {
+  const io::Task<> claimed = within_quota(owner, [&] {
     require_storage(owner, *manifest, most);
     store_.claim(owner, manifest);
   });
+  co_await claimed;
 }
 
 io::Task<> AsyncStore::update(Record record) {

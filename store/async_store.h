@@ -14,6 +14,9 @@ class AsyncStore {
   /// Blocks while it opens the store. Throws Failure if that is unusable.
   AsyncStore(io::Loop& loop, const Config& config, const std::string& folder, const Store::InUse& in_use = {});
 
+  /// It is asked to free some of an owner's storage when that is used up, and gives whether it has.
+  void set_room_maker(std::function<io::Task<bool>(const Owner&)> make_room) { make_room_ = std::move(make_room); }
+
   /// For workers.
   Store& blocking() { return store_; }
 
@@ -53,12 +56,15 @@ class AsyncStore {
   const Kept* lookup(const Owner& owner, std::string_view kind, const std::string& name) const;
   /// Blocks.
   void require_storage(const Owner& owner, const Manifest& manifest, std::optional<uint64_t> most);
+  /// Runs `change` on the writer, and again each time that room is made after it has passed the owner's quota.
+  io::Task<> within_quota(Owner owner, std::function<void()> change);
   uint64_t next_created_ms();
   void collect_later();
   io::Task<> collect();
   io::Task<> sweep();
 
   const Config& config_;
+  std::function<io::Task<bool>(const Owner&)> make_room_;
   Store store_;
   std::map<std::string, Kept> records_;
   uint64_t last_created_ms_ = 0;

@@ -38,7 +38,7 @@ Catalogue::Catalogue(const std::string& folder) : path_(folder + "/catalogue.db"
   if (code != SQLITE_OK) fail(code);
   run("PRAGMA locking_mode = EXCLUSIVE");
   const std::string format = column("PRAGMA user_version").at(0);
-  if (format != "0" && format != cat(kFormat)) {
+  if (std::stoull(format) > kFormat) {
     throw Failure(Code::unsupported, cat(path_, " has the format ", format, " and this version reads ", kFormat,
                                          "; upgrade sandpool, or choose another --state-dir"));
   }

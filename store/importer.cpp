@@ -19,7 +19,7 @@ ArchiveHeader read_header(RecordReader& in) {
   try {
     protocol::Value fields = protocol::decode(bytes, kMostHeaderElements);
     format = fields["format"].number();
-    if (format == kFormat) return protocol::from_result<ArchiveHeader>(std::move(fields));
+    if (format >= kOldestFormat && format <= kFormat) return protocol::from_result<ArchiveHeader>(std::move(fields));
   } catch (const Failure& failure) {
     refuse_as_damaged(failure.what());
   }
@@ -49,6 +49,7 @@ Entry take_in(Store& store, ByteSource records) {
   ManifestWriter writer(store, ManifestWriter::Purpose::checkpoint);
   while (in.next()) {
     const std::string name = in.name().substr(in.name().find('/') + 1);
+    if (in.name() == cat(kPartsFolder, kRootRole)) refuse_as_damaged("its root is among its parts");
     in.name().starts_with(kPartsFolder) ? read_part(in, name, writer)
                                         : writer.receive_file(name, [&] { return in.dense_piece(); });
   }

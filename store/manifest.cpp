@@ -48,6 +48,7 @@ struct StoredManifest : Manifest {
     v.required("packs", packs);
     v.required("files", files);
     v.required("added_bytes", added_bytes);
+    v.optional("root_id", root_id);
   }
 };
 
@@ -113,9 +114,15 @@ const Blob* Manifest::file(std::string_view role) const {
   return found != files.end() ? &*found : nullptr;
 }
 
-std::vector<std::vector<Run>> Manifest::runs_by_pack() const {
+const Part* Manifest::part(std::string_view name) const {
+  const auto found = std::ranges::find(parts, name, &Part::name);
+  return found != parts.end() ? &*found : nullptr;
+}
+
+std::vector<std::vector<Run>> Manifest::runs_by_pack(std::string_view part_left_out) const {
   std::vector<std::vector<Run>> runs(packs.size());
   for (const Part& part : parts) {
+    if (part.name == part_left_out) continue;
     for (const Run& run : part.runs) runs.at(run.pack).push_back(run);
   }
   for (std::vector<Run>& of_one : runs) std::ranges::sort(of_one, {}, &Run::slot);

@@ -10,7 +10,8 @@
 
 namespace sandpool::store {
 
-inline constexpr uint64_t kFormat = 1;
+inline constexpr uint64_t kFormat = 2;
+inline constexpr uint64_t kOldestFormat = 1;
 
 /// Pages that are next to each other both in a part and in a pack.
 struct Run {
@@ -74,11 +75,14 @@ struct Manifest {
   std::vector<Blob> packs;
   std::vector<Blob> files;
   uint64_t added_bytes = 0;  ///< What it took of the disk, beyond what was there.
+  /// If its root is kept as a part, and not as a whole file: the same in all manifests that have that root.
+  std::string root_id;
 
   /// Null if it has none.
   const Blob* file(std::string_view role) const;
+  const Part* part(std::string_view name) const;
   /// For each of its packs, the runs of all parts that lie there, in the pack's order.
-  std::vector<std::vector<Run>> runs_by_pack() const;
+  std::vector<std::vector<Run>> runs_by_pack(std::string_view part_left_out = {}) const;
 };
 
 /// Nothing that a manifest names is removed while it is pinned.
@@ -91,6 +95,25 @@ inline constexpr std::string_view kWorkspace = "workspace";
 /// A configured template's snapshot, which its checkpoints share.
 inline constexpr std::string_view kBase = "base";
 
+/// What a built template needs to be booted again, at another size.
+struct BootSteps {
+  protocol::Strings warmup;
+  std::optional<std::string> python;
+  protocol::Strings start;
+  protocol::Strings ready;
+  uint64_t ready_port = 0;
+  Millis ready_timeout{};
+
+  void fields(auto& v) {
+    v.required("warmup", warmup);
+    v.optional("python", python);
+    v.required("start", start);
+    v.required("ready", ready);
+    v.required("ready_port", ready_port);
+    v.required("ready_timeout_ms", ready_timeout);
+  }
+};
+
 /// What commands in a saved machine are given.
 struct Context {
   protocol::StringMap env;
@@ -102,6 +125,7 @@ struct Context {
   protocol::Strings network;
   std::optional<AfterCopy> after_copy;
   std::optional<bool> workspace;
+  std::optional<BootSteps> boot;
 
   void fields(auto& v) {
     v.required("env", env);
@@ -113,6 +137,7 @@ struct Context {
     v.optional("network", network);
     v.optional("after_copy", after_copy);
     v.optional("workspace", workspace);
+    v.optional("boot", boot);
   }
 };
 
@@ -131,12 +156,17 @@ struct Record {
   std::string isolation;
   uint64_t bytes = 0;
   uint64_t created_ms = 0;
-  uint64_t expires_ms = 0;  ///< For a sandbox.
-  uint64_t warm = 0;        ///< For a template.
-  uint64_t max = 0;         ///< Likewise.
-  uint64_t warm_max = 0;    ///< Likewise, if it is more than `warm`.
-  uint64_t spare = 0;       ///< Likewise.
-  bool built = false;       ///< A template that is not from a checkpoint.
+  uint64_t expires_ms = 0;   ///< For a sandbox.
+  uint64_t warm = 0;         ///< For a template.
+  uint64_t max = 0;          ///< Likewise.
+  uint64_t warm_max = 0;     ///< Likewise, if it is more than `warm`.
+  uint64_t spare = 0;        ///< Likewise.
+  bool built = false;        ///< A template that is not from a checkpoint.
+  bool sleeps = false;       ///< A template that is unloaded while it is idle.
+  std::string image;         ///< For a template that an acquire has made of one.
+  uint64_t used_ms = 0;      ///< Likewise: when it last woke.
+  std::string build_key;     ///< For a built template: it stands for all that its snapshot was made of.
+  protocol::Strings layers;  ///< Likewise: a digest for each, lowest first.
   Context context;
   bool damaged = false;  ///< Then it has only what is in the columns.
 
@@ -156,6 +186,11 @@ struct Record {
     v.optional("warm_max", warm_max);
     v.optional("spare", spare);
     v.optional("built", built);
+    v.optional("sleeps", sleeps);
+    v.optional("image", image);
+    v.optional("used_ms", used_ms);
+    v.optional("build_key", build_key);
+    v.optional("layers", layers);
   }
 
   /// For errors: "checkpoint cp-1f ('before tests')".

@@ -9,13 +9,14 @@
 #include "core/logs/log.h"
 #include "io/files.h"
 #include "jail/spec.h"
-#include "store/pack.h"
 
 namespace sandpool::store {
 namespace {
 
 /// A usual checkpoint's new pages fit in this, and so touch no file while its guest waits.
 constexpr size_t kFreshBytes = 16 * kMiB;
+/// Each is an open file.
+constexpr size_t kMostLenders = 256;
 constexpr uint32_t kNewPack = 0;
 constexpr uint32_t kZeros = UINT32_MAX;
 
@@ -64,6 +65,7 @@ ManifestWriter::ManifestWriter(Store& store, Purpose purpose, const Pin& origin,
   if (parent && parent != origin) learn(*parent);
   if (origin) {
     manifest_.files = origin->files;
+    manifest_.root_id = origin->root_id;
     manifest_.parts = learn(*origin);
   }
   known_.reserve(known_.size() + kFreshBytes / kPageSize);
@@ -77,17 +79,22 @@ ManifestWriter::~ManifestWriter() {
   }
 }
 
-// Only the pages that the manifest names are safe from collection, and not all that its packs list.
+uint32_t ManifestWriter::index_of(const Blob& pack) {
+  const uint32_t index = pack_indices_.try_emplace(pack.name, manifest_.packs.size()).first->second;
+  if (index == manifest_.packs.size()) manifest_.packs.push_back(pack);
+  return index;
+}
+
+// Only the pages that the manifest names are safe from collection, and not all that its packs list. A root has too many
+// to learn for each checkpoint.
 std::vector<Part> ManifestWriter::learn(const Manifest& manifest) {
   store_.blobs().check_pages(manifest);
-  const std::vector<std::vector<Run>> runs = manifest.runs_by_pack();
+  const std::vector<std::vector<Run>> runs = manifest.runs_by_pack(kRootRole);
   std::vector<uint32_t> indices;
   Moves moves;
   for (const Blob& blob : manifest.packs) {
-    const uint32_t index = pack_indices_.try_emplace(blob.name, manifest_.packs.size()).first->second;
-    if (index == manifest_.packs.size()) manifest_.packs.push_back(blob);
-    indices.push_back(index);
-    if (store_.blobs().damaged(blob.name)) continue;
+    const uint32_t index = indices.emplace_back(index_of(blob));
+    if (store_.blobs().damaged(blob.name) || runs[indices.size() - 1].empty()) continue;
     try {
       const Pack pack(store_.blobs().path(blob.name), Blobs::digest_in(blob.name));
       for (const Run& run : runs[indices.size() - 1]) {
@@ -107,6 +114,47 @@ std::vector<Part> ManifestWriter::learn(const Manifest& manifest) {
   }
   move_pages(parts, moves);
   return parts;
+}
+
+void ManifestWriter::borrow_from(const Pin& other) {
+  ancestors_.push_back(other);
+  const std::vector<std::vector<Run>> runs = other->runs_by_pack();
+  for (size_t i = 0; i < runs.size() && lenders_.size() < kMostLenders; ++i) {
+    const Blob& blob = other->packs[i];
+    const uint32_t index = index_of(blob);
+    if (store_.blobs().damaged(blob.name)) continue;
+    try {
+      const Pack& pack =
+          lenders_.try_emplace(index, store_.blobs().path(blob.name), Blobs::digest_in(blob.name)).first->second;
+      for (const Run& run : runs[i]) {
+        for (uint64_t slot = run.slot; slot < run.slot + run.count; ++slot)
+          on_loan_.try_emplace(pack.hash_at(slot), Location{index, slot});
+      }
+    } catch (const Failure& failure) {
+      if (failure.error().code != Code::corrupt) throw;
+    }
+  }
+}
+
+std::optional<ManifestWriter::Location> ManifestWriter::borrowed(const Hash& hash, std::string_view page) {
+  const auto found = on_loan_.find(hash);
+  if (found == on_loan_.end()) return {};
+  try {
+    if (lenders_.at(found->second.pack).pages_from(found->second.slot).starts_with(page)) return found->second;
+  } catch (const Failure& failure) {
+    if (failure.error().code != Code::corrupt) throw;
+  }
+  return {};
+}
+
+void ManifestWriter::add_root(const Fd& file, const std::stop_token& stop) {
+  manifest_.root_id = hex(random_bytes(12));
+  begin(kRootRole, size_of(file), Rest::zeros);
+  std::string buffer(kBatchSize, '\0');
+  for (uint64_t at = 0; at < size_of(file); at += buffer.size()) {
+    if (stop.stop_requested()) throw Failure(Code::cancelled, "it was interrupted");
+    add(at, read_at(file, at, buffer, kRootRole));
+  }
 }
 
 void ManifestWriter::move_pages(std::vector<Part>& parts, const Moves& moves) {
@@ -150,6 +198,7 @@ ManifestWriter::Location ManifestWriter::location_of(std::string_view page) {
   if (page == zeros) return {kZeros, 0};
   const Hash hash = hash_of(page);
   if (const auto found = known_.find(hash); found != known_.end()) return found->second;
+  if (const auto lent = borrowed(hash, page)) return *lent;
   charge(kPageSize);
   return known_[hash] = add_new(page, hash);
 }
@@ -221,7 +270,7 @@ void ManifestWriter::drop(std::string_view name) {
 
 void ManifestWriter::drop_all() {
   changes_.reset();
-  manifest_.parts.clear();
+  std::erase_if(manifest_.parts, [](const Part& part) { return part.name != kRootRole; });
 }
 
 std::string ManifestWriter::new_blob(std::string_view ending, const std::string& digest) {

@@ -8,6 +8,7 @@
 #include <unordered_map>
 
 #include "store/hash.h"
+#include "store/pack.h"
 #include "store/parts.h"
 #include "store/store.h"
 
@@ -37,7 +38,13 @@ class ManifestWriter final : public PartSink {
   void begin(std::string_view name, uint64_t size, Rest rest) override;
   void add(uint64_t offset, std::string_view pages) override;
   void drop(std::string_view name);
+  /// But the root.
   void drop_all();
+  /// From now on it may use any page of that one too, its root's included. The two may come from different hands, and a
+  /// hash can be forged, so each such page is compared first.
+  void borrow_from(const Pin& other);
+  /// As a part, so that it can share its pages with other roots.
+  void add_root(const Fd& file, const std::stop_token& stop);
 
   void copy_file(std::string_view role, const std::string& path);
   /// The same blob, if `holder` has one in that role.
@@ -64,6 +71,8 @@ class ManifestWriter final : public PartSink {
   /// Returns its parts in terms of the packs here, with each page at the location where it was first known.
   std::vector<Part> learn(const Manifest& manifest);
   static void move_pages(std::vector<Part>& parts, const Moves& moves);
+  uint32_t index_of(const Blob& pack);
+  std::optional<Location> borrowed(const Hash& hash, std::string_view page);
   Location location_of(std::string_view page);
   Location add_new(std::string_view page, const Hash& hash);
   void absorb_small_packs();
@@ -80,6 +89,8 @@ class ManifestWriter final : public PartSink {
   Manifest manifest_;  // its first pack is the new one
   std::map<std::string, uint32_t> pack_indices_;
   std::unordered_map<Hash, Location, HashOfHash> known_;
+  std::unordered_map<Hash, Location, HashOfHash> on_loan_;
+  std::map<uint32_t, Pack> lenders_;
   std::optional<Part> changes_;
   Rest rest_ = Rest::zeros;
   uint64_t next_page_ = 0;

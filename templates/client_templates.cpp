@@ -15,18 +15,25 @@ void take_context(const store::Record& record, TemplateConfig& settings) {
   const std::shared_ptr<TemplateConfig> stored = store::settings_of(record, true);
   settings.network = stored->network;
   settings.after_copy = stored->after_copy;
+  settings.has_workspace = stored->has_workspace;
   std::tie(settings.env, settings.cwd, settings.user, settings.prime, settings.python, settings.python_prime) =
       std::tie(stored->env, stored->cwd, stored->user, stored->prime, stored->python, stored->python_prime);
 }
 
 }  // namespace
 
-ClientTemplates::ClientTemplates(const Config& config, Registry& registry, store::AsyncStore& store,
+ClientTemplates::ClientTemplates(io::Loop& loop, const Config& config, Registry& registry, store::AsyncStore& store,
                                  machine::Loader& loader)
-    : config_(config), registry_(registry), store_(store), loader_(loader) {}
+    : loop_(loop), config_(config), registry_(registry), store_(store), loader_(loader), tasks_(loop) {
+  store_.set_room_maker([this](const Owner& owner) { return drop_image(owner); });
+}
 
 void ClientTemplates::add_stored() {
-  for (const store::Record* record : store_.list(store::kTemplate)) registry_.add(version_of(*record), record->owner);
+  for (const store::Record* record : store_.list(store::kTemplate)) {
+    registry_.add(version_of(*record), record->owner, record->sleeps);
+    registry_.all().back()->last_used -= wall_clock() - Millis(std::max(record->created_ms, record->used_ms));
+  }
+  tasks_.spawn(keep_room_in_store());
 }
 
 Version ClientTemplates::version_of(const store::Record& record, std::optional<machine::LoadedSnapshot> loaded) {
@@ -36,11 +43,13 @@ Version ClientTemplates::version_of(const store::Record& record, std::optional<m
   settings->warm_max = std::max(record.warm, record.warm_max);
   settings->spare = record.spare;
   settings->max = record.max;
-  const auto obtain = [this, record, settings, loaded = std::move(loaded)](bool /*replaces*/,
-                                                                           const Version::OnStep& /*it is quick*/) {
-    return load(record, settings, loaded);
+  // The version is kept while the template sleeps, and must then hold no snapshot.
+  const auto first = std::make_shared<std::optional<machine::LoadedSnapshot>>(std::move(loaded));
+  const auto obtain = [this, record, settings, first](bool /*replaces*/, const Version::OnStep& /*it is quick*/) {
+    return load(record, settings, std::exchange(*first, std::nullopt));
   };
-  return {{settings, record.isolation, record.built ? "built" : "promoted"}, obtain};
+  const char* kind = !record.image.empty() ? "image" : record.built ? "built" : "promoted";
+  return {{settings, record.isolation, kind, record.image, record.sleeps}, obtain};
 }
 
 // The rest of the settings come with the entry, before any sandbox can use them.
@@ -50,8 +59,10 @@ io::Task<machine::LoadedSnapshot> ClientTemplates::load(store::Record record, st
     take_context(record, *settings);
     co_return *loaded;
   }
-  const store::Entry entry = co_await store_.open(record);
+  store::Entry entry = co_await store_.open(record);
   take_context(entry.record, *settings);
+  entry.record.used_ms = wall_clock().count();
+  if (!record.image.empty()) tasks_.spawn(store_.update(entry.record));
   co_return co_await loader_.load(entry, false, false);
 }
 
@@ -62,8 +73,8 @@ std::shared_ptr<void> ClientTemplates::hold(const Owner& owner, const std::strin
   return {nullptr, [this, entry = entry](void* /*none*/) { held_.erase(entry); }};
 }
 
-void ClientTemplates::require_room(const Owner& owner, const std::string& name) const {
-  store_.require_room(owner, store::kTemplate, name);
+void ClientTemplates::require_room(const Owner& owner) const {
+  store_.require_room(owner, store::kTemplate, "");
   if (store_.count(store::kTemplate) + registry_.count_retired() < config_.checkpoints.templates) return;
   throw Failure(Code::no_space,
                 "deleted templates count against checkpoints.templates until their sandboxes have ended; release "
@@ -74,7 +85,8 @@ std::shared_ptr<void> ClientTemplates::reserve(const Owner& owner, const std::st
   const auto old = registry_.lookup(owner, name);
   if (old && !old->owner)
     throw Failure(Code::permission_denied, cat("template ", name, " is the daemon's own; choose another name"));
-  if (!old) require_room(owner, name);
+  const bool is_at_quota = store_.list(store::kTemplate, &owner).size() >= config_.quota_of(owner).templates;
+  if (!old && idle_images(is_at_quota ? &owner : nullptr).empty()) require_room(owner);
   if (config_.quota_of(owner).templates == 0) refuse_over_quota("templates", "1", "1", "0");
   return hold(owner, name);
 }
@@ -88,6 +100,7 @@ io::Task<bool> ClientTemplates::install(store::Entry entry, machine::LoadedSnaps
     registry_.replace(old, version_of(record, loaded));
     co_return true;
   }
+  co_await make_room_for_template(record.owner);
   record.id = new_template_id();
   co_await store_.put(record, entry.manifest);
   registry_.add(version_of(record, loaded), record.owner);
@@ -106,7 +119,8 @@ io::Task<store::Record> ClientTemplates::promote(Owner owner, protocol::Promote 
     throw Failure(Code::bad_request,
                   cat("field 'max' must be from 1 to ", home->max, ", which is that of template ", home->name()));
   if (warm > max) throw Failure(Code::bad_request, cat("field 'warm' is more than the max of ", max, "; lower it"));
-  require_room(owner, request.template_name);
+  co_await make_room_for_template(owner);
+  require_room(owner);
   store::Entry entry = co_await store_.open(checkpoint);
   co_await loader_.load(entry, false);  // so that one that cannot be used is refused now
 
@@ -117,6 +131,7 @@ io::Task<store::Record> ClientTemplates::promote(Owner owner, protocol::Promote 
   record.warm = record.warm_max = warm;
   record.spare = 0;
   record.built = false;
+  record.sleeps = request.warm.value_or(0) == 0;
   record.max = max;
   record = co_await store_.put(record, entry.manifest);
   registry_.add(version_of(record), owner);

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/logs/log.h"
+#include "templates/configured.h"
 #include "templates/snapshots.h"
 
 namespace sandpool::templates {
@@ -11,6 +12,9 @@ namespace {
 constexpr size_t kMostBuilders = 4;
 constexpr Millis kFirstRebuildDelay = std::chrono::seconds(5);
 constexpr Millis kLongestRebuildDelay = std::chrono::minutes(10);
+constexpr Millis kShortestDoze{200};
+/// So a reload of `limits.sleep_after` is noticed.
+constexpr Millis kLongestDoze = std::chrono::seconds(10);
 
 bool gives_the_same(const Definition& one, const Definition& other) {
   const auto without_counts = [](TemplateConfig settings) {
@@ -49,26 +53,57 @@ Version Registry::configured_version(const TemplateConfig& settings,
   const auto chosen = std::make_shared<TemplateConfig>(settings);
   chosen->backend = backend->name();
   if (!backend->starts_ahead()) chosen->spare = 0;
-  const auto obtain = [this, chosen, backend](bool replaces, const Version::OnStep& on_step) {
-    return builders_.run([=, this, limit = config_.limits.start_timeout](const std::stop_token& stop) {
-      const auto progress = [&](std::string_view step) {
-        loop_.post([=, step = std::string(step)] {
-          if (!stop.stop_requested()) on_step(step);
-        });
-      };
-      const images::BuildControl control{stop, progress};
-      machine::LoadedSnapshot built = prepare_template(config_, *chosen, backend, control);
-      if (replaces) try_template(built, *chosen, limit, false, cat(folder_, "/", new_sandbox_id()), control);
-      return built;
-    });
-  };
-  return {{chosen, std::string(backend->isolation())}, obtain};
+  return {{chosen, std::string(backend->isolation())}, std::bind_front(&Registry::prepare, this, chosen, backend)};
 }
 
-void Registry::add(Version version, std::optional<Owner> owner) {
+// The settings get what their image says before any sandbox can use them.
+io::Task<machine::LoadedSnapshot> Registry::prepare(std::shared_ptr<TemplateConfig> settings,
+                                                    std::shared_ptr<const vmm::Backend> backend, bool replaces,
+                                                    Version::OnStep on_step) {
+  Recipe recipe = configured_recipe(config_, *settings);
+  const Millis limit = config_.limits.start_timeout;
+  const machine::LoadedSnapshot loaded = co_await builders_.run([&](const std::stop_token& stop) {
+    const auto progress = [&](std::string_view step) {
+      loop_.post([on_step, stop, step = printable(step)] {
+        if (!stop.stop_requested()) on_step(step);
+      });
+    };
+    const images::BuildControl control{stop, progress};
+    machine::LoadedSnapshot built = prepare_template(config_, recipe, backend, control);
+    if (replaces) {
+      try_template(built, recipe.settings, limit, recipe.settings.source.has_files(),
+                   cat(folder_, "/", new_sandbox_id()), control);
+    }
+    return built;
+  });
+  *settings = recipe.settings;
+  co_return loaded;
+}
+
+void Registry::add(Version version, std::optional<Owner> owner, bool asleep) {
   const auto added = all_.emplace_back(std::make_shared<Template>(Template{{version}, std::move(owner)}));
+  by_name_[{added->owner, added->name()}] = added;
   observer_->on_added(added);
-  added->update = update(added, std::move(version));
+  asleep ? put_to_sleep(added, std::move(version)) : void(added->update = update(added, std::move(version)));
+}
+
+void Registry::put_to_sleep(const std::shared_ptr<Template>& one, Version version) {
+  one->wake = [this, weak = std::weak_ptr(one), version = std::move(version)] {
+    const auto woken = weak.lock();
+    woken->update = update(woken, version);
+  };
+  drop_snapshot(*one);
+  observer_->on_asleep(*one);
+}
+
+// Its sandboxes need only what they hold themselves, so they do not keep it awake.
+io::Task<> Registry::sleep_when_idle(std::shared_ptr<Template> one, Version version) {
+  while (elapsed(one->last_used) < config_.limits.sleep_after || observer_->has_waiters(*one)) {
+    const Millis left = config_.limits.sleep_after - elapsed(one->last_used);
+    co_await io::sleep(loop_, std::clamp(left, kShortestDoze, kLongestDoze));
+  }
+  log::info("template asleep", {{"template", one->name()}});
+  put_to_sleep(one, std::move(version));
 }
 
 void Registry::replace(const std::shared_ptr<Template>& old, Version version) {
@@ -87,6 +122,7 @@ void Registry::retire(const std::shared_ptr<Template>& old) {
   cancel_update(*old);
   drop_snapshot(*old);
   observer_->on_retired(*old);
+  by_name_.erase({old->owner, old->name()});
   std::erase(all_, std::shared_ptr(old));
 }
 
@@ -106,7 +142,9 @@ io::Task<> Registry::update(std::shared_ptr<Template> updated, Version version) 
       drop_snapshot(*updated);
       updated->loaded = std::move(built.value());
       updated->forks = std::move(updated->next_forks);
-      co_return observer_->on_ready(*updated);
+      updated->last_used = Clock::now();
+      observer_->on_ready(*updated);
+      break;
     }
     const std::string& why = built.error().message;
     log::error("template failed",
@@ -116,6 +154,7 @@ io::Task<> Registry::update(std::shared_ptr<Template> updated, Version version) 
     observer_->on_failed(*updated);
     co_await io::sleep(loop_, delay);
   }
+  if (version.sleeps) co_await sleep_when_idle(updated, version);
 }
 
 // It includes the wait for the version's first fork server.
@@ -138,6 +177,7 @@ io::Task<machine::LoadedSnapshot> Registry::build(std::shared_ptr<Template> upda
 void Registry::cancel_update(Template& one) {
   if (one.update) one.update->cancel({Code::cancelled, "the build was interrupted"});
   tasks_.spawn(stop_forks(std::move(one.next_forks)));
+  one.wake = nullptr;
   one.next.reset();
   one.building = false;
   one.step.clear();
@@ -155,23 +195,20 @@ void Registry::drop_snapshot(Template& one) {
 }
 
 std::shared_ptr<Template> Registry::lookup(const Owner& owner, std::string_view name) const {
-  std::shared_ptr<Template> found;
-  for (const auto& one : all_) {
-    if (one->visible_to(owner) && one->name() == name && (!found || one->owner)) found = one;
-  }
-  return found;
+  const auto own = by_name_.find({owner, std::string(name)});
+  return own != by_name_.end() ? own->second : configured(name);
 }
 
 std::shared_ptr<Template> Registry::configured(std::string_view name) const {
-  const auto found = std::ranges::find_if(all_, [&](const auto& one) { return !one->owner && one->name() == name; });
-  return found != all_.end() ? *found : nullptr;
+  const auto found = by_name_.find({std::nullopt, std::string(name)});
+  return found != by_name_.end() ? found->second : nullptr;
 }
 
 std::shared_ptr<Template> Registry::find(const Owner& owner, std::string_view name) const {
   if (auto found = lookup(owner, name)) return found;
   std::vector<std::string_view> names;
   for (const auto& one : all_) {
-    if (one->visible_to(owner)) names.push_back(one->name());
+    if (one->visible_to(owner) && one->image.empty()) names.push_back(one->name());
   }
   throw Failure(Code::not_found, cat("there is no template ", quote(name), "; ", suggest(name, names)));
 }

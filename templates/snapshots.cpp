@@ -54,8 +54,29 @@ void start_service(machine::BlockingMachine& guest, const TemplateConfig& settin
   }
 }
 
-void boot_and_save(const vmm::Backend& backend, const vmm::MachineSpec& spec, const TemplateConfig& settings,
-                   bool is_plain_debian, const std::string& folder, const images::BuildControl& control) {
+}  // namespace
+
+// Encoded, so that no two different sets of inputs read the same.
+std::string snapshot_inputs(const images::CacheEntry& debian, const std::string& root_key,
+                            const TemplateConfig& settings, const vmm::Backend& backend) {
+  const vmm::MachineSpec spec = images::spec_for(debian, settings);
+  std::string inputs;
+  protocol::encode(protocol::Array{debian.build_id, root_key, images::digest(read_text(spec.agent)),
+                                   backend.fingerprint(spec), protocol::to_value(settings.env), settings.cwd,
+                                   settings.user, protocol::to_value(settings.warmup),
+                                   settings.python ? protocol::Value(*settings.python) : protocol::Value(),
+                                   protocol::to_value(settings.service.start),
+                                   protocol::to_value(settings.service.ready), uint64_t{settings.service.ready_port}},
+                   inputs);
+  return inputs;
+}
+
+void boot_and_save(const images::CacheEntry& debian, const std::string& root, const TemplateConfig& settings,
+                   const vmm::Backend& backend, const std::string& folder, const images::BuildControl& control) {
+  vmm::MachineSpec spec = images::spec_for(debian, settings);
+  const bool is_plain_debian = std::exchange(spec.root, root) == root;
+  spec.initramfs = folder + "/initramfs";
+  images::write_initramfs(spec.initramfs, debian, read_text(spec.agent));
   control.progress("booting");
   machine::BlockingMachine guest(backend, spec, folder + "/machine", control.stop);
   guest.start();
@@ -76,53 +97,17 @@ void boot_and_save(const vmm::Backend& backend, const vmm::MachineSpec& spec, co
   guest.save(folder + kPartsIn);
 }
 
-/// Encoded, so that no two different sets of inputs read the same.
-std::string snapshot_inputs(const images::CacheEntry& image, const images::CacheEntry& root, std::string_view agent,
-                            std::string fingerprint, const TemplateConfig& settings) {
-  std::string inputs;
-  protocol::encode(protocol::Array{image.build_id, root.build_id, images::digest(agent), std::move(fingerprint),
-                                   protocol::to_value(settings.env), settings.cwd, settings.user,
-                                   protocol::to_value(settings.warmup),
-                                   settings.python ? protocol::Value(*settings.python) : protocol::Value(),
-                                   protocol::to_value(settings.service.start),
-                                   protocol::to_value(settings.service.ready), uint64_t{settings.service.ready_port}},
-                   inputs);
-  return inputs;
-}
-
-}  // namespace
-
-CachedSnapshot save_template(const images::Cache& cache, const images::CacheEntry& image,
-                             const images::CacheEntry& root, const TemplateConfig& settings,
-                             const vmm::Backend& backend, const images::BuildControl& control) {
-  vmm::MachineSpec spec = images::spec_for(image, settings);
-  spec.root = root.folder + "/root.erofs";
-  const std::string agent = read_text(spec.agent);
-  const std::string inputs = snapshot_inputs(image, root, agent, backend.fingerprint(spec), settings);
-  images::CacheEntry saved = cached(cache, inputs, control, [&](const std::string& folder) {
-    spec.initramfs = folder + "/initramfs";
-    images::write_initramfs(spec.initramfs, image, agent);
-    boot_and_save(backend, spec, settings, &root == &image, folder, control);
-  });
-  store::BaseSnapshot base{
-      saved.build_id, {backend.traits(), spec.vcpus, spec.memory, spec.disk}, vmm::open_parts(saved.folder + kPartsIn)};
-  base.files.emplace(store::kRootRole, open_file(spec.root, O_RDONLY));
+store::BaseSnapshot open_snapshot(const images::CacheEntry& debian, const std::string& root,
+                                  const TemplateConfig& settings, const vmm::Backend& backend,
+                                  const std::string& folder) {
+  const vmm::MachineSpec spec = images::spec_for(debian, settings);
+  store::BaseSnapshot base{"", vmm::hardware_of(spec, backend), vmm::open_parts(folder + kPartsIn)};
+  base.files.emplace(store::kRootRole, open_file(root, O_RDONLY));
   if (backend.has_own_kernel()) {
     base.files.emplace(store::kKernelRole, open_file(spec.kernel, O_RDONLY));
-    base.files.emplace(store::kInitramfsRole, open_file(saved.folder + "/initramfs", O_RDONLY));
+    base.files.emplace(store::kInitramfsRole, open_file(folder + "/initramfs", O_RDONLY));
   }
-  return {std::move(saved), std::move(spec), std::move(base)};
-}
-
-machine::LoadedSnapshot prepare_template(const Config& config, const TemplateConfig& settings,
-                                         const std::shared_ptr<const vmm::Backend>& backend,
-                                         const images::BuildControl& control) {
-  images::CacheEntry image = images::ensure_image(config, settings, control);
-  CachedSnapshot saved = save_template({config.cache_dir + "/snapshots"}, image, image, settings, *backend, control);
-  auto snapshot = backend->load(saved.spec, vmm::loadable(*backend, saved.base.parts));
-  return {
-      std::move(snapshot), std::make_shared<machine::Origin>(machine::Origin{backend, nullptr, std::move(saved.base)}),
-      std::make_shared<std::pair<images::CacheEntry, images::CacheEntry>>(std::move(image), std::move(saved.entry))};
+  return base;
 }
 
 void try_template(const machine::LoadedSnapshot& built, const TemplateConfig& settings, Millis limit, bool may_fail,

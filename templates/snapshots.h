@@ -1,4 +1,5 @@
-// Turns a template's settings into a snapshot that is ready to clone: from the cache, or by booting it once.
+// Turns a template's root and settings into a snapshot that is ready to clone, by booting it once.
+// All of this blocks, and runs a loop of its own: never call it on the daemon's.
 #pragma once
 
 #include "images/cache.h"
@@ -6,22 +7,19 @@
 
 namespace sandpool::templates {
 
-struct CachedSnapshot {
-  images::CacheEntry entry;
-  vmm::MachineSpec spec;
-  store::BaseSnapshot base;
-};
+// Each guest has the kernel of `debian`, and the file system in the file `root`.
+/// All that a snapshot depends on, where `root_key` stands for its root.
+std::string snapshot_inputs(const images::CacheEntry& debian, const std::string& root_key,
+                            const TemplateConfig& settings, const vmm::Backend& backend);
+void boot_and_save(const images::CacheEntry& debian, const std::string& root, const TemplateConfig& settings,
+                   const vmm::Backend& backend, const std::string& folder, const images::BuildControl& control);
+/// What that has left in `folder`, with no key.
+store::BaseSnapshot open_snapshot(const images::CacheEntry& debian, const std::string& root,
+                                  const TemplateConfig& settings, const vmm::Backend& backend,
+                                  const std::string& folder);
 
-// These block, and run a loop of their own: never call them on the daemon's.
-/// The kernel is that of `image`, and the file system is the root.erofs of `root`.
-CachedSnapshot save_template(const images::Cache& cache, const images::CacheEntry& image,
-                             const images::CacheEntry& root, const TemplateConfig& settings,
-                             const vmm::Backend& backend, const images::BuildControl& control);
 /// Starts and primes one sandbox, so that a version that cannot serve never replaces one that can.
 void try_template(const machine::LoadedSnapshot& built, const TemplateConfig& settings, Millis limit, bool may_fail,
                   const std::string& machine_folder, const images::BuildControl& control);
-machine::LoadedSnapshot prepare_template(const Config& config, const TemplateConfig& settings,
-                                         const std::shared_ptr<const vmm::Backend>& backend,
-                                         const images::BuildControl& control);
 
 }  // namespace sandpool::templates

@@ -8,7 +8,9 @@ namespace sandpool::templates {
 struct Definition {
   std::shared_ptr<const TemplateConfig> settings;  ///< Its `backend` is the one chosen.
   std::string isolation;
-  std::string_view kind = "configured";  ///< Or `promoted` or `built`.
+  std::string_view kind = "configured";  ///< Or `promoted`, `built` or `image`.
+  std::string image;                     ///< For the last.
+  bool sleeps = false;                   ///< It is unloaded after `limits.sleep_after` with no caller.
 };
 
 /// What a template should be, and how to get its snapshot.
@@ -36,12 +38,18 @@ struct Template : Definition {
   std::optional<Error> failure;
   bool has_callers = false;
 
+  /// For one that sleeps: loads it again. It is set only while it is asleep.
+  std::function<void()> wake;
+  TimePoint last_used = Clock::now();
+
   const std::string& name() const { return settings->name; }
   bool visible_to(const Owner& caller) const { return !retired && (!owner || *owner == caller); }
 
   /// A caller has found no warm machine. A reserve can wait for the first fork server, but a caller should not.
   void note_caller() {
     has_callers = true;
+    last_used = Clock::now();
+    if (wake) std::exchange(wake, nullptr)();
     if (!loaded && next_forks) next_forks->stop_waiting();
   }
 };

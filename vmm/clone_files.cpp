@@ -57,6 +57,10 @@ jail::ResourceLimits bounds_for(const MachineSpec& spec, uint64_t copies) {
           .largest_file = std::max(spec.memory, spec.disk)};
 }
 
+store::Hardware hardware_of(const MachineSpec& spec, const Backend& backend) {
+  return {backend.traits(), spec.vcpus, spec.memory, spec.disk};
+}
+
 store::Parts open_parts(const std::string& folder) {
   store::Parts parts;
   for (const auto& entry : std::filesystem::directory_iterator(folder))

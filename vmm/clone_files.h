@@ -1,9 +1,12 @@
 // The files that a machine starts with: a snapshot's, or those for a boot. All of this blocks.
 #pragma once
 
+#include "store/manifest.h"
 #include "vmm/vmm_process.h"
 
 namespace sandpool::vmm {
+
+store::Hardware hardware_of(const MachineSpec& spec, const Backend& backend);
 
 /// Those that `Vmm::save` wrote there.
 store::Parts open_parts(const std::string& folder);

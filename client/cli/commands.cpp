@@ -6,6 +6,7 @@
 
 #include "client/cli/output.h"
 #include "config/config.h"
+#include "config/image_name.h"
 #include "core/text.h"
 #include "io/child.h"
 #include "protocol/replies.h"
@@ -56,14 +57,24 @@ protocol::LeaseTerms lease_terms(const Options& options) {
                              .labels = labels(options),
                              .idempotency_key = options.idempotency_key,
                              .read_only = options.read_only ? std::optional(true) : std::nullopt,
-                             .name = options.name};
-  if (!options.network.empty())
-    terms.network = options.network == protocol::Strings{"none"} ? protocol::Strings() : options.network;
+                             .network = network_rules(options),
+                             .name = options.name,
+                             .image = options.image};
   return terms;
+}
+
+StatusLine show_wait_for_image(Client& client, const Options& options) {
+  const std::string image = ImageName(options.image.value()).whole;
+  const Value stats = options.json ? Value() : client.call("stats");
+  const auto is_of_it = [&](const Value& pool) { return pool["image"] == Value(image); };
+  if (options.json || std::ranges::any_of(stats["pools"].items(), is_of_it)) return StatusLine("", [] { return ""; });
+  warn(cat("making a template of ", image, ", which later sandboxes will reuse"));
+  return StatusLine("getting the image");
 }
 
 /// A first use may wait minutes, and should not do so in silence.
 StatusLine show_wait(Client& client, const Options& options, bool any_wait = true) {
+  if (options.image) return show_wait_for_image(client, options);
   const std::string name = options.template_name.value_or("default");
   const auto step_in = [name](const Value& stats) {
     for (const Value& pool : stats["pools"].items()) {
@@ -107,12 +118,26 @@ void start_daemon() {
 
 }  // namespace
 
-protocol::StringMap variables(const Options& options) {
+std::optional<protocol::Strings> network_rules(const Options& options) {
+  if (options.network.empty()) return {};
+  return options.network == protocol::Strings{"none"} ? protocol::Strings() : options.network;
+}
+
+std::optional<uint64_t> size(const std::optional<std::string>& text, std::string_view option) {
+  if (!text) return {};
+  if (const auto parsed = parse_size(*text)) return parsed;
+  throw Failure(Code::bad_request, cat(option, " ", quote(*text), " is not a size; write it like 512M or 2GiB"));
+}
+
+protocol::StringMap variables(const Options& options) { return variables(options.env, "--env"); }
+
+protocol::StringMap variables(const std::vector<std::string>& pairs, std::string_view option) {
   protocol::StringMap map;
-  for (const std::string& pair : options.env) {
+  for (const std::string& pair : pairs) {
     const size_t equals = pair.find('=');
     if (equals == std::string::npos && std::getenv(pair.c_str()) == nullptr) {
-      throw Failure(Code::bad_request, cat("--env ", quote(pair), " is not set here; export it, or write NAME=VALUE"));
+      throw Failure(Code::bad_request,
+                    cat(option, " ", quote(pair), " is not set here; export it, or write NAME=VALUE"));
     }
     map[pair.substr(0, equals)] = equals == std::string::npos ? environment(pair.c_str()) : pair.substr(equals + 1);
   }

@@ -17,6 +17,10 @@ struct Options {
   std::optional<std::string> template_name;
   std::optional<std::string> checkpoint;
   bool from_disk = false;
+  std::optional<std::string> image;
+  std::optional<std::string> memory;
+  std::optional<std::string> disk;
+  std::optional<uint64_t> vcpus;
   std::optional<std::string> name;
   std::optional<uint64_t> warm;
   std::optional<uint64_t> max;
@@ -57,6 +61,11 @@ struct Options {
   std::string config;
   std::string backend;
 
+  std::string context;
+  std::string target;
+  std::vector<std::string> build_args;
+  std::optional<bool> service;
+
   bool watch = false;
   bool prometheus = false;
   std::optional<std::string> interval;
@@ -65,6 +74,13 @@ struct Options {
 
 /// The value of `option`, if it was given. A bare number is seconds.
 std::optional<Millis> duration(const std::optional<std::string>& text, std::string_view option);
+
+/// Likewise, in bytes.
+std::optional<uint64_t> size(const std::optional<std::string>& text, std::string_view option);
+/// NAME=VALUE, or NAME alone for the value that it has here.
+protocol::StringMap variables(const std::vector<std::string>& pairs, std::string_view option);
+/// Nothing if there is no --network.
+std::optional<protocol::Strings> network_rules(const Options& options);
 
 /// --socket, SANDPOOL_SOCKET, the default configuration file's `socket`, or the default path.
 std::string socket_path(const Options& options);

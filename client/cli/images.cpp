@@ -9,6 +9,7 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
+#include "config/image_name.h"
 #include "core/error.h"
 #include "core/paths.h"
 #include "core/text.h"
@@ -69,17 +70,9 @@ class Pull {
   std::set<std::string> used_;
 };
 
-/// As in Docker, a digest wins over a tag. skopeo refuses a name with both.
-std::string without_needless_tag(std::string name) {
-  const size_t digest = name.find('@');
-  const size_t tag = name.find_last_of(":/", digest);
-  if (digest != std::string::npos && tag != std::string::npos && name[tag] == ':') name.erase(tag, digest - tag);
-  return name;
-}
-
 /// What skopeo might take the image for. A file is named through a link, as its own path may have a colon in it.
 std::vector<std::string> sources_for(const std::string& name, const std::string& file, const Pull& pull) {
-  if (file.empty()) return {without_needless_tag(name.starts_with("docker://") ? name : "docker://" + name)};
+  if (file.empty()) return {"docker://" + ImageName(name).whole};
   fs::remove(pull.folder() + "/source");
   std::array<char, 2> start{};
   if (fs::is_regular_file(file) && read_at(open_file(file, O_RDONLY), 0, start, file) == "\x1f\x8b") {

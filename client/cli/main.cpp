@@ -307,13 +307,30 @@ class Parser {
   void add_template_commands() {
     CLI::App* templates = app_.add_subcommand("template", "Build, list and delete templates")->require_subcommand(1);
     CLI::App& build =
-        add("build", build_template, "Build a template from a TOML file, or a new version of it, and print its name",
-            "sandpool template build app.toml", templates);
-    build.add_option("file", options_.source, "The file, or a folder with template.toml in it (default: this folder)");
+        add("build", build_template,
+            "Build a template, or a new version of it, from a Dockerfile or a TOML file, and print its name",
+            "sandpool template build Dockerfile --network public\n  sandpool template build app.toml", templates);
+    build.add_option("file", options_.source,
+                     "The file, or a folder with template.toml or Dockerfile in it (default: this folder)");
     build
         .add_option("--name", options_.name,
                     "Its name (default: the file's `name`, or else the file's own or its folder's)")
         ->type_name("NAME");
+    add_texts(build, "--build-arg", options_.build_args, "A value for an ARG; NAME alone passes on yours")
+        ->type_name("NAME=VALUE");
+    build.add_option("--target", options_.target, "The Dockerfile's stage to build (default: the last)")
+        ->type_name("NAME");
+    build.add_option("--context", options_.context, "The folder that the Dockerfile copies from (default: its own)")
+        ->type_name("DIR");
+    add_network(build, "What the Dockerfile's steps may reach, such as example.com or public (default: nothing)");
+    build.add_flag_callback(
+        "--service", [this] { options_.service = true; },
+        "Have its ENTRYPOINT and CMD running in each sandbox, as is the default with a HEALTHCHECK");
+    build.add_flag_callback(
+        "--no-service", [this] { options_.service = false; }, "Do not start them");
+    build.add_option("--warm", options_.warm, "Sandboxes to keep ready at all times (default: 2 while it is in use)")
+        ->type_name("N");
+    add_sizes(build);
     build.add_flag("--no-cache", options_.reset, "Run every step again");
     build.add_flag("-q,--quiet", options_.quiet, "Show no progress");
     add("ls", list_templates, "List the templates that you can use", "sandpool template ls", templates);
@@ -353,14 +370,29 @@ class Parser {
     command.add_option("-u,--user", options_.user, "A name or uid in the sandbox (default: root)")->type_name("USER");
   }
 
+  /// An option that may be repeated. CLI11's own would take a value in brackets for a list.
+  static CLI::Option* add_texts(CLI::App& command, const char* name, std::vector<std::string>& texts,
+                                const char* help) {
+    const auto keep = [&texts](const std::string& one) { texts.push_back(one); };
+    return command.add_option_function<std::string>(name, keep, help)->trigger_on_parse();
+  }
+
+  void add_network(CLI::App& command, const char* help) {
+    command.add_option("--network", options_.network, help)
+        ->type_name("RULE,...")
+        ->delimiter(',')
+        ->allow_extra_args(false);
+  }
+
+  void add_sizes(CLI::App& command) {
+    command.add_option("-m,--memory", options_.memory, "Its memory, such as 512M or 4G")->type_name("SIZE");
+    command.add_option("--vcpus,--cpus", options_.vcpus, "Its processors")->type_name("N");
+    command.add_option("--disk", options_.disk, "The room for what it writes")->type_name("SIZE");
+  }
+
   std::array<CLI::Option*, 3> add_file_choices(CLI::App& command) {
     const auto add_patterns = [&](const char* name, std::vector<std::string>& patterns, const char* help) {
-      // CLI11 would take a pattern in brackets for a list.
-      return command
-          .add_option_function<std::string>(
-              name, [&patterns](const std::string& one) { patterns.push_back(one); }, help)
-          ->trigger_on_parse()
-          ->type_name("PATTERN");
+      return add_texts(command, name, patterns, help)->type_name("PATTERN");
     };
     return {
         command.add_flag("--ignored", options_.ignored, "The workspace also has the files that git ignores"),
@@ -373,7 +405,10 @@ class Parser {
     command.add_option("-t,--template", options_.template_name, "The template (default: default)")->type_name("NAME");
     command.add_option("-c,--checkpoint", options_.checkpoint, "Start from this checkpoint instead")
         ->type_name("ID|NAME");
+    command.add_option("--image", options_.image, "Or from this container image; its first use makes a template of it")
+        ->type_name("REF");
     add_start(command);
+    add_sizes(command);
     command.add_option("--ttl", options_.ttl, "When the sandbox is destroyed at the latest (default: 1h)")
         ->type_name("DURATION");
     add_labels(command, "A label, for ls");
@@ -383,14 +418,10 @@ class Parser {
     command.add_flag("--read-only", options_.read_only, "The workspace cannot be changed")
         ->needs(folder->type_name("DIR"));
     for (CLI::Option* choice : add_file_choices(command)) choice->needs(folder);
-    command
-        .add_option("--network", options_.network,
-                    "What it may reach: example.com, '*.example.com:443', an address range, a set's name, public, or "
-                    "none (default: what "
-                    "its template allows, which is usually none)")
-        ->type_name("RULE,...")
-        ->delimiter(',')
-        ->allow_extra_args(false);
+    add_network(command,
+                "What it may reach: example.com, '*.example.com:443', an address range, a set's name, public, or "
+                "none (default: what "
+                "its template allows, which is usually none)");
   }
 
   void add_context(CLI::App& command) {

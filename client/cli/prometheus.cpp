@@ -42,7 +42,8 @@ class Exposition {
       sample("template_info", cat(label(pool), ",", backend_labels(pool)), "1");
     declare("template_ready", "gauge", "Whether the template has been built.");
     for (const Value& pool : stats_["pools"].items())
-      sample("template_ready", label(pool), pool["state"].text() == "ready" ? "1" : "0");
+      sample("template_ready", label(pool),
+             pool["state"].text() == "ready" || pool["state"].text() == "asleep" ? "1" : "0");
     declare("template_forks", "gauge", "Whether the template's sandboxes come from a fork server.");
     for (const Value& pool : stats_["pools"].items())
       sample("template_forks", label(pool), pool["fork_server"]["in_use"] == Value(true) ? "1" : "0");

@@ -9,10 +9,12 @@
 #include "client/cli/commands.h"
 #include "client/cli/images.h"
 #include "client/cli/output.h"
+#include "config/dockerignore.h"
 #include "config/template_file.h"
 #include "core/scope_exit.h"
 #include "core/text.h"
 #include "io/child.h"
+#include "io/files.h"
 
 namespace sandpool::cli {
 namespace {
@@ -56,9 +58,7 @@ class Progress {
 /// The same files give the same bytes, whoever owns them and whenever they were written.
 Fd archive_of(const TemplateFile::Step& step) {
   make_folders(default_cache_dir(), 0700);
-  std::string path = default_cache_dir() + "/copy-XXXXXX";
-  Fd file(check(mkostemp(path.data(), O_CLOEXEC), "cannot write in", default_cache_dir()));
-  unlink(path.c_str());
+  Fd file = io::nameless_file(default_cache_dir());
   const bool is_folder = fs::is_directory(step.copy);
   io::Invocation invocation{.argv = {find_program("tar").value_or("/bin/tar"), "--create", "--file=/proc/self/fd/3",
                                      "--format=gnu", "--sort=name", "--mtime=@0", "--owner=0", "--group=0",
@@ -112,14 +112,77 @@ protocol::BuildTemplate request_for(const TemplateFile& file, const Image& image
   return request;
 }
 
+std::string in_lower_case(std::string text) {
+  for (char& letter : text) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
+  return text;
+}
+
+/// What is left of Dockerfile, app.Dockerfile or Dockerfile.app without that word. Nothing for another kind of file.
+std::optional<std::string> variant_of_dockerfile(const fs::path& path) {
+  const std::string name = in_lower_case(path.filename());
+  for (const std::string word : {"dockerfile", "containerfile"}) {
+    if (name.starts_with(word) && !name.ends_with(".toml")) return name.substr(std::min(word.size() + 1, name.size()));
+    if (name.ends_with("." + word)) return name.substr(0, name.size() - word.size() - 1);
+  }
+  return {};
+}
+
+std::string file_to_build(const std::string& given) {
+  if (!fs::is_directory(given)) return given;
+  for (const char* name : {kUsualFile, "Dockerfile", "Containerfile"}) {
+    if (fs::exists(resolve_path(given, name))) return resolve_path(given, name);
+  }
+  throw Failure(Code::not_found,
+                cat(quote(given), " has no ", kUsualFile, " and no Dockerfile; name the file to build"));
+}
+
+TemplateFile read_file_to_build(const std::string& path, const Options& options) {
+  TemplateFile file;
+  TemplateSource& source = file.settings.source;
+  if (variant_of_dockerfile(path)) {
+    source = {.dockerfile = path, .context = parent_path(path)};
+  } else {
+    file = parse_template_file(read_text(path), path);
+  }
+  if (!options.context.empty()) source.context = options.context;
+  if (!options.target.empty()) source.target = options.target;
+  if (!options.network.empty()) source.network = network_rules(options);
+  if (options.service) source.service = options.service;
+  for (const auto& [name, value] : variables(options.build_args, "--build-arg")) source.arguments[name] = value;
+  if (source.dockerfile.empty() &&
+      (!(source.context + source.target).empty() || source.network || !source.arguments.empty()))
+    throw Failure(Code::bad_request,
+                  "--build-arg, --target, --context and --network are for a Dockerfile; leave them out");
+  return file;
+}
+
 std::string name_for(const Options& options, const TemplateFile& file, const std::string& path) {
   if (options.name) return *options.name;
   if (file.given.contains("name")) return file.settings.name;
   const fs::path whole = fs::absolute(path).lexically_normal();
+  const std::optional<std::string> variant = variant_of_dockerfile(whole);
   std::string name = whole.filename() == kUsualFile ? whole.parent_path().filename() : whole.stem();
+  if (variant) name = variant->empty() ? in_lower_case(whole.parent_path().filename()) : *variant;
   if (is_template_name(name)) return name;
-  throw Failure(Code::bad_request, cat("the template has no name, and ", quote(name), " will not do, as ",
-                                       kTemplateNameRule, "; set name in the file, or give --name"));
+  throw Failure(Code::bad_request,
+                cat("the template has no name, and ", quote(name), " will not do, as ", kTemplateNameRule, "; ",
+                    variant ? "" : "set name in the file, or ", "give --name"));
+}
+
+/// Gives the archive of its context.
+Fd add_dockerfile(const TemplateSource& source, protocol::BuildTemplate& request) {
+  make_folders(default_cache_dir(), 0700);
+  Fd context = io::archive_files(source.context, context_files(source.context, source.dockerfile), default_cache_dir());
+  request.dockerfile = {
+      {read_text(source.dockerfile)}, size_of(context), source.target, source.arguments, source.network};
+  return context;
+}
+
+void add_sizes(const Options& options, protocol::BuildTemplate& request) {
+  if (options.warm) request.warm = options.warm;
+  if (options.vcpus) request.vcpus = options.vcpus;
+  if (options.memory) request.memory = size(options.memory, "--memory");
+  if (options.disk) request.disk = size(options.disk, "--disk");
 }
 
 /// A build of the same name that has just been interrupted takes a moment to end.
@@ -139,24 +202,30 @@ protocol::Built submit_build(Client& client, const protocol::BuildTemplate& requ
 }  // namespace
 
 int build_template(const Options& options) {
-  std::string path = options.source.empty() ? "." : options.source;
-  if (fs::is_directory(path)) path = resolve_path(path, kUsualFile);
-  const TemplateFile file = parse_template_file(read_text(path), path);
+  const std::string path = file_to_build(options.source.empty() ? "." : options.source);
+  const TemplateFile file = read_file_to_build(path, options);
+  const TemplateSource& source = file.settings.source;
   const std::string name = name_for(options, file, path);
   Client client = connect(options);
   Progress progress(!options.quiet);
 
   Image image;
-  if (!file.image.empty() || !file.image_file.empty())
-    image = get_image(file.image, file.image_file, [&](std::string_view step) { progress.step(step); });
+  // For its service, the daemon must read the image itself.
+  const bool daemon_pulls = source.service.value_or(false) && !source.image.empty() && file.image_file.empty();
+  const bool has_image = !daemon_pulls && (!source.image.empty() || !file.image_file.empty());
+  if (has_image) image = get_image(source.image, file.image_file, [&](std::string_view step) { progress.step(step); });
   protocol::BuildTemplate request = request_for(file, image);
   request.template_name = name;
   request.fresh = options.reset;
+  request.service = source.service;
+  if (daemon_pulls) request.image = source.image;
+  add_sizes(options, request);
   std::vector<Fd> inputs = std::move(image.layers);
   if (!file.root.empty() && !fs::is_regular_file(file.root))
     throw Failure(Code::bad_request, cat("the root ", quote(file.root), " is not a file; give a tar archive"));
   if (!file.root.empty()) inputs.push_back(open_file(file.root, O_RDONLY));
-  if (!(file.image + file.image_file + file.root).empty()) {
+  if (!source.dockerfile.empty()) inputs.push_back(add_dockerfile(source, request));
+  if (has_image || !file.root.empty()) {
     std::vector<uint64_t>& sizes = request.layers.emplace();
     for (const Fd& layer : inputs) sizes.push_back(size_of(layer));
   }
@@ -189,7 +258,7 @@ int list_templates(const Options& options) {
     }
     if (pool["update_failed"].flag()) row[2] += ", but its update failed";
     if (!pool["step"].is_nil()) row[2] += cat(" (", pool["step"].text(), ")");
-    for (const char* key : {"step", "update_failed", "last_failure"}) fields.emplace_back(key, pool[key]);
+    for (const char* key : {"image", "step", "update_failed", "last_failure"}) fields.emplace_back(key, pool[key]);
     all.emplace_back(std::move(fields));
   }
   options.json ? print_json(protocol::Map{{"templates", std::move(all)}}) : print_table(rows);

@@ -18,7 +18,7 @@ void mount_at(const std::string& target, const char* type, unsigned long flags, 
 /// At `target`: the folder `image`, with all changes to it going into the folder `scratch`.
 void mount_overlay(const std::string& target, const std::string& image, const std::string& scratch,
                    const std::string& options = "");
-/// /dev/shm and /run, with a share of `memory` each.
+/// /dev/shm and /run, with a share of `memory` each. /run starts with what the root has there.
 void mount_memory_folders(uint64_t memory);
 /// The file that `mount_boot_id` shows as the kernel's boot id, which is the same in all clones.
 inline constexpr const char* kBootIdFile = "/run/sandpool/boot_id";

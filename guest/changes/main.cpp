@@ -1,8 +1,8 @@
-// sandpool-changes note|take
+// sandpool-changes note|take [PATH...]
 //
 // Runs in a template's build, from the folder that also holds its notes. `note` records the state of every file. `take`
 // ends what a step left running, writes what differs from the notes to stdout as a tar archive, and notes again. A file
-// that has gone is a device there.
+// that has gone is a device there. Changes at or below each PATH are left out.
 #include <archive.h>
 #include <archive_entry.h>
 #include <fcntl.h>
@@ -27,7 +27,7 @@ namespace {
 
 using protocol::guest::kBuildFolder;
 
-constexpr std::array<std::string_view, 5> kLeftOut{"/dev", "/proc", "/run", "/sys", kBuildFolder};
+constexpr std::array<std::string_view, 5> kLeftOut{"/dev", "/proc", "/run/sandpool", "/sys", kBuildFolder};
 
 /// By path. Any change to a file changes its stamp, which starts with 'd' for a folder.
 using Notes = std::map<std::string, std::string>;
@@ -140,17 +140,22 @@ Notes load() {
   return notes;
 }
 
-void take() {
+void take(const std::vector<std::string>& left_out) {
+  const auto counts = [&](const std::string& path) {
+    return std::ranges::none_of(left_out, [&](const std::string& one) { return (path + "/").starts_with(one + "/"); });
+  };
   kill(-1, SIGKILL);
   const Notes before = load();
   Writer out;
   const Notes now = survey([&](const std::string& path, const struct stat& status, const std::string& stamp) {
-    if (const auto old = before.find(path); old == before.end() || old->second != stamp) out.add(path, status);
+    const auto old = before.find(path);
+    if ((old == before.end() || old->second != stamp) && counts(path)) out.add(path, status);
   });
   for (const auto& [path, stamp] : before) {
     const std::string folder = path.substr(0, path.rfind('/'));
     const auto parent = now.find(folder);
-    if (!now.contains(path) && (folder.empty() || (parent != now.end() && parent->second.starts_with('d'))))
+    if (!now.contains(path) && counts(path) &&
+        (folder.empty() || (parent != now.end() && parent->second.starts_with('d'))))
       out.remove(path);
   }
   out.finish();
@@ -163,13 +168,14 @@ void take() {
 int main(int argc, char** argv) {
   using namespace sandpool::guest;
   // Anywhere else, `take` would end all of its user's processes.
-  if (argc != 2 || !std::string_view(argv[0]).starts_with(kBuildFolder)) {
+  if (argc < 2 || !std::string_view(argv[0]).starts_with(kBuildFolder)) {
     std::fputs("sandpool-changes runs in a template's build, where sandpoold starts it. Do not run it by hand.\n",
                stderr);
     return 2;
   }
   try {
-    std::string_view(argv[1]) == "take" ? take() : save(survey([](const auto&... /*nothing to write*/) {}));
+    std::string_view(argv[1]) == "take" ? take({argv + 2, argv + argc})
+                                        : save(survey([](const auto&... /*nothing to write*/) {}));
     return 0;
   } catch (const std::exception& exception) {
     std::fprintf(stderr, "%s\n", exception.what());

@@ -54,16 +54,29 @@ bool is_device(archive_entry* entry) {
   return type == AE_IFCHR || type == AE_IFBLK || type == AE_IFSOCK;
 }
 
-}  // namespace
-
-void Stack::read(int archive, const OnEntry& on_entry) {
-  tree_.begin_layer();
-  const std::shared_ptr<struct archive> in(archive_read_new(), archive_read_free);
+std::shared_ptr<archive> new_reader() {
+  std::shared_ptr<archive> in(archive_read_new(), archive_read_free);
   for (const auto support :
        {archive_read_support_format_tar, archive_read_support_format_empty, archive_read_support_filter_gzip,
         archive_read_support_filter_zstd, archive_read_support_filter_xz, archive_read_support_filter_bzip2})
     support(in.get());
   archive_read_set_format_option(in.get(), "tar", "mac-ext", nullptr);
+  return in;
+}
+
+}  // namespace
+
+bool Stack::is_archive(int file) {
+  const auto in = new_reader();
+  archive_entry* entry = nullptr;
+  if (archive_read_open_fd(in.get(), file, 64 * kKiB) != ARCHIVE_OK) return false;
+  const int status = archive_read_next_header(in.get(), &entry);
+  return status == ARCHIVE_OK || status == ARCHIVE_WARN;
+}
+
+void Stack::read(int archive, const OnEntry& on_entry) {
+  tree_.begin_layer();
+  const auto in = new_reader();
   if (archive_read_open_fd(in.get(), archive, 256 * kKiB) != ARCHIVE_OK) refuse_archive(in.get());
   archive_entry* entry = nullptr;
   // A name that is not ASCII brings a warning, and is left as the bytes that it was.
@@ -170,12 +183,21 @@ void Stack::copy(int archive, const std::string& to, const std::string& owner, i
   });
 }
 
-void Stack::add_program(int file, const std::string& path) {
+std::string Stack::copy_of(int file) {
   const Fd source(file);
   std::string bytes(size_of(source), '\0');
-  const Inode inode{.mode = S_IFREG | 0700, .data = new_file()};
-  write_text(inode.data, read_at(source, 0, bytes, path));
-  tree_.add(path, inode);
+  std::string path = new_file();
+  write_text(path, read_at(source, 0, bytes, "a file"));
+  return path;
+}
+
+void Stack::add_program(int file, const std::string& path) {
+  tree_.add(path, {.mode = S_IFREG | 0700, .data = copy_of(file)});
+}
+
+void Stack::hide(const std::string& path) {
+  tree_.begin_layer();
+  tree_.hide(path);
 }
 
 void Stack::make_bootable() {

@@ -24,6 +24,28 @@ class Stack {
   /// Unless something is there. It is root's if there is no such user.
   void make_folder(const std::string& path, const std::string& owner, int64_t time);
   void add_program(int file, const std::string& path);
+  /// Takes away what is at that path.
+  void hide(const std::string& path);
+
+  // copying.cpp
+  struct Choice {
+    bool unpacks = false;
+    bool keeps_times = false;
+  };
+  struct Placing {
+    std::string to;
+    std::string owner;  ///< Empty keeps the owners.
+    std::string mode;   ///< In octal. Empty keeps the modes.
+    int64_t time = 0;   ///< For what has none.
+  };
+  /// Writes the files that a COPY or an ADD names to the file `output`.
+  void select(const std::vector<std::string_view>& patterns, Choice how, const std::string& output);
+  /// Takes in what `select` wrote.
+  void place(int archive, const Placing& how);
+  void place_text(int file, const std::string& name, const Placing& how);
+  /// Those on the way too, where they are missing.
+  void make_folders_of(const Placing& how);
+
   /// Makes the places that the agent mounts things on, and removes the files that it writes.
   void make_bootable();
 
@@ -37,6 +59,12 @@ class Stack {
   using OnEntry = std::function<void(archive* in, archive_entry* entry, const std::string& path)>;
 
   void read(int archive, const OnEntry& on_entry);
+  static bool is_archive(int file);
+  std::string copy_of(int file);
+  Inode stamped(Inode inode, const Placing& how);
+  void place_folder(const std::string& path, const Placing& how);
+  std::string place_for_file(const std::string& name, const Placing& how);
+  void place_inode(const std::string& path, Inode inode);
   User account(const std::string& who);
   Inode take(archive* in, archive_entry* entry);
   std::string new_file() { return folder_ + "/" + std::to_string(++files_); }
@@ -48,6 +76,7 @@ class Stack {
   uint64_t used_ = 0;
   uint64_t files_ = 0;
   std::string left_out_;
+  std::pair<std::string, User> placer_;  ///< The owner that was looked up last.
   Tree tree_;
   std::map<const Inode*, std::string> written_;
 };

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <climits>
+#include <filesystem>
 
 #include "core/error.h"
 #include "core/text.h"
@@ -121,6 +122,15 @@ void Tree::hide(std::string_view path) {
 void Tree::hide_within(std::string_view folder) {
   divide(folder);
   prune(*walk(folder, true, true));
+}
+
+std::string Tree::without_link(std::string path) {
+  for (size_t links = 0; links < kMostLinks; ++links) {
+    const Inode* there = find(path, false);
+    if (there == nullptr || !S_ISLNK(there->mode)) return path;
+    path = (std::filesystem::path(path).parent_path() / there->data).lexically_normal();
+  }
+  refuse(path, "leads through a loop of links");
 }
 
 const Inode* Tree::find(std::string_view path, bool follow) {

@@ -47,6 +47,9 @@ class Tree {
 
   /// Null if there is nothing.
   const Inode* find(std::string_view path, bool follow = true);
+  const Node* find_node(std::string_view path) { return walk(path, true, false); }
+  /// Where the path leads if its last part is a link.
+  std::string without_link(std::string path);
   /// All that it has ever had, with the folders that paths only imply.
   size_t nodes() const { return made_; }
   const Node& root() const { return root_; }

@@ -19,6 +19,7 @@ struct LeaseTerms {
   std::optional<bool> read_only;
   std::optional<Strings> network;
   std::optional<std::string> name;
+  std::optional<std::string> image;
   void fields(auto& v) {
     v.optional("template", template_name);
     v.optional("checkpoint", checkpoint);
@@ -32,6 +33,7 @@ struct LeaseTerms {
     v.optional("read_only", read_only);
     v.optional("network", network);
     v.optional("name", name);
+    v.optional("image", image);
   }
 };
 

@@ -63,9 +63,33 @@ inline void read_field(Value& in, std::string_view name, BuildStep& out) {
   out = from_map<BuildStep>(std::move(*map));
 }
 
-/// Its input is the `layers`, and then each step's `copy`, end to end.
+struct Dockerfile {
+  Bytes text;
+  uint64_t context = 0;  ///< The size of a tar archive in the request's input.
+  std::string target;
+  StringMap args;
+  std::optional<Strings> network;
+  void fields(auto& v) {
+    v.required("text", text);
+    v.optional("context", context);
+    v.optional("target", target);
+    v.optional("args", args);
+    v.optional("network", network);
+  }
+};
+
+inline void read_field(Value& in, std::string_view name, Dockerfile& out) {
+  auto* map = in.get_if<Map>();
+  if (map == nullptr) wrong_type(in, name, "a map");
+  out = from_map<Dockerfile>(std::move(*map));
+}
+
+/// Its input is the `layers` or the Dockerfile's `context`, and then each step's `copy`, end to end.
 struct BuildTemplate : OfTemplate {
   std::optional<std::vector<uint64_t>> layers;
+  std::optional<std::string> image;
+  std::optional<Dockerfile> dockerfile;
+  std::optional<bool> service;
   Strings packages;
   std::vector<BuildStep> steps;
   bool fresh = false;
@@ -99,6 +123,9 @@ struct BuildTemplate : OfTemplate {
   void fields(auto& v) {
     OfTemplate::fields(v);
     v.optional("layers", layers);
+    v.optional("image", image);
+    v.optional("dockerfile", dockerfile);
+    v.optional("service", service);
     v.optional("packages", packages);
     v.optional("steps", steps);
     v.optional("fresh", fresh);

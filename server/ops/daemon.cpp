@@ -30,7 +30,9 @@ protocol::PoolStats describe(const pool::Pool::Report& report) {
                             .kind = std::string(of.kind),
                             .promoted = of.kind == "promoted",
                             .update_failed = of.loaded && of.failure,
-                            .state = of.building ? "building" : "failed",
+                            .state = of.wake       ? "asleep"
+                                     : of.building ? "building"
+                                                   : "failed",
                             .blocked = unless_empty(report.blocked),
                             .step = unless_empty(of.step),
                             .warm = counts.in(Phase::warm),
@@ -55,6 +57,7 @@ protocol::PoolStats describe(const pool::Pool::Report& report) {
                             .lane_bytes = report.traffic.lane_bytes,
                             .failures = counts.failures,
                             .last_failure = unless_empty(counts.last_failure)};
+  stats.image = unless_empty(of.image);
   if (of.forks) stats.fork_server = describe(of.forks->report());
   if (!of.loaded) return stats;
   stats.state = "ready";

@@ -9,13 +9,14 @@ namespace {
 io::Task<protocol::Built> build_template(Request& request, protocol::BuildTemplate arguments, const Config& config,
                                          templates::Builds& builds) {
   validate_env(arguments.env);
+  if (arguments.dockerfile) validate_env(arguments.dockerfile->args);
   request.open_input(std::move(arguments.data.data), arguments.stream);
-  templates::Recipe recipe = templates::make_recipe(std::move(arguments), config.builds, config.network);
+  templates::Recipe recipe = templates::make_recipe(std::move(arguments), request.owner(), config);
   const auto tell = [client = request.shared_from_this()](const std::string& event, const std::string& data) {
     if (!client->ended()) client->attempt([&] { client->emit(event, data); });
   };
   InputPump pump(request);
-  const io::Task<protocol::Built> built = builds.build({request.owner(), std::move(recipe), pump.take_socket(), tell});
+  const io::Task<protocol::Built> built = builds.build({std::move(recipe), pump.take_socket(), tell});
   co_return co_await built;
 }
 

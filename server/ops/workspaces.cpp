@@ -31,11 +31,11 @@ io::Task<protocol::LatestWorkspace> latest_workspace(Request& request, const pro
 
 io::Task<protocol::HasWorkspace> has_workspace(Request& request, protocol::Source source,
                                                const templates::Registry& templates, store::AsyncStore& store) {
-  if (!source.checkpoint) {
-    const auto found = templates.find(request.owner(), source.template_name.value_or("default"));
-    co_return protocol::HasWorkspace{found->settings->has_workspace};
-  }
-  const auto entry = co_await store.open(store.find(request.owner(), store::kCheckpoint, *source.checkpoint));
+  const std::string name = source.checkpoint.value_or(source.template_name.value_or("default"));
+  if (!source.checkpoint && templates.find(request.owner(), name)->kind != "promoted")
+    co_return protocol::HasWorkspace{false};
+  const std::string_view kind = source.checkpoint ? store::kCheckpoint : store::kTemplate;
+  const auto entry = co_await store.open(store.find(request.owner(), kind, name));
   co_return protocol::HasWorkspace{entry.record.context.workspace.value_or(false)};
 }
 

@@ -1,92 +1,84 @@
 #include "templates/builds/builder.h"
 
-#include <fcntl.h>
 #include <unistd.h>
 
 #include "config/mirrors.h"
 #include "core/logs/log.h"
 #include "images/debian.h"
-#include "protocol/codec.h"
-#include "store/manifest_writer.h"
+#include "images/dockerfile/planner.h"
 
 namespace sandpool::templates {
 namespace {
 
-constexpr size_t kSpareSteps = 1024;
+constexpr size_t kSpareSteps = 4096;
 constexpr size_t kPiece = 256 * kKiB;
 
-std::string tool_path() { return cat(protocol::guest::kBuildFolder, "/changes"); }
-
-store::Pin put_in(store::Store& store, const store::BaseSnapshot& base, const images::BuildControl& control) {
-  store::ManifestWriter writer(store, store::ManifestWriter::Purpose::checkpoint);
-  for (const auto& [role, file] : base.files) writer.add_file(role, file, control.stop);
-  for (const auto& [name, file] : base.parts) store::read_file(writer, name, file);
-  return writer.finish(base.hardware);
+std::vector<const images::Selection*> selections_of(const images::Step& step) {
+  std::vector<const images::Selection*> all;
+  if (const auto* copy = std::get_if<images::CopyStep>(&step.work)) {
+    for (const images::Selection& source : copy->sources) all.push_back(&source);
+  } else if (const auto* run = std::get_if<images::RunStep>(&step.work)) {
+    for (const images::RunStep::Mount& mount : run->mounts) {
+      if (mount.files) all.push_back(&*mount.files);
+    }
+  }
+  return all;
 }
 
 }  // namespace
 
-Builder::Builder(const Config& config, const Owner& owner, const Recipe& recipe, const vmm::Backend& backend,
-                 std::string folder, const images::BuildControl& control, machine::BlockingMachine::OnOutput on_output)
+std::string layers_folder(const Config& config) { return config.cache_dir + "/layers"; }
+
+Builder::Builder(const Config& config, const Recipe& recipe, const vmm::Backend& backend, std::string folder,
+                 const images::BuildControl& control, machine::BlockingMachine::OnOutput on_output)
     : config_(config),
-      owner_(owner),
       recipe_(recipe),
-      backend_(backend),
-      folder_(std::move(folder)),
-      control_(control),
-      on_output_(std::move(on_output)),
-      cache_{config.cache_dir + "/builds", cat(owner.uid, "/", owner.tenant), kSpareSteps, recipe.limits.cache,
-             recipe.fresh} {}
+      site_{jail::Jail::of(config),
+            recipe,
+            backend,
+            std::move(folder),
+            control,
+            std::move(on_output),
+            {config.cache_dir + "/builds", recipe.scope, kSpareSteps, recipe.limits.cache, recipe.fresh}} {}
 
 Builder::~Builder() {
-  guest_.reset();
-  held_.clear();
-  boot_root_ = {};
-  image_ = {};
+  stages_.clear();
+  site_.held.clear();
+  site_.debian = {};
   try {
-    tidy(cache_);
+    tidy(site_.cache);
   } catch (const std::exception& exception) {
     log::warning("cannot tidy the cache", {{"error", exception.what()}});
   }
 }
 
-store::Pin Builder::build(const Fd& input, store::Store& store) {
-  std::vector<Input> base;
-  std::vector<Input> copies;
-  for (const uint64_t size : recipe_.layers.value_or(std::vector<uint64_t>())) base.push_back(receive(input, size));
+void Builder::build(const Fd& input) {
+  const BuildInput context = recipe_.dockerfile ? receive(input, recipe_.dockerfile->context) : BuildInput();
+  std::vector<BuildInput> layers;
+  std::vector<BuildInput> copies;
+  for (const uint64_t size : recipe_.layers.value_or(std::vector<uint64_t>())) layers.push_back(receive(input, size));
   for (const protocol::BuildStep& step : recipe_.steps)
-    copies.push_back(step.copy ? receive(input, *step.copy) : Input());
-  if (char extra = 0; TEMP_FAILURE_RETRY(read(input.get(), &extra, 1)) > 0)
+    copies.push_back(step.copy ? receive(input, *step.copy) : BuildInput());
+  if (char extra = 0; input && TEMP_FAILURE_RETRY(read(input.get(), &extra, 1)) > 0)
     throw Failure(Code::bad_request, "the input is longer than the sizes in 'layers' and 'steps' say; correct them");
 
-  lay_base(std::move(base));
-  const protocol::BuildStep to_mirror{apt_mirror_command(recipe_.settings.env)};
-  if (!to_mirror.run.empty()) take_step(to_mirror, "pointing APT at its mirror", {});
-  for (size_t i = 0; i < recipe_.steps.size(); ++i) {
-    const protocol::BuildStep& step = recipe_.steps[i];
-    take_step(step,
-              cat("step ", i + 1, " of ", recipe_.steps.size(), " (",
-                  step.copy ? cat("copy ", step.title.empty() ? "" : quote(step.title) + " ", "to ", quote(step.to))
-                            : "run " + machine::title_of(step.run),
-                  ")"),
-              std::move(copies[i]));
+  const images::Plan plan = make_plan();
+  for (const std::string& name : plan.unused_arguments)
+    site_.control.progress(cat("the build argument ", quote(name), " is not used; no ARG of the target declares it"));
+  choose_service(plan);
+  select_from_context(plan, context);
+  get_debian();
+  for (const images::Stage& stage : plan.stages) {
+    if (!stages_.empty()) stages_.back()->finish();
+    build_stage(stage, layers);
   }
-  guest_.reset();
-  const bool only_debian = !recipe_.layers && recipe_.steps.empty() && to_mirror.run.empty();
-  const images::CacheEntry root = only_debian ? images::CacheEntry() : pack(chain_);
-  const CachedSnapshot saved =
-      save_template(cache_, image_, only_debian ? image_ : root, recipe_.settings, backend_, control_);
-  if (const uint64_t size = size_of(open_file(saved.spec.root, O_RDONLY));
-      !only_debian && size > recipe_.storage.value_or(size))
-    throw Failure(Code::quota_exceeded, cat("its files alone take ", format_size(size),
-                                            ", which is more than your quota of storage; make it smaller, or have the "
-                                            "operator raise quota.storage for you"));
-  control_.progress("storing the template");
-  return put_in(store, saved.base, control_);
+  take_own_steps(copies);
+  stages_.back()->finish();
+  is_plain_debian_ = plan.stages.back().on_debian && root().digests().size() == 1;
 }
 
-Builder::Input Builder::receive(const Fd& input, uint64_t size) const {
-  Fd file = io::nameless_file(folder_);
+BuildInput Builder::receive(const Fd& input, uint64_t size) const {
+  const auto file = std::make_shared<Fd>(io::nameless_file(site_.folder));
   images::Digester digester;
   std::string buffer(kPiece, '\0');
   while (size > 0) {
@@ -95,128 +87,133 @@ Builder::Input Builder::receive(const Fd& input, uint64_t size) const {
     if (got == 0)
       throw Failure(Code::bad_request, "the input is shorter than the sizes in 'layers' and 'steps' say; send it all");
     digester.add({buffer.data(), got});
-    write_all(file.get(), {buffer.data(), got}, folder_);
+    write_all(file->get(), {buffer.data(), got}, site_.folder);
     size -= got;
   }
-  return {std::move(file), digester.finish()};
+  return {file, digester.finish()};
 }
 
-// Every template has the kernel of Debian's image.
-void Builder::lay_base(std::vector<Input> layers) {
-  const jail::MissingLayers& lacks = jail::Jail::of(config_).missing_layers();
+void Builder::get_debian() {
+  const jail::MissingLayers& lacks = site_.jail.missing_layers();
   if (!recipe_.settings.packages.empty() && lacks.contains("namespaces") && lacks.contains("landlock")) {
     throw Failure(Code::unsupported,
                   "this host's jail could not hold the packages' own scripts; start from an image that has them");
   }
-  image_ = recipe_.settings.packages.empty()
-               ? images::ensure_image(config_, {}, control_)
-               : images::ensure_image(config_, cache_, recipe_.settings, recipe_.limits.size, control_);
-  chain_ = cat(backend_.has_own_kernel(), " ", recipe_.limits.size, " ",
-               images::digest(read_text(libexec_path("sandpool-flatten"))));
-  if (!recipe_.layers) {
-    layers_.push_back({"changes", "Debian's root", open_file(image_.folder + "/root.tar.zst", O_RDONLY)});
-    chain_ += " debian " + image_.build_id;
-  }
-  for (Input& layer : layers) {
-    layers_.push_back({"image", cat("layer ", layers_.size() + 1, " of ", layers.size()), std::move(layer.file)});
-    chain_ += " layer " + layer.digest;
-  }
+  site_.debian = recipe_.settings.packages.empty()
+                     ? images::ensure_image(config_, {}, site_.control)
+                     : images::ensure_image(config_, site_.cache, recipe_.settings, recipe_.limits.size, site_.control);
 }
 
-void Builder::take_step(const protocol::BuildStep& step, const std::string& title, Input copied) {
-  const TemplateConfig& settings = recipe_.settings;
-  std::string inputs;
-  protocol::encode(step.copy
-                       ? protocol::Array{chain_, copied.digest, step.to, step.user, settings.cwd, settings.user}
-                       : protocol::Array{chain_, protocol::to_map(machine::process_of(settings, step.run)), step.user},
-                   inputs);
-  bool was_cached = true;
-  const images::CacheEntry& entry = held_.emplace_back(cached(cache_, inputs, control_, [&](const std::string& folder) {
-    was_cached = false;
-    if (!step.copy) return run_step(step, title, open_file(folder + "/changes.tar", O_WRONLY | O_CREAT | O_EXCL));
-    // The files' own times would spoil the cache, and a fixed one would hide a change from make and from Python.
-    write_text(folder + "/time", cat(wall_clock().count() / 1000));
-    control_.progress(title);
-  }));
-  if (was_cached) control_.progress(title + ": cached");
-  if (was_cached || step.copy) guest_.reset();
-  cached_steps_ += was_cached ? 1 : 0;
-  chain_ = entry.build_id;
-  if (!step.copy) {
-    layers_.push_back({"changes", title, open_file(entry.folder + "/changes.tar", O_RDONLY)});
-    return count_written(was_cached ? size_of(layers_.back().file) : 0);
+images::Plan Builder::make_plan() {
+  if (const auto& file = recipe_.dockerfile) {
+    return images::dockerfile::plan(
+        images::dockerfile::parse(file->text.data),
+        {file->target, file->args, [this](const std::string& name) { return pull(name).settings; }});
   }
-  const int64_t time = std::stoll(read_text(entry.folder + "/time"));
-  if (!settings.cwd.empty()) layers_.push_back({"folder", title, Fd(), settings.cwd, settings.user, time});
-  layers_.push_back({"copy", title, std::move(copied.file), step.to, step.user, time});
+  if (recipe_.image.empty()) return {{{.on_debian = !recipe_.layers}}};
+  return {{{.image = recipe_.image, .settings = pull(recipe_.image).settings}}};
 }
 
-void Builder::run_step(const protocol::BuildStep& step, const std::string& title, const Fd& changes) {
-  if (!guest_) boot();
-  control_.progress(title);
-  network::Firewall::Settings firewall{"build of " + recipe_.settings.name, owner_,
-                                       parse_network_rules(step.network.value_or(recipe_.settings.network))};
-  firewall.on_refusal = [this](const std::string& target, std::string_view why) {
-    on_output_("stderr", cat("sandpool: refused ", target, ", as ", why, "\n"));
-  };
-  try {
-    guest_->connect(jail::Jail::of(config_), recipe_.network, std::move(firewall));
-    protocol::NewProcess new_process = machine::process_of(recipe_.settings, step.run);
-    // The working folder is made for the template's user, unless a step has yet to add that.
-    if (!guest_->call("prepare", protocol::to_map(protocol::guest::Prepare{new_process})).ok())
-      guest_->call("prepare", protocol::to_map(protocol::guest::Prepare{{"root", new_process.cwd}})).value();
-    new_process.user = step.user;
-    new_process.cwd = new_process.cwd.value_or("/");
-    new_process.timeout = std::min(step.timeout.value_or(Millis::max()), recipe_.limits.timeout);
-    const machine::BlockingMachine::CommandResult ran =
-        guest_->command("exec", protocol::to_map(new_process), on_output_, *new_process.timeout);
-    if (ran.status.exit_code != 0) throw Failure(Code::template_failed, "it " + ran.ending());
-    run_tool("take", [&](std::string_view stream, std::string_view data) {
-      if (stream != "stdout") return;
-      count_written(data.size());
-      write_all(changes.get(), data, cache_.root);
-    });
-  } catch (const Failure& failure) {
-    throw Failure(failure.error().code, cat(title, " failed: ", failure.what()));
+const images::PulledImage& Builder::pull(const std::string& name) {
+  if (const auto found = images_.find(name); found != images_.end()) return found->second;
+  const images::Puller puller(site_.jail, layers_folder(config_), recipe_.scope, recipe_.pulls, recipe_.limits.size);
+  const bool details = recipe_.dockerfile || recipe_.service.value_or(false);
+  return images_[name] = puller.pull(ImageName(name), details, site_.new_path(), site_.control);
+}
+
+// Most images' commands are a shell, or a job that is not meant to run in a build.
+void Builder::choose_service(const images::Plan& plan) {
+  images::ImageSettings& settings = image_settings_ = plan.stages.back().settings;
+  const Service& own = recipe_.settings.service;
+  if (!own.start.empty()) settings.health_check.clear();
+  const bool has_command = !settings.entrypoint.empty() || !settings.command.empty();
+  const bool is_needed = own.start.empty() && (own.ready_port != 0 || !own.ready.empty());
+  if (recipe_.service.value_or(is_needed || (own.start.empty() && plan.has_health_check && has_command))) {
+    if (has_command) return;
+    throw Failure(Code::bad_request, "it has no CMD or ENTRYPOINT to start as its service; add one, or give `start`");
+  }
+  if (has_command && recipe_.dockerfile && !recipe_.service && own.start.empty())
+    site_.control.progress("its CMD will not be started; to have that running in each sandbox, build with --service");
+  settings.entrypoint = settings.command = settings.health_check = {};
+}
+
+// All at once, so that the context is unpacked only once, and a missing file is found before any command has run.
+void Builder::select_from_context(const images::Plan& plan, const BuildInput& context) {
+  std::vector<std::pair<std::string, images::Selection>> wanted;
+  std::vector<const images::Selection*> places;
+  for (const images::Stage& stage : plan.stages) {
+    for (const images::Step& step : stage.steps) {
+      for (const images::Selection* selection : selections_of(step)) {
+        if (selection->stage || selection->text) continue;
+        wanted.emplace_back(step.title, *places.emplace_back(selection)).second.keeps_times = false;
+      }
+    }
+  }
+  if (wanted.empty()) return;
+  std::vector<Fd> archives = images::select(site_.jail, {{"changes", "the context", context.file}}, wanted,
+                                            recipe_.limits.size, site_.new_path(), site_.control);
+  for (size_t i = 0; i < places.size(); ++i) {
+    const auto file = std::make_shared<Fd>(std::move(archives[i]));
+    from_context_[places[i]] = {file, images::digest_of(*file)};
   }
 }
 
-void Builder::count_written(uint64_t bytes) {
-  if ((written_ += bytes) <= recipe_.limits.size) return;
-  throw Failure(Code::too_large, cat("the commands have written more than ", format_size(recipe_.limits.size),
-                                     "; write less, or have the operator raise builds.size"));
+BuildInput Builder::files_of(const std::string& title, const images::Selection& selection) {
+  if (selection.stage) return stages_.at(*selection.stage)->select(title, selection);
+  if (!selection.text) return from_context_.at(&selection);
+  const auto file = std::make_shared<Fd>(io::memory_file("text"));
+  write_at(*file, 0, *selection.text, "a here-document");
+  return {file, images::digest(cat(selection.paths.at(0), "/", *selection.text))};
 }
 
-void Builder::boot() {
-  const std::string tool = libexec_path("sandpool-changes");
-  layers_.push_back({"program", "the build's own tool", open_file(tool, O_RDONLY), tool_path()});
-  boot_root_ = {};
-  boot_root_ = pack(cat(chain_, " with ", images::digest(read_text(tool))));
-  layers_.pop_back();
-
-  control_.progress("starting a sandbox for the build");
-  vmm::MachineSpec spec = images::spec_for(image_, recipe_.settings);
-  spec.root = boot_root_.folder + "/root.erofs";
-  spec.initramfs = boot_files_.emplace(cat(folder_, "/", new_sandbox_id())) / "initramfs";
-  images::write_initramfs(spec.initramfs, image_, read_text(spec.agent));
-  guest_.emplace(backend_, spec, cat(folder_, "/", new_sandbox_id()), control_.stop).start();
-  run_tool("note", {});
+void Builder::build_stage(const images::Stage& stage, const std::vector<BuildInput>& layers) {
+  const Root* parent = stage.parent ? stages_.at(*stage.parent).get() : nullptr;
+  Root& root = *stages_.emplace_back(std::make_unique<Root>(site_, parent));
+  if (on_mirror_.contains(parent)) on_mirror_.insert(&root);
+  if (stage.on_debian) root.add_debian();
+  for (size_t i = 0; i < layers.size(); ++i) root.add_layer(cat("layer ", i + 1, " of ", layers.size()), layers[i]);
+  if (!stage.image.empty()) {
+    for (size_t i = 0; const images::PulledImage::Layer& layer : pull(stage.image).layers) {
+      root.add_layer(cat("layer ", ++i, " of ", quote(stage.image)),
+                     {std::make_shared<Fd>(io::duplicate(layer.file)), layer.digest});
+    }
+  }
+  for (const images::Step& step : stage.steps) take_step(root, step);
 }
 
-void Builder::run_tool(const char* action, const machine::BlockingMachine::OnOutput& on_output) {
-  protocol::NewProcess new_process;
-  new_process.argv = {tool_path(), action};
-  const machine::BlockingMachine::CommandResult ran =
-      guest_.value().command("exec", protocol::to_map(new_process), on_output, recipe_.limits.timeout, true);
-  if (ran.status.exit_code != 0)
-    throw Failure(Code::template_failed, "the program that collects its files " + ran.ending());
+void Builder::take_step(Root& root, const images::Step& step) {
+  std::vector<BuildInput> inputs;
+  for (const images::Selection* selection : selections_of(step)) inputs.push_back(files_of(step.title, *selection));
+  if (const auto* folder = std::get_if<images::FolderStep>(&step.work)) return root.make_folder(step.title, *folder);
+  if (const auto* copy = std::get_if<images::CopyStep>(&step.work)) return root.copy(step.title, *copy, inputs);
+  images::RunStep run = std::get<images::RunStep>(step.work);
+  run.env.insert(recipe_.settings.env.begin(), recipe_.settings.env.end());
+  if (!run.network) run.network = recipe_.dockerfile.value().network;
+  point_apt_at_mirror(root);
+  root.run(step.title, run, inputs);
 }
 
-images::CacheEntry Builder::pack(const std::string& key) {
-  return cached(cache_, "root " + key, control_, [&](const std::string& folder) {
-    control_.progress("packing the root file system");
-    images::pack(jail::Jail::of(config_), layers_, recipe_.limits.size, backend_.has_own_kernel(), folder, control_);
-  });
+void Builder::point_apt_at_mirror(Root& root) {
+  const images::RunStep step{apt_mirror_command(recipe_.settings.env), recipe_.settings.env};
+  if (!step.argv.empty() && on_mirror_.insert(&root).second) root.run("pointing APT at its mirror", step);
+}
+
+void Builder::take_own_steps(const std::vector<BuildInput>& copies) {
+  Root& root = *stages_.back();
+  const TemplateConfig settings = with_image(recipe_.settings, image_settings_);
+  point_apt_at_mirror(root);
+  for (size_t i = 0; i < recipe_.steps.size(); ++i) {
+    protocol::BuildStep step = recipe_.steps[i];
+    step.to = destination_of(step, settings.cwd);
+    const std::string title =
+        cat("step ", i + 1, " of ", recipe_.steps.size(), " (",
+            step.copy ? cat("copy ", step.title.empty() ? "" : quote(step.title) + " ", "to ", quote(step.to))
+                      : "run " + machine::title_of(step.run),
+            ")");
+    step.copy ? root.copy_archive(title, copies[i], step, settings)
+              : root.run(title, {step.run, settings.env, settings.cwd, step.user, {}, step.network, step.timeout}, {},
+                         settings.user);
+  }
 }
 
 }  // namespace sandpool::templates

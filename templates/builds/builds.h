@@ -2,7 +2,7 @@
 #pragma once
 
 #include "config/quotas.h"
-#include "templates/builds/recipe.h"
+#include "templates/builds/keeper.h"
 #include "templates/client_templates.h"
 
 namespace sandpool::templates {
@@ -15,9 +15,8 @@ class Builds {
   static constexpr size_t kMostOutput = 8 * kMiB;
 
   struct Order {
-    Owner owner;
     Recipe recipe;
-    Fd input;  ///< A socket.
+    Fd input;  ///< A socket, or none.
     /// `progress`, `stdout` or `stderr`. It is called on the loop.
     std::function<void(const std::string& event, const std::string& data)> on_event;
   };
@@ -28,11 +27,16 @@ class Builds {
 
   /// If it is cancelled, it ends when its name is free again.
   io::Task<protocol::Built> build(Order order);
+  /// Why `build` would refuse the owner for now.
+  std::optional<Error> why_busy(const Owner& owner, bool fresh) const;
+  io::Task<> wait_for_an_end() { return ended_.wait(); }
 
  private:
   std::shared_ptr<const vmm::Backend> backend_for(const std::string& name) const;
-  io::Task<protocol::Built> explain_failure(std::string name, io::Task<protocol::Built> work);
+  io::Task<protocol::Built> explain_failure(std::string title, io::Task<protocol::Built> work);
   io::Task<protocol::Built> carry_out(const Order& order, const vmm::Backend& backend);
+  bool make_room_from_worker(const std::stop_token& stop);
+  void keep_tidy();
 
   io::Loop& loop_;
   const Config& config_;
@@ -43,6 +47,9 @@ class Builds {
   std::string folder_;
   WorkLimit limit_{kAtOnce, "builds"};
   std::set<Owner> building_fresh_;
+  io::Condition<> ended_;
+  Keeper keeper_;
+  io::Timer ticker_;
   io::Workers workers_;
 };
 

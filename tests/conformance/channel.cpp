@@ -7,7 +7,7 @@
 
 #include "io/unix_socket.h"
 #include "machine/machine.h"
-#include "templates/snapshots.h"
+#include "templates/configured.h"
 #include "tests/conformance/fixture.h"
 
 namespace sandpool::testing {
@@ -78,7 +78,8 @@ TEST_CASE("a stream resumes without loss after cuts in the middle of frames") {
   const auto backend = require_backend();
   const bool lane = GENERATE(false, true);
   const Config config;
-  const machine::LoadedSnapshot source = templates::prepare_template(config, {}, backend, {});
+  templates::Recipe recipe;
+  const machine::LoadedSnapshot source = templates::prepare_template(config, recipe, backend, {});
 
   const TempFolder folder;
   io::Loop loop = loop_or_skip();

@@ -45,10 +45,10 @@ TEST_CASE("a fault in a template's file is named with its line and remedy") {
 }
 
 TEST_CASE("a client's template stays within the operator's limits") {
-  const BuildLimits limits{.memory = 128 * kMiB, .max = 4, .size = 1 * kMiB};
+  const Config config{.builds = {.memory = 128 * kMiB, .max = 4, .size = 1 * kMiB}};
   const auto recipe = [&](protocol::Map fields) {
     fields.emplace_back("template", "t");
-    return templates::make_recipe(protocol::from_map<protocol::BuildTemplate>(fields), limits);
+    return templates::make_recipe(protocol::from_map<protocol::BuildTemplate>(fields), {}, config);
   };
   const TemplateConfig usual = recipe({}).settings;
   CHECK(cat(usual.memory / kMiB, " ", usual.warm, " ", usual.warm_max, " ", usual.max) == "128 2 4 4");
@@ -62,7 +62,7 @@ TEST_CASE("a client's template stays within the operator's limits") {
   CHECK_THAT(refused({{"steps", Array{protocol::Map{{"run", Array{"x"}}, {"usr", "me"}}}}}),
              Contains("did you mean 'user'"));
   CHECK_THAT(refused({{"steps", Array{protocol::Map{}}}}), Contains("neither"));
-  CHECK_THAT(refused({{"steps", Array{protocol::Map{{"copy", 0}, {"to", "run/x"}}}}}), Contains("its own /run"));
+  CHECK_THAT(refused({{"steps", Array{protocol::Map{{"copy", 0}, {"to", "dev/x"}}}}}), Contains("its own /dev"));
 }
 
 TEST_CASE("a reload names the keys that need a restart") {

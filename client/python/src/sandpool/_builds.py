@@ -6,9 +6,11 @@ import os
 import shutil
 import tempfile
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import IO, Any
 
 from ._channel import Channel
+from ._context import write_context
 from ._core import Map
 from ._folders import archive_of
 from .options import Command, HostPath, OnText, Step, fields_of
@@ -18,6 +20,18 @@ from .streams import AsyncStream, notify
 def _argv_of(command: Command) -> list[str]:
     """As in a template's file, a string is for sh."""
     return ["/bin/sh", "-c", command] if isinstance(command, str) else [os.fspath(word) for word in command]
+
+
+def _take_dockerfile(fields: Map, archives: IO[bytes]) -> None:
+    names = {"context": "context", "target": "target", "build_args": "args", "build_network": "network"}
+    options = {names[name]: fields.pop(name) for name in names if name in fields}
+    if "dockerfile" not in fields:
+        if options:
+            raise ValueError(f"{', '.join(names)} belong to a Dockerfile; give `dockerfile` too")
+        return
+    file = Path(fields["dockerfile"])
+    write_context(Path(options.get("context", file.parent)), file, archives)
+    fields["dockerfile"] = options | {"text": file.read_bytes(), "context": archives.tell()}
 
 
 def _gather(layers: Sequence[HostPath] | None, steps: Sequence[Step], archives: IO[bytes]) -> Map:
@@ -54,6 +68,7 @@ async def build(
         fields["ready_port"] = fields.pop("ready")
     fields |= {key: _argv_of(fields[key]) for key in ("start", "ready", "after_copy") if key in fields}
     with tempfile.TemporaryFile() as archives:
+        await channel.link().offload(lambda: _take_dockerfile(fields, archives))
         fields |= await channel.link().offload(lambda: _gather(layers, steps, archives))
         async with AsyncStream(channel, "build_template", fields, dict, archives) as stream:
             async for chunk in stream:

@@ -42,7 +42,7 @@ async def _prepare(channel: Channel, template: str | None, terms: Mapping[str, A
             raise TypeError(f"unknown argument `{name}`; did you mean `{close[0]}`?")
     folder = fields.pop("workspace")
     source = fields_of({"template": template, "checkpoint": fields.get("checkpoint")})
-    if not (await channel.call("has_workspace", source))["has_workspace"]:
+    if "image" in fields or not (await channel.call("has_workspace", source))["has_workspace"]:
         return fields | {"workspace": await send_workspace(channel, folder, **chosen)}, None
     if fields.pop("read_only", False):
         raise BadRequest("its checkpoint or template has a workspace, which keeps its mode; leave `read_only` out")

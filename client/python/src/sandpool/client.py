@@ -114,7 +114,7 @@ class AsyncClient:
         on_output: OnText | None = None,
         **recipe: Unpack[Recipe],
     ) -> dict[str, Any]:
-        """Builds on sandpool's Debian, or on `layers`: tar archives, lowest first."""
+        """Builds on sandpool's Debian, a `dockerfile`, an `image`, or `layers`: tar archives, lowest first."""
         with closing(self._channel.apart()) as channel:
             return await build(channel, name, layers, steps, recipe, on_output)
 

@@ -86,6 +86,8 @@ class Terms(Surroundings, Choices, total=False):
     #: Start from this checkpoint, by its id or name, instead of a template.
     checkpoint: str | None
     from_disk: bool | None
+    #: Or from this container image. Its first use makes a template of it.
+    image: str | None
     #: A folder of yours, which the sandbox has at /workspace. Of a git repository, it has no ignored files.
     workspace: HostPath | None
     read_only: bool | None
@@ -117,6 +119,16 @@ class Step(TypedDict, total=False):
 class Recipe(Surroundings, total=False):
     """The keys of a template's file. Sizes are bytes."""
 
+    image: str
+    dockerfile: HostPath
+    #: The folder that the Dockerfile copies from. By default its own.
+    context: HostPath
+    target: str
+    build_args: Mapping[str, str]
+    #: Rules for the Dockerfile's steps, in place of `network`.
+    build_network: Sequence[str]
+    #: Whether the ENTRYPOINT and CMD are running in each sandbox.
+    service: bool
     packages: Sequence[str]
     start: Command
     ready: Command | int

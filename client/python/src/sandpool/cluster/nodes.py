@@ -64,7 +64,12 @@ class Node:
         load = sum(one["leased"] + one["waiting"] for one in pools) / sum(one["max"] for one in pools)
         if from_checkpoint:
             return (False, load >= 1, not has_copy, load)
-        return (False, pools[0]["state"] != "ready" or bool(pools[0].get("blocked")), pools[0]["warm"] <= 0, load)
+        return (
+            False,
+            pools[0]["state"] not in ("ready", "asleep") or bool(pools[0].get("blocked")),
+            pools[0]["warm"] <= 0,
+            load,
+        )
 
     def info(self) -> NodeInfo:
         state: Any = "failed" if self.error else "draining" if self.stats.get("draining") else "serving"

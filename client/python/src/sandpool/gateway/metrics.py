@@ -52,7 +52,7 @@ def _of_daemon(stats: Map) -> Iterator[str]:
     phases = ("spare", "starting", "warm", "leased", "stopping")
     machines = [(f'{{{label},phase="{phase}"}}', pool[phase]) for label, pool in labelled for phase in phases]
     yield from _family("machines", "Machines in each phase.", machines)
-    ready = [(f"{{{label}}}", int(pool["state"] == "ready")) for label, pool in labelled]
+    ready = [(f"{{{label}}}", int(pool["state"] in ("ready", "asleep"))) for label, pool in labelled]
     yield from _family("template_ready", "Whether the template has been built.", ready)
     for name, field, about in _OF_POOLS:
         yield from _family(name, about, [(f"{{{label}}}", pool[field]) for label, pool in labelled])
