@@ -78,6 +78,10 @@ void jail_cost(Report& report);
 void recovery(Report& report);
 // workspaces.cpp
 void workspaces(Report& report);
+// images.cpp
+void shared_images(Report& report);
+void idle_templates(Report& report);
+void sizes_and_volumes(Report& report);
 // scale.cpp
 void many_sandboxes(Report& report);
 void many_connections(Report& report);

@@ -95,6 +95,9 @@ int main(int argc, char** argv) {
                                                                         {"code", ready_interpreter},
                                                                         {"jail", jail_cost},
                                                                         {"workspace", workspaces},
+                                                                        {"images", shared_images},
+                                                                        {"idle", idle_templates},
+                                                                        {"sizes", sizes_and_volumes},
                                                                         {"sustained", sustained},
                                                                         {"chain", chains},
                                                                         {"counts", counts}};

@@ -115,6 +115,9 @@ void read_quota(Section& in, Quota& out) {
   uint64_t storage = 0;
   in.size("storage", storage, 1 * kMiB, 65536 * kGiB);
   if (storage > 0) out.storage = storage;
+  uint64_t memory = 0;
+  in.size("memory", memory, kLeastMemory, 65536 * kGiB);
+  if (memory > 0) out.memory = memory;
 }
 
 // A uid's key sorts before those of its tenants, so each starts from the quota that it refines.
@@ -170,6 +173,10 @@ void read_root(Section& in, Config& out) {
     workspaces.size("size", out.workspaces.size, 1 * kMiB, kLargestWorkspace);
     workspaces.number("max", out.workspaces.max, 1, 1024);
     workspaces.duration("keep", out.workspaces.keep, std::chrono::seconds(1));
+  });
+  in.section("volumes", [&](Section& volumes) {
+    volumes.size("size", out.volumes.size, kLeastDisk, kLargestVolume);
+    volumes.number("max", out.volumes.max, 0, 4096);
   });
   in.section("network", [&](Section& network) { read_network(network, out.network); });
   in.section("checkpoints", [&](Section& checkpoints) {
@@ -268,6 +275,7 @@ void reload(Config& running, const Config& next) {
   running.limits = next.limits;
   running.builds = next.builds;
   running.workspaces = next.workspaces;
+  running.volumes = next.volumes;
   running.network = next.network;
   running.checkpoints = next.checkpoints;
   running.parking = next.parking;

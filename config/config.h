@@ -21,6 +21,53 @@ inline constexpr uint64_t kMostMemory = 64 * kGiB;
 inline constexpr uint64_t kLeastDisk = 16 * kMiB;
 inline constexpr uint64_t kMostDisk = 1024 * kGiB;
 inline constexpr uint64_t kLargestWorkspace = 32 * kGiB;
+inline constexpr uint64_t kLargestVolume = 1024 * kGiB;
+
+struct Size {
+  uint64_t vcpus = 0;
+  uint64_t memory = 0;
+  uint64_t disk = 0;
+
+  auto operator<=>(const Size&) const = default;  // NOLINT(modernize-use-nullptr): as for Owner
+  void fields(auto& v) {
+    v.required("vcpus", vcpus);
+    v.required("memory", memory);
+    v.required("disk", disk);
+  }
+};
+
+/// How many volumes a machine has disks for. Each disk costs every clone a little, and QEMU has room for three more.
+struct VolumeDisks {
+  uint64_t read_only = 2;
+  uint64_t writable = 1;
+
+  bool fits_in(const VolumeDisks& other) const { return read_only <= other.read_only && writable <= other.writable; }
+  auto operator<=>(const VolumeDisks&) const = default;  // NOLINT(modernize-use-nullptr): as for Owner
+  void fields(auto& v) {
+    v.required("read_only", read_only);
+    v.required("writable", writable);
+  }
+};
+/// For a sandbox that needs more than the usual. Firecracker has interrupts for no more.
+inline constexpr VolumeDisks kMostVolumeDisks{6, 4};
+
+/// A volume as a sandbox has it.
+struct MountedVolume {
+  std::string volume;
+  std::string path;
+  bool read_only = false;
+  std::string disk;
+  std::string stamp;  ///< The volume's, when it was mounted.
+
+  bool operator==(const MountedVolume&) const = default;
+  void fields(auto& v) {
+    v.required("volume", volume);
+    v.required("path", path);
+    v.required("read_only", read_only);
+    v.required("disk", disk);
+    v.required("stamp", stamp);
+  }
+};
 
 /// A program that is running in a template's snapshot.
 struct Service {
@@ -98,17 +145,21 @@ struct TemplateConfig {
   Service service;
   std::vector<std::string> network;
   std::optional<AfterCopy> after_copy;
-  bool has_workspace = false;  ///< Only for a sandbox, and for what is made of one.
+  VolumeDisks volume_disks;
+  // These are only for a sandbox, and for what is made of one.
+  bool has_workspace = false;
+  std::optional<Size> shrunk;  ///< If it is smaller than its machine.
+  std::vector<MountedVolume> volumes;
 
   bool operator==(const TemplateConfig&) const = default;
 };
 
-/// The most that a client's template may ask for.
+/// The most that a client's template or sandbox may ask for.
 struct BuildLimits {
   uint32_t vcpus = 4;
   uint64_t memory = 4 * kGiB;
   uint64_t usual_memory = TemplateConfig().memory;  ///< For a build that names none.
-  uint64_t disk = 8 * kGiB;
+  uint64_t disk = 32 * kGiB;
   uint32_t max = 32;
   uint64_t size = 10 * kGiB;   ///< Of its files, both as they are sent and unpacked.
   uint64_t cache = 20 * kGiB;  ///< For all owners' steps.
@@ -122,6 +173,11 @@ struct WorkspaceLimits {
   uint64_t size = 4 * kGiB;
   uint32_t max = 16;  ///< For each owner. The one that was used longest ago makes room.
   Millis keep = std::chrono::hours(1);
+};
+
+struct VolumeLimits {
+  uint64_t size = 100 * kGiB;
+  uint32_t max = 64;  ///< For each owner.
 };
 
 struct Limits {
@@ -185,6 +241,7 @@ struct Quota {
   uint32_t templates = kNone;
   uint32_t connections = kNone;  ///< A uid's, whatever its tenants.
   std::optional<uint64_t> storage;
+  std::optional<uint64_t> memory;  ///< Of its sandboxes that are not on disk.
 };
 
 struct Config {
@@ -206,6 +263,7 @@ struct Config {
   Limits limits;
   BuildLimits builds;
   WorkspaceLimits workspaces;
+  VolumeLimits volumes;
   NetworkCeiling network;
   CheckpointConfig checkpoints;
   ParkingConfig parking;

@@ -33,6 +33,22 @@ QuotaCounter::Permit QuotaCounter::add(const Owner& owner) {
           }};
 }
 
+QuotaCounter::Permit MemoryQuota::take(const Owner& owner, uint64_t bytes, uint64_t freed) {
+  if (const std::optional<uint64_t> most = config_.quota_of(owner).memory) {
+    const uint64_t held = held_->contains(owner) ? held_->at(owner) : 0;
+    if (held + bytes > *most + freed)
+      refuse_over_quota("memory", format_size(held), format_size(bytes), format_size(*most));
+  }
+  return add(owner, bytes);
+}
+
+QuotaCounter::Permit MemoryQuota::add(const Owner& owner, uint64_t bytes) {
+  (*held_)[owner] += bytes;
+  return {held_.get(), [held = held_, owner, bytes](void* /*the same*/) {
+            if (((*held)[owner] -= bytes) == 0) held->erase(owner);
+          }};
+}
+
 std::optional<Error> WorkLimit::why_full(const Owner& owner) const {
   const size_t own = under_way_.count(owner);
   if (own < most_ / 2 && under_way_.size() < most_) return {};

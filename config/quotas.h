@@ -41,6 +41,20 @@ class QuotaCounter {
   std::shared_ptr<Counts> held_ = std::make_shared<Counts>();
 };
 
+/// Likewise, for `quota.memory`.
+class MemoryQuota {
+ public:
+  explicit MemoryQuota(const Config& config) : config_(config) {}
+
+  /// The `freed` bytes are about to be given back.
+  QuotaCounter::Permit take(const Owner& owner, uint64_t bytes, uint64_t freed = 0);
+  QuotaCounter::Permit add(const Owner& owner, uint64_t bytes);
+
+ private:
+  const Config& config_;
+  std::shared_ptr<std::map<Owner, uint64_t>> held_ = std::make_shared<std::map<Owner, uint64_t>>();
+};
+
 /// Work of which only so much may be under way, and half of that for one owner. Any more is refused.
 class WorkLimit {
  public:

@@ -1,6 +1,6 @@
 pkg_check_modules(UV REQUIRED libuv-static)
 
-sources_in(sources . boot channel commands copies files interpreters network workspace)
+sources_in(sources . boot channel commands copies files interpreters kernel network volumes workspace)
 add_helper(sandpool-agent main.cpp ${sources})
 set_target_properties(sandpool-agent PROPERTIES UNITY_BUILD_BATCH_SIZE 64)
 include_folders(sandpool-agent PRIVATE guest)

@@ -8,6 +8,7 @@
 #include "guest/commands/exec.h"
 #include "guest/commands/namespaces.h"
 #include "guest/commands/sudo.h"
+#include "guest/kernel/modules.h"
 #include "guest/ops.h"
 #include "guest/workspace/tools.h"
 
@@ -15,6 +16,7 @@ int main(int argc, char** argv) {
   using namespace sandpool::guest;
   if (argc > 1 && std::string_view(argv[0]) == workspace::kToolPath)
     return workspace::run_tool({argv + 1, argv + argc});
+  if (argc > 1 && std::string_view(argv[0]) == kModuleLoader) return load_module(argv[argc - 1]);
   if (argc > 0 && std::string_view(argv[0]) == kReaperName) run_reaper();
   if (getpid() != 1) {
     std::fputs("sandpool-agent is the init process of a sandbox, where sandpoold starts it. Do not run it by hand.\n",
@@ -37,6 +39,8 @@ int main(int argc, char** argv) {
     add_tunnel_op(calls);
     add_network_ops(calls, platform);
     add_workspace_ops(calls, process_table, workspace_disk);
+    add_volume_ops(calls, platform);
+    add_resize_op(calls, process_table);
     add_interpreter_ops(calls, process_table);
     if (!platform.own_kernel) serve_sudo(process_table);
     run_loop();

@@ -15,6 +15,8 @@ void add_watch_ops(Calls& calls);
 void add_tunnel_op(Calls& calls);
 void add_network_ops(Calls& calls, const Platform& platform);
 void add_workspace_ops(Calls& calls, ProcessTable& process_table, const std::string& disk);
+void add_volume_ops(Calls& calls, const Platform& platform);
+void add_resize_op(Calls& calls, ProcessTable& process_table);
 void add_interpreter_ops(Calls& calls, ProcessTable& process_table);
 
 }  // namespace sandpool::guest

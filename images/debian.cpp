@@ -64,15 +64,17 @@ vmm::MachineSpec spec_for(const CacheEntry& image, const TemplateConfig& setting
           image.folder + "/root.erofs",
           image.folder + "/vmlinux",
           "",
-          libexec_path("sandpool-agent")};
+          libexec_path("sandpool-agent"),
+          settings.volume_disks};
 }
 
 void write_initramfs(const std::string& path, const CacheEntry& image, std::string_view agent) {
   Cpio cpio(path);
   cpio.add("init", S_IFREG | 0755, agent);
-  cpio.add("modules", S_IFDIR | 0755);
-  for (const auto& module : std::filesystem::directory_iterator(image.folder + "/modules")) {
-    cpio.add("modules/" + module.path().filename().string(), S_IFREG | 0644, read_text(module.path()));
+  for (const char* folder : {"modules", "spare-modules"}) {
+    cpio.add(folder, S_IFDIR | 0755);
+    for (const auto& module : std::filesystem::directory_iterator(cat(image.folder, "/", folder)))
+      cpio.add(cat(folder, "/", module.path().filename().string()), S_IFREG | 0644, read_text(module.path()));
   }
   cpio.finish();
 }

@@ -29,6 +29,11 @@ std::vector<Fd> select(const jail::Jail& jail, std::vector<Layer> layers,
                        const std::vector<std::pair<std::string, Selection>>& selections, uint64_t limit,
                        const std::string& folder, const BuildControl& control);
 
+/// Makes the file `image`, an ext4 file system of that size with the archive's files as root's. `folder` must be on the
+/// same file system.
+void pack_volume(const jail::Jail& jail, const Fd& archive, uint64_t size, const std::string& folder,
+                 const std::string& image, const BuildControl& control);
+
 /// As `pack` does, for a workspace's archive, with all files as root's. Returns the image, which has no name.
 Fd pack_workspace(const jail::Jail& jail, const Fd& archive, uint64_t limit, const std::string& folder,
                   const BuildControl& control);

@@ -141,7 +141,7 @@ void build_image(const jail::Jail& jail, std::string_view script, const std::vec
   // Apart from the rest, so that no package's scripts have a say in the kernel.
   const auto kernel = run("kernel", pack_policy(), fetched->open("kernel.deb"));
   kernel->copy_file("vmlinux", folder);
-  for (const char* name : {"modules", "kvm-modules"}) kernel->copy_folder(name, folder);
+  for (const char* name : {"modules", "spare-modules", "kvm-modules"}) kernel->copy_folder(name, folder);
 }
 
 }  // namespace sandpool::images

@@ -39,8 +39,8 @@ class StageFolder {
   std::string path_;
 };
 
-/// Leaves root.erofs, root.tar.zst, vmlinux, modules/ and kvm-modules/ in `folder`. `script` is the text of
-/// build-debian-image.
+/// Leaves root.erofs, root.tar.zst, vmlinux, modules/, spare-modules/ and kvm-modules/ in `folder`. `script` is the
+/// text of build-debian-image.
 void build_image(const jail::Jail& jail, std::string_view script, const std::vector<std::string>& packages,
                  uint64_t limit, const std::string& folder, const BuildControl& control);
 

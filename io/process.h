@@ -15,6 +15,7 @@ struct Usage {
   std::chrono::nanoseconds cpu{0};
   /// Anonymous memory, which includes each page that it has changed in a private map.
   uint64_t memory = 0;
+  uint64_t disk = 0;  ///< Only where that is asked for.
 };
 
 /// For files of /proc and /sys that may be gone.

@@ -290,10 +290,18 @@ Cgroup::Cgroup(const Controllers& controllers, const CgroupLimits& allowance, pi
 }
 
 void Cgroup::limit_cpu(const Folder& folder, uint64_t percent) {
-  const uint64_t quota = kPeriodUs * percent / 100;
   paths_.weight = folder.path + (folder.unified ? "/cpu.weight" : "/cpu.shares");
   weight_ = open_file(paths_.weight, O_WRONLY);
-  if (folder.unified) return folder.set("cpu.max", cat(quota, " ", kPeriodUs));
+  set_cpu_limit(percent);
+}
+
+void Cgroup::set_cpu_limit(uint64_t percent) const {
+  const auto is_of_cpu = [&](const auto& one) { return paths_.weight.starts_with(one.second.path + "/"); };
+  const auto found = std::ranges::find_if(folders_, is_of_cpu);
+  if (found == folders_.end()) return;
+  const Folder& folder = found->second;
+  const uint64_t quota = kPeriodUs * percent / 100;
+  if (paths_.weight.ends_with("weight")) return folder.set("cpu.max", cat(quota, " ", kPeriodUs));
   try {
     folder.set("cpu.cfs_quota_us", cat(quota));
   } catch (const Failure& failure) {

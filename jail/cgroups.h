@@ -75,6 +75,8 @@ class Cgroup {
   bool holds(pid_t process) const;
   /// A process's own priority counts only within its cgroup.
   void yield_cpu(bool yielding) const;
+  /// Of a core.
+  void set_cpu_limit(uint64_t percent) const;
   bool ran_out_of_memory() const;
 
  private:

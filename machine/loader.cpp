@@ -197,8 +197,18 @@ vmm::MachineSpec Loader::spec_of(const store::Manifest& manifest, std::shared_pt
   if (manifest.part(store::kRootRole) != nullptr) root = unpack_root(manifest);
   vmm::MachineSpec spec{static_cast<uint32_t>(hardware.vcpus), hardware.memory, hardware.disk,
                         root ? io::fd_path(root->get()) : blobs.check_file(manifest, store::kRootRole)};
+  spec.volume_disks = hardware.volume_disks;
   if (const store::Blob* workspace = manifest.file(store::kWorkspaceRole))
     spec.workspace = blobs.check_file(*workspace);
+  return spec;
+}
+
+vmm::MachineSpec Loader::spec_to_boot(const store::Manifest& manifest, std::shared_ptr<const Fd>& root) {
+  vmm::MachineSpec spec = spec_of(manifest, root);
+  spec.agent = libexec_path("sandpool-agent");
+  if (disk_of(manifest) == nullptr) return spec;
+  spec.kernel = store_.blocking().blobs().check_file(manifest, store::kKernelRole);
+  spec.initramfs = store_.blocking().blobs().check_file(manifest, store::kInitramfsRole);
   return spec;
 }
 
@@ -261,12 +271,9 @@ store::Pin Loader::boot(const store::Pin& manifest) {
                                            printable(manifest->hardware.traits.backend), ", ", failure.what()));
     }
   }
-  store::Blobs& blobs = store_.blocking().blobs();
   const Fd scratch = unpack_part(*manifest, *disk, false);
   std::shared_ptr<const Fd> root;
-  vmm::MachineSpec spec = spec_of(*manifest, root);
-  spec.kernel = blobs.check_file(*manifest, store::kKernelRole);
-  spec.initramfs = blobs.check_file(*manifest, store::kInitramfsRole);
+  vmm::MachineSpec spec = spec_to_boot(*manifest, root);
   spec.scratch = io::fd_path(scratch.get());
   const io::OwnedFolder parts(cat(folder_, "/", new_sandbox_id()));
   {

@@ -28,6 +28,11 @@ class Loader {
   void try_out(const store::Pin& manifest);
   /// For machines that have outlived a daemon. It finds their back end, and throws if that may not run here. Blocks.
   std::shared_ptr<const Origin> take_over(Origin origin);
+  /// With the entry's own kernel and agent, and a new disk. `root` gets what must be kept while the spec is used.
+  /// Blocks.
+  vmm::MachineSpec spec_to_boot(const store::Manifest& manifest, std::shared_ptr<const Fd>& root);
+  /// Throws if that may not run here. Blocks.
+  std::shared_ptr<const vmm::Backend> backend_named(const std::string& name);
   void forget(const std::string& id);
   /// Interrupts boots, and fetches nothing more.
   void stop();
@@ -65,9 +70,7 @@ class Loader {
 
   // On a worker.
   std::shared_ptr<const Fd> unpack_root(const store::Manifest& manifest);
-  /// `root` gets what must be kept while the spec is used.
   vmm::MachineSpec spec_of(const store::Manifest& manifest, std::shared_ptr<const Fd>& root);
-  std::shared_ptr<const vmm::Backend> backend_named(const std::string& name);
   LoadedSnapshot unpack(const store::Pin& manifest);
   store::Pin boot(const store::Pin& manifest);
   Fd unpack_part(const store::Manifest& manifest, const store::Part& part, bool in_memory);

@@ -1,5 +1,7 @@
 #include "machine/machine.h"
 
+#include <sys/stat.h>
+
 #include "core/ids.h"
 #include "core/text.h"
 #include "protocol/ops/interaction.h"
@@ -49,6 +51,8 @@ io::Task<> Machine::start(StartOptions options) {
   io::Timer deadline(loop_);
   expect_progress(deadline, "start", options.limit);
   co_await or_lose(vmm_->start());
+  open_channel(vmm_->from_fork_server());
+  if (options.before_processes) co_await options.before_processes();
   co_await or_lose(greet_agent(options.memory));
   deadline.cancel();
   if (options.memory != Memory::own && options.after_copy) co_await run(after_copy_script(*options.after_copy));
@@ -86,7 +90,6 @@ void Machine::open_channel(bool is_idle) {
 }
 
 io::Task<> Machine::greet_agent(Memory memory) {
-  open_channel(vmm_->from_fork_server());
   if (memory == Memory::rolled_back) try_call("rolled_back");  // a stored agent may not know it
   if (memory == Memory::borrowed) try_call("set_processes_aside");
   const TimePoint sent = Clock::now();
@@ -159,6 +162,46 @@ io::Task<> Machine::insert_workspace(io::Workers& workers, store::Pin entry, std
   workspace_ = std::move(entry);
 }
 
+io::Task<> Machine::insert_volume(io::Workers& workers, vmm::VolumeFile volume) {
+  const auto inside = co_await tasks_.enter();
+  io::Timer deadline(loop_);
+  expect_progress(deadline, "take a volume");
+  co_await vmm_->insert_volume(workers, volume);
+}
+
+io::Task<> Machine::flush_volumes() {
+  if (!writes_volume_ || paused_ || !agent_) co_return;
+  const auto inside = co_await tasks_.enter();
+  agent_->stop_heartbeat();
+  co_await ask("flush_volumes", kLongestFlush);
+}
+
+io::Task<> Machine::resize(Size size, Size now) {
+  const auto inside = co_await tasks_.enter();
+  const auto if_other = [&](uint64_t Size::*part) {
+    return size.*part != now.*part ? std::optional(size.*part) : std::nullopt;
+  };
+  const protocol::guest::Resize change{{if_other(&Size::vcpus), if_other(&Size::memory), if_other(&Size::disk)}};
+  io::Timer deadline(loop_);
+  expect_progress(deadline, "take its size");
+  const io::Task<Value> asked = agent_->ask("resize", protocol::to_map(change));
+  const Result<Value> resized = co_await asked.result();
+  if (resized.ok()) co_return;
+  const Error& error = resized.error();
+  throw Failure(error.code, cat("the sandbox cannot have that size: ",
+                                error.code == Code::unsupported ? "an older sandpool saved it; build its template again"
+                                                                : error.message));
+}
+
+vmm::Vmm::Gauge Machine::gauge() const {
+  if (!measures_disk_) return vmm_->gauge();
+  return [gauge = vmm_->gauge(), file = vmm_->scratch_file()] {
+    io::Usage usage = gauge();
+    if (struct stat status{}; lstat(file.c_str(), &status) == 0) usage.disk = status.st_blocks * S_BLKSIZE;
+    return usage;
+  };
+}
+
 void Machine::note_usage(const io::Usage& usage) {
   const TimePoint now = Clock::now();
   if (usage.memory == 0 || usage.cpu < reading_.usage.cpu) return;  // it has ended, or the last reading is the newer
@@ -195,11 +238,16 @@ void Machine::require_live() const {
 io::Task<> Machine::stop(Error why) {
   co_await io::RunToEnd();
   events_ = {};
+  if (writes_volume_) last_flush_ = co_await flush_volumes().result();
   tasks_.cancel(why);
   network_.reset();
   if (agent_) agent_->close(why);
   co_await vmm_->stop();
   co_await tasks_.close(why);
+  has_stopped_ = true;
+  stopped_.notify_all(kOk);
 }
+
+io::Task<> Machine::until_stopped() { return has_stopped_ ? io::Task<>::ready(kOk) : stopped_.wait(); }
 
 }  // namespace sandpool::machine

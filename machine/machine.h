@@ -21,6 +21,7 @@ enum class Memory {
 class Machine {
  public:
   static constexpr Millis kLongestSync{5000};
+  static constexpr Millis kLongestFlush = std::chrono::minutes(2);
   static constexpr Millis kLongestFreeze = std::chrono::minutes(10);
 
   using MakeVmm = std::function<std::unique_ptr<vmm::Vmm>(vmm::Vmm::OnExit)>;
@@ -40,6 +41,8 @@ class Machine {
     /// Only a copy runs it. It has `limits.start_timeout` to itself.
     std::optional<AfterCopy> after_copy;
     Limit limit;
+    /// The agent takes calls by then, but the guest's processes are still held. Its failure is the start's own.
+    std::function<io::Task<>()> before_processes;
   };
 
   /// What the last daemon knew of a machine that has outlived it.
@@ -69,6 +72,8 @@ class Machine {
   io::Task<> rejoin(Past past);
   /// Fails its tasks and its agent's calls with `why`. It may be destroyed once this has ended.
   io::Task<> stop(Error why);
+  /// Never fails.
+  io::Task<> until_stopped();
   /// Throws the reason if it is lost or stopped.
   void require_live() const;
 
@@ -100,6 +105,22 @@ class Machine {
   io::Task<> insert_workspace(io::Workers& workers, store::Pin entry, std::string image);
   /// One that was inserted, and that its origin therefore lacks.
   const store::Pin& workspace() const { return workspace_; }
+
+  /// See `Vmm::insert_volume`.
+  io::Task<> insert_volume(io::Workers& workers, vmm::VolumeFile volume);
+  /// From now on `stop` first has the guest write its volumes out.
+  void set_writes_volume() { writes_volume_ = true; }
+  bool writes_volume() const { return writes_volume_; }
+  /// Does that now, if it is running. Its commands stop until `resume`.
+  io::Task<> flush_volumes();
+  /// How that went at its `stop`.
+  const Status& last_flush() const { return last_flush_; }
+
+  /// Gives the guest another size than the one that it has `now`, within its hardware.
+  io::Task<> resize(Size size, Size now);
+  /// Its readings have its disk too, from now on.
+  void measure_disk() { measures_disk_ = true; }
+  vmm::Vmm::Gauge gauge() const;
 
   // The rest is in pausing.cpp. They run one at a time.
   /// Asks the guest to write its files to its disk, and waits for that up to `kLongestSync`.
@@ -155,6 +176,11 @@ class Machine {
   bool batching_ = true;
   bool paused_ = false;
   bool script_is_cut_ = false;
+  bool writes_volume_ = false;
+  bool measures_disk_ = false;
+  bool has_stopped_ = false;
+  Status last_flush_ = kOk;
+  io::Condition<> stopped_{loop_};
   std::string step_output_;  ///< The end of what a script's running step has written.
   std::unique_ptr<vmm::Vmm> vmm_;
   std::shared_ptr<channel::Agent> agent_;

@@ -16,7 +16,7 @@ void Meter::schedule() {
 io::Task<> Meter::measure() {
   const Machines machines = list_();
   std::vector<vmm::Vmm::Gauge> gauges;
-  for (const auto& machine : machines) gauges.push_back(machine->vmm().gauge());
+  for (const auto& machine : machines) gauges.push_back(machine->gauge());
   std::vector<io::Usage> usages;
   const auto read_all = [&] {
     for (const auto& gauge : gauges) usages.push_back(gauge());

@@ -15,6 +15,11 @@ void PoolState::charge(SlotId slot, uint64_t memory) {
   memory_charged_ += memory;
 }
 
+void PoolState::lower_charge(SlotId slot, uint64_t memory) {
+  memory_charged_ -= slots_.at(slot).charge;
+  charge(slot, std::min(memory, slots_.at(slot).charge));
+}
+
 uint64_t PoolState::memory_needed(const Waiter& waiter) const {
   if (!waiter.slot_request) return pools_[waiter.pool].charge;
   const uint64_t all = waiter.slot_request->count * waiter.slot_request->charge;

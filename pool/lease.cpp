@@ -21,4 +21,6 @@ void Lease::on_lost(std::function<void(const Error&)> callback) {
   pool_->slots_.at(slot_).on_lost = std::move(callback);
 }
 
+void Lease::hold_to(const Size& size) { pool_->hold_to(slot_, size); }
+
 }  // namespace sandpool::pool

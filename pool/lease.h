@@ -25,6 +25,8 @@ class Lease {
   SlotId slot() const { return slot_; }
   /// Destroys the machine now, and fails its open calls with `why`.
   void end(const Error& why);
+  /// It is charged for only that much, and its machine is lost if it takes more of the host.
+  void hold_to(const Size& size);
   /// For when the machine dies. The lease has then ended.
   void on_lost(std::function<void(const Error&)> callback);
 
@@ -33,6 +35,9 @@ class Lease {
   std::shared_ptr<const TemplateConfig> settings;
   std::shared_ptr<Timings> timings;
   bool warm = false;
+  /// What its holder needs to keep, and the pool knows nothing of.
+  std::shared_ptr<void> quota;
+  std::vector<std::shared_ptr<void>> volumes;
 
  private:
   struct NotOwned {

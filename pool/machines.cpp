@@ -23,10 +23,11 @@ machine::Script script_for(const templates::Template& of, bool from_fork_server)
 }  // namespace
 
 void Pool::launch(size_t pool, SlotId slot, const std::string& name, const machine::LoadedSnapshot& from,
-                  const vmm::Snapshot* fork_server) {
+                  const vmm::Snapshot* fork_server, std::vector<vmm::VolumeFile> volumes) {
   // A sandbox that is rolled back has two machines for a moment.
   const std::string folder = cat(folder_, "/", state_.is_requested(slot) ? new_sandbox_id() : name);
   vmm::Runtime lasting = runtime();
+  lasting.volumes = std::move(volumes);
   lasting.belongings = std::bind_front(machine::belongings_of, name, config_.batching, from.origin);
   const auto restore = [&](vmm::Vmm::OnExit on_exit) {
     return (fork_server != nullptr ? *fork_server : *from.snapshot).restore(lasting, folder, std::move(on_exit));
@@ -44,10 +45,11 @@ void Pool::add_machine(size_t pool, SlotId slot, const std::string& name, const 
                   pools_[pool].of->settings};
 }
 
-io::Task<> Pool::start(SlotId slot, machine::Memory memory) {
+io::Task<> Pool::start(SlotId slot, machine::Memory memory, std::function<io::Task<>()> before_processes) {
   Slot& starting = slots_.at(slot);
   starting.started = Clock::now();
-  const machine::Machine::StartOptions options{config_.batching, memory, starting.settings->after_copy};
+  const machine::Machine::StartOptions options{
+      config_.batching, memory, starting.settings->after_copy, {}, std::move(before_processes)};
   co_await starting.machine->start(options);
   log::debug("sandbox restored", {{"sandbox", starting.machine->name()}, {"ms", elapsed(starting.started).count()}});
   pools_[starting.pool].timings->restore.add(Clock::now() - starting.started);

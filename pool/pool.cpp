@@ -85,13 +85,14 @@ io::Task<std::vector<Lease>> Pool::request_slots(const templates::Template& home
   return granted.task();
 }
 
-io::Task<> Pool::start_in(Lease& lease, std::string name, machine::LoadedSnapshot from, machine::Memory memory) {
+io::Task<> Pool::start_in(Lease& lease, OwnStart how) {
   const SlotId slot = lease.slot();
   if (!state_.is_requested(slot)) throw Failure(stopped_for_shutdown());
-  launch(state_.pool_of(slot), slot, name, from);
+  launch(state_.pool_of(slot), slot, how.name, how.from, nullptr, how.volumes);
   slots_.at(slot).settings = lease.settings;
   lease.machine = slots_.at(slot).machine;
-  co_await start(slot, memory);
+  const io::Task<> starting = start(slot, how.memory, how.before_processes);
+  co_await starting;
 }
 
 Lease Pool::take_over(const templates::Template& home, const std::string& name,

@@ -27,6 +27,14 @@ class Pool final : public templates::Registry::Observer {
     uint64_t memory = 0;
   };
 
+  struct OwnStart {
+    std::string name;
+    machine::LoadedSnapshot from;
+    machine::Memory memory = machine::Memory::copied;
+    std::vector<vmm::VolumeFile> volumes;
+    std::function<io::Task<>()> before_processes;
+  };
+
   /// Machines get their folders under `folder`. `backends` decide how many may start at once.
   Pool(io::Loop& loop, const Config& config, const vmm::Choices& backends, machine::DiskWatch& disk,
        supervisor::Supervisor& supervisor, std::string folder);
@@ -38,8 +46,8 @@ class Pool final : public templates::Registry::Observer {
   /// Empty slots for machines that start from a snapshot of their own. They count under the template `home`.
   io::Task<std::vector<Lease>> request_slots(const templates::Template& home, const Owner& owner,
                                              std::optional<Millis> wait, SlotRequest slot_request);
-  /// `lease` needs its `settings`. It gets a machine with that name, which is running when the task ends.
-  io::Task<> start_in(Lease& lease, std::string name, machine::LoadedSnapshot from, machine::Memory memory);
+  /// `lease` needs its `settings`. It gets its machine at once, which is running when the task ends.
+  io::Task<> start_in(Lease& lease, OwnStart how);
   /// For a machine that has outlived a daemon. It has yet to `rejoin` its guest, and the lease has no settings.
   Lease take_over(const templates::Template& home, const std::string& name,
                   std::shared_ptr<const machine::Origin> origin, vmm::SurvivingVmm survivor);
@@ -89,6 +97,7 @@ class Pool final : public templates::Registry::Observer {
     TimePoint started;  ///< Unset for a spare.
     std::function<void(const Error&)> on_lost;
     Error ending = stopped_for_shutdown();
+    std::optional<Size> size;  ///< If that is less than its hardware.
   };
 
   static Error stopped_for_shutdown();
@@ -107,11 +116,11 @@ class Pool final : public templates::Registry::Observer {
 
   // machines.cpp
   void launch(size_t pool, SlotId slot, const std::string& name, const machine::LoadedSnapshot& from,
-              const vmm::Snapshot* fork_server = nullptr);
+              const vmm::Snapshot* fork_server, std::vector<vmm::VolumeFile> volumes = {});
   void add_machine(size_t pool, SlotId slot, const std::string& name, const machine::Machine::MakeVmm& make_vmm,
                    std::shared_ptr<const machine::Origin> origin);
   vmm::Runtime runtime() { return {loop_, launches_, saves_, teardowns_, &supervisor_}; }
-  io::Task<> start(SlotId slot, machine::Memory memory);
+  io::Task<> start(SlotId slot, machine::Memory memory, std::function<io::Task<>()> before_processes = {});
   io::Task<> prime(SlotId slot);
   io::Task<> or_lose(SlotId slot, io::Task<> step);
   io::Task<> stop(SlotId slot);
@@ -125,6 +134,8 @@ class Pool final : public templates::Registry::Observer {
   void on_metered();
   void budget_reserves();
   void keep_within_memory();
+  void hold_to(SlotId slot, const Size& size);
+  void keep_within_sizes();
 
   io::Loop& loop_;
   const Config& config_;

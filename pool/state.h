@@ -110,6 +110,7 @@ class PoolState {
                      const Owner& owner = {});
   /// A machine that an earlier daemon leased. It counts even beyond the limits.
   SlotId add_leased(size_t pool, uint64_t memory);
+  void lower_charge(SlotId slot, uint64_t memory);
   void cancel(WaiterId waiter);
   void release(SlotId slot);
 

@@ -8,6 +8,7 @@
 #include "protocol/ops/commands.h"
 #include "protocol/ops/files.h"
 #include "protocol/ops/interpreters.h"
+#include "protocol/ops/sandboxes.h"
 
 namespace sandpool::protocol::guest {
 
@@ -29,6 +30,9 @@ inline constexpr uint32_t kVsockPort = 1;
 /// What a root has at these paths is left out.
 inline constexpr std::array<std::string_view, 8> kMadeAtBoot{
     "/dev", "/proc", "/sys", "/run/sandpool", "/etc/hostname", "/etc/hosts", "/etc/machine-id", "/etc/resolv.conf"};
+/// Where container engines keep their images and containers. A build keeps nothing that is there.
+inline constexpr std::array<std::string_view, 3> kContainerStorage{"/var/lib/containers", "/var/lib/docker",
+                                                                   "/var/lib/containerd"};
 /// Where `sandpool-changes` is while a template's steps run.
 inline constexpr std::string_view kBuildFolder = "/.sandpool-build";
 
@@ -122,6 +126,44 @@ struct Workspace {
     v.required("read_only", read_only);
   }
 };
+
+/// Its input is an archive that takes the place of the disk.
+struct UnpackVolume : Workspace {
+  std::string disk;
+  void fields(auto& v) {
+    Workspace::fields(v);
+    v.required("disk", disk);
+  }
+};
+
+struct Volume {
+  std::string disk;
+  std::string path;
+  std::string stamp;
+  uint64_t size = 0;
+  bool read_only = false;
+
+  bool operator==(const Volume&) const = default;
+  void fields(auto& v) {
+    v.required("disk", disk);
+    v.required("path", path);
+    v.required("stamp", stamp);
+    v.required("size", size);
+    v.required("read_only", read_only);
+  }
+};
+
+/// The agent lets go of each volume that is not exactly one of these, and mounts those that it lacks.
+struct SetVolumes {
+  std::vector<Volume> volumes;
+  std::string user;
+  void fields(auto& v) {
+    v.required("volumes", volumes);
+    v.required("user", user);
+  }
+};
+
+struct Resize : WantedSize {};
 
 struct Diff {
   bool ignored = false;

@@ -13,6 +13,7 @@ constexpr auto kDaemonsOwnCalls = std::to_array<OpInfo>({
     {"exec_in_session", kConsoleOutput | kBulkInput},
     {"network", kDataOutput},
     {"unpack_workspace", kBulkInput},
+    {"unpack_volume", kBulkInput},
 });
 
 }  // namespace

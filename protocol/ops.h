@@ -12,12 +12,13 @@
 #include "protocol/ops/interpreters.h"
 #include "protocol/ops/sandboxes.h"
 #include "protocol/ops/templates.h"
+#include "protocol/ops/volumes.h"
 #include "protocol/ops/workspaces.h"
 
 namespace sandpool::protocol {
 
 using AllOps = OpTable<ConnectionOps, SandboxOps, CommandOps, FileOps, InteractionOps, InterpreterOps, CheckpointOps,
-                       TemplateOps, WorkspaceOps, DaemonOps>;
+                       TemplateOps, WorkspaceOps, VolumeOps, DaemonOps>;
 
 template <OpName Name, class Arguments, class Result, unsigned Traits>
 Op<Name, Arguments, Result, Traits> pick_row(const Op<Name, Arguments, Result, Traits>& table);

@@ -1,6 +1,7 @@
 // How a caller gets a new sandbox, and how a retry gets the same one again.
 #include "core/scope_exit.h"
 #include "sandboxes/sandboxes.h"
+#include "sandboxes/sizing.h"
 #include "store/settings.h"
 
 namespace sandpool::sandboxes {
@@ -27,14 +28,16 @@ void require_same_terms(protocol::Acquire first, bool first_is_one_shot, const S
 }  // namespace
 
 Sandboxes::Handle Sandboxes::acquire_warm(Caller& caller) {
-  if (caller.terms.idempotency_key || caller.terms.checkpoint || caller.terms.workspace) return nullptr;
+  if (caller.terms.idempotency_key || caller.terms.checkpoint || caller.terms.workspace ||
+      caller.terms.size.is_given() || caller.terms.volumes)
+    return nullptr;
   require_free_name(caller);
   const auto wanted = caller.terms.image
                           ? shared_.provisioner.template_of_image(caller.owner, *caller.terms.image)
                           : templates_.find(caller.owner, caller.terms.template_name.value_or("default"));
   if (!wanted) return nullptr;
   io::Permit quota = take_quota(caller.owner);
-  std::optional<pool::Lease> lease = shared_.provisioner.take_warm(*wanted);
+  std::optional<pool::Lease> lease = shared_.provisioner.take_warm(*wanted, caller.owner);
   return lease ? begin(std::move(caller), std::move(quota), "", std::move(*lease)) : nullptr;
 }
 
@@ -82,8 +85,11 @@ Provisioner::Order Sandboxes::order_for(const Caller& caller) {
   const protocol::Acquire& terms = caller.terms;
   Provisioner::Order order{.owner = caller.owner,
                            .wait = terms.wait,
-                           .workspace_user = terms.user,
-                           .read_only = terms.read_only.value_or(false)};
+                           .user = terms.user,
+                           .read_only = terms.read_only.value_or(false),
+                           .size = terms.size};
+  require_sound_size(terms.size);
+  if (terms.volumes) order.volumes = workspaces::checked_mounts(*terms.volumes);
   if (terms.checkpoint) {
     order.source =
         Provisioner::FromSaved{.entry = {shared_.store.find(caller.owner, store::kCheckpoint, *terms.checkpoint)},

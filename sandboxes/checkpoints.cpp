@@ -54,11 +54,22 @@ io::Task<> Sandbox::restore(protocol::Restore request) {
 io::Task<> Sandbox::replace_machine(Provisioner::FromSaved source, std::optional<Millis> wait, Error why) {
   source.name = id();
   source.slot_request.replaces = lease_ ? lease_->slot() : 0;
-  const Provisioner::Order order{info_.owner, std::move(source), wait};
+  source.replaced_memory = lease_ ? info_.size.memory : 0;
+  source.own_volumes = info_.volumes;
+  bool is_adopted = false;
+  bool has_made_way = false;
+  source.make_way = [&] {
+    has_made_way = lease_ && lease_->machine->writes_volume();
+    return has_made_way ? stop_writing() : io::Task<>::ready(kOk);
+  };
+  const ScopeExit give_up([&] {
+    if (has_made_way && !is_adopted) end("was lost, as its restore failed after it had given up its volumes");
+  });
+  Provisioner::Order order{.owner = info_.owner, .source = std::move(source), .wait = wait, .user = info_.terms.user};
+  order.volumes = info_.settings->volumes;
   std::vector<pool::Lease> leases = co_await shared_.provisioner.provision(order);
   require_live();
   const std::shared_ptr<Fd> journal = leases.front().machine->vmm().journal();
-  bool is_adopted = false;
   const ScopeExit forget([&] {
     if (!is_adopted) clear_journal(*journal);
   });
@@ -76,10 +87,25 @@ io::Task<> Sandbox::replace_machine(Provisioner::FromSaved source, std::optional
   change(had_copy ? Event::woken : Event::rolled_back);
 }
 
+// A guest that does not answer is why many restores are asked for, and what it has synced is safe.
+io::Task<> Sandbox::stop_writing() {
+  const std::shared_ptr<machine::Machine> machine = lease_->machine;
+  const Status flushed = co_await machine->flush_volumes().result();
+  if (!flushed.ok())
+    log::warning("a sandbox did not write its volumes out", {{"sandbox", id()}, {"error", flushed.error().message}});
+  co_await machine->pause();
+}
+
 io::Task<std::vector<std::shared_ptr<Sandbox>>> Sandbox::fork(protocol::Fork request) {
   const auto inside = co_await operations_.enter();
   const auto self = shared_from_this();
   Turn turn = co_await take_turn(Calls::pass);
+  for (const MountedVolume& mount : info_.settings->volumes) {
+    if (mount.read_only) continue;
+    throw Failure(Code::conflict, cat("sandbox ", id(), " may write to volume ", mount.volume,
+                                      ", which has one writer at a "
+                                      "time; take a checkpoint, and acquire that with other volumes"));
+  }
   shared_.provisioner.require_room_for_copies(info_.owner, info_.settings->name, request.count, lease_ ? 1 : 0);
   const std::vector<io::Permit> quota = shared_.quota.take_many(info_.owner, request.count);
   const std::string parent = info_.parent;
@@ -89,7 +115,8 @@ io::Task<std::vector<std::shared_ptr<Sandbox>>> Sandbox::fork(protocol::Fork req
 
   co_await shared_.store.claim(info_.owner, source.entry.manifest);
   source.slot_request = {.count = static_cast<uint32_t>(request.count), .beside = lease_ ? lease_->slot() : 0};
-  const Provisioner::Order order{info_.owner, std::move(source), request.wait};
+  const Provisioner::Order order{
+      .owner = info_.owner, .source = std::move(source), .wait = request.wait, .user = info_.terms.user};
   std::vector<pool::Lease> leases = co_await shared_.provisioner.provision(order);
   require_live();
 

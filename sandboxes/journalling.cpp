@@ -55,7 +55,9 @@ std::shared_ptr<Sandbox> Sandbox::take_over(Shared& shared, const JournalEntry& 
   if (entry.resolved) info.dns = std::make_shared<network::DnsHistory>(*entry.resolved);
   const State state = has_copy ? State::saved : past.paused ? State::paused : State::running;
   auto sandbox = std::make_shared<Sandbox>(shared, std::move(info), state);
+  shared.provisioner.count_memory(owner, lease);
   sandbox->hold(std::move(lease));
+  sandbox->take_volumes_again();
   if (entry.resolved) sandbox->refusals_ = std::make_shared<network::RefusalLog>();
   sandbox->operations_.spawn(sandbox->rejoin(std::move(past)));
   return sandbox;

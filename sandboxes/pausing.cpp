@@ -18,6 +18,7 @@ io::Task<bool> Sandbox::pause() {
 io::Task<> Sandbox::halt() {
   if (state_ != State::running) co_return;
   const std::shared_ptr<machine::Machine> machine = lease_->machine;
+  co_await machine->flush_volumes().result();  // it may end without waking
   co_await machine->rest();
   Status held = co_await machine->hold_processes().result();  // it may be saved or copied while it is paused
   if (!shared_.stopping) held.value();  // at a stop it would be lost; its agent makes up for this when it starts again

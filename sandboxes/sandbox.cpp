@@ -32,17 +32,27 @@ std::shared_ptr<Sandbox> Sandbox::create(Shared& shared, Info info, pool::Lease 
 }
 
 std::shared_ptr<Sandbox> Sandbox::recover(Shared& shared, const store::Record& record) {
-  return std::make_shared<Sandbox>(shared,
-                                   Info{.id = record.id,
-                                        .owner = record.owner,
-                                        .terms = record.context.terms,
-                                        .began = from_wall_clock(record.created_ms),
-                                        .expires = from_wall_clock(record.expires_ms),
-                                        .parent = record.parent,
-                                        .quota = shared.quota.add(record.owner),  // even beyond the quota
-                                        .settings = store::settings_of(record, false),
-                                        .isolation = record.isolation},
-                                   State::on_disk);
+  auto sandbox = std::make_shared<Sandbox>(shared,
+                                           Info{.id = record.id,
+                                                .owner = record.owner,
+                                                .terms = record.context.terms,
+                                                .began = from_wall_clock(record.created_ms),
+                                                .expires = from_wall_clock(record.expires_ms),
+                                                .parent = record.parent,
+                                                .quota = shared.quota.add(record.owner),  // even beyond the quota
+                                                .settings = store::settings_of(record, false),
+                                                .isolation = record.isolation},
+                                           State::on_disk);
+  sandbox->info_.size = record.context.size.value_or(Size());
+  sandbox->take_volumes_again();
+  return sandbox;
+}
+
+void Sandbox::take_volumes_again() {
+  for (const MountedVolume& mount : info_.settings->volumes) {
+    info_.volumes.push_back(
+        shared_.provisioner.volumes().take_again(info_.owner, mount, id(), lease_ ? lease_->machine : nullptr));
+  }
 }
 
 void Sandbox::apply_defaults(protocol::Actor& actor) const {
@@ -101,9 +111,17 @@ void Sandbox::end(std::string_view how, Event event) {
   finish(event, how, {Code::not_found, message}, {Code::sandbox_lost, message});
 }
 
-io::Task<> Sandbox::release() {
-  end("was released");
-  return erasure_.value_or(io::Task<>::ready(kOk));
+io::Task<> Sandbox::release(std::string how) {
+  const auto self = shared_from_this();
+  const std::shared_ptr<machine::Machine> writer =
+      lease_ && lease_->machine->writes_volume() ? lease_->machine : nullptr;
+  end(how);
+  if (erasure_) co_await *erasure_;
+  if (!writer) co_return;
+  co_await writer->until_stopped();
+  if (writer->last_flush().ok()) co_return;
+  throw Failure(Code::io_error, cat("sandbox ", id(), " has ended, but its volumes may lack what it had not synced: ",
+                                    writer->last_flush().error().message));
 }
 
 void Sandbox::on_machine_lost(const Error& error) {
@@ -126,6 +144,7 @@ void Sandbox::finish(Event event, std::string_view how, const Error& for_later_r
     if (!is_left_on_disk_) write_journal(*lease_, false, true);
   });
   info_.quota.reset();
+  info_.volumes.clear();
   shared_.on_ended(*this, how);
   drop_machine(for_open_calls);
 }
@@ -142,7 +161,9 @@ void Sandbox::hold(pool::Lease lease) {
   const machine::Origin& origin = *lease.machine->origin();
   info_.settings = lease.settings;
   info_.isolation = origin.backend->isolation();
-  info_.size = {origin.hardware().vcpus, origin.hardware().memory, origin.hardware().disk};
+  info_.size = lease.settings->shrunk.value_or(origin.hardware().size());
+  info_.volumes = std::move(lease.volumes);
+  if (lease.settings->shrunk) lease.hold_to(info_.size);
   lease.on_lost([this](const Error& error) { on_machine_lost(error); });
   lease_.emplace(std::move(lease));
   note_use();
@@ -187,6 +208,7 @@ store::Record Sandbox::own_record() const {
   store::Record record = new_record(store::kSandbox, id());
   record.created_ms = to_wall_clock(info_.began);
   record.expires_ms = to_wall_clock(info_.expires);
+  record.context.size = info_.size;
   record.backend = info_.settings->backend;
   record.isolation = info_.isolation;
   return record;

@@ -39,12 +39,6 @@ class Sandbox : public std::enable_shared_from_this<Sandbox> {
     bool stopping = false;
   };
 
-  struct Size {
-    uint64_t vcpus = 0;
-    uint64_t memory = 0;
-    uint64_t disk = 0;
-  };
-
   struct Info {
     std::string id;
     Owner owner;
@@ -62,7 +56,8 @@ class Sandbox : public std::enable_shared_from_this<Sandbox> {
     // These follow its machine.
     std::shared_ptr<const TemplateConfig> settings;
     std::string isolation;
-    Size size;  ///< All 0 until it has had a machine of this daemon's.
+    Size size;                                   ///< All 0 until it has had a machine of this daemon's.
+    std::vector<workspaces::VolumeUse> volumes;  ///< It keeps them while it is on disk.
   };
 
   struct Checkpoint {
@@ -116,7 +111,8 @@ class Sandbox : public std::enable_shared_from_this<Sandbox> {
   io::Task<> set_labels(protocol::StringMap labels);
   /// Does nothing if it has ended already. `how` completes "sandbox X ...".
   void end(std::string_view how, Event event = Event::released);
-  io::Task<> release();
+  /// Ends when its volumes have all that it wrote.
+  io::Task<> release(std::string how = "was released");
 
   // checkpoints.cpp
   io::Task<Checkpoint> checkpoint(protocol::TakeCheckpoint naming);
@@ -152,6 +148,8 @@ class Sandbox : public std::enable_shared_from_this<Sandbox> {
   void adopt(pool::Lease lease, const Error& why = {});
   /// Takes the lease, and what follows from its machine.
   void hold(pool::Lease lease);
+  /// Those that it had with an earlier daemon.
+  void take_volumes_again();
   void drop_machine(const Error& why);
   void connect_network(const pool::Lease& lease, const protocol::Strings& rules,
                        std::shared_ptr<network::Helper> survived = nullptr);
@@ -171,6 +169,8 @@ class Sandbox : public std::enable_shared_from_this<Sandbox> {
   // The caller has its turn.
   io::Task<machine::Saver::Saved> capture(machine::Saver::Purpose purpose = machine::Saver::Purpose::checkpoint);
   io::Task<> replace_machine(Provisioner::FromSaved source, std::optional<Millis> wait, Error why);
+  /// Its machine writes to its volumes no more, and is only fit to be replaced.
+  io::Task<> stop_writing();
   io::Task<> halt();
   io::Task<> store_copy(machine::Saver::Purpose purpose);
   io::Task<> halt_and_store(machine::Saver::Purpose purpose);

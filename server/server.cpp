@@ -55,7 +55,10 @@ Server::Server(io::Loop& loop, Config& config, const vmm::Choices& backends, Inh
       builds_(loop, config, templates_, client_templates_, store_, loader_, state_dir_.sandboxes()),
       image_templates_(loop, config, templates_, builds_),
       workspaces_(loop, config, store_, templates_, state_dir_.sandboxes()),
-      provisioner_(loop, templates_, image_templates_, pool_, loader_, workspaces_, disk_),
+      other_sizes_(loop, config, templates_, store_, loader_, state_dir_.sandboxes()),
+      volumes_(loop, config, store_, templates_, config.state_dir + "/volumes", state_dir_.sandboxes()),
+      provisioner_(loop, config, templates_, image_templates_, other_sizes_, pool_, loader_, workspaces_, volumes_,
+                   disk_),
       endings_(loop, config.state_dir + "/endings"),
       sandboxes_(loop, config, templates_, workspaces_, provisioner_, saver_, store_, network_, state_dir_.supervisor(),
                  endings_),
@@ -81,6 +84,7 @@ Server::Server(io::Loop& loop, Config& config, const vmm::Choices& backends, Inh
   add_checkpoint_ops(router_, sandboxes_, store_, loader_, archiver_);
   add_template_ops(router_, config, client_templates_, builds_);
   add_workspace_ops(router_, config, workspaces_, templates_, store_, disk_);
+  add_volume_ops(router_, volumes_, disk_);
   add_daemon_ops(router_, config, facts_, sandboxes_, pool_, templates_, store_, loader_, disk_, state_dir_);
   router_.add<"upgrade">([this](Request& /*request*/, protocol::Empty /*arguments*/) { return upgrade(); });
   router_.add<"shutdown">([this](Request& /*request*/, protocol::Empty /*arguments*/) {
@@ -252,6 +256,7 @@ io::Task<> Server::close_parts() {
   co_await tasks_.close(why);
   co_await router_.close();
   co_await image_templates_.close();
+  co_await other_sizes_.close();
   co_await client_templates_.close();
   sandboxes_.end_all();  // a caller may have got one meanwhile
   co_await parking_.close();

@@ -68,6 +68,8 @@ class Server {
   templates::Builds builds_;
   templates::ImageTemplates image_templates_;
   workspaces::Workspaces workspaces_;
+  templates::OtherSizes other_sizes_;
+  workspaces::Volumes volumes_;
   sandboxes::Provisioner provisioner_;
   sandboxes::Endings endings_;
   sandboxes::Sandboxes sandboxes_;

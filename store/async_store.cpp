@@ -94,10 +94,35 @@ void AsyncStore::require_room(const Owner& owner, std::string_view kind, const s
                                     "s; delete some, or raise checkpoints.", is_template ? "templates" : "max"));
 }
 
-void AsyncStore::require_storage(const Owner& owner, const Manifest& manifest, std::optional<uint64_t> most) {
-  if (!most) return;
+bool AsyncStore::is_current(const Record& record) const {
+  const auto found = records_.find(record.id);
+  return found != records_.end() && found->second.record.created_ms == record.created_ms;
+}
+
+AsyncStore::Allowance AsyncStore::allowance_of(const Owner& owner) const {
+  const std::optional<uint64_t> most = config_.quota_of(owner).storage;
+  return {most, most && other_storage_ ? other_storage_(owner) : 0};
+}
+
+// `more` is a part of what else the owner has.
+void AsyncStore::require_storage(const Owner& owner, const Manifest& manifest, const Allowance& allowance,
+                                 uint64_t more) {
+  if (!allowance.most) return;
   const auto [now, then] = store_.usage_of(owner, manifest);
-  if (then > *most) refuse_over_quota("storage", format_size(now), format_size(then - now), format_size(*most));
+  if (then + allowance.other <= *allowance.most) return;
+  refuse_over_quota("storage", format_size(now + allowance.other - more), format_size(then - now + more),
+                    format_size(*allowance.most));
+}
+
+uint64_t AsyncStore::storage_left(const Owner& owner) const {
+  const Allowance allowance = allowance_of(owner);
+  return allowance.most ? *allowance.most - std::min(*allowance.most, allowance.other) : UINT64_MAX;
+}
+
+io::Task<> AsyncStore::require_room_for_other(Owner owner, uint64_t bytes) {
+  const Allowance allowance = allowance_of(owner);
+  const io::Task<> checked = within_quota(owner, [&] { require_storage(owner, {}, allowance, bytes); });
+  co_await checked;
 }
 
 io::Task<> AsyncStore::within_quota(Owner owner, std::function<void()> change) {
@@ -130,7 +155,7 @@ io::Task<Record> AsyncStore::put(Record record, Pin manifest) {
   record.isolation = manifest->hardware.traits.isolation;
   Kept& unlisted = records_[record.id] = {record, false};  // which holds its name, and follows its parent's deletion
   unlisted.record.context = {};
-  const std::optional<uint64_t> most = config_.quota_of(record.owner).storage;
+  const Allowance most = allowance_of(record.owner);
   try {
     const io::Task<> written = within_quota(record.owner, [&] {
       // A sandbox is saved regardless, as it might otherwise be lost. The quota of sandboxes bounds those. A
@@ -158,8 +183,8 @@ io::Task<Record> AsyncStore::replace(Record record, Pin manifest) {
 }
 
 io::Task<> AsyncStore::claim(Owner owner, Pin manifest) {
-  const std::optional<uint64_t> most = config_.quota_of(owner).storage;
-  if (!most) co_return;
+  const Allowance most = allowance_of(owner);
+  if (!most.most) co_return;
   co_await io::RunToEnd();
   const io::Task<> claimed = within_quota(owner, [&] {
     require_storage(owner, *manifest, most);

@@ -17,6 +17,13 @@ class AsyncStore {
   /// It is asked to free some of an owner's storage when that is used up, and gives whether it has.
   void set_room_maker(std::function<io::Task<bool>(const Owner&)> make_room) { make_room_ = std::move(make_room); }
 
+  /// It tells what else counts towards an owner's quota of storage.
+  void set_other_storage(std::function<uint64_t(const Owner&)> size_of) { other_storage_ = std::move(size_of); }
+  /// For that kind, which counts these `bytes` already. Throws `quota_exceeded`.
+  io::Task<> require_room_for_other(Owner owner, uint64_t bytes);
+  /// What that kind leaves of the quota.
+  uint64_t storage_left(const Owner& owner) const;
+
   /// For workers.
   Store& blocking() { return store_; }
 
@@ -26,6 +33,8 @@ class AsyncStore {
   /// Oldest first. No two have the same `created_ms`, except sandboxes.
   std::vector<const Record*> list(std::string_view kind, const Owner* owner = nullptr) const;
   size_t count(std::string_view kind) const;
+  /// Whether its entry has been neither deleted nor replaced.
+  bool is_current(const Record& record) const;
   /// Throws if the name is taken or there are too many, in all or of the owner's.
   void require_room(const Owner& owner, std::string_view kind, const std::string& name) const;
   /// The id, if it is still a checkpoint's.
@@ -53,9 +62,15 @@ class AsyncStore {
     bool listed = true;
   };
 
+  struct Allowance {
+    std::optional<uint64_t> most;
+    uint64_t other = 0;
+  };
+
   const Kept* lookup(const Owner& owner, std::string_view kind, const std::string& name) const;
   /// Blocks.
-  void require_storage(const Owner& owner, const Manifest& manifest, std::optional<uint64_t> most);
+  void require_storage(const Owner& owner, const Manifest& manifest, const Allowance& allowance, uint64_t more = 0);
+  Allowance allowance_of(const Owner& owner) const;
   /// Runs `change` on the writer, and again each time that room is made after it has passed the owner's quota.
   io::Task<> within_quota(Owner owner, std::function<void()> change);
   uint64_t next_created_ms();
@@ -65,6 +80,7 @@ class AsyncStore {
 
   const Config& config_;
   std::function<io::Task<bool>(const Owner&)> make_room_;
+  std::function<uint64_t(const Owner&)> other_storage_;
   Store store_;
   std::map<std::string, Kept> records_;
   uint64_t last_created_ms_ = 0;

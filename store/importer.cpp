@@ -46,6 +46,7 @@ void read_part(RecordReader& in, std::string_view name, ManifestWriter& writer) 
 Entry take_in(Store& store, ByteSource records) {
   RecordReader in(std::move(records));
   ArchiveHeader header = read_header(in);
+  if (!header.hardware.volume_disks.fits_in(kMostVolumeDisks)) refuse_as_damaged("it has too many disks");
   ManifestWriter writer(store, ManifestWriter::Purpose::checkpoint);
   while (in.next()) {
     const std::string name = in.name().substr(in.name().find('/') + 1);

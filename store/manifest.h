@@ -58,12 +58,15 @@ struct Hardware {
   uint64_t vcpus = 0;
   uint64_t memory = 0;
   uint64_t disk = 0;
+  VolumeDisks volume_disks{0, 0};
 
+  Size size() const { return {vcpus, memory, disk}; }
   void fields(auto& v) {
     v.required("traits", traits);
     v.required("vcpus", vcpus);
     v.required("memory", memory);
     v.required("disk", disk);
+    v.optional("volume_disks", volume_disks);
   }
 };
 
@@ -126,6 +129,9 @@ struct Context {
   std::optional<AfterCopy> after_copy;
   std::optional<bool> workspace;
   std::optional<BootSteps> boot;
+  std::optional<Size> shrunk;
+  std::vector<MountedVolume> volumes;
+  std::optional<Size> size;  ///< Of a sandbox, to show while it is on disk.
 
   void fields(auto& v) {
     v.required("env", env);
@@ -138,6 +144,9 @@ struct Context {
     v.optional("after_copy", after_copy);
     v.optional("workspace", workspace);
     v.optional("boot", boot);
+    v.optional("shrunk", shrunk);
+    v.optional("volumes", volumes);
+    v.optional("size", size);
   }
 };
 

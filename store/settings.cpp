@@ -4,9 +4,18 @@ namespace sandpool::store {
 
 Context context_of(const TemplateConfig& settings, protocol::Acquire terms) {
   protocol::Strings network = terms.network.value_or(settings.network);
-  return {settings.env,       settings.cwd,        settings.user,
-          settings.prime,     std::move(terms),    settings.python ? settings.python_prime : protocol::Strings(),
-          std::move(network), settings.after_copy, settings.has_workspace ? std::optional(true) : std::nullopt};
+  return {settings.env,
+          settings.cwd,
+          settings.user,
+          settings.prime,
+          std::move(terms),
+          settings.python ? settings.python_prime : protocol::Strings(),
+          std::move(network),
+          settings.after_copy,
+          settings.has_workspace ? std::optional(true) : std::nullopt,
+          {},
+          settings.shrunk,
+          settings.volumes};
 }
 
 BootSteps boot_steps_of(const TemplateConfig& settings) {
@@ -25,7 +34,9 @@ std::shared_ptr<TemplateConfig> settings_of(const Record& record, bool and_terms
                                                                   .python_prime = context.python_prime,
                                                                   .network = context.network,
                                                                   .after_copy = context.after_copy,
-                                                                  .has_workspace = context.workspace.value_or(false)});
+                                                                  .has_workspace = context.workspace.value_or(false),
+                                                                  .shrunk = context.shrunk,
+                                                                  .volumes = context.volumes});
   if (!context.python_prime.empty()) settings->python.emplace();
   if (const auto& boot = context.boot) {
     settings->warmup = boot->warmup;

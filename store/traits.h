@@ -12,7 +12,7 @@ struct Traits {
   std::string isolation;
   std::string release;  ///< The first two numbers of the VMM's version.
   /// The set of devices, as sandpool asks for it. A back end that changes its own must still restore the older ones.
-  uint64_t layout = 1;
+  uint64_t layout = 2;
   std::string cpu;
   uint64_t tsc_khz = 0;
   /// The series of the host's kernel, such as 6.1, if the back end needs the same one. Older manifests never have it.

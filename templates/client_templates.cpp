@@ -16,6 +16,7 @@ void take_context(const store::Record& record, TemplateConfig& settings) {
   settings.network = stored->network;
   settings.after_copy = stored->after_copy;
   settings.has_workspace = stored->has_workspace;
+  settings.shrunk = stored->shrunk;
   std::tie(settings.env, settings.cwd, settings.user, settings.prime, settings.python, settings.python_prime) =
       std::tie(stored->env, stored->cwd, stored->user, stored->prime, stored->python, stored->python_prime);
 }
@@ -122,6 +123,11 @@ io::Task<store::Record> ClientTemplates::promote(Owner owner, protocol::Promote 
   co_await make_room_for_template(owner);
   require_room(owner);
   store::Entry entry = co_await store_.open(checkpoint);
+  if (!entry.record.context.volumes.empty()) {
+    throw Failure(Code::conflict, cat(checkpoint.title(),
+                                      " has volumes, and a template has none; acquire it with an empty "
+                                      "list of volumes (--volume none), and promote a checkpoint of that"));
+  }
   co_await loader_.load(entry, false);  // so that one that cannot be used is refused now
 
   store::Record& record = entry.record;

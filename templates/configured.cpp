@@ -6,6 +6,7 @@
 #include "images/debian.h"
 #include "protocol/codec.h"
 #include "templates/builds/builder.h"
+#include "templates/other_sizes.h"
 #include "templates/snapshots.h"
 #include "vmm/clone_files.h"
 
@@ -72,9 +73,12 @@ machine::LoadedSnapshot prepare_template(const Config& config, Recipe& recipe,
         with_image(settings, protocol::from_result<images::ImageSettings>(protocol::decode(saved, saved.size())));
   }
   const std::string root = held->back().folder + "/root.erofs";
+  const images::Cache snapshots = recipe.is_other_size
+                                      ? images::Cache{config.cache_dir + "/sizes", "", OtherSizes::kMostKept}
+                                      : images::Cache{config.cache_dir + "/snapshots"};
   const std::string inputs = snapshot_inputs(debian, held->back().build_id, settings, *backend);
   const images::CacheEntry& saved =
-      held->emplace_back(cached({config.cache_dir + "/snapshots"}, inputs, control, [&](const std::string& folder) {
+      held->emplace_back(cached(snapshots, inputs, control, [&](const std::string& folder) {
         boot_and_save(debian, root, settings, *backend, folder, control);
       }));
   store::BaseSnapshot base = open_snapshot(debian, root, settings, *backend, saved.folder);

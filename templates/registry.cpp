@@ -119,6 +119,7 @@ void Registry::replace(const std::shared_ptr<Template>& old, Version version) {
 
 void Registry::retire(const std::shared_ptr<Template>& old) {
   old->retired = true;
+  changed_.notify_all(kOk);
   cancel_update(*old);
   drop_snapshot(*old);
   observer_->on_retired(*old);
@@ -135,6 +136,7 @@ io::Task<> Registry::update(std::shared_ptr<Template> updated, Version version) 
     Result<machine::LoadedSnapshot> built = co_await build(updated, version).result();
     updated->building = false;
     updated->step.clear();
+    changed_.notify_all(kOk);
     if (built.ok()) {
       log::info("template ready", {{"template", updated->name()}});
       static_cast<Definition&>(*updated) = version;
@@ -192,6 +194,19 @@ void Registry::drop_snapshot(Template& one) {
   tasks_.spawn(stop_forks(std::move(one.forks)));
   if (one.loaded && !one.owner) builders_.post([old = std::move(one.loaded)] {});
   one.loaded.reset();
+}
+
+io::Task<> Registry::until_loaded(std::shared_ptr<const Template> wanted, Millis limit) const {
+  const TimePoint deadline = Clock::now() + limit;
+  const std::string late =
+      cat("template ", wanted->name(), " was not ready within ", format_duration(limit), "; wait longer");
+  while (!wanted->loaded) {
+    if (wanted->retired) throw Failure(Code::not_found, cat("template ", wanted->name(), " was deleted"));
+    if (wanted->failure) throw Failure(*wanted->failure);
+    const io::Task<> change = io::with_timeout(loop_, changed_.wait(), elapsed(Clock::now(), deadline), late);
+    by_name_.at({wanted->owner, wanted->name()})->note_caller();
+    co_await change;
+  }
 }
 
 std::shared_ptr<Template> Registry::lookup(const Owner& owner, std::string_view name) const {

@@ -47,6 +47,9 @@ class Registry {
   size_t count_retired() const { return observer_->count_retired(); }
   bool is_in_use(const Template& one) const { return observer_->is_in_use(one); }
 
+  /// Wakes it if it is asleep. Throws if it fails, is deleted, or takes longer than `limit`.
+  io::Task<> until_loaded(std::shared_ptr<const Template> wanted, Millis limit) const;
+
   /// An owner's own comes first. Null if there is none.
   std::shared_ptr<Template> lookup(const Owner& owner, std::string_view name) const;
   /// Throws `not_found`.
@@ -82,6 +85,7 @@ class Registry {
   vmm::Choices backends_;
   std::vector<std::shared_ptr<Template>> all_;
   std::map<std::pair<std::optional<Owner>, std::string>, std::shared_ptr<Template>> by_name_;
+  mutable io::Condition<> changed_{loop_};
   io::Workers builders_;
   io::Gate tasks_;  // after the workers, so that their jobs are told to stop before they are waited for
 };

@@ -77,6 +77,11 @@ void boot_and_save(const images::CacheEntry& debian, const std::string& root, co
   const bool is_plain_debian = std::exchange(spec.root, root) == root;
   spec.initramfs = folder + "/initramfs";
   images::write_initramfs(spec.initramfs, debian, read_text(spec.agent));
+  boot_and_save(backend, spec, settings, folder, control, is_plain_debian);
+}
+
+store::Parts boot_and_save(const vmm::Backend& backend, const vmm::MachineSpec& spec, const TemplateConfig& settings,
+                           const std::string& folder, const images::BuildControl& control, bool is_plain_debian) {
   control.progress("booting");
   machine::BlockingMachine guest(backend, spec, folder + "/machine", control.stop);
   guest.start();
@@ -95,6 +100,7 @@ void boot_and_save(const images::CacheEntry& debian, const std::string& root, co
   control.progress("saving the snapshot");
   make_folders(folder + kPartsIn, 0700);
   guest.save(folder + kPartsIn);
+  return vmm::open_parts(folder + kPartsIn);
 }
 
 store::BaseSnapshot open_snapshot(const images::CacheEntry& debian, const std::string& root,

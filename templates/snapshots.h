@@ -13,7 +13,11 @@ std::string snapshot_inputs(const images::CacheEntry& debian, const std::string&
                             const TemplateConfig& settings, const vmm::Backend& backend);
 void boot_and_save(const images::CacheEntry& debian, const std::string& root, const TemplateConfig& settings,
                    const vmm::Backend& backend, const std::string& folder, const images::BuildControl& control);
-/// What that has left in `folder`, with no key.
+/// For a guest that has its initramfs already.
+store::Parts boot_and_save(const vmm::Backend& backend, const vmm::MachineSpec& spec, const TemplateConfig& settings,
+                           const std::string& folder, const images::BuildControl& control,
+                           bool is_plain_debian = false);
+/// What the first has left in `folder`, with no key.
 store::BaseSnapshot open_snapshot(const images::CacheEntry& debian, const std::string& root,
                                   const TemplateConfig& settings, const vmm::Backend& backend,
                                   const std::string& folder);

@@ -40,7 +40,7 @@ struct Template : Definition {
 
   /// For one that sleeps: loads it again. It is set only while it is asleep.
   std::function<void()> wake;
-  TimePoint last_used = Clock::now();
+  mutable TimePoint last_used = Clock::now();
 
   const std::string& name() const { return settings->name; }
   bool visible_to(const Owner& caller) const { return !retired && (!owner || *owner == caller); }

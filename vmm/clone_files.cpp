@@ -58,7 +58,8 @@ jail::ResourceLimits bounds_for(const MachineSpec& spec, uint64_t copies) {
 }
 
 store::Hardware hardware_of(const MachineSpec& spec, const Backend& backend) {
-  return {backend.traits(), spec.vcpus, spec.memory, spec.disk};
+  return {backend.traits(), spec.vcpus, spec.memory, spec.disk,
+          backend.has_own_kernel() ? spec.volume_disks : VolumeDisks{0, 0}};
 }
 
 store::Parts open_parts(const std::string& folder) {

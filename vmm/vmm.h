@@ -8,6 +8,7 @@
 #include "store/parts.h"
 #include "store/traits.h"
 #include "vmm/program.h"
+#include "vmm/volume_disks.h"
 
 namespace sandpool::vmm {
 
@@ -21,6 +22,8 @@ struct Runtime {
   supervisor::Supervisor* supervisor = nullptr;
   /// For a VMM that is to outlive the daemon: its owner's label and files. It is called on a worker.
   std::function<supervisor::Belongings()> belongings;
+  /// For one that is restored, but not from a fork server.
+  std::vector<VolumeFile> volumes;
 };
 
 /// What a template's machines are made from. A back end uses the parts that it needs.
@@ -32,6 +35,7 @@ struct MachineSpec {
   std::string kernel;
   std::string initramfs;  ///< Holds the agent too.
   std::string agent;
+  VolumeDisks volume_disks;
   std::string scratch;    ///< A disk to boot with a copy of, instead of an empty one.
   std::string workspace;  ///< As for `Vmm::insert_workspace`, if the guest has one from its start.
 };
@@ -108,6 +112,14 @@ class Vmm {
   /// Puts that file, which is in the state folder and never changes, behind the guest's workspace disk. Once only.
   /// That may take a long copy, which is made on `workers`.
   virtual io::Task<> insert_workspace(io::Workers& workers, std::string image) = 0;
+  /// Likewise for a volume, if its back end `swaps_disks`. A writable one must have been among those of its launch.
+  virtual io::Task<> insert_volume(io::Workers& /*workers*/, VolumeFile /*volume*/) {
+    throw Failure(Code::unsupported, "its disks cannot change");
+  }
+  /// Of a core, where it has a cgroup for that.
+  virtual void limit_cpu(uint64_t /*percent*/) {}
+  /// The file behind its guest's scratch disk, if it has one.
+  virtual std::string scratch_file() const { return {}; }
   /// Reads what can be read while the guest runs. It must come before each `freeze`, into the same sink.
   virtual store::PartReader read_ahead() = 0;
   /// Fixes the guest's state, and gives a reader for all that the sink still lacks. Whether or not that succeeds, the
@@ -177,6 +189,8 @@ class Backend {
   virtual bool has_own_kernel() const { return true; }
   /// Whether a machine can do any of its work before `start`, so that spares are of use.
   virtual bool starts_ahead() const { return true; }
+  /// Whether a running machine can be given another file for a disk.
+  virtual bool swaps_disks() const { return false; }
   /// Whether what it saves can be restored only on the same series of the host's kernel.
   virtual bool needs_same_kernel() const { return false; }
   /// Empty if its templates can have fork servers.

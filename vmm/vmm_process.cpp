@@ -66,6 +66,11 @@ struct VmmProcess::Process {
 
   void launch(const std::string& path, const Prepare& prepare, const Runtime& runtime) {
     spec = prepare(folder.emplace(path));
+    for (const VolumeFile& volume : runtime.volumes) {
+      if (volume.is_there_at_launch || volume.disk.writable) link_volume(path, volume);
+      uint64_t& largest = spec.confinement.bounds.largest_file;
+      if (volume.disk.writable) largest = std::max(largest, volume.size);
+    }
     Pipe output = make_pipe();
     console = std::move(output.read);
     set_nonblocking(console.get());
@@ -235,6 +240,12 @@ io::Task<> VmmProcess::insert_workspace(io::Workers& workers, std::string image)
   co_await workers.run([&] { link_workspace(folder_, image); });
   co_await reopen_workspace();
 }
+
+void VmmProcess::limit_cpu(uint64_t percent) {
+  if (live() && process_->cgroup) process_->cgroup->set_cpu_limit(percent);
+}
+
+std::string VmmProcess::scratch_file() const { return cat(folder_, "/", store::kScratchFile); }
 
 GuestMemory VmmProcess::guest_memory() {
   return {pid_, process_spec().memory, [pid = pid_, parent = runtime_.supervisor] {

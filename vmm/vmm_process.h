@@ -54,6 +54,8 @@ class VmmProcess : public Vmm {
   io::Task<> pause() override { return change_to(true); }
   io::Task<> resume() override { return change_to(false); }
   io::Task<> insert_workspace(io::Workers& workers, std::string image) override;
+  void limit_cpu(uint64_t percent) override;
+  std::string scratch_file() const override;
   store::PartReader read_ahead() override;
   io::Task<store::PartReader> freeze() override;
   io::Task<> stop() override;

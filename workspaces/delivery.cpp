@@ -10,16 +10,16 @@ namespace {
 
 std::string too_long() { return "it took more than " + format_duration(kLongestDelivery); }
 
-io::Task<> send_archive(io::Loop& loop, io::Workers& readers, channel::Agent& agent,
-                        const protocol::guest::Workspace& how, const std::string& archive) {
+io::Task<> send_archive(io::Loop& loop, io::Workers& readers, channel::Agent& agent, const std::string& op,
+                        const protocol::Map& how, const std::string& archive) {
   std::optional<Status> outcome;
   io::Condition<> news(loop);
   const auto on_done = [&](const Result<protocol::Value>& result) {
     outcome = result.ok() ? Status(kOk) : result.error();
     news.notify_all(kOk);
   };
-  const channel::Agent::CallId call = agent.call("unpack_workspace", protocol::to_map(how),
-                                                 {.on_done = on_done, .on_input_room = [&] { news.notify_all(kOk); }});
+  const channel::Agent::CallId call =
+      agent.call(op, how, {.on_done = on_done, .on_input_room = [&] { news.notify_all(kOk); }});
   const ScopeExit abandon([&] { agent.abandon(call); });
 
   const Fd file = open_file(archive, O_RDONLY);
@@ -39,9 +39,9 @@ io::Task<> send_archive(io::Loop& loop, io::Workers& readers, channel::Agent& ag
 
 }  // namespace
 
-io::Task<> unpack_in_guest(io::Loop& loop, io::Workers& readers, std::shared_ptr<channel::Agent> agent,
-                           protocol::guest::Workspace how, std::string archive) {
-  co_await io::with_timeout(loop, send_archive(loop, readers, *agent, how, archive), kLongestDelivery, too_long());
+io::Task<> unpack_in_guest(io::Loop& loop, io::Workers& readers, std::shared_ptr<channel::Agent> agent, std::string op,
+                           protocol::Map how, std::string archive) {
+  co_await io::with_timeout(loop, send_archive(loop, readers, *agent, op, how, archive), kLongestDelivery, too_long());
 }
 
 io::Task<> mount_in_guest(io::Loop& loop, std::shared_ptr<channel::Agent> agent, protocol::guest::Workspace how) {

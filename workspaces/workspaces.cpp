@@ -203,8 +203,9 @@ io::Task<> Workspaces::attach(Opened workspace, std::shared_ptr<machine::Machine
   }
   const auto& [manifest, path] = checked.value();
   if (!has_disks) permit.reset();
-  const io::Task<> arriving = has_disks ? machine->insert_workspace(readers_, manifest, path)
-                                        : unpack_in_guest(loop_, readers_, machine->agent(), how, path);
+  const io::Task<> arriving =
+      has_disks ? machine->insert_workspace(readers_, manifest, path)
+                : unpack_in_guest(loop_, readers_, machine->agent(), "unpack_workspace", protocol::to_map(how), path);
   Status taken = co_await arriving.result();
   permit.reset();
   const auto mount = [&] { return mount_in_guest(loop_, machine->agent(), how); };

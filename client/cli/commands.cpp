@@ -41,7 +41,7 @@ int await_command(Client& client, std::string_view op, Map arguments, const Opti
   } else if (result["timed_out"].flag()) {
     warn("the command reached its timeout and was killed");
   } else if (result["oom_killed"].flag()) {
-    warn("the command ran out of memory and was killed; raise the template's memory");
+    warn("the command ran out of memory and was killed; give the sandbox more with --memory");
   } else if (result["exit_code"].number() != 0) {
     mention_refusals(result);
   }
@@ -59,7 +59,9 @@ protocol::LeaseTerms lease_terms(const Options& options) {
                              .read_only = options.read_only ? std::optional(true) : std::nullopt,
                              .network = network_rules(options),
                              .name = options.name,
-                             .image = options.image};
+                             .image = options.image,
+                             .size = {options.vcpus, size(options.memory, "--memory"), size(options.disk, "--disk")},
+                             .volumes = volume_mounts(options)};
   return terms;
 }
 

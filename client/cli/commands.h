@@ -21,6 +21,7 @@ struct Options {
   std::optional<std::string> memory;
   std::optional<std::string> disk;
   std::optional<uint64_t> vcpus;
+  std::vector<std::string> volumes;
   std::optional<std::string> name;
   std::optional<uint64_t> warm;
   std::optional<uint64_t> max;
@@ -139,6 +140,12 @@ int resume_sandbox(const Options& options);
 int export_checkpoint(const Options& options);
 int import_checkpoint(const Options& options);
 int promote(const Options& options);
+
+/// Nothing if there is no --volume.
+std::optional<std::vector<protocol::VolumeMount>> volume_mounts(const Options& options);
+int create_volume(const Options& options);
+int list_volumes(const Options& options);
+int remove_volumes(const Options& options);
 
 int build_template(const Options& options);
 int list_templates(const Options& options);

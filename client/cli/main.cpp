@@ -59,6 +59,7 @@ class Parser {
     add_interactive_commands();
     add_checkpoint_commands();
     add_template_commands();
+    add_volume_commands();
     CLI::App& figures =
         add("stats", stats, "Show each template's pool, latencies and memory", "sandpool stats --watch");
     auto* watch =
@@ -340,6 +341,21 @@ class Parser {
         ->required();
   }
 
+  void add_volume_commands() {
+    CLI::App* volumes = app_.add_subcommand("volume", "Make, list and delete volumes")->require_subcommand(1);
+    CLI::App& create =
+        add("create", create_volume, "Make a folder that outlives sandboxes, and print its name",
+            "sandpool volume create data --from ./data\n  sandpool run -v data:/data:ro -- ls /data", volumes);
+    create.add_option("name", options_.name, "Its name")->required();
+    create.add_option("--from", options_.source, "It starts as a copy of this folder")->type_name("DIR");
+    create.add_option("--size", options_.disk, "The most that it can hold (default: 8G, or twice its files)")
+        ->type_name("SIZE");
+    add("ls", list_volumes, "List your volumes", "sandpool volume ls", volumes);
+    add("rm", remove_volumes, "Delete volumes that no sandbox has", "sandpool volume rm data", volumes)
+        .add_option("volume", options_.targets, "One or more names")
+        ->required();
+  }
+
   void add_wait(CLI::App& command) {
     command.add_option("--wait", options_.wait, "How long to wait for a free sandbox (default: 30s)")
         ->type_name("DURATION");
@@ -409,6 +425,8 @@ class Parser {
         ->type_name("REF");
     add_start(command);
     add_sizes(command);
+    add_texts(command, "-v,--volume", options_.volumes, "Give it this volume; none leaves out those of its checkpoint")
+        ->type_name("NAME:/PATH[:ro]");
     command.add_option("--ttl", options_.ttl, "When the sandbox is destroyed at the latest (default: 1h)")
         ->type_name("DURATION");
     add_labels(command, "A label, for ls");

@@ -15,6 +15,12 @@ using protocol::Value;
 
 std::string age(const Value& milliseconds) { return format_duration(Millis(milliseconds.number())); }
 
+std::string show_size(const Value& sandbox) {
+  if (sandbox["memory"].is_nil()) return "-";
+  return cat(sandbox["vcpus"].number(), " vCPU, ", format_size(sandbox["memory"].number()), ", ",
+             format_size(sandbox["disk"].number()), " disk");
+}
+
 Value labelled(Client& client, const Options& options) {
   return client.call("list", protocol::to_map(protocol::List{labels(options)}));
 }
@@ -66,7 +72,7 @@ int list(const Options& options) {
   Client client = connect(options);
   const Value result = labelled(client, options);
   std::vector<std::vector<std::string>> rows{{"SANDBOX", "TEMPLATE", "ISOLATION", "STATE", "AGE", "TTL", "CPU",
-                                              "CPU TIME", "MEMORY", "DETACHED", "NAME", "LABELS"}};
+                                              "CPU TIME", "MEMORY", "SIZE", "DETACHED", "NAME", "LABELS"}};
   for (const Value& one : result["sandboxes"].items()) {
     if (options.quiet) print_line(one["sandbox"].text());
     protocol::StringMap tags;
@@ -75,7 +81,7 @@ int list(const Options& options) {
     if (!one["reclaim_ms"].is_nil()) state += cat(", ends in ", age(one["reclaim_ms"]), " unless reclaimed");
     rows.push_back({one["sandbox"].text(), one["template"].text(), one["isolation"].text(), state, age(one["age_ms"]),
                     age(one["ttl_ms"]), cat(one["cpu_percent"].number(), "%"), age(one["cpu_ms"]),
-                    format_size(one["memory_bytes"].number()), one["detached"].flag() ? "yes" : "no",
+                    format_size(one["memory_bytes"].number()), show_size(one), one["detached"].flag() ? "yes" : "no",
                     one["name"].is_nil() ? "-" : one["name"].text(), show_labels(tags)});
   }
   if (!options.quiet) options.json ? print_json(result) : print_table(rows);

@@ -18,9 +18,10 @@
 #include "core/error.h"
 #include "core/paths.h"
 #include "core/text.h"
+#include "guest/boot/mapped_disk.h"
 #include "guest/boot/mounts.h"
-#include "guest/boot/patient_disk.h"
 #include "guest/files/files.h"
+#include "guest/kernel/modules.h"
 #include "protocol/guest.h"
 
 namespace sandpool::guest {
@@ -53,25 +54,10 @@ std::string find_device(const std::string& folder, const char* attribute, std::s
   throw Failure(Code::not_found, cat("no device in ", folder, " has the ", attribute, " ", wanted));
 }
 
-void set_read_ahead(const std::string& device, size_t bytes) {
-  write_text(cat("/sys/block/", base_name(device), "/queue/read_ahead_kb"), cat(bytes / kKiB));
-}
-
-/// Each request costs the same exits whatever its size, so requests may be as large as a slot of the lane.
-std::string find_disk(std::string_view serial, size_t read_ahead) {
-  const std::string named = environment(cat(protocol::guest::kDiskVariable, serial).c_str());
-  std::string device = named.empty() ? find_device("/sys/block", "serial", serial) : "/dev/" + named;
-  const std::string queue = cat("/sys/block/", base_name(device), "/queue/");
-  write_text(queue + "max_sectors_kb", cat(protocol::guest::kLaneSlot / kKiB));
-  set_read_ahead(device, read_ahead);
-  write_text(queue + "scheduler", "none");  // the host schedules; neighbouring requests still merge
-  return device;
-}
-
-/// Returns what `reserve_workspace` does.
+/// Returns the top of the scratch disk.
 Fd switch_root() {
   mount_at("/image", "erofs", MS_RDONLY, "", find_disk(protocol::guest::kRootSerial, kRootReadAhead));
-  const std::string scratch = make_patient(find_disk(protocol::guest::kScratchSerial, 0));
+  const std::string scratch = MappedDisk("scratch", find_disk(protocol::guest::kScratchSerial, 0), true).path();
   set_read_ahead(scratch, kScratchReadAhead);
   // Zeroing inode tables would fill every clone's sparse disk, to no purpose: holes read as zeros.
   mount_at("/scratch", "ext4", MS_NOATIME, "noinit_itable,no_prefetch_block_bitmaps,discard", scratch);
@@ -80,7 +66,7 @@ Fd switch_root() {
   for (const char* folder : {"/dev", "/proc", "/sys"}) {
     mount_at(cat("/root", folder), "", MS_MOVE, "", folder);
   }
-  Fd reserved = reserve_workspace("/scratch");
+  Fd reserved = open_file("/scratch", O_RDONLY | O_DIRECTORY);
   check(chdir("/root"), "cannot enter the new root");
   check(mount(".", "/", nullptr, MS_MOVE, nullptr), "cannot move the new root");
   check(chroot("."), "cannot change root");
@@ -141,6 +127,21 @@ void tune_kernel() {
 
 }  // namespace
 
+void set_read_ahead(const std::string& device, size_t bytes) {
+  write_text(cat("/sys/block/", base_name(device), "/queue/read_ahead_kb"), cat(bytes / kKiB));
+}
+
+// Each request costs the same exits whatever its size, so requests may be as large as a slot of the lane.
+std::string find_disk(std::string_view serial, size_t read_ahead) {
+  const std::string named = environment(cat(protocol::guest::kDiskVariable, serial).c_str());
+  std::string device = named.empty() ? find_device("/sys/block", "serial", serial) : "/dev/" + named;
+  const std::string queue = cat("/sys/block/", base_name(device), "/queue/");
+  write_text(queue + "max_sectors_kb", cat(protocol::guest::kLaneSlot / kKiB));
+  set_read_ahead(device, read_ahead);
+  write_text(queue + "scheduler", "none");  // the host schedules; neighbouring requests still merge
+  return device;
+}
+
 uint64_t memory_figure(std::string_view name) {
   const std::string figures = read_text("/proc/meminfo");
   return std::stoull(figures.substr(figures.find(name) + name.size() + 1)) * kKiB;
@@ -153,9 +154,12 @@ Devices boot_machine() {
   mount_at("/proc", "proc", kPlainMount | MS_NOEXEC);
   mount_at("/sys", "sysfs", kPlainMount | MS_NOEXEC);
   load_modules();
-  const Fd reserved = switch_root();
+  const Fd spare_modules = open_file(kSpareModules, O_RDONLY | O_DIRECTORY);
+  const Fd scratch = switch_root();
   mount_the_rest();
-  mount_workspace_layers(reserved);
+  mount_scratch_folders(scratch);
+  offer_modules(spare_modules);
+  if (has_container_engine()) mount_container_storage(scratch);
   raise_loopback();
   tune_kernel();
   stop_interval_timer();

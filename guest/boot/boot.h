@@ -30,6 +30,10 @@ Devices boot_machine();
 /// From a read-only root, on a kernel that the back end provides.
 Devices boot_hosted();
 
+/// The path of the disk with that serial number, which it sets up for use.
+std::string find_disk(std::string_view serial, size_t read_ahead);
+void set_read_ahead(const std::string& device, size_t bytes);
+
 /// In bytes, from a line of /proc/meminfo such as "MemTotal".
 uint64_t memory_figure(std::string_view name);
 

@@ -90,12 +90,12 @@ Devices boot_hosted() {
   for (const char* folder : {"/dev/pts", "/proc", "/sys"})
     mount_at(cat("/mnt/root", folder), "", MS_BIND | MS_REC, "", folder);
   umask(022);
-  const Fd reserved = reserve_workspace("/mnt");
+  const Fd scratch = open_file("/mnt", O_RDONLY | O_DIRECTORY);
   check(chroot("/mnt/root"), "cannot change root");
   check(chdir("/"), "cannot enter the new root");
   copy_up_c_library();
   mount_memory_folders(size_from(protocol::guest::kHostedMemory));
-  mount_workspace_layers(reserved);
+  mount_scratch_folders(scratch);
   mount_at("/sys/fs/cgroup", "cgroup", kPlainMount | MS_NOEXEC, "pids");
   limit_commands(size_from(protocol::guest::kHostedMemory));
   Devices devices{.port = take_over(STDIN_FILENO), .lane = take_over(STDOUT_FILENO)};

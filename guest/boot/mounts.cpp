@@ -2,13 +2,19 @@
 
 #include <fcntl.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
+#include <sys/wait.h>
 #include <unistd.h>
+
+#include <csignal>
 
 #include "core/error.h"
 #include "core/paths.h"
+#include "core/scope_exit.h"
 #include "core/text.h"
 #include "guest/files/files.h"
 #include "guest/workspace/paths.h"
+#include "protocol/guest.h"
 
 namespace sandpool::guest {
 
@@ -28,6 +34,20 @@ void copy_contents(const std::string& from, const std::string& to) {
     if (lchown(copy.c_str(), status.st_uid, status.st_gid) == 0 && !S_ISLNK(status.st_mode))
       chmod(copy.c_str(), status.st_mode);
   }
+}
+
+void mount_from(const Fd& scratch, const std::string& name, const std::string& target, mode_t mode) {
+  const std::string source = cat("/proc/self/fd/", scratch.get(), "/", name);
+  make_folders(source, mode);
+  mount_at(target, "", MS_BIND, "", source);
+}
+
+/// Every other id stays as it is.
+std::string map_that_swaps(uint64_t id) {
+  constexpr uint64_t kAll = UINT32_MAX;
+  if (id == 0) return cat("0 0 ", kAll);
+  return cat("0 ", id, " 1\n", id, " 0 1\n", id > 1 ? cat("1 1 ", id - 1, "\n") : "",
+             id + 1 < kAll ? cat(id + 1, " ", id + 1, " ", kAll - id - 1) : "");
 }
 
 }  // namespace
@@ -60,13 +80,42 @@ void mount_boot_id() {
   check(mount(kBootIdFile, "/proc/sys/kernel/random/boot_id", nullptr, MS_BIND, nullptr), "cannot replace the boot id");
 }
 
-Fd reserve_workspace(const std::string& scratch) {
-  make_folders(scratch + "/workspace", 0700);
-  return open_file(scratch + "/workspace", O_RDONLY | O_DIRECTORY);
+void mount_scratch_folders(const Fd& scratch) {
+  mount_from(scratch, "workspace", workspace::kLayers, 0700);
+  mount_from(scratch, "own", kOwnScratch, 0700);
 }
 
-void mount_workspace_layers(const Fd& reserved) {
-  mount_at(workspace::kLayers, "", MS_BIND, "", cat("/proc/self/fd/", reserved.get()));
+bool has_container_engine() {
+  for (const char* folder : {"/usr/bin/", "/usr/sbin/", "/usr/local/bin/"}) {
+    for (const char* name : {"podman", "dockerd", "containerd", "buildah"}) {
+      if (access(cat(folder, name).c_str(), X_OK) == 0) return true;
+    }
+  }
+  return false;
+}
+
+void mount_container_storage(const Fd& scratch) {
+  for (const std::string_view folder : protocol::guest::kContainerStorage)
+    mount_from(scratch, base_name(folder), std::string(folder), 0711);
+}
+
+void show_as(const User& user, const std::string& folder) {
+  const auto holder =
+      static_cast<pid_t>(check(syscall(SYS_clone, CLONE_NEWUSER | SIGCHLD, 0, 0, 0, 0), "cannot map ids"));
+  if (holder == 0) _exit(pause());
+  const ScopeExit end_holder([holder] {
+    kill(holder, SIGKILL);
+    waitpid(holder, nullptr, 0);
+  });
+  write_text(cat("/proc/", holder, "/uid_map"), map_that_swaps(user.uid));
+  write_text(cat("/proc/", holder, "/gid_map"), map_that_swaps(user.gid));
+  const Fd ids = open_file(cat("/proc/", holder, "/ns/user"), O_RDONLY);
+  const Fd copy(check(open_tree(AT_FDCWD, folder.c_str(), OPEN_TREE_CLONE | OPEN_TREE_CLOEXEC), "cannot map ids"));
+  mount_attr mapped{.attr_set = MOUNT_ATTR_IDMAP, .userns_fd = static_cast<uint64_t>(ids.get())};
+  check(mount_setattr(copy.get(), "", AT_EMPTY_PATH, &mapped, sizeof mapped), "cannot map ids");
+  umount2(folder.c_str(), MNT_DETACH);
+  check(move_mount(copy.get(), "", AT_FDCWD, folder.c_str(), MOVE_MOUNT_F_EMPTY_PATH | MOVE_MOUNT_T_SYMLINKS),
+        "cannot map ids");
 }
 
 }  // namespace sandpool::guest

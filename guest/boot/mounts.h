@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <string>
 
+#include "core/accounts.h"
 #include "core/fd.h"
 
 namespace sandpool::guest {
@@ -23,9 +24,16 @@ void mount_memory_folders(uint64_t memory);
 /// The file that `mount_boot_id` shows as the kernel's boot id, which is the same in all clones.
 inline constexpr const char* kBootIdFile = "/run/sandpool/boot_id";
 void mount_boot_id();
-/// Before the change of root: a folder in `scratch` for a workspace's layers.
-Fd reserve_workspace(const std::string& scratch);
-/// After it, once there is a /run.
-void mount_workspace_layers(const Fd& reserved);
+/// A folder of the scratch disk that only the agent uses.
+inline constexpr const char* kOwnScratch = "/run/sandpool/scratch";
+/// After the change of root, once there is a /run: that, and the folder for a workspace's layers.
+void mount_scratch_folders(const Fd& scratch);
+
+bool has_container_engine();
+/// An engine lays an overlay over each container, and the root, being one itself, cannot hold that.
+void mount_container_storage(const Fd& scratch);
+
+/// Mounts `folder` again, with root's files shown as that user's and the other way round.
+void show_as(const User& user, const std::string& folder);
 
 }  // namespace sandpool::guest

@@ -110,7 +110,7 @@ Notes survey(const std::function<void(const std::string& path, const struct stat
   Notes notes;
   for (std::filesystem::recursive_directory_iterator entry("/"); entry != end(entry); ++entry) {
     const std::string& path = entry->path().native();
-    if (std::ranges::count(kLeftOut, path) > 0) {
+    if (std::ranges::count(kLeftOut, path) + std::ranges::count(protocol::guest::kContainerStorage, path) > 0) {
       entry.disable_recursion_pending();
       continue;
     }

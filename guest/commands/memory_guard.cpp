@@ -9,6 +9,7 @@
 
 #include "core/error.h"
 #include "core/text.h"
+#include "guest/boot/mounts.h"
 #include "guest/counters.h"
 
 namespace sandpool::guest {
@@ -20,6 +21,10 @@ constexpr Millis kLongestPause{200};
 constexpr Millis kShortestPause{10};
 /// About the most that a command can take in a millisecond.
 constexpr uint64_t kFastestGrowth = 2 * kMiB;
+constexpr const char* kHugePages = "/proc/sys/vm/nr_hugepages";
+constexpr uint64_t kWithheldPage = 2 * kMiB;
+/// For the agent and the kernel, beside the commands.
+constexpr uint64_t kKernelsRoom = 32 * kMiB;
 
 Fd open_commands(const char* name) { return Fd(open(cat(kCommandsCgroup, "/", name).c_str(), O_RDONLY | O_CLOEXEC)); }
 
@@ -40,8 +45,40 @@ void MemoryGuard::on_command_started() {
   if (!limit_events_ && !std::exchange(checking_, true)) timer_.after(kShortestPause, [this] { check_total(); });
 }
 
+uint64_t MemoryGuard::anonymous_bytes() const {
+  if (limit_events_) return counter(open_commands("memory.stat"), "anon ").value_or(0);
+  // The first counts the scratch disk too, as that is in memory.
+  const auto [anonymous, files] = counters(figures_, "AnonPages:", "Shmem:");
+  return (anonymous.value_or(0) - std::min(anonymous.value_or(0), files.value_or(0))) * kKiB;
+}
+
+void MemoryGuard::set_limit(uint64_t bytes) {
+  if (const uint64_t used = anonymous_bytes(); used + kLeastRoom > bytes)
+    throw Failure(Code::bad_request, cat("its processes hold ", format_size(used), " already; ask for more memory"));
+  if (!limit_events_) return void(limit_ = bytes);
+  if (whole_limit_ == 0) whole_limit_ = counter(open_commands("memory.max")).value_or(UINT64_MAX);
+  if (std::exchange(limit_, std::min(bytes, whole_limit_)) != 0) write_text(kHugePages, "0");
+  write_text(cat(kCommandsCgroup, "/memory.max"), cat(limit_));
+  has_rest_to_withhold_ = true;
+  if (has_container_engine()) return withhold_the_rest();  // containers are not among the commands
+  // To withhold takes a while, so it is left until the commands pass this mark.
+  const uint64_t held = counter(open_commands("memory.current")).value_or(0);
+  write_text(cat(kCommandsCgroup, "/memory.high"), cat(held + (limit_ - std::min(limit_, held)) / 2));
+}
+
+// The host counts each page that the guest has ever written, and the kernel may hand out any page. So those beyond the
+// limit become huge pages that nothing uses.
+void MemoryGuard::withhold_the_rest() {
+  has_rest_to_withhold_ = false;
+  write_text(cat(kCommandsCgroup, "/memory.high"), "max");
+  const uint64_t all = memory_figure("MemFree") + counter(open_commands("memory.current")).value_or(0);
+  const uint64_t kept = limit_ + kKernelsRoom + memory_figure("MemTotal") / 128;
+  if (all > kept) write_text(kHugePages, cat((all - kept) / kWithheldPage));
+}
+
 // Any large file fills the cache up to the limit, so this is common and must be cheap.
 void MemoryGuard::on_limit_reached() {
+  if (has_rest_to_withhold_) withhold_the_rest();
   limit_events_->want(false, false);
   timer_.after(kLongestPause, [this] {
     std::array<char, 1024> ignored{};
@@ -62,9 +99,7 @@ void MemoryGuard::check_cache() {
 }
 
 void MemoryGuard::check_total() {
-  // The first counts the scratch disk too, as that is in memory.
-  const auto [anonymous, files] = counters(figures_, "AnonPages:", "Shmem:");
-  const uint64_t used = (anonymous.value_or(0) - std::min(anonymous.value_or(0), files.value_or(0))) * kKiB;
+  const uint64_t used = anonymous_bytes();
   if (used > limit_) cgroups_.kill_largest();
   checking_ = cgroups_.any_populated();
   const Millis until_full((limit_ - std::min(used, limit_)) / kFastestGrowth);

@@ -14,9 +14,13 @@ class MemoryGuard {
   MemoryGuard(const Platform& platform, Cgroups& cgroups);
 
   void on_command_started();
+  /// For all commands together. Throws `bad_request` if they hold more already.
+  void set_limit(uint64_t bytes);
 
  private:
   void on_limit_reached();
+  void withhold_the_rest();
+  uint64_t anonymous_bytes() const;
   void check_cache();
   void check_total();
 
@@ -25,6 +29,8 @@ class MemoryGuard {
   std::optional<Poll> limit_events_;
   Fd figures_;
   bool checking_ = false;
+  uint64_t whole_limit_ = 0;  ///< Before any `set_limit`.
+  bool has_rest_to_withhold_ = false;
   Timer timer_;
 };
 

@@ -34,6 +34,7 @@ class ProcessTable {
 
   /// Makes it a background process.
   std::function<void(Orphan)> adopt;
+  MemoryGuard& memory_guard() { return memory_guard_; }
   void set_aside(bool aside) { cgroups_.set_aside(aside); }
 
  private:

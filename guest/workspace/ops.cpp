@@ -2,17 +2,15 @@
 #include "guest/ops.h"
 
 #include <fcntl.h>
-#include <sys/syscall.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
 #include "core/paths.h"
-#include "core/scope_exit.h"
 #include "core/text.h"
 #include "guest/boot/mounts.h"
 #include "guest/commands/exec.h"
 #include "guest/proc.h"
 #include "guest/users.h"
+#include "guest/volumes/copies.h"
 #include "guest/workspace/notes.h"
 #include "guest/workspace/paths.h"
 #include "guest/workspace/tools.h"
@@ -32,24 +30,6 @@ bool has_workspace() { return access(terms_file().c_str(), F_OK) == 0; }
 
 void require_no_workspace() {
   if (has_workspace()) throw Failure(Code::conflict, "it has a workspace already; leave 'workspace' out");
-}
-
-/// One image serves every user, as the mount shows root's files as that user's.
-void show_as(const User& user) {
-  const auto holder =
-      static_cast<pid_t>(check(syscall(SYS_clone, CLONE_NEWUSER | SIGCHLD, 0, 0, 0, 0), "cannot map ids"));
-  if (holder == 0) _exit(pause());
-  const ScopeExit end_holder([holder] {
-    kill(holder, SIGKILL);
-    waitpid(holder, nullptr, 0);
-  });
-  write_text(cat("/proc/", holder, "/uid_map"), cat("0 ", user.uid, " 1"));
-  write_text(cat("/proc/", holder, "/gid_map"), cat("0 ", user.gid, " 1"));
-  const Fd ids = open_file(cat("/proc/", holder, "/ns/user"), O_RDONLY);
-  const Fd copy(check(open_tree(AT_FDCWD, kBase, OPEN_TREE_CLONE | OPEN_TREE_CLOEXEC), "cannot map ids"));
-  mount_attr mapped{.attr_set = MOUNT_ATTR_IDMAP, .userns_fd = static_cast<uint64_t>(ids.get())};
-  check(mount_setattr(copy.get(), "", AT_EMPTY_PATH, &mapped, sizeof mapped), "cannot map ids");
-  check(move_mount(copy.get(), "", AT_FDCWD, kBase, MOVE_MOUNT_F_EMPTY_PATH), "cannot map ids");
 }
 
 void require_workspace() {
@@ -73,7 +53,7 @@ void mount_given(const std::string& disk, const User& user) {
 
 void mount_workspace(const std::string& disk, const User& user, bool read_only) {
   if (!disk.empty()) mount_at(kBase, "erofs", MS_RDONLY, "", disk);
-  if (!disk.empty() && (user.uid != 0 || user.gid != 0)) show_as(user);
+  if (!disk.empty() && (user.uid != 0 || user.gid != 0)) show_as(user, kBase);  // so one image serves every user
   make_folders(workspace::kUpper, 0755);
   check(chown(workspace::kUpper, user.uid, user.gid), "cannot hand over the workspace");
   if (workspace::was_updated()) mount_given(disk, user);
@@ -88,7 +68,9 @@ void mount_workspace(const std::string& disk, const User& user, bool read_only) 
 class ToolCall final : public ExecCall {
  public:
   ToolCall(Id id, const protocol::guest::Workspace& how, ProcessTable& process_table)
-      : ExecCall(id, unpacking(how), process_table) {}
+      : ExecCall(id, unpacking(how, kBase), process_table) {}
+  ToolCall(Id id, const protocol::guest::UnpackVolume& how, ProcessTable& process_table)
+      : ExecCall(id, unpacking(how, folder_of_copy(how.disk)), process_table) {}
   ToolCall(Id id, const protocol::guest::Diff& diff, ProcessTable& process_table)
       : ExecCall(id, comparing(diff), process_table), limit_(diff.limit.value_or(UINT64_MAX)) {}
   ToolCall(Id id, const protocol::guest::ListFiles& list, ProcessTable& process_table)
@@ -122,11 +104,11 @@ class ToolCall final : public ExecCall {
     return new_process;
   }
 
-  static protocol::NewProcess unpacking(const protocol::guest::Workspace& how) {
-    require_no_workspace();
+  static protocol::NewProcess unpacking(const protocol::guest::Workspace& how, const std::string& folder) {
+    if (folder == kBase) require_no_workspace();
     const User user = find_user(how.user);
     protocol::NewProcess new_process;
-    new_process.argv = {workspace::kToolPath, "unpack", cat(user.uid), cat(user.gid)};
+    new_process.argv = {workspace::kToolPath, "unpack", cat(user.uid), cat(user.gid), folder};
     new_process.stdin_open = true;
     return new_process;
   }
@@ -178,6 +160,7 @@ void add_workspace_ops(Calls& calls, ProcessTable& process_table, const std::str
     mount_workspace(disk, find_user(terms.substr(3)), terms.starts_with("ro"));
   }
   calls.open<protocol::guest::Workspace, ToolCall>("unpack_workspace", process_table);
+  calls.open<protocol::guest::UnpackVolume, ToolCall>("unpack_volume", process_table);
   calls.open<protocol::guest::Diff, ToolCall>("diff", process_table);
   calls.open<protocol::guest::ListFiles, ToolCall>("workspace_files", process_table);
   calls.open<protocol::Update, ToolCall>("update_workspace", process_table, disk);

@@ -14,9 +14,9 @@
 namespace sandpool::guest::workspace {
 namespace {
 
-void unpack(uid_t uid, gid_t gid) {
-  make_folders(kBase, 0755);
-  check(chown(kBase, uid, gid) < 0 || chdir(kBase) < 0 || setgid(gid) < 0 ? -1 : setuid(uid), "cannot enter", kBase);
+void unpack(uid_t uid, gid_t gid, const char* folder) {
+  make_folders(folder, 0755);
+  check(chown(folder, uid, gid) < 0 || chdir(folder) < 0 || setgid(gid) < 0 ? -1 : setuid(uid), "cannot enter", folder);
   umask(0);
   unpack_into("./");
 }
@@ -28,7 +28,7 @@ int run_tool(const std::vector<std::string>& arguments) {
   try {
     const std::string& action = arguments.at(0);
     if (action == "unpack") {
-      unpack(id_at(1), id_at(2));
+      unpack(id_at(1), id_at(2), arguments.at(3).c_str());
     } else if (action == "update" || action == "overwrite") {
       apply_update({id_at(1), id_at(2), arguments.at(3), arguments.at(4), action == "overwrite"});
     } else {

@@ -10,7 +10,7 @@ inline constexpr const char* kToolPath = "/proc/1/exe";
 
 inline constexpr int kConflictExit = 3;
 
-/// `unpack UID GID` makes the base of the tar archive on stdin. `diff` and `diff-all` write a patch to stdout, and
+/// `unpack UID GID FOLDER` unpacks the tar archive on stdin. `diff` and `diff-all` write a patch to stdout, and
 /// `list` the listing. `update` and `overwrite` take `UID GID SINCE WORKING`, as in update.h. Returns the exit code.
 int run_tool(const std::vector<std::string>& arguments);
 

@@ -104,7 +104,7 @@ void Stack::select(const std::vector<std::string_view>& patterns, Choice how, co
     for (const std::string& path : paths) {
       const Tree::Node& node = *tree_.find_node(path);
       if (how.unpacks && S_ISREG(node.inode->mode) && is_archive(open_file(node.inode->data, O_RDONLY).get())) {
-        Stack contents(new_file(), limit_ - std::min(limit_, used_), limit_key_);
+        Stack contents(new_file(), limit_ - std::min(limit_, used_), remedy_);
         make_folders(contents.folder_, 0700);
         contents.apply(open_file(node.inode->data, O_RDONLY).get(), false);
         used_ += contents.used_;

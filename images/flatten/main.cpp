@@ -16,6 +16,11 @@
 
 namespace {
 
+std::string_view remedy_for_size(const std::string& first_kind) {
+  if (first_kind == "volume") return "give it a larger size";
+  return first_kind == "workspace" ? "have the operator raise workspaces.size" : "have the operator raise builds.size";
+}
+
 void lay(sandpool::images::Stack& stack, const std::string& kind, int fd, const sandpool::images::Stack::Placing& how,
          const std::string& name) {
   if (kind == "copy") return stack.copy(fd, how.to, how.owner, how.time);
@@ -43,14 +48,13 @@ int main(int argc, char** argv) {
     const rlimit memory{3 * kGiB, 3 * kGiB};
     setrlimit(RLIMIT_AS, &memory);
     make_folders("files", 0700);
-    images::Stack stack("files", std::stoull(words[0]),
-                        words.size() > 1 && words[1] == "workspace" ? "workspaces.size" : "builds.size");
+    images::Stack stack("files", std::stoull(words[0]), remedy_for_size(words.size() > 1 ? words[1] : ""));
     int fd = 3;
     size_t selections = 0;
     for (auto layer = std::span(words).subspan(1); !layer.empty(); layer = layer.subspan(kWordsEach), ++fd) {
       const std::string& kind = layer[0];
       title = layer[1];
-      if (kind == "workspace") {
+      if (kind == "workspace" || kind == "volume") {
         stack.apply(fd, false);
         stack.write_out("root", false);
         return 0;

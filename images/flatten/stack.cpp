@@ -84,8 +84,8 @@ void Stack::read(int archive, const OnEntry& on_entry) {
     if (status != ARCHIVE_OK && status != ARCHIVE_WARN) refuse_archive(in.get());
     used_ += std::min<uint64_t>(archive_entry_size(entry), limit_) + kEntryCost;
     if (used_ + tree_.nodes() * kNodeCost > limit_) {
-      throw Failure(Code::too_large, cat("with it, the files come to more than ", format_size(limit_),
-                                         "; use fewer, or have the operator raise ", limit_key_));
+      throw Failure(Code::too_large,
+                    cat("with it, the files come to more than ", format_size(limit_), "; use fewer, or ", remedy_));
     }
     on_entry(in.get(), entry, text_of(archive_entry_pathname(entry)));
   }

@@ -14,8 +14,8 @@ namespace sandpool::images {
 class Stack {
  public:
   /// Files' bytes wait in `folder`, which must exist. All layers together may unpack to `limit` bytes.
-  Stack(std::string folder, uint64_t limit, std::string_view limit_key = "builds.size")
-      : folder_(std::move(folder)), limit_(limit), limit_key_(limit_key) {}
+  Stack(std::string folder, uint64_t limit, std::string_view remedy = "have the operator raise builds.size")
+      : folder_(std::move(folder)), limit_(limit), remedy_(remedy) {}
 
   /// A device takes away what was at its path. So, in an image's layer, do the names that OCI calls whiteouts.
   void apply(int archive, bool of_image);
@@ -72,7 +72,7 @@ class Stack {
 
   std::string folder_;
   uint64_t limit_;
-  std::string_view limit_key_;
+  std::string_view remedy_;
   uint64_t used_ = 0;
   uint64_t files_ = 0;
   std::string left_out_;

@@ -5,6 +5,37 @@
 
 namespace sandpool::protocol {
 
+struct WantedSize {
+  std::optional<uint64_t> vcpus;
+  std::optional<uint64_t> memory;
+  std::optional<uint64_t> disk;
+
+  bool is_given() const { return vcpus || memory || disk; }
+  void fields(auto& v) {
+    v.optional("vcpus", vcpus);
+    v.optional("memory", memory);
+    v.optional("disk", disk);
+  }
+};
+
+struct VolumeMount {
+  std::string volume;
+  std::string path;
+  bool read_only = false;
+  void fields(auto& v) {
+    v.required("volume", volume);
+    v.required("path", path);
+    v.optional("read_only", read_only);
+  }
+};
+
+/// A misspelt `read_only` must not leave a volume writable.
+inline void read_field(Value& in, std::string_view name, VolumeMount& out) {
+  auto* map = in.get_if<Map>();
+  if (map == nullptr) wrong_type(in, name, "a map");
+  out = from_map<VolumeMount>(std::move(*map));
+}
+
 /// What `acquire` and `run` share.
 struct LeaseTerms {
   std::optional<std::string> template_name;
@@ -20,6 +51,8 @@ struct LeaseTerms {
   std::optional<Strings> network;
   std::optional<std::string> name;
   std::optional<std::string> image;
+  WantedSize size;
+  std::optional<std::vector<VolumeMount>> volumes;
   void fields(auto& v) {
     v.optional("template", template_name);
     v.optional("checkpoint", checkpoint);
@@ -34,6 +67,8 @@ struct LeaseTerms {
     v.optional("network", network);
     v.optional("name", name);
     v.optional("image", image);
+    size.fields(v);
+    v.optional("volumes", volumes);
   }
 };
 
@@ -108,6 +143,7 @@ struct SandboxInfo {
   uint64_t cpu_percent = 0;
   uint64_t memory_bytes = 0;
   std::optional<uint64_t> host_pid;
+  std::vector<VolumeMount> volumes;
   void fields(auto& v) {
     v.required("sandbox", sandbox);
     v.nullable("name", name);
@@ -131,6 +167,7 @@ struct SandboxInfo {
     v.required("cpu_percent", cpu_percent);
     v.required("memory_bytes", memory_bytes);
     v.nullable("host_pid", host_pid);
+    v.optional("volumes", volumes);
   }
 };
 

@@ -12,6 +12,8 @@ namespace {
 
 using protocol::InSandbox;
 
+constexpr const char* kRunEnded = "was released at the end of its run";
+
 void accept_exec(Request& request, protocol::Exec& exec) {
   accept_command(exec);
   validate_delivery(exec);
@@ -60,9 +62,10 @@ io::Task<protocol::RunResult> run(Request& request, protocol::Run arguments, con
   sandboxes::Sandboxes::Caller caller{request.owner(), request.connection().id(), {terms, {arguments.user}}, true};
   caller.terms.detached = false;
   const sandboxes::Sandboxes::Handle sandbox = co_await sandboxes.acquire(std::move(caller));
-  const ScopeExit release([&] { sandbox->end("was released at the end of its run"); });
+  const ScopeExit release([&] { sandbox->end(kRunEnded); });
   sandbox->timings()->acquire.add(Clock::now() - request.arrived());
   protocol::ExecResult result = co_await run_command(request, *sandbox, arguments);
+  if (!sandbox->info().volumes.empty()) co_await sandbox->release(kRunEnded);
   co_return protocol::RunResult{std::move(result), sandbox->info().warm, sandbox->info().isolation};
 }
 

@@ -28,6 +28,7 @@ void add_template_ops(Router& router, const Config& config, templates::ClientTem
                       templates::Builds& builds);
 void add_workspace_ops(Router& router, const Config& config, workspaces::Workspaces& workspaces,
                        const templates::Registry& templates, store::AsyncStore& store, machine::DiskWatch& disk);
+void add_volume_ops(Router& router, workspaces::Volumes& volumes, machine::DiskWatch& disk);
 void add_daemon_ops(Router& router, const Config& config, const DaemonFacts& facts,
                     const sandboxes::Sandboxes& sandboxes, const pool::Pool& pool, const templates::Registry& templates,
                     store::AsyncStore& store, const machine::Loader& loader, machine::DiskWatch& disk,

@@ -76,6 +76,8 @@ protocol::SandboxInfo describe(const sandboxes::Sandbox& sandbox, TimePoint now,
   sandbox.apply_defaults(actor);
   machine::Machine* machine = sandbox.machine();
   const machine::Machine::Reading reading = machine != nullptr ? machine->reading() : machine::Machine::Reading();
+  std::vector<protocol::VolumeMount> volumes;
+  for (const MountedVolume& one : info.settings->volumes) volumes.push_back({one.volume, one.path, one.read_only});
   return {.sandbox = info.id,
           .name = info.terms.name,
           .template_name = info.settings->name,
@@ -97,7 +99,8 @@ protocol::SandboxInfo describe(const sandboxes::Sandbox& sandbox, TimePoint now,
           .cpu = std::chrono::duration_cast<Millis>(reading.usage.cpu),
           .cpu_percent = static_cast<uint64_t>(reading.cores * 100),
           .memory_bytes = reading.usage.memory,
-          .host_pid = unless_zero(machine != nullptr ? machine->vmm().pid() : 0)};
+          .host_pid = unless_zero(machine != nullptr ? machine->vmm().pid() : 0),
+          .volumes = std::move(volumes)};
 }
 
 protocol::SandboxList list(Request& request, const protocol::List& wanted, const Sandboxes& sandboxes) {

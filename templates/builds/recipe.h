@@ -18,8 +18,9 @@ struct Recipe {
   bool fresh = false;
   /// The default priming may fail, as an image need have no shell.
   bool must_prime = false;
-  bool sleeps = false;        ///< Its reserve was left to the daemon.
-  bool is_on_demand = false;  ///< An acquire has asked for its image.
+  bool sleeps = false;         ///< Its reserve was left to the daemon.
+  bool is_on_demand = false;   ///< An acquire has asked for its image.
+  bool is_other_size = false;  ///< Of a configured template, whose own snapshot must not make way for it.
   BuildLimits limits;
   NetworkCeiling network;
   Owner owner;

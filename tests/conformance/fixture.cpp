@@ -140,6 +140,10 @@ std::string Rig::output(const std::string& script, Map more) {
   return result.out.data;
 }
 
+ExecResult Rig::sh_in(const std::string& sandbox, const std::string& script) {
+  return protocol::from_result<ExecResult>(client().call("exec", shell(script, {{"sandbox", sandbox}})));
+}
+
 std::string Rig::output_in(const std::string& sandbox, const std::string& script) {
   const auto result = protocol::from_result<ExecResult>(client().call("exec", shell(script, {{"sandbox", sandbox}})));
   INFO(script << ": " << result.err.data);

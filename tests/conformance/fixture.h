@@ -45,6 +45,7 @@ class Rig {
   /// The stdout of a script that must succeed.
   std::string output(const std::string& script, Map more = {});
   /// Likewise in any sandbox.
+  ExecResult sh_in(const std::string& sandbox, const std::string& script);
   std::string output_in(const std::string& sandbox, const std::string& script);
   /// Its entry in `list`, or nil.
   Value listing(const std::string& sandbox);

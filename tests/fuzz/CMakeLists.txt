@@ -1,4 +1,4 @@
-set(targets checkpoint client guest lane)
+set(targets checkpoint client dockerfile guest lane)
 list(TRANSFORM targets APPEND .cpp OUTPUT_VARIABLE sources)
 set(samples SANDPOOL_SAMPLES="${PROJECT_SOURCE_DIR}/tests/samples")
 
@@ -38,4 +38,8 @@ endforeach()
 target_link_libraries(fuzz-checkpoint PRIVATE sandpool_fuzzed_store)
 target_link_libraries(fuzz-guest PRIVATE sandpool_fuzzed_channel)
 target_link_libraries(fuzz-lane PRIVATE sandpool_fuzzed_channel)
+file(GLOB dockerfile_sources ${PROJECT_SOURCE_DIR}/images/dockerfile/*.cpp)
+target_sources(fuzz-dockerfile PRIVATE ${dockerfile_sources} ${PROJECT_SOURCE_DIR}/config/dockerignore.cpp
+                                       ${PROJECT_SOURCE_DIR}/config/image_name.cpp)
+include_folders(fuzz-dockerfile PRIVATE config images)
 target_compile_definitions(fuzz-checkpoint PRIVATE ${samples})

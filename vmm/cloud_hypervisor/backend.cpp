@@ -9,6 +9,7 @@
 #include <nlohmann/json.hpp>
 
 #include "core/text.h"
+#include "protocol/guest.h"
 #include "vmm/http/backend.h"
 
 // By itself, Cloud Hypervisor copies all memory into each machine that it restores. But it leaves a shared map of a
@@ -31,7 +32,7 @@ http::Request call(std::string_view action, const json& body = {}) {
 
 http::Requests boot_requests(const MachineSpec& spec, const nlohmann::json& limiter) {
   json disks = json::array();
-  for (const http::Disk& disk : http::disks()) {
+  for (const http::Disk& disk : http::disks(spec)) {
     // A request has at most as many pages as its queue has entries. seccomp does not see what goes through a ring.
     disks.push_back({{"path", disk.name},
                      {"serial", disk.name},
@@ -40,7 +41,8 @@ http::Requests boot_requests(const MachineSpec& spec, const nlohmann::json& limi
                      {"queue_size", disk.read_only ? 128 : 1024},
                      {"disable_io_uring", true},
                      {"disable_aio", true}});
-    if (disk.name == store::kScratchFile && !limiter.is_null()) disks.back()["rate_limiter_config"] = limiter;
+    if (!disk.read_only && disk.name != protocol::guest::kLaneSerial && !limiter.is_null())
+      disks.back()["rate_limiter_config"] = limiter;
   }
   const json zone{{"id", "ram"}, {"size", spec.memory}, {"file", store::kMemoryFile}, {"shared", true}};
   const json settings{{"cpus", {{"boot_vcpus", spec.vcpus}, {"max_vcpus", spec.vcpus}, {"nested", false}}},
@@ -48,7 +50,7 @@ http::Requests boot_requests(const MachineSpec& spec, const nlohmann::json& limi
                       {"payload",
                        {{"kernel", http::kKernelFile},
                         {"initramfs", http::kInitramfsFile},
-                        {"cmdline", http::kernel_options("reboot=k")}}},
+                        {"cmdline", http::kernel_options(spec, "reboot=k")}}},
                       {"disks", disks},
                       {"vsock", {{"cid", http::kGuestCid}, {"socket", http::kVsockSocket}}},
                       {"serial", {{"mode", "Tty"}}},

@@ -12,7 +12,6 @@ namespace sandpool::vmm::firecracker {
 namespace {
 
 using nlohmann::json;
-using protocol::guest::kWorkspaceSerial;
 
 http::Request put(std::string path, const json& body) { return {"PUT", std::move(path), body.dump()}; }
 
@@ -33,13 +32,15 @@ http::Requests boot_requests(const MachineSpec& spec, const nlohmann::json& limi
                           put("/cpu-config", without_nested_virtualisation()),
                           put("/boot-source", {{"kernel_image_path", http::kKernelFile},
                                                {"initrd_path", http::kInitramfsFile},
-                                               {"boot_args", http::kernel_options("reboot=k pci=off")}})};
-  for (const http::Disk& disk : http::disks()) {
+                                               {"boot_args", http::kernel_options(spec, "reboot=k pci=off")}})};
+  for (const http::Disk& disk : http::disks(spec)) {
     json drive{{"drive_id", disk.name},
                {"path_on_host", disk.name},
                {"is_root_device", false},
                {"is_read_only", disk.read_only}};
-    if (disk.name == store::kScratchFile && !limiter.is_null()) drive["rate_limiter"] = limiter;
+    const bool is_on_disk = !disk.read_only && disk.name != protocol::guest::kLaneSerial;
+    if (is_on_disk && !limiter.is_null()) drive["rate_limiter"] = limiter;
+    if (is_on_disk && disk.name != store::kScratchFile) drive["cache_type"] = "Writeback";  // or it would ignore a sync
     requests.push_back(put(cat("/drives/", disk.name), drive));
   }
   requests.push_back(put("/vsock", {{"guest_cid", http::kGuestCid}, {"uds_path", http::kVsockSocket}}));
@@ -48,6 +49,10 @@ http::Requests boot_requests(const MachineSpec& spec, const nlohmann::json& limi
 }
 
 http::Request set_state(std::string_view state) { return {"PATCH", "/vm", json{{"state", state}}.dump()}; }
+
+http::Requests reopen(std::string_view disk) {
+  return {{"PATCH", cat("/drives/", disk), json{{"drive_id", disk}, {"path_on_host", disk}}.dump()}};
+}
 
 void keep(const std::string& from, const std::string& to) { io::keep_made_file(from, to, store::kStateFile); }
 
@@ -74,8 +79,7 @@ http::HttpVmm::Script script() {
           .resume = {set_state("Resumed")},
           .describe = {"GET", "/"},
           .repeats_pause = true,
-          .reopen_workspace = {{"PATCH", cat("/drives/", kWorkspaceSerial),
-                                json{{"drive_id", kWorkspaceSerial}, {"path_on_host", kWorkspaceSerial}}.dump()}},
+          .reopen = reopen,
           .read_dump = read_dump};
 }
 

@@ -20,14 +20,16 @@ class HttpSnapshot final : public Snapshot, public std::enable_shared_from_this<
       : flavour_(flavour),
         argv_(std::move(argv)),
         confinement_(std::move(confinement)),
+        volume_disks_(spec.volume_disks),
         files_(spec, std::move(parts)) {}
 
   bool shares_memory() const override { return !files_.parts().contains(kCopiedMemory); }
 
   std::unique_ptr<Vmm> restore(Runtime runtime, const std::string& folder, Vmm::OnExit on_exit) const override {
-    const auto prepare = [self = shared_from_this()](const io::OwnedFolder& own) {
+    const auto prepare = [self = shared_from_this(), volumes = runtime.volumes](const io::OwnedFolder& own) {
       HttpVmm::ProcessSpec process{self->argv_, self->confinement_};
       self->files_.add_to(process, own);
+      add_volume_disks(own, self->volume_disks_, volumes, false);
       pass_file(process, own, protocol::guest::kRootSerial, self->files_.root());
       for (const auto& [name, file] : self->files_.parts()) {
         if (name != store::kScratchFile && name != store::kLaneFile) pass_file(process, own, name, io::reopen(file));
@@ -41,6 +43,7 @@ class HttpSnapshot final : public Snapshot, public std::enable_shared_from_this<
   const Flavour& flavour_;
   std::vector<std::string> argv_;
   jail::Confinement confinement_;
+  VolumeDisks volume_disks_;
   CloneFiles files_;
 };
 
@@ -66,6 +69,7 @@ class HttpBackend final : public Backend {
 
   std::string_view name() const override { return flavour_.requirement.backend; }
   std::string_view isolation() const override { return "kvm"; }
+  bool swaps_disks() const override { return flavour_.script.reopen != nullptr; }
   bool needs_same_kernel() const override { return flavour_.needs_same_kernel; }
 
   std::string fingerprint(const MachineSpec& spec) const override {
@@ -80,6 +84,7 @@ class HttpBackend final : public Backend {
     const auto prepare = [argv = argv_, confinement = confinement(bounds), spec](const io::OwnedFolder& own) {
       HttpVmm::ProcessSpec process{argv, confinement};
       add_boot_disk(own, spec, *confinement.jail);
+      add_volume_disks(own, spec.volume_disks, {}, true);
       io::create_sparse(own / store::kMemoryFile, spec.memory);
       pass_file(process, own, protocol::guest::kRootSerial, open_file(spec.root, O_RDONLY));
       pass_file(process, own, kKernelFile, open_file(spec.kernel, O_RDONLY));

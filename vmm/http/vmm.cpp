@@ -28,20 +28,33 @@ VmmProcess::ProcessSpec with_own_disks(VmmProcess::ProcessSpec process, const io
 
 }  // namespace
 
-const std::vector<Disk>& disks() {
+std::vector<Disk> disks(const MachineSpec& spec) {
   static_assert(guest::kScratchSerial == store::kScratchFile);
-  static const std::vector<Disk> all{{guest::kRootSerial, true},
-                                     {guest::kScratchSerial, false},
-                                     {guest::kLaneSerial, false},
-                                     {guest::kWorkspaceSerial, true}};
+  std::vector<Disk> all{{cat(guest::kRootSerial), true},
+                        {cat(guest::kScratchSerial), false},
+                        {cat(guest::kLaneSerial), false},
+                        {cat(guest::kWorkspaceSerial), true}};
+  for (const VolumeDisk& disk : list_disks(spec.volume_disks)) all.push_back({disk.name, !disk.writable});
   return all;
 }
 
+// A guest learns each disk's size as it boots. After that, a small hole leaves it nowhere else to fill.
+void add_volume_disks(const io::OwnedFolder& own, const VolumeDisks& counts, const std::vector<VolumeFile>& volumes,
+                      bool boots) {
+  for (const VolumeDisk& disk : list_disks(counts)) {
+    const auto is_there = [&](const VolumeFile& one) { return one.disk.name == disk.name && one.is_there_at_launch; };
+    const std::string hole = disk.writable ? disk.name + ".hole" : disk.file();
+    io::create_sparse(own / hole, boots || !disk.writable ? kLargestVolume : kPageSize);
+    if (!disk.writable) check(chmod((own / hole).c_str(), jail::kSharedMode), "cannot protect", own / hole);
+    own.link(disk.name, std::ranges::any_of(volumes, is_there) ? disk.file() : hole);
+  }
+}
+
 // The kernel passes settings that it does not know on to the agent, as its environment.
-std::string kernel_options(std::string_view more) {
+std::string kernel_options(const MachineSpec& spec, std::string_view more) {
   std::string options = cat(kKernelOptions, " ", more, " ", guest::kVsockVariable, "=1");
   std::string device = "vda";
-  for (const Disk& disk : disks()) {
+  for (const Disk& disk : disks(spec)) {
     options += cat(" ", guest::kDiskVariable, disk.name, "=", device);
     ++device.back();
   }
@@ -94,8 +107,21 @@ io::Task<> HttpVmm::set_paused(bool paused) {
 }
 
 io::Task<> HttpVmm::insert_workspace(io::Workers& workers, std::string image) {
-  if (!script_.reopen_workspace.empty()) return VmmProcess::insert_workspace(workers, std::move(image));
+  if (script_.reopen != nullptr) return VmmProcess::insert_workspace(workers, std::move(image));
   return workers.run([folder = folder(), image] { fill_workspace(folder, image); });
+}
+
+io::Task<> HttpVmm::reopen_workspace() { return api_->send(script_.reopen(guest::kWorkspaceSerial)); }
+
+// A snapshot holds each disk's path, so that stays the same, and only the link there changes.
+io::Task<> HttpVmm::insert_volume(io::Workers& workers, VolumeFile volume) {
+  const std::shared_ptr<Fd> held = hold_inside();
+  co_await workers.run([&] {
+    if (!volume.disk.writable) return link_volume(folder(), volume);
+    unlinkat(held->get(), volume.disk.name.c_str(), 0);
+    check(symlinkat(volume.disk.file().c_str(), held->get(), volume.disk.name.c_str()), "cannot link a volume");
+  });
+  co_await request(script_.reopen(volume.disk.name));
 }
 
 io::Task<store::PartReader> HttpVmm::dump() {

@@ -24,14 +24,17 @@ inline constexpr std::string_view kDumpFolder = "dump";
 inline constexpr std::string_view kCopiedMemory = "memory-ranges";
 
 struct Disk {
-  std::string_view name;  ///< Its file, and its serial number.
+  std::string name;  ///< Its file, and its serial number.
   bool read_only;
 };
 
 /// In the order in which the guest finds them.
-const std::vector<Disk>& disks();
+std::vector<Disk> disks(const MachineSpec& spec);
+/// Each is a link to a hole, or else to a volume that is there at the launch.
+void add_volume_disks(const io::OwnedFolder& own, const VolumeDisks& counts, const std::vector<VolumeFile>& volumes,
+                      bool boots);
 /// All that the guest's kernel and the agent are told.
-std::string kernel_options(std::string_view more);
+std::string kernel_options(const MachineSpec& spec, std::string_view more);
 
 /// Passes `file` to the VMM, which finds it under `name` in its folder.
 void pass_file(VmmProcess::ProcessSpec& process, const io::OwnedFolder& own, std::string_view name, Fd file);
@@ -51,8 +54,8 @@ class HttpVmm final : public VmmProcess {
     Request describe;
     /// Whether a `pause` that was cut short must be sent again.
     bool repeats_pause = false;
-    /// With none, the image is copied into the file that the VMM has open.
-    Requests reopen_workspace;
+    /// Has it open a disk's file again. With none, a workspace is copied into the file that the VMM has open.
+    Requests (*reopen)(std::string_view disk) = nullptr;
     /// These follow `pause` in a checkpoint, and write to the folder `kDumpFolder`. They may be refused.
     Requests dump;
     /// Gives what was written there or to `kDumpFd`. `refusal` may be empty.
@@ -67,6 +70,7 @@ class HttpVmm final : public VmmProcess {
   void confirm() override;
   bool cuts_channel() const override { return true; }
   io::Task<> insert_workspace(io::Workers& workers, std::string image) override;
+  io::Task<> insert_volume(io::Workers& workers, VolumeFile volume) override;
   io::Task<> save(std::string folder) override;
 
  private:
@@ -76,7 +80,7 @@ class HttpVmm final : public VmmProcess {
   Fd open_channel() override;
   void disconnect() override { api_.reset(); }
   io::Task<> set_paused(bool paused) override;
-  io::Task<> reopen_workspace() override { return api_->send(script_.reopen_workspace); }
+  io::Task<> reopen_workspace() override;
   io::Task<store::PartReader> dump() override;
   /// For a worker, by whose time the process's id may be another's. It is invalid if the folder cannot be opened.
   std::shared_ptr<Fd> hold_inside() const;

@@ -17,12 +17,29 @@ void add(Arguments& out, const char* option, std::string value) {
   out.push_back(std::move(value));
 }
 
-void add_disk(Arguments& out, std::string_view name, const std::string& source, std::string_view more = "") {
-  add(out, "-blockdev", cat("node-name=", name, ",", source));
+void add_device(Arguments& out, std::string_view name, std::string_view node, std::string_view more = "") {
   // By default a full host disk would pause the machine; the guest should see an error instead.
   add(out, "-device",
-      cat("virtio-blk-device,drive=", name, ",serial=", name,
+      cat("virtio-blk-device,drive=", node, ",serial=", name,
           ",werror=report,rerror=report,event_idx=on,request-merging=on", more));
+}
+
+void add_disk(Arguments& out, std::string_view name, const std::string& source, std::string_view more = "") {
+  add(out, "-blockdev", cat("node-name=", name, ",", source));
+  add_device(out, name, name, more);
+}
+
+// A hole needs no file, so a clone of a fork server has nothing more to be given.
+void add_volume_disk(Arguments& out, const Setup& setup, const VolumeDisk& disk, bool has_file) {
+  add(out, "-blockdev",
+      cat("node-name=", disk.name, ",driver=raw,", disk.writable ? "discard=unmap," : "read-only=on,",
+          has_file ? "file.driver=file,file.locking=off,file.filename=" + disk.file()
+                   : cat("file.driver=null-co,file.read-zeroes=on,file.size=", kLargestVolume)));
+  if (!disk.writable || setup.disk_rate == 0) return add_device(out, disk.name, disk.name);
+  const std::string limited = disk.name + "-limited";
+  add(out, "-blockdev",
+      cat("node-name=", limited, ",driver=throttle,throttle-group=rate,discard=unmap,file=", disk.name));
+  add_device(out, disk.name, limited);
 }
 
 std::string scratch_source(Arguments& out, const Setup& setup) {
@@ -51,11 +68,14 @@ void add_devices(Arguments& out, const Setup& setup) {
            cat("driver=raw,read-only=on,file.driver=file,file.locking=off,file.filename=", store::kWorkspaceFile));
 }
 
-Arguments common_arguments(const Setup& setup, const MachineSpec& spec, bool share_memory) {
+Arguments common_arguments(const Setup& setup, const MachineSpec& spec, bool share_memory,
+                           const std::vector<VolumeFile>& volumes = {}) {
   Arguments out{setup.binary, "-nodefaults", "-no-user-config", "-no-reboot"};
   // Debian's kernel finds virtio devices only through ACPI. It stops its tick when idle only with a PIT and ARAT.
   // One IOAPIC leaves room for 8 devices; the empty places of a second cost memory and time in every clone.
-  add(out, "-machine", "microvm,memory-backend=ram,acpi=on,pit=on,pic=on,rtc=on,pcie=off,usb=off,ioapic2=off");
+  add(out, "-machine",
+      cat("microvm,memory-backend=ram,acpi=on,pit=on,pic=on,rtc=on,pcie=off,usb=off,ioapic2=",
+          spec.volume_disks.fits_in({}) ? "off" : "on"));
   // Where SeaBIOS is the default, it puts the ACPI tables at the top of memory, and some sizes of initramfs overwrite
   // them.
   add(out, "-bios", "qboot.rom");
@@ -73,6 +93,10 @@ Arguments common_arguments(const Setup& setup, const MachineSpec& spec, bool sha
   add(out, "-chardev", cat("socket,id=qmp,fd=", kQmpFd));
   add(out, "-mon", "chardev=qmp,mode=control");
   add_devices(out, setup);
+  for (const VolumeDisk& disk : list_disks(spec.volume_disks)) {
+    const auto is_there = [&](const VolumeFile& one) { return one.disk.name == disk.name && one.is_there_at_launch; };
+    add_volume_disk(out, setup, disk, std::ranges::any_of(volumes, is_there));
+  }
   return out;
 }
 
@@ -96,8 +120,8 @@ Arguments boot_arguments(const Setup& setup, const MachineSpec& spec, uint64_t t
   return out;
 }
 
-Arguments restore_arguments(const Setup& setup, const MachineSpec& spec) {
-  Arguments out = common_arguments(setup, spec, false);
+Arguments restore_arguments(const Setup& setup, const MachineSpec& spec, const std::vector<VolumeFile>& volumes) {
+  Arguments out = common_arguments(setup, spec, false, volumes);
   add(out, "-incoming", "defer");
   return out;
 }

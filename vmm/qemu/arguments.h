@@ -37,6 +37,7 @@ inline constexpr int kForkLibraryFd = 12;  ///< A fork server's, as is the one b
 
 std::vector<std::string> boot_arguments(const Setup& setup, const MachineSpec& spec, uint64_t tsc_khz);
 /// Stored checkpoints are restored with these too. A change that the guest can see needs a new `Traits::layout`.
-std::vector<std::string> restore_arguments(const Setup& setup, const MachineSpec& spec);
+std::vector<std::string> restore_arguments(const Setup& setup, const MachineSpec& spec,
+                                           const std::vector<VolumeFile>& volumes = {});
 
 }  // namespace sandpool::vmm::qemu

@@ -44,7 +44,7 @@ class QemuSnapshot final : public Snapshot, public std::enable_shared_from_this<
   QemuSnapshot(const Setup& setup, jail::Confinement confinement, std::shared_ptr<const jail::Rules> servers_rules,
                const MachineSpec& spec, store::Parts parts)
       : setup_(setup),
-        argv_(restore_arguments(setup, spec)),
+        spec_(spec),
         confinement_(std::move(confinement)),
         servers_rules_(std::move(servers_rules)),
         files_(spec, std::move(parts)),
@@ -62,8 +62,8 @@ class QemuSnapshot final : public Snapshot, public std::enable_shared_from_this<
  private:
   std::unique_ptr<Vmm> make(Runtime runtime, const std::string& folder, Vmm::OnExit on_exit,
                             std::shared_ptr<jail::forks::Server> server) const {
-    const auto prepare = [self = shared_from_this()](const io::OwnedFolder& own) {
-      QemuVmm::ProcessSpec process{self->argv_, self->confinement_};
+    const auto prepare = [self = shared_from_this(), volumes = runtime.volumes](const io::OwnedFolder& own) {
+      QemuVmm::ProcessSpec process{restore_arguments(self->setup_, self->spec_, volumes), self->confinement_};
       self->files_.add_to(process, own);
       process.files[kMemoryFd] = self->files_.part(store::kMemoryFile);
       process.files[kRootFd] = self->files_.root();
@@ -75,7 +75,7 @@ class QemuSnapshot final : public Snapshot, public std::enable_shared_from_this<
   }
 
   Setup setup_;
-  std::vector<std::string> argv_;
+  MachineSpec spec_;
   jail::Confinement confinement_;
   std::shared_ptr<const jail::Rules> servers_rules_;
   CloneFiles files_;
@@ -94,6 +94,7 @@ class QemuBackend final : public Backend {
 
   std::string why_no_forks() const override { return setup_.kvm ? Backend::why_no_forks() : ""; }
 
+  bool swaps_disks() const override { return true; }
   std::string_view name() const override { return "qemu"; }
   std::string_view isolation() const override { return setup_.kvm ? "kvm" : "emulated"; }
 

@@ -19,6 +19,7 @@ using nlohmann::json;
 
 constexpr int kDumpSet = 1;
 constexpr int kWorkspaceSet = 2;
+constexpr int kFirstVolumeSet = 3;
 constexpr const char* kKeptControl = "control";
 constexpr const char* kKeptDevices = "devices";
 
@@ -153,16 +154,31 @@ void QemuVmm::on_qmp_event(std::string_view event, std::string_view status) {
 
 io::Task<> QemuVmm::set_paused(bool paused) { return qmp_->call(paused ? "stop" : "cont", {}); }
 
-io::Task<> QemuVmm::reopen_workspace() {
-  qmp_->pass_file(kWorkspaceSet, io::open_untrusted(cat(folder(), "/", store::kWorkspaceFile)).get());
-  qmp_->send("blockdev-add", {{"node-name", "image"},
+io::Task<> QemuVmm::swap_file(int set, std::string_view disk, const Fd& file, bool writable) {
+  const std::string node = cat(disk, "-image");
+  const char* discard = writable ? "unmap" : "ignore";
+  qmp_->pass_file(set, file.get());
+  qmp_->send("blockdev-add", {{"node-name", node},
                               {"driver", "file"},
-                              {"read-only", true},
+                              {"read-only", !writable},
+                              {"discard", discard},
                               {"locking", "off"},
-                              {"filename", Qmp::path_of(kWorkspaceSet)}});
-  const json disk{
-      {"node-name", protocol::guest::kWorkspaceSerial}, {"driver", "raw"}, {"read-only", true}, {"file", "image"}};
-  return qmp_->call("blockdev-reopen", {{"options", json::array({disk})}});
+                              {"filename", Qmp::path_of(set)}});
+  const json options{
+      {"node-name", disk}, {"driver", "raw"}, {"read-only", !writable}, {"discard", discard}, {"file", node}};
+  return qmp_->call("blockdev-reopen", {{"options", json::array({options})}});
+}
+
+io::Task<> QemuVmm::reopen_workspace() {
+  return swap_file(kWorkspaceSet, protocol::guest::kWorkspaceSerial,
+                   io::open_untrusted(cat(folder(), "/", store::kWorkspaceFile)), false);
+}
+
+// A reader cannot open the file again for writing, as its mode allows nobody that.
+io::Task<> QemuVmm::insert_volume(io::Workers& /*workers*/, VolumeFile volume) {
+  const bool writable = volume.disk.writable;
+  return swap_file(kFirstVolumeSet + volumes_++, volume.disk.name,
+                   open_file(volume.image, writable ? O_RDWR : O_RDONLY), writable);
 }
 
 // Despite its name, this command needs no Xen.

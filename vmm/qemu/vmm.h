@@ -24,6 +24,7 @@ class QemuVmm final : public VmmProcess {
 
   void confirm() override;
   bool from_fork_server() const override { return forked_; }
+  io::Task<> insert_volume(io::Workers& workers, VolumeFile volume) override;
   io::Task<> save(std::string folder) override;
   std::shared_ptr<ForkServer> become_server() override;
   Gauge gauge() const override;
@@ -36,6 +37,7 @@ class QemuVmm final : public VmmProcess {
   Fd open_channel() override;
   io::Task<> set_paused(bool paused) override;
   io::Task<> reopen_workspace() override;
+  io::Task<> swap_file(int set, std::string_view disk, const Fd& file, bool writable);
   io::Task<store::PartReader> dump() override;
   void disconnect() override { qmp_.reset(); }
   void on_qmp_event(std::string_view event, std::string_view status);
@@ -43,6 +45,7 @@ class QemuVmm final : public VmmProcess {
   Setup setup_;
   DeviceState devices_;
   bool forked_ = false;
+  int volumes_ = 0;  ///< That have been inserted.
   Gauge forks_gauge_;
   /// The same open file as QEMU's, from the first dump on.
   Fd dump_writer_;

@@ -46,6 +46,7 @@ from .results import (
     SandboxInfo,
     Shown,
     Synced,
+    Volume,
 )
 from .sandbox import AsyncSandbox
 from .sessions import AsyncSession
@@ -110,5 +111,6 @@ __all__ = [
     "Tunnel",
     "Unavailable",
     "Unsupported",
+    "Volume",
     "Watch",
 ]

@@ -227,6 +227,9 @@ class Client(_Over[AsyncClient], _Closing):
     promote = _blocking(AsyncClient.promote)
     build_template = _blocking(AsyncClient.build_template)
     delete_template = _blocking(AsyncClient.delete_template)
+    create_volume = _blocking(AsyncClient.create_volume)
+    volumes = _blocking(AsyncClient.volumes)
+    delete_volume = _blocking(AsyncClient.delete_volume)
     close = _plain(AsyncClient.close)
 
 

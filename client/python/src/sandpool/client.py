@@ -11,12 +11,13 @@ from typing import Any, Self, Unpack
 from ._builds import build
 from ._channel import Channel
 from ._copying import save
+from ._folders import archive_of
 from ._holdings import Holdings
 from ._leases import id_of, run_once
 from ._link import Endpoint, Link, Remote
 from ._loop_link import LoopLink
 from .options import Command, Data, HostPath, OneShot, OnText, Recipe, Step, command_fields, fields_of
-from .results import Checkpoint, Result, SandboxInfo
+from .results import Checkpoint, Result, SandboxInfo, Volume
 from .streams import AsyncStream, pour
 
 
@@ -120,6 +121,19 @@ class AsyncClient:
 
     async def delete_template(self, name: str) -> None:
         await self._channel.call("delete_template", {"template": name})
+
+    async def create_volume(self, name: str, folder: HostPath | None = None, *, size: int | None = None) -> Volume:
+        """It starts empty, or as a copy of your `folder`. `size` is the most bytes that it can hold."""
+        fields = fields_of({"volume": name, "size": size})
+        if folder is None:
+            return Volume.of(await self._channel.call("create_volume", fields))
+        return Volume.of(await pour(self._channel, "create_volume", fields, archive_of(folder)))
+
+    async def volumes(self) -> list[Volume]:
+        return [Volume.of(one) for one in (await self._channel.call("list_volumes", {}))["volumes"]]
+
+    async def delete_volume(self, name: str) -> None:
+        await self._channel.call("delete_volume", {"volume": name})
 
     def close(self) -> None:
         """Cancels its requests, and ends the sandboxes that it acquired and did not detach."""

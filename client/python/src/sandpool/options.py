@@ -88,6 +88,12 @@ class Terms(Surroundings, Choices, total=False):
     from_disk: bool | None
     #: Or from this container image. Its first use makes a template of it.
     image: str | None
+    #: By default the template's. Sizes are bytes.
+    vcpus: int | None
+    memory: int | None
+    disk: int | None
+    #: Each is "NAME:/path", or "NAME:/path:ro" to only read it. By default those of its checkpoint.
+    volumes: Sequence[str] | None
     #: A folder of yours, which the sandbox has at /workspace. Of a git repository, it has no ignored files.
     workspace: HostPath | None
     read_only: bool | None
@@ -166,6 +172,13 @@ def milliseconds(seconds: float) -> int:
     if not 0 <= seconds <= 365 * 86400:
         raise ValueError(f"a duration is from 0 seconds to 365 days, not {seconds!r}")
     return max(round(seconds * 1000), 1) if seconds else 0
+
+
+def mount_of(text: str) -> dict[str, object]:
+    name, *rest = text.split(":")
+    if not rest or rest[1:] not in ([], ["ro"], ["rw"]):
+        raise ValueError(f"the volume {text!r} will not do; give a list of 'NAME:/path' or 'NAME:/path:ro'")
+    return {"volume": name, "path": rest[0], "read_only": rest[1:] == ["ro"]}
 
 
 def fields_of(options: Mapping[str, Any]) -> dict[str, Any]:

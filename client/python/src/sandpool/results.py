@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any, Literal, Self
@@ -263,7 +264,25 @@ class SandboxInfo(_Record):
     host_pid: int | None
     reclaim_ms: int | None = None
     name: str | None = None
+    #: Each has `volume`, `path` and `read_only`.
+    volumes: Sequence[dict[str, Any]] = ()
 
     @classmethod
     def of(cls, result: dict[str, Any]) -> Self:
         return cls.parse(result, id=result["sandbox"])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Volume(_Record):
+    name: str
+    #: The most that it can hold, in bytes.
+    size: int
+    used_bytes: int
+    created_ms: int
+    #: How many sandboxes read it, or else the id of the one that may write to it.
+    readers: int
+    writer: str | None
+
+    @classmethod
+    def of(cls, result: dict[str, Any]) -> Self:
+        return cls.parse(result, name=result["volume"])
