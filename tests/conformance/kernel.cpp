@@ -9,8 +9,8 @@ TEST_CASE_METHOD(Rig, "a guest has bridges and veth pairs and loop devices and F
   const char* loaded = "grep -cE '^(bridge|veth|loop|fuse|nf_tables) ' /proc/modules || true";
   CHECK(output(loaded) == "0\n");
   output(R"(set -e
-    ip link add b type bridge; ip addr add 10.9.0.1/24 dev b; ip link set b up
-    ip netns add inner; ip link add outer type veth peer name eth netns inner; ip link set outer master b up
+    ip link add hub type bridge; ip addr add 10.9.0.1/24 dev hub; ip link set hub up
+    ip netns add inner; ip link add outer type veth peer name eth netns inner; ip link set outer master hub up
     ip -n inner addr add 10.9.0.2/24 dev eth; ip -n inner link set eth up
     truncate -s 16M /image; mke2fs -q /image; mount -o loop /image /mnt; mkdir /mnt/l /mnt/u /mnt/w /mnt/m; echo kept >/mnt/l/f
     mount -t overlay -o lowerdir=/mnt/l,upperdir=/mnt/u,workdir=/mnt/w overlay /mnt/m

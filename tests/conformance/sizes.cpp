@@ -46,7 +46,7 @@ TEST_CASE_METHOD(Sized, "a smaller size is a warm hit that holds through a check
   CHECK_THAT(refusal([&] { acquire({{"checkpoint", checkpoint}, {"memory", 2 * kGiB}}); }), Contains("cannot change"));
   restart(SIGKILL);
   check_small(sandbox);
-  client().release(sandbox);
+  bash("sandpool release --all");
 }
 
 TEST_CASE_METHOD(Sized, "a smaller disk fills and root in the guest cannot take more of the host than its size") {
@@ -67,7 +67,7 @@ TEST_CASE_METHOD(Sized, "a smaller disk fills and root in the guest cannot take 
 }
 
 TEST_CASE("a larger size boots once within the operator's bounds and the owner's quota") {
-  Sized rig("builds = {memory = '2GiB', vcpus = 3}\nquota.memory = '3GiB'");
+  Sized rig("builds = {memory = '2GiB', vcpus = 3}\nquota.memory = '3GiB'\nlimits.sleep_after = '1s'");
   const Map large{{"memory", 1536 * kMiB}, {"vcpus", 3}, {"disk", 2 * kGiB}};
   const std::string sandbox = rig.acquire(large)["sandbox"].text();
   CHECK(rig.size_of(sandbox) == "3 1536 2048");

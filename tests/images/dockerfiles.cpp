@@ -80,7 +80,7 @@ TEST_CASE("what a Dockerfile cannot do is refused with its line") {
                                                  {"RUN <<END\nx", "never ends"},
                                                  {"ENV A=1 B", "has no '='"},
                                                  {"ENV A=\"1", "lacks a closing \""},
-                                                 {"ENV A=${B:?give it}", "needs B (give it)"},
+                                                 {"ENV A=\"${B:?give it}\"", "needs B (give it)"},
                                                  {"SHELL bash", "needs a list"},
                                                  {"HEALTHCHECK curl", "write HEALTHCHECK CMD"},
                                                  {"FROM --platform=linux/arm64 a", "not linux/amd64"},
