@@ -105,8 +105,9 @@ void Calls::receive(Map frame) {
   const auto is_for_snapshots = [this](const auto& field) {
     if (const auto call = field.first == "id" ? open_.find(field.second.number()) : open_.end(); call != open_.end())
       return call->second->goes_on_while_held();
-    static constexpr std::array kOps{"init", "set_clock", "ping",   "hold_processes",     "rolled_back",
-                                     "rest", "sync",      "unplug", "set_processes_aside", "set_volumes", "flush_volumes"};
+    static constexpr std::array kOps{"init",         "set_clock", "ping",   "hold_processes",      "rolled_back",
+                                     "rest",         "sync",      "unplug", "set_processes_aside", "set_volumes",
+                                     "flush_volumes"};
     return field.first == "op" && (std::ranges::count(kOps, field.second.text()) > 0 || is_urgent(field.second.text()));
   };
   if (processes_are_held() && std::ranges::none_of(frame, is_for_snapshots))

@@ -4,12 +4,14 @@ import asyncio
 import base64
 import functools
 import os
+import re
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
 
-from harness import SOURCE, Daemon, Gateway, eventually, pixel
+from harness import BACKEND, BUILD, SOURCE, Daemon, Gateway, eventually, pixel
 from mirrors import serving
 from model import model_of
 from sandpool import Client, Sandbox
@@ -58,6 +60,26 @@ def test_the_dev_template_has_npm_and_an_interpreter_for_javascript(tmp_path):
             assert not run("let y = 1").exception
             assert run("let y = x + require('answer').number; y").value == "84"
             assert box.fork()[0].run_code("y", language="javascript").value == "84"
+
+
+@pytest.mark.parametrize("engine", ["docker", "podman"])
+def test_containers_talk_and_are_forked_and_obey_the_rules(engine, tmp_path):
+    if BACKEND == "gvisor":
+        pytest.skip("gVisor runs no containers")
+    with Daemon((SOURCE / "examples/containers.toml").read_text()) as daemon, Client(daemon.socket) as client:
+        env = os.environ | {"SANDPOOL_SOCKET": daemon.socket, "PATH": f"{BUILD}/bin:{os.environ['PATH']}"}
+        said = subprocess.check_output([SOURCE / "examples/containers/run", engine], env=env, text=True)
+        assert re.findall(r"visit (\d)", said) == ["1", "2", "3", "2"]
+
+        (tmp_path / "page").write_text("allowed")
+        with serving(tmp_path) as allowed, serving(tmp_path) as other:
+            box = Sandbox("containers", client=client, network=[allowed.rule])
+            assert "overlay" in box.run(f"{engine} info | grep -i 'driver.*:'").stdout
+            box.run(f"tar -c /usr/bin/busybox | {engine} import - plain").check()
+            fetch = f"{engine} run --rm plain /usr/bin/busybox wget -qO- "
+            assert box.run(f"{fetch}{allowed.url}/page").stdout == "allowed"
+            refused = box.run(f"{fetch}{other.url}/page")
+            assert (refused.ok, len(refused.network_refused)) == (False, 1)
 
 
 def test_a_form_is_filled_in_changed_and_restored(tmp_path):

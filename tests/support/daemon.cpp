@@ -109,7 +109,8 @@ bool Daemon::settle(uint64_t leased) const {
   return eventually([&] {
     const protocol::Value stats = client.call("stats");
     for (const protocol::Value& pool : stats["pools"].items()) {
-      if (pool["state"].text() != "ready" || pool["warm"] != pool["warm_target"]) return false;
+      if (pool["state"].text() != "asleep" && (pool["state"].text() != "ready" || pool["warm"] != pool["warm_target"]))
+        return false;
       if (pool["leased"].number() != leased) return false;
       for (const char* field : {"starting", "stopping", "waiting"}) {
         if (pool[field].number() != 0) return false;
