@@ -59,7 +59,8 @@ void read_builds(Section& in, BuildLimits& out) {
   in.texts("registries", out.registries);
   for (const std::string& registry : out.registries) {
     in.check("registries", [&] {
-      if (registry.find('/') == std::string::npos && ImageName(registry + "/name").registry == registry) return;
+      if (registry.find_first_of("/* ") == std::string::npos && ImageName(registry + "/name").registry == registry)
+        return;
       throw Failure(Code::bad_request,
                     cat(quote(registry), R"( is not a registry; give a host, HOST:PORT, or "default")"));
     });

@@ -54,9 +54,10 @@ void add_files(const std::filesystem::path& root, const std::string& folder, con
 }  // namespace
 
 IgnoreRules::IgnoreRules(std::string_view text) {
-  if (text.find('\0') != std::string_view::npos)
-    throw Failure(Code::bad_request, ".dockerignore has NUL bytes, as a file in UTF-16 does; save it as UTF-8");
-  for (std::string_view line : split(text.substr(text.starts_with("\xef\xbb\xbf") ? 3 : 0), '\n')) {
+  if (text.find('\0') != std::string_view::npos || !is_utf8(text))
+    throw Failure(Code::bad_request, ".dockerignore is in UTF-16 or another encoding; save it as UTF-8");
+  const char line_end = text.find('\n') != std::string_view::npos ? '\n' : '\r';
+  for (std::string_view line : split(text.substr(text.starts_with("\xef\xbb\xbf") ? 3 : 0), line_end)) {
     if (line.starts_with('#') || (line = trim(line)).empty()) continue;
     Rule rule{line.starts_with('!')};
     for (const auto& written : std::filesystem::path(trim(line.substr(rule.keeps ? 1 : 0))).lexically_normal()) {

@@ -47,6 +47,7 @@ struct RunStep {
   std::optional<protocol::Strings> network;
   std::optional<Millis> timeout;
   bool is_cached = true;
+  bool is_offline = false;  ///< It has --network=none.
 };
 
 struct Step {

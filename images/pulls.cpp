@@ -1,6 +1,7 @@
 #include "images/pulls.h"
 
 #include <fcntl.h>
+#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -119,7 +120,6 @@ void Puller::run_skopeo(const ImageName& name, bool details, const std::string& 
                         const BuildControl& control) const {
   const auto skopeo = find_program("skopeo");
   if (!skopeo) throw Failure(Code::unsupported, "the daemon's host lacks skopeo; install the Debian package skopeo");
-  make_folders(folder_, 0700);
   std::string known;
   for (const auto& file : std::filesystem::directory_iterator(folder_)) known += file.path().filename().string() + "\n";
   const Fd list = io::memory_file("layers");
@@ -174,6 +174,9 @@ PulledImage Puller::pull(const ImageName& name, bool details, const std::string&
   const std::string title = "the image " + quote(name.whole);
   control.progress("getting " + title);
   try {
+    make_folders(folder_, 0700);
+    const Fd lock = open_file(folder_, O_RDONLY);  // skopeo leaves out the layers that are there
+    check(flock(lock.get(), LOCK_SH), "cannot lock", folder_);
     const StageFolder layout(work);
     run_skopeo(name, details, work, control);
     const auto blob = [&](const json& descriptor) { return layout.open("blobs/sha256/" + digest_in(descriptor)); };
@@ -200,13 +203,22 @@ PulledImage Puller::pull(const ImageName& name, bool details, const std::string&
   }
 }
 
-void drop_old_layers(const std::string& root) {
+void drop_old_layers(const std::string& root, uint64_t most) {
   namespace fs = std::filesystem;
   std::error_code ignored;
-  for (fs::recursive_directory_iterator file(root, ignored); file != fs::end(file); file.increment(ignored)) {
-    if (file->is_regular_file(ignored) &&
-        file->last_write_time(ignored) + kLayersKeptFor < fs::file_time_type::clock::now())
-      fs::remove(*file, ignored);
+  std::vector<Fd> locks;
+  std::multimap<fs::file_time_type, fs::path, std::greater<>> latest_first;
+  for (const auto& folder : fs::directory_iterator(root, ignored)) {
+    Fd lock(open(folder.path().c_str(), O_RDONLY | O_CLOEXEC));
+    if (fs::is_empty(folder, ignored) || flock(lock.get(), LOCK_EX | LOCK_NB) != 0) continue;
+    locks.push_back(std::move(lock));
+    for (const auto& file : fs::directory_iterator(folder, ignored))
+      latest_first.emplace(file.last_write_time(ignored), file);
+  }
+  uint64_t bytes = 0;
+  for (const auto& [used, path] : latest_first) {
+    if ((bytes += fs::file_size(path, ignored)) > most || used + kLayersKeptFor < fs::file_time_type::clock::now())
+      fs::remove(path, ignored);
   }
 }
 

@@ -51,7 +51,8 @@ class Puller {
   uint64_t limit_;
 };
 
-/// Removes the layers under `root` that have not been used for `kLayersKeptFor`.
-void drop_old_layers(const std::string& root);
+/// Removes the layers under `root` that have not been used for `kLayersKeptFor`, and the oldest beyond `most` bytes. It
+/// leaves those of an owner who is pulling.
+void drop_old_layers(const std::string& root, uint64_t most);
 
 }  // namespace sandpool::images

@@ -52,7 +52,11 @@ io::Task<> Machine::start(StartOptions options) {
   expect_progress(deadline, "start", options.limit);
   co_await or_lose(vmm_->start());
   open_channel(vmm_->from_fork_server());
-  if (options.before_processes) co_await options.before_processes();
+  if (options.before_processes) {
+    deadline.cancel();
+    co_await options.before_processes();
+    expect_progress(deadline, "start", options.limit);
+  }
   co_await or_lose(greet_agent(options.memory));
   deadline.cancel();
   if (options.memory != Memory::own && options.after_copy) co_await run(after_copy_script(*options.after_copy));
@@ -181,10 +185,10 @@ io::Task<> Machine::resize(Size size, Size now) {
   const auto if_other = [&](uint64_t Size::*part) {
     return size.*part != now.*part ? std::optional(size.*part) : std::nullopt;
   };
-  const protocol::guest::Resize change{{if_other(&Size::vcpus), if_other(&Size::memory), if_other(&Size::disk)}};
+  const protocol::guest::SetSize change{{if_other(&Size::vcpus), if_other(&Size::memory), if_other(&Size::disk)}};
   io::Timer deadline(loop_);
   expect_progress(deadline, "take its size");
-  const io::Task<Value> asked = agent_->ask("resize", protocol::to_map(change));
+  const io::Task<Value> asked = agent_->ask("set_size", protocol::to_map(change));
   const Result<Value> resized = co_await asked.result();
   if (resized.ok()) co_return;
   const Error& error = resized.error();
@@ -238,9 +242,9 @@ void Machine::require_live() const {
 io::Task<> Machine::stop(Error why) {
   co_await io::RunToEnd();
   events_ = {};
+  network_.reset();
   if (writes_volume_) last_flush_ = co_await flush_volumes().result();
   tasks_.cancel(why);
-  network_.reset();
   if (agent_) agent_->close(why);
   co_await vmm_->stop();
   co_await tasks_.close(why);

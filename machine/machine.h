@@ -41,7 +41,7 @@ class Machine {
     /// Only a copy runs it. It has `limits.start_timeout` to itself.
     std::optional<AfterCopy> after_copy;
     Limit limit;
-    /// The agent takes calls by then, but the guest's processes are still held. Its failure is the start's own.
+    /// The agent takes calls by then, but the guest's processes are still held. It must have its own time limit.
     std::function<io::Task<>()> before_processes;
   };
 
@@ -108,8 +108,8 @@ class Machine {
 
   /// See `Vmm::insert_volume`.
   io::Task<> insert_volume(io::Workers& workers, vmm::VolumeFile volume);
-  /// From now on `stop` first has the guest write its volumes out.
-  void set_writes_volume() { writes_volume_ = true; }
+  /// Whether `stop` first has the guest write its volumes out.
+  void set_writes_volume(bool writes) { writes_volume_ = writes; }
   bool writes_volume() const { return writes_volume_; }
   /// Does that now, if it is running. Its commands stop until `resume`.
   io::Task<> flush_volumes();

@@ -106,6 +106,7 @@ void Pool::lose(SlotId slot, const std::string& reason) {
                {{"sandbox", name}, {"template", pools_[lost.pool].of->name()}, {"reason", reason}});
   lost.ending = {Code::sandbox_lost,
                  requested ? reason : cat("sandbox ", name, " is lost; acquire another. The cause: ", reason)};
+  lost.machine->set_writes_volume(false);  // it gets no more time
   const bool was_leased = state_.is_leased(slot);
   state_.failed(slot, reason, Clock::now());
   if (was_leased && lost.on_lost) lost.on_lost(lost.ending);

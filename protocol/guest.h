@@ -139,7 +139,6 @@ struct UnpackVolume : Workspace {
 struct Volume {
   std::string disk;
   std::string path;
-  std::string stamp;
   uint64_t size = 0;
   bool read_only = false;
 
@@ -147,7 +146,6 @@ struct Volume {
   void fields(auto& v) {
     v.required("disk", disk);
     v.required("path", path);
-    v.required("stamp", stamp);
     v.required("size", size);
     v.required("read_only", read_only);
   }
@@ -163,7 +161,7 @@ struct SetVolumes {
   }
 };
 
-struct Resize : WantedSize {};
+struct SetSize : WantedSize {};
 
 struct Diff {
   bool ignored = false;

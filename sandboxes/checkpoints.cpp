@@ -60,7 +60,7 @@ io::Task<> Sandbox::replace_machine(Provisioner::FromSaved source, std::optional
   bool has_made_way = false;
   source.make_way = [&] {
     has_made_way = lease_ && lease_->machine->writes_volume();
-    return has_made_way ? stop_writing() : io::Task<>::ready(kOk);
+    return has_made_way ? stop_writing(why) : io::Task<>::ready(kOk);
   };
   const ScopeExit give_up([&] {
     if (has_made_way && !is_adopted) end("was lost, as its restore failed after it had given up its volumes");
@@ -87,13 +87,15 @@ io::Task<> Sandbox::replace_machine(Provisioner::FromSaved source, std::optional
   change(had_copy ? Event::woken : Event::rolled_back);
 }
 
-// A guest that does not answer is why many restores are asked for, and what it has synced is safe.
-io::Task<> Sandbox::stop_writing() {
+// The machine must end, or the next daemon after a crash could let it go on with a volume that has changed. A guest
+// that does not answer is why many restores are asked for, and what it has synced is safe.
+io::Task<> Sandbox::stop_writing(Error why) {
   const std::shared_ptr<machine::Machine> machine = lease_->machine;
-  const Status flushed = co_await machine->flush_volumes().result();
-  if (!flushed.ok())
-    log::warning("a sandbox did not write its volumes out", {{"sandbox", id()}, {"error", flushed.error().message}});
-  co_await machine->pause();
+  lease_->end(why);
+  co_await machine->until_stopped();
+  if (machine->last_flush().ok()) co_return;
+  log::warning("a sandbox did not write its volumes out",
+               {{"sandbox", id()}, {"error", machine->last_flush().error().message}});
 }
 
 io::Task<std::vector<std::shared_ptr<Sandbox>>> Sandbox::fork(protocol::Fork request) {

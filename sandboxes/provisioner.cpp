@@ -111,7 +111,7 @@ io::Task<std::vector<pool::Lease>> Provisioner::start_template(const Order& orde
   } else {
     const templates::OtherSizes::Wanted other{start.size, needed.fits_in({}) ? VolumeDisks() : kMostVolumeDisks};
     start.from = loaded;
-    if (!fits) start.from = co_await other_sizes_.obtain(order.owner, wanted, *loaded.origin, other);
+    if (!fits) start.from = co_await other_sizes_.obtain(order.owner, wanted, loaded.origin, other, order.wait);
     leases = co_await start_in_slots(order, start);
   }
   leases.front().quota = quota;
@@ -181,6 +181,7 @@ io::Task<pool::Lease> Provisioner::start_one(io::Gate& batch, pool::Lease lease,
   pool::Pool::OwnStart how{saved.name.empty() ? new_sandbox_id() : saved.name, *start.from,
                            saved.from_disk ? machine::Memory::own : saved.memory, mounts.files_at_launch()};
   if (mounts.replaces_mounts()) how.before_processes = [&] { return mount_volumes(order, start, mounts, lease); };
+  co_await mounts.begin_writing(volumes_, true);
   const io::Task<> starting = pool_.start_in(lease, how);
   if (lease.machine) mounts.note_machine(lease.machine);
   const Status started = co_await starting.result();
@@ -229,6 +230,7 @@ io::Task<> Provisioner::fit_out(const Order& order, const Start& start, const Vo
 io::Task<> Provisioner::mount_volumes(const Order& order, const Start& start, const VolumeMounts& mounts,
                                       pool::Lease& lease) {
   if (start.saved.make_way) co_await start.saved.make_way();
+  co_await mounts.begin_writing(volumes_, false);
   co_await mounts.mount(loop_, volumes_.workers(), lease.machine, order.user.value_or(lease.settings->user));
 }
 

@@ -169,8 +169,8 @@ class Sandbox : public std::enable_shared_from_this<Sandbox> {
   // The caller has its turn.
   io::Task<machine::Saver::Saved> capture(machine::Saver::Purpose purpose = machine::Saver::Purpose::checkpoint);
   io::Task<> replace_machine(Provisioner::FromSaved source, std::optional<Millis> wait, Error why);
-  /// Its machine writes to its volumes no more, and is only fit to be replaced.
-  io::Task<> stop_writing();
+  /// Ends its machine, which must then be replaced.
+  io::Task<> stop_writing(Error why);
   io::Task<> halt();
   io::Task<> store_copy(machine::Saver::Purpose purpose);
   io::Task<> halt_and_store(machine::Saver::Purpose purpose);

@@ -121,7 +121,9 @@ uint64_t AsyncStore::storage_left(const Owner& owner) const {
 
 io::Task<> AsyncStore::require_room_for_other(Owner owner, uint64_t bytes) {
   const Allowance allowance = allowance_of(owner);
-  const io::Task<> checked = within_quota(owner, [&] { require_storage(owner, {}, allowance, bytes); });
+  const auto check = [&] { require_storage(owner, {}, allowance, bytes); };
+  const bool could_fit = allowance.other <= allowance.most.value_or(UINT64_MAX);  // or else no image need make way
+  const io::Task<> checked = could_fit ? within_quota(owner, check) : writer_.run(check);
   co_await checked;
 }
 

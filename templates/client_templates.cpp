@@ -120,14 +120,14 @@ io::Task<store::Record> ClientTemplates::promote(Owner owner, protocol::Promote 
     throw Failure(Code::bad_request,
                   cat("field 'max' must be from 1 to ", home->max, ", which is that of template ", home->name()));
   if (warm > max) throw Failure(Code::bad_request, cat("field 'warm' is more than the max of ", max, "; lower it"));
-  co_await make_room_for_template(owner);
-  require_room(owner);
   store::Entry entry = co_await store_.open(checkpoint);
   if (!entry.record.context.volumes.empty()) {
     throw Failure(Code::conflict, cat(checkpoint.title(),
                                       " has volumes, and a template has none; acquire it with an empty "
                                       "list of volumes (--volume none), and promote a checkpoint of that"));
   }
+  co_await make_room_for_template(owner);
+  require_room(owner);
   co_await loader_.load(entry, false);  // so that one that cannot be used is refused now
 
   store::Record& record = entry.record;

@@ -28,14 +28,21 @@ OtherSizes::OtherSizes(io::Loop& loop, const Config& config, const Registry& reg
       tasks_(loop) {}
 
 io::Task<machine::LoadedSnapshot> OtherSizes::obtain(Owner owner, std::shared_ptr<const Template> of,
-                                                     const machine::Origin& usual, Wanted wanted) {
-  const Key key{usual.manifest ? usual.manifest->id : usual.base.key, wanted};
+                                                     std::shared_ptr<const machine::Origin> usual, Wanted wanted,
+                                                     std::optional<Millis> wait) {
+  const Key key{usual->manifest ? usual->manifest->id : usual->base.key, wanted};
+  const auto is_owners = [&](const auto& one) { return one.second.loader == owner; };
+  if (!kept_.contains(key) && std::ranges::count_if(kept_, is_owners) == kMostAwaited)
+    throw Failure(Code::overloaded, cat(kMostAwaited, " of your sizes wait to be booted; ask for fewer at once"));
   Kept& kept = kept_.try_emplace(key, Kept{io::Condition<machine::LoadedSnapshot>(loop_)}).first->second;
   kept.used = Clock::now();
-  if (kept.loaded) return io::Task<machine::LoadedSnapshot>::ready(*kept.loaded);
-  io::Task<machine::LoadedSnapshot> ready = kept.ready.wait();
-  if (!std::exchange(kept.is_loading, true)) tasks_.spawn(load(std::move(owner), std::move(of), key));
-  return ready;
+  if (kept.loaded) co_return *kept.loaded;
+  const std::shared_ptr<void> caller = kept.callers;
+  const io::Task<machine::LoadedSnapshot> ready = kept.ready.wait();
+  if (!kept.loader) tasks_.spawn(load(kept.loader.emplace(owner), of, key));
+  const std::string late = cat("template ", of->name(), " is not ready at that size yet; try again, or wait longer");
+  const io::Task<machine::LoadedSnapshot> waited = wait ? io::with_timeout(loop_, ready, *wait, late) : ready;
+  co_return co_await waited;
 }
 
 io::Task<> OtherSizes::load(Owner owner, std::shared_ptr<const Template> of, Key key) {
@@ -43,6 +50,7 @@ io::Task<> OtherSizes::load(Owner owner, std::shared_ptr<const Template> of, Key
   Result<machine::LoadedSnapshot> loaded = Error{Code::cancelled, "nobody waits for it"};
   try {
     const io::Permit turn = co_await boots_.acquire(owner);
+    if (kept.callers.use_count() == 1) throw Failure(loaded.error());
     const io::Task<machine::LoadedSnapshot> loading =
         of->owner ? load_built(*of, key.second, kept) : load_configured(*of, key.second);
     kept.loaded = co_await loading;
@@ -50,7 +58,7 @@ io::Task<> OtherSizes::load(Owner owner, std::shared_ptr<const Template> of, Key
   } catch (const Failure& failure) {
     loaded = Error{failure.error().code, cat("template ", of->name(), " did not start at that size: ", failure.what())};
   }
-  kept.is_loading = false;
+  kept.loader.reset();
   kept.used = Clock::now();
   kept.ready.notify_all(loaded);
   if (!loaded.ok()) kept_.erase(key);
@@ -104,7 +112,7 @@ io::Task<machine::LoadedSnapshot> OtherSizes::load_built(const Template& of, Wan
 void OtherSizes::tidy() {
   std::multimap<TimePoint, Key, std::greater<>> latest_first;
   for (const auto& [key, kept] : kept_) {
-    if (!kept.is_loading) latest_first.emplace(kept.used, key);
+    if (!kept.loader) latest_first.emplace(kept.used, key);
   }
   size_t count = 0;
   for (const auto& [used, key] : latest_first) {

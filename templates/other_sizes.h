@@ -14,6 +14,8 @@ class OtherSizes {
   static constexpr size_t kMostLoaded = 8;
   /// One owner may have half of them. The others wait.
   static constexpr size_t kBootedAtOnce = 4;
+  /// For each owner.
+  static constexpr size_t kMostAwaited = 32;
 
   struct Wanted {
     Size size;
@@ -26,9 +28,10 @@ class OtherSizes {
   OtherSizes(io::Loop& loop, const Config& config, const Registry& registry, store::AsyncStore& store,
              machine::Loader& loader, std::string folder);
 
-  /// Callers who ask at once share one boot, which goes on if they leave. `usual` is the template's own snapshot.
+  /// Callers who ask at once share one boot, which goes on once it has begun. `usual` is the template's own snapshot.
   io::Task<machine::LoadedSnapshot> obtain(Owner owner, std::shared_ptr<const Template> of,
-                                           const machine::Origin& usual, Wanted wanted);
+                                           std::shared_ptr<const machine::Origin> usual, Wanted wanted,
+                                           std::optional<Millis> wait);
   io::Task<> close() { return tasks_.close({Code::shutting_down, "the daemon is shutting down"}); }
 
  private:
@@ -39,7 +42,8 @@ class OtherSizes {
     std::optional<machine::LoadedSnapshot> loaded;
     /// For a client's template. A configured one is in the cache instead.
     std::optional<store::Entry> entry;
-    bool is_loading = false;
+    std::optional<Owner> loader;                               ///< Who asked first, while it is being loaded.
+    std::shared_ptr<void> callers = std::make_shared<bool>();  ///< Each has a copy.
     TimePoint used;
   };
 

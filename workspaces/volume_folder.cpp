@@ -68,6 +68,7 @@ uint64_t VolumeFolder::receive(const Fd& input, uint64_t limit) const {
     }
     write_all(file.get(), {buffer.data(), got}, archive());
   }
+  if (size == 0) write_all(file.get(), std::string(kKiB, '\0'), archive());  // an archive of no files
   return size;
 }
 

@@ -18,7 +18,7 @@ struct VolumeRecord {
   std::string name;
   uint64_t size = 0;
   uint64_t created_ms = 0;
-  /// It changes before each writer starts, so a saved guest can be told that what it remembers is out of date.
+  /// It changes before each machine that may write gets the volume. A mount in saved memory is good only with the same.
   std::string stamp;
   /// A writer has had it since it was last made ready for readers.
   bool was_written = false;

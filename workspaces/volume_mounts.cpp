@@ -77,29 +77,26 @@ void VolumeMounts::choose_disks(const VolumeDisks& disks) {
                       " writable; give no more than that, or start from a template that was built since"));
   }
   std::set<std::string> used;
-  for (Volumes::Taken& one : taken_) {
-    one.mount.disk.clear();
-    for (const MountedVolume& old : remembered_) {
-      MountedVolume same = one.mount;
-      same.disk = old.disk;
-      if (same == old) one.mount.disk = *used.insert(old.disk).first;
-    }
-  }
-  for (Volumes::Taken& one : taken_) {
-    for (const vmm::VolumeDisk& disk : vmm::list_disks(disks)) {
-      if (one.mount.disk.empty() && disk.writable != one.mount.read_only && used.insert(disk.name).second)
-        one.mount.disk = disk.name;
+  for (Volumes::Taken& one : taken_) one.mount.disk.clear();
+  for (const bool only_remembered : {true, false}) {
+    for (Volumes::Taken& one : taken_) {
+      for (const vmm::VolumeDisk& disk : vmm::list_disks(disks)) {
+        MountedVolume there = one.mount;
+        there.disk = disk.name;
+        const bool suits = disk.writable != there.read_only && (!only_remembered || is_remembered(there));
+        if (one.mount.disk.empty() && suits && used.insert(disk.name).second) one.mount = there;
+      }
     }
   }
 }
 
 bool VolumeMounts::is_remembered(const MountedVolume& mount) const {
-  return std::ranges::count(remembered_, mount) > 0;
+  return !mount.stamp.empty() && std::ranges::count(remembered_, mount) > 0;
 }
 
 std::vector<MountedVolume> VolumeMounts::mounts() const {
   std::vector<MountedVolume> all;
-  for (const Volumes::Taken& one : taken_) all.push_back(one.mount);
+  for (const Volumes::Taken& one : taken_) all.emplace_back(one.mount).stamp = one.next_stamp;
   return all;
 }
 
@@ -122,6 +119,12 @@ std::vector<vmm::VolumeFile> VolumeMounts::files_at_launch() const {
   return files;
 }
 
+io::Task<> VolumeMounts::begin_writing(Volumes& volumes, bool remembered) const {
+  for (const Volumes::Taken& one : taken_) {
+    if (!one.mount.read_only && is_remembered(one.mount) == remembered) co_await volumes.begin_writing(one);
+  }
+}
+
 void VolumeMounts::note_machine(const std::shared_ptr<machine::Machine>& machine) const {
   for (const Volumes::Taken& one : taken_) Volumes::note_machine(one, machine);
 }
@@ -132,7 +135,7 @@ io::Task<> VolumeMounts::tell_guest(io::Loop& loop, machine::Machine& machine, c
   for (const Volumes::Taken& one : taken_) {
     const MountedVolume& mount = one.mount;
     if (!only_remembered || is_remembered(mount))
-      request.volumes.push_back({mount.disk, mount.path, mount.stamp, one.size, mount.read_only});
+      request.volumes.push_back({mount.disk, mount.path, one.size, mount.read_only});
   }
   const io::Task<protocol::Value> told = machine.agent()->ask("set_volumes", protocol::to_map(request));
   co_await io::with_timeout(loop, told, kLongestDelivery, "it took more than " + format_duration(kLongestDelivery));
@@ -157,7 +160,7 @@ io::Task<> VolumeMounts::mount(io::Loop& loop, io::Workers& workers, std::shared
   } catch (const Failure& failure) {
     throw Failure(failure.error().code, cat("the sandbox cannot take its volumes: ", failure.what()));
   }
-  if (disks_for(mounts()).writable > 0) machine->set_writes_volume();
+  if (disks_for(mounts()).writable > 0) machine->set_writes_volume(true);
 }
 
 }  // namespace sandpool::workspaces

@@ -23,6 +23,8 @@ class VolumeMounts {
   std::vector<VolumeUse> uses() const;
   /// For `Runtime::volumes`.
   std::vector<vmm::VolumeFile> files_at_launch() const;
+  /// Just before the launch for the mounts that are remembered, and just before `mount` for the others.
+  io::Task<> begin_writing(Volumes& volumes, bool remembered) const;
   /// As soon as it has been launched.
   void note_machine(const std::shared_ptr<machine::Machine>& machine) const;
 

@@ -46,7 +46,8 @@ Volumes::Volumes(io::Loop& loop, const Config& config, store::AsyncStore& store,
 
 std::shared_ptr<Volumes::Volume> Volumes::find(const Owner& owner, const std::string& name) const {
   if (const auto found = all_.find({owner, name}); found != all_.end() && found->second->exists) return found->second;
-  throw Failure(Code::not_found, cat("you have no volume ", quote(name), "; make it with `sandpool volume create`"));
+  throw Failure(Code::not_found,
+                cat("you have no volume ", quote(name), "; `sandpool volume ls` lists those that you have"));
 }
 
 uint64_t Volumes::size_of_all(const Owner& owner) const {
@@ -59,8 +60,10 @@ uint64_t Volumes::size_of_all(const Owner& owner) const {
 io::Task<protocol::VolumeInfo> Volumes::create(Owner owner, std::string name, std::optional<uint64_t> size, Fd input) {
   const VolumeLimits limits = config_.volumes;
   if (!is_template_name(name)) {
-    throw Failure(Code::bad_request, cat("the name ", quote(name),
-                                         " will not do; use up to 64 lower-case letters, digits, '_', '-' or '.'"));
+    throw Failure(
+        Code::bad_request,
+        cat("the name ", quote(name),
+            " will not do; use up to 64 lower-case letters, digits, '_', '-' or '.', starting with a letter or digit"));
   }
   if (size && (*size < kLeastDisk || *size > limits.size)) {
     throw Failure(Code::bad_request, cat("a volume's size is from ", format_size(kLeastDisk), " to ",
@@ -172,31 +175,33 @@ io::Task<Volumes::Taken> Volumes::take(Owner owner, MountedVolume wanted, std::v
   const bool is_own = !volume->writer.expired();
   if (!is_own) volume->writers_name.clear();
   const VolumeUse use = use_of(*volume, wanted.read_only);
-  const auto last = volume->writers_machine.lock();
-  if (last && (!is_own || goes_on)) co_await last->until_stopped();
+  const auto earlier = !is_own || goes_on ? volume->writers_machines : decltype(volume->writers_machines)();
+  for (const auto& one : earlier) {
+    if (const auto machine = one.lock()) co_await machine->until_stopped();
+  }
 
-  const bool is_as_left = goes_on && wanted.stamp == volume->record.stamp;
-  if (wanted.read_only ? volume->record.was_written : !is_as_left) co_await change(volume, !wanted.read_only);
-  wanted.stamp = volume->record.stamp;
-  co_return Taken{wanted, volume->folder, volume->record.size, use, volume};
+  if (volume->record.was_written == wanted.read_only) co_await change(volume, !wanted.read_only, volume->record.stamp);
+  wanted.stamp = wanted.read_only || goes_on ? volume->record.stamp : "";
+  co_return Taken{wanted, wanted.read_only ? wanted.stamp : new_stamp(), volume->folder, volume->record.size, use,
+                  volume};
 }
 
+io::Task<> Volumes::begin_writing(Taken taken) { return change(taken.volume, true, taken.next_stamp); }
+
 // The record always says the worse of the two states that the image may be in.
-io::Task<> Volumes::change(std::shared_ptr<Volume> volume, bool for_writer) {
+io::Task<> Volumes::change(std::shared_ptr<Volume> volume, bool for_writer, std::string stamp) {
   const io::Permit turn = co_await volume->turns.acquire();
   co_await io::RunToEnd();
   VolumeRecord record = volume->record;
   if (!std::exchange(record.was_written, for_writer) && !for_writer) co_return;  // another reader has seen to it
-  if (for_writer) record.stamp = new_stamp();
-  Status changed = co_await workers_
-                       .run([&] {
-                         if (!for_writer)
-                           volume->folder.ready_for_readers(jail::Jail::of(config_), record.size,
-                                                            cat(work_folder_, "/", new_sandbox_id()));
-                         volume->folder.write_record(record);
-                         if (for_writer) volume->folder.ready_for_writer();
-                       })
-                       .result();
+  record.stamp = std::move(stamp);
+  const auto write = [&] {
+    if (!for_writer)
+      volume->folder.ready_for_readers(jail::Jail::of(config_), record.size, cat(work_folder_, "/", new_sandbox_id()));
+    volume->folder.write_record(record);
+    if (for_writer) volume->folder.ready_for_writer();
+  };
+  Status changed = co_await workers_.run(write).result();
   if (!changed.ok())
     throw Failure(changed.error().code, cat("volume ", record.name, " cannot be used: ", changed.error().message));
   volume->record = record;
@@ -207,15 +212,19 @@ VolumeUse Volumes::take_again(const Owner& owner, const MountedVolume& mount, co
   const auto found = all_.find({owner, mount.volume});
   if (found == all_.end()) return nullptr;
   Volume& volume = *found->second;
-  if (!mount.read_only) std::tie(volume.writers_name, volume.writers_machine) = std::tie(sandbox, machine);
-  if (!mount.read_only && machine) machine->set_writes_volume();
+  if (!mount.read_only) {
+    volume.writers_name = sandbox;
+    volume.writers_machines.push_back(machine);
+    if (machine) machine->set_writes_volume(true);
+  }
   return use_of(volume, mount.read_only);
 }
 
 void Volumes::note_machine(const Taken& taken, const std::shared_ptr<machine::Machine>& machine) {
   if (taken.mount.read_only) return;
   taken.volume->writers_name = machine->name();
-  taken.volume->writers_machine = machine;
+  std::erase_if(taken.volume->writers_machines, [](const auto& one) { return one.expired(); });
+  taken.volume->writers_machines.push_back(machine);
 }
 
 }  // namespace sandpool::workspaces

@@ -23,7 +23,9 @@ class Volumes {
 
   /// One volume, ready for one sandbox.
   struct Taken {
-    MountedVolume mount;  ///< It has no disk yet.
+    /// It has no disk yet. Saved memory can keep only a mount with this stamp, which is empty if it can keep none.
+    MountedVolume mount;
+    std::string next_stamp;  ///< The volume's, once the sandbox has it.
     VolumeFolder folder;
     uint64_t size = 0;
     VolumeUse use;
@@ -43,6 +45,8 @@ class Volumes {
   /// Throws `not_found` or `conflict`. `own` are the uses that the same sandbox has already. A writer that `goes_on`
   /// from where it was paused finds the volume as it left it.
   io::Task<Taken> take(Owner owner, MountedVolume wanted, std::vector<VolumeUse> own, bool goes_on);
+  /// Before a machine can write to it. From then on, no saved memory knows the volume as it is.
+  io::Task<> begin_writing(Taken taken);
   /// For a sandbox of an earlier daemon. It gives nothing for a volume that has gone.
   VolumeUse take_again(const Owner& owner, const MountedVolume& mount, const std::string& sandbox,
                        const std::shared_ptr<machine::Machine>& machine);
@@ -58,8 +62,8 @@ class Volumes {
     std::weak_ptr<void> readers;  ///< They share one use.
     std::weak_ptr<void> writer;
     std::string writers_name;
-    std::weak_ptr<machine::Machine> writers_machine;
-    bool exists = true;  ///< Otherwise it is being made or deleted.
+    std::vector<std::weak_ptr<machine::Machine>> writers_machines;  ///< A restore has two for a while.
+    bool exists = true;                                             ///< Otherwise it is being made or deleted.
   };
   using Key = std::pair<Owner, std::string>;
 
@@ -69,7 +73,7 @@ class Volumes {
   static VolumeUse use_of(Volume& volume, bool read_only);
   static void require_free(const Volume& volume, bool to_read, const std::vector<VolumeUse>& own);
   static protocol::VolumeInfo describe(const Volume& volume);
-  io::Task<> change(std::shared_ptr<Volume> volume, bool for_writer);
+  io::Task<> change(std::shared_ptr<Volume> volume, bool for_writer, std::string stamp);
 
   io::Loop& loop_;
   const Config& config_;

@@ -129,7 +129,7 @@ std::optional<std::string> variant_of_dockerfile(const fs::path& path) {
 
 std::string file_to_build(const std::string& given) {
   if (!fs::is_directory(given)) return given;
-  for (const char* name : {kUsualFile, "Dockerfile", "Containerfile"}) {
+  for (const char* name : {kUsualFile, "Dockerfile", "dockerfile", "Containerfile"}) {
     if (fs::exists(resolve_path(given, name))) return resolve_path(given, name);
   }
   throw Failure(Code::not_found,

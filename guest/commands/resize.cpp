@@ -42,7 +42,7 @@ void use_disk(uint64_t bytes) {
 }  // namespace
 
 void add_resize_op(Calls& calls, ProcessTable& process_table) {
-  calls.answer<protocol::guest::Resize>("resize", [&process_table](const protocol::guest::Resize& size) {
+  calls.answer<protocol::guest::SetSize>("set_size", [&process_table](const protocol::guest::SetSize& size) {
     if (size.vcpus) use_processors(*size.vcpus);
     if (size.memory) process_table.memory_guard().set_limit(*size.memory);
     if (size.disk) use_disk(*size.disk);

@@ -1,5 +1,6 @@
 // Mounts volumes, lets go of those that are out of date, and writes them out before the machine ends.
 #include <fcntl.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <filesystem>
@@ -54,7 +55,10 @@ MappedDisk mount_disk(const Volume& volume, const User& user) {
   mount_at(volume.path, "ext4", MS_NOATIME | (volume.read_only ? MS_RDONLY : 0),
            volume.read_only ? "noload,no_prefetch_block_bitmaps" : "noinit_itable,no_prefetch_block_bitmaps,discard",
            disk.path());
-  if (user.uid != 0 || user.gid != 0) show_as(user, volume.path);
+  // One that root has given to the user needs nothing more.
+  struct stat top {};
+  check(stat(volume.path.c_str(), &top), "cannot read", volume.path);
+  if (top.st_uid != user.uid) show_as(user, volume.path);
   return disk;
 }
 

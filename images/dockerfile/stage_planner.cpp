@@ -181,7 +181,8 @@ void StagePlanner::run(const Instruction& instruction) {
     if (step.mounts.size() > kMostMounts) refuse(cat("it has more than ", kMostMounts, " mounts"));
   }
   const std::string network = flag(instruction, "network");
-  if (network == "none") step.network.emplace();
+  step.is_offline = network == "none";
+  if (step.is_offline) step.network.emplace();
   if (!network.empty() && network != "none" && network != "default")
     refuse("a step has only the build's network rules, or none; remove --network", Code::unsupported);
   steps_.push_back({instruction.title(), std::move(step)});

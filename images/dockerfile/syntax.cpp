@@ -51,7 +51,7 @@ std::string_view take_word(std::string_view& text) {
 
 class Reader {
  public:
-  explicit Reader(std::string_view text) : lines_(split(text, '\n')) {
+  explicit Reader(std::string_view text) : lines_(split(text, text.find('\n') != text.npos ? '\n' : '\r')) {
     for (std::string_view& line : lines_) line = line.substr(0, line.find_last_not_of('\r') + 1);
   }
 
@@ -163,8 +163,8 @@ class Reader {
       if (line.substr(start) == document.name) return;
       document.text.append(line).push_back('\n');
     }
-    throw Failure(Code::bad_request,
-                  cat("its here-document never ends; add a line with only ", quote(document.name), " on it"));
+    throw Failure(Code::bad_request, cat("its here-document never ends; add a line with only ", quote(document.name),
+                                         " on it, and no spaces"));
   }
 
   std::vector<std::string_view> lines_;

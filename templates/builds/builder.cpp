@@ -47,6 +47,7 @@ Builder::~Builder() {
   site_.debian = {};
   try {
     tidy(site_.cache);
+    images::drop_old_layers(layers_folder(config_), recipe_.limits.cache);
   } catch (const std::exception& exception) {
     log::warning("cannot tidy the cache", {{"error", exception.what()}});
   }

@@ -33,9 +33,10 @@ Builds::Builds(io::Loop& loop, const Config& config, const Registry& registry, C
   keep_tidy();
 }
 
-// A build counts on the layers that were there when it began.
 void Builds::keep_tidy() {
-  if (limit_.is_idle()) workers_.post([folder = layers_folder(config_)] { images::drop_old_layers(folder); });
+  if (limit_.is_idle())  // or else it would wait for a worker
+    workers_.post(
+        [folder = layers_folder(config_), most = config_.builds.cache] { images::drop_old_layers(folder, most); });
   ticker_.after(kTidyEvery, [this] { keep_tidy(); });
 }
 

@@ -8,6 +8,8 @@
 namespace sandpool::templates {
 namespace {
 
+constexpr const char* kRefusedFile = "/refused";
+
 std::string tool_path() { return cat(protocol::guest::kBuildFolder, "/changes"); }
 
 std::shared_ptr<Fd> open_shared(const std::string& path) { return std::make_shared<Fd>(open_file(path, O_RDONLY)); }
@@ -39,9 +41,9 @@ std::vector<images::Layer> layers_for_mounts(const std::string& title, const ima
 }
 
 /// A name is refused before its port is known. An address has its port.
-std::string advice_on(const std::vector<std::string>& refused, bool has_dockerfile) {
+std::string advice_on(const std::set<std::string>& refused, bool has_dockerfile) {
   if (refused.empty()) return "";
-  return cat(". It was not allowed to reach ", join(refused, ", "), "; if it needs to, ",
+  return cat(". The build was not allowed to reach ", join(refused, ", "), "; if it needs to, ",
              has_dockerfile ? cat("build with --network ", join(refused, ","), " (build_network in a template's file)")
                             : cat("give the step network = [\"", join(refused, "\", \""), "\"]"));
 }
@@ -67,14 +69,22 @@ void Root::add_layer(const std::string& title, const BuildInput& layer) {
   key_ += " layer " + digests_.emplace_back(layer.digest);
 }
 
+// Many commands succeed without a host that they need. So one that was refused any is good only under the same rules.
 const images::CacheEntry& Root::take_step(const std::string& title, const protocol::Array& inputs, bool is_counted,
-                                          const std::function<void(const std::string&)>& work) {
+                                          const std::function<void(const std::string&)>& work,
+                                          const std::string& rules) {
   bool was_cached = true;
-  const images::CacheEntry& entry = site_.held.emplace_back(
-      cached(site_.cache, encoded({key_, inputs}), site_.control, [&](const std::string& folder) {
-        was_cached = false;
-        work(folder);
-      }));
+  const auto obtain = [&](const protocol::Array& key) {
+    return cached(site_.cache, encoded(key), site_.control, [&](const std::string& folder) {
+      was_cached = false;
+      write_text(folder + "/rules", rules);
+      write_text(folder + kRefusedFile, "");
+      work(folder);
+    });
+  };
+  images::CacheEntry& entry = site_.held.emplace_back(obtain({"step", key_, inputs}));
+  if (!read_text(entry.folder + kRefusedFile).empty() && read_text(entry.folder + "/rules") != rules)
+    entry = obtain({"step", key_, inputs, rules});
   if (was_cached && is_counted) {
     site_.control.progress(title + ": cached");
     ++site_.cached_steps;
@@ -128,24 +138,33 @@ void Root::run(const std::string& title, const images::RunStep& step, const std:
       step.is_cached ? "" : new_sandbox_id()};
   for (const images::RunStep::Mount& mount : step.mounts) key.insert(key.end(), {mount.path, mount.owner, mount.mode});
   for (const BuildInput& input : inputs) key.emplace_back(input.digest);
+  if (step.is_offline) key.emplace_back("offline");
   const uint64_t written = site_.written;
-  const images::CacheEntry& entry = take_step(title, key, true, [&](const std::string& folder) {
+  const std::string rules = join(step.network.value_or(site_.recipe.settings.network), " ");
+  const auto work = [&](const std::string& folder) {
     if (!guest_ || !step.mounts.empty()) boot(layers_for_mounts(title, step, inputs));
     site_.control.progress(title);
     try {
-      run_in_guest(title, step, folder_owner);
+      const std::vector<std::string> refused = run_in_guest(title, step, folder_owner);
+      write_text(folder + kRefusedFile, join(refused, "\n"));
       collect_changes(step, open_file(folder + "/changes.tar", O_WRONLY | O_CREAT | O_EXCL));
     } catch (const Failure& failure) {
       throw Failure(failure.error().code, cat(title, " failed: ", failure.what()));
     }
-  });
+  };
+  const images::CacheEntry& entry = take_step(title, key, true, work, rules);
+  const std::string refused = read_text(entry.folder + kRefusedFile);
+  if (!refused.empty() && !step.is_offline) {
+    for (const std::string_view target : split(refused, '\n')) site_.refused.emplace(target);
+  }
   if (!step.mounts.empty()) guest_.reset();
   layers_.push_back({"changes", title, open_shared(entry.folder + "/changes.tar")});
   site_.written = written;
   count_written(size_of(*layers_.back().file));
 }
 
-void Root::run_in_guest(const std::string& title, const images::RunStep& step, const std::string& folder_owner) {
+std::vector<std::string> Root::run_in_guest(const std::string& title, const images::RunStep& step,
+                                            const std::string& folder_owner) {
   const Recipe& recipe = site_.recipe;
   machine::BlockingMachine& guest = guest_->machine.value();
   network::Firewall::Settings firewall{"build of " + recipe.settings.name, recipe.owner,
@@ -167,9 +186,11 @@ void Root::run_in_guest(const std::string& title, const images::RunStep& step, c
   process.timeout = std::min(step.timeout.value_or(Millis::max()), recipe.limits.timeout);
   const machine::BlockingMachine::CommandResult ran =
       guest.command("exec", protocol::to_map(process), site_.on_output, *process.timeout);
-  if (ran.status.exit_code != 0)
-    throw Failure(Code::template_failed,
-                  cat("it ", ran.ending(), advice_on(refused->since(0), title.starts_with("line"))));
+  const std::vector<std::string> targets = refused->since(0);
+  if (ran.status.exit_code == 0) return targets;
+  if (step.is_offline) throw Failure(Code::template_failed, cat("it ", ran.ending(), ". It has --network=none"));
+  site_.refused.insert(targets.begin(), targets.end());
+  throw Failure(Code::template_failed, cat("it ", ran.ending(), advice_on(site_.refused, title.starts_with("line"))));
 }
 
 void Root::collect_changes(const images::RunStep& step, const Fd& changes) {

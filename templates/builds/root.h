@@ -4,6 +4,8 @@
 // that are not cached, and serves until a step changes the files from outside.
 #pragma once
 
+#include <set>
+
 #include "core/text.h"
 #include "images/layers.h"
 #include "machine/blocking_machine.h"
@@ -24,6 +26,7 @@ struct BuildSite {
   std::vector<images::CacheEntry> held;
   uint64_t written = 0;  ///< By all commands so far.
   uint64_t cached_steps = 0;
+  std::set<std::string> refused;  ///< What any command so far was not allowed to reach.
 
   std::string new_path() const { return cat(folder, "/", new_sandbox_id()); }
 };
@@ -67,12 +70,15 @@ class Root {
     std::optional<machine::BlockingMachine> machine;
   };
 
-  /// Gives the entry for a step with these inputs, which becomes the root's key.
+  /// Gives the entry for a step with these inputs, which becomes the root's key. `rules` are a command's.
   const images::CacheEntry& take_step(const std::string& title, const protocol::Array& inputs, bool is_counted,
-                                      const std::function<void(const std::string& folder)>& work);
+                                      const std::function<void(const std::string& folder)>& work,
+                                      const std::string& rules = {});
   /// For a step that the host does. Gives the time for its files.
   int64_t take_step(const std::string& title, const protocol::Array& inputs, bool is_counted = true);
-  void run_in_guest(const std::string& title, const images::RunStep& step, const std::string& folder_owner);
+  /// Gives what it was not allowed to reach.
+  std::vector<std::string> run_in_guest(const std::string& title, const images::RunStep& step,
+                                        const std::string& folder_owner);
   void collect_changes(const images::RunStep& step, const Fd& changes);
   void count_written(uint64_t bytes);
   void boot(std::vector<images::Layer> mounts);

@@ -135,6 +135,37 @@ TEST_CASE_METHOD(Volumes, "a restore neither rolls a volume back nor writes to i
   check_image();
 }
 
+TEST_CASE("a writer keeps its open files on disk after a restore that was refused and no volume has two") {
+  require_disks();
+  Volumes rig("parking.paused_after = '1s'");
+  const std::string sandbox = rig.writer({{"detached", true}});
+  rig.output_in(
+      sandbox,
+      "(exec 3>/data/open; until [ -e /go ]; do sleep 0.1; done; echo kept >&3; touch /done) >/dev/null 2>&1 &");
+  const std::string failing = "warm = 0\nspare = 0\nmemory = '128M'\nafter_copy = 'test ! -e /fail'";
+  write_text(rig.work / "failing.toml", failing);
+  const std::string saved = rig.bash(
+      "sandpool template build -q failing.toml >/dev/null; sandpool acquire -t failing --name f >/dev/null; "
+      "sandpool exec -n f touch /fail; sandpool checkpoint f --name c >/dev/null; sandpool release f >/dev/null; "
+      "sandpool template rm failing >/dev/null; printf c");
+  CHECK_THAT(refusal([&] {
+               rig.client().call("restore", {{"sandbox", sandbox}, {"checkpoint", saved}});
+             }),
+             Contains("after_copy"));
+  for (int round = 0; round < 2; ++round) {
+    rig.client().call("pause", {{"sandbox", sandbox}});
+    REQUIRE(eventually([&] { return rig.listing(sandbox)["on_disk"].flag(); }));
+    rig.output_in(sandbox, "true");
+  }
+  rig.output_in(sandbox, "touch /go; until [ -e /done ]; do sleep 0.1; done; head -c 40M /dev/zero >/data/unsynced");
+
+  // Its end does not wait for it to write its files out, so the next reader must.
+  rig.client().call("set_ttl", {{"sandbox", sandbox}, {"ttl_ms", 1}});
+  REQUIRE(eventually([&] { return rig.listing(sandbox).is_nil(); }));
+  CHECK(rig.read("cat open; wc -c <unsynced") == "kept\n41943040\n");
+  rig.check_image();
+}
+
 TEST_CASE("a volume is its owner's and counts towards the quota of storage and a sandbox can have several") {
   Volumes rig(cat("quota.storage = '256MiB'\nproxy_uids = [", geteuid(), "]"));
   CHECK_THAT(rig.bash("sandpool volume create big --size 200M"), Contains("your quota of storage is 256 MiB"));
@@ -150,6 +181,10 @@ TEST_CASE("a volume is its owner's and counts towards the quota of storage and a
                      "-v data:/workspace/in:ro -v a:/a:ro -v b:/b:ro -v c:/c:",
                      mode, " -v d:/d:", mode, " -- sh -c 'cat in/link; touch /a/x /b/x /c/x /d/x 2>&1 | wc -l'")) ==
         (has_own_kernel() ? "one\n2\n" : "one\n4\n"));
+  if (has_own_kernel()) {
+    CHECK(rig.bash("sandpool run -v a:/a -- sh -c 'mkdir /a/d; chown -R user /a'; sandpool run -v a:/a -u user -- stat "
+                   "-c %U /a/d") == "user\n");
+  }
   rig.restart(SIGTERM);
   CHECK(rig.bash("sandpool volume rm a b c; sandpool volume ls | cut -d' ' -f1") == "VOLUME\nd\ndata\n");
 }

@@ -111,6 +111,8 @@ TEST_CASE("a .dockerignore has Docker's rules and not git's") {
     CHECK_FALSE(rules.ignores(path));
   CHECK(rules.may_keep_within("out/a"));
   CHECK_FALSE(rules.may_keep_within("logs"));
+  CHECK(IgnoreRules("a\r.env\r").ignores(".env"));
+  CHECK_THAT(refusal([] { IgnoreRules("caf\xe9"); }), Contains("save it as UTF-8"));
 }
 
 TEST_CASE("an image's name tells its registry") {

@@ -215,14 +215,17 @@ def test_a_step_reaches_only_what_the_build_allows_and_says_what_it_lacks(client
     registry.files["/note.txt"] = b"fetched"
     url, file = f"http://192.0.0.1:{registry.port}/note.txt", context / "Dockerfile"
     get = f"printf 'GET /note.txt\\r\\n\\r\\n' | nc -w 5 192.0.0.1 {registry.port}"
-    file.write_text(f"FROM {registry.base}\n\nRUN {get} >note.txt\n")
-    with pytest.raises(SandpoolError, match=rf"(?s)line 3 \(RUN printf.*--network 127.0.0.1:{registry.port} "):
+    file.write_text(f"FROM {registry.base}\n\nRUN {get} >note.txt || true\nRUN test -s note.txt\n")
+    with pytest.raises(SandpoolError, match=rf"(?s)line 4 \(RUN test.*--network 127.0.0.1:{registry.port} "):
         client.build_template("online", dockerfile=file, **SMALL)
     checksum = hashlib.sha256(b"fetched").hexdigest()
     file.write_text(file.read_text() + f"ADD --checksum=sha256:{checksum} {url} /added/\n")
     client.build_template("online", dockerfile=file, build_network=[registry.host], **SMALL)
     result = client.run(f"cat /note.txt /added/*; stat -c %a /added/note.txt; {get}", "online")
     assert (result.stdout, result.exit_code) == ("fetchedfetched600\n", 1)
+    file.write_text(file.read_text().replace("RUN printf", "RUN --network=none printf"))
+    with pytest.raises(SandpoolError, match=r"line 4 .*printed nothing$"):
+        client.build_template("online", dockerfile=file, build_network=[registry.host], **SMALL)
     file.write_text(f"FROM {registry.base}\nADD --checksum=sha256:{'0' * 64} {url} /\n")
     with pytest.raises(SandpoolError, match="does not match --checksum"):
         client.build_template("online", dockerfile=file, build_network=[registry.host], **SMALL)

@@ -98,6 +98,20 @@ def test_the_image_that_was_used_longest_ago_makes_room(registry, limit):
             client.run("true", image=f"{registry.host}/missing")
 
 
+def test_the_sdk_gives_a_size_and_volumes(tmp_path):
+    (tmp_path / "note").write_text("noted\n")
+    with Daemon() as daemon, Client(daemon.socket) as client:
+        assert client.create_volume("data", tmp_path, size=32 * MIB).size == 32 * MIB
+        client.create_volume("empty")
+        with Sandbox(client=client, volumes=["data:/data:ro", "empty:/e:ro"], memory=256 * MIB) as box:
+            assert box.run("cat /data/note; ls -A /e").stdout == "noted\n"
+            assert (box.info().memory, box.info().volumes[0]["path"]) == (256 * MIB, "/data")
+            assert [(one.name, one.readers) for one in client.volumes()] == [("data", 1), ("empty", 1)]
+        client.delete_volume("data")
+        with pytest.raises(NotFound, match="no volume 'data'"):
+            client.run("true", volumes=["data:/data:ro"])
+
+
 def test_the_operator_offers_an_image_and_a_dockerfile_to_all(registry, tmp_path):
     image = registry.push("offered", [busybox()], Env=["A=b"], WorkingDir="/tmp", User="app")
     (tmp_path / "Dockerfile").write_text(f"FROM {image}\nARG WORD\nCOPY note .\nRUN echo $WORD >word\n")

@@ -55,9 +55,9 @@ class _Rule:
 def _rules_for(folder: Path, dockerfile: Path) -> list[_Rule]:
     own = dockerfile.with_name(dockerfile.name + ".dockerignore")
     file = own if own.exists() else folder / ".dockerignore"
-    text = file.read_text("utf-8-sig", "surrogateescape") if file.exists() else ""
-    if "\0" in text:
-        raise ValueError(".dockerignore has NUL bytes, as a file in UTF-16 does; save it as UTF-8")
+    text = file.read_text("utf-8-sig", "replace") if file.exists() else ""
+    if "\0" in text or "\ufffd" in text:
+        raise ValueError(".dockerignore is in UTF-16 or another encoding; save it as UTF-8")
     rules = [_Rule(line.strip()) for line in text.split("\n") if line.strip() and not line.startswith("#")]
     return [rule for rule in rules if rule.parts]
 

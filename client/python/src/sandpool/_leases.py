@@ -31,6 +31,8 @@ async def _prepare(channel: Channel, template: str | None, terms: Mapping[str, A
         fields["template"] = template
     if "checkpoint" in fields:
         fields["checkpoint"] = id_of(fields["checkpoint"])
+    if isinstance(fields.get("volumes"), str):
+        raise TypeError("volumes is one string; give a list of them")
     if "volumes" in fields:
         fields["volumes"] = [mount_of(text) for text in fields["volumes"]]
     chosen = {name: fields.pop(name) for name in _CHOICES if name in fields}
