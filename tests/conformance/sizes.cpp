@@ -9,7 +9,8 @@ constexpr const char* kSizedTemplate = "[templates.default]\nwarm = 1\nvcpus = 2
 std::string hold_memory(uint64_t mib) { return cat("dd if=/dev/zero of=/dev/null count=1 bs=", mib, "M"); }
 
 struct Sized : Terminal {
-  explicit Sized(const std::string& config = "") : Terminal(config + "\n" + kSizedTemplate) {}
+  explicit Sized(const std::string& config = "")
+      : Terminal(config + "\nlimits.sleep_after = '1s'\n" + kSizedTemplate) {}
 
   Value acquire(Map terms) { return client().call("acquire", std::move(terms)); }
   Value in(const std::string& sandbox, const std::string& script) {
@@ -67,7 +68,7 @@ TEST_CASE_METHOD(Sized, "a smaller disk fills and root in the guest cannot take 
 }
 
 TEST_CASE("a larger size boots once within the operator's bounds and the owner's quota") {
-  Sized rig("builds = {memory = '2GiB', vcpus = 3}\nquota.memory = '3GiB'\nlimits.sleep_after = '1s'");
+  Sized rig("builds = {memory = '2GiB', vcpus = 3}\nquota.memory = '3GiB'");
   const Map large{{"memory", 1536 * kMiB}, {"vcpus", 3}, {"disk", 2 * kGiB}};
   const std::string sandbox = rig.acquire(large)["sandbox"].text();
   CHECK(rig.size_of(sandbox) == "3 1536 2048");
