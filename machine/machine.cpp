@@ -249,6 +249,7 @@ io::Task<> Machine::stop(Error why) {
   co_await vmm_->stop();
   co_await tasks_.close(why);
   has_stopped_ = true;
+  kept_.clear();
   stopped_.notify_all(kOk);
 }
 

@@ -111,7 +111,9 @@ class Machine {
   /// Whether `stop` first has the guest write its volumes out.
   void set_writes_volume(bool writes) { writes_volume_ = writes; }
   bool writes_volume() const { return writes_volume_; }
-  /// Does that now, if it is running. Its commands stop until `resume`.
+  /// It lets go of that once it has stopped.
+  void keep(std::shared_ptr<void> thing) { kept_.push_back(std::move(thing)); }
+  /// Writes its volumes out now, if it is running. Its commands stop until `resume`.
   io::Task<> flush_volumes();
   /// How that went at its `stop`.
   const Status& last_flush() const { return last_flush_; }
@@ -181,6 +183,7 @@ class Machine {
   bool has_stopped_ = false;
   Status last_flush_ = kOk;
   io::Condition<> stopped_{loop_};
+  std::vector<std::shared_ptr<void>> kept_;
   std::string step_output_;  ///< The end of what a script's running step has written.
   std::unique_ptr<vmm::Vmm> vmm_;
   std::shared_ptr<channel::Agent> agent_;

@@ -181,6 +181,7 @@ io::Task<pool::Lease> Provisioner::start_one(io::Gate& batch, pool::Lease lease,
   pool::Pool::OwnStart how{saved.name.empty() ? new_sandbox_id() : saved.name, *start.from,
                            saved.from_disk ? machine::Memory::own : saved.memory, mounts.files_at_launch()};
   if (mounts.replaces_mounts()) how.before_processes = [&] { return mount_volumes(order, start, mounts, lease); };
+  if (saved.make_way && mounts.writes_from_launch()) co_await saved.make_way();
   co_await mounts.begin_writing(volumes_, true);
   const io::Task<> starting = pool_.start_in(lease, how);
   if (lease.machine) mounts.note_machine(lease.machine);

@@ -34,7 +34,7 @@ class Provisioner {
     // For a sandbox that has a machine already, or has had one.
     uint64_t replaced_memory = 0;
     std::vector<workspaces::VolumeUse> own_volumes;
-    /// The new machine is known to work by then, and is about to get the volumes.
+    /// The new machine is about to get a volume. That is as late as its VMM allows.
     std::function<io::Task<>()> make_way;
   };
 

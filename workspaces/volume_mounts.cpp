@@ -119,14 +119,19 @@ std::vector<vmm::VolumeFile> VolumeMounts::files_at_launch() const {
   return files;
 }
 
-io::Task<> VolumeMounts::begin_writing(Volumes& volumes, bool remembered) const {
+bool VolumeMounts::writes_from_launch() const {
+  return std::ranges::any_of(files_at_launch(),
+                             [](const auto& file) { return file.disk.writable && file.is_there_at_launch; });
+}
+
+io::Task<> VolumeMounts::begin_writing(Volumes& volumes, bool at_launch) const {
   for (const Volumes::Taken& one : taken_) {
-    if (!one.mount.read_only && is_remembered(one.mount) == remembered) co_await volumes.begin_writing(one);
+    if (!one.mount.read_only && file_of(one).is_there_at_launch == at_launch) co_await volumes.begin_writing(one);
   }
 }
 
 void VolumeMounts::note_machine(const std::shared_ptr<machine::Machine>& machine) const {
-  for (const Volumes::Taken& one : taken_) Volumes::note_machine(one, machine);
+  for (const Volumes::Taken& one : taken_) Volumes::note_machine(one, *machine);
 }
 
 io::Task<> VolumeMounts::tell_guest(io::Loop& loop, machine::Machine& machine, const std::string& user,

@@ -23,8 +23,9 @@ class VolumeMounts {
   std::vector<VolumeUse> uses() const;
   /// For `Runtime::volumes`.
   std::vector<vmm::VolumeFile> files_at_launch() const;
-  /// Just before the launch for the mounts that are remembered, and just before `mount` for the others.
-  io::Task<> begin_writing(Volumes& volumes, bool remembered) const;
+  bool writes_from_launch() const;
+  /// Once just before the launch, and once just before `mount`.
+  io::Task<> begin_writing(Volumes& volumes, bool at_launch) const;
   /// As soon as it has been launched.
   void note_machine(const std::shared_ptr<machine::Machine>& machine) const;
 

@@ -37,7 +37,7 @@ Volumes::Volumes(io::Loop& loop, const Config& config, store::AsyncStore& store,
       if (!record) one.remove();
       if (!record) continue;
       all_[{{static_cast<uint32_t>(record->uid), record->tenant}, record->name}].reset(
-          new Volume{one, *record, {loop, 1}});
+          new Volume{one, *record, {loop, 1}, io::Condition<>(loop)});
     } catch (const Failure& failure) {
       log::error("a volume cannot be used, and is left as it is", {{"error", failure.what()}});
     }
@@ -77,7 +77,8 @@ io::Task<protocol::VolumeInfo> Volumes::create(Owner owner, std::string name, st
                   cat("you have ", limits.max, " volumes; delete one, or have the operator raise volumes.max"));
   const io::Permit permit = making_.take(owner);
   const VolumeRecord record{.uid = owner.uid, .tenant = owner.tenant, .name = name, .stamp = new_stamp()};
-  const std::shared_ptr<Volume> volume(new Volume{VolumeFolder(cat(folder_, "/vo-", new_stamp())), record, {loop_, 1}});
+  const std::shared_ptr<Volume> volume(
+      new Volume{VolumeFolder(cat(folder_, "/vo-", new_stamp())), record, {loop_, 1}, io::Condition<>(loop_)});
   volume->exists = false;
   all_[key] = volume;
   Status made = co_await fill(owner, volume, size, input).result();
@@ -175,10 +176,10 @@ io::Task<Volumes::Taken> Volumes::take(Owner owner, MountedVolume wanted, std::v
   const bool is_own = !volume->writer.expired();
   if (!is_own) volume->writers_name.clear();
   const VolumeUse use = use_of(*volume, wanted.read_only);
-  const auto earlier = !is_own || goes_on ? volume->writers_machines : decltype(volume->writers_machines)();
-  for (const auto& one : earlier) {
-    if (const auto machine = one.lock()) co_await machine->until_stopped();
-  }
+  // A sandbox that is being restored ends its own machine. Cloud Hypervisor's readers hold a lock on the image.
+  while (((!is_own || goes_on) && !volume->written_by_machines.expired()) ||
+         (!wanted.read_only && !volume->read_by_machines.expired()))
+    co_await volume->let_go.wait();
 
   if (volume->record.was_written == wanted.read_only) co_await change(volume, !wanted.read_only, volume->record.stamp);
   wanted.stamp = wanted.read_only || goes_on ? volume->record.stamp : "";
@@ -211,20 +212,25 @@ VolumeUse Volumes::take_again(const Owner& owner, const MountedVolume& mount, co
                               const std::shared_ptr<machine::Machine>& machine) {
   const auto found = all_.find({owner, mount.volume});
   if (found == all_.end()) return nullptr;
-  Volume& volume = *found->second;
-  if (!mount.read_only) {
-    volume.writers_name = sandbox;
-    volume.writers_machines.push_back(machine);
-    if (machine) machine->set_writes_volume(true);
-  }
-  return use_of(volume, mount.read_only);
+  if (!mount.read_only) found->second->writers_name = sandbox;
+  if (machine) attach(found->second, mount.read_only, *machine);
+  if (machine && !mount.read_only) machine->set_writes_volume(true);
+  return use_of(*found->second, mount.read_only);
 }
 
-void Volumes::note_machine(const Taken& taken, const std::shared_ptr<machine::Machine>& machine) {
-  if (taken.mount.read_only) return;
-  taken.volume->writers_name = machine->name();
-  std::erase_if(taken.volume->writers_machines, [](const auto& one) { return one.expired(); });
-  taken.volume->writers_machines.push_back(machine);
+void Volumes::note_machine(const Taken& taken, machine::Machine& machine) {
+  if (!taken.mount.read_only) taken.volume->writers_name = machine.name();
+  attach(taken.volume, taken.mount.read_only, machine);
+}
+
+void Volumes::attach(const std::shared_ptr<Volume>& volume, bool read_only, machine::Machine& machine) {
+  std::weak_ptr<void>& shared = read_only ? volume->read_by_machines : volume->written_by_machines;
+  std::shared_ptr<void> token = shared.lock();
+  const auto tell = [weak = std::weak_ptr(volume)](void* /*the same*/) {
+    if (const auto live = weak.lock()) live->let_go.notify_all(kOk);
+  };
+  if (!token) shared = token = std::shared_ptr<void>(volume.get(), tell);
+  machine.keep(std::move(token));
 }
 
 }  // namespace sandpool::workspaces

@@ -50,8 +50,8 @@ class Volumes {
   /// For a sandbox of an earlier daemon. It gives nothing for a volume that has gone.
   VolumeUse take_again(const Owner& owner, const MountedVolume& mount, const std::string& sandbox,
                        const std::shared_ptr<machine::Machine>& machine);
-  /// Nobody else gets the volume before that machine has stopped.
-  static void note_machine(const Taken& taken, const std::shared_ptr<machine::Machine>& machine);
+  /// Nobody whom that machine could disturb gets the volume before it has stopped.
+  static void note_machine(const Taken& taken, machine::Machine& machine);
   io::Workers& workers() { return workers_; }
 
  private:
@@ -59,11 +59,14 @@ class Volumes {
     VolumeFolder folder;
     VolumeRecord record;
     io::Semaphore turns;
+    io::Condition<> let_go;
     std::weak_ptr<void> readers;  ///< They share one use.
     std::weak_ptr<void> writer;
     std::string writers_name;
-    std::vector<std::weak_ptr<machine::Machine>> writers_machines;  ///< A restore has two for a while.
-    bool exists = true;                                             ///< Otherwise it is being made or deleted.
+    // Machines have these until they have stopped, which can be well after their sandboxes have ended.
+    std::weak_ptr<void> read_by_machines;
+    std::weak_ptr<void> written_by_machines;
+    bool exists = true;  ///< Otherwise it is being made or deleted.
   };
   using Key = std::pair<Owner, std::string>;
 
@@ -71,6 +74,7 @@ class Volumes {
   uint64_t size_of_all(const Owner& owner) const;
   io::Task<> fill(Owner owner, std::shared_ptr<Volume> volume, std::optional<uint64_t> size, const Fd& input);
   static VolumeUse use_of(Volume& volume, bool read_only);
+  static void attach(const std::shared_ptr<Volume>& volume, bool read_only, machine::Machine& machine);
   static void require_free(const Volume& volume, bool to_read, const std::vector<VolumeUse>& own);
   static protocol::VolumeInfo describe(const Volume& volume);
   io::Task<> change(std::shared_ptr<Volume> volume, bool for_writer, std::string stamp);
