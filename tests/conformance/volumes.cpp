@@ -148,10 +148,9 @@ TEST_CASE("a writer keeps its open files on disk after a restore that was refuse
       "sandpool template build -q failing.toml >/dev/null; sandpool acquire -t failing --name f >/dev/null; "
       "sandpool exec -n f touch /fail; sandpool checkpoint f --name c >/dev/null; sandpool release f >/dev/null; "
       "sandpool template rm failing >/dev/null; printf c");
-  CHECK_THAT(refusal([&] {
-               rig.client().call("restore", {{"sandbox", sandbox}, {"checkpoint", saved}});
-             }),
-             Contains("after_copy"));
+  const Map restore{{"sandbox", sandbox}, {"checkpoint", swaps_disks() ? saved : rig.checkpoint(sandbox)}};
+  CHECK_THAT(refusal([&] { rig.client().call("restore", restore); }),
+             Contains(swaps_disks() ? "after_copy" : "QEMU or Firecracker"));
   for (int round = 0; round < 2; ++round) {
     rig.client().call("pause", {{"sandbox", sandbox}});
     REQUIRE(eventually([&] { return rig.listing(sandbox)["on_disk"].flag(); }));
