@@ -63,7 +63,8 @@ io::Task<> Sandbox::replace_machine(Provisioner::FromSaved source, std::optional
     return has_made_way ? stop_writing(why) : io::Task<>::ready(kOk);
   };
   const ScopeExit give_up([&] {
-    if (has_made_way && !is_adopted) end("was lost, as its restore failed after it had given up its volumes");
+    if (has_made_way && !is_adopted)
+      io::contain([&] { end("was lost, as its restore failed after it had given up its volumes"); });
   });
   Provisioner::Order order{.owner = info_.owner, .source = std::move(source), .wait = wait, .user = info_.terms.user};
   order.volumes = info_.settings->volumes;

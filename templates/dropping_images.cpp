@@ -31,7 +31,7 @@ io::Task<bool> ClientTemplates::drop_image(std::optional<Owner> owner) {
   co_await io::RunToEnd();
   const auto idle = idle_images(owner ? &*owner : nullptr);
   if (idle.empty()) co_return false;
-  const std::shared_ptr<Template> oldest = idle.front();
+  const std::shared_ptr<Template>& oldest = idle.front();
   const bool was_awake = oldest->loaded.has_value();
   log::info("dropping an image to make room", {{"template", oldest->name()}});
   const std::string id = store_.find(oldest->owner.value(), store::kTemplate, oldest->name()).id;

@@ -113,6 +113,7 @@ class Vmm {
   /// That may take a long copy, which is made on `workers`.
   virtual io::Task<> insert_workspace(io::Workers& workers, std::string image) = 0;
   /// Likewise for a volume, if its back end `swaps_disks`. A writable one must have been among those of its launch.
+  // NOLINTNEXTLINE(performance-unnecessary-value-param): a coroutine that overrides it needs the copy
   virtual io::Task<> insert_volume(io::Workers& /*workers*/, VolumeFile /*volume*/) {
     throw Failure(Code::unsupported, "its disks cannot change");
   }

@@ -187,7 +187,7 @@ io::Task<Volumes::Taken> Volumes::take(Owner owner, MountedVolume wanted, std::v
                   volume};
 }
 
-io::Task<> Volumes::begin_writing(Taken taken) { return change(taken.volume, true, taken.next_stamp); }
+io::Task<> Volumes::begin_writing(const Taken& taken) { return change(taken.volume, true, taken.next_stamp); }
 
 // The record always says the worse of the two states that the image may be in.
 io::Task<> Volumes::change(std::shared_ptr<Volume> volume, bool for_writer, std::string stamp) {

@@ -46,7 +46,7 @@ class Volumes {
   /// from where it was paused finds the volume as it left it.
   io::Task<Taken> take(Owner owner, MountedVolume wanted, std::vector<VolumeUse> own, bool goes_on);
   /// Before a machine can write to it. From then on, no saved memory knows the volume as it is.
-  io::Task<> begin_writing(Taken taken);
+  io::Task<> begin_writing(const Taken& taken);
   /// For a sandbox of an earlier daemon. It gives nothing for a volume that has gone.
   VolumeUse take_again(const Owner& owner, const MountedVolume& mount, const std::string& sandbox,
                        const std::shared_ptr<machine::Machine>& machine);

@@ -55,7 +55,7 @@ io::Task<> ImageTemplates::build(Key key, Recipe recipe) {
   Status built = kOk;
   try {
     while (awaited->callers > 0 && builds_.why_busy(key.first, false)) co_await builds_.wait_for_an_end();
-    Builds::Order order{std::move(recipe), Fd(), [](auto... /*nobody is told*/) {}};
+    Builds::Order order{std::move(recipe), Fd(), [](const auto&... /*nobody is told*/) {}};
     const io::Task<protocol::Built> building =
         awaited->callers > 0 ? builds_.build(std::move(order)) : io::Task<protocol::Built>::ready(protocol::Built());
     co_await building;
