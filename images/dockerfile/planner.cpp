@@ -1,5 +1,7 @@
 #include "images/dockerfile/planner.h"
 
+#include <strings.h>
+
 #include <algorithm>
 
 #include "core/error.h"

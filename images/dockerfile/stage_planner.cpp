@@ -1,5 +1,7 @@
 #include "images/dockerfile/stage_planner.h"
 
+#include <strings.h>
+
 #include <algorithm>
 #include <filesystem>
 
