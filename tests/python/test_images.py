@@ -49,8 +49,9 @@ def test_callers_share_one_build_and_images_share_their_base_until_they_sleep(re
         with Sandbox(client=client, image=second) as box:
             assert stored(client) - alone < 20 * MIB
             assert registry.downloads_of(registry.base[1]) == 1
-            whole = box.run("echo kept >/b; md5sum /big").stdout
-            checkpoint = box.checkpoint()
+            box.run("echo kept >/b")
+            checkpoint = box.checkpoint()  # before the guest has the large file in its memory
+            whole = box.run("md5sum /big").stdout
             assert checkpoint.size < 20 * MIB
 
         # Another owner's copy tells nothing of the first.
