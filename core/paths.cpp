@@ -93,6 +93,10 @@ std::string base_name(std::string_view path) {
   return std::string(path.substr(path.rfind('/') + 1));
 }
 
+bool is_within(std::string_view path, std::string_view folder) {
+  return path.starts_with(folder) && (path.size() == folder.size() || path[folder.size()] == '/');
+}
+
 bool make_folders(const std::string& path, unsigned mode) {
   int result = mkdir(path.c_str(), mode);
   if (result < 0 && errno == ENOENT && parent_path(path) != path) {

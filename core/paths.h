@@ -29,6 +29,8 @@ std::optional<std::string> find_program(const std::string& name);
 std::string resolve_path(std::string_view base, std::string_view path);
 std::string parent_path(std::string_view path);
 std::string base_name(std::string_view path);
+/// Whether it is that folder or below it. It compares only the text, and `folder` has no slash at its end.
+bool is_within(std::string_view path, std::string_view folder);
 /// Like `mkdir -p`. Returns whether it made the last part.
 bool make_folders(const std::string& path, unsigned mode);
 

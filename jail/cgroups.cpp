@@ -176,7 +176,7 @@ Controllers locate_controllers(std::string_view mounts, std::string_view members
         if (fields.size() < 10 || fields.end()[-3] != type || (!name.empty() && !lists(fields.back(), ',', name)))
           continue;
         const std::string_view root = fields[3] == "/" ? "" : fields[3];
-        if (!cat(path, "/").starts_with(cat(root, "/")) || path.starts_with("/..")) continue;
+        if (!is_within(path, root) || path.starts_with("/..")) continue;
         return Controller{cat(fields[4], path == "/" ? "" : path.substr(root.size())), name.empty()};
       }
     }

@@ -1,5 +1,6 @@
 #include "sandboxes/provisioner.h"
 
+#include "core/paths.h"
 #include "core/text.h"
 #include "protocol/ops/workspaces.h"
 #include "sandboxes/sizing.h"
@@ -217,7 +218,7 @@ io::Task<> Provisioner::fit_out(const Order& order, const Start& start, const Vo
   }
   if (order.workspace) {
     for (const MountedVolume& one : mounts.replaces_mounts() ? mounts.mounts() : std::vector<MountedVolume>()) {
-      if (cat(one.path, "/").starts_with(cat(protocol::kWorkspaceFolder, "/")))
+      if (is_within(one.path, protocol::kWorkspaceFolder))
         throw Failure(Code::conflict, cat("a workspace would hide volume ", one.volume, "; give that another path"));
     }
     co_await attach_workspace(order, lease);

@@ -4,6 +4,7 @@
 
 #include <filesystem>
 
+#include "core/paths.h"
 #include "core/text.h"
 #include "workspaces/delivery.h"
 
@@ -11,8 +12,6 @@ namespace sandpool::workspaces {
 namespace {
 
 constexpr size_t kLongestMountPath = 1024;
-
-bool is_within(const std::string& path, std::string_view folder) { return (path + "/").starts_with(cat(folder, "/")); }
 
 }  // namespace
 
@@ -26,7 +25,7 @@ std::vector<MountedVolume> checked_mounts(const std::vector<protocol::VolumeMoun
     if (!one.path.starts_with('/') || path == "/" || path.size() > kLongestMountPath)
       refuse(cat("give a folder's absolute path, of up to ", kLongestMountPath, " bytes"));
     for (const std::string_view own : protocol::guest::kMadeAtBoot) {
-      if (is_within(path, own) || is_within(std::string(own), path)) refuse(cat("the sandbox needs its own ", own));
+      if (is_within(path, own) || is_within(own, path)) refuse(cat("the sandbox needs its own ", own));
     }
     for (const MountedVolume& other : mounts) {
       if (other.volume == one.volume || is_within(path, other.path) || is_within(other.path, path))

@@ -19,6 +19,7 @@
 
 #include "core/error.h"
 #include "core/fd.h"
+#include "core/paths.h"
 #include "core/text.h"
 #include "protocol/guest.h"
 
@@ -142,7 +143,7 @@ Notes load() {
 
 void take(const std::vector<std::string>& left_out) {
   const auto counts = [&](const std::string& path) {
-    return std::ranges::none_of(left_out, [&](const std::string& one) { return (path + "/").starts_with(one + "/"); });
+    return std::ranges::none_of(left_out, [&](const std::string& one) { return is_within(path, one); });
   };
   kill(-1, SIGKILL);
   const Notes before = load();

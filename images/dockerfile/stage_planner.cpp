@@ -41,7 +41,7 @@ std::string octal_mode(const std::string& mode) {
 
 void require_kept(const std::string& path) {
   for (const std::string_view made : protocol::guest::kMadeAtBoot) {
-    if (cat(path, "/").starts_with(cat(made, "/")))
+    if (is_within(path, made))
       refuse(cat("each sandbox makes its own ", made, "; use another place"), Code::unsupported);
   }
 }

@@ -7,6 +7,7 @@
 
 #include "config/mirrors.h"
 #include "core/error.h"
+#include "core/paths.h"
 #include "core/text.h"
 #include "protocol/codec.h"
 #include "protocol/guest.h"
@@ -179,7 +180,7 @@ TemplateConfig with_image(TemplateConfig settings, const images::ImageSettings& 
 std::string destination_of(const protocol::BuildStep& step, const std::string& cwd) {
   std::string to = (std::filesystem::path("/") / cwd / step.to).lexically_normal();
   for (const std::string_view folder : protocol::guest::kMadeAtBoot) {
-    require_of("to", !step.copy || !cat(to, "/").starts_with(cat(folder, "/")),
+    require_of("to", !step.copy || !is_within(to, folder),
                cat("is ", quote(to), ", and each sandbox makes its own ", folder, "; copy to another place"));
   }
   return to;
