@@ -74,7 +74,9 @@ void read_network(Section& in, NetworkCeiling& out) {
   std::vector<std::string> rules;
   if (in.network_rules("ceiling", rules)) out.ceiling = parse_network_rules(rules);
   if (in.network_rules("open", rules)) out.open = parse_network_rules(rules);
+  in.size("bandwidth", out.bandwidth, kLeastBandwidth, 1024 * kGiB);
   for (const NetworkRule& rule : out.ceiling) {
+    if (rule.is_narrowed()) in.fail("ceiling", cat(quote(rule.text), " has a method or a path; give only its host"));
     if (rule.range && is_closed(*rule.range))
       in.fail("ceiling", cat(quote(rule.text), " is not on the public internet; move it to network.open"));
   }

@@ -150,6 +150,7 @@ struct TemplateConfig {
   bool has_workspace = false;
   std::optional<Size> shrunk;  ///< If it is smaller than its machine.
   std::vector<MountedVolume> volumes;
+  std::vector<std::string> secrets;
 
   bool operator==(const TemplateConfig&) const = default;
 };

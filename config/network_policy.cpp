@@ -5,13 +5,14 @@
 
 #include "core/error.h"
 #include "core/text.h"
+#include "core/url_paths.h"
 
 namespace sandpool {
 namespace {
 
-constexpr size_t kLongestHostName = 253;
-constexpr size_t kLongestRule = 300;
-constexpr size_t kLongestLabel = 63;
+constexpr size_t kLongestRule = 512;
+constexpr std::string_view kMethods =
+    "GET HEAD POST PUT PATCH DELETE OPTIONS TRACE QUERY PROPFIND PROPPATCH MKCOL COPY MOVE LOCK UNLOCK REPORT";
 constexpr std::string_view kNotInRules = "its rules do not allow it";
 constexpr std::string_view kAboveCeiling = "network.ceiling does not allow it";
 
@@ -31,11 +32,8 @@ void read_ports(std::string_view ports, NetworkRule& rule) {
     refuse_rule(rule.text, "has a bad port; write one from 1 to 65535, or a range such as 8000-8100");
 }
 
-NetworkRule parse_rule(const std::string& text) {
-  if (text.size() > kLongestRule) refuse_rule(text, cat("has more than ", kLongestRule, " bytes; shorten it"));
+NetworkRule parse_target(const std::string& text, std::string_view target) {
   NetworkRule rule{text};
-  if (text.find("://") != std::string::npos) refuse_rule(text, "is a URL; give only its host, as in example.com:443");
-  std::string_view target = trim(text);
   const size_t colon = target.rfind(':');
   if (colon != std::string::npos && colon > 0 && (target[colon - 1] == ']' || target.find(':') == colon)) {
     read_ports(target.substr(colon + 1), rule);
@@ -55,7 +53,7 @@ NetworkRule parse_rule(const std::string& text) {
   if (name.empty() || name.substr(name.rfind('.') + 1).find_first_not_of("0123456789") == std::string::npos) {
     refuse_rule(text,
                 "is not understood; write public, example.com, *.example.com (in ASCII), ADDRESS/BITS or "
-                "[IPV6/BITS], and after each at most one :PORT or :FIRST-LAST");
+                "[IPV6/BITS], and after each at most one :PORT or :FIRST-LAST. Only a name can have a path");
   }
   if (wildcard.empty() && std::ranges::count(split("none all any internet", ' '), name) > 0)
     refuse_rule(text,
@@ -65,21 +63,61 @@ NetworkRule parse_rule(const std::string& text) {
   return rule;
 }
 
+std::vector<std::string> parse_methods(const std::string& text, std::string list) {
+  std::ranges::replace(list, '|', ' ');
+  std::vector<std::string> methods;
+  for (const std::string_view word : split(list, ' ')) {
+    if (word.empty()) continue;
+    methods.push_back(in_upper_case(word));
+    if (std::ranges::count(split(kMethods, ' '), methods.back()) == 0)
+      refuse_rule(text, cat("starts with ", quote(word), ", which is no HTTP method; give each rule by itself, as in ",
+                            "'GET|POST example.com/path'"));
+  }
+  return methods;
+}
+
+std::string parse_path(const std::string& text, std::string_view path) {
+  if (path.ends_with("/*")) path.remove_suffix(1);
+  if (path.find_first_of("*?#") != std::string::npos || !is_plain_path(path))
+    refuse_rule(text, "has a bad path; write it as in a URL, with no '*', '?', '//' or '..'. It covers all below it");
+  return std::string(path.substr(0, path.size() - (path.ends_with('/') ? 1 : 0)));
+}
+
+NetworkRule parse_rule(const std::string& text) {
+  if (text.size() > kLongestRule) refuse_rule(text, cat("has more than ", kLongestRule, " bytes; shorten it"));
+  if (text.find("://") != std::string::npos)
+    refuse_rule(text, "is a URL; leave its scheme out, as in example.com:443 or example.com:443/path");
+  const std::string_view whole = trim(text);
+  const std::string_view last_word = whole.substr(whole.rfind(' ') + 1);
+  const std::string_view host = last_word.substr(0, last_word.find('/'));
+  const bool is_range = host.starts_with('[') || Address::parse(host);
+  NetworkRule rule = parse_target(text, is_range ? last_word : host);
+  rule.methods = parse_methods(text, std::string(whole.substr(0, whole.size() - last_word.size())));
+  const bool has_path = !is_range && host != last_word;
+  if (has_path) rule.path = parse_path(text, last_word.substr(host.size()));
+  if ((has_path || !rule.methods.empty()) && rule.name.empty())
+    refuse_rule(text, "has a method or a path, which only a rule for a name can have; name the host");
+  return rule;
+}
+
 bool is_public(const NetworkRule& rule) { return rule.name.empty() && !rule.range; }
 
-/// `name` may have a wildcard itself.
-bool covers_name(const NetworkRule& rule, std::string_view name) {
-  return rule.name.starts_with('*') ? name.ends_with(std::string_view(rule.name).substr(1)) : rule.name == name;
-}
+bool covers_name(const NetworkRule& rule, std::string_view name) { return matches_name(rule.name, name); }
 
-bool leads_to(const NetworkRules& rules, const Destination& to, bool closed) {
-  return std::ranges::any_of(rules, [&](const NetworkRule& rule) {
+bool is_closed_to_public(const Destination& to) { return to.own || is_closed({to.address}); }
+
+NetworkRules leading_to(const NetworkRules& rules, const Destination& to) {
+  NetworkRules leading;
+  std::ranges::copy_if(rules, std::back_inserter(leading), [&](const NetworkRule& rule) {
     if (to.port && (*to.port < rule.first_port || *to.port > rule.last_port)) return false;
     if (rule.range) return rule.range->contains(to.address);
-    if (is_public(rule)) return !closed;
+    if (is_public(rule)) return !is_closed_to_public(to);
     return std::ranges::any_of(to.names, [&](const std::string& name) { return covers_name(rule, name); });
   });
+  return leading;
 }
+
+bool leads_to(const NetworkRules& rules, const Destination& to) { return !leading_to(rules, to).empty(); }
 
 bool fits_under(const NetworkRule& rule, const NetworkRules& limits) {
   return std::ranges::any_of(limits, [&](const NetworkRule& limit) {
@@ -90,18 +128,6 @@ bool fits_under(const NetworkRule& rule, const NetworkRules& limits) {
 }
 
 }  // namespace
-
-std::string host_name(std::string_view text) {
-  std::string name(text.ends_with('.') ? text.substr(0, text.size() - 1) : text);
-  for (char& letter : name) {
-    if (letter >= 'A' && letter <= 'Z') letter += 'a' - 'A';
-  }
-  const auto is_label = [](std::string_view label) {
-    return !label.empty() && label.size() <= kLongestLabel &&
-           label.find_first_not_of("abcdefghijklmnopqrstuvwxyz0123456789-_") == std::string_view::npos;
-  };
-  return name.size() <= kLongestHostName && std::ranges::all_of(split(name, '.'), is_label) ? name : "";
-}
 
 NetworkRules parse_network_rules(const std::vector<std::string>& texts) {
   if (texts.size() > kMostNetworkRules)
@@ -122,7 +148,7 @@ std::vector<std::string> NetworkCeiling::accept(const std::vector<std::string>& 
       all.insert(all.end(), set->second.begin(), set->second.end());
       continue;
     }
-    if (!names.empty() && word != "public" && word.find_first_of(".:") == std::string::npos) {
+    if (!names.empty() && word != "public" && word.find_first_of(".:/ ") == std::string::npos) {
       if (const std::string remedy = suggest(word, names); remedy.ends_with('?'))
         refuse_rule(rule, cat("names no set; ", remedy, " For a host of that name, end it with a dot"));
     }
@@ -153,11 +179,29 @@ std::string_view refusal_to_resolve(const NetworkRules& rules, const NetworkCeil
 }
 
 std::string_view refusal_to_reach(const NetworkRules& rules, const NetworkCeiling& limits, const Destination& to) {
-  const bool closed = to.own || is_closed({to.address});
-  const bool opened = leads_to(limits.open, to, closed);
-  if (closed && !opened) return "it is not on the public internet, and network.open does not list it";
-  if (!leads_to(rules, to, closed)) return kNotInRules;
-  return opened || leads_to(limits.ceiling, to, closed) ? "" : kAboveCeiling;
+  const bool opened = leads_to(limits.open, to);
+  if (is_closed_to_public(to) && !opened) return "it is not on the public internet, and network.open does not list it";
+  if (!leads_to(rules, to)) return kNotInRules;
+  return opened || leads_to(limits.ceiling, to) ? "" : kAboveCeiling;
+}
+
+NetworkRules sites_allowed(const NetworkRules& rules, const NetworkCeiling& limits, const Destination& to) {
+  const NetworkRules bounds = leads_to(limits.open, to) ? NetworkRules(1) : leading_to(limits.ceiling, to);
+  NetworkRules sites;
+  for (NetworkRule& rule : leading_to(rules, to)) {
+    const auto covers_rule = [&](const NetworkRule& bound) {
+      return bound.name.empty() || covers_name(bound, rule.name);
+    };
+    if (std::ranges::any_of(bounds, covers_rule)) {
+      if (rule.name.empty()) return {NetworkRule{.name = std::string(kAnyName)}};
+      sites.push_back(std::move(rule));
+      continue;
+    }
+    for (const NetworkRule& bound : bounds) {
+      if (rule.name.empty() || covers_name(rule, bound.name)) sites.emplace_back(rule).name = bound.name;
+    }
+  }
+  return sites;
 }
 
 }  // namespace sandpool

@@ -5,10 +5,13 @@
 #include <vector>
 
 #include "core/address.h"
+#include "core/host_names.h"
+#include "core/units.h"
 
 namespace sandpool {
 
 inline constexpr size_t kMostNetworkRules = 256;
+inline constexpr uint64_t kLeastBandwidth = 64 * kKiB;
 
 /// A name, a range, or with neither the public internet.
 struct NetworkRule {
@@ -17,14 +20,17 @@ struct NetworkRule {
   std::optional<AddressRange> range;
   uint16_t first_port = 1;
   uint16_t last_port = UINT16_MAX;
+  // Either narrows a name to some HTTP requests.
+  std::vector<std::string> methods;
+  std::string path;  ///< With no slash at its end.
+
+  bool is_narrowed() const { return !methods.empty() || !path.empty(); }
 };
 
 using NetworkRules = std::vector<NetworkRule>;
 
 /// Throws `bad_request`.
 NetworkRules parse_network_rules(const std::vector<std::string>& texts);
-/// In lower case and with no last dot, or empty if it is not a host's name.
-std::string host_name(std::string_view text);
 
 struct NetworkCeiling {
   NetworkRules ceiling{{"public"}};
@@ -32,6 +38,8 @@ struct NetworkCeiling {
   NetworkRules open;
   /// Lists of rules, each with a name that stands for it.
   std::map<std::string, std::vector<std::string>> sets;
+  /// In bytes a second, for each sandbox and each direction.
+  uint64_t bandwidth = 256 * kMiB;
 
   /// With the rules of each set in place of its name. Throws as `require_within` does.
   std::vector<std::string> accept(const std::vector<std::string>& rules) const;
@@ -49,5 +57,8 @@ struct Destination {
 // Each gives the reason, or nothing if it is allowed.
 std::string_view refusal_to_resolve(const NetworkRules& rules, const NetworkCeiling& limits, const std::string& name);
 std::string_view refusal_to_reach(const NetworkRules& rules, const NetworkCeiling& limits, const Destination& to);
+/// For a destination that may be reached: the rules that lead there, each with the names that the ceiling leaves of it.
+/// If the address itself is allowed, there is one, whose name is `kAnyName`.
+NetworkRules sites_allowed(const NetworkRules& rules, const NetworkCeiling& limits, const Destination& to);
 
 }  // namespace sandpool

@@ -8,6 +8,7 @@
 #include <array>
 
 #include "core/error.h"
+#include "core/paths.h"
 #include "core/text.h"
 #include "core/units.h"
 
@@ -74,19 +75,28 @@ uint64_t size_of(const Fd& file) {
 
 void flush_to_disk(const std::string& path) { check(fsync(open_file(path, O_RDONLY).get()), "cannot write", path); }
 
-std::string read_text(const std::string& path) {
-  const Fd file = open_file(path, O_RDONLY);
+std::string read_text(const std::string& path) { return read_rest(open_file(path, O_RDONLY).get(), path); }
+
+std::string read_rest(int fd, std::string_view name) {
   std::string text;
   std::array<char, 4096> buffer{};
-  while (const ssize_t got = check(read(file.get(), buffer.data(), buffer.size()), "cannot read", path)) {
+  while (const ssize_t got = check(read(fd, buffer.data(), buffer.size()), "cannot read", name)) {
     text.append(buffer.data(), got);
-    if (text.size() > 16 * kMiB) throw Failure(Code::too_large, cat(path, " is larger than 16 MiB"));
+    if (text.size() > 16 * kMiB) throw Failure(Code::too_large, cat(name, " is larger than 16 MiB"));
   }
   return text;
 }
 
 void write_text(const std::string& path, std::string_view text, mode_t mode) {
   write_all(open_file(path, O_WRONLY | O_CREAT | O_TRUNC, mode).get(), text, path);
+}
+
+void replace_file(const std::string& path, std::string_view text, mode_t mode) {
+  const std::string next = path + ".new";
+  write_text(next, text, mode);
+  flush_to_disk(next);
+  check(rename(next.c_str(), path.c_str()), "cannot write", path);
+  flush_to_disk(parent_path(path));
 }
 
 }  // namespace sandpool

@@ -51,8 +51,11 @@ std::string_view read_at(const Fd& file, uint64_t offset, std::span<char> into, 
 uint64_t size_of(const Fd& file);
 /// Waits until a file, or a folder's list of names, is on the disk.
 void flush_to_disk(const std::string& path);
-/// Refuses a file of more than 16 MiB.
+// Both refuse more than 16 MiB.
 std::string read_text(const std::string& path);
+std::string read_rest(int fd, std::string_view name);
 void write_text(const std::string& path, std::string_view text, mode_t mode = 0644);
+/// After a crash the file has its old text or the new. It is written as `path` + ".new" first.
+void replace_file(const std::string& path, std::string_view text, mode_t mode);
 
 }  // namespace sandpool

@@ -91,6 +91,18 @@ std::string hex(std::string_view bytes) {
   return out;
 }
 
+std::string in_lower_case(std::string_view text) {
+  std::string changed(text);
+  for (char& letter : changed) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
+  return changed;
+}
+
+std::string in_upper_case(std::string_view text) {
+  std::string changed(text);
+  for (char& letter : changed) letter = static_cast<char>(std::toupper(static_cast<unsigned char>(letter)));
+  return changed;
+}
+
 std::string_view trim(std::string_view text) {
   const size_t first = text.find_first_not_of(" \t\r\n");
   if (first == std::string_view::npos) return {};

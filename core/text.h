@@ -28,6 +28,9 @@ std::string printable(std::string_view text);
 /// Printable, in quotes, and cut short if long: for naming a bad value in an error.
 std::string quote(std::string_view text);
 std::string hex(std::string_view bytes);
+// These change only ASCII letters.
+std::string in_lower_case(std::string_view text);
+std::string in_upper_case(std::string_view text);
 std::string_view trim(std::string_view text);
 std::vector<std::string_view> split(std::string_view text, char separator);
 

@@ -22,8 +22,7 @@ std::optional<uint64_t> parse_quantity(std::string_view text, std::initializer_l
   double number = 0;
   const auto parsed = std::from_chars(text.data(), text.data() + text.size(), number, std::chars_format::fixed);
   if (parsed.ec != std::errc()) return {};
-  std::string suffix(trim(text.substr(parsed.ptr - text.data())));
-  for (char& letter : suffix) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
+  const std::string suffix = in_lower_case(trim(text.substr(parsed.ptr - text.data())));
   for (const Unit& unit : units) {
     for (const std::string_view spelling : split(unit.spellings, ' ')) {
       const double total = number * static_cast<double>(unit.factor);

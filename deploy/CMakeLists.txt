@@ -4,7 +4,8 @@ set(CMAKE_INSTALL_DEFAULT_COMPONENT_NAME sandpool)
 
 install(TARGETS sandpoold sandpool sandpool-load DESTINATION bin)
 install(TARGETS sandpoold-epoll sandpool-agent sandpool-changes sandpool-flatten sandpool-jail sandpool-net
-                sandpool-qemu-flags sandpool-qemu-fork sandpool-revise sandpool-supervisor sandpool-unpack DESTINATION libexec/sandpool)
+                sandpool-proxy sandpool-qemu-flags sandpool-qemu-fork sandpool-revise sandpool-supervisor sandpool-unpack
+        DESTINATION libexec/sandpool)
 install(PROGRAMS ../images/build-debian-image DESTINATION libexec/sandpool)
 install(FILES systemd/sandpool.service systemd/sandpool.socket DESTINATION lib/systemd/system)
 install(FILES systemd/sandpool.conf DESTINATION lib/sysusers.d)
@@ -78,10 +79,10 @@ set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
 set(CPACK_DEBIAN_COMPRESSION_TYPE zstd)
 set(CPACK_DEBIAN_PACKAGE_SECTION admin)
 set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
-string(JOIN ", " CPACK_DEBIAN_PACKAGE_DEPENDS "qemu-system-x86 (>= 1:7.2)" mmdebstrap apt debian-archive-keyring gpg
+string(JOIN ", " CPACK_DEBIAN_PACKAGE_DEPENDS "qemu-system-x86 (>= 1:7.2)" mmdebstrap apt ca-certificates debian-archive-keyring gpg
        erofs-utils e2fsprogs fakeroot fakechroot kmod xz-utils zstd lz4 "python3 (>= 3.11)" python3-msgpack
        "systemd | systemd-standalone-sysusers | systemd-sysusers")
-set(CPACK_DEBIAN_PACKAGE_RECOMMENDS "ca-certificates, git, pipx, skopeo")
+set(CPACK_DEBIAN_PACKAGE_RECOMMENDS "git, pipx, skopeo")
 set(CPACK_DEBIAN_PACKAGE_SUGGESTS "libarchive-dev, libxxhash-dev, runsc")
 file(GLOB CPACK_DEBIAN_PACKAGE_CONTROL_EXTRA debian/*)
 set(CPACK_DEBIAN_PACKAGE_CONTROL_STRICT_PERMISSION ON)

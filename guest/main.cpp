@@ -38,6 +38,7 @@ int main(int argc, char** argv) {
     add_watch_ops(calls);
     add_tunnel_op(calls);
     add_network_ops(calls, platform);
+    add_trust_op(calls);
     add_workspace_ops(calls, process_table, workspace_disk);
     add_volume_ops(calls, platform);
     add_resize_op(calls, process_table);

@@ -14,6 +14,7 @@ void add_transfer_ops(Calls& calls);
 void add_watch_ops(Calls& calls);
 void add_tunnel_op(Calls& calls);
 void add_network_ops(Calls& calls, const Platform& platform);
+void add_trust_op(Calls& calls);
 void add_workspace_ops(Calls& calls, ProcessTable& process_table, const std::string& disk);
 void add_volume_ops(Calls& calls, const Platform& platform);
 void add_resize_op(Calls& calls, ProcessTable& process_table);

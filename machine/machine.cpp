@@ -147,7 +147,7 @@ void Machine::try_call(const char* op, protocol::Map arguments) {
 }
 
 void Machine::connect(network::HostNetwork& host, network::Firewall::Settings firewall,
-                      network::HelperSupervision supervision, std::shared_ptr<network::Helper> survived) {
+                      network::HelperSupervision supervision, network::SurvivingHelpers survived) {
   // The guest keeps its interface from one daemon to the next, so only the end of a new call takes that down.
   if (had_network_ && !network_ && !firewall.needs_interface()) agent_->abandon(agent_->call("network", {}, {}));
   network_.reset();

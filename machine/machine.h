@@ -51,7 +51,7 @@ class Machine {
     bool paused = false;
     bool had_network = false;
     store::Pin workspace;
-    std::shared_ptr<network::Helper> network_helper;  ///< For `connect`.
+    network::SurvivingHelpers network_helpers;  ///< For `connect`.
   };
 
   /// What it used of the host when that was last measured.
@@ -97,7 +97,7 @@ class Machine {
 
   /// In place of any that it had. With no rules it has no network.
   void connect(network::HostNetwork& host, network::Firewall::Settings firewall,
-               network::HelperSupervision supervision = {}, std::shared_ptr<network::Helper> survived = nullptr);
+               network::HelperSupervision supervision = {}, network::SurvivingHelpers survived = {});
   /// Since the last call.
   bool used_network() { return network_ && network_->take_activity(); }
 

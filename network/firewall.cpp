@@ -7,6 +7,7 @@
 #include <cstring>
 
 #include "core/logs/audit.h"
+#include "protocol/ethernet.h"
 
 namespace sandpool::network {
 namespace {
@@ -36,6 +37,20 @@ bool is_own(const Address& address) {
 
 Destination destination(const Address& address, std::optional<uint16_t> port, std::vector<std::string> names) {
   return {address, port, std::move(names), !is_closed({address}) && is_own(address)};
+}
+
+std::string address_in_guest(const Address& address) {
+  const std::string text = address.text();
+  return text == "127.0.0.1" ? protocol::ethernet::kRouter : text == "::1" ? protocol::ethernet::kRouter6 : text;
+}
+
+bool allows_address(const NetworkRules& sites) { return !sites.empty() && sites[0].name == kAnyName; }
+
+/// QUIC's name is not checked, and its clients fall back on TCP.
+std::string_view refusal_of_datagrams(const Dial& wanted, const NetworkRules& sites) {
+  if (allows_address(sites)) return "";
+  if (std::ranges::all_of(sites, &NetworkRule::is_narrowed)) return "its rules allow only some HTTP requests";
+  return wanted.kind == Dial::quic || wanted.port == 443 ? "QUIC needs a rule for the address; use TCP" : "";
 }
 
 }  // namespace
@@ -86,18 +101,57 @@ std::vector<std::string> RefusalLog::since(uint64_t earlier_count) const {
   return targets;
 }
 
-int Firewall::dial(const Dial& wanted, Fd& socket) {
+bool Firewall::expects_proxy() const {
+  return !settings_.secrets.empty() ||
+         std::ranges::any_of(settings_.rules, [](const NetworkRule& rule) { return !rule.name.empty(); });
+}
+
+std::vector<const ProxySecret*> Firewall::secrets() const {
+  std::vector<const ProxySecret*> found;
+  for (const std::string& name : settings_.secrets) {
+    if (const ProxySecret* secret = keyring() != nullptr ? keyring()->find(name) : nullptr) found.push_back(secret);
+  }
+  return found;
+}
+
+ProxySettings Firewall::proxy_settings() const {
+  ProxySettings given{keyring() != nullptr ? keyring()->file().authority : ""};
+  for (const ProxySecret* secret : secrets()) given.secrets.push_back(*secret);
+  return given;
+}
+
+void Firewall::note(const ProxyReport& report) {
+  const std::string target = printable(report.target);
+  if (report.why) return note_refusal(target, printable(*report.why));
+  audit::record("secret_used", settings_.owner,
+                {{"sandbox", settings_.sandbox}, {"secret", printable(report.secret.value_or(""))}, {"to", target}});
+}
+
+std::optional<NewConnection> Firewall::for_proxy(const Destination& to, const NetworkRules& sites) const {
+  NewConnection connection{to.address.text(), address_in_guest(to.address), to.port.value(), to.names};
+  for (const NetworkRule& site : sites) connection.sites.push_back({site.name, site.methods, site.path});
+  const auto is_for_it = [&](const ProxySecret* secret) {
+    return std::ranges::any_of(secret->hosts, [&](const SecretHost& host) { return connection.leads_to(host); });
+  };
+  if (allows_address(sites) && std::ranges::none_of(secrets(), is_for_it)) return {};
+  return connection;
+}
+
+Firewall::Dialled Firewall::dial(const Dial& wanted) {
   const Address& address = wanted.address;
   const Destination to = destination(address, wanted.port, settings_.resolved->names_of(address));
-  if (const std::string_view why = refusal_to_reach(settings_.rules, host_.ceiling(), to); !why.empty()) {
+  const bool stream = wanted.kind == Dial::stream;
+  const NetworkRules sites = sites_allowed(settings_.rules, host_.ceiling(), to);
+  std::string_view why = refusal_to_reach(settings_.rules, host_.ceiling(), to);
+  if (why.empty() && !stream) why = refusal_of_datagrams(wanted, sites);
+  if (!why.empty()) {
     const std::string number = address.is_v4() ? address.text() : cat("[", address.text(), "]");
     note_refusal(cat(to.names.empty() ? number : to.names.back(), ":", wanted.port), why);
-    return ECONNREFUSED;
+    return {ECONNREFUSED};
   }
   const sockaddr_storage peer = address.with_port(wanted.port);
-  const bool stream = wanted.datagrams == 0;
   Fd made(::socket(peer.ss_family, (stream ? SOCK_STREAM : SOCK_DGRAM) | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
-  if (!made) return errno;
+  if (!made) return {errno};
   // libslirp expects these, and may not set them itself.
   const auto turn_on = [&, on = 1](int level, int option) { setsockopt(made.get(), level, option, &on, sizeof on); };
   if (stream) {
@@ -107,9 +161,8 @@ int Firewall::dial(const Dial& wanted, Fd& socket) {
     address.is_v4() ? turn_on(IPPROTO_IP, IP_RECVERR) : turn_on(IPPROTO_IPV6, IPV6_RECVERR);
   }
   if (connect(made.get(), reinterpret_cast<const sockaddr*>(&peer), sizeof peer) < 0 && errno != EINPROGRESS)
-    return errno;
-  socket = std::move(made);
-  return 0;
+    return {errno};
+  return {0, std::move(made), stream ? for_proxy(to, sites) : std::nullopt};
 }
 
 io::Task<Found> Firewall::look_up(Lookup wanted) {

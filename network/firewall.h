@@ -5,6 +5,7 @@
 #include <set>
 
 #include "network/host_network.h"
+#include "network/keyring.h"
 #include "network/questions.h"
 
 namespace sandpool::network {
@@ -60,19 +61,41 @@ class Firewall {
     io::Callback on_resolved;
     /// Even with no rules, the guest gets an interface, so that the addresses which it dials are known.
     bool reports_addresses = false;
+    /// Its owner's, if any of its TLS may be opened.
+    std::shared_ptr<Keyring> keyring;
+    protocol::Strings secrets;
+    /// Its own limit, beside the operator's.
+    uint64_t bandwidth = UINT64_MAX;
+    std::shared_ptr<Traffic> traffic = std::make_shared<Traffic>();
 
     bool needs_interface() const { return !rules.empty() || reports_addresses; }
   };
 
   Firewall(HostNetwork& host, Settings settings) : host_(host), settings_(std::move(settings)) {}
 
-  /// The socket does not block, and may still be connecting. Returns an errno.
-  int dial(const Dial& wanted, Fd& socket);
+  struct Dialled {
+    int error = 0;  ///< An errno.
+    Fd socket;      ///< It does not block, and may still be connecting.
+    /// If this is set, only the proxy may have the socket.
+    std::optional<NewConnection> for_proxy;
+  };
+
+  Dialled dial(const Dial& wanted);
   /// Cancel it before the firewall is destroyed.
   io::Task<Found> look_up(Lookup wanted);
   const std::string& sandbox() const { return settings_.sandbox; }
+  const Settings& settings() const { return settings_; }
+  Keyring* keyring() const { return settings_.keyring.get(); }
+
+  /// Whether some connections are likely to need it.
+  bool expects_proxy() const;
+  ProxySettings proxy_settings() const;
+  /// It trusts nothing in that.
+  void note(const ProxyReport& report);
 
  private:
+  std::vector<const ProxySecret*> secrets() const;
+  std::optional<NewConnection> for_proxy(const Destination& to, const NetworkRules& sites) const;
   void admit(const std::string& name, const std::vector<Address>& addresses, uint32_t version, Found& found);
   void note_refusal(const std::string& target, std::string_view why);
 

@@ -20,7 +20,7 @@ std::string_view bytes_of(const Plain& plain) {
 }  // namespace
 
 GuestNetwork::GuestNetwork(HostNetwork& host, std::shared_ptr<channel::Agent> agent, Firewall::Settings settings,
-                           HelperSupervision supervision, std::shared_ptr<Helper> survived)
+                           HelperSupervision supervision, SurvivingHelpers survived)
     : host_(host),
       agent_(std::move(agent)),
       firewall_(host, std::move(settings)),
@@ -61,10 +61,40 @@ io::Task<std::string> GuestNetwork::run_session() {
     to_helper();
   };
   session_->call = agent_->call("network", {}, {on_done, on_output, [this] { to_guest(); }, true});
-  std::shared_ptr<Helper> helper = std::move(survived_);
+  std::shared_ptr<Helper> helper = std::move(survived_.helper);
+  if (!helper) ask_guest_to_trust();
   if (!helper) helper = co_await host_.start_helper(supervision_);
+  if (firewall_.expects_proxy() || survived_.proxy) proxy();
   on_helper(std::move(helper));
   co_return co_await session_->ended.task();
+}
+
+void GuestNetwork::ask_guest_to_trust() {
+  if (firewall_.keyring() == nullptr) return;
+  const auto on_done = [sandbox = firewall_.sandbox()](const Result<protocol::Value>& end) {
+    if (end.ok() || end.error().code == Code::sandbox_lost) return;
+    log::warning("a sandbox does not trust its proxy", {{"sandbox", sandbox}, {"error", end.error().message}});
+  };
+  agent_->call("trust", protocol::to_map(protocol::guest::Trust{firewall_.keyring()->certificate()}), {on_done});
+}
+
+ProxyLink& GuestNetwork::proxy() {
+  Session& session = *session_;
+  if (session.proxy) return *session.proxy;
+  return session.proxy.emplace(host_, firewall_, supervision_, std::move(survived_.proxy),
+                               [&session](const Error& why) { session.ended.set(why); });
+}
+
+void GuestNetwork::answer(const Dial& dial) {
+  Firewall::Dialled dialled = firewall_.dial(dial);
+  if (dialled.for_proxy) {
+    try {
+      dialled = {kThroughProxy, proxy().put_in_front_of(dialled.socket, std::move(*dialled.for_proxy))};
+    } catch (const Failure&) {
+      dialled = {ENOBUFS};
+    }
+  }
+  tell(session_->dials.value(), bytes_of(dialled.error), dialled.socket.get());
 }
 
 void GuestNetwork::end_session() {
@@ -89,11 +119,7 @@ void GuestNetwork::on_helper(std::shared_ptr<Helper> helper) {
       io::Stream::Events{on_data, [this] { session_->ended.set(std::string("sandpool-net has ended")); }, [] {},
                          [this] { to_helper(); }});
   session.dials.emplace(loop, std::move(helper->dials), [this, &session] {
-    if (const auto dial = hear<Dial>(session.dials.value())) {
-      Fd socket;
-      const int error = firewall_.dial(*dial, socket);
-      tell(session.dials.value(), bytes_of(error), socket.get());
-    }
+    if (const auto dial = hear<Dial>(session.dials.value())) answer(*dial);
   });
   session.lookups.emplace(loop, std::move(helper->lookups), [this, &session] {
     if (const auto lookup = hear<Lookup>(session.lookups.value())) session.answers.spawn(answer(*lookup));
@@ -102,10 +128,18 @@ void GuestNetwork::on_helper(std::shared_ptr<Helper> helper) {
   to_helper();
 }
 
+uint64_t GuestNetwork::bandwidth() const { return std::min(firewall_.settings().bandwidth, host_.ceiling().bandwidth); }
+
 void GuestNetwork::to_helper() {
   Session& session = *session_;
   if (!session.frames || session.frames->backlog() >= kMostUnsentFrames) return;
-  for (const std::string& frames : std::exchange(session.outbound, {})) {
+  while (!session.outbound.empty()) {
+    const TimePoint now = Clock::now();
+    if (sending_.free_at() > now) return session.outbound_timer.at(sending_.free_at(), [this] { to_helper(); });
+    const std::string frames = std::move(session.outbound.front());
+    session.outbound.pop_front();
+    sending_.spend(frames.size(), bandwidth(), now);
+    for (Traffic* count : {firewall_.settings().traffic.get(), &host_.traffic()}) count->sent += frames.size();
     session.frames->output() += frames;
     agent_->consumed(session.call, frames.size());
   }
@@ -113,7 +147,19 @@ void GuestNetwork::to_helper() {
 
 void GuestNetwork::to_guest() {
   Session& session = *session_;
-  session.inbound.consume(agent_->write(session.call, session.inbound.view()));
+  while (!session.inbound.empty()) {
+    const TimePoint now = Clock::now();
+    if (receiving_.free_at() > now) {
+      session.inbound_timer.at(receiving_.free_at(), [this] { to_guest(); });
+      break;
+    }
+    // A piece takes no longer than a burst, or the guest's TCP would take the gaps for losses.
+    const size_t taken = agent_->write(session.call, session.inbound.view().substr(0, bandwidth() / 10));
+    if (taken == 0) break;
+    session.inbound.consume(taken);
+    receiving_.spend(taken, bandwidth(), now);
+    for (Traffic* count : {firewall_.settings().traffic.get(), &host_.traffic()}) count->received += taken;
+  }
   if (session.frames) session.frames->pause_reading(!session.inbound.empty());
 }
 

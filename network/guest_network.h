@@ -3,16 +3,17 @@
 
 #include "channel/agent.h"
 #include "io/stream.h"
-#include "network/firewall.h"
+#include "network/proxy_link.h"
+#include "network/rate_limit.h"
 
 namespace sandpool::network {
 
 class GuestNetwork {
  public:
   /// The guest has its interface before any later call runs, and loses it with this object.
-  /// It starts with the helper that has `survived`, if there is one.
+  /// It starts with the helpers that have `survived`, if there are any.
   GuestNetwork(HostNetwork& host, std::shared_ptr<channel::Agent> agent, Firewall::Settings settings,
-               HelperSupervision supervision, std::shared_ptr<Helper> survived);
+               HelperSupervision supervision, SurvivingHelpers survived);
   GuestNetwork(const GuestNetwork&) = delete;
   GuestNetwork& operator=(const GuestNetwork&) = delete;
   ~GuestNetwork();
@@ -21,9 +22,9 @@ class GuestNetwork {
   bool take_activity() { return std::exchange(active_, false); }
 
  private:
-  /// One call and one helper. If either ends, both are replaced.
+  /// One call, one helper, and perhaps one proxy. If any ends, all are replaced.
   struct Session {
-    explicit Session(io::Loop& loop) : ended(loop), answers(loop) {}
+    explicit Session(io::Loop& loop) : ended(loop), outbound_timer(loop), inbound_timer(loop), answers(loop) {}
 
     io::Promise<std::string> ended;  ///< With the reason.
     channel::Agent::CallId call = 0;
@@ -32,8 +33,11 @@ class GuestNetwork {
     std::optional<io::Watch> dials;
     std::optional<io::Watch> lookups;
     /// From the guest, which gets its credit once they have been written.
-    std::vector<std::string> outbound;
+    std::deque<std::string> outbound;
     ByteQueue inbound;
+    io::Timer outbound_timer;
+    io::Timer inbound_timer;
+    std::optional<ProxyLink> proxy;
     io::Gate answers;
   };
 
@@ -43,6 +47,10 @@ class GuestNetwork {
   void end_session();
   io::Task<> answer(Lookup lookup);
   void on_helper(std::shared_ptr<Helper> helper);
+  void ask_guest_to_trust();
+  ProxyLink& proxy();
+  void answer(const Dial& dial);
+  uint64_t bandwidth() const;
   void to_helper();
   void to_guest();
   template <class Question>
@@ -53,8 +61,10 @@ class GuestNetwork {
   std::shared_ptr<channel::Agent> agent_;
   Firewall firewall_;
   HelperSupervision supervision_;
-  std::shared_ptr<Helper> survived_;
+  SurvivingHelpers survived_;
   std::unique_ptr<Session> session_;
+  RateLimit sending_;
+  RateLimit receiving_;
   bool active_ = false;
   io::Gate tasks_;
 };

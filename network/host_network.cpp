@@ -24,9 +24,9 @@ std::vector<Address> addresses_of(const std::string& name) {
 
 }  // namespace
 
-std::function<void(Helper*)> HostNetwork::disposer() {
+std::function<void(HelperProcess*)> HostNetwork::disposer() {
   io::Workers& worker = worker_ ? *worker_ : worker_.emplace(loop_, 1);
-  return [&worker](Helper* ended) { worker.post([ended] { delete ended; }); };
+  return [&worker](HelperProcess* ended) { worker.post([ended] { delete ended; }); };
 }
 
 io::Task<std::shared_ptr<Helper>> HostNetwork::start_helper(HelperSupervision supervision) {
@@ -35,9 +35,11 @@ io::Task<std::shared_ptr<Helper>> HostNetwork::start_helper(HelperSupervision su
   co_return co_await worker_->run([&] { return std::shared_ptr<Helper>(new Helper(jail_, supervision), dispose); });
 }
 
-std::shared_ptr<Helper> HostNetwork::take_over_helper(supervisor::Supervisor& supervisor,
-                                                      const supervisor::Survivor& survivor) {
-  return {new Helper(supervisor, survivor), disposer()};
+io::Task<std::shared_ptr<Proxy>> HostNetwork::start_proxy(HelperSupervision supervision, const Fd& their_control) {
+  const auto inside = co_await tasks_.enter();
+  const auto dispose = disposer();
+  co_return co_await worker_->run(
+      [&] { return std::shared_ptr<Proxy>(new Proxy(jail_, supervision, their_control), dispose); });
 }
 
 io::Task<std::vector<Address>> HostNetwork::resolve(Owner owner, std::string name, TimePoint asked) {

@@ -9,6 +9,12 @@
 
 namespace sandpool::network {
 
+/// In bytes of Ethernet frames, as guests see it.
+struct Traffic {
+  uint64_t sent = 0;
+  uint64_t received = 0;
+};
+
 class HostNetwork {
  public:
   /// One owner may have half of them.
@@ -22,22 +28,29 @@ class HostNetwork {
 
   io::Loop& loop() const { return loop_; }
   const NetworkCeiling& ceiling() const { return ceiling_; }
+  /// Of all guests.
+  Traffic& traffic() { return traffic_; }
 
   /// Its process ends in the background, once it is let go.
   io::Task<std::shared_ptr<Helper>> start_helper(HelperSupervision supervision);
-  /// Likewise. Blocks.
-  std::shared_ptr<Helper> take_over_helper(supervisor::Supervisor& supervisor, const supervisor::Survivor& survivor);
+  io::Task<std::shared_ptr<Proxy>> start_proxy(HelperSupervision supervision, const Fd& their_control);
+  /// Likewise for a Helper or a Proxy. Blocks.
+  template <class Kind>
+  std::shared_ptr<Kind> take_over(supervisor::Supervisor& supervisor, const supervisor::Survivor& survivor) {
+    return {new Kind(supervisor, survivor), disposer()};
+  }
   /// Empty if there is no such name. Throws if the resolver has no answer, or its turn comes too long after `asked`.
   io::Task<std::vector<Address>> resolve(Owner owner, std::string name, TimePoint asked);
 
   io::Task<> close() { return tasks_.close({Code::shutting_down, "the daemon is shutting down"}); }
 
  private:
-  std::function<void(Helper*)> disposer();
+  std::function<void(HelperProcess*)> disposer();
 
   io::Loop& loop_;
   const jail::Jail& jail_;
   const NetworkCeiling& ceiling_;
+  Traffic traffic_;
   io::FairSemaphore<Owner> lookups_;
   io::Gate tasks_;
   // Each starts with its first use.

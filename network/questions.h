@@ -1,5 +1,5 @@
 // What sandpool-net asks the daemon, one datagram each. A helper can outlive its daemon, so a change here needs a new
-// version of the journal.
+// `kHelpersVersion`.
 #pragma once
 
 #include "core/address.h"
@@ -19,10 +19,16 @@ inline constexpr size_t kMostLookups = 128;
 
 /// It is answered at once, with an errno as an int. With 0 comes a socket that is connected, or on its way there.
 struct Dial {
+  /// It is asked anew for the first datagram that looks like the start of QUIC.
+  enum Kind : uint16_t { stream, datagrams, quic };
+
   Address address;
   uint16_t port = 0;
-  uint16_t datagrams = 0;
+  Kind kind = stream;
 };
+
+/// In place of that errno: the socket leads to the proxy. `NewConnection` says how it behaves.
+inline constexpr int kThroughProxy = -1;
 
 struct Lookup {
   uint32_t id = 0;

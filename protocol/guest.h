@@ -86,6 +86,15 @@ struct SetClock {
 inline constexpr Millis kLongestUnplug{65'000};
 
 /// The result of `unplug`.
+/// The guest's list of the authorities that it trusts, and the one that `trust` adds to it.
+inline constexpr const char* kTrustedFile = "/etc/ssl/certs/ca-certificates.crt";
+inline constexpr const char* kAuthorityFile = "/usr/local/share/ca-certificates/sandpool.crt";
+
+struct Trust {
+  std::string certificate;
+  void fields(auto& v) { v.required("certificate", certificate); }
+};
+
 struct Unplugged {
   /// An agent that does not say has not looked.
   bool has_datagram_sockets = true;

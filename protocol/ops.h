@@ -10,7 +10,9 @@
 #include "protocol/ops/files.h"
 #include "protocol/ops/interaction.h"
 #include "protocol/ops/interpreters.h"
+#include "protocol/ops/previews.h"
 #include "protocol/ops/sandboxes.h"
+#include "protocol/ops/secrets.h"
 #include "protocol/ops/templates.h"
 #include "protocol/ops/volumes.h"
 #include "protocol/ops/workspaces.h"
@@ -18,7 +20,7 @@
 namespace sandpool::protocol {
 
 using AllOps = OpTable<ConnectionOps, SandboxOps, CommandOps, FileOps, InteractionOps, InterpreterOps, CheckpointOps,
-                       TemplateOps, WorkspaceOps, VolumeOps, DaemonOps>;
+                       TemplateOps, WorkspaceOps, VolumeOps, SecretOps, PreviewOps, DaemonOps>;
 
 template <OpName Name, class Arguments, class Result, unsigned Traits>
 Op<Name, Arguments, Result, Traits> pick_row(const Op<Name, Arguments, Result, Traits>& table);

@@ -35,7 +35,8 @@ Sandboxes::Handle Sandboxes::acquire_warm(Caller& caller) {
   const auto wanted = caller.terms.image
                           ? shared_.provisioner.template_of_image(caller.owner, *caller.terms.image)
                           : templates_.find(caller.owner, caller.terms.template_name.value_or("default"));
-  if (!wanted) return nullptr;
+  if (!wanted || lacks_authority(shared_.secrets, caller.owner, caller.terms, *wanted->settings)) return nullptr;
+  if (caller.terms.secrets) shared_.secrets.require(caller.owner, *caller.terms.secrets);
   io::Permit quota = take_quota(caller.owner);
   std::optional<pool::Lease> lease = shared_.provisioner.take_warm(*wanted, caller.owner);
   return lease ? begin(std::move(caller), std::move(quota), "", std::move(*lease)) : nullptr;
@@ -52,8 +53,9 @@ io::Task<Sandboxes::Handle> Sandboxes::acquire(Caller caller) {
   }
 
   require_free_name(caller);
+  if (caller.terms.secrets) shared_.secrets.require(caller.owner, *caller.terms.secrets);
   io::Permit quota = quota_for(caller);
-  const auto self = waiting_.insert(waiting_.end(), {caller, std::move(quota), provision(order)});
+  const auto self = waiting_.insert(waiting_.end(), {caller, std::move(quota), provision(order, caller.terms)});
   const ScopeExit leave([&] { waiting_.erase(self); });
   Result<std::vector<pool::Lease>> leases = co_await self->provisioning.result();
   if (self->from_other_try) {
@@ -103,12 +105,15 @@ Provisioner::Order Sandboxes::order_for(const Caller& caller) {
   return order;
 }
 
-io::Task<std::vector<pool::Lease>> Sandboxes::provision(Provisioner::Order order) {
+io::Task<std::vector<pool::Lease>> Sandboxes::provision(Provisioner::Order order, protocol::Acquire terms) {
   if (auto* saved = std::get_if<Provisioner::FromSaved>(&order.source)) {
     saved->entry = co_await shared_.store.open(saved->entry.record);
     saved->settings = store::settings_of(saved->entry.record, true);
   }
-  co_return co_await shared_.provisioner.provision(order);
+  std::vector<pool::Lease> leases = co_await shared_.provisioner.provision(order);
+  if (lacks_authority(shared_.secrets, order.owner, terms, *leases.front().settings))
+    co_await shared_.secrets.make_authority(order.owner);
+  co_return leases;
 }
 
 // A retry shares the quota's permit with a try that is still waiting.

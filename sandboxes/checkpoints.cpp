@@ -45,6 +45,8 @@ io::Task<> Sandbox::restore(protocol::Restore request) {
                                       request.from_disk};
   const Error rolled_back{Code::interrupted, cat("sandbox ", id(), " was rolled back to ", entry.record.title(),
                                                  ", which ended this request; send it again if it is still wanted")};
+  if (lacks_authority(shared_.secrets, info_.owner, info_.terms, *source.settings))
+    co_await shared_.secrets.make_authority(info_.owner);
   co_await replace_machine(source, request.wait, rolled_back);
   set_parent(entry.record.id);
 }

@@ -6,11 +6,12 @@
 
 #include "config/config.h"
 #include "core/fd.h"
+#include "protocol/ops/previews.h"
 #include "protocol/ops/sandboxes.h"
 
 namespace sandpool::sandboxes {
 
-/// It covers the labels that the supervisor keeps, and what the daemon says to a network helper, too.
+/// It covers the labels that the supervisor keeps, too.
 inline constexpr uint32_t kJournalVersion = 1;
 
 /// Its times are in nanoseconds of the host's monotonic clock, as no machine outlives a boot of the host.
@@ -30,6 +31,7 @@ struct JournalEntry {
   std::optional<protocol::Strings> resolved;
   std::optional<std::string> ending_code;  ///< With `ending`, the error for later requests.
   std::optional<std::string> ending;
+  std::optional<std::vector<protocol::Preview>> previews;
 
   void fields(auto& v) {
     v.required("id", id);
@@ -46,6 +48,7 @@ struct JournalEntry {
     v.optional("resolved", resolved);
     v.optional("ending_code", ending_code);
     v.optional("ending", ending);
+    v.optional("previews", previews);
   }
 };
 

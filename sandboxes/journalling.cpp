@@ -30,6 +30,7 @@ void Sandbox::write_journal(const pool::Lease& lease, bool paused, bool is_first
   if (paused) entry.paused = true;
   if (const store::Pin& workspace = lease.machine->workspace()) entry.workspace = {store::encode(*workspace)};
   if (info_.dns) entry.resolved = info_.dns->latest(kMostJournalledNames);
+  if (!info_.previews.empty()) entry.previews = info_.previews;
   if (const auto& error = ending())
     std::tie(entry.ending_code, entry.ending) = std::pair(code_name(error->code), error->message);
   const vmm::Vmm& vmm = lease.machine->vmm();
@@ -53,6 +54,7 @@ std::shared_ptr<Sandbox> Sandbox::take_over(Shared& shared, const JournalEntry& 
             .parent = shared.store.if_kept(entry.parent.value_or("")),
             .quota = shared.quota.add(owner)};  // even beyond the quota
   if (entry.resolved) info.dns = std::make_shared<network::DnsHistory>(*entry.resolved);
+  if (entry.previews) info.previews = *entry.previews;
   const State state = has_copy ? State::saved : past.paused ? State::paused : State::running;
   auto sandbox = std::make_shared<Sandbox>(shared, std::move(info), state);
   shared.provisioner.count_memory(owner, lease);
@@ -72,7 +74,7 @@ io::Task<> Sandbox::rejoin(machine::Machine::Past past) {
   io::Timer timer(shared_.loop);
   timer.after(kLongestRejoinPermit, [&permit] { permit = io::Permit(); });
   co_await machine->rejoin(past);
-  connect_network(lease_.value(), rules(), past.network_helper);
+  connect_network(lease_.value(), rules(), past.network_helpers);
 }
 
 }  // namespace sandpool::sandboxes

@@ -104,6 +104,7 @@ io::Task<> Sandbox::set_network(protocol::Strings rules) {
   const auto inside = co_await operations_.enter();
   const Turn turn = co_await take_turn(Calls::wait);
   refuse_if_stopping();
+  if (network::needs_authority(rules, secrets())) co_await shared_.secrets.make_authority(info_.owner);
   const protocol::Resume as_it_was;
   co_await resume_in_turn(as_it_was);
   connect_network(lease_.value(), rules);

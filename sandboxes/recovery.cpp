@@ -12,7 +12,8 @@ void Recovery::run(Survivors survivors) {
   for (const store::Record* record : store_.list(store::kSandbox)) stored_[record->id] = record;
   others_ = std::move(survivors.others);
   for (const auto& [pid, process] : others_) {
-    if (process.kind == network::Helper::kKind) helpers_.emplace(process.needs, pid);
+    if (process.kind == network::Helper::kKind || process.kind == network::Proxy::kKind)
+      helpers_.emplace(process.needs, pid);
   }
   for (const auto& [id, survivor] : choose_machines(survivors.machines)) {
     try {
@@ -62,8 +63,11 @@ void Recovery::take_over(SurvivingMachine& survivor) {
   lease.settings = survivor.journal.settings;
   // The pause of a detached sandbox has not happened until its copy is stored.
   const bool paused = entry.paused && (stored_.contains(entry.id) || !entry.terms.detached);
-  const machine::Machine::Past past{survivor.machine.batching, paused, entry.resolved.has_value(), survivor.workspace,
-                                    helper_of(survivor)};
+  const machine::Machine::Past past{survivor.machine.batching,
+                                    paused,
+                                    entry.resolved.has_value(),
+                                    survivor.workspace,
+                                    {helper_of<network::Helper>(survivor), helper_of<network::Proxy>(survivor)}};
   sandboxes_.add_recovered(
       Sandbox::take_over(sandboxes_.shared(), entry, std::move(lease), past, stored_.contains(entry.id)));
 }
@@ -87,12 +91,14 @@ std::shared_ptr<void> Recovery::family_of(const supervisor::Survivor& clone) {
 }
 
 // One that was started under other rules may have connections that the present ones forbid.
-std::shared_ptr<network::Helper> Recovery::helper_of(const SurvivingMachine& survivor) {
+template <class Kind>
+std::shared_ptr<Kind> Recovery::helper_of(const SurvivingMachine& survivor) {
   const protocol::Strings& rules = survivor.journal.entry.terms.network.value_or(survivor.journal.settings->network);
   for (auto [next, end] = helpers_.equal_range(survivor.process.pid); next != end; ++next) {
     const supervisor::Survivor& process = others_.at(next->second);
-    if (supervisor::from_label<network::HelperLabel>(process.label).rules != rules) continue;
-    auto helper = sandboxes_.shared().network.take_over_helper(supervisor_, process);
+    const auto label = supervisor::from_label<network::HelperLabel>(process.label);
+    if (process.kind != Kind::kKind || label.version != network::kHelpersVersion || label.rules != rules) continue;
+    auto helper = sandboxes_.shared().network.take_over<Kind>(supervisor_, process);
     taken_processes_.insert(process.pid);
     taken_cgroups_.insert(helper->cgroup->paths().folders.begin(), helper->cgroup->paths().folders.end());
     return helper;

@@ -31,7 +31,8 @@ class Recovery {
   void take_over(SurvivingMachine& survivor);
   std::shared_ptr<const machine::Origin> origin_of(const SurvivingMachine& survivor);
   std::shared_ptr<void> family_of(const supervisor::Survivor& clone);
-  std::shared_ptr<network::Helper> helper_of(const SurvivingMachine& survivor);
+  template <class Kind>
+  std::shared_ptr<Kind> helper_of(const SurvivingMachine& survivor);
   void end_process(pid_t pid);
   void recover_stored();
   void destroy_the_rest(const std::vector<SurvivingMachine>& machines);

@@ -19,6 +19,13 @@ void give_up(pool::Lease& lease, const Error& why) {
 
 }  // namespace
 
+bool lacks_authority(const network::Secrets& secrets, const Owner& owner, const protocol::Acquire& terms,
+                     const TemplateConfig& settings) {
+  return network::needs_authority(terms.network ? *terms.network : settings.network,
+                                  terms.secrets ? *terms.secrets : settings.secrets) &&
+         !secrets.has_authority(owner);
+}
+
 Sandbox::Sandbox(Shared& shared, Info info, State state)
     : shared_(shared), info_(std::move(info)), state_(state), turns_(shared.loop, 1), operations_(shared.loop) {}
 
@@ -44,6 +51,7 @@ std::shared_ptr<Sandbox> Sandbox::recover(Shared& shared, const store::Record& r
                                                 .isolation = record.isolation},
                                            State::on_disk);
   sandbox->info_.size = record.context.size.value_or(Size());
+  if (record.context.previews) sandbox->info_.previews = *record.context.previews;
   sandbox->take_volumes_again();
   return sandbox;
 }
@@ -64,8 +72,10 @@ void Sandbox::apply_defaults(protocol::Actor& actor) const {
 
 void Sandbox::apply_defaults(protocol::Command& command) const {
   apply_defaults(static_cast<protocol::Actor&>(command));
+  for (const std::string& name : secrets()) command.env.emplace(name, network::placeholder_for(info_.owner, name));
   command.env.insert(info_.terms.env.begin(), info_.terms.env.end());
   command.env.insert(info_.settings->env.begin(), info_.settings->env.end());
+  if (trusts_proxy_) command.env.insert(network::trust_variables().begin(), network::trust_variables().end());
 }
 
 void Sandbox::require_live() const {
@@ -176,7 +186,7 @@ void Sandbox::drop_machine(const Error& why) {
 }
 
 void Sandbox::connect_network(const pool::Lease& lease, const protocol::Strings& rules,
-                              std::shared_ptr<network::Helper> survived) {
+                              network::SurvivingHelpers survived) {
   // With no network, the agent can tell which names were refused, but nothing sees an address.
   const bool reports_addresses = has_mirror_by_address(lease.settings->env);
   if (rules.empty() && !reports_addresses && !refusals_) return;  // it has never had one
@@ -187,6 +197,11 @@ void Sandbox::connect_network(const pool::Lease& lease, const protocol::Strings&
     if (const auto live = self.lock()) live->update_journal();
   };
   firewall.reports_addresses = reports_addresses;
+  firewall.secrets = info_.terms.secrets.value_or(lease.settings->secrets);
+  trusts_proxy_ = network::needs_authority(rules, firewall.secrets);
+  if (trusts_proxy_) firewall.keyring = shared_.secrets.keyring_of(info_.owner);
+  firewall.bandwidth = info_.terms.bandwidth.value_or(firewall.bandwidth);
+  firewall.traffic = traffic_ = traffic_ ? traffic_ : firewall.traffic;
   lease.machine->connect(shared_.network, std::move(firewall), {.supervisor = &shared_.supervisor, .rules = rules},
                          std::move(survived));
   refusals_ = std::move(refusals);
@@ -209,6 +224,7 @@ store::Record Sandbox::own_record() const {
   record.created_ms = to_wall_clock(info_.began);
   record.expires_ms = to_wall_clock(info_.expires);
   record.context.size = info_.size;
+  if (!info_.previews.empty()) record.context.previews = info_.previews;
   record.backend = info_.settings->backend;
   record.isolation = info_.isolation;
   return record;
@@ -226,6 +242,11 @@ io::Task<> Sandbox::set_expiry(TimePoint expires) {
 
 io::Task<> Sandbox::set_labels(protocol::StringMap labels) {
   info_.terms.labels = std::move(labels);
+  return update_records();
+}
+
+io::Task<> Sandbox::set_previews(std::vector<protocol::Preview> previews) {
+  info_.previews = std::move(previews);
   return update_records();
 }
 

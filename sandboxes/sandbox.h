@@ -4,6 +4,7 @@
 
 #include "config/quotas.h"
 #include "machine/saver.h"
+#include "network/secrets.h"
 #include "protocol/ops/checkpoints.h"
 #include "sandboxes/journal.h"
 #include "sandboxes/life.h"
@@ -29,6 +30,7 @@ class Sandbox : public std::enable_shared_from_this<Sandbox> {
     machine::Saver& saver;
     store::AsyncStore& store;
     network::HostNetwork& network;
+    network::Secrets& secrets;
     supervisor::Supervisor& supervisor;
     QuotaCounter quota;
     /// `how` completes "sandbox X ...".
@@ -58,6 +60,7 @@ class Sandbox : public std::enable_shared_from_this<Sandbox> {
     std::string isolation;
     Size size;                                   ///< All 0 until it has had a machine of this daemon's.
     std::vector<workspaces::VolumeUse> volumes;  ///< It keeps them while it is on disk.
+    std::vector<protocol::Preview> previews;
   };
 
   struct Checkpoint {
@@ -97,6 +100,11 @@ class Sandbox : public std::enable_shared_from_this<Sandbox> {
   const protocol::Strings& rules() const {
     return info_.terms.network ? *info_.terms.network : info_.settings->network;
   }
+  const protocol::Strings& secrets() const {
+    return info_.terms.secrets ? *info_.terms.secrets : info_.settings->secrets;
+  }
+  /// Since this daemon has had it.
+  network::Traffic traffic() const { return traffic_ ? *traffic_ : network::Traffic(); }
   /// Null unless it has had a network.
   const std::shared_ptr<network::RefusalLog>& refusals() const { return refusals_; }
 
@@ -109,6 +117,7 @@ class Sandbox : public std::enable_shared_from_this<Sandbox> {
   void set_parent(std::string checkpoint);
   io::Task<> set_expiry(TimePoint expires);
   io::Task<> set_labels(protocol::StringMap labels);
+  io::Task<> set_previews(std::vector<protocol::Preview> previews);
   /// Does nothing if it has ended already. `how` completes "sandbox X ...".
   void end(std::string_view how, Event event = Event::released);
   /// Ends when its volumes have all that it wrote.
@@ -126,6 +135,8 @@ class Sandbox : public std::enable_shared_from_this<Sandbox> {
   io::Task<bool> pause();
   /// Does nothing but wait for its turn if it is running. `how` is for an explicit `resume`.
   io::Task<> wake(std::optional<protocol::Resume> how = {});
+  /// Likewise, but it goes on waking if the caller gives up.
+  io::Task<> wake_regardless() { return operations_.shield(wake()); }
   /// It wakes first, and its connections are cut.
   io::Task<> set_network(protocol::Strings rules);
   /// Saves it and gives up its machine, if `is_due` still holds in its turn.
@@ -152,7 +163,7 @@ class Sandbox : public std::enable_shared_from_this<Sandbox> {
   void take_volumes_again();
   void drop_machine(const Error& why);
   void connect_network(const pool::Lease& lease, const protocol::Strings& rules,
-                       std::shared_ptr<network::Helper> survived = nullptr);
+                       network::SurvivingHelpers survived = {});
   /// What any entry that is made of it starts as.
   store::Record new_record(std::string_view kind, std::string id) const;
   /// The entry for its copy.
@@ -182,6 +193,8 @@ class Sandbox : public std::enable_shared_from_this<Sandbox> {
   State state_;
   std::optional<pool::Lease> lease_;
   std::shared_ptr<network::RefusalLog> refusals_;
+  std::shared_ptr<network::Traffic> traffic_;
+  bool trusts_proxy_ = false;
   size_t call_blockers_ = 0;
   bool was_lost_ = false;
   bool is_left_on_disk_ = false;
@@ -194,5 +207,9 @@ class Sandbox : public std::enable_shared_from_this<Sandbox> {
   io::Semaphore turns_;
   io::Gate operations_;
 };
+
+/// Whether a sandbox with those terms needs its owner's authority, which is still to be made.
+bool lacks_authority(const network::Secrets& secrets, const Owner& owner, const protocol::Acquire& terms,
+                     const TemplateConfig& settings);
 
 }  // namespace sandpool::sandboxes

@@ -18,8 +18,8 @@ std::string key_of(const Owner& owner, const std::string& idempotency_key) {
 
 Sandboxes::Sandboxes(io::Loop& loop, const Config& config, const templates::Registry& templates,
                      workspaces::Workspaces& workspaces, Provisioner& provisioner, machine::Saver& saver,
-                     store::AsyncStore& store, network::HostNetwork& network, supervisor::Supervisor& supervisor,
-                     Endings& endings)
+                     store::AsyncStore& store, network::HostNetwork& network, network::Secrets& secrets,
+                     supervisor::Supervisor& supervisor, Endings& endings)
     : config_(config),
       templates_(templates),
       workspaces_(workspaces),
@@ -29,6 +29,7 @@ Sandboxes::Sandboxes(io::Loop& loop, const Config& config, const templates::Regi
               saver,
               store,
               network,
+              secrets,
               supervisor,
               {config, "sandboxes", &Quota::sandboxes},
               std::bind_front(&Sandboxes::forget, this),
@@ -87,6 +88,7 @@ void Sandboxes::add(const Handle& sandbox) {
   }
   live_.emplace(OwnersId(info.owner, info.id), sandbox);
   if (info.terms.name) by_name_.emplace(OwnersId(info.owner, *info.terms.name), sandbox);
+  if (!info.previews.empty()) previewed_.emplace(info.id, sandbox);
   by_expiry_.emplace(info.expires, sandbox.get());
   arm_expiry();
   if (!info.terms.detached) by_holder_.emplace(info.holder, sandbox.get());
@@ -98,10 +100,22 @@ void Sandboxes::forget(Sandbox& sandbox, std::string_view how) {
   audit::record("lease_ended", info.owner, {{"sandbox", info.id}, {"how", how}});
   if (info.terms.name) by_name_.erase({info.owner, *info.terms.name});
   live_.erase({info.owner, info.id});
+  previewed_.erase(info.id);
   by_expiry_.erase({info.expires, &sandbox});
   by_holder_.erase({info.holder, &sandbox});
   if (info.terms.idempotency_key) by_key_.erase(key_of(info.owner, *info.terms.idempotency_key));
   if (!info.one_shot && !sandbox.is_left_on_disk()) endings_.add(info.id, info.owner, sandbox.ending().value());
+}
+
+io::Task<> Sandboxes::set_previews(const Handle& sandbox, std::vector<protocol::Preview> previews) {
+  sandbox->require_live();
+  previewed_.emplace(sandbox->id(), sandbox);
+  return sandbox->set_previews(std::move(previews));
+}
+
+Sandboxes::Handle Sandboxes::previewed(const std::string& id) const {
+  const auto found = previewed_.find(id);
+  return found != previewed_.end() ? found->second : nullptr;
 }
 
 Sandboxes::Handle Sandboxes::lookup(const Owner& owner, const std::string& id) const {

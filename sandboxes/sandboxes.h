@@ -22,8 +22,8 @@ class Sandboxes {
 
   Sandboxes(io::Loop& loop, const Config& config, const templates::Registry& templates,
             workspaces::Workspaces& workspaces, Provisioner& provisioner, machine::Saver& saver,
-            store::AsyncStore& store, network::HostNetwork& network, supervisor::Supervisor& supervisor,
-            Endings& endings);
+            store::AsyncStore& store, network::HostNetwork& network, network::Secrets& secrets,
+            supervisor::Supervisor& supervisor, Endings& endings);
 
   // For the sandboxes of an earlier daemon.
   Sandbox::Shared& shared() { return shared_; }
@@ -48,6 +48,9 @@ class Sandboxes {
   size_t waiting() const { return waiting_.size(); }
 
   io::Task<> set_ttl(Sandbox& sandbox, Millis ttl);
+  io::Task<> set_previews(const Handle& sandbox, std::vector<protocol::Preview> previews);
+  /// Of any owner, if it has had a preview. Otherwise null.
+  Handle previewed(const std::string& id) const;
   /// Those that came from it now come from its parent.
   void on_checkpoint_deleted(const store::Record& checkpoint);
 
@@ -80,7 +83,7 @@ class Sandboxes {
   /// Throws `conflict`.
   void require_free_name(const Caller& caller) const;
   Provisioner::Order order_for(const Caller& caller);
-  io::Task<std::vector<pool::Lease>> provision(Provisioner::Order order);
+  io::Task<std::vector<pool::Lease>> provision(Provisioner::Order order, protocol::Acquire terms);
   io::Permit quota_for(const Caller& caller);
   io::Permit take_quota(const Owner& owner);
   void share_with_other_tries(const Waiting& winner, const Handle& sandbox);
@@ -103,6 +106,7 @@ class Sandboxes {
   std::map<OwnersId, Handle> live_;
   std::map<OwnersId, Handle> by_name_;
   std::unordered_map<std::string, Handle> by_key_;
+  std::unordered_map<std::string, Handle> previewed_;
   std::set<std::pair<HolderId, Sandbox*>> by_holder_;
   std::set<std::pair<TimePoint, Sandbox*>> by_expiry_;
   io::Timer expiry_;

@@ -1,5 +1,6 @@
 pkg_check_modules(SYSTEMD REQUIRED IMPORTED_TARGET libsystemd)
 add_folder(server USES sandboxes SUBFOLDERS ops)
+target_link_libraries(sandpool_server PRIVATE PkgConfig::NETTLE)
 target_link_libraries(sandpool_server PRIVATE PkgConfig::SYSTEMD)
 
 add_library(sandpool_daemon OBJECT main.cpp)

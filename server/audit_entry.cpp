@@ -6,7 +6,7 @@
 namespace sandpool::server {
 namespace {
 
-constexpr std::array<std::string_view, 4> kSubjects{"sandbox", "checkpoint", "template", "volume"};
+constexpr std::array<std::string_view, 6> kSubjects{"sandbox", "checkpoint", "template", "volume", "secret", "preview"};
 constexpr size_t kLongestSubject = 128;
 
 /// Anything else may be a path or a command in the wrong field.

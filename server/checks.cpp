@@ -69,6 +69,12 @@ void validate_ttl(Millis ttl) {
 
 void accept_terms(protocol::LeaseTerms& terms, const NetworkCeiling& ceiling) {
   if (terms.network) terms.network = ceiling.accept(*terms.network);
+  if (terms.bandwidth && *terms.bandwidth < kLeastBandwidth)
+    throw Failure(Code::bad_request, cat("field 'bandwidth' is too low; give at least ", format_size(kLeastBandwidth)));
+  if (terms.bandwidth > ceiling.bandwidth) {
+    throw Failure(Code::permission_denied, cat("network.bandwidth allows ", format_size(ceiling.bandwidth),
+                                               " a second; ask for less, or have the operator raise it"));
+  }
   if (terms.read_only.value_or(false) && !terms.workspace)
     throw Failure(Code::bad_request, "field 'read_only' needs a 'workspace'");
   if (terms.checkpoint && terms.template_name)

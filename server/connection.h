@@ -35,6 +35,8 @@ class Connection {
 
   uint64_t id() const { return id_; }
   io::Loop& loop() const { return loop_; }
+  /// Its user is in `proxy_uids`.
+  bool is_proxy() const;
   /// No request is open and every reply has left.
   bool quiet() const { return requests_.empty() && stream_.backlog() == 0; }
   bool has_request_from_before(TimePoint time) const;
@@ -80,7 +82,6 @@ class Connection {
   bool at_limits(size_t times) const;
   bool full() const;
   void watch_for_stall();
-  bool is_proxy() const;
   void admit(Result<protocol::Map> frame);
   void queue_input(Request& sender);
   void lose_input(std::optional<uint64_t> target);

@@ -46,6 +46,7 @@ Server::Server(io::Loop& loop, Config& config, const vmm::Choices& backends, Inh
                 config.socket_mode, [this](Fd socket) { accept(std::move(socket)); }),
       archiver_(loop, store_, jail::Jail::of(config)),
       network_(loop, jail::Jail::of(config), config.network),
+      secrets_(loop, jail::Jail::of(config), config.state_dir + "/secrets"),
       disk_(loop, state_dir_.sandboxes()),
       loader_(loop, config, backends, store_, state_dir_.sandboxes()),
       saver_(loop, store_, loader_, disk_),
@@ -60,8 +61,8 @@ Server::Server(io::Loop& loop, Config& config, const vmm::Choices& backends, Inh
       provisioner_(loop, config, templates_, image_templates_, other_sizes_, pool_, loader_, workspaces_, volumes_,
                    disk_),
       endings_(loop, config.state_dir + "/endings"),
-      sandboxes_(loop, config, templates_, workspaces_, provisioner_, saver_, store_, network_, state_dir_.supervisor(),
-                 endings_),
+      sandboxes_(loop, config, templates_, workspaces_, provisioner_, saver_, store_, network_, secrets_,
+                 state_dir_.supervisor(), endings_),
       parking_(loop, config.parking, sandboxes_),
       rescue_(loop, config, sandboxes_, pool_, disk_),
       router_(loop, sandboxes_),
@@ -85,7 +86,10 @@ Server::Server(io::Loop& loop, Config& config, const vmm::Choices& backends, Inh
   add_template_ops(router_, config, client_templates_, builds_);
   add_workspace_ops(router_, config, workspaces_, templates_, store_, disk_);
   add_volume_ops(router_, volumes_, disk_);
-  add_daemon_ops(router_, config, facts_, sandboxes_, pool_, templates_, store_, loader_, disk_, state_dir_);
+  add_secret_ops(router_, secrets_);
+  add_preview_ops(router_, sandboxes_, preview_gateway_);
+  add_daemon_ops(router_, config, facts_, sandboxes_, pool_, templates_, store_, loader_, disk_, network_.traffic(),
+                 state_dir_);
   router_.add<"upgrade">([this](Request& /*request*/, protocol::Empty /*arguments*/) { return upgrade(); });
   router_.add<"shutdown">([this](Request& /*request*/, protocol::Empty /*arguments*/) {
     if (!stopped_) shut_down();
@@ -264,6 +268,7 @@ io::Task<> Server::close_parts() {
   co_await templates_.close();
   co_await loader_.close();
   co_await network_.close();
+  co_await secrets_.close();
   co_await store_.close();
 }
 

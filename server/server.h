@@ -59,6 +59,7 @@ class Server {
   std::optional<Listener> listener_;
   store::Archiver archiver_;
   network::HostNetwork network_;
+  network::Secrets secrets_;
   machine::DiskWatch disk_;
   machine::Loader loader_;
   machine::Saver saver_;
@@ -78,6 +79,7 @@ class Server {
   Router router_;
 
   DaemonFacts facts_;
+  PreviewGateway preview_gateway_;
   io::Hangups hangups_;
   QuotaCounter connected_;
   std::unordered_map<uint64_t, std::unique_ptr<Connection>> connections_;

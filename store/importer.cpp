@@ -47,6 +47,9 @@ Entry take_in(Store& store, ByteSource records) {
   RecordReader in(std::move(records));
   ArchiveHeader header = read_header(in);
   if (!header.hardware.volume_disks.fits_in(kMostVolumeDisks)) refuse_as_damaged("it has too many disks");
+  // The file's maker must not choose which of the importer's secrets its programs get.
+  header.record.context.secrets.clear();
+  header.record.context.terms.secrets.reset();
   ManifestWriter writer(store, ManifestWriter::Purpose::checkpoint);
   while (in.next()) {
     const std::string name = in.name().substr(in.name().find('/') + 1);

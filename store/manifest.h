@@ -5,6 +5,7 @@
 
 #include "config/config.h"
 #include "core/ids.h"
+#include "protocol/ops/previews.h"
 #include "protocol/ops/sandboxes.h"
 #include "store/traits.h"
 
@@ -131,7 +132,9 @@ struct Context {
   std::optional<BootSteps> boot;
   std::optional<Size> shrunk;
   std::vector<MountedVolume> volumes;
-  std::optional<Size> size;  ///< Of a sandbox, to show while it is on disk.
+  std::optional<Size> size;                                ///< Of a sandbox, to show while it is on disk.
+  protocol::Strings secrets;                               ///< Only their names.
+  std::optional<std::vector<protocol::Preview>> previews;  ///< Of a sandbox.
 
   void fields(auto& v) {
     v.required("env", env);
@@ -147,6 +150,8 @@ struct Context {
     v.optional("shrunk", shrunk);
     v.optional("volumes", volumes);
     v.optional("size", size);
+    v.optional("secrets", secrets);
+    v.optional("previews", previews);
   }
 };
 

@@ -4,6 +4,7 @@ namespace sandpool::store {
 
 Context context_of(const TemplateConfig& settings, protocol::Acquire terms) {
   protocol::Strings network = terms.network.value_or(settings.network);
+  protocol::Strings secrets = terms.secrets.value_or(settings.secrets);
   return {settings.env,
           settings.cwd,
           settings.user,
@@ -15,7 +16,9 @@ Context context_of(const TemplateConfig& settings, protocol::Acquire terms) {
           settings.has_workspace ? std::optional(true) : std::nullopt,
           {},
           settings.shrunk,
-          settings.volumes};
+          settings.volumes,
+          {},
+          std::move(secrets)};
 }
 
 BootSteps boot_steps_of(const TemplateConfig& settings) {
@@ -36,7 +39,8 @@ std::shared_ptr<TemplateConfig> settings_of(const Record& record, bool and_terms
                                                                   .after_copy = context.after_copy,
                                                                   .has_workspace = context.workspace.value_or(false),
                                                                   .shrunk = context.shrunk,
-                                                                  .volumes = context.volumes});
+                                                                  .volumes = context.volumes,
+                                                                  .secrets = context.secrets});
   if (!context.python_prime.empty()) settings->python.emplace();
   if (const auto& boot = context.boot) {
     settings->warmup = boot->warmup;

@@ -14,6 +14,7 @@ std::string new_template_id() { return cat("tp-", hex(random_bytes(12))); }
 void take_context(const store::Record& record, TemplateConfig& settings) {
   const std::shared_ptr<TemplateConfig> stored = store::settings_of(record, true);
   settings.network = stored->network;
+  settings.secrets = stored->secrets;
   settings.after_copy = stored->after_copy;
   settings.has_workspace = stored->has_workspace;
   settings.shrunk = stored->shrunk;

@@ -49,11 +49,8 @@ std::optional<VolumeRecord> VolumeFolder::read_record() const {
 void VolumeFolder::write_record(const VolumeRecord& record) const {
   std::string bytes;
   protocol::encode(protocol::to_map(record), bytes);
-  const std::string next = this->record() + ".new";
-  write_text(next, bytes, 0600);
-  flush_to_disk(next);
-  check(rename(next.c_str(), this->record().c_str()), "cannot write", this->record());
-  for (const std::string& folder : {path_, parent_path(path_)}) flush_to_disk(folder);
+  replace_file(this->record(), bytes, 0600);
+  flush_to_disk(parent_path(path_));
 }
 
 uint64_t VolumeFolder::receive(const Fd& input, uint64_t limit) const {

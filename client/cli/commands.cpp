@@ -61,7 +61,9 @@ protocol::LeaseTerms lease_terms(const Options& options) {
                              .name = options.name,
                              .image = options.image,
                              .size = {options.vcpus, size(options.memory, "--memory"), size(options.disk, "--disk")},
-                             .volumes = volume_mounts(options)};
+                             .volumes = volume_mounts(options),
+                             .bandwidth = size(options.bandwidth, "--bandwidth")};
+  if (!options.secrets.empty()) std::erase(terms.secrets.emplace(options.secrets), "none");
   return terms;
 }
 

@@ -32,6 +32,10 @@ struct Options {
   std::optional<std::string> workspace;
   bool read_only = false;
   std::vector<std::string> network;
+  std::vector<std::string> secrets;
+  std::vector<std::string> hosts;
+  std::optional<std::string> bandwidth;
+  bool is_public = false;
   bool ignored = false;
   std::vector<std::string> include;
   std::vector<std::string> exclude;
@@ -127,6 +131,7 @@ int shut_down(const Options& options);
 
 int shell(const Options& options);
 int forward(const Options& options);
+int preview(const Options& options);
 int watch(const Options& options);
 int code(const Options& options);
 
@@ -146,6 +151,10 @@ std::optional<std::vector<protocol::VolumeMount>> volume_mounts(const Options& o
 int create_volume(const Options& options);
 int list_volumes(const Options& options);
 int remove_volumes(const Options& options);
+
+int add_secret(const Options& options);
+int list_secrets(const Options& options);
+int remove_secrets(const Options& options);
 
 int build_template(const Options& options);
 int list_templates(const Options& options);

@@ -22,7 +22,7 @@ class Exposition {
   explicit Exposition(const Value& stats) : stats_(stats) {}
 
   void of_daemon(std::string_view name, std::string_view help, std::string_view labels, const std::string& value) {
-    declare(name, "gauge", help);
+    declare(name, name.ends_with("_total") ? "counter" : "gauge", help);
     sample(name, labels, value);
   }
 
@@ -113,6 +113,10 @@ std::string prometheus_text(const Value& stats) {
   out.of_daemon("uptime_seconds", "Time since the daemon started.", "", seconds(stats["uptime_ms"].number() * 1000));
   out.of_daemon("connections", "Open connections.", "", cat(stats["connections"].number()));
   out.of_daemon("daemon_memory_bytes", "The daemon's private memory.", "", cat(stats["daemon_memory_bytes"].number()));
+  out.of_daemon("network_sent_bytes_total", "What all sandboxes have sent.", "",
+                cat(stats["network_sent_bytes"].number()));
+  out.of_daemon("network_received_bytes_total", "What all sandboxes have received.", "",
+                cat(stats["network_received_bytes"].number()));
   out.of_daemon("memory_budget_bytes", "The most memory for all machines together.", "",
                 cat(stats["memory_budget_bytes"].number()));
   out.of_daemon("memory_free_bytes", "What is left of that for new sandboxes.", "",

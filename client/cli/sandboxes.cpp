@@ -57,7 +57,7 @@ std::string process_id(Client& client, const std::string& sandbox, const std::st
 
 uint64_t signal_number(std::string name) {
   if (is_number(name) && name.size() <= 2) return std::stoul(name);
-  for (char& letter : name) letter = static_cast<char>(std::toupper(static_cast<unsigned char>(letter)));
+  name = in_upper_case(name);
   for (int number = 1; number < NSIG; ++number) {
     const char* known = sigabbrev_np(number);
     if (known != nullptr && (name == known || name == cat("SIG", known))) return number;

@@ -139,11 +139,11 @@ class Session {
 
 int shell(const Options& options) {
   if (options.json) throw Failure(Code::bad_request, "a shell has no result to print; leave out --json");
-  if (!options.sandbox.empty() &&
-      (options.template_name || options.checkpoint || options.workspace || !options.network.empty())) {
-    throw Failure(
-        Code::bad_request,
-        "--template, --checkpoint, --workspace and --network are for a fresh sandbox; leave them or SANDBOX out");
+  if (!options.sandbox.empty() && (options.template_name || options.checkpoint || options.workspace ||
+                                   !options.network.empty() || !options.secrets.empty() || options.bandwidth)) {
+    throw Failure(Code::bad_request,
+                  "--template, --checkpoint, --workspace, --network, --secret and --bandwidth are for a fresh sandbox; "
+                  "leave them or SANDBOX out");
   }
   protocol::OpenTerminal terminal{
       {{options.user, options.cwd}, options.argv, variables(options), duration(options.timeout, "--timeout")}};

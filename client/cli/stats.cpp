@@ -38,10 +38,13 @@ std::string ratio(uint64_t part, uint64_t whole, double scale, const char* unit)
 void print_stats(const Value& stats) {
   const bool mixed = std::ranges::any_of(stats["pools"].items(),
                                          [&](const Value& pool) { return pool["backend"] != stats["backend"]; });
-  print_line(cat(
-      mixed ? "weakest " : "", "back end ", stats["backend"].text(), ", isolation ", stats["isolation"].text(), ", up ",
-      format_duration(Millis(stats["uptime_ms"].number())), ", ", stats["connections"].number(), " connected, daemon ",
-      format_size(stats["daemon_memory_bytes"].number()), stats["batching"].flag() ? "\n" : ", batching off\n"));
+  print_line(cat(mixed ? "weakest " : "", "back end ", stats["backend"].text(), ", isolation ",
+                 stats["isolation"].text(), ", up ", format_duration(Millis(stats["uptime_ms"].number())), ", ",
+                 stats["connections"].number(), " connected, daemon ",
+                 format_size(stats["daemon_memory_bytes"].number()), ", network ",
+                 format_size(stats["network_sent_bytes"].number()), " out and ",
+                 format_size(stats["network_received_bytes"].number()), " in",
+                 stats["batching"].flag() ? "\n" : ", batching off\n"));
   Rows counts{{"TEMPLATE", "STATE", "WARM", "STARTING", "LEASED", "WAITING", "MAX", "HITS", "MISSES", "FAILURES",
                "HIT RATE", "MEMORY", "FRAMES/WRITE"}};
   Rows times{{"TEMPLATE", "LATENCY", "COUNT", "P50", "P90", "P99", "MAX"}};

@@ -112,14 +112,9 @@ protocol::BuildTemplate request_for(const TemplateFile& file, const Image& image
   return request;
 }
 
-std::string in_lower_case(std::string text) {
-  for (char& letter : text) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
-  return text;
-}
-
 /// What is left of Dockerfile, app.Dockerfile or Dockerfile.app without that word. Nothing for another kind of file.
 std::optional<std::string> variant_of_dockerfile(const fs::path& path) {
-  const std::string name = in_lower_case(path.filename());
+  const std::string name = in_lower_case(path.filename().string());
   for (const std::string word : {"dockerfile", "containerfile"}) {
     if (name.starts_with(word) && !name.ends_with(".toml")) return name.substr(std::min(word.size() + 1, name.size()));
     if (name.ends_with("." + word)) return name.substr(0, name.size() - word.size() - 1);
@@ -162,7 +157,7 @@ std::string name_for(const Options& options, const TemplateFile& file, const std
   const fs::path whole = fs::absolute(path).lexically_normal();
   const std::optional<std::string> variant = variant_of_dockerfile(whole);
   std::string name = whole.filename() == kUsualFile ? whole.parent_path().filename() : whole.stem();
-  if (variant) name = variant->empty() ? in_lower_case(whole.parent_path().filename()) : *variant;
+  if (variant) name = variant->empty() ? in_lower_case(whole.parent_path().filename().string()) : *variant;
   if (is_template_name(name)) return name;
   throw Failure(Code::bad_request,
                 cat("the template has no name, and ", quote(name), " will not do, as ", kTemplateNameRule, "; ",

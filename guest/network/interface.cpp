@@ -69,9 +69,7 @@ void add_address(const Fd& kernel, uint32_t index, const char* own, uint8_t pref
 std::string in_tables(const char* address, std::optional<uint16_t> port) {
   std::string bytes(Address::parse(address).value().wire());
   for (auto word = bytes.begin(); word != bytes.end(); word += 4) std::reverse(word, word + 4);
-  std::string text = cat(hex(bytes), ":", port ? hex(ethernet::as_16(*port)) : "");
-  for (char& letter : text) letter = static_cast<char>(std::toupper(letter));
-  return text;
+  return in_upper_case(cat(hex(bytes), ":", port ? hex(ethernet::as_16(*port)) : ""));
 }
 
 /// Of TCP, with the interface's address. `state` is that column of the tables, and no other has its form.

@@ -34,7 +34,7 @@ void note_refused(std::string_view question) {
     question.remove_prefix(1 + label.size());
   }
   if (name.ends_with(".arpa")) return;  // no rule would help
-  for (char& letter : name) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
+  name = in_lower_case(name);
   std::erase_if(noted(), [&](const auto& one) { return one.second == name; });
   if (noted().size() == kMostNoted) noted().pop_front();
   noted().emplace_back(++refusals, std::move(name));

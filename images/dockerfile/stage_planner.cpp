@@ -19,9 +19,8 @@ constexpr size_t kMostMounts = 16;
 
 [[noreturn]] void refuse(const std::string& problem, Code code = Code::bad_request) { throw Failure(code, problem); }
 
-bool names_a_proxy(std::string name) {
-  for (char& letter : name) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
-  return std::ranges::count(split("http_proxy https_proxy ftp_proxy no_proxy all_proxy", ' '), name) > 0;
+bool names_a_proxy(std::string_view name) {
+  return std::ranges::count(split("http_proxy https_proxy ftp_proxy no_proxy all_proxy", ' '), in_lower_case(name)) > 0;
 }
 
 void set_variable(protocol::StringMap& all, const std::string& name, std::string value) {

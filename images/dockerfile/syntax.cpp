@@ -36,12 +36,6 @@ const std::map<std::string_view, std::string_view>& keywords() {
   return all;
 }
 
-std::string in_capitals(std::string_view text) {
-  std::string out(text);
-  for (char& letter : out) letter = static_cast<char>(std::toupper(static_cast<unsigned char>(letter)));
-  return out;
-}
-
 /// Takes it off the text, with the blanks after it.
 std::string_view take_word(std::string_view& text) {
   const std::string_view word = text.substr(0, text.find_first_of(kBlanks));
@@ -69,7 +63,7 @@ class Reader {
   bool read_directive(std::string_view line) {
     const size_t equals = line.find('=');
     if (!line.starts_with('#') || equals == std::string_view::npos) return false;
-    const std::string name = in_capitals(trim(line.substr(1, equals - 1)));
+    const std::string name = in_upper_case(trim(line.substr(1, equals - 1)));
     const std::string_view value = trim(line.substr(equals + 1));
     if (name == "ESCAPE" && value != "\\" && value != "`") throw Failure(Code::bad_request, "the escape is \\ or `");
     if (name == "ESCAPE") syntax_.escape = value[0];
@@ -100,7 +94,7 @@ class Reader {
     Instruction out{.line = line_ = next_ + 1};
     const std::string whole = read_continued_line();
     std::string_view rest = trim(whole);
-    out.keyword = in_capitals(take_word(rest));
+    out.keyword = in_upper_case(take_word(rest));
     require_known(out.keyword);
     while (rest.starts_with("--")) {
       const std::string word = split_words(rest.substr(0, kLongestWord), '\\').front();

@@ -8,12 +8,12 @@
 
 #include <csignal>
 #include <cstdio>
-#include <cstring>
 #include <vector>
 
 #include "core/error.h"
 #include "core/fd.h"
 #include "core/units.h"
+#include "network/descriptors.h"
 #include "network/stack/names.h"
 #include "network/stack/sockets.h"
 #include "protocol/ethernet.h"
@@ -116,16 +116,9 @@ class Stack {
   /// way are lost, as on any network.
   bool await_next_daemon() {
     constexpr std::array kReplaced{kFramesFd, kDialFd, kLookupFd};
-    char ignored = 0;
-    iovec part{&ignored, 1};
-    alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof kReplaced)> control{};
-    msghdr message{.msg_iov = &part, .msg_iovlen = 1, .msg_control = control.data(), .msg_controllen = control.size()};
-    if (recvmsg(kHandoverFd, &message, 0) <= 0 || message.msg_controllen == 0 || (message.msg_flags & MSG_CTRUNC) != 0)
-      return false;
-    std::array<int, kReplaced.size()> given{};
-    std::memcpy(given.data(), CMSG_DATA(CMSG_FIRSTHDR(&message)), sizeof given);
-    for (size_t i = 0; i < given.size(); ++i)
-      check(dup2(Fd(given.at(i)).get(), kReplaced.at(i)), "cannot take a socket");
+    const std::vector<Fd> given = receive_with_descriptors(kHandoverFd, buffer_, 0).descriptors;
+    if (given.size() != kReplaced.size()) return false;
+    for (size_t i = 0; i < given.size(); ++i) check(dup2(given[i].get(), kReplaced.at(i)), "cannot take a socket");
     names_ = {};
     input_.clear();
     output_.clear();

@@ -14,10 +14,10 @@
 #include <algorithm>
 #include <bitset>
 #include <cerrno>
-#include <cstring>
 #include <list>
 
 #include "core/fd.h"
+#include "network/descriptors.h"
 #include "network/questions.h"
 #include "protocol/ethernet.h"
 
@@ -26,6 +26,9 @@ namespace {
 
 /// By descriptor. A port of 0 means that it is still a stand-in.
 std::array<Dial, kMostSockets> peers;
+std::bitset<kMostSockets> leads_to_proxy;
+/// The proxy has not yet said that the server has answered.
+std::bitset<kMostSockets> awaits_proxy;
 
 /// A socket for one of the other peers of the descriptor `owner`.
 struct Waiting {
@@ -62,30 +65,36 @@ int fail_with(int error) {
   return -1;
 }
 
-/// Makes `fd` a socket that is connected to `to`, unless it is one already.
-int dial(int fd, const sockaddr& to) {
-  const Dial& peer = peers.at(fd);
-  const Dial wanted{Address::of(to), ntohs(reinterpret_cast<const sockaddr_in&>(to).sin_port), peer.datagrams};
-  if (peer.port != 0 && is_same_peer(peer, wanted)) return 0;
-  const auto known = std::ranges::find_if(
-      waiting, [&](const Waiting& one) { return one.owner == fd && is_same_peer(one.peer, wanted); });
-  if (known != waiting.end()) return bring_back(known);
-  int error = 0;
-  iovec part{&error, sizeof error};
-  alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(int))> control{};
-  msghdr answer{.msg_iov = &part, .msg_iovlen = 1, .msg_control = control.data(), .msg_controllen = control.size()};
-  if (write(kDialFd, &wanted, sizeof wanted) < 0 || recvmsg(kDialFd, &answer, 0) != sizeof error)
-    return fail_with(ENETUNREACH);  // the daemon has gone
-  const cmsghdr* passed = CMSG_FIRSTHDR(&answer);
-  if (passed == nullptr) return fail_with(error != 0 ? error : EMFILE);
-  int number = -1;
-  std::memcpy(&number, CMSG_DATA(passed), sizeof number);
-  return replace(fd, wanted, Fd(number));
+/// By its long header, and a version of the IETF's, of Google's, of Meta's or of Microsoft's.
+bool starts_quic(std::string_view datagram) {
+  if (datagram.size() < 7 || (datagram[0] & 0x80) == 0) return false;
+  const size_t high = protocol::ethernet::read_16(datagram, 1);
+  const size_t low = protocol::ethernet::read_16(datagram, 3);
+  return (high == 0 && low == 1) || (high == 0x6b33 && low == 0x43cf) || (high == 0x709a && low == 0x50c4) ||
+         high == 0xff00 || high == 0x5130 || high == 0x5430 || high == 0xface || high == 0xabcd;
 }
 
-}  // namespace
+/// Makes `fd` a socket that is connected to `to`, unless it is one already.
+int dial(int fd, const sockaddr& to, Dial::Kind kind) {
+  const Dial wanted{Address::of(to), ntohs(reinterpret_cast<const sockaddr_in&>(to).sin_port), kind};
+  const auto known = std::ranges::find_if(
+      waiting, [&](const Waiting& one) { return one.owner == fd && is_same_peer(one.peer, wanted); });
+  if (known != waiting.end() && bring_back(known) < 0) return -1;
+  Dial& peer = peers.at(fd);
+  const bool is_connected = peer.port != 0 && is_same_peer(peer, wanted);
+  if (is_connected && (kind != Dial::quic || peer.kind == Dial::quic)) return 0;
+  if (write(kDialFd, &wanted, sizeof wanted) < 0) return fail_with(ENETUNREACH);  // the daemon has gone
+  int error = 0;
+  const Received answer = receive_with_descriptors(kDialFd, {reinterpret_cast<char*>(&error), sizeof error}, 0);
+  if (answer.size != sizeof error) return fail_with(ENETUNREACH);
+  if (answer.descriptors.empty()) return fail_with(error > 0 ? error : EMFILE);
+  leads_to_proxy[fd] = awaits_proxy[fd] = error == kThroughProxy;
+  if (!is_connected) return replace(fd, wanted, answer.descriptors[0]);
+  peer.kind = kind;
+  return 0;
+}
 
-int poll_all_peers(std::vector<pollfd>& watched, int patience) {
+int poll_with_other_peers(std::vector<pollfd>& watched, int patience) {
   if (waiting.empty()) return poll(watched.data(), watched.size(), patience);
   const size_t given = watched.size();
   std::vector<size_t> index_of(kMostSockets, given);
@@ -110,23 +119,50 @@ int poll_all_peers(std::vector<pollfd>& watched, int patience) {
   return result;
 }
 
+}  // namespace
+
+// libslirp waits until it can write, and then finds a failure by writing nothing.
+int poll_all_peers(std::vector<pollfd>& watched, int patience) {
+  for (pollfd& one : watched) {
+    if (awaits_proxy[one.fd]) one.events = POLLIN;
+  }
+  const int result = poll_with_other_peers(watched, patience);
+  for (pollfd& one : watched) {
+    if (!awaits_proxy[one.fd] || one.revents == 0) continue;
+    char ignored = 0;
+    std::ignore = read(one.fd, &ignored, 1);
+    awaits_proxy[one.fd] = false;
+    one.revents = POLLOUT;
+  }
+  return result;
+}
+
 void close_other_peers(int fd) {
   std::erase_if(waiting, [fd](const Waiting& one) { return one.owner == fd; });
 }
 
-extern "C" int socket(int /*domain*/, int type, int /*protocol*/) noexcept {
+extern "C" int socket(int /*domain*/, int /*type*/, int /*protocol*/) noexcept {
   Fd stand_in(eventfd(0, EFD_NONBLOCK));
   if (static_cast<size_t>(stand_in.get()) >= peers.size()) return fail_with(EMFILE);
-  peers[stand_in.get()] = {.datagrams = (type & ~(SOCK_CLOEXEC | SOCK_NONBLOCK)) == SOCK_DGRAM};
+  peers[stand_in.get()] = {};
+  leads_to_proxy[stand_in.get()] = awaits_proxy[stand_in.get()] = false;
   return stand_in.release();
 }
 
 extern "C" int connect(int fd, const sockaddr* addr, socklen_t /*len*/) {
-  return dial(fd, *addr) < 0 ? -1 : fail_with(EINPROGRESS);
+  return dial(fd, *addr, Dial::stream) < 0 ? -1 : fail_with(EINPROGRESS);
 }
 
 extern "C" ssize_t sendto(int fd, const void* buf, size_t n, int /*flags*/, const sockaddr* addr, socklen_t /*len*/) {
-  return dial(fd, *addr) < 0 ? -1 : write(fd, buf, n);
+  const Dial::Kind kind = starts_quic({static_cast<const char*>(buf), n}) ? Dial::quic : Dial::datagrams;
+  return dial(fd, *addr, kind) < 0 ? -1 : write(fd, buf, n);
+}
+
+// At the end of a connection's input, this is how libslirp tells a reset from an orderly end.
+extern "C" int getpeername(int fd, sockaddr* addr, socklen_t* len) noexcept {
+  if (!leads_to_proxy[fd]) return static_cast<int>(syscall(SYS_getpeername, fd, addr, len));
+  pollfd hangup{fd, 0, 0};
+  return poll(&hangup, 1, 0) > 0 ? fail_with(ENOTCONN) : 0;
 }
 
 // A guest knows the host's loopback by the router's address. libslirp puts that in only if it is the latest peer.

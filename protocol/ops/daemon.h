@@ -177,6 +177,8 @@ struct Stats {
   uint64_t daemon_memory_bytes = 0;
   Millis uptime{};
   std::optional<uint64_t> supervisor_pid;
+  uint64_t network_sent_bytes = 0;
+  uint64_t network_received_bytes = 0;
   std::vector<OpStats> requests;
   void fields(auto& v) {
     v.required("pools", pools);
@@ -199,6 +201,8 @@ struct Stats {
     v.required("daemon_memory_bytes", daemon_memory_bytes);
     v.required("uptime_ms", uptime);
     v.nullable("supervisor_pid", supervisor_pid);
+    v.optional("network_sent_bytes", network_sent_bytes);
+    v.optional("network_received_bytes", network_received_bytes);
     v.required("requests", requests);
   }
 };

@@ -53,6 +53,8 @@ struct LeaseTerms {
   std::optional<std::string> image;
   WantedSize size;
   std::optional<std::vector<VolumeMount>> volumes;
+  std::optional<Strings> secrets;
+  std::optional<uint64_t> bandwidth;
   void fields(auto& v) {
     v.optional("template", template_name);
     v.optional("checkpoint", checkpoint);
@@ -69,6 +71,8 @@ struct LeaseTerms {
     v.optional("image", image);
     size.fields(v);
     v.optional("volumes", volumes);
+    v.optional("secrets", secrets);
+    v.optional("bandwidth", bandwidth);
   }
 };
 
@@ -144,6 +148,9 @@ struct SandboxInfo {
   uint64_t memory_bytes = 0;
   std::optional<uint64_t> host_pid;
   std::vector<VolumeMount> volumes;
+  Strings secrets;
+  uint64_t network_sent_bytes = 0;
+  uint64_t network_received_bytes = 0;
   void fields(auto& v) {
     v.required("sandbox", sandbox);
     v.nullable("name", name);
@@ -168,6 +175,9 @@ struct SandboxInfo {
     v.required("memory_bytes", memory_bytes);
     v.nullable("host_pid", host_pid);
     v.optional("volumes", volumes);
+    v.optional("secrets", secrets);
+    v.optional("network_sent_bytes", network_sent_bytes);
+    v.optional("network_received_bytes", network_received_bytes);
   }
 };
 

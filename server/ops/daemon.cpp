@@ -77,7 +77,7 @@ Millis machines_cpu(const templates::Registry& templates, const supervisor::Supe
 protocol::Stats stats(Request& request, protocol::Empty /*arguments*/, const Router& router, const Config& config,
                       const DaemonFacts& facts, const pool::Pool& pool, const templates::Registry& templates,
                       store::AsyncStore& store, const machine::Loader& loader, machine::DiskWatch& disk,
-                      const supervisor::Supervisor& supervisor) {
+                      const network::Traffic& traffic, const supervisor::Supervisor& supervisor) {
   const std::vector<pool::Pool::Report> reports = pool.reports(request.owner());
   const auto weakest =
       std::ranges::min(reports, {}, [](const auto& report) { return vmm::strength_of(report.of->isolation); }).of;
@@ -104,7 +104,9 @@ protocol::Stats stats(Request& request, protocol::Empty /*arguments*/, const Rou
                         .machines_cpu = machines_cpu(templates, supervisor),
                         .daemon_memory_bytes = own.memory,
                         .uptime = elapsed(facts.began),
-                        .supervisor_pid = unless_zero(supervisor.last_pid())};
+                        .supervisor_pid = unless_zero(supervisor.last_pid()),
+                        .network_sent_bytes = traffic.sent,
+                        .network_received_bytes = traffic.received};
   for (const pool::Pool::Report& report : reports) stats.pools.push_back(describe(report));
   if (request.is_from_operator()) stats.requests = router.stats();  // they show what other owners do
   return stats;
@@ -124,8 +126,9 @@ protocol::Drained drain(Request& /*request*/, protocol::Drain arguments, Router&
 void add_daemon_ops(Router& router, const Config& config, const DaemonFacts& facts,
                     const sandboxes::Sandboxes& sandboxes, const pool::Pool& pool, const templates::Registry& templates,
                     store::AsyncStore& store, const machine::Loader& loader, machine::DiskWatch& disk,
-                    StateDir& state_dir) {
-  router.add<"stats">(stats, router, config, facts, pool, templates, store, loader, disk, state_dir.supervisor());
+                    const network::Traffic& traffic, StateDir& state_dir) {
+  router.add<"stats">(stats, router, config, facts, pool, templates, store, loader, disk, traffic,
+                      state_dir.supervisor());
   router.add<"drain">(drain, router, sandboxes, state_dir);
 }
 

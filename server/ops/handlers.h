@@ -16,6 +16,12 @@ struct DaemonFacts {
   std::optional<std::string> reload_failure;  ///< Of the latest.
 };
 
+/// The gateway that has last offered to serve previews.
+struct PreviewGateway {
+  std::string url;  ///< With a '*' in place of a preview's name.
+  TimePoint heard;
+};
+
 void add_connection_ops(Router& router);
 void add_sandbox_ops(Router& router, const Config& config, sandboxes::Sandboxes& sandboxes);
 void add_command_ops(Router& router, const Config& config, sandboxes::Sandboxes& sandboxes);
@@ -29,10 +35,12 @@ void add_template_ops(Router& router, const Config& config, templates::ClientTem
 void add_workspace_ops(Router& router, const Config& config, workspaces::Workspaces& workspaces,
                        const templates::Registry& templates, store::AsyncStore& store, machine::DiskWatch& disk);
 void add_volume_ops(Router& router, workspaces::Volumes& volumes, machine::DiskWatch& disk);
+void add_secret_ops(Router& router, network::Secrets& secrets);
+void add_preview_ops(Router& router, sandboxes::Sandboxes& sandboxes, PreviewGateway& gateway);
 void add_daemon_ops(Router& router, const Config& config, const DaemonFacts& facts,
                     const sandboxes::Sandboxes& sandboxes, const pool::Pool& pool, const templates::Registry& templates,
                     store::AsyncStore& store, const machine::Loader& loader, machine::DiskWatch& disk,
-                    StateDir& state_dir);
+                    const network::Traffic& traffic, StateDir& state_dir);
 
 // For the fields of results that are nil where there is nothing to say.
 inline std::optional<std::string> unless_empty(const std::string& text) {

@@ -100,7 +100,10 @@ protocol::SandboxInfo describe(const sandboxes::Sandbox& sandbox, TimePoint now,
           .cpu_percent = static_cast<uint64_t>(reading.cores * 100),
           .memory_bytes = reading.usage.memory,
           .host_pid = unless_zero(machine != nullptr ? machine->vmm().pid() : 0),
-          .volumes = std::move(volumes)};
+          .volumes = std::move(volumes),
+          .secrets = sandbox.secrets(),
+          .network_sent_bytes = sandbox.traffic().sent,
+          .network_received_bytes = sandbox.traffic().received};
 }
 
 protocol::SandboxList list(Request& request, const protocol::List& wanted, const Sandboxes& sandboxes) {

@@ -6,11 +6,8 @@ namespace sandpool::templates {
 
 std::string template_name_for(const ImageName& image) {
   constexpr size_t kShown = 40;
-  std::string shown = base_name(image.whole.substr(0, image.whole.find('@'))).substr(0, kShown);
-  for (char& letter : shown) {
-    letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
-    if (letter == ':') letter = '-';
-  }
+  std::string shown = in_lower_case(base_name(image.whole.substr(0, image.whole.find('@'))).substr(0, kShown));
+  std::ranges::replace(shown, ':', '-');
   return cat("image.", shown, ".", images::digest(image.whole).substr(0, 16));
 }
 

@@ -77,10 +77,17 @@ Rig::~Rig() {
 }
 
 /// Counted from the far side of a connection of its own, once every other has gone.
-size_t Rig::descriptors() {
+std::vector<std::string> Rig::descriptors() {
   Client probe = daemon().connect();
   CHECK(eventually([&] { return probe.call("stats")["connections"].number() == 1; }));
-  return names_in(cat("/proc/", daemon().pid(), "/fd")).size();
+  std::vector<std::string> files;
+  const std::string folder = cat("/proc/", daemon().pid(), "/fd/");
+  for (const std::string& name : names_in(folder)) {
+    std::error_code closed;
+    files.push_back(std::filesystem::read_symlink(folder + name, closed));
+  }
+  std::ranges::sort(files);
+  return files;
 }
 
 /// Waits until the processes are exactly the warm and the spare ones, and the daemon has taken each over from the
@@ -106,8 +113,9 @@ void Rig::check_for_leaks() {
     const size_t machines = await_machines();
     CHECK(
         eventually([&] { return daemon().machine_folders().size() == machines; }));  // stats omit a deleted template's
-    if (daemon().pid() == first_pid_)
-      CHECK(eventually([&] { return descriptors() <= first_descriptors_; }, std::chrono::seconds(10)));
+    const auto has_no_more = [&] { return descriptors().size() <= first_descriptors_.size(); };
+    if (daemon().pid() == first_pid_ && !eventually(has_no_more, std::chrono::seconds(10)))
+      FAIL_CHECK("the daemon had " << join(first_descriptors_, " ") << "\nand now has " << join(descriptors(), " "));
     const int exit_code = daemon().stop(SIGTERM);  // the sanitizers report leaked memory here
     INFO(daemon().log());
     CHECK(exit_code == 0);

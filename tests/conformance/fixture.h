@@ -65,7 +65,7 @@ class Rig {
   void check_memory_below(uint64_t limit);
 
  private:
-  size_t descriptors();
+  std::vector<std::string> descriptors();
   size_t await_machines();
   void check_for_leaks();
 
@@ -74,7 +74,7 @@ class Rig {
   std::string box_;
   pid_t first_pid_ = 0;
   pid_t first_supervisor_ = 0;
-  size_t first_descriptors_ = 0;
+  std::vector<std::string> first_descriptors_;
 };
 
 struct Terminal : Rig {

@@ -230,6 +230,9 @@ class Client(_Over[AsyncClient], _Closing):
     create_volume = _blocking(AsyncClient.create_volume)
     volumes = _blocking(AsyncClient.volumes)
     delete_volume = _blocking(AsyncClient.delete_volume)
+    add_secret = _blocking(AsyncClient.add_secret)
+    secrets = _blocking(AsyncClient.secrets)
+    delete_secret = _blocking(AsyncClient.delete_secret)
     close = _plain(AsyncClient.close)
 
 
@@ -301,6 +304,9 @@ class Sandbox(_Over[AsyncSandbox]):
         self.info()
         return Forward(self._twin, port, local)
 
+    preview = _blocking(AsyncSandbox.preview)
+    previews = _blocking(AsyncSandbox.previews)
+    revoke_previews = _blocking(AsyncSandbox.revoke_previews)
     run = _blocking(AsyncSandbox.run)
     stream = _giving(Stream[Result], _plain(AsyncSandbox.stream))
     run_code = _blocking(AsyncSandbox.run_code)

@@ -17,7 +17,7 @@ from ._leases import id_of, run_once
 from ._link import Endpoint, Link, Remote
 from ._loop_link import LoopLink
 from .options import Command, Data, HostPath, OneShot, OnText, Recipe, Step, command_fields, fields_of
-from .results import Checkpoint, Result, SandboxInfo, Volume
+from .results import Checkpoint, Result, SandboxInfo, Secret, Volume
 from .streams import AsyncStream, pour
 
 
@@ -134,6 +134,17 @@ class AsyncClient:
 
     async def delete_volume(self, name: str) -> None:
         await self._channel.call("delete_volume", {"volume": name})
+
+    async def add_secret(self, name: str, value: str, hosts: Sequence[str] = ()) -> Secret:
+        """A key that sandboxes can send to those hosts, but not read. For a change, the hosts may be left out."""
+        fields = {"secret": name, "value": value, "hosts": [hosts] if isinstance(hosts, str) else list(hosts)}
+        return Secret.of(await self._channel.call("add_secret", fields))
+
+    async def secrets(self) -> list[Secret]:
+        return [Secret.of(one) for one in (await self._channel.call("list_secrets", {}))["secrets"]]
+
+    async def delete_secret(self, name: str) -> None:
+        await self._channel.call("delete_secret", {"secret": name})
 
     def close(self) -> None:
         """Cancels its requests, and ends the sandboxes that it acquired and did not detach."""

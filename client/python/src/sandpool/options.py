@@ -99,6 +99,10 @@ class Terms(Surroundings, Choices, total=False):
     read_only: bool | None
     #: Rules such as "example.com:443" or "public". By default the template's.
     network: Sequence[str] | None
+    #: The names of secrets that it can use. By default those of its checkpoint.
+    secrets: Sequence[str] | None
+    #: The most bytes that it may send, and receive, in a second.
+    bandwidth: int | None
     wait: float | None
     ttl: float | None
     #: Whether it outlives this process.

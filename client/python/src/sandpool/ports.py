@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import Self
 
 from ._channel import Channel
-from ._core import result_of
+from ._core import Map, result_of
 from ._input import PIECE
 from .errors import Conflict, NotFound, SandpoolError
 from .options import HostPath
@@ -22,8 +22,8 @@ _MOST_CONNECTIONS = 256
 class AsyncTunnel:
     """A TCP connection in the guest. One task may send while another receives."""
 
-    def __init__(self, channel: Channel, sandbox: str, port: int, timeout: float | None = None) -> None:
-        self._stream = AsyncStream(channel, "connect", {"sandbox": sandbox, "port": port, "window": WINDOW}, dict)
+    def __init__(self, channel: Channel, op: str, target: Map, timeout: float | None = None) -> None:
+        self._stream = AsyncStream(channel, op, target | {"window": WINDOW}, dict)
         self._stream._call.deadline = None if timeout is None else time.monotonic() + timeout
         self._ended = False
 
@@ -77,7 +77,7 @@ class AsyncForward:
     def __init__(self, channel: Channel, sandbox: str, port: int, local: int | HostPath) -> None:
         if not 0 < port < 65536:
             raise ValueError(f"a port is from 1 to 65535, not {port!r}")
-        self._target = channel, sandbox, port
+        self._target = channel, "connect", {"sandbox": sandbox, "port": port}
         if isinstance(local, int):
             self._listener = socket.create_server(("127.0.0.1", local))
         else:

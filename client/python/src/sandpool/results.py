@@ -266,6 +266,9 @@ class SandboxInfo(_Record):
     name: str | None = None
     #: Each has `volume`, `path` and `read_only`.
     volumes: Sequence[dict[str, Any]] = ()
+    secrets: Sequence[str] = ()
+    network_sent_bytes: int = 0
+    network_received_bytes: int = 0
 
     @classmethod
     def of(cls, result: dict[str, Any]) -> Self:
@@ -286,3 +289,31 @@ class Volume(_Record):
     @classmethod
     def of(cls, result: dict[str, Any]) -> Self:
         return cls.parse(result, name=result["volume"])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Secret(_Record):
+    name: str
+    hosts: list[str]
+    #: What its variable holds in a sandbox.
+    placeholder: str
+    changed_ms: int
+
+    @classmethod
+    def of(cls, result: dict[str, Any]) -> Self:
+        return cls.parse(result, name=result["secret"])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Preview(_Record):
+    id: str
+    port: int
+    #: It has the token in it.
+    url: str
+    #: None if it is public. A program can send it in the header X-Sandpool-Token.
+    token: str | None
+    expires_ms: int
+
+    @classmethod
+    def of(cls, result: dict[str, Any]) -> Self:
+        return cls.parse(result, id=result["preview"])

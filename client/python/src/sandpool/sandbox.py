@@ -40,6 +40,7 @@ from .results import (
     Fetched,
     InterpreterInfo,
     Isolation,
+    Preview,
     ProcessInfo,
     Result,
     SandboxInfo,
@@ -198,13 +199,25 @@ class AsyncSandbox:
 
     def connect(self, port: int, *, timeout: float | None = None) -> AsyncTunnel:
         """Dials a port on the guest's loopback, which needs no network. `timeout` is for the whole connection."""
-        sandbox = self._fields({})["sandbox"]
-        return AsyncTunnel(self._channel, sandbox, port, timeout)
+        return AsyncTunnel(self._channel, "connect", self._fields({}, port=port), timeout)
 
     async def forward(self, port: int, local: int | HostPath = 0) -> AsyncForward:
         """Serves that port on a loopback port, which any user of this host can reach, or on a private Unix socket."""
         await self.info()
         return AsyncForward(self._channel, self.id, port, local)
+
+    async def preview(self, port: int, *, public: bool = False, ttl: float | None = None) -> Preview:
+        """A new URL at which the gateway serves that port, for an hour by default."""
+        fields = self._fields({}, port=port, public=public, ttl=ttl)
+        return Preview.of(await self._channel.call("add_preview", fields))
+
+    async def previews(self) -> list[Preview]:
+        return [Preview.of(one) for one in (await self._channel.call("list_previews", self._fields({})))["previews"]]
+
+    async def revoke_previews(self, which: Preview | int | None = None) -> None:
+        """One, those of a port, or all. Their open connections are cut."""
+        chosen = {"preview": which.id} if isinstance(which, Preview) else {"port": which}
+        await self._channel.call("revoke_previews", self._fields(chosen))
 
     async def diff(self, *, ignored: bool = False) -> bytes:
         """The changes in its workspace, as a patch for `git apply` of up to 256 MiB. `ignored` adds ignored files."""

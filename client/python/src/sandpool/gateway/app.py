@@ -19,6 +19,7 @@ from .cluster import checkpoints, node
 from .e2b import code, files, filesystem, lifetime, processes, sandboxes, snapshots
 from .e2b.unserved import why_unserved
 from .guard import Guard
+from .previews.server import PreviewServer, offer_previews
 from .state import Gateway, Tenant
 
 _SCHEMES = {
@@ -56,10 +57,11 @@ async def _on_no_route(request: Request, error: Any) -> Response:
 def make_app(gateway: Gateway) -> FastAPI:
     @asynccontextmanager
     async def lifespan(_app: FastAPI) -> AsyncIterator[None]:
-        pausing = asyncio.create_task(lifetime.pause_when_due(gateway))
+        chores = [asyncio.create_task(chore(gateway)) for chore in (lifetime.pause_when_due, offer_previews)]
         yield
-        pausing.cancel()
-        await asyncio.wait([pausing])
+        for chore in chores:
+            chore.cancel()
+        await asyncio.wait(chores)
         gateway.close()
 
     app = FastAPI(
@@ -79,4 +81,5 @@ def make_app(gateway: Gateway) -> FastAPI:
         app.include_router(part.router)
     app.include_router(_own)
     app.add_middleware(Guard, gateway)
+    app.add_middleware(PreviewServer, gateway)
     return app

@@ -16,6 +16,7 @@ from .. import Client, PermissionDenied, SandpoolError, Unavailable, __version__
 from .._daemon import default_socket
 from .._urls import is_loopback
 from . import keys
+from .previews.site import Site
 
 MOST_CONNECTIONS = 2048
 DRAIN = 5
@@ -29,6 +30,13 @@ def _size(text: str) -> int:
 
 def _rules(text: str) -> list[str]:
     return [] if text == "none" else [rule.strip() for rule in text.split(",")]
+
+
+def _site(text: str) -> Site:
+    try:
+        return Site.parse(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(error) from None
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -50,7 +58,8 @@ def _parser() -> argparse.ArgumentParser:
     option("--internet", type=_rules, metavar="RULES", default="public", help="what sandboxes may reach, or none")
     option("--arrakis-template", metavar="NAME", default="default", help="what Arrakis's VMs start from")
     option("--max-body", type=_size, metavar="SIZE", default="16MiB", help="of a request")
-    option("--max-upload", type=_size, metavar="SIZE", default="1GiB", help="of E2B's uploads, which are streamed")
+    option("--max-upload", type=_size, metavar="SIZE", default="1GiB", help="of an upload to E2B's API or a preview")
+    option("--preview-url", type=_site, metavar="URL", help="https://*.DOMAIN, if previews are not at *.localhost")
     option("--novnc", type=Path, metavar="DIR", default="/usr/share/novnc", help="where noVNC is")
     option("--cluster", action="store_true", help="serve the SDK's cluster client, and /ready without a key")
     option("--store", metavar="URL", help="https://HOST/BUCKET, where a cluster's nodes share checkpoints")
@@ -75,6 +84,19 @@ def _check_daemon(path: str | None, tenant: str) -> None:
             sys.exit(f"sandpool-gateway: the daemon does not let this user act for tenants; {remedy}")
 
 
+def _listen(options: argparse.Namespace) -> socket.socket:
+    six = ":" in options.host
+    try:
+        listener = socket.create_server((options.host, options.port), family=socket.AF_INET6 if six else socket.AF_INET)
+    except (OSError, OverflowError) as error:
+        sys.exit(f"sandpool-gateway: cannot listen: {error}; choose another --host or --port")
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for option, value in ((socket.TCP_KEEPIDLE, 30), (socket.TCP_KEEPINTVL, 10), (socket.TCP_KEEPCNT, 3)):
+        listener.setsockopt(socket.IPPROTO_TCP, option, value)
+    return listener
+
+
 def _serve(options: argparse.Namespace) -> None:
     # Here, so that managing keys need not wait for them.
     import uvicorn
@@ -93,8 +115,12 @@ def _serve(options: argparse.Namespace) -> None:
         store = Store(options.store) if options.store else None
     except ValueError as error:
         sys.exit(f"sandpool-gateway: cannot use --store: {error}")
-    given = {one.name: getattr(options, one.name) for one in fields(Settings) if one.name != "store"}
-    settings = Settings(**given, store=store)
+    given = {one.name: getattr(options, one.name) for one in fields(Settings) if one.name not in ("store", "previews")}
+    listener = _listen(options)
+    host, port = listener.getsockname()[:2]
+    scheme = "https" if options.tls_cert else "http"
+    previews = options.preview_url or Site.parse(f"{scheme}://*.localhost:{port}")
+    settings = Settings(**given, store=store, previews=previews)
     config = uvicorn.Config(
         make_app(Gateway(settings, known)),
         log_config=None,
@@ -114,21 +140,11 @@ def _serve(options: argparse.Namespace) -> None:
         config.load()
     except OSError as error:
         sys.exit(f"sandpool-gateway: cannot use --tls-cert and --tls-key, which must be PEM files: {error}")
-    six = ":" in options.host
-    try:
-        listener = socket.create_server((options.host, options.port), family=socket.AF_INET6 if six else socket.AF_INET)
-    except (OSError, OverflowError) as error:
-        sys.exit(f"sandpool-gateway: cannot listen: {error}; choose another --host or --port")
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    for option, value in ((socket.TCP_KEEPIDLE, 30), (socket.TCP_KEEPINTVL, 10), (socket.TCP_KEEPCNT, 3)):
-        listener.setsockopt(socket.IPPROTO_TCP, option, value)
-    host, port = listener.getsockname()[:2]
     if not options.tls_cert and not is_loopback(host):
         if options.cluster:
             sys.exit("sandpool-gateway: --cluster needs --tls-cert, unless it listens on the loopback")
         keys.log.warning("keys will cross the network in the clear; give --tls-cert")
-    print(f"{'https' if options.tls_cert else 'http'}://{f'[{host}]' if six else host}:{port}", flush=True)
+    print(f"{scheme}://{f'[{host}]' if ':' in host else host}:{port}", flush=True)
     uvicorn.Server(config).run([listener])
 
 

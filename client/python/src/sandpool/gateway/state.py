@@ -17,6 +17,7 @@ from .. import AsyncClient, Overloaded
 from .answers import Refusal
 from .cluster.store import Store
 from .keys import Keys
+from .previews.site import Site
 
 MOST_SOCKETS = 1024
 
@@ -32,6 +33,7 @@ class Settings:
     novnc: Path
     cluster: bool
     store: Store | None
+    previews: Site
 
 
 class Gateway:
@@ -39,6 +41,7 @@ class Gateway:
         self.settings = settings
         self.keys = keys
         self.own_client = AsyncClient(settings.socket)
+        self.preview_client = AsyncClient(settings.socket)
         #: By API and status.
         self.answered: Counter[tuple[str, int]] = Counter()
         #: The tenants of the sandboxes that were used last, since E2B's signed URLs do not name their sandbox.
@@ -70,7 +73,7 @@ class Gateway:
         return self._locks.setdefault((tenant, name), asyncio.Lock())
 
     def close(self) -> None:
-        for client in (self.own_client, *self._clients.values()):
+        for client in (self.own_client, self.preview_client, *self._clients.values()):
             client.close()
 
 

@@ -1,0 +1,34 @@
+// Takes secrets out of one HTTP response, of any version.
+#pragma once
+
+#include "network/proxy/message.h"
+#include "network/proxy/redactor.h"
+
+struct z_stream_s;
+
+namespace sandpool::network::proxy {
+
+class ResponseFilter {
+ public:
+  explicit ResponseFilter(Secrets secrets = {}) : redactor_(std::move(secrets)) {}
+
+  const Redactor& redactor() const { return redactor_; }
+  /// Also for trailers.
+  void redact(Headers& headers) const;
+  /// A server may compress a body although it was asked not to. This then changes the headers to those of the unpacked
+  /// body, which has no known length. It refuses a body that it cannot unpack.
+  std::optional<Refusal> expect_body(Headers& headers);
+  bool unpacks() const { return unpacker_ != nullptr; }
+
+  // Each returns what may be passed on now.
+  std::string add(std::string_view body);
+  std::string finish() { return redactor_.finish(); }
+
+ private:
+  std::string unpack(std::string_view body);
+
+  Redactor redactor_;
+  std::shared_ptr<z_stream_s> unpacker_;
+};
+
+}  // namespace sandpool::network::proxy
