@@ -1,23 +1,12 @@
-// Sandboxes that have a network. The daemon and the servers are in two namespaces of the test's own, which lead nowhere
-// else, so the public addresses here are no real host's.
-#include <fcntl.h>
+// Sandboxes that have a network.
 #include <netinet/in.h>
-#include <sched.h>
-#include <sys/mount.h>
 
 #include <thread>
 
-#include "io/process.h"
-#include "tests/conformance/fixture.h"
+#include "tests/conformance/online.h"
 
 namespace sandpool::testing {
 namespace {
-
-constexpr std::array<std::pair<const char*, const char*>, 2> kResolverFiles{
-    {{"/etc/nsswitch.conf", "hosts: files\n"},
-     {"/etc/hosts",
-      "127.0.0.1 localhost\n11.0.0.2 site.test a.wild.test\n11.0.0.3 other.test\n2a00::2 six.test\n"
-      "11.0.0.1 host.test\n10.0.0.2 inner.test\n"}}};
 
 Fd listen_on(const char* address, uint16_t port) {
   const sockaddr_storage place = Address::parse(address).value().with_port(port);
@@ -26,62 +15,6 @@ Fd listen_on(const char* address, uint16_t port) {
   REQUIRE(listen(listener.get(), 8) == 0);
   return listener;
 }
-
-class Internet {
- public:
-  Internet() {
-    require_backend();
-    if (!find_program("ip") || !find_program("python3")) skip("it needs ip and python3");
-    if (unshare(CLONE_NEWNS | CLONE_NEWNET) < 0) skip("it needs to make network namespaces: " + errno_text(errno));
-    check(mount(nullptr, "/", nullptr, MS_REC | MS_PRIVATE, nullptr), "cannot part the mounts");
-    for (const auto& [path, text] : kResolverFiles) {
-      write_text(site / base_name(path), text);
-      check(mount((site / base_name(path)).c_str(), path, nullptr, MS_BIND, nullptr), "cannot cover", path);
-    }
-    write_text(site / "index.html", "hello\n");
-    server_.emplace(
-        io::Invocation{{"/usr/bin/python3", SANDPOOL_SOURCE "/tests/conformance/internet.py"}, {}, site.path()});
-    check(unshare(CLONE_NEWNET), "cannot make a namespace");
-    io::run_tool({{"/bin/sh", "-ec", R"(
-      ip link set lo up
-      ip route add local 2a01::/64 dev lo
-      ip link add near type veth peer name far netns $0
-      join() { link=$1; shift; for one; do echo addr add $one dev $link nodad; done; echo link set $link up; }
-      join near 11.0.0.1/24 2a00::1/64 | ip -batch -
-      join far 11.0.0.2/24 11.0.0.3/24 2a00::2/64 | nsenter -t $0 -n ip -batch -)",
-                   cat(server_->pid())},
-                  {"PATH=/usr/sbin:/usr/bin:/sbin:/bin"}});
-    REQUIRE(eventually([&] { return access((site / "ready").c_str(), F_OK) == 0; }));
-  }
-  Internet(const Internet&) = delete;
-  Internet& operator=(const Internet&) = delete;
-
-  ~Internet() {
-    for (const auto& file : kResolverFiles) umount2(file.first, MNT_DETACH);
-    setns(home_.get(), CLONE_NEWNET);
-  }
-
-  TempFolder site;
-
- private:
-  Fd home_ = open_file("/proc/thread-self/ns/net", O_RDONLY);
-  std::optional<io::Child> server_;
-};
-
-struct Online : Internet, Terminal {
-  explicit Online(const std::string& config = "") : Terminal(config + "\ntemplates.default.warm = 1") {}
-
-  std::string with(const Array& rules) { return client().call("acquire", {{"network", rules}})["sandbox"].text(); }
-
-  /// For each, "ok", "refused", "unknown" or "unreachable". One that got no answer would be "late".
-  std::string dial(const std::string& sandbox, const std::string& targets) {
-    return output_in(sandbox, cat("for to in ", targets, R"(; do
-      case $(timeout 20 bash -c "exec 3<>/dev/tcp/$to" 2>&1 || echo "$?") in
-        '') printf 'ok ';; *refused*) printf 'refused ';; *unreachable* | *'No route'*) printf 'unreachable ';;
-        *'not known'* | *'name resolution'*) printf 'unknown ';; *) printf 'late ';;
-      esac; done)"));
-  }
-};
 
 TEST_CASE_METHOD(Online, "a sandbox reaches what its network rules allow and nothing else") {
   CHECK(dial(box(), "site.test/80 11.0.0.2/80 2a00::2/80") == "unknown unreachable unreachable ");
@@ -146,11 +79,7 @@ for to in ('site.test', 7), ('site.test', 9), ('11.0.0.3', 7), ('2a00::2', 7):
         except TimeoutError: print('late')
         except OSError: print('refused')")sh") == "back\nrefused\nrefused\nrefused\n");
 
-  size_t helpers = 0;
-  for (const pid_t pid : io::family_of(supervisor())) {
-    if (read_text(cat("/proc/", pid, "/comm")) == "sandpool-net\n") helpers += kill(pid, SIGKILL) + 1;
-  }
-  CHECK(helpers == 1);
+  CHECK(kill_helpers("sandpool-net") == 1);
   CHECK(eventually([&] { return dial(id, "site.test/80") == "ok "; }));
   CHECK_THAT(daemon().log(), Contains("network is down"));
 }
@@ -160,7 +89,7 @@ TEST_CASE_METHOD(Online, "a guest's connections and its rules last through a cra
   const Map client_program{{"sandbox", id}, {"argv", Array{"python3", "-Suc", R"(
 import socket
 s = socket.create_connection(("site.test", 80))
-s.sendall(b"POST / HTTP/1.0\r\nContent-Length: 2\r\n\r\na")
+s.sendall(b"POST / HTTP/1.0\r\nHost: site.test\r\nContent-Length: 2\r\n\r\na")
 open("/tmp/connected", "w")
 input()
 s.sendall(b"b")
@@ -363,7 +292,7 @@ TEST_CASE_METHOD(Online, "checkpoints and forks and a restart carry the network'
 
   const auto talk = start(
       "exec bash -c 'exec 3<>/dev/tcp/site.test/80; echo; until [ -e /go ]; do sleep 0.1; done; "
-      "printf \"GET / HTTP/1.0\\r\\n\\r\\n\" >&3; grep -q hello <&3'");
+      "printf \"GET / HTTP/1.0\\r\\nHost: site.test\\r\\n\\r\\n\" >&3; grep -q hello <&3'");
   if (has_own_kernel()) client().checkpoint(box());
   call("pause");
   output("touch /go");
