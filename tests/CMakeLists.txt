@@ -19,7 +19,7 @@ add_suite(unit ${SANDPOOL_FOLDERS} bench)
 include_folders(unit-tests PRIVATE guest)
 target_sources(unit-tests PRIVATE ../images/flatten/copying.cpp ../images/flatten/stack.cpp
                                   ../images/flatten/tree.cpp)
-target_link_libraries(unit-tests PRIVATE sandpool_load)
+target_link_libraries(unit-tests PRIVATE sandpool_load sandpool_proxy)
 target_compile_definitions(unit-tests PRIVATE SANDPOOL_SAMPLES="${CMAKE_CURRENT_SOURCE_DIR}/samples"
                                               SANDPOOL_SOURCE="${PROJECT_SOURCE_DIR}")
 catch_discover_tests(unit-tests TEST_PREFIX "unit: " PROPERTIES LABELS unit TIMEOUT 120 SKIP_RETURN_CODE 77)
@@ -45,8 +45,8 @@ set_tests_properties("unit: only io includes Asio" PROPERTIES LABELS unit)
 
 # The other files have scripts of their own.
 foreach(name arrakis cluster desktop dockerfiles docs e2b e2b_javascript gateway guides images installing links mcp
-             on_demand restarts sdk
-             sdk_asyncio sdk_notebook sdk_repositories sdk_sessions sdk_state sdk_updates service)
+             on_demand previews restarts sdk sdk_asyncio sdk_notebook sdk_repositories sdk_sessions sdk_state
+             sdk_updates secrets service)
   add_test(NAME "python: ${name}" COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/python/run ${CMAKE_BINARY_DIR} test_${name}.py)
   set_tests_properties("python: ${name}" PROPERTIES LABELS python TIMEOUT 600 SKIP_RETURN_CODE 77)
 endforeach()

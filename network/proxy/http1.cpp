@@ -116,7 +116,7 @@ class Http1Relay final : public Relay {
       if (piece->head) refusal_ = send_request(*piece->head);
       if (refusal_) return;
       send_body(out_.to_server, is_request_chunked_, piece->body, piece->is_last);
-      is_in_request_ = !piece->is_last;
+      is_in_request_ = (is_in_request_ || piece->head) && !piece->is_last;
     }
   }
 

@@ -103,13 +103,35 @@ TEST_CASE("the operator's ceiling bounds rules and only its own list opens a clo
   CHECK_FALSE(reaches({"public"}, "11.0.0.1", 443, {}, ceiling_of("ceiling = []")));
 }
 
+TEST_CASE("the sites on a connection are those that both the rules and the ceiling allow") {
+  const auto sites = [](const Rules& rules, const NetworkCeiling& limits = {}) {
+    std::string all;
+    for (const NetworkRule& site : sites_allowed(parse_network_rules(rules), limits,
+                                                 {Address::parse("11.0.0.1").value(), 443, {"a.example.com"}}))
+      all += cat(join(site.methods, "|"), "<", site.name, ">", site.path, " ");
+    return all;
+  };
+  const std::string any = cat("<", kAnyName, "> ");
+  CHECK(sites({"*.example.com", "other.test", "a.example.com:80"}) == "<*.example.com> ");
+  CHECK(sites({" get|Post  A.example.com:443/Path/* "}) == "GET|POST<a.example.com>/Path ");
+  CHECK(sites({"a.example.com/", "11.0.0.1"}) == any);
+  CHECK(sites({"public"}) == any);
+  CHECK(sites({"11.0.0.1", "*.com"}, ceiling_of("ceiling = ['*.example.com']")).find(any) == std::string::npos);
+  CHECK_THAT(refusal([] { ceiling_of("ceiling = ['GET example.com']"); }), Contains("network.ceiling"));
+}
+
 TEST_CASE("a bad network rule is refused by name") {
   for (const char* bad : {"",
                           "*",
                           "*.",
                           "a*.example.com",
                           "https://example.com",
-                          "example.com/path",
+                          "example.com/a/../b",
+                          "example.com/*.git",
+                          "example.com/a?b",
+                          "example.com other.test",
+                          "GET public",
+                          "GET 11.0.0.1",
                           "example.com:0",
                           "example.com:65536",
                           "example.com:9-8",

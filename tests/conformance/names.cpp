@@ -21,7 +21,8 @@ TEST_CASE_METHOD(Online, "a rule for a name opens no other site on its addresses
         "sandpool: the sandbox may not reach shared.test:8000: its rules do not allow it\n"
         "sandpool: the sandbox may not reach 11.0.0.2:8000: its rules do not allow it\n"
         "GET site.test/tls -\nissuer: CN=sites\n35\n35\n");
-  CHECK(result["network_refused"] == Value(Array{"shared.test:8000", "11.0.0.2:8000", "shared.test:443", "11.0.0.2:443"}));
+  CHECK(result["network_refused"] ==
+        Value(Array{"shared.test:8000", "11.0.0.2:8000", "shared.test:443", "11.0.0.2:443"}));
   CHECK(take_seen() == "GET site.test:8000/first -\nGET site.test/tls -\nGET site.test/again -\n");
 
   const Value others = client().call("exec", shell(R"sh(python3 -Sc "
@@ -61,8 +62,9 @@ TEST_CASE_METHOD(Online, "a ceiling of names holds a public sandbox to those nam
 TEST_CASE_METHOD(Online, "when the proxy dies its connections end and the next one checks too") {
   call("set_network", {{"network", Array{"site.test"}}});
   const std::string id = box();
-  const auto talk = start("exec bash -c 'exec 3<>/dev/tcp/site.test/22; head -1 <&3; until [ -e /go ]; do sleep 0.1; done; "
-      "echo more >&3; head -1 <&3'");
+  const auto talk = start(
+      "exec bash -c 'exec 3<>/dev/tcp/site.test/22; head -1 <&3; until [ -e /go ]; do sleep 0.1; done; "
+      "echo more >&3; grep -q more <&3'");
   CHECK(kill_helpers("sandpool-proxy") == 1);
   CHECK(eventually([&] { return daemon().log().find("sandpool-proxy has ended") != std::string::npos; }));
   CHECK(eventually([&] { return dial(id, "site.test/80") == "ok "; }));
@@ -78,9 +80,11 @@ TEST_CASE_METHOD(Online, "rules narrow a host to methods and paths") {
     try -d x https://site.test/acme/app/push; try https://site.test/acme/apple; try https://site.test/acme/app/../x
     try https://site.test/acme/app/%2e%2e/x; try -H 'Host: shared.test' https://site.test/acme/app)sh") ==
         "200 200 200 403 403 403 403 421 ");
-  CHECK(take_seen() == "GET site.test/acme/app/refs?a=b -\nPOST site.test/acme/app/fetch -\nGET site.test:8000/acme/app -\n");
-  CHECK(client().call("exec", shell("curl -d x https://site.test/acme/app/push", {{"sandbox", id}}))["network_refused"] ==
-        Value(Array{"POST site.test:443/acme/app/push"}));
+  CHECK(take_seen() ==
+        "GET site.test/acme/app/refs?a=b -\nPOST site.test/acme/app/fetch -\nGET site.test:8000/acme/app -\n");
+  CHECK(
+      client().call("exec", shell("curl -d x https://site.test/acme/app/push", {{"sandbox", id}}))["network_refused"] ==
+      Value(Array{"POST site.test:443/acme/app/push"}));
 }
 
 TEST_CASE("a sandbox's bandwidth is limited and its bytes are counted") {

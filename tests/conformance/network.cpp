@@ -323,20 +323,5 @@ run = "curl -fsS other.test >/page"
   bash("sandpool template rm app");
 }
 
-TEST_CASE_METHOD(Online, "the example installs a package and serves its web app to the host") {
-  constexpr const char* kPackage = "/usr/lib/python3/dist-packages/bottle.py";
-  if (access(kPackage, R_OK) != 0) skip("it needs Debian's python3-bottle");
-  CHECK(bash(cat("cd '", site.path(), "' && cp ", kPackage, R"( . && mkdir -p simple/bottle bottle-1.dist-info
-    printf 'Metadata-Version: 2.1\nName: bottle\nVersion: 1\n' >bottle-1.dist-info/METADATA
-    printf 'Wheel-Version: 1.0\nRoot-Is-Purelib: true\n' >bottle-1.dist-info/WHEEL
-    touch bottle-1.dist-info/RECORD
-    python3 -m zipfile -c simple/bottle/bottle-1-py3-none-any.whl bottle.py bottle-1.dist-info)"))
-            .empty());
-  CHECK_THAT(bash(R"(NETWORK=site.test:80 "$SOURCE/examples/web-app/run" \
-                       --index-url http://site.test/simple --trusted-host site.test </dev/null; echo exit $?)"),
-             Contains("Hello from sb-") && Contains("exit 0"));
-  CHECK(client().call("list")["sandboxes"].items().empty());
-}
-
 }  // namespace
 }  // namespace sandpool::testing

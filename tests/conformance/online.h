@@ -1,5 +1,5 @@
-// A daemon whose sandboxes have a network. It and the servers are in two namespaces of the test's own, which lead nowhere
-// else, so the public addresses here are no real host's.
+// A daemon whose sandboxes have a network. It and the servers are in two namespaces of the test's own, which lead
+// nowhere else, so the public addresses here are no real host's.
 #pragma once
 
 #include <fcntl.h>
@@ -14,7 +14,8 @@ namespace sandpool::testing {
 inline constexpr std::array<std::pair<const char*, const char*>, 2> kResolverFiles{
     {{"/etc/nsswitch.conf", "hosts: files\n"},
      {"/etc/hosts",
-      "127.0.0.1 localhost\n11.0.0.2 site.test a.wild.test shared.test unsigned.test\n11.0.0.3 other.test\n2a00::2 six.test\n"
+      "127.0.0.1 localhost\n11.0.0.2 site.test a.wild.test shared.test unsigned.test\n11.0.0.3 other.test\n2a00::2 "
+      "six.test\n"
       "11.0.0.1 host.test\n10.0.0.2 inner.test\n"}}};
 
 class Internet {
@@ -30,8 +31,8 @@ class Internet {
       check(mount((site / base_name(path)).c_str(), path, nullptr, MS_BIND, nullptr), "cannot cover", path);
     }
     write_text(site / "index.html", "hello\n");
-    server_.emplace(
-        io::Invocation{{"/usr/bin/python3", SANDPOOL_SOURCE "/tests/conformance/internet.py"}, {"PATH=/usr/bin"}, site.path()});
+    server_.emplace(io::Invocation{
+        {"/usr/bin/python3", SANDPOOL_SOURCE "/tests/conformance/internet.py"}, {"PATH=/usr/bin"}, site.path()});
     setenv("SSL_CERT_FILE", (site / "cert.pem").c_str(), 1);  // for the daemon
     check(unshare(CLONE_NEWNET), "cannot make a namespace");
     io::run_tool({{"/bin/sh", "-ec", R"(

@@ -32,7 +32,8 @@ TEST_CASE("a preview leads to one port while its token holds and wakes its sandb
   offer();
   const Value first = add();
   const Value second = add();
-  CHECK(first["url"].text() == cat("https://", first["preview"].text(), ".example.test/?sandpool_token=", first["token"].text()));
+  CHECK(first["url"].text() ==
+        cat("https://", first["preview"].text(), ".example.test/?sandpool_token=", first["token"].text()));
   CHECK(visit(first, first["token"]) == "not_found");
   rig.output_in(id, R"(python3 -Sc '
 import os, socket

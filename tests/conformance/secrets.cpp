@@ -53,16 +53,22 @@ TEST_CASE("a secret reaches its hosts and never the guest") {
 
   const Map as_other{{"tenant", "other"}, {"network", Array{"site.test"}}, {"secrets", Array{"KEY"}}};
   CHECK_THAT(refusal([&] { rig.client().call("acquire", as_other); }), Contains("not_found") && Contains("secret add"));
-  rig.client().call("add_secret", {{"tenant", "other"}, {"secret", "KEY"}, {"value", "another"}, {"hosts", Array{"site.test"}}});
-  rig.client().call("run", shell(cat("curl -sS -H 'Authorization: ", rig.placeholder, "' https://site.test/"), as_other));
+  rig.client().call("add_secret",
+                    {{"tenant", "other"}, {"secret", "KEY"}, {"value", "another"}, {"hosts", Array{"site.test"}}});
+  rig.client().call("run",
+                    shell(cat("curl -sS -H 'Authorization: ", rig.placeholder, "' https://site.test/"), as_other));
   CHECK(rig.take_seen() == cat("GET site.test/ ", rig.placeholder, "\n"));
 
   const std::string saved = rig.client().checkpoint(id).checkpoint;
-  CHECK(rig.bash(cat("sandpool export ", saved, " - | zstd -dc >all; sandpool --json secret ls >>all; sandpool inspect ", id,
-                     " >>all; for text in ", rig.placeholder, " ", kValue, "; do grep -qa $text all; echo $?; done")) == "0\n1\n");
-  CHECK(rig.output_in(id, "cat /etc/ssl/certs/ca-certificates.crt $NODE_EXTRA_CA_CERTS | grep -c PRIVATE; true") == "0\n");
-  CHECK(eventually([&] { return read_text(logs / "audit").find("\"export\"") != std::string::npos; }));
-  CHECK(rig.bash(cat("grep secret_used '", logs / "audit", "' | grep ", id, " | grep KEY | grep -c site.test:443")) == "3\n");
+  CHECK(rig.bash(cat("sandpool export ", saved,
+                     " - | zstd -dc >all; sandpool --json secret ls >>all; sandpool inspect ", id,
+                     " >>all; for text in ", rig.placeholder, " ", kValue, "; do grep -qa $text all; echo $?; done")) ==
+        "0\n1\n");
+  CHECK(rig.output_in(id, "cat /etc/ssl/certs/ca-certificates.crt $NODE_EXTRA_CA_CERTS | grep -c PRIVATE; true") ==
+        "0\n");
+  CHECK(eventually([&] { return read_text(logs / "audit").find("export_checkpoint") != std::string::npos; }));
+  CHECK(rig.bash(cat("grep secret_used '", logs / "audit", "' | grep ", id, " | grep KEY | grep -c site.test:443")) ==
+        "3\n");
   CHECK_THAT(rig.daemon().log() + read_text(logs / "audit"), !Contains(kValue));
 }
 
@@ -74,7 +80,8 @@ TEST_CASE_METHOD(WithSecret, "a secret lasts through forks and restores and a cr
   const std::string later = client().call("acquire", {{"checkpoint", saved}})["sandbox"].text();
   for (const std::string& one : {id, copy, later}) CHECK(sent_from(one) == kValue);
   for (const std::string& one : {copy, later}) client().release(one);
-  CHECK(bash(cat("sandpool export ", saved, " file && sandpool run -n -c $(sandpool import file) -- sh -c 'echo [$KEY]'")) == "[]\n");
+  CHECK(bash(cat("sandpool export ", saved,
+                 " file && sandpool run -n -c $(sandpool import file) -- sh -c 'echo [$KEY]'")) == "[]\n");
 
   // All on one connection.
   const auto ask = [&] {
@@ -101,8 +108,11 @@ print(kept.getresponse().read().split()[-1].decode(), end=""))"}});
 }
 
 TEST_CASE_METHOD(Terminal, "the CLI takes a secret only on stdin and stores it for the daemon's user alone") {
-  CHECK(bash(R"(printf '\xef\xbb\xbfsix by\r\n' | sandpool secret add B --host A.test,https://b.test:8443/ --host http://c.test
-    sandpool secret ls | cut -c1-50)") == "B\nSECRET  HOSTS                                     \nB       A.test,https://b.test:8443/,http://c.test \n");
+  CHECK(
+      bash(
+          R"(printf '\xef\xbb\xbfsix by\r\n' | sandpool secret add B --host A.test,https://b.test:8443/ --host http://c.test
+    sandpool secret ls | cut -c1-50)") ==
+      "B\nSECRET  HOSTS                                     \nB       A.test,https://b.test:8443/,http://c.test \n");
   for (const auto& [script, message] : std::initializer_list<std::pair<const char*, const char*>>{
            {"sandpool secret add A hunter22 --host a.test", "comes on stdin"},
            {"sandpool secret add A=hunter22 --host a.test", "comes on stdin"},

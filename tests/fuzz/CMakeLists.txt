@@ -1,4 +1,4 @@
-set(targets checkpoint client dockerfile guest lane)
+set(targets checkpoint client dockerfile guest lane proxy)
 list(TRANSFORM targets APPEND .cpp OUTPUT_VARIABLE sources)
 set(samples SANDPOOL_SAMPLES="${PROJECT_SOURCE_DIR}/tests/samples")
 
@@ -42,4 +42,5 @@ file(GLOB dockerfile_sources ${PROJECT_SOURCE_DIR}/images/dockerfile/*.cpp)
 target_sources(fuzz-dockerfile PRIVATE ${dockerfile_sources} ${PROJECT_SOURCE_DIR}/config/dockerignore.cpp
                                        ${PROJECT_SOURCE_DIR}/config/image_name.cpp)
 include_folders(fuzz-dockerfile PRIVATE config images)
+target_link_libraries(fuzz-proxy PRIVATE sandpool_proxy)
 target_compile_definitions(fuzz-checkpoint PRIVATE ${samples})

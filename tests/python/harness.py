@@ -91,13 +91,13 @@ class Daemon:
 class Gateway:
     """Its tenants are ann and bob, and the internet of its sandboxes is one port of the loopback, or nothing."""
 
-    def __init__(self, daemon, *options):
+    def __init__(self, daemon, *options, port=0):
         self.daemon = daemon
         self.folder = Path(tempfile.mkdtemp(dir=daemon.folder))
         self.command = [PROGRAMS / "sandpool-gateway", "--keys", self.folder / "keys.toml"]
         self.keys = {tenant: self.manage("add", tenant).stdout.strip() for tenant in ("ann", "bob")}
         self.options = ["--socket", daemon.socket, "--internet", "none", *options]
-        self.port = 0
+        self.port = port
         self.start()
 
     def manage(self, *words):

@@ -18,8 +18,8 @@ class Quiet(http.server.SimpleHTTPRequestHandler):
 
 
 class Mirrors:
-    def __init__(self, folder, port):
-        self.folder, self.rule, self.url = folder, f"127.0.0.1:{port}", f"http://192.0.0.1:{port}"
+    def __init__(self, folder, port, scheme="http"):
+        self.folder, self.rule, self.url = folder, f"127.0.0.1:{port}", f"{scheme}://192.0.0.1:{port}"
         self.setting = (
             f"{{pip = '{self.url}/pip', npm = '{self.url}/npm', apt = 'deb [trusted=yes] {self.url}/apt ./'}}"
         )
@@ -30,8 +30,9 @@ class Mirrors:
         return file
 
     def add_wheel(self, name, version, files):
-        with zipfile.ZipFile(self.write(f"pip/{name}/{name}-{version}-py3-none-any.whl", ""), "w") as wheel:
-            about = f"{name}-{version}.dist-info"
+        stem = name.replace("-", "_")
+        with zipfile.ZipFile(self.write(f"pip/{name}/{stem}-{version}-py3-none-any.whl", ""), "w") as wheel:
+            about = f"{stem}-{version}.dist-info"
             usual = {f"{about}/METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"}
             usual |= {f"{about}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n", f"{about}/RECORD": ""}
             for path, data in (usual | files).items():

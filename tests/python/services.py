@@ -1,4 +1,4 @@
-"""What a cluster needs besides its nodes: certificates, and SeaweedFS as the shared store, on the loopback."""
+"""What tests need besides sandpool, all on the loopback: certificates, a browser, and SeaweedFS as a shared store."""
 
 import json
 import shutil
@@ -31,13 +31,13 @@ def free_ports(count):
         return [held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
 
 
-def certify(folder):
+def certify(folder, names="IP:127.0.0.1"):
     """Makes ca.pem, and cert.pem and key.pem for the loopback."""
     require("openssl")
     new = ["openssl", "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes", "-days", "2"]
     authority = ["-subj", "/CN=ca", "-addext", "keyUsage=keyCertSign", "-keyout", "ca.key", "-out", "ca.pem"]
     node = ["-subj", "/CN=node", "-CA", "ca.pem", "-CAkey", "ca.key", "-keyout", "key.pem", "-out", "cert.pem"]
-    node += ["-addext", "subjectAltName=IP:127.0.0.1", "-addext", "basicConstraints=CA:FALSE"]
+    node += ["-addext", f"subjectAltName={names}", "-addext", "basicConstraints=CA:FALSE"]
     for words in (authority, node):
         subprocess.run([*new, *words], cwd=folder, check=True, capture_output=True)
     return ssl.create_default_context(cafile=folder / "ca.pem")
@@ -50,6 +50,20 @@ def running(command, log, **options):
             yield process
         finally:
             process.kill()
+
+
+@contextmanager
+def browser():
+    """Chromium, which finds only the names under localhost and preview.test, and takes any certificate."""
+    playwright = pytest.importorskip("playwright.sync_api")
+    require("chromium")
+    rules = "MAP *.preview.test 127.0.0.1, MAP *.localhost 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
+    with playwright.sync_playwright() as drivers:
+        flags = [f"--host-resolver-rules={rules}", "--disable-quic"]
+        launched = drivers.chromium.launch(executable_path=shutil.which("chromium"), args=flags)
+        context = launched.new_context(ignore_https_errors=True)
+        context.set_default_timeout(300_000)
+        yield context
 
 
 def answers(url, **options):

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from guarded_site import KEY, guarded_site
 from harness import BACKEND, BUILD, SOURCE, Daemon, Gateway, eventually, pixel
 from mirrors import serving
 from model import model_of
@@ -60,6 +61,23 @@ def test_the_dev_template_has_npm_and_an_interpreter_for_javascript(tmp_path):
             assert not run("let y = 1").exception
             assert run("let y = x + require('answer').number; y").value == "84"
             assert box.fork()[0].run_code("y", language="javascript").value == "84"
+
+
+def test_npm_and_node_use_a_secret(tmp_path):
+    with (
+        guarded_site(tmp_path) as site,
+        Daemon((SOURCE / "examples/dev.toml").read_text(), site.trusting) as daemon,
+        Client(daemon.socket) as client,
+    ):
+        site.add_module("answer", "exports.number = 42")
+        client.add_secret("KEY", KEY, [site.rule])
+        box = Sandbox("dev", client=client, network=[site.rule], secrets=["KEY"], env={"URL": site.url})
+        box.run('npm install --no-audit --registry $URL/npm "--${URL#https:}/:_authToken=$KEY" answer').check()
+        script = """const headers = {authorization: 'Bearer ' + process.env.KEY}
+            console.log(require('answer').number, await (await fetch(process.env.URL + '/repeat', {headers})).text())
+            const session = require('http2').connect(process.env.URL)
+            for await (const part of session.request({':path': '/repeat', ...headers})) console.log(`${part}`)"""
+        assert box.run_code(script, language="javascript").stdout == "42 1.1 {0}\n2 {0}\n".format("*" * len(KEY))
 
 
 @pytest.mark.parametrize("engine", ["docker", "podman"])

@@ -1,6 +1,8 @@
 // What a daemon leaves for the next: each sandbox's journal, and the file of endings.
 #include "sandboxes/journal.h"
 
+#include <fcntl.h>
+
 #include <unistd.h>
 
 #include "io/files.h"

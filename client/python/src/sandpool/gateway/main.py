@@ -9,6 +9,7 @@ import re
 import resource
 import socket
 import sys
+from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path
 
@@ -144,6 +145,8 @@ def _serve(options: argparse.Namespace) -> None:
         if options.cluster:
             sys.exit("sandpool-gateway: --cluster needs --tls-cert, unless it listens on the loopback")
         keys.log.warning("keys will cross the network in the clear; give --tls-cert")
+    with suppress(Unavailable), Client(options.socket, patience=10) as client:  # so that previews work at once
+        client.call("serve_previews", url=previews.origin_of("*"))
     print(f"{scheme}://{f'[{host}]' if ':' in host else host}:{port}", flush=True)
     uvicorn.Server(config).run([listener])
 
