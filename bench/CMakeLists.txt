@@ -1,4 +1,5 @@
 sources_in(sources .)
 add_executable(sandpool-bench main.cpp ${sources})
 target_link_libraries(sandpool-bench PRIVATE sandpool_test_support sandpool_sandboxes sandpool_load)
+target_compile_definitions(sandpool-bench PRIVATE SANDPOOL_SOURCE="${PROJECT_SOURCE_DIR}")
 set_target_properties(sandpool-bench PROPERTIES EXCLUDE_FROM_ALL ${SANDPOOL_SANITIZE})

@@ -74,6 +74,8 @@ void chains(Report& report);
 void forks(Report& report);
 // jail.cpp
 void jail_cost(Report& report);
+// network.cpp
+void network_cost(Report& report);
 // recovery.cpp
 void recovery(Report& report);
 // workspaces.cpp

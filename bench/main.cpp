@@ -98,6 +98,7 @@ int main(int argc, char** argv) {
                                                                         {"images", shared_images},
                                                                         {"idle", idle_templates},
                                                                         {"sizes", sizes_and_volumes},
+                                                                        {"network", network_cost},
                                                                         {"sustained", sustained},
                                                                         {"chain", chains},
                                                                         {"counts", counts}};

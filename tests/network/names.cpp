@@ -57,7 +57,7 @@ TEST_CASE("no request for another host reaches the server in any place or spelli
           "GET / HTTP/1.1\r\nHost: site.test\r\nA: b\nHost: other.test\r\n\r\n", "GET / HTTP/1.1\nHost: other.test\n\n",
           "GET / HTTP/1.1\r\nHost: site.test@other.test\r\n\r\n",
           "GET http://other.test/ HTTP/1.1\r\nHost: site.test\r\n\r\n", "GET\t/\tHTTP/1.1\r\nHost: other.test\r\n\r\n",
-          "CONNECT other.test:443 HTTP/1.1\r\nHost: site.test\r\n\r\n", "GET /other.test HTTP/1.0\r\n\r\n",
+          "CONNECT site.test:443 HTTP/1.1\r\nHost: site.test\r\n\r\nother.test", "GET /other.test HTTP/1.0\r\n\r\n",
           "GET /other.test\r\n\r\n",
           "POST / HTTP/1.1\r\nHost: site.test\r\nContent-Length: 40\r\nTransfer-Encoding: chunked\r\n\r\n0\r\n\r\nGET "
           "/other.test",

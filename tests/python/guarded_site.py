@@ -75,6 +75,7 @@ def guarded_site(folder):
     config = hypercorn.Config.from_mapping(
         bind=f"fd://{listener.detach()}", certfile=f"{folder}/cert.pem", keyfile=f"{folder}/key.pem", graceful_timeout=0
     )
+    config.keep_alive_timeout = 300  # an emulated guest is slow to send its request
     ended = threading.Event()
     serving = hypercorn.asyncio.serve(_app(folder), config, shutdown_trigger=lambda: asyncio.to_thread(ended.wait))
     threading.Thread(target=asyncio.run, args=(serving,), daemon=True).start()

@@ -9,6 +9,7 @@ from websockets.sync.server import serve
 
 PAGE = b"""<!doctype html><script src="/assets/app.js"></script><h1>The app</h1>"""
 turns = threading.Semaphore(0)
+paths = []
 
 
 class Handler(http.server.BaseHTTPRequestHandler):
@@ -20,6 +21,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
         self.wfile.write(body)
 
     def do_GET(self):
+        paths.append(self.path)
         if self.path == "/":
             self.answer(PAGE, Content_Type="text/html")
         elif self.path == "/assets/app.js":
@@ -32,7 +34,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
             turns.acquire()
             self.wfile.write(b"data: second\n\n")
         else:
-            self.answer(json.dumps({"path": self.path} | {k.lower(): v for k, v in self.headers.items()}).encode())
+            self.answer(json.dumps({"paths": paths} | {k.lower(): v for k, v in self.headers.items()}).encode())
 
     def do_POST(self):
         if self.path == "/go-on":

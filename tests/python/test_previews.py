@@ -58,13 +58,13 @@ def test_an_app_works_unchanged_and_never_sees_its_token(gateway, app):
     seen = http.get("/login?ann")
     assert (seen.url.host, seen.json()["cookie"]) == (http.base_url.host, "user=ann")
     told = http.get(f"/a%2Fb//c?x=1&sandpool_token={preview.token}", headers={"Referer": preview.url})
-    assert told.json()["path"] == "/a%2Fb//c?x=1" and preview.token not in told.text
+    assert told.json()["paths"][-1] == "/a%2Fb//c?x=1" and preview.token not in told.text
     assert http.post("/", content=(data := os.urandom(3 << 20))).text == hashlib.md5(data).hexdigest()
     with http.stream("GET", "/events") as events:
         assert next(lines := events.iter_lines()) == "data: first"
         http.post("/go-on")
         assert list(lines) == ["", "data: second", ""]
-    assert http.get("/sandboxes", headers={"X-API-Key": "none"}).json()["path"] == "/sandboxes"
+    assert http.get("/sandboxes", headers={"X-API-Key": "none"}).json()["paths"][-1] == "/sandboxes"
 
 
 def test_a_websocket_keeps_its_protocol_messages_and_closing_code(gateway, app):
@@ -81,7 +81,7 @@ def test_a_websocket_keeps_its_protocol_messages_and_closing_code(gateway, app):
             peer.send(message)
             assert peer.recv() == message
         peer.send("bye")
-        with pytest.raises(websockets.ConnectionClosed, match="received 4000 .* as asked"):
+        with pytest.raises(websockets.ConnectionClosed, match=r"received 4000 .* as asked"):
             peer.recv()
     with pytest.raises(websockets.InvalidStatus, match="401"):
         connect(url.partition("?")[0])
@@ -148,13 +148,13 @@ def test_in_a_browser_a_page_gets_no_token_and_nothing_of_its_neighbour(daemon, 
         known = """JSON.stringify([location, document.cookie, document.referrer, performance.getEntries(),
             navigation.entries().map((entry) => entry.url)])"""
         assert not re.search(
-            f"{mine.token}|bob", page.evaluate(known) + page.evaluate("fetch('/seen').then((a) => a.text())")
+            f"{mine.token}|bob",
+            page.evaluate(known) + page.evaluate("fetch('/seen').then((a) => a.json())").get("cookie", ""),
         )
 
         # Not even a request whose answer it could not read arrives.
-        with page.expect_response(neighbour.url + "?forged") as forged:
-            page.evaluate("(url) => { new Image().src = url + '?forged' }", neighbour.url)
-        assert forged.value.status == 403
+        page.evaluate("(url) => fetch(url, {mode: 'no-cors', credentials: 'include'})", neighbour.url + "forged")
+        assert "/forged" not in neighbour.evaluate("fetch('/seen').then((answer) => answer.text())")
         page.evaluate("document.cookie = '__Host-sandpool_token=x; Secure; Path=/; Domain=preview.test'")
         assert neighbour.reload().ok
         app.revoke_previews(other)

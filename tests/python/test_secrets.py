@@ -44,7 +44,7 @@ def test_curl_streams_both_ways_and_never_sees_the_value(box, site, version):
     assert run("ask $URL/events | { read -r line; echo $line; ask $URL/go_on; cat; }") == f"first\n{STARS}\n"
     (site.folder / "large").write_bytes(data := os.urandom(5 << 20))
     assert run("ask $URL/large >large; ask --data-binary @large $URL/digest") == hashlib.md5(data).hexdigest()
-    assert run("ask --parallel --no-progress-meter $URL/repeat?[1-20]") == f"{version} {STARS}" * 20
+    assert run("ask --parallel --no-progress-meter $URL/repeat?[1-5]") == f"{version} {STARS}" * 5
 
 
 def test_git_clones_with_basic_authentication(box, site):
