@@ -10,7 +10,7 @@ namespace {
 
 using protocol::Array;
 
-enum Side : size_t { by_address, by_name, with_secret, kSides };
+enum Access : size_t { by_address, by_name, with_secret, kAccesses };
 
 /// Each function gives one figure. No side looks the name up while it is timed.
 constexpr const char* kNetworkClient = R"(
@@ -56,7 +56,8 @@ std::vector<pid_t> proxies_of(Client& client) {
 void network_cost(Report& report) {
   const testing::TempFolder site;
   name_the_loopback(site / "hosts");
-  const io::Child server({{"/usr/bin/python3", SANDPOOL_SOURCE "/bench/site.py"}, {"PATH=/usr/bin"}, site.path()});
+  const io::Child server(
+      {{"/usr/bin/python3", SANDPOOL_SOURCE "/bench/web_server.py"}, {"PATH=/usr/bin"}, site.path()});
   require(testing::eventually([&] { return access((site / "ports").c_str(), F_OK) == 0; }),
           "the server does not start");
   const std::string both = read_text(site / "ports");
@@ -81,22 +82,22 @@ void network_cost(Report& report) {
     return id;
   };
   start({}, {});
-  std::array<std::string, kSides> boxes{start({"127.0.0.1"}, {})};
+  std::array<std::string, kAccesses> boxes{start({"127.0.0.1"}, {})};
   report.at_most("proxies for no rules, and for a rule for an address", proxies_of(client).size(), "", 0);
   boxes[by_name] = start({"site.test"}, {});
   const pid_t checking = proxies_of(client).at(0);
   boxes[with_secret] = start({"site.test"}, {"KEY"});
-  settle(daemon, kSides + 1);
+  settle(daemon, kAccesses + 1);
 
   for (const size_t tls : {0, 1}) {
     for (const std::string_view what : {"connect", "download", "upload"}) {
-      std::array<Samples, kSides> samples;
-      for (size_t turn = 0; turn < 15 * kSides; ++turn) {
-        const size_t side = (turn + turn / kSides) % kSides;
+      std::array<Samples, kAccesses> samples;
+      for (size_t turn = 0; turn < 15 * kAccesses; ++turn) {
+        const size_t side = (turn + turn / kAccesses) % kAccesses;
         samples.at(side).push_back(
             std::stod(value_of(boxes.at(side), cat("print(", what, "(", ports[tls], ",", tls, "))"))));
       }
-      const auto ratio = [&](Side side) { return samples.at(side).median() / samples[by_address].median(); };
+      const auto ratio = [&](Access side) { return samples.at(side).median() / samples[by_address].median(); };
       const bool is_time = what == "connect";
       Report::figure(cat(what, is_time ? " and one request" : "", tls == 1 ? ", TLS" : ", plain", ", by address"),
                      samples[by_address].median(), is_time ? "ms" : "MiB/s");

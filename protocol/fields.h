@@ -87,11 +87,14 @@ T from_map(Map map, Unknown unknown = Unknown::refuse) {
   return message;
 }
 
+/// A message that is only ever a part of a request sets `kUnknown`.
 template <Message T>
 void read_field(Value& in, std::string_view name, T& out) {
   auto* map = in.get_if<Map>();
   if (map == nullptr) wrong_type(in, name, "a map");
-  out = from_map<T>(std::move(*map), Unknown::ignore);
+  Unknown unknown = Unknown::ignore;
+  if constexpr (requires { T::kUnknown; }) unknown = T::kUnknown;
+  out = from_map<T>(std::move(*map), unknown);
 }
 
 template <Message T>

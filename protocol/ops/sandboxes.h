@@ -19,6 +19,9 @@ struct WantedSize {
 };
 
 struct VolumeMount {
+  /// A misspelt `read_only` must not leave a volume writable.
+  static constexpr Unknown kUnknown = Unknown::refuse;
+
   std::string volume;
   std::string path;
   bool read_only = false;
@@ -28,13 +31,6 @@ struct VolumeMount {
     v.optional("read_only", read_only);
   }
 };
-
-/// A misspelt `read_only` must not leave a volume writable.
-inline void read_field(Value& in, std::string_view name, VolumeMount& out) {
-  auto* map = in.get_if<Map>();
-  if (map == nullptr) wrong_type(in, name, "a map");
-  out = from_map<VolumeMount>(std::move(*map));
-}
 
 /// What `acquire` and `run` share.
 struct LeaseTerms {

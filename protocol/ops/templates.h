@@ -38,6 +38,8 @@ struct Promoted : OfTemplate {
 
 /// It has `run`, or else `copy`: the size of a tar archive in the request's input.
 struct BuildStep {
+  static constexpr Unknown kUnknown = Unknown::refuse;
+
   Strings run;
   std::optional<uint64_t> copy;
   std::string to = ".";
@@ -56,14 +58,9 @@ struct BuildStep {
   }
 };
 
-/// It is part of a request, so it refuses what it does not know.
-inline void read_field(Value& in, std::string_view name, BuildStep& out) {
-  auto* map = in.get_if<Map>();
-  if (map == nullptr) wrong_type(in, name, "a map");
-  out = from_map<BuildStep>(std::move(*map));
-}
-
 struct Dockerfile {
+  static constexpr Unknown kUnknown = Unknown::refuse;
+
   Bytes text;
   uint64_t context = 0;  ///< The size of a tar archive in the request's input.
   std::string target;
@@ -77,12 +74,6 @@ struct Dockerfile {
     v.optional("network", network);
   }
 };
-
-inline void read_field(Value& in, std::string_view name, Dockerfile& out) {
-  auto* map = in.get_if<Map>();
-  if (map == nullptr) wrong_type(in, name, "a map");
-  out = from_map<Dockerfile>(std::move(*map));
-}
 
 /// Its input is the `layers` or the Dockerfile's `context`, and then each step's `copy`, end to end.
 struct BuildTemplate : OfTemplate {

@@ -93,5 +93,13 @@ TEST_CASE("a larger size boots once within the operator's bounds and the owner's
                  hold_memory(200) + " status=none'") == "app\nup\n");
 }
 
+TEST_CASE_METHOD(Sized, "an owner can have only so many sizes waiting to boot") {
+  std::vector<Client::RequestId> asked;
+  for (uint64_t more = 1; more <= 40; ++more)
+    asked.push_back(client().submit("acquire", {{"disk", kGiB + more * kMiB}}));
+  CHECK_THAT(refusal([&] { client().wait(asked.back()); }), Contains("overloaded") && Contains("ask for fewer"));
+  restart(SIGTERM);
+}
+
 }  // namespace
 }  // namespace sandpool::testing

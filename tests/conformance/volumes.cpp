@@ -1,4 +1,6 @@
 // Volumes: many readers or one writer, what outlives a sandbox, and what each kind of save does with them.
+#include <thread>
+
 #include "tests/conformance/fixture.h"
 
 namespace sandpool::testing {
@@ -163,6 +165,39 @@ TEST_CASE("a writer keeps its open files on disk after a restore that was refuse
   REQUIRE(eventually([&] { return rig.listing(sandbox).is_nil(); }));
   CHECK(rig.read("cat open; wc -c <unsynced") == "kept\n41943040\n");
   rig.check_image();
+}
+
+TEST_CASE("a volume stays whole if the daemon dies while its writer is restored or woken") {
+  require_disks();
+  Volumes rig("parking.paused_after = '1s'");
+  const bool wakes = GENERATE(false, true);
+  std::string written;
+  for (const int wait_ms : {40, 120, 300}) {
+    const std::string sandbox = rig.writer({{"detached", true}});
+    const std::string saved = wakes ? "" : rig.checkpoint(sandbox);
+    const auto write = [&] {
+      rig.output_in(sandbox, "echo line >>/data/log; cp -r /etc/apt $(mktemp -dp /data); sync");
+      written += "line\n";
+    };
+    write();
+    if (wakes) {
+      rig.client().call("pause", {{"sandbox", sandbox}});
+      REQUIRE(eventually([&] { return rig.listing(sandbox)["on_disk"].flag(); }));
+      rig.client().submit("exec", shell("cp -r /etc/apt $(mktemp -dp /data); sync", {{"sandbox", sandbox}}));
+    } else {
+      rig.client().submit("restore", {{"sandbox", sandbox}, {"checkpoint", saved}, {"from_disk", !swaps_disks()}});
+    }
+    rig.client().call("ping");
+    std::this_thread::sleep_for(Millis(wait_ms));
+    rig.restart(SIGKILL);
+    // It may be lost, but it must not go on with what it remembers of a volume that has changed.
+    if (!rig.listing(sandbox).is_nil()) {
+      write();
+      rig.client().release(sandbox);
+    }
+    CHECK(rig.read("cat log") == written);
+    rig.check_image();
+  }
 }
 
 TEST_CASE("a volume is its owner's and counts towards the quota of storage and a sandbox can have several") {

@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <thread>
 
+#include "images/pulls.h"
 #include "tests/support/checks.h"
 #include "tests/support/daemon.h"
 
@@ -55,6 +56,22 @@ TEST_CASE_METHOD(CacheFixture, "old entries are collected unless they are in use
   CHECK(std::filesystem::exists(held.folder));
   CHECK(std::filesystem::exists(root / "notes.txt"));
   CHECK_FALSE(std::filesystem::exists(dropped));
+}
+
+TEST_CASE("pulled layers go when they are old or too many bytes are newer") {
+  const TempFolder root;
+  for (const auto& [path, minutes] : {std::pair{"a/newest", 0}, {"b/newer", 1}, {"a/older", 2}, {"b/stale", 61}}) {
+    make_folders(parent_path(root / path), 0700);
+    write_text(root / path, "1234");
+    std::filesystem::last_write_time(root / path, std::chrono::file_clock::now() - std::chrono::minutes(minutes));
+  }
+  const auto kept_within = [&](uint64_t most) {
+    images::drop_old_layers(root.path(), most);
+    return cat(names_in(root / "a").size(), " ", join(names_in(root / "b"), " "));
+  };
+  CHECK(kept_within(99) == "2 newer");
+  CHECK(kept_within(11) == "1 newer");
+  CHECK(kept_within(7) == "1 ");
 }
 
 }  // namespace

@@ -8,83 +8,14 @@
 #include <filesystem>
 #include <thread>
 
-#include "io/files.h"
 #include "io/unix_socket.h"
 #include "protocol/codec.h"
-#include "store/archive.h"
 #include "store/importer.h"
-#include "store/manifest_writer.h"
 #include "store/pack.h"
-#include "tests/support/checks.h"
-#include "tests/support/daemon.h"
-#include "vmm/qemu/arguments.h"
-#include "workspaces/volume_folder.h"
+#include "tests/store/model.h"
 
 namespace sandpool::testing {
 namespace {
-
-namespace store = store;
-using store::ManifestWriter;
-using store::Store;
-
-constexpr uint64_t kNoQuota = 1024 * kGiB;
-const store::Hardware kHardware{{"qemu", "emulated", "7.2", 1, "", 1000}, 1, 256 * kMiB, 2 * kGiB};
-
-struct Model {
-  std::string memory = std::string(96 * kPageSize, '\0');
-  std::string devices;
-
-  bool operator==(const Model&) const = default;
-};
-
-/// Changes some pages to noise, to text, to zeros or to copies of others, and saves the result.
-store::Pin change(Store& in, Model& model, const store::Pin& origin, Dice& dice, const store::Pin& parent = nullptr) {
-  ManifestWriter writer(in, ManifestWriter::Purpose::checkpoint, origin, parent);
-  store::read_bytes(writer, "devices", dice.bytes(2 * kPageSize));  // as if read ahead, and then changed
-  store::read_bytes(writer, "devices", model.devices = dice.bytes(dice.below(3) * dice.below(3000)));
-  writer.begin("memory", model.memory.size(), ManifestWriter::Rest::unchanged);
-  for (size_t at = dice.below(20) * kPageSize; at < model.memory.size();
-       at += (1 + dice.below(2) * dice.below(12)) * kPageSize) {
-    const std::array<std::string, 4> kinds{dice.bytes(kPageSize), dice.bytes(8) + std::string(kPageSize - 8, 'x'),
-                                           std::string(kPageSize, '\0'),
-                                           model.memory.substr(dice.below(96) * kPageSize, kPageSize)};
-    model.memory.replace(at, kPageSize, kinds.at(dice.below(4)));
-    writer.add(at, std::string_view(model.memory).substr(at, kPageSize));
-  }
-  return writer.finish(kHardware);
-}
-
-Model contents(Store& in, const store::Pin& manifest) {
-  Model model;
-  for (const store::Part& part : manifest->parts) {
-    std::string& bytes = (part.name == "memory" ? model.memory : model.devices) = std::string(part.size, '\0');
-    in.blobs().read(*manifest, part,
-                    [&](uint64_t offset, std::string_view pages) { bytes.replace(offset, pages.size(), pages); });
-  }
-  return model;
-}
-
-store::Record checkpoint_record(const std::string& id, const std::string& parent = "") {
-  return {.id = id,
-          .kind = std::string(store::kCheckpoint),
-          .owner = {1000, "tenant"},
-          .parent = parent,
-          .name = "name of " + id,
-          .labels = {{"a", "b"}},
-          .context = {.env = {{"MODE", "fast"}}}};
-}
-
-std::string exported(Store& in, const store::Entry& entry) {
-  const Fd file = io::memory_file("export");
-  store::write_archive(in, entry, file);
-  return read_text(io::fd_path(file.get()));
-}
-
-store::Entry imported(Store& in, std::string_view bytes) {
-  const Fd file = io::memory_file("import");
-  write_at(file, 0, bytes, "an import");
-  return store::read_archive(in, file, jail::Jail::of({}));
-}
 
 TEST_CASE("every checkpoint stays whole under seeded changes and deletions and reopenings") {
   const int seed = GENERATE(range(0, 6));
@@ -380,84 +311,6 @@ TEST_CASE("a catalogue that is lost or newer or damaged stops the store and remo
   unlink(path.c_str());
   CHECK_THAT(objection(), Contains("lost catalogue.db"));
   CHECK(names_in(folder / "blobs").size() == 1);
-}
-
-/// What the stored sample holds: a checkpoint with a file, its child, and a detached sandbox.
-Model fill_sample(Store& in, const std::string& scratch) {
-  Dice dice(2);
-  Model model;
-  write_text(scratch, "a root file system");
-  ManifestWriter base(in, ManifestWriter::Purpose::base);
-  base.copy_file(store::kRootRole, scratch);
-  const store::Pin first = change(in, model, base.finish(kHardware), dice);
-  in.put(checkpoint_record("cp-1"), first);
-  const store::Pin second = change(in, model, first, dice);
-  in.put(checkpoint_record("cp-2", "cp-1"), second);
-  in.put(
-      {.id = "sb-1", .kind = std::string(store::kSandbox), .expires_ms = 5, .context = {.terms = {{.detached = true}}}},
-      second);
-  return model;
-}
-
-std::string qemu_layout(VolumeDisks disks) {
-  return join(vmm::qemu::restore_arguments({"qemu", false}, {.vcpus = 1, .memory = 256 * kMiB, .volume_disks = disks}),
-              "\n") +
-         "\n";
-}
-
-TEST_CASE("the stored sample of each format opens whole") {
-  const int format = GENERATE(1, 2);
-  const std::string samples = cat(SANDPOOL_SAMPLES "/format-", format);
-  const TempFolder folder;
-  Store today(folder / "today", kNoQuota);
-  const Model expected = fill_sample(today, folder / "root");
-  std::filesystem::copy(samples + "/store", folder / "sample", std::filesystem::copy_options::recursive);
-  Store sample(folder / "sample", kNoQuota);
-  CHECK(sample.open("cp-2").record.parent == "cp-1");
-  CHECK(sample.open("cp-2").record.owner == Owner{1000, "tenant"});
-  CHECK(sample.open("sb-1").record.context.terms.detached);
-  CHECK(sample.open("sb-1").record.expires_ms == 5);
-  for (const store::Entry& entry : {sample.open("cp-2"), imported(sample, read_text(samples + "/export.tar.zst"))}) {
-    CHECK((contents(sample, entry.manifest) == expected));
-    CHECK(read_text(sample.blobs().check_file(*entry.manifest, store::kRootRole)) == "a root file system");
-    CHECK(entry.record.name == "name of cp-2");
-    CHECK(entry.record.context.env.at("MODE") == "fast");
-    CHECK(store::misfit(entry.manifest->hardware.traits, kHardware.traits).empty());
-    CHECK(entry.manifest->hardware.volume_disks == VolumeDisks{0, 0});
-  }
-  CHECK(qemu_layout(format == 1 ? VolumeDisks{0, 0} : VolumeDisks{2, 1}) ==
-        read_text(cat(samples, "/qemu-layout-", format, ".txt")));
-  if (format == 1) return;
-
-  const store::Entry built = sample.open("tp-1");
-  CHECK(built.manifest->part(store::kRootRole) != nullptr);
-  CHECK(contents(sample, built.manifest).devices == "a root file system");  // its only part
-  CHECK(built.record.context.shrunk == Size{1, 128 * kMiB, kGiB});
-  CHECK(built.record.context.volumes.at(0).path == "/data");
-  const workspaces::VolumeRecord volume = workspaces::VolumeFolder(samples + "/volume").read_record().value();
-  CHECK(cat(volume.uid, volume.tenant, volume.name, volume.size, volume.was_written) ==
-        cat(1000, "tenant", "data", kGiB, true));
-}
-
-// Run by hand in an empty folder, once for each new format. A sample is never written again.
-TEST_CASE("write a sample of the present format", "[.sample]") {
-  const TempFolder folder;
-  Store in("store", kNoQuota);
-  fill_sample(in, folder / "root");
-  ManifestWriter built(in, ManifestWriter::Purpose::checkpoint);
-  built.add_root(open_file(folder / "root", O_RDONLY), {});
-  in.put({.id = "tp-1",
-          .kind = std::string(store::kTemplate),
-          .name = "app",
-          .context = {.shrunk = Size{1, 128 * kMiB, kGiB}, .volumes = {{"data", "/data", true, "read0", "1f"}}}},
-         built.finish(kHardware));
-  write_text("export.tar.zst", exported(in, in.open("cp-2")));
-  write_text(cat("qemu-layout-", store::Traits().layout, ".txt"), qemu_layout({}));
-  make_folders("volume", 0755);
-  workspaces::VolumeFolder("./volume")
-      .write_record(
-          {.uid = 1000, .tenant = "tenant", .name = "data", .size = kGiB, .stamp = "1f", .was_written = true});
-  CHECK(unlink("store/reserve") == 0);
 }
 
 }  // namespace
