@@ -72,7 +72,8 @@ void network_cost(Report& report) {
 
   const auto value_of = [&](const std::string& sandbox, const std::string& code) {
     const protocol::Value ran = client.call("run_code", {{"sandbox", sandbox}, {"code", code}});
-    require(ran["exception"].is_nil(), "the guest's client failed: " + daemon.log());
+    if (!ran["exception"].is_nil())
+      require(false, "the guest's client failed: " + ran["exception"]["traceback"].text());
     return ran["stdout"].text();
   };
   const auto start = [&](Array rules, Array secrets) {
@@ -89,10 +90,11 @@ void network_cost(Report& report) {
   boxes[with_secret] = start({"site.test"}, {"KEY"});
   settle(daemon, kAccesses + 1);
 
+  const size_t rounds = backend_measured()->isolation() == "emulated" ? 11 : 41;
   for (const size_t tls : {0, 1}) {
     for (const std::string_view what : {"connect", "download", "upload"}) {
       std::array<Samples, kAccesses> samples;
-      for (size_t turn = 0; turn < 15 * kAccesses; ++turn) {
+      for (size_t turn = 0; turn < rounds * kAccesses; ++turn) {
         const size_t side = (turn + turn / kAccesses) % kAccesses;
         samples.at(side).push_back(
             std::stod(value_of(boxes.at(side), cat("print(", what, "(", ports[tls], ",", tls, "))"))));

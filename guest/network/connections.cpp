@@ -77,17 +77,20 @@ void Connections::on_outbound(std::string_view frame) {
     connection.guest_closed_first = !connection.peer_closed;
 }
 
-void Connections::on_inbound(std::string& frame) {
+std::optional<std::string> Connections::on_inbound(std::string& frame) {
   const size_t tcp = protocol::ethernet::find_payload(frame, IPPROTO_TCP, sizeof(tcphdr));
   const size_t flags = tcp != 0 ? read_16(frame, tcp + kFlagsAt) : 0;
   const auto found = (flags & (TH_FIN | TH_RST)) != 0 ? all_.find(ends_of(frame, tcp, false)) : all_.end();
-  if (found == all_.end()) return;
+  if (found == all_.end()) return {};
   auto& [ends, connection] = *found;
-  if ((flags & TH_FIN) != 0 && connection.guest_closed_first && !port_is_open(ends.own_port))
-    protocol::ethernet::replace_16(frame, tcp + kFlagsAt, (flags & ~TH_FIN) | TH_RST, tcp + kChecksumAt);
   connection.peer_closed = true;
   connection.guest_closed = connection.guest_closed || (flags & TH_RST) != 0;
   connection.active = Clock::now();
+  if ((flags & TH_FIN) == 0 || !connection.guest_closed_first || port_is_open(ends.own_port)) return {};
+  protocol::ethernet::replace_16(frame, tcp + kFlagsAt, (flags & ~TH_FIN) | TH_RST, tcp + kChecksumAt);
+  const uint32_t end = read_32(frame, tcp + kSequenceAt) + (frame.size() - tcp - 4 * (flags >> 12)) + 1;
+  const Connection as_the_peer_has_it{frame.substr(0, protocol::ethernet::kHeader), end};
+  return segment(ends_of(frame, tcp, true), as_the_peer_has_it, TH_ACK, connection.sent);
 }
 
 void Connections::forget_old() {

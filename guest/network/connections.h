@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <functional>
 #include <map>
+#include <optional>
 #include <string>
 
 #include "core/units.h"
@@ -16,8 +17,9 @@ class Connections {
   using Send = std::function<void(std::string_view frame)>;
 
   void on_outbound(std::string_view frame);
-  /// The peer's last word to a socket that nobody has open becomes a reset.
-  void on_inbound(std::string& frame);
+  /// The peer's last word to a socket that nobody has open becomes a reset. The peer then waits for the answer that
+  /// this returns.
+  std::optional<std::string> on_inbound(std::string& frame);
 
   bool empty() const { return all_.empty(); }
   /// Sends each a reset, and then a probe. A connection counts as gone once the guest answers that with a reset.

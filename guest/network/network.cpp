@@ -93,7 +93,11 @@ class NetworkCall final : public Call {
     protocol::ethernet::take_packets(input_, [this](std::string_view frame) {
       std::string copy;
       if (sockets_) {
-        sockets_->connections.on_inbound(copy = frame);
+        if (const auto answer = sockets_->connections.on_inbound(copy = frame); answer && can_emit()) {
+          std::string packet;
+          protocol::ethernet::append_packet(packet, *answer);
+          emit("data", packet);
+        }
         frame = copy;
       }
       if (tap_) std::ignore = write(tap_->fd(), frame.data(), frame.size());

@@ -87,6 +87,22 @@ TEST_CASE_METHOD(Online, "rules narrow a host to methods and paths") {
       Value(Array{"POST site.test:443/acme/app/push"}));
 }
 
+TEST_CASE_METHOD(Online, "connections that a program has closed leave nothing in the helpers") {
+  const std::string id = with({"site.test", "11.0.0.3"});
+  const auto descriptors = [&] {
+    size_t count = 0;
+    for (const char* name : {"sandpool-net", "sandpool-proxy"}) {
+      for (const pid_t pid : helpers(name)) count += names_in(cat("/proc/", pid, "/fd")).size();
+    }
+    return count;
+  };
+  REQUIRE(eventually([&] { return helpers("sandpool-net").size() + helpers("sandpool-proxy").size() == 2; }));
+  CHECK(dial(id, "site.test/1") == "refused ");
+  const size_t before = descriptors();
+  output_in(id, "for i in 1 2 3; do curl -fsS site.test:8000 11.0.0.3:8000; done");
+  CHECK(eventually([&] { return descriptors() <= before; }));
+}
+
 TEST_CASE("a sandbox's bandwidth is limited and its bytes are counted") {
   Online rig("network.bandwidth = '8MiB'");
   const auto acquire = [&](uint64_t bandwidth) {

@@ -74,13 +74,14 @@ struct Online : Internet, Terminal {
 
   std::string with(const Array& rules) { return client().call("acquire", {{"network", rules}})["sandbox"].text(); }
 
+  std::vector<pid_t> helpers(const std::string& name) {
+    std::vector<pid_t> found = io::family_of(supervisor());
+    std::erase_if(found, [&](pid_t pid) { return io::text_or_nothing(cat("/proc/", pid, "/comm")) != name + "\n"; });
+    return found;
+  }
   /// Gives how many there were.
   size_t kill_helpers(const std::string& name) {
-    size_t count = 0;
-    for (const pid_t pid : io::family_of(supervisor())) {
-      if (io::text_or_nothing(cat("/proc/", pid, "/comm")) == name + "\n") count += kill(pid, SIGKILL) + 1;
-    }
-    return count;
+    return std::ranges::count_if(helpers(name), [](pid_t pid) { return kill(pid, SIGKILL) == 0; });
   }
 
   /// For each, "ok", "refused", "unknown" or "unreachable". One that got no answer would be "late".
