@@ -91,9 +91,14 @@ NetworkRule parse_rule(const std::string& text) {
   const std::string_view last_word = whole.substr(whole.rfind(' ') + 1);
   const std::string_view host = last_word.substr(0, last_word.find('/'));
   const bool is_range = host.starts_with('[') || Address::parse(host);
+  if (std::ranges::count(split(kMethods, ' '), in_upper_case(last_word)) > 0)
+    refuse_rule(text, "is only a method; put the rule in quotes, and '|' between methods: 'GET|POST example.com/path'");
   NetworkRule rule = parse_target(text, is_range ? last_word : host);
   rule.methods = parse_methods(text, std::string(whole.substr(0, whole.size() - last_word.size())));
   const bool has_path = !is_range && host != last_word;
+  const std::string_view end = last_word.substr(0, last_word.find_last_not_of("0123456789") + 1);
+  if (has_path && end.ends_with(':') && end != last_word && host.find(':') == std::string_view::npos)
+    refuse_rule(text, "has its port after its path; write it as example.com:443/path");
   if (has_path) rule.path = parse_path(text, last_word.substr(host.size()));
   if ((has_path || !rule.methods.empty()) && rule.name.empty())
     refuse_rule(text, "has a method or a path, which only a rule for a name can have; name the host");

@@ -122,7 +122,7 @@ ProxySettings Firewall::proxy_settings() const {
 
 void Firewall::note(const ProxyReport& report) {
   const std::string target = printable(report.target);
-  if (report.why) return note_refusal(target, printable(*report.why));
+  if (report.why) return note_refusal(target, printable(*report.why), *report.why != kNotAllowed);
   audit::record("secret_used", settings_.owner,
                 {{"sandbox", settings_.sandbox}, {"secret", printable(report.secret.value_or(""))}, {"to", target}});
 }
@@ -199,8 +199,8 @@ void Firewall::admit(const std::string& name, const std::vector<Address>& addres
   if (found.outcome != Found::exists && !why.empty()) note_refusal(name, why);
 }
 
-void Firewall::note_refusal(const std::string& target, std::string_view why) {
-  settings_.refused->add(target);
+void Firewall::note_refusal(const std::string& target, std::string_view why, bool explains) {
+  settings_.refused->add(explains ? cat(target, " (", why, ")") : target);
   if (elapsed(logged_since_) >= std::chrono::minutes(1)) {
     logged_.clear();
     logged_since_ = Clock::now();

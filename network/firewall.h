@@ -97,7 +97,8 @@ class Firewall {
   std::vector<const ProxySecret*> secrets() const;
   std::optional<NewConnection> for_proxy(const Destination& to, const NetworkRules& sites) const;
   void admit(const std::string& name, const std::vector<Address>& addresses, uint32_t version, Found& found);
-  void note_refusal(const std::string& target, std::string_view why);
+  /// With `explains`, the sandbox's owner is told why too.
+  void note_refusal(const std::string& target, std::string_view why, bool explains = false);
 
   HostNetwork& host_;
   Settings settings_;

@@ -8,12 +8,22 @@ namespace sandpool::network {
 namespace {
 
 constexpr size_t kLargestReport = 2 * kKiB;
+constexpr size_t kMostLastReports = 4096;
 
 template <protocol::Message Message>
 std::string encoded(Message message) {
   std::string bytes;
   protocol::encode(protocol::to_map(std::move(message)), bytes);
   return bytes;
+}
+
+/// Nothing if there is none yet. Throws if there never will be.
+std::optional<ProxyReport> receive_report(int socket) {
+  std::array<char, kLargestReport> bytes{};
+  const ssize_t got = recv(socket, bytes.data(), bytes.size(), MSG_DONTWAIT);
+  if (got < 0 && errno == EAGAIN) return {};
+  if (got <= 0) throw Failure(Code::unavailable, "sandpool-proxy has ended");
+  return protocol::from_map<ProxyReport>(protocol::decode({bytes.data(), static_cast<size_t>(got)}));
 }
 
 }  // namespace
@@ -28,8 +38,18 @@ ProxyLink::ProxyLink(HostNetwork& host, Firewall& firewall, const HelperSupervis
   if (Keyring* keyring = firewall_.keyring()) keyring->watchers[this] = [this] { send_settings(); };
 }
 
+// The audit log must have the uses of secrets that are still on their way.
 ProxyLink::~ProxyLink() {
   if (Keyring* keyring = firewall_.keyring()) keyring->watchers.erase(this);
+  try {
+    for (size_t count = 0; control_ && count < kMostLastReports; ++count) {
+      const std::optional<ProxyReport> report = receive_report(control_->fd());
+      if (!report) break;
+      if (!report->why) firewall_.note(*report);
+    }
+  } catch (const std::exception&) {
+    // It has no more to say.
+  }
 }
 
 io::Task<> ProxyLink::start(HostNetwork& host, HelperSupervision supervision, Fd their_control) {
@@ -63,14 +83,11 @@ Fd ProxyLink::put_in_front_of(const Fd& server, NewConnection connection) {
 }
 
 void ProxyLink::hear_report() {
-  std::array<char, kLargestReport> bytes{};
-  const ssize_t got = recv(control_.value().fd(), bytes.data(), bytes.size(), 0);
-  if (got < 0 && errno == EAGAIN) return;
-  if (got <= 0) return on_ended_({Code::unavailable, "sandpool-proxy has ended"});
   try {
-    firewall_.note(protocol::from_map<ProxyReport>(protocol::decode({bytes.data(), static_cast<size_t>(got)})));
-  } catch (const Failure&) {
-    on_ended_({Code::unavailable, "sandpool-proxy broke its protocol"});
+    if (const auto report = receive_report(control_.value().fd())) firewall_.note(*report);
+  } catch (const Failure& failure) {
+    const bool has_ended = failure.error().code == Code::unavailable;
+    on_ended_(has_ended ? failure.error() : Error{Code::unavailable, "sandpool-proxy broke its protocol"});
   }
 }
 

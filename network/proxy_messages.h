@@ -97,6 +97,9 @@ inline bool NewConnection::leads_to(const SecretHost& host, std::string_view sit
   return leads_to(host) && (host.name == address ? site == address_in_guest : matches_name(host.name, site));
 }
 
+/// The usual reason for a refusal.
+inline constexpr std::string_view kNotAllowed = "its rules do not allow it";
+
 /// From the proxy: it has refused `target`, or has sent it a secret.
 struct ProxyReport {
   std::string target;

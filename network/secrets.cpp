@@ -24,17 +24,23 @@ void require_sound_name(const std::string& name) {
                                        kLongestSecretName, " letters, digits or '_', and do not start with a digit"));
 }
 
-void require_sound_value(std::string_view value) {
-  if (value.size() < Secrets::kShortestValue || value.size() > Secrets::kLongestValue) {
-    throw Failure(Code::bad_request, cat("a secret's value has ", Secrets::kShortestValue, " to ",
-                                         Secrets::kLongestValue, " bytes, and this has ", value.size()));
+/// Servers read other bytes in ways of their own, so a response could repeat those unnoticed.
+void require_sound_value(std::string_view value, const std::string& name) {
+  const auto refuse = [](std::string_view why) { throw Failure(Code::bad_request, cat("a secret's value ", why)); };
+  if (value.size() < Secrets::kShortestValue || value.size() > Secrets::kLongestValue)
+    refuse(cat("has ", Secrets::kShortestValue, " to ", Secrets::kLongestValue, " bytes, and this has ", value.size()));
+  if (std::ranges::any_of(value, [](unsigned char byte) { return byte < ' ' || byte > '~'; }) || trim(value) != value) {
+    refuse(
+        "must be one line of ASCII with no spaces at its ends; look for a line's end, a byte order mark, an "
+        "invisible space or a file in UTF-16");
   }
-  if (std::ranges::any_of(value, [](unsigned char byte) { return byte < ' ' || byte == 0x7f; }) ||
-      trim(value) != value) {
-    throw Failure(Code::bad_request,
-                  "a secret's value must fit in an HTTP header; give one line of UTF-8, with no control characters "
-                  "and no spaces at its ends");
-  }
+  if (value.starts_with(name + "=") || ((value[0] == '"' || value[0] == '\'') && value.back() == value[0]))
+    refuse("has its name before it, or quotes round it; give the value alone");
+}
+
+void require_free_name(const std::string& name) {
+  if (trust_variables().contains(name) || std::ranges::count(split("PATH HOME USER LOGNAME LANG none", ' '), name) > 0)
+    throw Failure(Code::bad_request, cat("the name ", name, " has another use in a sandbox; choose another"));
 }
 
 [[noreturn]] void refuse_unknown(const std::string& name) {
@@ -109,7 +115,8 @@ io::Task<> Secrets::change(Owner owner, std::function<void(KeyringFile&)> edit) 
 
 io::Task<protocol::SecretInfo> Secrets::add(Owner owner, protocol::AddSecret secret) {
   require_sound_name(secret.secret);
-  require_sound_value(secret.value.data);
+  require_free_name(secret.secret);
+  require_sound_value(secret.value.data, secret.secret);
   if (secret.hosts.size() > kMostHosts)
     throw Failure(Code::bad_request, cat("a secret is for at most ", kMostHosts, " hosts; use a wildcard"));
   std::ranges::for_each(secret.hosts, parse_secret_host);

@@ -1,18 +1,27 @@
 #include "network/proxy/checker.h"
 
+#include <span>
+
 #include "core/address.h"
 #include "core/url_paths.h"
 
 namespace sandpool::network::proxy {
 namespace {
 
-constexpr std::string_view kNotAllowed = "its rules do not allow it";
+constexpr size_t kLongestReportedMethod = 32;
 constexpr size_t kLongestReportedPath = 200;
 /// Some servers let these stand in for a request's own method or path.
 constexpr std::array kOverrides{"x-http-method-override", "x-http-method", "x-method-override", "x-original-url",
                                 "x-rewrite-url"};
 /// Some proxies let these choose the site.
 constexpr std::array kOtherHosts{"x-forwarded-host", "x-host", "x-original-host", "forwarded"};
+
+/// To CGI and its like, '_' is the same as '-'.
+bool is_among(const Header& header, std::span<const char* const> names) {
+  std::string name = in_lower_case(header.name);
+  std::ranges::replace(name, '_', '-');
+  return std::ranges::count(names, name) > 0;
+}
 
 /// The name or the address in "host:port", or nothing.
 std::string site_in(std::string_view authority) {
@@ -134,8 +143,9 @@ std::optional<Refusal> Checker::check(const Request& request) {
       return refuse(403, with_port(connection_.address_in_guest), "the request does not name one host; send Host");
     if (!allows_part(site)) return refuse(403, with_port(site), kNotAllowed);
     if (request.method == "CONNECT") return refuse(403, with_port(site), "CONNECT needs a rule for the address");
-    for (const char* name : kOtherHosts) request.headers.remove(name);
   }
+  if (!allows_anything() || !secrets_for(site, !opened_site_).empty())
+    std::erase_if(request.headers, [](const Header& header) { return is_among(header, kOtherHosts); });
   if (!allows_whole(site)) {
     if (auto refusal = check_narrowed(request, site)) return refusal;
   }
@@ -144,15 +154,18 @@ std::optional<Refusal> Checker::check(const Request& request) {
 
 std::optional<Refusal> Checker::check_narrowed(const Request& request, const std::string& site) {
   const std::string_view path = request.path.substr(0, request.path.find('?'));
-  const auto target = [&] { return cat(request.method, " ", with_port(site), path.substr(0, kLongestReportedPath)); };
+  const auto target = [&] {
+    return cat(request.method.substr(0, kLongestReportedMethod), " ", with_port(site),
+               path.substr(0, kLongestReportedPath));
+  };
   if (path.find('#') != std::string_view::npos || !is_plain_path(path))
     return refuse(403, target(), "its path has dots, escapes or doubled slashes that could lead elsewhere");
   const auto covers_it = [&](const AllowedSite& rule) {
     return matches_name(rule.name, site) && covers(rule, request.method, path);
   };
   if (std::ranges::none_of(connection_.sites, covers_it)) return refuse(403, target(), kNotAllowed);
-  for (const char* name : kOverrides) {
-    if (request.headers.value_of(name)) return refuse(403, target(), cat("it has the header ", name));
+  for (const Header& header : request.headers) {
+    if (is_among(header, kOverrides)) return refuse(403, target(), cat("it has the header ", header.name));
   }
   return {};
 }

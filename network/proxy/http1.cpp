@@ -169,11 +169,11 @@ class Http1Relay final : public Relay {
   void send_response(Http1Head head, Exchange& exchange) {
     const bool switches = head.status == 101 || (exchange.is_connect && head.status == 200);
     if (switches && (!exchange.asks_for_tunnel || is_in_request_)) return answer({502, "the server changed protocols"});
+    exchange.filter.redact(head.headers);
     if (const auto refusal = head.has_body ? exchange.filter.expect_body(head.headers) : std::nullopt)
       return answer(*refusal);
     ends_connection_ = (exchange.filter.unpacks() && !head.is_chunked) || (exchange.is_connect && !switches);
     if (ends_connection_) head.headers.set("connection", "close");
-    exchange.filter.redact(head.headers);
     exchange.filter.redactor().redact(head.reason);
     out_.to_guest.send(written(cat(version_of(head), " ", head.status, " ", head.reason), head.headers));
     if (switches) return start_tunnel(exchange.filter.redactor());

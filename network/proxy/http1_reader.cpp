@@ -31,6 +31,7 @@ class Http1Reader::BeastParser final : public Parser, http::basic_parser<IsReque
     ErrorCode error;
     const size_t used = this->put(boost::asio::const_buffer(bytes.data(), bytes.size()), error);
     if (error && error != http::error::need_more) throw Failure(Code::bad_request, error.message());
+    if (!had_head && (head_size_ += used) > kLargestHead) throw Failure(Code::bad_request, "its headers are too large");
     if (error && bytes.size() - used > kLargestHead) throw Failure(Code::bad_request, "a line is too long");
     if (error && !had_head && bytes.find("\n\n") != std::string_view::npos)
       throw Failure(Code::bad_request, "its lines do not end in CR LF");
@@ -77,6 +78,7 @@ class Http1Reader::BeastParser final : public Parser, http::basic_parser<IsReque
   void on_finish_impl(ErrorCode& /*error*/) override {}
 
   Http1Head head_;
+  size_t head_size_ = 0;  ///< Beast counts only what it is given at once.
 };
 
 Http1Reader::Http1Reader(bool reads_requests) : reads_requests_(reads_requests) {}

@@ -40,7 +40,6 @@ class Http1Reader {
   /// Nothing if it needs more input. Throws Failure for a message that is malformed, or whose length is in doubt. A
   /// response that starts now has no body if `is_bodiless`. Trailers are dropped.
   std::optional<Piece> next(bool is_bodiless = false);
-  bool is_within_message() const { return parser_ != nullptr; }
 
   ByteQueue input;
 

@@ -41,7 +41,7 @@ std::vector<nghttp2_nv> pairs_of(Headers& headers) {
   for (Header& header : headers) {
     pairs.push_back({reinterpret_cast<uint8_t*>(header.name.data()), reinterpret_cast<uint8_t*>(header.value.data()),
                      header.name.size(), header.value.size(),
-                     header.has_secret ? NGHTTP2_NV_FLAG_NO_INDEX : NGHTTP2_NV_FLAG_NONE});
+                     static_cast<uint8_t>(header.has_secret ? NGHTTP2_NV_FLAG_NO_INDEX : NGHTTP2_NV_FLAG_NONE)});
   }
   return pairs;
 }

@@ -26,14 +26,17 @@ Guess guess_text(std::string_view bytes) {
   const std::string_view text(std::ranges::find_if_not(bytes, is_blank), bytes.end());
   const std::string_view line = text.substr(0, text.find('\n'));
   const std::string_view word(line.begin(), std::ranges::find_if(line, is_blank));
-  if (!std::ranges::all_of(word, is_visible)) return Guess::other;
+  if (!std::ranges::all_of(word, is_visible) || word.find_first_of("{[<") == 0) return Guess::other;
   const std::string rest = in_lower_case(line.substr(word.size()));
-  const bool has_path = rest.find('/') != std::string::npos;
+  const std::string_view target(std::ranges::find_if_not(rest, is_blank), rest.end());
+  // Some servers need no version.
+  const bool is_request = target.starts_with('/') || target.starts_with("http:") || target.starts_with("https:") ||
+                          rest.find("http/") != std::string::npos;
   if (line.size() == text.size())
-    return bytes.size() > kLargestHead ? Guess::http1 : has_path ? Guess::unsure_http : Guess::unsure;
+    return bytes.size() > kLargestHead ? Guess::http1 : is_request ? Guess::unsure_http : Guess::unsure;
   if (bytes.starts_with("PRI * HTTP/2.0\r\n")) return Guess::http2;
-  // HTTP/0.9 has no version. A load balancer's line may come before a request.
-  if (rest.find("http/") != std::string::npos || (word == "GET" && has_path) || word == "PROXY") return Guess::http1;
+  // A load balancer's line may come before a request.
+  if (is_request || word == "PROXY") return Guess::http1;
   return word.starts_with("SSH-") ? Guess::ssh : Guess::other;
 }
 

@@ -9,6 +9,13 @@
 namespace sandpool::network::proxy {
 namespace {
 
+bool is_printable(char letter) { return letter >= ' ' && letter <= '~'; }
+
+bool is_of_usual_key(char letter) {
+  return std::isalnum(static_cast<unsigned char>(letter)) != 0 ||
+         std::string_view("-._~+/=%\\").find(letter) != std::string_view::npos;
+}
+
 size_t find_bytes(std::string_view text, std::string_view part, size_t from) {
   const void* found = memmem(text.data() + from, text.size() - from, part.data(), part.size());
   return found != nullptr ? static_cast<const char*>(found) - text.data() : std::string_view::npos;
@@ -51,15 +58,30 @@ std::optional<std::string> from_base64(std::string_view text) {
 std::vector<std::string> spellings_of(std::string_view value) {
   std::vector<std::string> all{std::string(value), with_backslashes(value, "\"\\"), with_backslashes(value, "\"\\/"),
                                percent_encoded(value, "-._~"), percent_encoded(value, "-._~/")};
+  all.push_back(percent_encoded(value, "-._~ "));
+  std::ranges::replace(all.back(), ' ', '+');
   for (size_t before = 0; before < 3; ++before) {
     // Only the letters that no neighbouring byte has a part in.
     const size_t first = (before * 8 + 5) / 6;
     all.push_back(
         to_base64(cat(std::string(before, '\0'), value)).substr(first, (before + value.size()) * 8 / 6 - first));
+    std::string for_urls = all.back();
+    std::ranges::replace(for_urls, '+', '-');
+    std::ranges::replace(for_urls, '/', '_');
+    all.push_back(std::move(for_urls));
   }
   std::ranges::sort(all);
   all.erase(std::unique(all.begin(), all.end()), all.end());
   return all;
+}
+
+Redactor::Redactor(Secrets secrets) : secrets_(std::move(secrets)) {
+  for (const auto& secret : secrets_) {
+    for (const std::string& spelling : secret->spellings) {
+      longest_ = std::max(longest_, spelling.size());
+      are_usual_ = are_usual_ && std::ranges::all_of(spelling, is_of_usual_key);
+    }
+  }
 }
 
 void Redactor::mask(std::string_view real, std::string& shown) const {
@@ -73,38 +95,23 @@ void Redactor::mask(std::string_view real, std::string& shown) const {
   for (const auto& [at, size] : found) shown.replace(at, size, size, '*');
 }
 
-size_t Redactor::longest_start_at_end() const {
-  const std::string_view real = real_;
-  size_t longest = 0;
-  for (const auto& secret : secrets_) {
-    for (const std::string_view spelling : secret->spellings) {
-      size_t at = real.size() - std::min(real.size(), spelling.size() - 1);
-      while ((at = real.find(spelling[0], at)) != std::string_view::npos && !spelling.starts_with(real.substr(at)))
-        ++at;
-      if (at != std::string_view::npos) longest = std::max(longest, real.size() - at);
-    }
-  }
-  return longest;
-}
-
 std::string Redactor::add(std::string_view data) {
   if (is_idle()) return std::string(data);
   real_ += data;
   shown_ += data;
   mask(real_, shown_);
-  const size_t start = longest_start_at_end();
-  const size_t end = std::max(passed_, shown_.size() - (start >= kShortestHeld ? start : 0));
-  std::string passing = shown_.substr(passed_, end - passed_);
-  const size_t settled = shown_.size() - start;
+  const auto is_in_word = are_usual_ ? is_of_usual_key : is_printable;
+  size_t settled = real_.size();
+  while (settled > 0 && real_.size() - settled + 1 < longest_ && is_in_word(real_[settled - 1])) --settled;
+  std::string passing = shown_.substr(0, settled);
   real_.erase(0, settled);
   shown_.erase(0, settled);
-  passed_ = end - settled;
   return passing;
 }
 
 std::string Redactor::finish() {
   real_.clear();
-  return std::exchange(shown_, {}).substr(std::exchange(passed_, 0));
+  return std::exchange(shown_, {});
 }
 
 }  // namespace sandpool::network::proxy

@@ -21,29 +21,28 @@ std::optional<std::string> from_base64(std::string_view text);
 
 class Redactor {
  public:
-  /// An end that may start a value is held back only from this length on, or ordinary streams would often stall.
-  static constexpr size_t kShortestHeld = 4;
-
-  explicit Redactor(Secrets secrets = {}) : secrets_(std::move(secrets)) {}
+  explicit Redactor(Secrets secrets = {});
 
   bool is_idle() const { return secrets_.empty(); }
   /// For a text that stands by itself.
   void redact(std::string& text) const { mask(text, text); }
 
-  // For a stream. Each returns what may be passed on now.
+  // For a stream. Each returns what may be passed on now. The last word waits, whether or not it starts a value:
+  // otherwise a guest could have a server repeat its guesses, and see from the pieces which are right.
   std::string add(std::string_view data);
   std::string finish();
 
  private:
   /// Marks in `shown` what it finds in `real`. They may be the same.
   void mask(std::string_view real, std::string& shown) const;
-  size_t longest_start_at_end() const;
 
   Secrets secrets_;
-  // The stream's end, as it came and as it is passed on. The first `passed_` bytes have gone already.
+  size_t longest_ = 0;
+  /// Whether all spellings have only the letters of a usual key. If not, only a control character ends a word.
+  bool are_usual_ = true;
+  // The stream's end, as it came and as it will be passed on.
   std::string real_;
   std::string shown_;
-  size_t passed_ = 0;
 };
 
 }  // namespace sandpool::network::proxy

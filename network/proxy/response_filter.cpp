@@ -16,6 +16,7 @@ void ResponseFilter::redact(Headers& headers) const {
 
 std::optional<Refusal> ResponseFilter::expect_body(Headers& headers) {
   if (redactor_.is_idle()) return {};
+  has_messages_ = headers.value_of("content-type").value_or("").starts_with("application/grpc");
   const std::string encoding = in_lower_case(headers.value_of("content-encoding").value_or(""));
   if (encoding.empty() || encoding == "identity") return {};
   if (encoding != "gzip" && encoding != "x-gzip" && encoding != "deflate") {
@@ -34,7 +35,25 @@ std::optional<Refusal> ResponseFilter::expect_body(Headers& headers) {
 }
 
 std::string ResponseFilter::add(std::string_view body) {
-  return unpacks() ? redactor_.add(unpack(body)) : redactor_.add(body);
+  if (unpacks()) return redactor_.add(unpack(body));
+  std::string passing = redactor_.add(body);
+  if (has_messages_ && ends_message(body)) passing += redactor_.finish();
+  return passing;
+}
+
+// Each has a byte of flags and four of length.
+bool ResponseFilter::ends_message(std::string_view body) {
+  while (body.size() > rest_of_message_) {
+    body.remove_prefix(std::exchange(rest_of_message_, 0));
+    message_header_ += body[0];
+    body.remove_prefix(1);
+    if (message_header_.size() < 5) continue;
+    for (const char byte : message_header_.substr(1))
+      rest_of_message_ = rest_of_message_ << 8 | static_cast<uint8_t>(byte);
+    message_header_.clear();
+  }
+  rest_of_message_ -= body.size();
+  return rest_of_message_ == 0 && message_header_.empty();
 }
 
 // It grows at most about a thousandfold, and comes in pieces of one read.

@@ -26,9 +26,14 @@ class ResponseFilter {
 
  private:
   std::string unpack(std::string_view body);
+  /// Whether a gRPC message ends with these bytes.
+  bool ends_message(std::string_view body);
 
   Redactor redactor_;
   std::shared_ptr<z_stream_s> unpacker_;
+  bool has_messages_ = false;
+  std::string message_header_;
+  size_t rest_of_message_ = 0;
 };
 
 }  // namespace sandpool::network::proxy

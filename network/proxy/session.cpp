@@ -9,28 +9,6 @@
 #include "network/proxy/protocol_guess.h"
 
 namespace sandpool::network::proxy {
-namespace {
-
-/// For a protocol that is not known. If the server turns out to speak HTTP, the guest was only trying to look unlike
-/// it.
-class OtherProtocol final : public Relay {
- public:
-  OtherProtocol(Outputs& out, Checker& checker) : Relay(out), checker_(checker) {}
-
-  void from_server(std::string_view data) override {
-    if (!std::exchange(has_answered_, true) && data.starts_with("HTTP/")) {
-      checker_.report_refusal("a web server got something that is not HTTP");
-      out_.close();
-    }
-    Relay::from_server(data);
-  }
-
- private:
-  Checker& checker_;
-  bool has_answered_ = false;
-};
-
-}  // namespace
 
 void Session::from_guest(std::string_view data) {
   if (next_) return next_->from_guest(data);
@@ -86,7 +64,8 @@ void Session::choose_for_other(bool is_ssh) {
   if (checker_.allows_anything()) return hand_to(std::make_unique<Relay>(out_));
   if (!checker_.allows_others()) return refuse("its rules allow only some HTTP requests");
   if (is_web_port() && !is_ssh) return refuse("on this port, a rule for a name allows only HTTP, TLS and SSH");
-  hand_to(std::make_unique<OtherProtocol>(out_, checker_));
+  is_unknown_ = true;
+  hand_to(std::make_unique<Relay>(out_));
 }
 
 void Session::hand_to(std::unique_ptr<Relay> next) {
@@ -101,8 +80,12 @@ void Session::refuse(std::string_view why, std::string_view farewell) {
 }
 
 void Session::from_server(std::string_view data) {
-  if (next_) return next_->from_server(data);
   const bool is_first = !std::exchange(server_has_spoken_, true);
+  // Such an answer shows that the guest was only trying to look unlike HTTP or TLS.
+  const bool was_unchecked = next_ ? is_unknown_ : passed_ > 0 && !checker_.allows_anything();
+  if (is_first && was_unchecked && (data.starts_with("HTTP/") || data.starts_with("\x16\x03")))
+    return refuse("the server speaks HTTP or TLS, but was sent something that cannot be checked");
+  if (next_) return next_->from_server(data);
   if (server_settings_.empty() && !(is_first && is_http2_settings(data))) return out_.to_guest.send(data);
   server_settings_ += data;
   if (server_settings_.size() > kLargestHead) out_.close();

@@ -30,6 +30,7 @@ class Session final : public Relay {
   std::string first_bytes_;
   /// How many of those the server has got already.
   size_t passed_ = 0;
+  bool is_unknown_ = false;  ///< The protocol passes although it cannot be checked.
   bool server_has_spoken_ = false;
   std::string server_settings_;
 };

@@ -131,6 +131,8 @@ TEST_CASE("a bad network rule is refused by name") {
                           "example.com/a?b",
                           "example.com other.test",
                           "GET public",
+                          "GET",
+                          "example.com/a:443",
                           "GET 11.0.0.1",
                           "example.com:0",
                           "example.com:65536",

@@ -22,7 +22,8 @@ TEST_CASE_METHOD(Online, "a rule for a name opens no other site on its addresses
         "sandpool: the sandbox may not reach 11.0.0.2:8000: its rules do not allow it\n"
         "GET site.test/tls -\nissuer: CN=sites\n35\n35\n");
   CHECK(result["network_refused"] ==
-        Value(Array{"shared.test:8000", "11.0.0.2:8000", "shared.test:443", "11.0.0.2:443"}));
+        Value(Array{"shared.test:8000", "11.0.0.2:8000", "shared.test:443",
+                    "11.0.0.2:443 (its TLS hello names no server, which needs a rule for the address)"}));
   CHECK(take_seen() == "GET site.test:8000/first -\nGET site.test/tls -\nGET site.test/again -\n");
 
   const Value others = client().call("exec", shell(R"sh(python3 -Sc "

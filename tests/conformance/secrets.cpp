@@ -60,10 +60,10 @@ TEST_CASE("a secret reaches its hosts and never the guest") {
   CHECK(rig.take_seen() == cat("GET site.test/ ", rig.placeholder, "\n"));
 
   const std::string saved = rig.client().checkpoint(id).checkpoint;
-  CHECK(rig.bash(cat("sandpool export ", saved,
-                     " - | zstd -dc >all; sandpool --json secret ls >>all; sandpool inspect ", id,
-                     " >>all; for text in ", rig.placeholder, " ", kValue, "; do grep -qa $text all; echo $?; done")) ==
-        "0\n1\n");
+  // The placeholder shows that the search can see the guest's memory.
+  CHECK(rig.bash(cat("sandpool export ", saved, " - | zstd -dc >all; grep -qa ", rig.placeholder, " all; echo $?; ",
+                     "sandpool --json secret ls >>all; sandpool inspect ", id, " >>all; grep -qa ", kValue,
+                     " all; echo $?")) == "0\n1\n");
   CHECK(rig.output_in(id, "cat /etc/ssl/certs/ca-certificates.crt $NODE_EXTRA_CA_CERTS | grep -c PRIVATE; true") ==
         "0\n");
   CHECK(eventually([&] { return read_text(logs / "audit").find("export_checkpoint") != std::string::npos; }));
@@ -121,6 +121,9 @@ TEST_CASE_METHOD(Terminal, "the CLI takes a secret only on stdin and stores it f
            {"echo hunter22 | sandpool secret add A --host a.test/path", "HOST[:PORT]"},
            {"echo hunter22 | sandpool secret add A --host public", "HOST[:PORT]"},
            {"printf 'hunter22\\nX: y' | sandpool secret add A --host a.test", "one line"},
+           {"echo hunter22é | sandpool secret add A --host a.test", "ASCII"},
+           {"echo A=hunter22 | sandpool secret add A --host a.test", "the value alone"},
+           {"echo hunter22 | sandpool secret add PATH --host a.test", "choose another"},
            {"sandpool secret add A --host a.test </dev/null", "this has 0"},
            {"sandpool secret rm A", "no secret A"},
            {"sandpool run -n --secret A -- true", "no secret A"}})

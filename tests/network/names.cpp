@@ -58,7 +58,7 @@ TEST_CASE("no request for another host reaches the server in any place or spelli
           "GET / HTTP/1.1\r\nHost: site.test@other.test\r\n\r\n",
           "GET http://other.test/ HTTP/1.1\r\nHost: site.test\r\n\r\n", "GET\t/\tHTTP/1.1\r\nHost: other.test\r\n\r\n",
           "CONNECT site.test:443 HTTP/1.1\r\nHost: site.test\r\n\r\nother.test", "GET /other.test HTTP/1.0\r\n\r\n",
-          "GET /other.test\r\n\r\n",
+          "GET /other.test\r\n\r\n", "POST /\r\nHost: other.test\r\n\r\n",
           "POST / HTTP/1.1\r\nHost: site.test\r\nContent-Length: 40\r\nTransfer-Encoding: chunked\r\n\r\n0\r\n\r\nGET "
           "/other.test",
           "POST / HTTP/1.1\r\nHost: site.test\r\nTransfer-Encoding: x, chunked\r\n\r\na\r\nother.test\r\n"}) {
@@ -102,10 +102,27 @@ TEST_CASE("other protocols pass whoever speaks first but not to a web server") {
   CHECK(mysql.server_says("greeting") == "greeting");
   CHECK(mysql.guest_says("\x16\x03\0\x01login"s, piece) == "\x16\x03\0\x01login"s);
 
-  Relayed disguised(8000);
-  disguised.guest_says("nonsense\r\n");
-  CHECK(disguised.server_says(kEmptyResponse).empty());
-  CHECK(disguised.guest_says(kAllowedRequest).empty());
+  constexpr std::string_view kWithNoLineEnd = R"({"method": "/tools/list"})";
+  CHECK(Relayed(9000).guest_says(kWithNoLineEnd, piece) == kWithNoLineEnd);
+
+  for (const std::string& answer : {std::string(kEmptyResponse), retry_request()}) {
+    for (const std::string& start : {"nonsense"s, "\x15\x02\0\0\x02\x01\x5a"s}) {
+      Relayed disguised(8000);
+      disguised.guest_says(start);
+      CHECK(disguised.server_says(answer).empty());
+      CHECK(disguised.guest_says(kAllowedRequest).empty());
+    }
+  }
+}
+
+TEST_CASE("a request's head and the report of its refusal are bounded") {
+  Relayed relayed(80, {{"site.test", {"GET"}}});
+  relayed.guest_says(std::string(3000, 'M') + " / HTTP/1.1\r\nHost: site.test\r\n\r\n");
+  CHECK(relayed.sandbox.reports.at(0).target == std::string(32, 'M') + " site.test:80/");
+  Relayed endless(80);
+  endless.guest_says("GET / HTTP/1.1\r\nA");
+  for (int line = 0; line < 200; ++line) endless.guest_says(cat(": ", std::string(1000, 'x'), "\r\nA"));
+  CHECK_THAT(endless.refusals(), Contains("too large"));
 }
 
 TEST_CASE("no spelling of a path leaves the folder that a rule allows") {
@@ -125,7 +142,8 @@ TEST_CASE("no spelling of a path leaves the folder that a rule allows") {
     CHECK_FALSE(passes(cat("GET ", path)));
   }
   CHECK_FALSE(passes("POST /a/b"));
-  CHECK_FALSE(passes("GET /a/b", "X-HTTP-Method-Override: DELETE"));
+  for (const char* header : {"X-HTTP-Method-Override: DELETE", "x_original_url: /c"})
+    CHECK_FALSE(passes("GET /a/b", header));
 }
 
 TEST_CASE("a rate limit saves up no more than one burst") {

@@ -48,8 +48,14 @@ TEST_CASE("a secret is taken out of every part of a response") {
   CHECK(answer_to(cat(head(kSecret), "5\r\nk3y/\"\r\n7;", "x=y\r\nk3y+end\r\n0\r\nKey: ", kSecret, "\r\n\r\n")) ==
         cat(head(kStars), "c\r\n", kStars, "\r\n0\r\n\r\n"));
   CHECK_THAT(answer_to("HTTP/1.1 200 OK\r\n\r\n"
-                       R"(k3y\/\"k3y+end k3y%2F%22k3y%2Bend azN5LyJrM3krZW5k eDprM3kvImszeStlbmQ= .)"),
-             EndsWith("************** ****************** **************** eDp***************Q= ."));
+                       R"(k3y\/\"k3y+end k3y%2F%22k3y%2Bend azN5LyJrM3krZW5k eDprM3kvImszeStlbmQ=)"
+                       "\n"),
+             EndsWith("************** ****************** **************** eDp***************Q=\n"));
+  CHECK_THAT(answer_to(cat("HTTP/1.1 200 OK\r\nContent-Encoding: ", kSecret, "\r\n\r\nbody")), !Contains("end'"));
+  for (std::string spelt : {"a+b~~~", "YSBifn5-"}) {
+    redactor_of("a b~~~").redact(spelt);
+    CHECK(spelt == std::string(spelt.size(), '*'));
+  }
   CHECK_THAT(answer_to("HTTP/1.1 200 OK\r\nContent-Encoding: br\r\n\r\nbody"),
              StartsWith("HTTP/1.1 502") && !Contains("body"));
 }
@@ -67,12 +73,18 @@ TEST_CASE("a stream loses its secrets and nothing else however it is split") {
       got += redactor.add(text.substr(at, piece = 1 + dice.below(9)));
     got += redactor.finish();
     INFO(text << "\n" << got);
-    REQUIRE(got.size() == text.size());
-    // Only the start that is too short to be held back may differ.
-    for (size_t at = 0; (at = text.find(kSecret, at)) != std::string::npos; ++at) got.replace(at, 3, "***");
     REQUIRE(got == whole);
-    REQUIRE_THAT(got, !Contains("end"));
   }
+}
+
+TEST_CASE("what is held back of a stream does not tell a right guess from a wrong one") {
+  for (const char* guess : {"abcde", "abcdX"})
+    CHECK(redactor_of("abcdef123456").add(cat("one line\n{a} ", guess)) == "one line\n{a} ");
+  Relayed relayed(80, {{"site.test"}}, kSecret);
+  relayed.guest_says("GET / HTTP/1.1\r\nHost: site.test\r\n\r\n");
+  relayed.server_says("HTTP/1.1 200 OK\r\nContent-Type: application/grpc\r\n\r\n");
+  for (const char* message : {"word", "", "other"})
+    CHECK(relayed.server_says('\0' + with_length(4, message), 3) == '\0' + with_length(4, message));
 }
 
 TEST_CASE("a WebSocket's message loses its secret across frames") {

@@ -59,6 +59,7 @@ def test_an_app_works_unchanged_and_never_sees_its_token(gateway, app):
     assert (seen.url.host, seen.json()["cookie"]) == (http.base_url.host, "user=ann")
     told = http.get(f"/a%2Fb//c?x=1&sandpool_token={preview.token}", headers={"Referer": preview.url})
     assert told.json()["paths"][-1] == "/a%2Fb//c?x=1" and preview.token not in told.text
+    assert visitor(preview).get(f"/login?sandpool_token={preview.token}&ann").json()["cookie"] == "user=ann"
     assert http.post("/", content=(data := os.urandom(3 << 20))).text == hashlib.md5(data).hexdigest()
     with http.stream("GET", "/events") as events:
         assert next(lines := events.iter_lines()) == "data: first"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import time
 from contextlib import suppress
 
 import h11
@@ -16,8 +15,6 @@ from ..answers import Refusal, first_of
 from ..guard import LONGEST_SILENCE, too_large
 from .visit import Guest, Visit
 
-LONGEST_WAIT = 600
-
 
 def exchange_token(visit: Visit, request: HTTPConnection) -> Response | None:
     """A page must never be shown at a URL with the token in it, so a browser gets that as a cookie instead."""
@@ -25,8 +22,7 @@ def exchange_token(visit: Visit, request: HTTPConnection) -> Response | None:
     if not (visit.token and visit.has_token_in_url and is_page):
         return None
     response = Response(status_code=307, headers={"Cache-Control": "no-store", "Referrer-Policy": "no-referrer"})
-    cookie = visit.preview.set_cookie(visit.token, max(visit.expires_ms // 1000 - int(time.time()), 1))
-    response.raw_headers += [(b"location", visit.preview.origin.encode() + visit.target), (b"set-cookie", cookie)]
+    response.raw_headers += [(b"location", visit.preview.origin.encode() + visit.target), *visit.cookie()]
     return response
 
 
@@ -50,10 +46,7 @@ async def _upload(guest: Guest, receive: Receive, limit: int) -> None:
 
 
 async def _download(guest: Guest, visit: Visit, send: Send) -> None:
-    try:
-        response = await asyncio.wait_for(guest.response(), LONGEST_WAIT)
-    except TimeoutError:
-        raise Refusal(504, f"The server in the sandbox did not answer in {LONGEST_WAIT // 60} minutes.") from None
+    response = await guest.response()
     if not 200 <= response.status_code < 600:
         raise h11.RemoteProtocolError("no such status")
     headers = visit.for_browser(response)

@@ -42,6 +42,8 @@ class Site:
         if not (match := _URL.fullmatch(url.strip().lower())):
             raise ValueError(f"{url!r} will not do; write it as https://*.preview.example.com, with any :PORT")
         scheme, domain, port = match.groups()
+        if scheme == "http" and domain.rpartition(".")[2] != "localhost":
+            raise ValueError("a browser keeps previews apart only with https://, or under localhost")
         return cls(scheme, domain, "" if port in (None, "443" if scheme == "https" else "80") else f":{port}")
 
     def origin_of(self, name: str) -> str:
@@ -83,7 +85,7 @@ class Preview:
         kept = [(name, value) for name, value in headers if name not in _NOT_FOR_GUEST and not has_token(value)]
         if cookies := [one for one in cookies_in(headers) if TOKEN.encode() not in one and not has_token(one)]:
             kept.append((b"cookie", b"; ".join(cookies)))
-        if self.site.scheme == "http" and self.site.domain.rpartition(".")[2] == "localhost":
+        if self.site.scheme == "http":
             return kept
         # Development servers refuse other host names, and compare the origin with the host.
         outside, host = self.origin.encode(), b"localhost:%d" % self.port

@@ -13,7 +13,6 @@ from websockets.protocol import Protocol, Side, State
 
 from ...errors import SandpoolError
 from ..answers import Refusal, first_of
-from .requests import LONGEST_WAIT
 from .visit import Guest, Visit
 
 LARGEST_MESSAGE = 16 << 20
@@ -71,10 +70,7 @@ async def pass_socket(visit: Visit, browser: WebSocket) -> None:
         headers += [(b"connection", b"Upgrade"), (b"upgrade", b"websocket")]
         await guest.send(h11.Request(method="GET", target=visit.target, headers=headers))
         await guest.send(h11.EndOfMessage())
-        try:
-            response = await asyncio.wait_for(guest.response(), LONGEST_WAIT)
-        except TimeoutError:
-            raise Refusal(504, "The server in the sandbox did not answer.") from None
+        response = await guest.response()
         if response.status_code != 101:
             status = response.status_code if 400 <= response.status_code < 600 else 502
             raise Refusal(status, "The server in the sandbox refused the WebSocket.")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import asyncio
+import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -16,6 +18,7 @@ from .site import TOKEN, TOKEN_HEADER, Headers, Preview, cookies_in
 #: All previews share one connection to the daemon, so guests that do not read must hold little of it.
 _PIECE = 32 << 10
 _LARGEST_HEAD = 256 << 10
+_LONGEST_WAIT = 600
 
 
 class Guest:
@@ -39,8 +42,12 @@ class Guest:
 
     async def response(self) -> h11.Response | h11.InformationalResponse:
         """The final one, or else a change of protocols."""
-        while isinstance(event := await self.next(), h11.InformationalResponse) and event.status_code != 101:
-            pass
+        try:
+            async with asyncio.timeout(_LONGEST_WAIT):
+                while isinstance(event := await self.next(), h11.InformationalResponse) and event.status_code != 101:
+                    pass
+        except TimeoutError:
+            raise Refusal(504, f"The server in the sandbox did not answer in {_LONGEST_WAIT // 60} minutes.") from None
         if not isinstance(event, h11.Response | h11.InformationalResponse):
             raise h11.RemoteProtocolError("it closed the connection")
         return event
@@ -92,13 +99,21 @@ class Visit:
                 yield Guest(tunnel)
         except NotFound:
             raise Refusal(
-                502, f"Nothing listens on port {port} in the sandbox. Start its server, and reload."
+                502, f"Nothing listens on port {port} in the sandbox. Start its server on 127.0.0.1, and reload."
             ) from None
         except h11.ProtocolError:
             raise Refusal(502, f"The server on port {port} in the sandbox did not answer in HTTP.") from None
 
     def for_browser(self, response: h11.Response | h11.InformationalResponse) -> Headers:
-        return self.preview.for_browser(list(response.headers), private=self.token is not None)
+        return self.preview.for_browser(list(response.headers), private=self.token is not None) + self.cookie()
+
+    def cookie(self) -> Headers:
+        """It stands in for a token in the URL from now on."""
+        if not (self.token and self.has_token_in_url):
+            return []
+        return [
+            (b"set-cookie", self.preview.set_cookie(self.token, max(self.expires_ms // 1000 - int(time.time()), 1)))
+        ]
 
 
 def _is_from_another_page(preview: Preview, request: HTTPConnection) -> bool:
