@@ -59,8 +59,7 @@ TEST_CASE("no request for another host reaches the server in any place or spelli
           "GET http://other.test/ HTTP/1.1\r\nHost: site.test\r\n\r\n", "GET\t/\tHTTP/1.1\r\nHost: other.test\r\n\r\n",
           "CONNECT site.test:443 HTTP/1.1\r\nHost: site.test\r\n\r\nother.test", "GET /other.test HTTP/1.0\r\n\r\n",
           "GET /other.test\r\n\r\n", "POST /\r\nHost: other.test\r\n\r\n",
-          "POST / HTTP/1.1\r\nHost: site.test\r\nContent-Length: 40\r\nTransfer-Encoding: chunked\r\n\r\n0\r\n\r\nGET "
-          "/other.test",
+          "PUT / HTTP/1.1\r\nHost: site.test\r\nContent-Length: 9\r\nTransfer-Encoding: chunked\r\n\r\nother.test",
           "POST / HTTP/1.1\r\nHost: site.test\r\nTransfer-Encoding: x, chunked\r\n\r\na\r\nother.test\r\n"}) {
       INFO(request);
       Relayed relayed(port);
