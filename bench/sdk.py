@@ -1,4 +1,4 @@
-"""Times a warm acquire through the Python SDK, beside a `ping` on a bare socket from the same Python.
+"""Times a warm acquire through each SDK, beside a `ping` on a bare socket from the same language.
 
 sdk.py SANDPOOLD [OPTIONS FOR IT]
 """
@@ -6,12 +6,14 @@ sdk.py SANDPOOLD [OPTIONS FOR IT]
 from __future__ import annotations
 
 import asyncio
+import json
 import socket
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 import msgpack
 from sandpool import AsyncClient, AsyncSandbox, Client, Sandbox, Unavailable
@@ -96,6 +98,14 @@ async def measure(path: str) -> None:
     report("await AsyncSandbox()", times["async acquire"], times["async ping"])
 
 
+def measure_typescript(path: str) -> None:
+    package = Path(__file__).parent.parent / "client/typescript"
+    if not (package / "dist").is_dir():
+        sys.exit("TypeScript is not measured, as that needs Node.js 22 or later")
+    times = subprocess.check_output(["node", package / "bench.mjs", path, str(ROUNDS), str(WARM)])
+    report("Sandbox.create() in TypeScript", *json.loads(times))
+
+
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         path = f"{folder}/socket"
@@ -105,6 +115,7 @@ def main() -> None:
                 with Client(path) as client:
                     settle(client)
                 asyncio.run(measure(path))
+                measure_typescript(path)
             finally:
                 daemon.terminate()
 

@@ -4,6 +4,7 @@ import pytest
 
 from harness import Daemon, Gateway, eventually
 from sandpool import Client, Sandbox
+from typescript import Project
 
 # Whatever a test forgets, nothing may go to E2B's cloud, through a proxy, or to the user's own daemon.
 for name in [name for name in os.environ if name.startswith("E2B_") or name.lower().endswith("_proxy")]:
@@ -40,3 +41,8 @@ def box(daemon):
 def gateway(daemon):
     with Gateway(daemon) as running:
         yield running
+
+
+@pytest.fixture(scope="session")
+def typescript(tmp_path_factory):
+    return Project(tmp_path_factory.mktemp("typescript"))

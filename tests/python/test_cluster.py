@@ -1,6 +1,7 @@
 """Two real nodes behind TLS, from a fixed list. test_nomad.py has them under a scheduler."""
 
 import asyncio
+import json
 import os
 import shutil
 import signal
@@ -60,6 +61,11 @@ def cluster(site):
 
 def node_of(box):
     return box.id.partition("@")[2]
+
+
+def test_the_typescript_sdk(site, cluster, typescript):
+    keys = {"SANDPOOL_API_KEY": site.keys["ann"], "SANDPOOL_CA": str(site.ca), "SSL_CERT_FILE": ""}
+    typescript.run_tests("cluster", NODES=json.dumps(site.urls), HAS_STORE=shutil.which("weed") or "", **keys)
 
 
 def test_a_warm_node_is_preferred_and_ids_lead_back(site, cluster):

@@ -118,6 +118,21 @@ def test_the_keyboard(box):
         box.desktop.key("Entre")
 
 
+def test_the_typescript_sdk(daemon, box, typescript):
+    def act():
+        typescript.evaluate(
+            f"""const {{desktop}} = await Sandbox.attach("{box.id}", {{client: new Client({{tenant: "ann"}})}})
+            await desktop.click(100, 120, {{button: "right"}}); await desktop.scroll(101, 121, {{down: -1}})
+            await desktop.drag(102, 122, 110, 130); await desktop.key("ctrl+L"); await desktop.type("aé\\n")
+            await (await import("node:fs/promises")).writeFile("screen.png", await desktop.screenshot())""",
+            SANDPOOL_SOCKET=daemon.socket,
+        )
+
+    seen = [button or keysym for _, _, button, keysym in presses(box, act, 8, "0xff0d")]
+    assert seen == ["3", "4", "1", "0xffe3", "0x6c", "0x61", "0xe9", "0xff0d"]
+    assert pixel((typescript.folder / "screen.png").read_bytes(), 240, 200) == "336699"
+
+
 def test_the_tools_of_mcp(daemon, programs):
     async def main():
         async with model_of(daemon.socket, "--workspace", str(programs)) as model:

@@ -48,6 +48,10 @@ def test_clients_share_one_daemon_that_ends_when_it_holds_nothing(home):
     assert "started a daemon" in subprocess.run(SDK, capture_output=True, text=True).stderr
 
 
+def test_the_typescript_sdk_starts_one_too(typescript, home):
+    assert typescript.evaluate("console.log((await new Client().run('echo ran')).stdout.trim())") == "ran\n"
+
+
 def test_that_daemon_reloads_a_changed_configuration(home):
     assert cli("acquire").returncode == 0
     with (home / "sandpool.toml").open("a") as config:

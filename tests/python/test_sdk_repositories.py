@@ -1,5 +1,6 @@
-"""The SDK sends of a git repository exactly what the CLI does, which the conformance tests look at closely."""
+"""The SDKs send of a git repository exactly what the CLI does, which the conformance tests look at closely."""
 
+import json
 import os
 import random
 import shutil
@@ -9,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from harness import BUILD, SOURCE
-from sandpool import BadRequest, Sandbox, Unsupported
+from sandpool import Sandbox, SandpoolError, Unsupported
 
 pytestmark = pytest.mark.skipif(not shutil.which("git"), reason="it needs git")
 
@@ -33,7 +34,21 @@ def through_cli(daemon, command, folder, *options):
     return subprocess.run([*words, "--", "sh", "-c", command], check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
-def test_the_sdk_sends_what_the_cli_does(daemon, client, made):
+@pytest.fixture(params=["python", "typescript"])
+def through_sdk(request, daemon, client):
+    if request.param == "python":
+        return lambda command, folder, **terms: client.run(command, workspace=folder, **terms).check().stdout
+    project = request.getfixturevalue("typescript")
+
+    def run(command, folder, **terms):
+        arguments = json.dumps([command, terms | {"workspace": str(folder)}])
+        code = f"process.stdout.write((await new Client().run(...{arguments})).check().stdout)"
+        return project.evaluate(code, SANDPOOL_SOCKET=daemon.socket)
+
+    return run
+
+
+def test_the_sdk_sends_what_the_cli_does(daemon, through_sdk, made):
     for folder, terms, options in [
         (".", {"exclude": ["/stranger", "/refused"]}, ["--exclude", "/stranger", "--exclude", "/refused"]),
         ("refused", {"exclude": ".git"}, ["--exclude", ".git"]),
@@ -48,9 +63,16 @@ def test_the_sdk_sends_what_the_cli_does(daemon, client, made):
         ("filtered", {}, []),
         ("sha256", {}, []),
     ]:
-        seen = client.run(DESCRIBE, workspace=made / folder, **terms).check().stdout
+        seen = through_sdk(DESCRIBE, made / folder, **terms)
         assert seen == through_cli(daemon, DESCRIBE, made / folder, *options), (folder, terms)
     assert not (made / "ran").exists()
+    for folder, why in [
+        ("stranger", "does not name it"),
+        ("refused/lost", "no repository"),
+        ("refused/linking", "is a link"),
+    ]:
+        with pytest.raises((SandpoolError, AssertionError), match=why):
+            through_sdk("true", made / folder)
 
 
 def test_a_repository_keeps_its_secrets_and_is_packed_once(daemon, client, made, monkeypatch):
@@ -68,12 +90,6 @@ def test_a_repository_keeps_its_secrets_and_is_packed_once(daemon, client, made,
     client.run("true", workspace=made / "project")
     assert times_packed() == before and not os.listdir(scratch)
 
-    with pytest.raises(BadRequest, match="does not name it as its work tree"):
-        Sandbox(client=client, workspace=made / "stranger")
-    with pytest.raises(BadRequest, match="where there is no repository"):
-        Sandbox(client=client, workspace=made / "refused/lost")
-    with pytest.raises(Unsupported, match="is a link"):
-        Sandbox(client=client, workspace=made / "refused/linking")
     with pytest.raises(ValueError, match="give `workspace`"):
         Sandbox(client=client, ignored=True)
     monkeypatch.setenv("PATH", str(scratch))
@@ -99,7 +115,7 @@ def test_a_mistaken_choice_of_files_is_refused(client, made, monkeypatch):
     assert client.run("test ! -e app && test -e other", workspace="project", exclude=Path("app")).ok
 
 
-def test_seeded_rules_ignore_what_git_ignores(daemon, client, tmp_path):
+def test_seeded_rules_ignore_what_git_ignores(daemon, through_sdk, tmp_path):
     dice = random.Random(int(os.environ.get("SANDPOOL_TEST_SEED", 1)))
     names = ["a", "b", "ab", "a.b", "A", "é", "a b", "b ", "[a]", "#a", "!a", "*", "1", "-"]
     parts = [*names, "**", "**", "*", "?", "??", "a*", "*b", "*.*", "[ab]", "[!a]*", "[^a-b]", "[[:digit:]]", "[]a-]"]
@@ -122,5 +138,5 @@ def test_seeded_rules_ignore_what_git_ignores(daemon, client, tmp_path):
         fill(tmp_path / f"case{number}", 0)
     listed = subprocess.check_output(["git", "ls-files", "-zo", "--exclude-standard"], cwd=tmp_path, text=True)
     command = "find case* -type f -print0"
-    for seen in client.run(command, workspace=tmp_path).stdout, through_cli(daemon, command, tmp_path):
+    for seen in through_sdk(command, tmp_path), through_cli(daemon, command, tmp_path):
         assert set(seen.split("\0")) == set(listed.split("\0"))

@@ -1,0 +1,3 @@
+export { Cluster, type ClusterOptions, type Directory } from "./cluster.js";
+export type { NodeInfo } from "./nodes.js";
+export { nomad, type NomadOptions } from "./nomad.js";

@@ -1,0 +1,254 @@
+// The SDK on real sandboxes. tests/python/test_typescript.py runs these files, with a daemon in SANDPOOL_SOCKET.
+import assert from "node:assert/strict";
+import { execFileSync } from "node:child_process";
+import { randomBytes } from "node:crypto";
+import { getEventListeners } from "node:events";
+import * as fs from "node:fs";
+import { createConnection, createServer } from "node:net";
+import { buffer, text } from "node:stream/consumers";
+import { after, test } from "node:test";
+import { setTimeout as sleep } from "node:timers/promises";
+import * as sandpool from "sandpool";
+
+const { Client, Sandbox } = sandpool;
+const client = new Client();
+const box = await Sandbox.create({ client, env: { MODE: "fast" } });
+after(() => box.release());
+
+const output = async (command, where = box) => (await where.run(command)).check().stdout;
+async function eventually(condition) {
+  while (!(await condition())) await sleep(20);
+}
+function put(files) {
+  for (const [path, data] of Object.entries(files)) {
+    fs.mkdirSync(path.replace(/[^/]*$/, ""), { recursive: true });
+    fs.writeFileSync(path, data);
+  }
+}
+
+test("a sandbox ends with its block, and is found by its name", async () => {
+  const labels = { snake_case: "é", ["__proto__x"]: "y" };
+  {
+    await using own = await Sandbox.create({ name: "one", labels, ttlMs: 600_000.5, disk: 8 * 2 ** 30 });
+    await own.setLabels({ more: "1" }, { remove: ["__proto__x"] });
+    await own.setTtl(60 * 86_400_000);
+    const info = await (await Sandbox.attach("one")).info();
+    assert.deepEqual([info.id, info.labels, info.disk], [own.id, { snake_case: "é", more: "1" }, 8 * 2 ** 30]);
+    assert.ok(info.ttlMs > 2 ** 32);
+  }
+  assert.deepEqual(await client.sandboxes({ labels: { more: "1" } }), []);
+});
+
+test("a result has the exact bytes, and errors have their types", async () => {
+  const result = await box.run("printf '%s \\xff' $MODE; cat >&2; exit 3", { stdin: "é" });
+  assert.deepEqual([result.stdout, result.stdoutBytes.at(-1), result.stderr], ["fast \ufffd", 255, "é"]);
+  assert.throws(() => result.check(), { name: "CommandFailedError", message: /exit code 3/ });
+  assert.equal((await box.run(["sleep", "99"], { timeoutMs: 100 })).timedOut, true);
+  assert.equal((await client.run(["echo", "$HOME"])).stdout, "$HOME\n");
+  await assert.rejects(
+    box.files.read("missing"),
+    (error) => error instanceof sandpool.NotFoundError && error.errno === "ENOENT",
+  );
+  await assert.rejects(box.run("true", { timeout: 1 }), { name: "BadRequestError", message: /timeout/ });
+  await assert.rejects(box.run("x".repeat(17 << 20)), sandpool.TooLargeError);
+  await assert.rejects(new Client({ socket: "missing" }).run("true"), { code: "unavailable", mayHaveStarted: false });
+});
+
+test("a reader that stands still holds up no other stream, and loses nothing", async () => {
+  const data = randomBytes(6 << 20);
+  await using slow = box.stream("tee /tmp/passed", { stdin: new Blob([data]) });
+  await eventually(
+    async () => (await box.files.exists("/tmp/passed")) && (await box.files.stat("/tmp/passed")).size > 1 << 20,
+  );
+  let seen = "";
+  const other = await box.run("printf '\\xc3'; sleep 0.2; printf '\\xa9 cut'", {
+    onStdout: (piece) => (seen += piece),
+    maxOutput: 2,
+  });
+  assert.deepEqual([seen, other.stdout, other.truncated], ["é cut", "é", true]);
+  assert.ok((await box.files.stat("/tmp/passed")).size < data.length);
+  assert.ok(data.equals(await buffer(slow.bytes())));
+  assert.equal((await slow.result()).exitCode, 0);
+});
+
+test("an abort, a break or a failed source ends the work and nothing else", async () => {
+  const isGone = () => eventually(async () => !(await box.run("pgrep -x sleep")).ok);
+  const abort = new AbortController();
+  const running = box.run("echo; sleep 999", { signal: abort.signal, onStdout: () => abort.abort("mine") });
+  await assert.rejects(running, (reason) => reason === "mine");
+  await isGone();
+  for await (const chunk of box.stream("echo; sleep 999")) if (chunk.text) break;
+  await isGone();
+
+  await box.files.write("kept", "old");
+  function* failing() {
+    yield Buffer.alloc(1 << 20);
+    throw new Error("the source");
+  }
+  await assert.rejects(box.files.write("kept", failing()), /the source/);
+  const { signal } = new AbortController();
+  assert.equal(await box.files.readText("kept", { signal }), "old");
+  assert.equal(getEventListeners(signal, "abort").length, 0);
+
+  const late = new AbortController();
+  const acquiring = client.call("acquire", { labels: { late: "1" } }, { signal: late.signal });
+  late.abort();
+  await assert.rejects(acquiring, { name: "AbortError" });
+  await client.ping();
+  await eventually(async () => (await client.sandboxes({ labels: { late: "1" } })).length === 0);
+});
+
+test("files and folders go both ways, with odd names, modes and links", async () => {
+  const deep = `tree/${"long".repeat(40)}/é`;
+  put({ [deep]: "deep", "tree/large": randomBytes(1 << 20) });
+  fs.writeFileSync(Buffer.from("tree/\xff", "latin1"), "odd", { mode: 0o700 });
+  fs.symlinkSync("/etc", "tree/link");
+  await using watch = await box.files.watch(".");
+  assert.equal(await box.files.upload("tree", "in"), (1 << 20) + 7);
+  for await (const change of watch) if (change.path === "in" && change.dir) break;
+  const odd = (await box.files.listDir("in")).find((entry) => entry.size === 3);
+  assert.deepEqual([odd.mode & 0o777, await box.files.readText(`in/${odd.name}`)], [0o700, "odd"]);
+  await box.files.move("in", "moved");
+  await box.files.download("moved", "back");
+  execFileSync("diff", ["-r", "--no-dereference", "tree", "back"]);
+  await box.files.upload("tree/large", "single");
+  assert.equal(await box.files.download("single", "single"), 1 << 20);
+  await box.files.remove("moved", { recursive: true });
+  assert.equal(await box.files.exists("moved/large"), false);
+
+  const volume = await client.createVolume("data", { folder: "tree", size: 32 << 20 });
+  const volumes = [{ volume: volume.name, path: "/tree", readOnly: true }];
+  await using reader = await Sandbox.create({ volumes });
+  assert.equal(await output(`cat /${deep} /tree/?`, reader), "deepodd");
+  await reader.release();
+  await client.deleteVolume("data");
+  assert.deepEqual(await client.volumes(), []);
+});
+
+test("sessions, interpreters, processes and terminals keep their state", async () => {
+  await using shell = await box.session({ cwd: "/tmp" });
+  await shell.run("word=kept");
+  assert.equal((await shell.run(["eval", 'echo $word $PWD "it\'s"'])).stdout, "kept /tmp it's\n");
+  const shown = [];
+  const ran = await box.runCode("x = 6; display(x); print('a'); x * 7", { onResult: (one) => shown.push(one.text) });
+  assert.deepEqual([ran.value, ran.stdout, shown], ["42", "a\n", ["6", "42"]]);
+  await box.restartInterpreter();
+  assert.equal((await box.streamCode("x").result()).exception.name, "NameError");
+  assert.deepEqual((await box.interpreters()).map((one) => one.name).sort(), ["python", shell.name]);
+
+  const process = await box.spawn("cat; sleep 999");
+  await process.write("in");
+  await process.closeStdin();
+  await eventually(async () => (await process.logs()).stdout === "in");
+  await assert.rejects(process.wait({ timeoutMs: 1 }), sandpool.TimeoutError);
+  await (await box.processes())[0].kill("SIGTERM");
+  assert.equal((await process.attach().result()).signal, 15);
+  const terminal = await box.terminal({ command: "read; stty size" });
+  await terminal.resize(5, 70);
+  await terminal.write("\n");
+  assert.match((await terminal.wait()).stdout, /5 70/);
+});
+
+test("a port is a duplex stream, and can be forwarded", async () => {
+  const server = await box.spawn(`python3 -Suc '
+import socket
+server = socket.create_server(("127.0.0.1", 7000)); print()
+while True:
+    with server.accept()[0] as peer: peer.sendall(peer.makefile("rb").read())'`);
+  for await (const chunk of server.attach()) if (chunk.text) break;
+  const data = randomBytes(3 << 20);
+  assert.ok(data.equals(await buffer(box.connect(7000).end(data))));
+  await using byPort = await box.forward(7000);
+  await using byPath = await box.forward(7000, "private");
+  assert.deepEqual([fs.statSync("private").mode & 0o777, byPath.port], [0o600, 0]);
+  for (const to of [{ port: byPort.port, host: "127.0.0.1" }, { path: "private" }]) {
+    assert.ok(data.equals(await buffer(createConnection(to).end(data))));
+  }
+  await assert.rejects(text(box.connect(1)), { errno: "ECONNREFUSED" });
+  await assert.rejects(box.desktop.size(), /no desktop/);
+
+  const preview = await box.preview(7000, { ttlMs: 600_000 });
+  assert.deepEqual(await box.previews(), [preview]);
+  await box.revokePreviews(preview);
+  assert.deepEqual(await box.previews(), []);
+  await server.kill();
+});
+
+test("checkpoints are restored, forked, exported and promoted", async () => {
+  const { placeholder } = await client.addSecret("KEY", "a long value", ["a.test"]);
+  await using own = await Sandbox.create({ secrets: (await client.secrets()).map((one) => one.name) });
+  await own.run("echo $KEY >file");
+  const saved = await own.checkpoint({ name: "saved" });
+  await own.run("rm file");
+  await own.restore(saved);
+  await own.pause();
+  await own.resume();
+  await using copy = (await own.fork())[0];
+  assert.equal(await output("cat file", copy), `${placeholder}\n`);
+  assert.equal(await client.exportCheckpoint(saved, "export"), fs.statSync("export").size);
+  const imported = await client.importCheckpoint("export", { name: "again" });
+  await client.promote(imported, "promoted", { warm: 0 });
+  assert.ok((await client.run("test -s file", { template: "promoted" })).ok);
+  await client.deleteTemplate("promoted");
+  assert.deepEqual(
+    (await client.checkpoints()).map((one) => one.id),
+    [saved.id, imported.id],
+  );
+  for (const one of [saved, imported]) await client.deleteCheckpoint(one);
+  await client.deleteSecret("KEY");
+});
+
+test("a repository goes in, is synced, and its commits come home", async () => {
+  const git = (...words) =>
+    execFileSync("git", ["-C", "repo", "-c", "user.name=a", "-c", "user.email=a@a.test", ...words]).toString();
+  put({ "repo/.gitignore": ".env", "repo/.env": "secret", "repo/old": "1" });
+  for (const words of [
+    ["init", "-q"],
+    ["add", "."],
+    ["commit", "-qm", "First"],
+  ])
+    git(...words);
+  await using own = await Sandbox.create({ workspace: "repo", name: "work" });
+  const saved = await own.checkpoint();
+  fs.renameSync("repo/old", "repo/new");
+  assert.deepEqual((await own.sync()).removed > 0, true);
+  assert.equal(await output("ls -A; echo 2 >new", own), ".git\n.gitignore\nnew\n");
+  assert.match(String(await own.diff()), /\+2/);
+  await output("git add -A; git commit -qm Second", own);
+  const fetched = await own.fetch({ repository: "repo" });
+  assert.deepEqual([fetched.commits, git("log", "--format=%s", fetched.branch)], [1, "Second\nFirst\n"]);
+  for (const checkpoint of [saved, undefined]) {
+    assert.equal(
+      (await client.run("ls; git log --format=%s", { workspace: "repo", checkpoint })).stdout,
+      "new\nFirst\n",
+    );
+  }
+  await client.deleteCheckpoint(saved);
+  await assert.rejects(client.run("ls", { workspace: "repo", excludes: ["new"] }), /use .* `exclude`/);
+  await assert.rejects(client.run("ls", { workspace: "repo", exclude: ["repo/new"] }), /write "\/new"/);
+});
+
+test("a template is built from a Dockerfile that keeps to its .dockerignore, and from steps", async () => {
+  const ignore = "\ufeff**/*.log\r\nsecret\r\n!secret/ke[p]t\r\n";
+  put({ "app/.dockerignore": ignore, "app/a/b.log": "", "app/a/c": "", "app/secret/kept": "", "app/secret/x": "" });
+  put({ "app/Dockerfile": "FROM scratch\nCOPY sh /bin/sh\nCOPY . /app\n" });
+  fs.copyFileSync("/bin/busybox", "app/sh");
+  let said = "";
+  await client.buildTemplate("app", { dockerfile: "app/Dockerfile", warm: 0, onOutput: (piece) => (said += piece) });
+  assert.match(said, /COPY/);
+  assert.equal((await client.run("echo /app/*/*", { template: "app" })).stdout, "/app/a/c /app/secret/kept\n");
+  await client.buildTemplate("app", { steps: [{ copy: "app/a", to: "/a" }, { run: "ls /a >/listed" }], warm: 0 });
+  assert.equal((await client.run("cat /listed", { template: "app" })).stdout, "b.log\nc\n");
+  await client.deleteTemplate("app");
+});
+
+test("a peer that is silent, or is no daemon, is given up", async () => {
+  for (const [answer, message] of [
+    ["", /has not answered/],
+    ["HTTP/1.1 400\r\n", /some other program/],
+  ]) {
+    const server = createServer((peer) => peer.resume().write(answer)).listen("peer");
+    await assert.rejects(new Client({ socket: "peer", patienceMs: answer ? 60_000 : 50 }).ping(), message);
+    await new Promise((done) => server.close(done));
+  }
+});
