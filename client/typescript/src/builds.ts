@@ -1,6 +1,6 @@
 // Turns a recipe into a `build_template` request and its input.
 import { createReadStream } from "node:fs";
-import { appendFile, readFile, stat } from "node:fs/promises";
+import { open, readFile } from "node:fs/promises";
 import { dirname, join } from "node:path";
 import type { Channel } from "./channel.js";
 import { contextOf } from "./context.js";
@@ -26,15 +26,15 @@ export async function build(channel: Channel, template: string, recipe: Recipe):
 
   // The request states each archive's size, so they are all written first.
   await using scratch = new Scratch();
-  const file = join(scratch.path, "archives");
-  await appendFile(file, "");
+  await using archives = await open(join(scratch.path, "archives"), "a+");
   async function add(archive: AsyncIterable<Buffer> | Iterable<Buffer>): Promise<number> {
-    const { size } = await stat(file);
+    let size = 0;
     for await (const piece of archive) {
       recipe.signal?.throwIfAborted();
-      await appendFile(file, piece);
+      await archives.appendFile(piece);
+      size += piece.length;
     }
-    return (await stat(file)).size - size;
+    return size;
   }
 
   if (dockerfile !== undefined) {
@@ -54,9 +54,9 @@ export async function build(channel: Channel, template: string, recipe: Recipe):
     described.push(fields);
   }
 
-  await using archives = createReadStream(file, { highWaterMark: PIECE });
+  const input = archives.createReadStream({ start: 0, highWaterMark: PIECE });
   const all = { ...request, layers: layers && sizes, steps: described };
-  const stream = new Stream(channel, "build_template", all, recordOf<Built>, archives);
+  const stream = new Stream(channel, "build_template", all, recordOf<Built>, input);
   for await (const { stream: kind, text } of stream) await onOutput?.(kind === "progress" ? text + "\n" : text);
   return await stream.result();
 }

@@ -1,6 +1,5 @@
 // A sandbox's files.
-import { createReadStream } from "node:fs";
-import { stat } from "node:fs/promises";
+import { open, stat } from "node:fs/promises";
 import type { Channel } from "./channel.js";
 import { downloadFolder, saveAs, uploadFolder } from "./copying.js";
 import { ignoring, NotFoundError, SandpoolError, TooLargeError } from "./errors.js";
@@ -93,8 +92,11 @@ export class Files {
   async upload(source: HostPath, path: string, actor: Actor = {}): Promise<number> {
     const status = await stat(source);
     if (status.isDirectory()) return uploadFolder(this, pathOf(source), path, actor);
-    await using file = createReadStream(source, { highWaterMark: PIECE });
-    return await this.write(path, file, { ...actor, mode: status.mode & 0o777 });
+    await using file = await open(source);
+    return await this.write(path, file.createReadStream({ highWaterMark: PIECE }), {
+      ...actor,
+      mode: status.mode & 0o777,
+    });
   }
 
   /** Copies a file out to this host, or what a folder has. Gives the count of bytes. */

@@ -1,4 +1,6 @@
 // A request's input, sent in pieces.
+import { addAbortSignal, Readable } from "node:stream";
+import { ReadableStream } from "node:stream/web";
 import { SandpoolError } from "./errors.js";
 import type { Call } from "./link.js";
 import type { Data } from "./options.js";
@@ -17,12 +19,20 @@ export function short(data: Data | undefined): Uint8Array | undefined {
   return bytes && bytes.length <= PIECE ? bytes : undefined;
 }
 
-export async function* piecesOf(data: Data): AsyncGenerator<Uint8Array> {
+/** A stream that waits for more would keep the process alive, so `signal` destroys it. */
+export async function* piecesOf(data: Data, signal?: AbortSignal): AsyncGenerator<Uint8Array> {
   const all = whole(data);
-  for await (const part of all ? [all] : data instanceof Blob ? data.stream() : data) {
-    const bytes = whole(part);
-    if (!bytes) throw new TypeError(`data comes as text or as a Uint8Array, not as ${typeof part}`);
-    for (let at = 0; at < bytes.length; at += PIECE) yield bytes.subarray(at, at + PIECE);
+  let source = all ? [all] : data instanceof Blob ? data.stream() : data;
+  if (source instanceof ReadableStream) source = Readable.fromWeb(source);
+  if (signal && source instanceof Readable) addAbortSignal(signal, source);
+  try {
+    for await (const part of source) {
+      const bytes = whole(part);
+      if (!bytes) throw new TypeError(`data comes as text or as a Uint8Array, not as ${typeof part}`);
+      for (let at = 0; at < bytes.length; at += PIECE) yield bytes.subarray(at, at + PIECE);
+    }
+  } catch (error) {
+    throw signal?.aborted ? signal.reason : error;
   }
 }
 
@@ -30,8 +40,11 @@ export async function* piecesOf(data: Data): AsyncGenerator<Uint8Array> {
 export async function feed(target: Call, data: Data): Promise<void> {
   const { link, request } = target;
   const sends: Call[] = [];
+  if (target.isOver) return;
+  const ended = new AbortController();
+  target.onOver = () => ended.abort();
   try {
-    for await (const piece of piecesOf(data)) {
+    for await (const piece of piecesOf(data, ended.signal)) {
       if (target.isOver) return;
       if (sends.push(link.open("send", { request: request.id, data: piece })) < SENDS_AT_ONCE) continue;
       // If a send has failed, so has its target, whose own reply says why.

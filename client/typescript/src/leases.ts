@@ -20,6 +20,23 @@ interface Sync {
   choices: Choices;
 }
 
+const OTHER_TERMS = new Set<string>([
+  ...([
+    "template",
+    "checkpoint",
+    "fromDisk",
+    "image",
+    "name",
+    "vcpus",
+    "memory",
+    "disk",
+    "volumes",
+    "readOnly",
+  ] as const),
+  ...(["network", "secrets", "bandwidth", "waitMs", "ttlMs", "detached", "labels", "idempotencyKey"] as const),
+  ...(["env", "user", "cwd", "signal"] as const),
+] satisfies (keyof Terms)[]);
+
 /** If its source has a workspace already, the folder must be synced after the acquire. */
 async function prepare(channel: Channel, terms: Terms): Promise<[Request, Sync?]> {
   const { workspace, ignored, include, exclude, ...rest } = terms;
@@ -32,8 +49,9 @@ async function prepare(channel: Channel, terms: Terms): Promise<[Request, Sync?]
     return [request];
   }
   // The daemon would refuse a misspelt one too, but only once it has the files.
-  const misspelt = Object.keys(rest).find((name) => /^(ignor|incl|excl)/i.test(name));
-  if (misspelt) throw new TypeError(`unknown option \`${misspelt}\`; use \`ignored\`, \`include\` or \`exclude\``);
+  const misspelt = Object.keys(rest).find((name) => !OTHER_TERMS.has(name));
+  if (misspelt)
+    throw new TypeError(`unknown option \`${misspelt}\`; for files, use \`ignored\`, \`include\` or \`exclude\``);
   const sync = { folder: pathOf(workspace), choices: { ignored, include, exclude } };
   const source = { template: terms.template, checkpoint, signal: terms.signal };
   if (terms.image || !(await channel.ask<{ hasWorkspace: boolean }>("has_workspace", source)).hasWorkspace) {

@@ -22,6 +22,7 @@ export class Call {
   abandoned: { reason: unknown } | undefined;
   readonly waiters: (() => void)[] = [];
   stopListening: (() => void) | undefined;
+  onOver: (() => void) | undefined;
 
   constructor(
     readonly link: Link,
@@ -36,12 +37,14 @@ export class Call {
   async nextEvent(): Promise<Frame | undefined> {
     while (this.events.length === 0 && !this.isOver) await this.link.waitFor(this);
     if (this.events.length <= 1) this.link.readOn();
-    return this.events.shift();
+    const event = this.events.shift();
+    this.#tidy();
+    return event;
   }
 
-  /** Events that come meanwhile stay unread. */
+  /** Drops the events that have not been taken. */
   async result(): Promise<Fields> {
-    while (!this.isOver) await this.link.waitFor(this);
+    while (await this.nextEvent());
     if (this.abandoned) throw this.abandoned.reason;
     if (this.reply?.error) throw errorFrom(this.reply.error);
     return this.reply?.result ?? {};
@@ -57,8 +60,13 @@ export class Call {
     this.wake();
   }
 
+  #tidy(): void {
+    if (this.isOver && this.events.length === 0) this.stopListening?.();
+  }
+
   wake(): void {
-    if (this.isOver) this.stopListening?.();
+    if (this.isOver) this.onOver?.();
+    this.#tidy();
     for (const waiter of this.waiters.splice(0)) waiter();
   }
 }

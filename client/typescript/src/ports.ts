@@ -5,7 +5,7 @@ import { type AddressInfo, createServer, type Server, type Socket } from "node:n
 import { dirname, join, resolve } from "node:path";
 import { Duplex } from "node:stream";
 import type { Channel } from "./channel.js";
-import { ConflictError, NotFoundError } from "./errors.js";
+import { ConflictError, errorFrom, NotFoundError } from "./errors.js";
 import { piecesOf } from "./input.js";
 import type { Abortable } from "./options.js";
 import { asItIs, Stream, WINDOW } from "./streams.js";
@@ -31,7 +31,8 @@ export class Tunnel extends Duplex {
       await call.link.open("send", { request: call.request.id, ...fields }).result();
     } catch (error) {
       if (!(error instanceof NotFoundError) && !call.abandoned) throw error;
-      await call.result();
+      if (call.abandoned) throw call.abandoned.reason;
+      if (call.reply?.error) throw errorFrom(call.reply.error);
       throw new ConflictError("the connection has ended, so it takes no more bytes");
     }
   }

@@ -45,7 +45,7 @@ export class Process {
 
   /** Resolves once the bytes are in its stdin. */
   async write(data: Data, { signal }: Abortable = {}): Promise<void> {
-    for await (const piece of piecesOf(data)) await this.#call("input", { data: piece }, signal);
+    for await (const piece of piecesOf(data, signal)) await this.#call("input", { data: piece }, signal);
   }
 
   /** On a terminal, this types Ctrl-D. */

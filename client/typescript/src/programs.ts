@@ -1,7 +1,7 @@
 // Runs programs of this host.
 import { spawn } from "node:child_process";
 import { once } from "node:events";
-import { accessSync, constants } from "node:fs";
+import { accessSync, constants, statSync } from "node:fs";
 import { delimiter, isAbsolute, join } from "node:path";
 import { Readable } from "node:stream";
 import { buffer, text } from "node:stream/consumers";
@@ -22,7 +22,9 @@ export function isAccessible(path: string | Buffer, mode: number): boolean {
 /** Only in the PATH's absolute folders, as another could be a stranger's repository. */
 export function findProgram(name: string): string | undefined {
   const folders = (process.env.PATH ?? "").split(delimiter).filter(isAbsolute);
-  return folders.map((folder) => join(folder, name)).find((path) => isAccessible(path, constants.X_OK));
+  return folders
+    .map((folder) => join(folder, name))
+    .find((path) => isAccessible(path, constants.X_OK) && statSync(path).isFile());
 }
 
 interface Surroundings {

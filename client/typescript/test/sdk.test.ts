@@ -5,6 +5,7 @@ import { randomBytes } from "node:crypto";
 import { getEventListeners } from "node:events";
 import * as fs from "node:fs";
 import { createConnection, createServer } from "node:net";
+import { PassThrough } from "node:stream";
 import { buffer, text } from "node:stream/consumers";
 import { after, test } from "node:test";
 import { setTimeout as sleep } from "node:timers/promises";
@@ -90,6 +91,11 @@ test("an abort, a break or a failed source ends the work and nothing else", asyn
   assert.equal(await box.files.readText("kept", { signal }), "old");
   assert.equal(getEventListeners(signal, "abort").length, 0);
 
+  const endless = new PassThrough();
+  await box.run("true", { stdin: endless });
+  assert.ok(endless.destroyed);
+  await client.call("exec", { sandbox: box.id, command: "head -c 9M /dev/zero", stream: true });
+
   const late = new AbortController();
   const acquiring = client.call("acquire", { labels: { late: "1" } }, { signal: late.signal });
   late.abort();
@@ -113,6 +119,9 @@ test("files and folders go both ways, with odd names, modes and links", async ()
   execFileSync("diff", ["-r", "--no-dereference", "tree", "back"]);
   await box.files.upload("tree/large", "single");
   assert.equal(await box.files.download("single", "single"), 1 << 20);
+  fs.truncateSync("single", 99 << 20);
+  await using small = await Sandbox.create({ disk: 64 << 20 });
+  await assert.rejects(small.files.upload("single", "large"), sandpool.NoSpaceError);
   await box.files.remove("moved", { recursive: true });
   assert.equal(await box.files.exists("moved/large"), false);
 
@@ -224,7 +233,7 @@ test("a repository goes in, is synced, and its commits come home", async () => {
     );
   }
   await client.deleteCheckpoint(saved);
-  await assert.rejects(client.run("ls", { workspace: "repo", excludes: ["new"] }), /use .* `exclude`/);
+  await assert.rejects(client.run("ls", { workspace: "repo", exlude: ["new"] }), /use .* `exclude`/);
   await assert.rejects(client.run("ls", { workspace: "repo", exclude: ["repo/new"] }), /write "\/new"/);
 });
 

@@ -6,9 +6,8 @@ import type { Endpoint } from "../daemon.js";
 import { codeOf, type ErrorFields, errorFrom, PermissionDeniedError } from "../errors.js";
 import { type SandpoolError, UnavailableError } from "../errors.js";
 import { PIECE } from "../input.js";
-import { fetchJson } from "./web.js";
+import { fetchJson, LONGEST_DIAL_MS } from "./web.js";
 
-const LONGEST_DIAL_MS = 5000;
 const LONGEST_TRANSFER_MS = 600_000;
 
 export class NodeAddress implements Endpoint {

@@ -4,6 +4,7 @@ import { type IncomingMessage, request as plainRequest } from "node:http";
 import { request as secureRequest, type RequestOptions } from "node:https";
 import { UnavailableError } from "../errors.js";
 
+export const LONGEST_DIAL_MS = 5000;
 const LARGEST_ANSWER = 16 << 20;
 
 const isLoopback = (host: string) => /^(localhost|\[::1\]|127(\.\d+){3})$/.test(host);
@@ -26,7 +27,12 @@ export async function fetchJson(
   options: RequestOptions & { timeout: number },
   remedy: string,
 ): Promise<{ status?: number; body: unknown }> {
-  const request = (url.startsWith("https:") ? secureRequest : plainRequest)(url, { ...options, agent: false });
+  const request = (url.startsWith("https:") ? secureRequest : plainRequest)(url, {
+    ...options,
+    agent: false,
+    timeout: Math.min(options.timeout, LONGEST_DIAL_MS),
+  });
+  request.on("socket", (socket) => socket.once("connect", () => socket.setTimeout(options.timeout)));
   request.on("timeout", () => request.destroy(new Error("it does not answer"))).on("error", () => undefined);
   const pieces: Buffer[] = [];
   let response: IncomingMessage;

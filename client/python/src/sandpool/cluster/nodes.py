@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import os
 import random
 import time
 from collections.abc import Iterable
@@ -112,7 +113,7 @@ async def ask_all(nodes: Iterable[Node], op: str, fields: Map, seconds: float) -
 def shuffled(nodes: Iterable[Node], seed: str | None) -> list[Node]:
     """With a seed, every client finds the same order, and a node that comes or goes leaves the others in theirs."""
     if seed is not None:
-        return sorted(nodes, key=lambda node: hashlib.sha256(f"{node.address.name} {seed!r}".encode()).digest())
+        return sorted(nodes, key=lambda node: hashlib.sha256(os.fsencode(f"{node.address.name} '{seed}'")).digest())
     return sorted(nodes, key=lambda node: (bool(node.error) and not node.stale(), _dice.random()))
 
 
