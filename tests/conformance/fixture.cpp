@@ -13,15 +13,19 @@
 namespace sandpool::testing {
 namespace {
 
-/// The processes for which it has a pidfd.
+/// The process that a pidfd stands for, or 0 for another kind of descriptor.
+pid_t watched_through(pid_t watcher, const std::string& fd) {
+  std::ifstream info(cat("/proc/", watcher, "/fdinfo/", fd));
+  for (std::string line; std::getline(info, line);) {
+    if (line.starts_with("Pid:")) return std::stoi(line.substr(4));
+  }
+  return 0;
+}
+
 std::set<pid_t> watched_by(pid_t watcher) {
   std::set<pid_t> watched;
-  for (const std::string& fd : names_in(cat("/proc/", watcher, "/fdinfo"))) {
-    std::ifstream info(cat("/proc/", watcher, "/fdinfo/", fd));
-    for (std::string line; std::getline(info, line);) {
-      if (line.starts_with("Pid:")) watched.insert(std::stoi(line.substr(4)));
-    }
-  }
+  for (const std::string& fd : names_in(cat("/proc/", watcher, "/fdinfo")))
+    watched.insert(watched_through(watcher, fd));
   return watched;
 }
 
@@ -76,13 +80,16 @@ Rig::~Rig() {
   }
 }
 
-/// Counted from the far side of a connection of its own, once every other has gone.
+/// Counted from the far side of a connection of its own, once every other has gone. The pidfds of live machines are
+/// left out, as a spare gets its second one at a moment that nothing shows.
 std::vector<std::string> Rig::descriptors() {
   Client probe = daemon().connect();
   CHECK(eventually([&] { return probe.call("stats")["connections"].number() == 1; }));
   std::vector<std::string> files;
   const std::string folder = cat("/proc/", daemon().pid(), "/fd/");
+  const std::vector<pid_t> machines = daemon().machines();
   for (const std::string& name : names_in(folder)) {
+    if (std::ranges::count(machines, watched_through(daemon().pid(), name)) > 0) continue;
     std::error_code closed;
     files.push_back(std::filesystem::read_symlink(folder + name, closed));
   }
@@ -90,8 +97,7 @@ std::vector<std::string> Rig::descriptors() {
   return files;
 }
 
-/// Waits until the processes are exactly the warm and the spare ones, and the daemon has taken each over from the
-/// worker that launched it.
+/// Waits until the processes are exactly the warm and the spare ones, and the daemon has launched each.
 size_t Rig::await_machines() {
   size_t expected = 0;
   const Value stats = daemon().connect().call("stats");
