@@ -1,5 +1,7 @@
 #include "network/proxy/http1_reader.h"
 
+// Beast 1.74 wrongly asserts that five bytes are there when an empty chunked body comes in pieces.
+#define BOOST_DISABLE_ASSERTS
 #include <boost/beast/http/basic_parser.hpp>
 
 #include "core/error.h"

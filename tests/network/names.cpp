@@ -73,6 +73,12 @@ TEST_CASE("no request for another host reaches the server in any place or spelli
   }
 }
 
+TEST_CASE("an empty chunked body passes byte by byte") {
+  constexpr std::string_view kRequest =
+      "POST / HTTP/1.1\r\nHost: site.test\r\nTransfer-Encoding: chunked\r\n\r\n0\r\n\r\n";
+  CHECK(Relayed(80).guest_says(kRequest, 1) == kRequest);
+}
+
 TEST_CASE("an upgrade hides no later request unless the server has taken it as a WebSocket") {
   const auto upgrade = [](const char* to) {
     return cat("GET / HTTP/1.1\r\nHost: site.test\r\nUpgrade: ", to, "\r\n\r\n");
