@@ -76,7 +76,7 @@ def test_npm_and_node_use_a_secret(tmp_path):
         script = """const headers = {authorization: 'Bearer ' + process.env.KEY}
             console.log(require('answer').number, await (await fetch(process.env.URL + '/repeat', {headers})).text())
             const session = require('http2').connect(process.env.URL)
-            for await (const part of session.request({':path': '/repeat', ...headers})) console.log(`${part}`)"""
+            console.log(await require('stream/consumers').text(session.request({':path': '/repeat', ...headers})))"""
         assert box.run_code(script, language="javascript").stdout == "42 1.1 {0}\n2 {0}\n".format("*" * len(KEY))
 
 
