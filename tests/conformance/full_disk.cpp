@@ -24,8 +24,10 @@ TEST_CASE("a guest's writes wait while the host's disk is full and none is lost"
 
   disk.fill();
   CHECK(rig.bash("sandpool health; echo $?") == "the disk of the state folder is full; free some space there\n1\n");
-  CHECK_THAT(rig.bash("sandpool stats; sandpool stats --prometheus | grep ^sandpool_disk"),
-             Contains("state folder is full") && Contains("disk_free_bytes 0\n") && Contains("disk_full 1\n"));
+  CHECK_THAT(rig.bash("sandpool stats"), Contains("state folder is full"));
+  CHECK(rig.bash("sandpool stats --prometheus | grep ^sandpool_disk_full") == "sandpool_disk_full 1\n");
+  // Not always 0: the daemon and the guest may each give a few blocks back.
+  CHECK(std::stoull(rig.bash("sandpool stats --prometheus | sed -n 's/^sandpool_disk_free_bytes //p'")) < 16 * kMiB);
   CHECK(eventually([&] { return rig.daemon().log().find("the disk is full") != std::string::npos; }));
   const auto replace = [&] { rig.client().write_file(rig.box(), "/old", "new\n"); };
   if (has_own_kernel()) CHECK_THAT(refusal(replace), Contains("no_space") && Contains("host's disk is full"));
