@@ -171,7 +171,8 @@ def test_the_live_view_is_behind_its_link(daemon, box, tmp_path):
         with connect(url.replace("http", "ws") + "socket") as screen:
             assert screen.recv(60) == b"RFB 003.008\n"
             screen.send(b"RFB 003.008\n")
-            assert screen.recv(60) in (b"\1", b"\1\1")  # the server may send its bytes singly
+            offer = screen.recv(60)
+            assert offer + (screen.recv(60) if len(offer) < 2 else b"") == b"\1\1"  # its bytes may come singly
         forged = url.replace(f"{box.id}.1", f"{box.id}.2")
         assert browser.get(forged).status_code == 401
         with pytest.raises(InvalidStatus), connect(forged.replace("http", "ws") + "socket"):
