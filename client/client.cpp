@@ -87,7 +87,7 @@ std::string Client::read_file(const std::string& sandbox, const std::string& pat
 }
 
 uint64_t Client::upload(const std::string& sandbox, protocol::Create file, int from_fd) {
-  const RequestId id = submit("write_file", in_sandbox(sandbox, protocol::WriteRequest{std::move(file), {}, true}));
+  const RequestId id = submit("write_file", in_sandbox(sandbox, protocol::WriteRequest{{std::move(file)}, {}, true}));
   return feed(id, from_fd)["size"].number();
 }
 

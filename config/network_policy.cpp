@@ -13,6 +13,7 @@ namespace {
 constexpr size_t kLongestRule = 512;
 constexpr std::string_view kMethods =
     "GET HEAD POST PUT PATCH DELETE OPTIONS TRACE QUERY PROPFIND PROPPATCH MKCOL COPY MOVE LOCK UNLOCK REPORT";
+constexpr std::string_view kDeny = "deny ";
 constexpr std::string_view kNotInRules = "its rules do not allow it";
 constexpr std::string_view kAboveCeiling = "network.ceiling does not allow it";
 
@@ -83,11 +84,19 @@ std::string parse_path(const std::string& text, std::string_view path) {
   return std::string(path.substr(0, path.size() - (path.ends_with('/') ? 1 : 0)));
 }
 
+NetworkRule parse_denial(const std::string& text, std::string_view target) {
+  NetworkRule rule = parse_target(text, target);
+  if (!rule.range) refuse_rule(text, "can only deny addresses, as in 'deny 11.0.0.0/8'; for names, allow the others");
+  rule.denies = true;
+  return rule;
+}
+
 NetworkRule parse_rule(const std::string& text) {
   if (text.size() > kLongestRule) refuse_rule(text, cat("has more than ", kLongestRule, " bytes; shorten it"));
   if (text.find("://") != std::string::npos)
     refuse_rule(text, "is a URL; leave its scheme out, as in example.com:443 or example.com:443/path");
   const std::string_view whole = trim(text);
+  if (in_lower_case(whole).starts_with(kDeny)) return parse_denial(text, trim(whole.substr(kDeny.size())));
   const std::string_view last_word = whole.substr(whole.rfind(' ') + 1);
   const std::string_view host = last_word.substr(0, last_word.find('/'));
   const bool is_range = host.starts_with('[') || Address::parse(host);
@@ -119,14 +128,18 @@ NetworkRules leading_to(const NetworkRules& rules, const Destination& to) {
     if (is_public(rule)) return !is_closed_to_public(to);
     return std::ranges::any_of(to.names, [&](const std::string& name) { return covers_name(rule, name); });
   });
-  return leading;
+  // While the port is not known, a denial of only some ports leaves the others.
+  std::erase_if(leading, [&](const NetworkRule& rule) {
+    return rule.denies && !to.port && (rule.first_port > 1 || rule.last_port < UINT16_MAX);
+  });
+  return std::ranges::any_of(leading, &NetworkRule::denies) ? NetworkRules() : leading;
 }
 
 bool leads_to(const NetworkRules& rules, const Destination& to) { return !leading_to(rules, to).empty(); }
 
 bool fits_under(const NetworkRule& rule, const NetworkRules& limits) {
   return std::ranges::any_of(limits, [&](const NetworkRule& limit) {
-    if (rule.last_port < limit.first_port || rule.first_port > limit.last_port) return false;
+    if (limit.denies || rule.last_port < limit.first_port || rule.first_port > limit.last_port) return false;
     if (limit.range) return rule.range && limit.range->contains(*rule.range);
     return is_public(limit) || (!rule.name.empty() && covers_name(limit, rule.name));
   });
@@ -166,7 +179,7 @@ std::vector<std::string> NetworkCeiling::accept(const std::vector<std::string>& 
 void NetworkCeiling::require_within(const std::vector<std::string>& rules) const {
   for (const NetworkRule& rule : parse_network_rules(rules)) {
     const bool closed = rule.range && is_closed(*rule.range);
-    if (fits_under(rule, open) || (!closed && fits_under(rule, ceiling))) continue;
+    if (rule.denies || fits_under(rule, open) || (!closed && fits_under(rule, ceiling))) continue;
     std::vector<std::string_view> allowed;
     for (const NetworkRule& limit : closed ? open : ceiling) allowed.emplace_back(limit.text);
     throw Failure(Code::permission_denied,

@@ -23,6 +23,8 @@ struct NetworkRule {
   // Either narrows a name to some HTTP requests.
   std::vector<std::string> methods;
   std::string path;  ///< With no slash at its end.
+  /// No other rule of its list leads to its range.
+  bool denies = false;
 
   bool is_narrowed() const { return !methods.empty() || !path.empty(); }
 };

@@ -6,7 +6,8 @@ set_target_properties(sandpool-agent PROPERTIES UNITY_BUILD_BATCH_SIZE 64)
 include_folders(sandpool-agent PRIVATE guest)
 # The agent carries its scripts, so that they work in any image.
 embed_texts(sandpool-agent guest/scripts.h kPythonScript interpreters/python.py kMagicsScript interpreters/magics.py
-            kJavascriptScript interpreters/javascript.js kShellScript interpreters/shell.sh kSudoScript commands/sudo.py)
+            kChartsScript interpreters/charts.py kJavascriptScript interpreters/javascript.js
+            kShellScript interpreters/shell.sh kSudoScript commands/sudo.py)
 target_link_libraries(sandpool-agent PRIVATE sandpool_helper_base ${UV_LIBRARIES} ${ARCHIVE_LIBRARIES}
                                              ${NETTLE_LIBRARIES} z)
 # libuv refers to these name lookups, which a static C library cannot do and the agent never asks for.

@@ -102,7 +102,7 @@ std::vector<std::string> RefusalLog::since(uint64_t earlier_count) const {
 }
 
 bool Firewall::expects_proxy() const {
-  return !settings_.secrets.empty() ||
+  return !settings_.secrets.empty() || !settings_.headers.empty() ||
          std::ranges::any_of(settings_.rules, [](const NetworkRule& rule) { return !rule.name.empty(); });
 }
 
@@ -117,6 +117,7 @@ std::vector<const ProxySecret*> Firewall::secrets() const {
 ProxySettings Firewall::proxy_settings() const {
   ProxySettings given{keyring() != nullptr ? keyring()->file().authority : ""};
   for (const ProxySecret* secret : secrets()) given.secrets.push_back(*secret);
+  if (keyring() != nullptr) add_headers(settings_.headers, *keyring(), given);
   return given;
 }
 
@@ -133,7 +134,10 @@ std::optional<NewConnection> Firewall::for_proxy(const Destination& to, const Ne
   const auto is_for_it = [&](const ProxySecret* secret) {
     return std::ranges::any_of(secret->hosts, [&](const SecretHost& host) { return connection.leads_to(host); });
   };
-  if (allows_address(sites) && std::ranges::none_of(secrets(), is_for_it)) return {};
+  const auto sets_headers = [&](const ProxyHeaders& rule) { return connection.leads_to(rule.host); };
+  if (allows_address(sites) && std::ranges::none_of(secrets(), is_for_it) &&
+      std::ranges::none_of(settings_.headers, sets_headers))
+    return {};
   return connection;
 }
 

@@ -4,8 +4,8 @@
 #include <deque>
 #include <set>
 
+#include "network/header_rules.h"
 #include "network/host_network.h"
-#include "network/keyring.h"
 #include "network/questions.h"
 
 namespace sandpool::network {
@@ -64,6 +64,7 @@ class Firewall {
     /// Its owner's, if any of its TLS may be opened.
     std::shared_ptr<Keyring> keyring;
     protocol::Strings secrets;
+    std::vector<ProxyHeaders> headers;
     /// Its own limit, beside the operator's.
     uint64_t bandwidth = UINT64_MAX;
     std::shared_ptr<Traffic> traffic = std::make_shared<Traffic>();

@@ -6,7 +6,7 @@
 namespace sandpool::network {
 
 /// Of all that the daemon and a helper say to each other. A helper of another version is replaced, and not taken over.
-inline constexpr uint64_t kHelpersVersion = 2;
+inline constexpr uint64_t kHelpersVersion = 3;
 
 /// It can use the sockets that it is given, but make none, and aim none elsewhere.
 jail::Policy helper_policy();

@@ -52,7 +52,7 @@ SecretHost parse_secret_host(const std::string& text) {
   } catch (const Failure&) {
     // Its remedy would be for a rule.
   }
-  throw Failure(Code::bad_request, cat("a secret cannot be for ", quote(text),
+  throw Failure(Code::bad_request, cat("secrets and headers cannot be for ", quote(text),
                                        "; write [http://]HOST[:PORT], such as api.example.com or *.example.com"));
 }
 

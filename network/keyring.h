@@ -12,13 +12,15 @@ namespace sandpool::network {
 struct StoredSecret {
   std::string name;
   std::string value;
-  protocol::Strings hosts;  ///< As `parse_secret_host` takes them.
+  protocol::Strings hosts;  ///< As `parse_secret_host` takes them. With none, it is for headers.
   uint64_t changed_ms = 0;
+  protocol::StringMap labels;
   void fields(auto& v) {
     v.required("name", name);
     v.required("value", value);
     v.required("hosts", hosts);
     v.required("changed_ms", changed_ms);
+    v.optional("labels", labels);
   }
 };
 

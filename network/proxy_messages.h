@@ -22,6 +22,7 @@ struct SecretHost {
   std::string name;  ///< A name, a pattern of names, or an address.
   uint64_t port = 0;
   bool is_plain = false;  ///< It is for HTTP without TLS.
+  bool operator==(const SecretHost&) const = default;
   void fields(auto& v) {
     v.required("name", name);
     v.required("port", port);
@@ -31,7 +32,7 @@ struct SecretHost {
 
 struct ProxySecret {
   std::string name;
-  std::string placeholder;
+  std::string placeholder;  ///< Empty if the value is only to be taken out of responses.
   std::string value;
   std::vector<SecretHost> hosts;
   void fields(auto& v) {
@@ -42,13 +43,38 @@ struct ProxySecret {
   }
 };
 
+struct ProxyHeader {
+  std::string name;  ///< In lower case.
+  std::string value;
+  std::optional<std::string> only_if;
+  protocol::Strings secrets;  ///< The names of those in its value.
+  void fields(auto& v) {
+    v.required("name", name);
+    v.required("value", value);
+    v.optional("only_if", only_if);
+    v.required("secrets", secrets);
+  }
+};
+
+struct ProxyHeaders {
+  SecretHost host;
+  std::vector<ProxyHeader> headers;
+  void fields(auto& v) {
+    v.required("host", host);
+    v.required("headers", headers);
+  }
+};
+
 /// It replaces any earlier one. It may be large, so it is in a file, which comes with a datagram of one byte.
 struct ProxySettings {
   std::string authority;  ///< A key and its certificate, in PEM. Without them, no TLS is opened.
   std::vector<ProxySecret> secrets;
+  /// A request gets those of the first host that it is for.
+  std::vector<ProxyHeaders> headers;
   void fields(auto& v) {
     v.required("authority", authority);
     v.required("secrets", secrets);
+    v.required("headers", headers);
   }
 };
 

@@ -49,14 +49,15 @@ void require_free_name(const std::string& name) {
 }
 
 protocol::SecretInfo describe(const Owner& owner, const StoredSecret& secret) {
-  return {{secret.name}, secret.hosts, placeholder_for(owner, secret.name), secret.changed_ms};
+  return {{secret.name}, secret.hosts, placeholder_for(owner, secret.name), secret.changed_ms, secret.labels};
 }
 
 }  // namespace
 
-bool needs_authority(const protocol::Strings& rules, const protocol::Strings& secrets) {
-  return !rules.empty() &&
-         (!secrets.empty() || std::ranges::any_of(parse_network_rules(rules), &NetworkRule::is_narrowed));
+bool needs_authority(const protocol::Strings& rules, const protocol::Strings& secrets,
+                     const std::optional<protocol::HeaderRules>& headers) {
+  return !rules.empty() && (!secrets.empty() || (headers && !headers->empty()) ||
+                            std::ranges::any_of(parse_network_rules(rules), &NetworkRule::is_narrowed));
 }
 
 const protocol::StringMap& trust_variables() {
@@ -120,13 +121,17 @@ io::Task<protocol::SecretInfo> Secrets::add(Owner owner, protocol::AddSecret sec
   if (secret.hosts.size() > kMostHosts)
     throw Failure(Code::bad_request, cat("a secret is for at most ", kMostHosts, " hosts; use a wildcard"));
   std::ranges::for_each(secret.hosts, parse_secret_host);
-  StoredSecret added{secret.secret, secret.value.data, secret.hosts, static_cast<uint64_t>(wall_clock().count())};
-  const auto edit = [&added](KeyringFile& file) {
+  if (secret.for_headers && !secret.hosts.empty())
+    throw Failure(Code::bad_request, "fields 'hosts' and 'for_headers' exclude each other; give one");
+  StoredSecret added{secret.secret, secret.value.data, secret.hosts, static_cast<uint64_t>(wall_clock().count()),
+                     secret.labels.value_or(protocol::StringMap())};
+  const auto edit = [&added, &secret](KeyringFile& file) {
     const auto old = std::ranges::find(file.secrets, added.name, &StoredSecret::name);
     if (old != file.secrets.end()) {
-      if (added.hosts.empty()) added.hosts = old->hosts;
+      if (added.hosts.empty() && !secret.for_headers) added.hosts = old->hosts;
+      if (!secret.labels) added.labels = old->labels;
       *old = added;
-    } else if (added.hosts.empty()) {
+    } else if (added.hosts.empty() && !secret.for_headers) {
       throw Failure(Code::bad_request, "a new secret needs the hosts that it is for, as in --host api.example.com");
     } else if (file.secrets.size() >= kMostOfOwner) {
       throw Failure(Code::quota_exceeded, cat("you have ", kMostOfOwner, " secrets already; remove some"));

@@ -7,12 +7,14 @@
 #include "io/workers.h"
 #include "jail/jail.h"
 #include "network/keyring.h"
+#include "protocol/ops/sandboxes.h"
 #include "protocol/ops/secrets.h"
 
 namespace sandpool::network {
 
 /// Whether any TLS of such a sandbox may be opened, for which it must trust its owner's authority.
-bool needs_authority(const protocol::Strings& rules, const protocol::Strings& secrets);
+bool needs_authority(const protocol::Strings& rules, const protocol::Strings& secrets,
+                     const std::optional<protocol::HeaderRules>& headers);
 /// For the programs that have a list of authorities of their own, and so would not trust that one.
 const protocol::StringMap& trust_variables();
 

@@ -100,13 +100,15 @@ io::Task<> Sandbox::resume_in_turn(protocol::Resume how) {
   change(Event::resumed);
 }
 
-io::Task<> Sandbox::set_network(protocol::Strings rules) {
+io::Task<> Sandbox::set_network(protocol::Strings rules, std::optional<protocol::HeaderRules> headers) {
   const auto inside = co_await operations_.enter();
   const Turn turn = co_await take_turn(Calls::wait);
   refuse_if_stopping();
-  if (network::needs_authority(rules, secrets())) co_await shared_.secrets.make_authority(info_.owner);
+  if (!headers) headers = info_.terms.headers;
+  if (network::needs_authority(rules, secrets(), headers)) co_await shared_.secrets.make_authority(info_.owner);
   const protocol::Resume as_it_was;
   co_await resume_in_turn(as_it_was);
+  info_.terms.headers = std::move(headers);
   connect_network(lease_.value(), rules);
   info_.terms.network = std::move(rules);
   update_journal();

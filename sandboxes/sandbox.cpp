@@ -22,7 +22,7 @@ void give_up(pool::Lease& lease, const Error& why) {
 bool lacks_authority(const network::Secrets& secrets, const Owner& owner, const protocol::Acquire& terms,
                      const TemplateConfig& settings) {
   return network::needs_authority(terms.network ? *terms.network : settings.network,
-                                  terms.secrets ? *terms.secrets : settings.secrets) &&
+                                  terms.secrets ? *terms.secrets : settings.secrets, terms.headers) &&
          !secrets.has_authority(owner);
 }
 
@@ -198,7 +198,8 @@ void Sandbox::connect_network(const pool::Lease& lease, const protocol::Strings&
   };
   firewall.reports_addresses = reports_addresses;
   firewall.secrets = info_.terms.secrets.value_or(lease.settings->secrets);
-  trusts_proxy_ = network::needs_authority(rules, firewall.secrets);
+  if (info_.terms.headers) firewall.headers = network::parse_header_rules(*info_.terms.headers);
+  trusts_proxy_ = network::needs_authority(rules, firewall.secrets, info_.terms.headers);
   if (trusts_proxy_) firewall.keyring = shared_.secrets.keyring_of(info_.owner);
   firewall.bandwidth = info_.terms.bandwidth.value_or(firewall.bandwidth);
   firewall.traffic = traffic_ = traffic_ ? traffic_ : firewall.traffic;

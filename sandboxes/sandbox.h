@@ -138,7 +138,7 @@ class Sandbox : public std::enable_shared_from_this<Sandbox> {
   /// Likewise, but it goes on waking if the caller gives up.
   io::Task<> wake_regardless() { return operations_.shield(wake()); }
   /// It wakes first, and its connections are cut.
-  io::Task<> set_network(protocol::Strings rules);
+  io::Task<> set_network(protocol::Strings rules, std::optional<protocol::HeaderRules> headers);
   /// Saves it and gives up its machine, if `is_due` still holds in its turn.
   io::Task<> move_to_disk(machine::Saver::Purpose purpose, std::function<bool()> is_due);
   /// Its copy was stored in a rescue, although that did not start in a trial.

@@ -88,7 +88,7 @@ void Sandboxes::add(const Handle& sandbox) {
   }
   live_.emplace(OwnersId(info.owner, info.id), sandbox);
   if (info.terms.name) by_name_.emplace(OwnersId(info.owner, *info.terms.name), sandbox);
-  if (!info.previews.empty()) previewed_.emplace(info.id, sandbox);
+  if (info.terms.detached || !info.previews.empty()) visitable_.emplace(info.id, sandbox);
   by_expiry_.emplace(info.expires, sandbox.get());
   arm_expiry();
   if (!info.terms.detached) by_holder_.emplace(info.holder, sandbox.get());
@@ -100,7 +100,7 @@ void Sandboxes::forget(Sandbox& sandbox, std::string_view how) {
   audit::record("lease_ended", info.owner, {{"sandbox", info.id}, {"how", how}});
   if (info.terms.name) by_name_.erase({info.owner, *info.terms.name});
   live_.erase({info.owner, info.id});
-  previewed_.erase(info.id);
+  visitable_.erase(info.id);
   by_expiry_.erase({info.expires, &sandbox});
   by_holder_.erase({info.holder, &sandbox});
   if (info.terms.idempotency_key) by_key_.erase(key_of(info.owner, *info.terms.idempotency_key));
@@ -109,13 +109,13 @@ void Sandboxes::forget(Sandbox& sandbox, std::string_view how) {
 
 io::Task<> Sandboxes::set_previews(const Handle& sandbox, std::vector<protocol::Preview> previews) {
   sandbox->require_live();
-  previewed_.emplace(sandbox->id(), sandbox);
+  visitable_.emplace(sandbox->id(), sandbox);
   return sandbox->set_previews(std::move(previews));
 }
 
-Sandboxes::Handle Sandboxes::previewed(const std::string& id) const {
-  const auto found = previewed_.find(id);
-  return found != previewed_.end() ? found->second : nullptr;
+Sandboxes::Handle Sandboxes::visitable(const std::string& id) const {
+  const auto found = visitable_.find(id);
+  return found != visitable_.end() ? found->second : nullptr;
 }
 
 Sandboxes::Handle Sandboxes::lookup(const Owner& owner, const std::string& id) const {

@@ -49,8 +49,8 @@ class Sandboxes {
 
   io::Task<> set_ttl(Sandbox& sandbox, Millis ttl);
   io::Task<> set_previews(const Handle& sandbox, std::vector<protocol::Preview> previews);
-  /// Of any owner, if it has had a preview. Otherwise null.
-  Handle previewed(const std::string& id) const;
+  /// Of any owner, if it is detached or has had a preview. Otherwise null.
+  Handle visitable(const std::string& id) const;
   /// Those that came from it now come from its parent.
   void on_checkpoint_deleted(const store::Record& checkpoint);
 
@@ -106,7 +106,7 @@ class Sandboxes {
   std::map<OwnersId, Handle> live_;
   std::map<OwnersId, Handle> by_name_;
   std::unordered_map<std::string, Handle> by_key_;
-  std::unordered_map<std::string, Handle> previewed_;
+  std::unordered_map<std::string, Handle> visitable_;
   std::set<std::pair<HolderId, Sandbox*>> by_holder_;
   std::set<std::pair<TimePoint, Sandbox*>> by_expiry_;
   io::Timer expiry_;

@@ -3,6 +3,7 @@
 #include "core/error.h"
 #include "core/ids.h"
 #include "core/text.h"
+#include "network/header_rules.h"
 
 namespace sandpool::server {
 namespace {
@@ -11,7 +12,9 @@ constexpr size_t kMostLabels = 32;
 
 // The guest kernel's own limits. Checking them here gives an error that names the remedy.
 constexpr size_t kLongestArgument = 128 * kKiB - 1;
-constexpr size_t kLargestCommand = 1 * kMiB;
+constexpr size_t kLargestCommand = 2 * kMiB - 128 * kKiB;
+/// With the largest script, they still fit in a frame.
+constexpr size_t kLargestEnv = 1 * kMiB;
 constexpr size_t kPointerSize = 8;
 
 size_t checked_size(size_t bytes, std::string_view what) {
@@ -29,7 +32,9 @@ size_t env_size(const protocol::StringMap& env) {
     }
     total += checked_size(name.size() + 1 + value.size(), "a variable");
   }
-  return total;
+  if (total <= kLargestEnv) return total;
+  throw Failure(Code::too_large, cat("env takes ", total, " bytes and the limit is ", format_size(kLargestEnv),
+                                     "; pass large data as `stdin` or in a file"));
 }
 
 void require_small(size_t total) {
@@ -62,6 +67,13 @@ void validate_labels(const protocol::StringMap& labels) {
   }
 }
 
+protocol::StringMap changed_labels(protocol::StringMap labels, protocol::SetLabels change) {
+  for (const std::string& name : change.remove) labels.erase(name);
+  change.labels.merge(labels);
+  validate_labels(change.labels);
+  return std::move(change.labels);
+}
+
 void validate_ttl(Millis ttl) {
   if (ttl == Millis(0))
     throw Failure(Code::bad_request, "field 'ttl_ms' is 0; give at least 1, or release the sandbox");
@@ -69,6 +81,7 @@ void validate_ttl(Millis ttl) {
 
 void accept_terms(protocol::LeaseTerms& terms, const NetworkCeiling& ceiling) {
   if (terms.network) terms.network = ceiling.accept(*terms.network);
+  if (terms.headers) network::validate_header_rules(*terms.headers);
   if (terms.bandwidth && *terms.bandwidth < kLeastBandwidth)
     throw Failure(Code::bad_request, cat("field 'bandwidth' is too low; give at least ", format_size(kLeastBandwidth)));
   if (terms.bandwidth > ceiling.bandwidth) {
@@ -122,6 +135,6 @@ void validate_delivery(const protocol::Delivery& delivery) {
     throw Failure(Code::bad_request, "field 'window' needs `stream`; set it too");
 }
 
-void validate_env(const protocol::StringMap& env) { require_small(env_size(env)); }
+void validate_env(const protocol::StringMap& env) { env_size(env); }
 
 }  // namespace sandpool::server

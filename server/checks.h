@@ -12,6 +12,7 @@ inline constexpr size_t kLongestLabel = 256;
 void require_within(std::string_view field, uint64_t value, uint64_t least, uint64_t most);
 void validate_tenant(const std::string& tenant);
 void validate_labels(const protocol::StringMap& labels);
+protocol::StringMap changed_labels(protocol::StringMap labels, protocol::SetLabels change);
 void validate_ttl(Millis ttl);
 void validate_env(const protocol::StringMap& env);
 /// It also puts the rules of each set in place of its name.

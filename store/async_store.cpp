@@ -200,6 +200,21 @@ io::Task<> AsyncStore::update(Record record) {
   co_await writer_.run([&] { store_.update(record); });
 }
 
+// In memory first, so that a change which follows at once builds on this one.
+io::Task<> AsyncStore::set_labels(std::string id, protocol::StringMap labels) {
+  co_await io::RunToEnd();
+  protocol::StringMap former = std::exchange(records_.at(id).record.labels, labels);
+  const auto write = [&] {
+    Record record = store_.open(id).record;
+    record.labels = labels;
+    store_.update(record);
+  };
+  Status written = co_await writer_.run(write).result();
+  if (const auto kept = records_.find(id); !written.ok() && kept != records_.end())
+    kept->second.record.labels = std::move(former);
+  written.value();
+}
+
 io::Task<> AsyncStore::erase(std::string id) {
   co_await io::RunToEnd();
   const auto inside = co_await tasks_.enter();

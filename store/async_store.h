@@ -49,6 +49,7 @@ class AsyncStore {
   /// For what is kept with no entry, as a fork's state is. Throws `quota_exceeded`.
   io::Task<> claim(Owner owner, Pin manifest);
   io::Task<> update(Record record);
+  io::Task<> set_labels(std::string id, protocol::StringMap labels);
   io::Task<> erase(std::string id);
   /// For a caller who does not wait. A failure is logged.
   void erase_later(const std::string& id) { std::ignore = erase(id); }

@@ -50,6 +50,7 @@ Entry take_in(Store& store, ByteSource records) {
   // The file's maker must not choose which of the importer's secrets its programs get.
   header.record.context.secrets.clear();
   header.record.context.terms.secrets.reset();
+  header.record.context.terms.headers.reset();
   ManifestWriter writer(store, ManifestWriter::Purpose::checkpoint);
   while (in.next()) {
     const std::string name = in.name().substr(in.name().find('/') + 1);

@@ -25,15 +25,15 @@ Value labelled(Client& client, const Options& options) {
   return client.call("list", protocol::to_map(protocol::List{labels(options)}));
 }
 
-std::vector<protocol::ProcessInfo> processes_in(Client& client, const std::string& sandbox) {
+std::vector<protocol::ListedProcess> processes_in(Client& client, const std::string& sandbox) {
   return protocol::from_result<protocol::ProcessList>(client.call("processes", {{"sandbox", sandbox}})).processes;
 }
 
 int list_processes(const Options& options) {
   Client client = connect(options);
-  const std::vector<protocol::ProcessInfo> all = processes_in(client, options.sandbox);
+  const std::vector<protocol::ListedProcess> all = processes_in(client, options.sandbox);
   std::vector<std::vector<std::string>> rows{{"PROCESS", "PID", "STATE", "COMMAND"}};
-  for (const protocol::ProcessInfo& one : all) {
+  for (const protocol::ListedProcess& one : all) {
     if (options.quiet) print_line(printable(one.process));
     rows.push_back({one.process, cat(one.pid), one.exit_code ? cat("exited with ", *one.exit_code) : "running",
                     join(one.argv, " ").substr(0, 200)});
@@ -49,7 +49,7 @@ bool names_process(std::string_view word) { return is_number(word.substr(word.st
 /// `ps` shows both a process's id and its PID, so either is taken.
 std::string process_id(Client& client, const std::string& sandbox, const std::string& word) {
   if (!is_number(word)) return word;
-  for (const protocol::ProcessInfo& one : processes_in(client, sandbox)) {
+  for (const protocol::ListedProcess& one : processes_in(client, sandbox)) {
     if (cat(one.pid) == word) return one.process;
   }
   throw Failure(Code::not_found, cat("no background process has the PID ", word, "; see `sandpool ps SANDBOX`"));
@@ -119,7 +119,7 @@ int logs(const Options& options) {
   std::vector<std::string> wanted = options.targets;
   for (std::string& word : wanted) word = process_id(client, options.sandbox, word);
   if (wanted.empty()) {
-    for (const protocol::ProcessInfo& one : processes_in(client, options.sandbox)) wanted.push_back(one.process);
+    for (const protocol::ListedProcess& one : processes_in(client, options.sandbox)) wanted.push_back(one.process);
   }
   if (wanted.empty() && !options.json)
     warn("the sandbox has no background process; start one with `sandpool exec --detach`");

@@ -39,7 +39,7 @@ class Jobs {
 
   protocol::ProcessList list() const {
     protocol::ProcessList list;
-    for (const auto& job : jobs_) list.processes.push_back(job.second->info());
+    for (const auto& job : jobs_) list.processes.push_back(job.second->listing());
     return list;
   }
 

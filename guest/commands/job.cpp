@@ -3,10 +3,28 @@
 #include <algorithm>
 
 namespace sandpool::guest {
+namespace {
+
+/// So that the list of all jobs fits in a frame.
+protocol::StringMap shown_variables(const protocol::StringMap& env) {
+  protocol::StringMap shown;
+  size_t room = 16 * kKiB;
+  for (const auto& [name, value] : env) {
+    const size_t size = name.size() + value.size() + 64;
+    if (size > room) continue;
+    room -= size;
+    shown.emplace(name, value);
+  }
+  return shown;
+}
+
+}  // namespace
 
 Job::Job(std::string id, ProcessTable& process_table, const protocol::Spawn& spawn, const CustomStreams& custom)
     : id_(std::move(id)),
       awaits_reader_(spawn.lossless.value_or(false)),
+      env_(shown_variables(spawn.env)),
+      cwd_(spawn.cwd),
       process_(new Process(process_table, spawn, *this, custom)) {}
 
 Job::Job(std::string id, Orphan orphan)

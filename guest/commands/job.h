@@ -26,6 +26,7 @@ class Job final : Process::Observer {
   Job(std::string id, Orphan orphan);
 
   protocol::ProcessInfo info() const;
+  protocol::ListedProcess listing() const { return {info(), env_, cwd_}; }
   Process& process() { return *process_; }
   const std::optional<protocol::ExitStatus>& status() const { return status_; }
 
@@ -47,6 +48,8 @@ class Job final : Process::Observer {
 
   std::string id_;
   bool awaits_reader_ = false;
+  protocol::StringMap env_;
+  std::optional<std::string> cwd_;
 
   OutputTail output_;
   std::optional<protocol::ExitStatus> status_;

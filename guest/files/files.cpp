@@ -13,6 +13,7 @@
 #include "core/lifetime.h"
 #include "core/paths.h"
 #include "core/text.h"
+#include "guest/files/attributes.h"
 #include "guest/files/remove.h"
 #include "guest/ops.h"
 #include "guest/users.h"
@@ -22,6 +23,8 @@ namespace {
 
 constexpr size_t kPageEntries = 2048;
 constexpr size_t kPageBytes = 1 * kMiB;
+
+int64_t in_millis(const timespec& time) { return time.tv_sec * 1000 + time.tv_nsec / 1'000'000; }
 
 protocol::FileInfo describe(const std::string& path, const struct stat& status) {
   const mode_t kind = status.st_mode & S_IFMT;
@@ -34,8 +37,11 @@ protocol::FileInfo describe(const std::string& path, const struct stat& status) 
           .mode = status.st_mode & ALLPERMS,
           .uid = status.st_uid,
           .gid = status.st_gid,
-          .mtime_ms = status.st_mtim.tv_sec * 1000 + status.st_mtim.tv_nsec / 1'000'000,
-          .target = kind == S_IFLNK ? std::optional(link_target(path)) : std::nullopt};
+          .mtime_ms = in_millis(status.st_mtim),
+          .target = kind == S_IFLNK ? std::optional(link_target(path)) : std::nullopt,
+          .atime_ms = in_millis(status.st_atim),
+          .ctime_ms = in_millis(status.st_ctim),
+          .attributes = kind == S_IFREG || kind == S_IFDIR ? attributes_of(path) : std::nullopt};
 }
 
 protocol::FileInfo stat_path(const protocol::Stat& request) {
@@ -60,7 +66,8 @@ protocol::Map list_dir(const protocol::ListDir& request) {
     const int result = lstat(path.c_str(), &status);
     if (result < 0 && errno == ENOENT) continue;  // removed meanwhile
     check(result, "cannot stat", quote(path));
-    bytes += listing.entries.emplace_back(describe(path, status)).target.value_or("").size();
+    const protocol::FileInfo& entry = listing.entries.emplace_back(describe(path, status));
+    bytes += entry.target.value_or("").size() + (entry.attributes ? 4 * protocol::kLargestAttributes : 0);
   }
   return protocol::to_map(std::move(listing));
 }

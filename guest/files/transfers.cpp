@@ -8,6 +8,7 @@
 #include "core/ids.h"
 #include "core/paths.h"
 #include "core/text.h"
+#include "guest/files/attributes.h"
 #include "guest/files/files.h"
 #include "guest/ops.h"
 #include "guest/users.h"
@@ -41,7 +42,7 @@ std::string follow_links(std::string path) {
 /// Writes beside the file and renames at the end, so a write that fails or is abandoned leaves the old file whole.
 class WriteCall final : public Call {
  public:
-  WriteCall(Id id, protocol::Create request)
+  WriteCall(Id id, protocol::NewFile request)
       : Call(id), request_(std::move(request)), mode_(checked_mode(request_.mode)) {
     const ActingAs actor(request_);
     path_ = follow_links(actor.resolve(request_.path));
@@ -103,6 +104,7 @@ class WriteCall final : public Call {
 
   void on_input_end() override {
     const ActingAs actor(request_);
+    if (request_.attributes) set_attributes(file_, *request_.attributes, path_);
     if (owner_) check(fchown(file_.get(), owner_->first, owner_->second), "cannot keep the owner of", quote(path_));
     if (mode_) check(fchmod(file_.get(), *mode_), "cannot set the mode of", quote(path_));
     check(rename(temporary_.c_str(), path_.c_str()), "cannot write", quote(path_));
@@ -116,7 +118,7 @@ class WriteCall final : public Call {
     if (!temporary_.empty()) unlink(std::exchange(temporary_, {}).c_str());
   }
 
-  protocol::Create request_;
+  protocol::NewFile request_;
   std::optional<mode_t> mode_;
   std::optional<std::pair<uid_t, gid_t>> owner_;
   std::string path_;
@@ -192,7 +194,7 @@ class ReadCall final : public Call {
 }  // namespace
 
 void add_transfer_ops(Calls& calls) {
-  calls.open<protocol::Create, WriteCall>("write_file");
+  calls.open<protocol::NewFile, WriteCall>("write_file");
   calls.open<wire::Read, ReadCall>("read_file");
 }
 

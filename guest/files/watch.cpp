@@ -81,8 +81,8 @@ class Watch {
  private:
   uint64_t end() const { return first_ + changes_.size(); }
 
-  void note(const char* kind, const std::string& path, bool dir) {
-    protocol::Change change{kind, path, dir};
+  void note(const char* kind, const std::string& path, bool dir, std::optional<std::string> cause = {}) {
+    protocol::Change change{kind, path, dir, std::move(cause)};
     if (end() > std::max(asked_, first_) && changes_.back() == change) return;
     changes_.push_back(std::move(change));
     if (changes_.size() <= kKeptChanges) return;
@@ -105,15 +105,16 @@ class Watch {
       return;
     }
     const std::string_view name = static_cast<const char*>(event.name);
-    if (name.starts_with(".sandpool-")) return;  // what `write_file` is about to rename
+    if (name.starts_with(".sandpool-")) return void(draft_cookie_ = event.cookie);  // `write_file` renames it
     const std::string path = cat(folder->second, name);
     const bool dir = (event.mask & IN_ISDIR) != 0;
     if ((event.mask & IN_MODIFY) != 0) note("written", path, dir);
     if ((event.mask & IN_ATTRIB) != 0) note("attributes", path, dir);
-    if ((event.mask & (IN_DELETE | IN_MOVED_FROM)) != 0) note("removed", path, dir);
+    const char* cause = (event.mask & IN_MOVE) == 0 ? "direct" : event.cookie == draft_cookie_ ? "write_file" : "move";
+    if ((event.mask & (IN_DELETE | IN_MOVED_FROM)) != 0) note("removed", path, dir, cause);
     if ((event.mask & IN_MOVED_FROM) != 0 && dir) leave(path + "/");
     if ((event.mask & (IN_CREATE | IN_MOVED_TO)) == 0) return;
-    note("created", path, dir);
+    note("created", path, dir, cause);
     if (!dir || !request_.recursive) return;
     const ActingAs actor(request_);
     // With a folder above it renamed, the root's path no longer leads there.
@@ -162,6 +163,7 @@ class Watch {
   ino_t root_inode_ = 0;
   std::map<int, std::string> folders_;  ///< Each is empty, or ends in a slash.
   std::deque<protocol::Change> changes_;
+  uint32_t draft_cookie_ = 0;
   uint64_t first_ = 0;
   uint64_t asked_ = 0;
 };

@@ -33,8 +33,12 @@ class Interpreters {
 
     protocol::InterpreterInfo info() const {
       const Process* process = interpreter->process();
-      return {name, language, user.name,
-              process != nullptr ? std::optional<uint64_t>(process->shown_pid()) : std::nullopt, interpreter->busy()};
+      return {name,
+              language,
+              user.name,
+              process != nullptr ? std::optional<uint64_t>(process->shown_pid()) : std::nullopt,
+              interpreter->busy(),
+              cwd};
     }
   };
 

@@ -24,6 +24,7 @@ MOST_BYTES = 3 << 20
 MOST_RESULTS = 256
 LONGEST_TEXT = 64 << 10
 MOST_ROWS = 1000
+LONGEST_JSON = 1 << 20
 #: In bytes. More than the start of an exception goes ahead of the answer, as the results that are displayed do.
 LONGEST_ERROR = 5 << 20
 SHORT_ERROR = 16 << 10
@@ -92,12 +93,36 @@ def is_a(value: object, module: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
-def forms_of(value: Any) -> dict[str, object]:
+def load_script(name: str) -> Any:
+    """One of those beside this one, which most code never needs."""
+    if (known := f"sandpool_{name}") not in sys.modules:
+        spec: Any = importlib.util.spec_from_file_location(known, f"{OWN_FOLDER}/{name}.py")
+        spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+        sys.modules[known] = module
+    return sys.modules[known]
+
+
+def as_json(value: object) -> str:
+    """NumPy's numbers and arrays have `tolist`, and dates have `isoformat`. Anything else raises."""
+    dumps = importlib.import_module("json").dumps
+    return str(dumps(value, default=lambda one: one.tolist() if hasattr(one, "tolist") else one.isoformat()))
+
+
+def forms_of(value: Any, is_short: bool) -> dict[str, object]:
     forms: dict[str, object] = {}
     if is_a(value, "matplotlib.figure", "Figure"):
         image = io.BytesIO()
         value.savefig(image, format="png", bbox_inches="tight")
-        return {"png": image.getvalue()}
+        forms["png"] = image.getvalue()
+        with contextlib.suppress(Exception):
+            if chart := load_script("charts").describe(value):
+                forms["chart"] = as_json(chart)
+        return forms
+    with contextlib.suppress(Exception):
+        if isinstance(value, (dict, list)) and is_short:
+            forms["json"] = as_json(value)
+        elif hasattr(type(value), "_repr_json_") and (data := value._repr_json_()) is not None:
+            forms["json"] = as_json(data[0] if isinstance(data, tuple) else data)
     if is_a(value, "pandas", "DataFrame") or is_a(value, "pandas", "Series"):
         with contextlib.suppress(Exception):
             head = sys.modules["pandas"].DataFrame(value.head(MOST_ROWS))
@@ -153,9 +178,11 @@ class Results:
         if self.count > MOST_RESULTS and not is_value:
             self.truncated = True
             return
-        text = self.shorten(repr(value))
+        text = self.shorten(whole := repr(value))
         item: dict[str, object] = {"text": text if self.fits(text) else "", "is_value": is_value}
-        item.update((form, data) for form, data in forms_of(value).items() if self.fits(data))
+        item.update(
+            (form, data) for form, data in forms_of(value, len(whole) <= LONGEST_JSON).items() if self.fits(data)
+        )
         self.items.append(item)
         if is_a(value, "matplotlib.figure", "Figure"):
             self.figures.append(value)
@@ -310,8 +337,7 @@ class Interpreter:
 
     def load_magics(self) -> Any:
         if not self.magics:
-            spec: Any = importlib.util.spec_from_file_location("sandpool_magics", f"{OWN_FOLDER}/magics.py")
-            spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+            module = load_script("magics")
             vars(builtins)[module.NAME] = module.Magics(self.run)
             self.magics = module
         return self.magics

@@ -24,7 +24,8 @@ constexpr Millis kStaleStandby{1000};
 constexpr size_t kLargestAnswer = protocol::guest::kMaxFrame - 64 * kKiB;
 
 using Script = std::pair<const char*, const char*>;
-constexpr std::array kPythonScripts{Script{"python.py", kPythonScript}, Script{"magics.py", kMagicsScript}};
+constexpr std::array kPythonScripts{Script{"python.py", kPythonScript}, Script{"magics.py", kMagicsScript},
+                                    Script{"charts.py", kChartsScript}};
 constexpr std::array kJavascriptScripts{Script{"javascript.cjs", kJavascriptScript}};
 
 }  // namespace
@@ -285,6 +286,7 @@ void Repl::finish(protocol::CodeOutcome outcome) {
   // It may have ended by itself just before the interrupt.
   outcome.timed_out = timed_out_;
   outcome.fresh = std::exchange(fresh_, standby_.has_value());
+  outcome.execution_count = executions_ = outcome.fresh ? 1 : executions_ + 1;
   outcome.usage.duration = std::chrono::round<Millis>(Timeout::now() - began_);
   outcome.usage.network_refused = refused_since(refused_before_);
   CodeCall* call = std::exchange(current_, nullptr);

@@ -108,6 +108,7 @@ class Repl final : public Interpreter, Process::Observer {
   bool busy_ = false;
   bool exited_ = false;
   bool fresh_ = false;
+  uint64_t executions_ = 0;
   bool timed_out_ = false;
   bool restarted_ = false;
   bool has_rehearsed_ = false;

@@ -130,11 +130,13 @@ class Shell::CodeCall final : public ExecCall {
  public:
   CodeCall(Id id, Shell& shell, const Request& request)
       : ExecCall(id, as_process(request), shell.process_table_, std::make_unique<Command>(shell, request)),
-        fresh_(!shell.has_state_ && shell.waiting_.size() == 1) {}
+        fresh_(!shell.has_state_ && shell.waiting_.size() == 1),
+        number_(shell.executions_ = fresh_ ? 1 : shell.executions_ + 1) {}
 
  private:
   protocol::Map result_for(const protocol::ExitStatus& status) override {
-    protocol::CodeOutcome outcome{.timed_out = status.timed_out, .fresh = fresh_, .usage = status.usage};
+    protocol::CodeOutcome outcome{
+        .timed_out = status.timed_out, .fresh = fresh_, .usage = status.usage, .execution_count = number_};
     const std::string how = status.oom_killed ? "ran out of memory, and ended" : "ended";
     if (status.exit_code != 0)
       outcome.exception = {"CommandFailed", cat("it ", how, " with the code ", status.exit_code)};
@@ -142,6 +144,7 @@ class Shell::CodeCall final : public ExecCall {
   }
 
   bool fresh_;
+  uint64_t number_;
 };
 
 Shell::Shell(ProcessTable& process_table)

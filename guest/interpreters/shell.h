@@ -60,6 +60,7 @@ class Shell final : public Interpreter, Process::Observer {
   Timer after_hold_;
   bool aborting_ = false;
   bool exited_ = false;
+  uint64_t executions_ = 0;
   bool has_state_ = false;  ///< A new shell reads what the last one saved.
   bool needs_seed_ = false;
 };

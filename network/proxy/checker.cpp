@@ -48,7 +48,7 @@ bool replace_placeholder(std::string& text, const Secret& secret) {
 
 bool put_secret_in(Header& header, const Secret& secret) {
   constexpr std::string_view kBasic = "basic ";
-  if (header.is("host") || header.name.starts_with(':')) return false;
+  if (secret.placeholder.empty() || header.is("host") || header.name.starts_with(':')) return false;
   if (replace_placeholder(header.value, secret)) return true;
   if (in_lower_case(header.value.substr(0, kBasic.size())) != kBasic) return false;
   std::optional<std::string> credentials = from_base64(trim(std::string_view(header.value).substr(kBasic.size())));
@@ -61,6 +61,7 @@ bool put_secret_in(Header& header, const Secret& secret) {
 
 void SandboxState::configure(ProxySettings settings) {
   authority = std::move(settings.authority);
+  headers = std::move(settings.headers);
   const Secrets former = std::exchange(secrets, {});
   for (ProxySecret& given : settings.secrets) {
     std::vector<std::string> spellings = spellings_of(given.value);
@@ -89,6 +90,7 @@ bool Checker::allows_others() const { return !std::ranges::all_of(connection_.si
 bool Checker::may_open() const {
   const auto leads_there = [&](const SecretHost& host) { return connection_.leads_to(host); };
   return std::ranges::any_of(connection_.sites, &AllowedSite::is_narrowed) ||
+         std::ranges::any_of(sandbox_.headers, leads_there, &ProxyHeaders::host) ||
          std::ranges::any_of(sandbox_.secrets,
                              [&](const auto& secret) { return std::ranges::any_of(secret->hosts, leads_there); });
 }
@@ -102,6 +104,13 @@ Secrets Checker::secrets_for(std::string_view site, bool is_plain) const {
     if (std::ranges::any_of(secret->hosts, is_for_it)) found.push_back(secret);
   }
   return found;
+}
+
+const ProxyHeaders* Checker::headers_for(std::string_view site, bool is_plain) const {
+  const auto found = std::ranges::find_if(sandbox_.headers, [&](const ProxyHeaders& rule) {
+    return rule.host.is_plain == is_plain && connection_.leads_to(rule.host, site);
+  });
+  return found != sandbox_.headers.end() && !found->headers.empty() ? &*found : nullptr;
 }
 
 std::string Checker::with_port(std::string_view site) const {
@@ -120,7 +129,8 @@ Refusal Checker::refuse(unsigned status, const std::string& target, std::string_
 // A hello that is opened hides nothing, as the server gets another one.
 Checker::Tls Checker::check_hello(const std::string& name, bool hides_name) {
   const std::string site = name.empty() ? connection_.address_in_guest : name;
-  const bool is_read = allows_part(site) && (!allows_whole(site) || !secrets_for(site, false).empty());
+  const bool is_read = allows_part(site) && (!allows_whole(site) || !secrets_for(site, false).empty() ||
+                                             headers_for(site, false) != nullptr);
   if (is_read && !sandbox_.authority.empty()) {
     opened_site_ = site;
     return Tls::open;
@@ -144,12 +154,15 @@ std::optional<Refusal> Checker::check(const Request& request) {
     if (!allows_part(site)) return refuse(403, with_port(site), kNotAllowed);
     if (request.method == "CONNECT") return refuse(403, with_port(site), "CONNECT needs a rule for the address");
   }
-  if (!allows_anything() || !secrets_for(site, !opened_site_).empty())
+  const Secrets secrets = secrets_for(site, !opened_site_);
+  const ProxyHeaders* to_set = headers_for(site, !opened_site_);
+  if (!allows_anything() || !secrets.empty() || to_set != nullptr)
     std::erase_if(request.headers, [](const Header& header) { return is_among(header, kOtherHosts); });
   if (!allows_whole(site)) {
     if (auto refusal = check_narrowed(request, site)) return refusal;
   }
-  return put_secrets_in(request.headers, site);
+  if (auto refusal = put_secrets_in(request.headers, secrets, site)) return refusal;
+  return to_set != nullptr ? set_headers(request.headers, *to_set, site) : std::nullopt;
 }
 
 std::optional<Refusal> Checker::check_narrowed(const Request& request, const std::string& site) {
@@ -170,8 +183,27 @@ std::optional<Refusal> Checker::check_narrowed(const Request& request, const std
   return {};
 }
 
-std::optional<Refusal> Checker::put_secrets_in(Headers& headers, const std::string& site) {
-  for (const auto& secret : secrets_for(site, !opened_site_)) {
+std::optional<Refusal> Checker::report_use(const std::string& secret, const std::string& site) {
+  if (sandbox_.reports.size() >= SandboxState::kMostReports)
+    return Refusal{503, "the use of a secret cannot be logged now; try again"};
+  sandbox_.reports.push_back({with_port(site), {}, secret});
+  return {};
+}
+
+std::optional<Refusal> Checker::set_headers(Headers& headers, const ProxyHeaders& rule, const std::string& site) {
+  for (const ProxyHeader& header : rule.headers) {
+    if (header.only_if && headers.value_of(header.name) != header.only_if) continue;
+    for (const std::string& secret : header.secrets) {
+      if (auto refusal = report_use(secret, site)) return refusal;
+    }
+    headers.set(header.name, header.value);
+    headers.back().has_secret = true;
+  }
+  return {};
+}
+
+std::optional<Refusal> Checker::put_secrets_in(Headers& headers, const Secrets& secrets, const std::string& site) {
+  for (const auto& secret : secrets) {
     std::erase_if(in_use_, [&](const auto& known) { return known->name == secret->name; });
     in_use_.push_back(secret);
     bool is_used = false;
@@ -180,10 +212,7 @@ std::optional<Refusal> Checker::put_secrets_in(Headers& headers, const std::stri
       if (put_secret_in(header, *secret)) is_used = header.has_secret = true;
       if ((size += header.value.size()) > kLargestHead) return Refusal{431, "the request's headers are too large"};
     }
-    if (!is_used) continue;
-    if (sandbox_.reports.size() >= SandboxState::kMostReports)
-      return Refusal{503, "the use of a secret cannot be logged now; try again"};
-    sandbox_.reports.push_back({with_port(site), {}, secret->name});
+    if (auto refusal = is_used ? report_use(secret->name, site) : std::nullopt) return refusal;
   }
   if (in_use_.empty()) return {};
   // The response must be readable.

@@ -19,6 +19,7 @@ struct SandboxState {
 
   std::string authority;
   Secrets secrets;
+  std::vector<ProxyHeaders> headers;
   std::deque<ProxyReport> reports;
 };
 
@@ -60,10 +61,14 @@ class Checker {
   bool allows_whole(std::string_view site) const;
   bool allows_part(std::string_view site) const;
   Secrets secrets_for(std::string_view site, bool is_plain) const;
+  /// Null if there are none.
+  const ProxyHeaders* headers_for(std::string_view site, bool is_plain) const;
   std::string with_port(std::string_view site) const;
   Refusal refuse(unsigned status, const std::string& target, std::string_view why);
   std::optional<Refusal> check_narrowed(const Request& request, const std::string& site);
-  std::optional<Refusal> put_secrets_in(Headers& headers, const std::string& site);
+  std::optional<Refusal> put_secrets_in(Headers& headers, const Secrets& secrets, const std::string& site);
+  std::optional<Refusal> set_headers(Headers& headers, const ProxyHeaders& rule, const std::string& site);
+  std::optional<Refusal> report_use(const std::string& secret, const std::string& site);
 
   SandboxState& sandbox_;
   NewConnection connection_;

@@ -1,7 +1,7 @@
 // The ops that save sandboxes and bring them back.
 #pragma once
 
-#include "protocol/op.h"
+#include "protocol/ops/sandboxes.h"
 
 namespace sandpool::protocol {
 
@@ -67,6 +67,13 @@ struct CheckpointList {
 struct OfCheckpoint {
   std::string checkpoint;
   void fields(auto& v) { v.required("checkpoint", checkpoint); }
+};
+
+struct LabelCheckpoint : OfCheckpoint, SetLabels {
+  void fields(auto& v) {
+    OfCheckpoint::fields(v);
+    SetLabels::fields(v);
+  }
 };
 
 struct Resume {
@@ -141,6 +148,7 @@ using CheckpointOps = OpTable<
     Op<"pause", InSandbox<Empty>, Paused>,
     Op<"resume", InSandbox<Resume>, Empty>,
     Op<"list_checkpoints", ListCheckpoints, CheckpointList, kAlwaysTaken>,
+    Op<"label_checkpoint", LabelCheckpoint, Empty>,
     Op<"delete_checkpoint", OfCheckpoint, Empty>,
     Op<"export_checkpoint", OfCheckpoint, Transferred, kCancellable>,
     // A VMM trusts a saved state as it trusts its own options, and some name the host's files in it.

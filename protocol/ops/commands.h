@@ -155,8 +155,18 @@ struct ProcessInfo {
   }
 };
 
+struct ListedProcess : ProcessInfo {
+  StringMap env;
+  std::optional<std::string> cwd;
+  void fields(auto& v) {
+    ProcessInfo::fields(v);
+    v.optional("env", env);
+    v.optional("cwd", cwd);
+  }
+};
+
 struct ProcessList {
-  std::vector<ProcessInfo> processes;
+  std::vector<ListedProcess> processes;
   void fields(auto& v) { v.required("processes", processes); }
 };
 
@@ -246,7 +256,7 @@ using CommandOps = OpTable<
     Op<"exec", InSandbox<ExecRequest>, ExecResult, kInGuest | kRunsCommand | kConsoleOutput | kBulkInput>,
     Op<"run", Run, RunResult, kCancellable | kHandsOutSandbox | kRunsCommand>,
     Op<"spawn", InSandbox<SpawnRequest>, ProcessInfo, kInGuest | kRunsCommand>,
-    Op<"processes", InSandbox<Empty>, ProcessList, kForwarded>,
+    Op<"processes", InSandbox<Empty>, ProcessList, kInGuest>,
     Op<"attach", InSandbox<AttachRequest>, ExecResult, kInGuest | kConsoleOutput>,
     Op<"wait", InSandbox<Wait>, ExecResult, kInGuest | kConsoleOutput>,
     Op<"logs", InSandbox<LogsRequest>, Logs, kInGuest | kConsoleOutput>,

@@ -6,6 +6,8 @@
 namespace sandpool::protocol {
 
 inline constexpr size_t kLargestInlineFile = 15 * kMiB;
+/// The names and values of one file's extended attributes.
+inline constexpr size_t kLargestAttributes = 4 * kKiB;
 
 struct PathOp : Actor {
   std::string path;
@@ -26,11 +28,19 @@ struct Create : PathOp {
   }
 };
 
-struct WriteRequest : Create {
+struct NewFile : Create {
+  std::optional<StringMap> attributes;
+  void fields(auto& v) {
+    Create::fields(v);
+    v.optional("attributes", attributes);
+  }
+};
+
+struct WriteRequest : NewFile {
   std::optional<Bytes> data;
   bool stream = false;
   void fields(auto& v) {
-    Create::fields(v);
+    NewFile::fields(v);
     v.optional("data", data);
     v.optional("stream", stream);
   }
@@ -110,6 +120,9 @@ struct FileInfo {
   uint64_t gid = 0;
   int64_t mtime_ms = 0;
   std::optional<std::string> target;
+  std::optional<int64_t> atime_ms;
+  std::optional<int64_t> ctime_ms;
+  std::optional<StringMap> attributes;
   void fields(auto& v) {
     v.required("name", name);
     v.required("type", type);
@@ -119,6 +132,9 @@ struct FileInfo {
     v.required("gid", gid);
     v.required("mtime_ms", mtime_ms);
     v.optional("target", target);
+    v.optional("atime_ms", atime_ms);
+    v.optional("ctime_ms", ctime_ms);
+    v.optional("attributes", attributes);
   }
 };
 

@@ -83,11 +83,13 @@ struct Change {
   std::string kind;
   std::string path;
   bool dir = false;
+  std::optional<std::string> cause;
   bool operator==(const Change&) const = default;
   void fields(auto& v) {
     v.required("kind", kind);
     v.required("path", path);
     v.required("dir", dir);
+    v.optional("cause", cause);
   }
 };
 

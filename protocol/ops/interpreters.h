@@ -58,6 +58,8 @@ struct Shown {
   std::optional<std::string> markdown;
   std::optional<std::string> latex;
   std::optional<std::string> table;
+  std::optional<std::string> json;
+  std::optional<std::string> chart;
   void fields(auto& v) {
     v.required("text", text);
     v.required("is_value", is_value);
@@ -68,6 +70,8 @@ struct Shown {
     v.optional("markdown", markdown);
     v.optional("latex", latex);
     v.optional("table", table);
+    v.optional("json", json);
+    v.optional("chart", chart);
   }
 };
 
@@ -90,6 +94,7 @@ struct CodeOutcome {
   bool fresh = false;
   bool state_lost = false;
   Usage usage;
+  std::optional<uint64_t> execution_count;
   void fields(auto& v) {
     v.required("results", results);
     v.nullable("exception", exception);
@@ -98,6 +103,7 @@ struct CodeOutcome {
     v.optional("fresh", fresh);
     v.optional("state_lost", state_lost);
     usage.fields(v);
+    v.optional("execution_count", execution_count);
   }
 };
 
@@ -136,12 +142,14 @@ struct InterpreterInfo {
   std::string user;
   std::optional<uint64_t> pid;  ///< None until it is first used, and after its end.
   bool busy = false;
+  std::optional<std::string> cwd;  ///< If it was started with one of its own.
   void fields(auto& v) {
     v.required("interpreter", interpreter);
     v.required("language", language);
     v.required("user", user);
     v.nullable("pid", pid);
     v.required("busy", busy);
+    v.optional("cwd", cwd);
   }
 };
 

@@ -74,12 +74,23 @@ struct ConnectPreview : VisitPreview {
   }
 };
 
+struct FindTenant {
+  std::string id;
+  void fields(auto& v) { v.required("of", id); }
+};
+
+struct FoundTenant {
+  std::string tenant;
+  void fields(auto& v) { v.required("tenant", tenant); }
+};
+
 // clang-format off
 using PreviewOps = OpTable<
     Op<"add_preview", InSandbox<AddPreview>, PreviewInfo>,
     Op<"list_previews", InSandbox<Empty>, PreviewList, kAlwaysTaken>,
     Op<"revoke_previews", InSandbox<RevokePreviews>, Empty, kAlwaysTaken>,
     Op<"serve_previews", ServePreviews, Empty, kRoutine | kNotInSdk>,
+    Op<"find_tenant", FindTenant, FoundTenant, kRoutine | kNotInSdk>,
     Op<"check_preview", VisitPreview, Preview, kRoutine | kNotInSdk>,
     Op<"connect_preview", ConnectPreview, Carried, kInGuest | kRoutine | kNotInSdk>>;
 // clang-format on

@@ -32,6 +32,23 @@ struct VolumeMount {
   }
 };
 
+/// What the proxy sets in a sandbox's requests to one host.
+struct HostHeaders {
+  static constexpr Unknown kUnknown = Unknown::refuse;
+
+  std::string host;
+  StringMap set;
+  /// A header that is named here is set only in a request that has it with this value.
+  StringMap only_if;
+  void fields(auto& v) {
+    v.required("host", host);
+    v.required("set", set);
+    v.optional("only_if", only_if);
+  }
+};
+
+using HeaderRules = std::vector<HostHeaders>;
+
 /// What `acquire` and `run` share.
 struct LeaseTerms {
   std::optional<std::string> template_name;
@@ -51,6 +68,7 @@ struct LeaseTerms {
   std::optional<std::vector<VolumeMount>> volumes;
   std::optional<Strings> secrets;
   std::optional<uint64_t> bandwidth;
+  std::optional<HeaderRules> headers;
   void fields(auto& v) {
     v.optional("template", template_name);
     v.optional("checkpoint", checkpoint);
@@ -69,6 +87,7 @@ struct LeaseTerms {
     v.optional("volumes", volumes);
     v.optional("secrets", secrets);
     v.optional("bandwidth", bandwidth);
+    v.optional("headers", headers);
   }
 };
 
@@ -108,7 +127,11 @@ struct SetLabels {
 
 struct SetNetwork {
   Strings network;
-  void fields(auto& v) { v.required("network", network); }
+  std::optional<HeaderRules> headers;
+  void fields(auto& v) {
+    v.required("network", network);
+    v.optional("headers", headers);
+  }
 };
 
 struct List {
@@ -147,6 +170,7 @@ struct SandboxInfo {
   Strings secrets;
   uint64_t network_sent_bytes = 0;
   uint64_t network_received_bytes = 0;
+  std::optional<HeaderRules> headers;
   void fields(auto& v) {
     v.required("sandbox", sandbox);
     v.nullable("name", name);
@@ -174,6 +198,7 @@ struct SandboxInfo {
     v.optional("secrets", secrets);
     v.optional("network_sent_bytes", network_sent_bytes);
     v.optional("network_received_bytes", network_received_bytes);
+    v.optional("headers", headers);
   }
 };
 

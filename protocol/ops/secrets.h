@@ -13,10 +13,15 @@ struct OfSecret {
 struct AddSecret : OfSecret {
   Bytes value;
   Strings hosts;
+  /// It has no hosts, and goes wherever a sandbox's `headers` put it.
+  bool for_headers = false;
+  std::optional<StringMap> labels;
   void fields(auto& v) {
     OfSecret::fields(v);
     v.required("value", value);
     v.optional("hosts", hosts);
+    v.optional("for_headers", for_headers);
+    v.optional("labels", labels);
   }
 };
 
@@ -24,11 +29,13 @@ struct SecretInfo : OfSecret {
   Strings hosts;
   std::string placeholder;
   uint64_t changed_ms = 0;
+  StringMap labels;
   void fields(auto& v) {
     OfSecret::fields(v);
     v.required("hosts", hosts);
     v.required("placeholder", placeholder);
     v.required("changed_ms", changed_ms);
+    v.required("labels", labels);
   }
 };
 

@@ -81,6 +81,11 @@ protocol::CheckpointList list_checkpoints(Request& request, const protocol::List
   return list;
 }
 
+io::Task<> label_checkpoint(Request& request, protocol::LabelCheckpoint change, store::AsyncStore& store) {
+  const store::Record& record = store.find(request.owner(), store::kCheckpoint, change.checkpoint);
+  return store.set_labels(record.id, changed_labels(record.labels, std::move(change)));
+}
+
 io::Task<> delete_checkpoint(Request& request, const protocol::OfCheckpoint& arguments, sandboxes::Sandboxes& sandboxes,
                              store::AsyncStore& store, machine::Loader& loader) {
   const store::Record record = store.find(request.owner(), store::kCheckpoint, arguments.checkpoint);
@@ -134,6 +139,7 @@ void add_checkpoint_ops(Router& router, sandboxes::Sandboxes& sandboxes, store::
   router.add<"pause">(pause_sandbox);
   router.add<"resume">(resume_sandbox);
   router.add<"list_checkpoints">(list_checkpoints, store);
+  router.add<"label_checkpoint">(label_checkpoint, store);
   router.add<"delete_checkpoint">(delete_checkpoint, sandboxes, store, loader);
   router.add<"export_checkpoint">(export_checkpoint, store, archiver);
   router.add<"import_checkpoint">(import_checkpoint, store, archiver);

@@ -77,6 +77,21 @@ io::Task<protocol::ProcessInfo> spawn(Request& request, InSandbox<protocol::Spaw
   return call_agent<protocol::ProcessInfo>(request, {"spawn", part_of(process)});
 }
 
+/// The agent cannot tell a process's own variables from those that all of the sandbox's commands have.
+io::Task<protocol::ProcessList> processes(Request& request, InSandbox<protocol::Empty> /*arguments*/) {
+  protocol::Command usual;
+  request.sandbox()->apply_defaults(usual);
+  const io::Task<protocol::ProcessList> asked = call_agent<protocol::ProcessList>(request, {"processes"});
+  protocol::ProcessList list = co_await asked;
+  for (protocol::ListedProcess& process : list.processes) {
+    std::erase_if(process.env, [&](const auto& variable) {
+      const auto found = usual.env.find(variable.first);
+      return found != usual.env.end() && found->second == variable.second;
+    });
+  }
+  co_return list;
+}
+
 io::Task<protocol::ExecResult> follow_process(Request& request, Relay::Call call) {
   Relay relay(request, *request.sandbox(), std::move(call));
   co_await relay.run();
@@ -112,6 +127,7 @@ void add_command_ops(Router& router, const Config& config, sandboxes::Sandboxes&
   router.add<"exec">(exec);
   router.add<"run">(run, config, sandboxes);
   router.add<"spawn">(spawn);
+  router.add<"processes">(processes);
   router.add<"attach">(attach);
   router.add<"wait">(wait_for_process);
   router.add<"logs">(logs);

@@ -15,7 +15,7 @@ io::Task<protocol::Transferred> write_file(Request& request, protocol::InSandbox
   if (request.sandbox()->machine()->origin()->backend->has_own_kernel()) disk.require_room("the file was not written");
   request.open_input(write.data ? std::move(write.data->data) : "", write.stream);
   return call_agent<protocol::Transferred>(
-      request, {.op = "write_file", .arguments = part_of<protocol::Create>(write), .input = Relay::Input::whole});
+      request, {.op = "write_file", .arguments = part_of<protocol::NewFile>(write), .input = Relay::Input::whole});
 }
 
 io::Task<protocol::Download> read_file(Request& request, protocol::InSandbox<protocol::ReadRequest> arguments) {

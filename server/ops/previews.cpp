@@ -84,6 +84,14 @@ void serve_previews(Request& request, const protocol::ServePreviews& offer, Prev
   gateway = {url, Clock::now()};
 }
 
+protocol::FoundTenant find_tenant(Request& request, const protocol::FindTenant& wanted, const Sandboxes& sandboxes) {
+  require_gateway(request);
+  const Sandboxes::Handle sandbox = sandboxes.visitable(wanted.id);
+  if (!sandbox || sandbox->info().owner.uid != request.owner().uid || sandbox->info().owner.tenant.empty())
+    throw Failure(Code::not_found, "none of your tenants has a detached sandbox with that id");
+  return {sandbox->info().owner.tenant};
+}
+
 struct Visit {
   Sandboxes::Handle sandbox;
   Preview preview;
@@ -91,7 +99,7 @@ struct Visit {
 
 Visit admit(const protocol::VisitPreview& visitor, const Sandboxes& sandboxes) {
   const std::vector<std::string_view> parts = split(visitor.preview, '-');
-  const Sandboxes::Handle sandbox = parts.size() == 4 ? sandboxes.previewed(cat(parts[1], "-", parts[2])) : nullptr;
+  const Sandboxes::Handle sandbox = parts.size() == 4 ? sandboxes.visitable(cat(parts[1], "-", parts[2])) : nullptr;
   if (!sandbox) throw Failure(Code::not_found, "the sandbox of this preview has ended");
   const std::string given = visitor.token.value_or("");
   for (const Preview& one : sandbox->info().previews) {
@@ -139,6 +147,7 @@ void add_preview_ops(Router& router, Sandboxes& sandboxes, PreviewGateway& gatew
   router.add<"list_previews">(list_previews, gateway);
   router.add<"revoke_previews">(revoke_previews, sandboxes);
   router.add<"serve_previews">(serve_previews, gateway);
+  router.add<"find_tenant">(find_tenant, sandboxes);
   router.add<"check_preview">(check_preview, sandboxes);
   router.add<"connect_preview">(connect_preview, sandboxes);
 }

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "core/text.h"
+#include "network/header_rules.h"
 #include "server/checks.h"
 #include "server/connection.h"
 #include "server/ops/handlers.h"
@@ -59,15 +60,12 @@ io::Task<> set_ttl(Request& request, const InSandbox<protocol::SetTtl>& argument
 }
 
 io::Task<> set_labels(Request& request, InSandbox<protocol::SetLabels> arguments) {
-  protocol::StringMap kept = request.sandbox()->info().terms.labels;
-  for (const std::string& name : arguments.remove) kept.erase(name);
-  arguments.labels.merge(kept);
-  validate_labels(arguments.labels);
-  return request.sandbox()->set_labels(std::move(arguments.labels));
+  return request.sandbox()->set_labels(changed_labels(request.sandbox()->info().terms.labels, std::move(arguments)));
 }
 
 io::Task<> set_network(Request& request, const InSandbox<protocol::SetNetwork>& arguments, const Config& config) {
-  return request.sandbox()->set_network(config.network.accept(arguments.network));
+  if (arguments.headers) network::validate_header_rules(*arguments.headers);
+  return request.sandbox()->set_network(config.network.accept(arguments.network), arguments.headers);
 }
 
 protocol::SandboxInfo describe(const sandboxes::Sandbox& sandbox, TimePoint now, std::optional<Millis> to_reclaim) {
@@ -103,7 +101,8 @@ protocol::SandboxInfo describe(const sandboxes::Sandbox& sandbox, TimePoint now,
           .volumes = std::move(volumes),
           .secrets = sandbox.secrets(),
           .network_sent_bytes = sandbox.traffic().sent,
-          .network_received_bytes = sandbox.traffic().received};
+          .network_received_bytes = sandbox.traffic().received,
+          .headers = info.terms.headers};
 }
 
 protocol::SandboxList list(Request& request, const protocol::List& wanted, const Sandboxes& sandboxes) {

@@ -1,4 +1,5 @@
 // The handlers of protocol/ops/secrets.h.
+#include "server/checks.h"
 #include "server/ops/handlers.h"
 
 namespace sandpool::server {
@@ -7,6 +8,7 @@ namespace {
 using network::Secrets;
 
 io::Task<protocol::SecretInfo> add_secret(Request& request, protocol::AddSecret secret, Secrets& secrets) {
+  if (secret.labels) validate_labels(*secret.labels);
   return secrets.add(request.owner(), std::move(secret));
 }
 

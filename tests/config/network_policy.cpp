@@ -18,6 +18,25 @@ bool resolves(const Rules& rules, const char* name, const NetworkCeiling& limits
   return refusal_to_resolve(parse_network_rules(rules), limits, host_name(name)).empty();
 }
 
+TEST_CASE("a denied address is out of reach whatever else allows it") {
+  const Rules rules{"public", "11.0.0.2", "a.test", "deny 11.0.0.0/8", "DENY [2a00::/16]:443"};
+  CHECK_FALSE(reaches(rules, "11.0.0.2", 80, {"a.test"}));
+  CHECK_FALSE(reaches(rules, "::ffff:11.0.0.3"));
+  CHECK_FALSE(reaches(rules, "2a00::1", 443));
+  CHECK(reaches(rules, "2a00::1", 80));
+  CHECK(reaches(rules, "12.0.0.1"));
+  CHECK_FALSE(reaches({"deny 11.0.0.0/8"}, "12.0.0.1"));
+  CHECK_FALSE(resolves({"deny 11.0.0.0/8"}, "a.test"));
+
+  const NetworkCeiling limits = ceiling_of("ceiling = ['a.test', 'deny 11.0.0.0/8']");
+  CHECK_FALSE(reaches({"a.test"}, "11.0.0.2", 443, {"a.test"}, limits));
+  CHECK(reaches({"a.test"}, "12.0.0.2", 443, {"a.test"}, limits));
+  CHECK(error_of([&] { limits.require_within({"11.0.0.2"}); }).code == Code::permission_denied);
+  CHECK_NOTHROW(limits.require_within({"deny 10.0.0.0/8"}));
+  for (const char* bad : {"deny a.test", "deny public", "deny GET 11.0.0.2"})
+    CHECK(error_of([&] { parse_network_rules({bad}); }).code == Code::bad_request);
+}
+
 TEST_CASE("no rule of a client's opens a closed address in any spelling or by any name") {
   const Rules everything{"public", "0.0.0.0/0", "::/0", "2000::/3", "example.com"};
   for (const char* closed : {"127.0.0.1",

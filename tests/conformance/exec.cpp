@@ -112,6 +112,9 @@ TEST_CASE_METHOD(Rig, "a command has its env and cwd and user") {
   CHECK(no_folder.may_have_started == false);
   CHECK_THAT(refusal([&] { sh("true", {{"user", "4294967295"}}); }), Contains("no user"));
   CHECK_THAT(refusal([&] { sh(std::string(200'000, ' ')); }), Contains("too_large") && Contains("stdin"));
+  protocol::Array nearly_two_mib{"/bin/true"};
+  nearly_two_mib.resize(30, std::string(64 * kKiB, 'x'));
+  CHECK(call("exec", {{"argv", nearly_two_mib}})["exit_code"].number() == 0);
 }
 
 TEST_CASE_METHOD(Rig, "many commands run at once") {

@@ -221,6 +221,7 @@ class Client(_Over[AsyncClient], _Closing):
     run = _blocking(AsyncClient.run)
     sandboxes = _blocking(AsyncClient.sandboxes)
     checkpoints = _blocking(AsyncClient.checkpoints)
+    label_checkpoint = _blocking(AsyncClient.label_checkpoint)
     delete_checkpoint = _blocking(AsyncClient.delete_checkpoint)
     export_checkpoint = _blocking(AsyncClient.export_checkpoint)
     import_checkpoint = _blocking(AsyncClient.import_checkpoint)

@@ -78,6 +78,13 @@ class AsyncClient:
                 return found
             fields["created_after_ms"] = found[-1].created_ms
 
+    async def label_checkpoint(
+        self, checkpoint: Checkpoint | str, labels: Mapping[str, str] | None = None, *, remove: Sequence[str] = ()
+    ) -> None:
+        """Adds or replaces these, and leaves the rest."""
+        fields = fields_of({"checkpoint": id_of(checkpoint), "labels": labels, "remove": remove})
+        await self._channel.call("label_checkpoint", fields)
+
     async def delete_checkpoint(self, checkpoint: Checkpoint | str) -> None:
         await self._channel.call("delete_checkpoint", {"checkpoint": id_of(checkpoint)})
 
@@ -135,9 +142,21 @@ class AsyncClient:
     async def delete_volume(self, name: str) -> None:
         await self._channel.call("delete_volume", {"volume": name})
 
-    async def add_secret(self, name: str, value: str, hosts: Sequence[str] = ()) -> Secret:
-        """A key that sandboxes can send to those hosts, but not read. For a change, the hosts may be left out."""
-        fields = {"secret": name, "value": value, "hosts": [hosts] if isinstance(hosts, str) else list(hosts)}
+    async def add_secret(
+        self,
+        name: str,
+        value: str,
+        hosts: Sequence[str] = (),
+        *,
+        for_headers: bool = False,
+        labels: Mapping[str, str] | None = None,
+    ) -> Secret:
+        """A key that sandboxes can send to those hosts, but not read. For a change, the hosts may be left out.
+
+        One that is `for_headers` has no hosts, and goes wherever a sandbox's `headers` put it.
+        """
+        fields = fields_of({"for_headers": for_headers, "labels": labels})
+        fields |= {"secret": name, "value": value, "hosts": [hosts] if isinstance(hosts, str) else list(hosts)}
         return Secret.of(await self._channel.call("add_secret", fields))
 
     async def secrets(self) -> list[Secret]:

@@ -65,9 +65,17 @@ class AsyncFiles:
     def _fields(self, path: GuestPath, actor: Mapping[str, object], **more: object) -> Map:
         return fields_of({"sandbox": self._sandbox, "path": path, **actor, **more})
 
-    async def write(self, path: GuestPath, data: Data, *, mode: int | None = None, **actor: Unpack[Actor]) -> int:
+    async def write(
+        self,
+        path: GuestPath,
+        data: Data,
+        *,
+        mode: int | None = None,
+        attributes: Mapping[str, str] | None = None,
+        **actor: Unpack[Actor],
+    ) -> int:
         """Makes missing folders, and gives the size. If it fails, any old file is whole."""
-        fields = self._fields(path, actor, mode=mode)
+        fields = self._fields(path, actor, mode=mode, attributes=attributes)
         short = whole(data)
         if short is not None and len(short) <= PIECE:
             result = await self._channel.call("write_file", fields | {"data": short})

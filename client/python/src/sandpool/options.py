@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import shlex
 from collections.abc import AsyncIterable, Callable, Iterable, Mapping, Sequence
-from typing import IO, Any, Literal, TypedDict
+from typing import IO, Any, Literal, NotRequired, TypedDict
 
 from .results import Shown
 
@@ -78,6 +78,15 @@ class Choices(TypedDict, total=False):
     exclude: Sequence[str] | None
 
 
+class HostHeaders(TypedDict):
+    """What is set in a sandbox's requests to one host, on their way out. A value may have `${secret:NAME}` in it."""
+
+    host: str
+    set: Mapping[str, str]
+    #: A header that is named here is set only in a request that has it with this value.
+    only_if: NotRequired[Mapping[str, str]]
+
+
 class Terms(Surroundings, Choices, total=False):
     """What a sandbox is acquired with."""
 
@@ -101,6 +110,7 @@ class Terms(Surroundings, Choices, total=False):
     network: Sequence[str] | None
     #: The names of secrets that it can use. By default those of its checkpoint.
     secrets: Sequence[str] | None
+    headers: Sequence[HostHeaders] | None
     #: The most bytes that it may send, and receive, in a second.
     bandwidth: int | None
     wait: float | None

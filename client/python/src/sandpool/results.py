@@ -116,6 +116,9 @@ class Shown(_Record):
     markdown: str | None = field(default=None, repr=False)
     latex: str | None = field(default=None, repr=False)
     table_json: str | None = field(default=None, repr=False)
+    #: These two are JSON: a list or a dict itself, and the data in a figure.
+    json: str | None = field(default=None, repr=False)
+    chart: str | None = field(default=None, repr=False)
 
     @classmethod
     def of(cls, entry: dict[str, Any]) -> Self:
@@ -140,6 +143,8 @@ class CodeResult(_Ended):
     exception: Raised | None
     fresh: bool = False
     state_lost: bool = False
+    #: 1 for an interpreter's first code, and so on.
+    execution_count: int | None = None
 
     @classmethod
     def of(cls, result: dict[str, Any]) -> Self:
@@ -174,6 +179,10 @@ class Entry(_Record):
     gid: int
     mtime_ms: int
     target: str | None = None
+    atime_ms: int | None = field(default=None, compare=False)
+    ctime_ms: int | None = field(default=None, compare=False)
+    #: Its extended attributes under "user.", without that.
+    attributes: dict[str, str] = field(default_factory=dict, compare=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -181,6 +190,7 @@ class Change(_Record):
     kind: Literal["created", "written", "attributes", "removed", "missed"]
     path: str
     dir: bool = False
+    cause: Literal["direct", "move", "write_file"] | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -191,6 +201,9 @@ class ProcessInfo(_Record):
     running: bool
     exit_code: int | None
     terminal: bool = False
+    #: Only in a list. `env` has the variables that the sandbox's other commands do not have.
+    env: dict[str, str] = field(default_factory=dict, compare=False)
+    cwd: str | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -201,6 +214,8 @@ class InterpreterInfo(_Record):
     #: None until its first code, and after a restart.
     pid: int | None
     busy: bool
+    #: If it was started with one of its own.
+    cwd: str | None = None
 
     @classmethod
     def of(cls, result: dict[str, Any]) -> Self:
@@ -269,6 +284,7 @@ class SandboxInfo(_Record):
     secrets: Sequence[str] = ()
     network_sent_bytes: int = 0
     network_received_bytes: int = 0
+    headers: Sequence[dict[str, Any]] = ()
 
     @classmethod
     def of(cls, result: dict[str, Any]) -> Self:
@@ -298,6 +314,7 @@ class Secret(_Record):
     #: What its variable holds in a sandbox.
     placeholder: str
     changed_ms: int
+    labels: dict[str, str]
 
     @classmethod
     def of(cls, result: dict[str, Any]) -> Self:

@@ -22,6 +22,7 @@ from .options import (
     CodeOptions,
     Command,
     Data,
+    HostHeaders,
     HostPath,
     InInterpreter,
     Language,
@@ -289,9 +290,9 @@ class AsyncSandbox:
         """Adds or replaces these, and leaves the rest."""
         await self._call("set_labels", labels=labels, remove=remove)
 
-    async def set_network(self, rules: Sequence[str]) -> None:
-        """Replaces its rules, and cuts its connections to the network."""
-        await self._call("set_network", network=rules)
+    async def set_network(self, rules: Sequence[str], *, headers: Sequence[HostHeaders] | None = None) -> None:
+        """Replaces its rules, and its `headers` if you give any, and cuts its connections to the network."""
+        await self._call("set_network", network=rules, headers=headers)
 
     async def release(self) -> None:
         """Destroys it. One that has already ended is no error."""
