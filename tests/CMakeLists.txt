@@ -44,7 +44,8 @@ add_test(NAME "unit: only io includes Asio" COMMAND sh -c [[grep -rn '#include <
 set_tests_properties("unit: only io includes Asio" PROPERTIES LABELS unit)
 
 # The other files have scripts of their own.
-foreach(name arrakis cluster desktop dockerfiles docs e2b e2b_javascript gateway guides images installing links mcp
+foreach(name arrakis cluster desktop dockerfiles docs e2b e2b_javascript e2b_network e2b_templates e2b_volumes
+             gateway guides images installing links mcp
              on_demand previews restarts sdk sdk_asyncio sdk_notebook sdk_repositories sdk_sessions sdk_state
              sdk_updates secrets service typescript)
   add_test(NAME "python: ${name}" COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/python/run ${CMAKE_BINARY_DIR} test_${name}.py)

@@ -9,7 +9,8 @@ from typescript import Project
 # Whatever a test forgets, nothing may go to E2B's cloud, through a proxy, or to the user's own daemon.
 for name in [name for name in os.environ if name.startswith("E2B_") or name.lower().endswith("_proxy")]:
     del os.environ[name]
-os.environ.update(E2B_API_URL="http://127.0.0.1:1", E2B_SANDBOX_URL="http://127.0.0.1:1", SANDPOOL_SOCKET="/dev/null")
+os.environ.update(dict.fromkeys(("E2B_API_URL", "E2B_SANDBOX_URL", "E2B_VOLUME_API_URL"), "http://127.0.0.1:1"))
+os.environ["SANDPOOL_SOCKET"] = "/dev/null"
 
 
 def pytest_sessionfinish(session, exitstatus):

@@ -1,6 +1,7 @@
-// E2B's own JavaScript package, given only environment variables.
+// E2B's own JavaScript packages, given only environment variables.
 import assert from "node:assert/strict";
-import { CommandExitError, Sandbox } from "e2b";
+import { Sandbox as Interpreter } from "@e2b/code-interpreter";
+import { CommandExitError, Sandbox, Secret, Template, Volume } from "e2b";
 
 assert.match(process.env.E2B_API_URL, /^http:\/\/127\.0\.0\.1:/);
 await assert.rejects(Sandbox.create({ apiKey: "e2b_" + "0".repeat(40) }), /key add/);
@@ -40,6 +41,31 @@ await box.files.rename("notes/empty", "notes/moved");
 assert.deepEqual((await box.files.list("notes")).map((one) => [one.name, one.size]), [["moved", 0], ['é "1"', 3]]);
 assert.equal(await box.files.exists("none"), false);
 assert.equal(await (await fetch(await box.downloadUrl('notes/é "1"'))).text(), "€");
+
+await box.files.write("tagged", "x", { metadata: { kind: "a" } });
+assert.deepEqual((await box.files.getInfo("tagged")).metadata, { kind: "a" });
+assert.ok((await box.getMetrics())[0].memUsed > 0);
+assert.match(box.getHost(80), /^80-sb-\w+\.localhost:\d+$/);
+const secret = await Secret.create("js-key", "its value");
+const rules = { "a.test": [{ transform: { headers: { "X-Key": Secret.fill(secret.name) } } }] };
+await box.updateNetwork({ rules });
+assert.deepEqual((await box.getInfo()).network.rules, rules);
+assert.equal(await Secret.destroy(secret.secretId), true);
+const volume = await Volume.create("js");
+assert.deepEqual(await volume.list("/").catch((error) => error.message), []);
+assert.equal(await Volume.destroy(volume.volumeId), true);
+
+const recipe = Template({ fileContextPath: process.env.FILES }).fromBaseImage().copy("note", "./").runCmd("cat note >copy");
+await Template.build(recipe, "js:v1", { memoryMB: 512, cpuCount: 1 });
+await Template.assignTags("js:v1", "default");
+assert.equal(await Template.exists("js"), true);
+const coder = await Interpreter.create("js");
+const context = await coder.createCodeContext({ cwd: "/home/user" });
+const ran = await coder.runCode("print('é'); {'said': open('copy').read()}", { context });
+assert.deepEqual([ran.logs.stdout.join(""), ran.results[0].json, ran.executionCount], ["é\n", { said: "noted" }, 1]);
+assert.equal((await coder.runCode("exit 3", { language: "bash" })).error.name, "CommandFailed");
+await coder.removeCodeContext(context);
+await coder.kill();
 
 assert.equal(await box.pause(), true);
 assert.equal(await box.isRunning(), false);

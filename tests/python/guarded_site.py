@@ -11,7 +11,7 @@ from contextlib import contextmanager
 import hypercorn.asyncio
 from starlette.applications import Starlette
 from starlette.datastructures import Headers
-from starlette.responses import PlainTextResponse, Response, StreamingResponse
+from starlette.responses import JSONResponse, PlainTextResponse, Response, StreamingResponse
 from starlette.routing import Mount, Route, WebSocketRoute
 from starlette.staticfiles import StaticFiles
 
@@ -27,6 +27,9 @@ def _app(folder):
 
     async def repeat(request):
         return PlainTextResponse(f"{request.scope['http_version']} {KEY}", headers={"X-Key": KEY})
+
+    async def headers(request):
+        return JSONResponse(dict(request.headers))
 
     async def packed(_request):
         return Response(gzip.compress(KEY.encode() * 10_000), headers={"Content-Encoding": "gzip"})
@@ -52,7 +55,8 @@ def _app(folder):
             await peer.send_text(text + KEY)
 
     routes = [
-        Route(f"/{one.__name__}", one, methods=["GET", "POST"]) for one in (repeat, packed, digest, events, go_on)
+        Route(f"/{one.__name__}", one, methods=["GET", "POST"])
+        for one in (repeat, headers, packed, digest, events, go_on)
     ]
     site = Starlette(
         routes=[*routes, WebSocketRoute("/talk", talk), Mount("/", StaticFiles(directory=folder, html=True))]

@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 import zlib
+from contextlib import contextmanager
 from pathlib import Path
 
 import httpx
@@ -40,16 +41,23 @@ def pixel(png, x, y):
 class Daemon:
     """Its guests can reach nothing but the host's loopback."""
 
-    def __init__(self, config="[templates.default]\nwarm = 1", wrapper=(), program=BUILD / "bin/sandpoold", options=()):
+    def __init__(
+        self,
+        config="[templates.default]\nwarm = 1",
+        wrapper=(),
+        program=BUILD / "bin/sandpoold",
+        options=(),
+        backend=BACKEND,
+    ):
         # Without the test's configuration and wrapper, since a fault that those bring out must fail it and not skip it.
-        plain = [BUILD / "bin/sandpoold", "--config", "/dev/null", "--backend", BACKEND, "--check"]
+        plain = [BUILD / "bin/sandpoold", "--config", "/dev/null", "--backend", backend, "--check"]
         if (check := subprocess.run(plain, capture_output=True, text=True)).returncode == 1:
             pytest.skip(check.stderr)
         self.folder = Path(tempfile.mkdtemp(prefix="sandpool é "))
         self.socket = str(self.folder / "socket")
         file = self.folder / "config.toml"
         file.write_text(f"proxy_uids = [{os.geteuid()}]\nnetwork.ceiling = []\nnetwork.open = ['127.0.0.1']\n{config}")
-        self.command = [*wrapper, program, "--config", file, "--backend", BACKEND, *options]
+        self.command = [*wrapper, program, "--config", file, "--backend", backend, *options]
         subprocess.run([*self.command, "--prepare"], check=True)
         self.start()
 
@@ -120,7 +128,9 @@ class Gateway:
         return httpx.Client(base_url=self.url, headers=headers, timeout=120, trust_env=False)
 
     def for_e2b(self):
-        return {"E2B_API_URL": self.url, "E2B_SANDBOX_URL": self.url, "E2B_API_KEY": self.keys["ann"]}
+        return dict.fromkeys(("E2B_API_URL", "E2B_SANDBOX_URL", "E2B_VOLUME_API_URL"), self.url) | {
+            "E2B_API_KEY": self.keys["ann"]
+        }
 
     def __enter__(self):
         return self
@@ -128,3 +138,12 @@ class Gateway:
     def __exit__(self, *error):
         self.stop()
         assert "Traceback" not in (log := (self.folder / "log").read_text()), log
+
+
+@contextmanager
+def e2b_gateway(daemon, *options):
+    """E2B's SDKs use it, as ann."""
+    with Gateway(daemon, *options) as running, pytest.MonkeyPatch.context() as patch:
+        for name, value in running.for_e2b().items():
+            patch.setenv(name, value)
+        yield running

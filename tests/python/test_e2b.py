@@ -13,7 +13,7 @@ import httpx
 import pytest
 from e2b import Sandbox
 
-from harness import Daemon, Gateway, eventually
+from harness import Daemon, e2b_gateway, eventually
 
 
 @pytest.fixture(scope="module")
@@ -27,9 +27,7 @@ def sites():
 
 @pytest.fixture(scope="module", autouse=True)
 def gateway(daemon, sites):
-    with Gateway(daemon, "--internet", f"127.0.0.1:{sites[0]}") as running, pytest.MonkeyPatch.context() as patch:
-        for name, value in running.for_e2b().items():
-            patch.setenv(name, value)
+    with e2b_gateway(daemon, "--internet", f"127.0.0.1:{sites[0]}") as running:
         yield running
 
 
@@ -66,17 +64,61 @@ def test_errors_say_what_to_do(box):
     with pytest.raises(e2b.SandboxException, match="the templates are: default"):
         Sandbox.create("none")
     for call, words in (
-        (box.get_metrics, "use /metrics"),
-        (box.create_code_context, "more than one context"),
-        (lambda: box.run_code("1", language="r"), "other languages"),
-        (lambda: box.pause(mode="filesystem"), "without memory"),
-        (lambda: Sandbox.create(cpu_count=4), "the template sets the size"),
-        (lambda: Sandbox.create(network={"deny_out": ["11.0.0.1"]}), "only some addresses"),
-        (lambda: e2b.Volume.create("one"), "volumes"),
-        (lambda: e2b.Template.exists("one"), "sandpool template build"),
+        (lambda: box.run_code("1", language="r"), "use python, javascript or bash"),
+        (lambda: box.connect(cpu_count=2), "take a snapshot"),
+        (lambda: box.set_paused_retention(None), "365 days"),
+        (lambda: Sandbox.create(cpu_count=4000), "vcpus"),
+        (lambda: Sandbox.create(network={"deny_out": ["example.test"]}), "only addresses"),
+        (lambda: Sandbox.create(network={"egress_proxy": {"address": "127.0.0.1:1"}}), "HTTPS_PROXY"),
     ):
-        with pytest.raises(Exception, match=words):
+        with pytest.raises(e2b.SandboxException, match=words):
             call()
+
+
+def test_errors_become_the_exceptions_that_they_do_on_e2b(box):
+    for call, kind in (
+        (lambda: box.commands.run("true", cwd="/none"), e2b.InvalidArgumentException),
+        (lambda: box.commands.run("true", user="none"), e2b.AuthenticationException),
+        (lambda: box.files.read("/etc/passwd", user="none"), e2b.AuthenticationException),
+        (lambda: box.files.list("/", user="none"), e2b.AuthenticationException),
+        (lambda: box.commands.connect(999999), e2b.NotFoundException),
+        (lambda: box.files.read("/etc"), e2b.InvalidArgumentException),
+        (lambda: box.files.list("/etc/passwd"), e2b.InvalidArgumentException),
+        (lambda: box.files.list("/none"), e2b.FileNotFoundException),
+        (lambda: box.files.rename("/none", "/tmp/x"), e2b.FileNotFoundException),
+        (lambda: box.files.watch_dir("/none"), e2b.FileNotFoundException),
+        (lambda: box.files.watch_dir("/etc/passwd"), e2b.InvalidArgumentException),
+        (lambda: box.restart_code_context("none"), e2b.NotFoundException),
+        (lambda: Sandbox.connect("none"), e2b.SandboxNotFoundException),
+        (lambda: Sandbox.get_metrics("none"), e2b.SandboxNotFoundException),
+        (lambda: e2b.Template.get_info("none"), e2b.TemplateNotFoundException),
+        (lambda: e2b.Secret.get_info("none"), e2b.SecretNotFoundException),
+        (lambda: e2b.Volume.connect("none"), e2b.VolumeNotFoundException),
+    ):
+        with pytest.raises(kind):
+            call()
+
+
+def test_size_metrics_and_logs(gateway):
+    with Sandbox.create(memory_mb=600, cpu_count=1) as box, gateway.http() as ann, gateway.http("bob") as bob:
+        [first] = box.get_metrics()
+        assert (box.get_info().memory_mb, first.mem_total, first.cpu_count) == (600, 600 << 20, 1)
+        box.commands.run("head -c 30M /dev/urandom >data")
+        eventually(lambda: box.get_metrics()[-1].disk_used > first.disk_used + (25 << 20))
+        assert 0 < first.mem_used < first.mem_total and box.get_metrics(end=first.timestamp) == [first]
+        assert list(ann.get(f"/sandboxes/metrics?sandbox_ids={box.sandbox_id},none").json()["sandboxes"]) == [
+            box.sandbox_id
+        ]
+        box.pause()
+        assert box.get_metrics()[0] == first and box.get_info().state == e2b.SandboxState.PAUSED
+        box.set_paused_retention(7200)
+        assert 7000 < seconds_left(box) <= 7200
+        box.kill()
+        logs = f"/v2/sandboxes/{box.sandbox_id}/logs"
+        words = [one["message"].split()[-1] for one in ann.get(logs).json()["logs"]]
+        assert words == ["base", ">data'", "0", "paused", "killed"]
+        assert len(ann.get(logs + "?search=process&direction=backward&limit=1").json()["logs"]) == 1
+        assert bob.get(logs).status_code == 404
 
 
 def test_commands(box):
@@ -92,9 +134,13 @@ def test_commands(box):
         box.commands.run("sleep 500", timeout=1)
     eventually(lambda: not box.commands.list())
 
-    handle = box.commands.run("cat", background=True, stdin=True)
+    assert box.commands.run("sudo whoami").stdout == "root\n"
+
+    handle = box.commands.run("cat", background=True, stdin=True, envs={"A": "1"}, cwd="/usr")
     handle.disconnect()
-    assert [(one.pid, one.args[-1]) for one in box.commands.list()] == [(handle.pid, "cat")]
+    assert [(one.pid, one.args[-1], one.envs, one.cwd) for one in box.commands.list()] == [
+        (handle.pid, "cat", {"A": "1"}, "/usr")
+    ]
     again = box.commands.connect(handle.pid)
     again.send_stdin("one ")
     box.commands.stream_input(handle.pid, ["two ", b"\xc3", b"\xa9"])
@@ -102,9 +148,9 @@ def test_commands(box):
     assert again.wait().stdout == "one two é"
     sleeper = box.commands.run("sleep 500", background=True)
     assert sleeper.kill()
-    with pytest.raises(e2b.CommandExitException):
+    with pytest.raises(e2b.CommandExitException) as error:
         sleeper.wait()
-    assert not sleeper.kill()
+    assert error.value.exit_code == -1 and not sleeper.kill()
 
 
 def test_terminals(box):
@@ -134,6 +180,33 @@ def test_files(box):
     assert not box.files.exists("notes")
     with pytest.raises(e2b.FileNotFoundException):
         box.files.read("notes")
+
+
+def test_files_metadata_is_in_their_extended_attributes(box):
+    assert box.files.write("tagged/one", "x", metadata={"Kind": "a b"}).metadata == {"kind": "a b"}
+    box.run_code(
+        "import os; os.setxattr('tagged/one', 'user.e2b.more', b'c'); os.setxattr('tagged/one', 'user.x', b'')"
+    )
+    box.files.rename("tagged/one", "tagged/two")
+    assert (
+        box.files.get_info("tagged/two").metadata
+        == box.files.list("tagged")[0].metadata
+        == {"kind": "a b", "more": "c"}
+    )
+    with pytest.raises(e2b.InvalidArgumentException, match="at most 4 KiB"):
+        box.files.write("tagged/two", "y", metadata={"big": "x" * 5000})
+    assert box.files.read("tagged/two") == "x"
+    assert box.files.write("tagged/two", "z").metadata is box.files.get_info("tagged/two").metadata is None
+
+
+def test_a_watch_tells_the_kinds_of_changes_apart(box):
+    box.files.make_dir("kinds")
+    watch = box.files.watch_dir("kinds", include_entry=True, allow_network_mounts=True)
+    box.commands.run("cd kinds; mkdir a; mv a b; rmdir b; python3 -c \"open('c', 'x')\"; chmod 600 c; echo 1 >>c")
+    seen = [(one.name, one.type.value, one.entry and one.entry.size) for one in watch.get_new_events()]
+    assert seen[:4] == [("a", "create", None), ("a", "rename", None), ("b", "create", None), ("b", "remove", None)]
+    assert seen[4:] == [("c", "create", 2), ("c", "chmod", 2), ("c", "write", 2)]
+    watch.stop()
 
 
 def test_a_signed_url_opens_one_file_one_way(box):
@@ -174,6 +247,29 @@ def test_run_code(box):
     assert box.run_code("x").error.name == "NameError"
 
 
+def test_contexts_languages_and_results_as_they_come(box):
+    context = box.create_code_context(cwd="/usr")
+    ran = box.run_code("import os; y = {'a': [1, None, float('nan')], 2: os.getcwd()}; y", context=context)
+    assert (ran.results[0].json, ran.execution_count) == ({"a": [1, None, None], "2": "/usr"}, 1)
+    assert (box.run_code("y[2]", context=context).text, box.run_code("y").error.name) == ("/usr", "NameError")
+    assert box.run_code("[object()]", context=context).results[0].json is None
+    assert box.run_code("1", context=context).execution_count == 4
+    box.restart_code_context(context)
+    assert box.run_code("y", context=context).execution_count == 1
+
+    assert "needs Node.js" in box.run_code("1", language="js").error.value
+    box.run_code("A=kept", language="bash")
+    ran = box.run_code("echo $A", language="bash")
+    assert (ran.logs.stdout, ran.execution_count) == (["kept\n"], 2)
+    assert {(one.language, one.cwd) for one in box.list_code_contexts()} >= {("python", "/usr"), ("bash", "/home/user")}
+    box.remove_code_context(context)
+    with pytest.raises(e2b.NotFoundException):
+        box.run_code("1", context=context)
+
+    waiting = "import os, time\ndisplay([1])\nwhile not os.path.exists('/tmp/seen'): time.sleep(0.02)"
+    assert box.run_code(waiting, on_result=lambda one: box.files.write("/tmp/seen", one.text)).error is None
+
+
 def test_pause_connect_snapshots_and_forks():
     with Sandbox.create(envs={"A": "1"}, timeout=600) as box:
         box.commands.run("echo one >note; sleep 500", background=True).disconnect()
@@ -198,16 +294,17 @@ def test_pause_connect_snapshots_and_forks():
     assert [Sandbox.delete_snapshot(snapshot.snapshot_id) for _ in range(2)] == [True, False]
 
 
-def test_a_pause_that_cannot_be_saved_is_an_error(monkeypatch):
-    with Daemon("checkpoints.quota = '1MiB'\ntemplates.default.warm = 0") as daemon, Gateway(daemon) as gateway:
-        for name, value in gateway.for_e2b().items():
-            monkeypatch.setenv(name, value)
-        with Sandbox.create(timeout=600) as box:
-            box.commands.run("head -c 4M /dev/urandom >/dev/shm/data")
-            with pytest.raises(e2b.SandboxException, match=r"checkpoints\.quota"):
-                box.pause()
-            assert box.is_running() and seconds_left(box) <= 600
-            assert box.commands.run("wc -c </dev/shm/data").stdout == "4194304\n"
+def test_a_pause_that_cannot_be_saved_is_an_error():
+    with (
+        Daemon("checkpoints.quota = '1MiB'\ntemplates.default.warm = 0") as daemon,
+        e2b_gateway(daemon),
+        Sandbox.create(timeout=600) as box,
+    ):
+        box.commands.run("head -c 4M /dev/urandom >/dev/shm/data")
+        with pytest.raises(e2b.SandboxException, match=r"checkpoints\.quota"):
+            box.pause()
+        assert box.is_running() and seconds_left(box) <= 600
+        assert box.commands.run("wc -c </dev/shm/data").stdout == "4194304\n"
 
 
 def test_a_sandbox_can_pause_at_its_timeout_and_resume_by_itself(gateway):
@@ -234,5 +331,11 @@ def test_network_rules(box, sites):
         assert reached(closed) == ["0", "0"]
         closed.update_network({})
         assert reached(closed) == ["1", "0"]
+        both = {"allow_out": [f"127.0.0.1:{sites[1]}"]}
+        for denied, expected in ((["127.0.0.0/8"], ["0", "0"]), (["127.0.0.2", "11.0.0.0/8"], ["1", "1"])):
+            closed.update_network(both | {"deny_out": denied})
+            assert (reached(closed), closed.get_info().network["deny_out"]) == (expected, denied)
+        closed.update_network({"deny_out": ["127.0.0.0/8"], "allow_out": ["127.0.0.1"]})
+        assert reached(closed) == ["1", "1"]
     with pytest.raises(e2b.SandboxException, match="403"):
         box.update_network({"allow_out": ["beyond.test"]})

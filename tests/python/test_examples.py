@@ -9,10 +9,12 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import e2b_code_interpreter
 import pytest
 
+from charts import CHARTS, check_charts
 from guarded_site import KEY, guarded_site
-from harness import BACKEND, BUILD, SOURCE, Daemon, Gateway, eventually, pixel
+from harness import BACKEND, BUILD, SOURCE, Daemon, Gateway, e2b_gateway, eventually, pixel
 from mirrors import serving
 from model import model_of
 from sandpool import Client, Sandbox
@@ -26,19 +28,18 @@ PAGE = """<!doctype html><meta charset="utf-8"><title>Order</title>
 """
 
 
-def test_charts_and_tables_reach_mcp_and_e2b(monkeypatch):
-    import e2b_code_interpreter
-
+def test_charts_and_tables_reach_mcp_and_e2b():
     async def chart():
         async with model_of(daemon.socket, "--template", "data") as model:
             return await model.content("run_code", sandbox=await model.id("start_sandbox"), code="plt.plot([1, 4, 9])")
 
-    with Daemon((SOURCE / "examples/data.toml").read_text()) as daemon, Gateway(daemon) as gateway:
+    with Daemon((SOURCE / "examples/data.toml").read_text()) as daemon, e2b_gateway(daemon):
         assert base64.b64decode(asyncio.run(chart())[1].data).startswith(b"\x89PNG")
-        for name, value in gateway.for_e2b().items():
-            monkeypatch.setenv(name, value)
         with e2b_code_interpreter.Sandbox.create() as box:
             ran = box.run_code("plt.plot([1, 4]); plt.show(); pd.DataFrame({'a': [1.5, None], 'b': ['x', 'é']})")
+            charts = [one.chart.to_dict() for one in box.run_code(CHARTS, timeout=600).results]
+        assert ran.results[0].chart.elements[0].points == [(0, 1), (1, 4)]
+        check_charts(charts)
         assert base64.b64decode(ran.results[0].png).startswith(b"\x89PNG")
         assert ran.results[1].data == {"a": [1.5, None], "b": ["x", "é"]}
 
@@ -61,6 +62,9 @@ def test_the_dev_template_has_npm_and_an_interpreter_for_javascript(tmp_path):
             assert not run("let y = 1").exception
             assert run("let y = x + require('answer').number; y").value == "84"
             assert box.fork()[0].run_code("y", language="javascript").value == "84"
+            with e2b_gateway(daemon), e2b_code_interpreter.Sandbox.create("dev") as other:
+                ran = other.run_code("process.cwd()", context=other.create_code_context("/usr", "js"))
+                assert (ran.text, ran.execution_count) == ("/usr", 1)
 
 
 def test_npm_and_node_use_a_secret(tmp_path):

@@ -20,6 +20,7 @@ Map = dict[str, Any]
 
 STREAM_TYPE = "application/connect+json"
 _STREAMS = ("/Start", "/Connect", "/StreamInput", "/WatchDir")
+_NO_USER = "has no user "
 _STATUS = {
     "bad_request": 400,
     "permission_denied": 403,
@@ -86,6 +87,8 @@ def refusal_of(error: Refusal | SandpoolError, api: str) -> Refusal:
         return error
     if isinstance(error, SandboxLost) and api in ("e2b_rpc", "e2b_guest"):
         return not_running(error)
+    if api in ("e2b_rpc", "e2b_guest") and not error.errno and _NO_USER in str(error):
+        return Refusal(401, str(error))
     return Refusal(400 if error.errno in ("EISDIR", "ENOTDIR") else _STATUS.get(error.code, 500), str(error))
 
 

@@ -16,7 +16,19 @@ from .. import __version__
 from . import arrakis, metrics, view
 from .answers import Json, Map, Refusal, error_response
 from .cluster import checkpoints, node
-from .e2b import code, files, filesystem, lifetime, processes, sandboxes, snapshots
+from .e2b import (
+    code,
+    files,
+    filesystem,
+    lifetime,
+    observing,
+    processes,
+    sandboxes,
+    secrets,
+    snapshots,
+    templates,
+    volumes,
+)
 from .e2b.unserved import why_unserved
 from .guard import Guard
 from .previews.server import PreviewServer, offer_previews
@@ -57,7 +69,10 @@ async def _on_no_route(request: Request, error: Any) -> Response:
 def make_app(gateway: Gateway) -> FastAPI:
     @asynccontextmanager
     async def lifespan(_app: FastAPI) -> AsyncIterator[None]:
-        chores = [asyncio.create_task(chore(gateway)) for chore in (lifetime.pause_when_due, offer_previews)]
+        chores = [
+            asyncio.create_task(chore(gateway))
+            for chore in (lifetime.pause_when_due, observing.keep_measuring, offer_previews)
+        ]
         yield
         for chore in chores:
             chore.cancel()
@@ -75,7 +90,8 @@ def make_app(gateway: Gateway) -> FastAPI:
         lifespan=lifespan,
         exception_handlers={RequestValidationError: _on_bad_fields, HTTPException: _on_no_route},
     )
-    for part in (sandboxes, snapshots, processes, files, filesystem, code, arrakis, metrics, view):
+    e2b = (observing, sandboxes, snapshots, templates, secrets, volumes, processes, files, filesystem, code)
+    for part in (*e2b, arrakis, metrics, view):
         app.include_router(part.router)
     for part in (node, checkpoints) if gateway.settings.cluster else ():
         app.include_router(part.router)

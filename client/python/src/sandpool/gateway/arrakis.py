@@ -11,6 +11,7 @@ from pydantic.alias_generators import to_camel
 
 from .. import AsyncSandbox, NotFound, SandboxInfo, SandpoolError, Unsupported
 from .answers import Refusal, unless_client_leaves
+from .e2b.lifetime import reboot
 from .state import Caller, Tenant
 
 router = APIRouter(prefix="/v1", tags=["Arrakis"])
@@ -116,13 +117,10 @@ async def _running(caller: Caller, name: str) -> AsyncSandbox:
 
 
 async def _reboot(caller: Caller, box: AsyncSandbox) -> None:
-    checkpoint = await box.checkpoint()
     try:
-        await box.restore(checkpoint, from_disk=True)
+        await reboot(caller, box)
     except Unsupported:  # gVisor has no disk
         await box.resume()
-    finally:
-        await caller.client.delete_checkpoint(checkpoint)
     await box.set_labels(remove=[STATUS])
 
 

@@ -1,4 +1,4 @@
-"""Who a request is from: the holder of a key, or of a token for one sandbox."""
+"""Who a request is from: the holder of a key, or of a token for one sandbox, volume or upload."""
 
 from __future__ import annotations
 
@@ -65,17 +65,24 @@ def _signer(gateway: Gateway, request: HTTPConnection) -> Caller:
     raise Refusal(401, "this URL's signature is wrong or has expired; connect to the sandbox, and make a new URL")
 
 
+def _bearer(gateway: Gateway, token: str, kind: str, which: str) -> Caller:
+    if not (tenant := gateway.keys.bearer_of(token, f"{kind} {which}")):
+        raise Refusal(401, f"this token is not that {kind}'s, or its key has gone; connect to the {kind} again")
+    return Caller(gateway, tenant, which or "?")
+
+
 def identify(gateway: Gateway, request: HTTPConnection) -> Caller:
     gateway.keys.refresh()
     headers, path = request.headers, request.scope["path"]
     if path.startswith("/view/"):
         return _viewer(gateway, path.split("/")[2])
-    if token := headers.get("x-access-token") or headers.get("e2b-traffic-access-token"):
-        sandbox = headers.get("e2b-sandbox-id", "")
-        if not (tenant := gateway.keys.bearer_of(token, f"sandbox {sandbox}")):
-            raise Refusal(401, "this token is not that sandbox's, or its key has gone; connect to the sandbox again")
-        return Caller(gateway, tenant, sandbox)
     scheme, _, bearer = headers.get("authorization", "").partition(" ")
+    if path.startswith("/template-files/"):
+        return _bearer(gateway, request.query_params.get("token", ""), "upload", path)
+    if path.startswith("/volumecontent/"):
+        return _bearer(gateway, bearer, "volume", path.split("/")[2])
+    if token := headers.get("x-access-token") or headers.get("e2b-traffic-access-token"):
+        return _bearer(gateway, token, "sandbox", headers.get("e2b-sandbox-id", ""))
     key = headers.get("x-api-key") or (bearer if scheme.lower() == "bearer" else basic_credentials(request)[1])
     if not key and path == "/files" and "signature" in request.query_params:
         return _signer(gateway, request)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import re
 
 from starlette.requests import ClientDisconnect, HTTPConnection
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -13,7 +14,7 @@ from .credentials import identify
 from .state import Gateway
 
 LONGEST_SILENCE = 60
-_UPLOADS = ("/files", "/process.Process/StreamInput")
+_UPLOADS = re.compile(r"/files|/process\.Process/StreamInput|/template-files/.*|/volumecontent/[^/]*/file")
 # `curl -d` says this of JSON too.
 _CURLS_TYPE = (b"content-type", b"application/x-www-form-urlencoded")
 _HEADERS = [
@@ -30,7 +31,7 @@ def too_large(limit: int, option: str) -> Refusal:
 class _Exchange:
     def __init__(self, gateway: Gateway, scope: Scope, receive: Receive, send: Send) -> None:
         self._receive, self._send = receive, send
-        upload = scope["path"] in _UPLOADS
+        upload = _UPLOADS.fullmatch(scope["path"])
         self._limit = gateway.settings.max_upload if upload else gateway.settings.max_body
         self._option = "--max-upload" if upload else "--max-body"
         self._size = 0
@@ -71,7 +72,7 @@ class Guard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
             return await self._app(scope, receive, send)
-        if scope["path"] not in _UPLOADS:
+        if not _UPLOADS.fullmatch(scope["path"]):
             scope["headers"] = [header for header in scope["headers"] if header != _CURLS_TYPE]
         request = HTTPConnection(scope)
         if scope["type"] == "websocket":

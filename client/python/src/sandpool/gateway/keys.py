@@ -152,6 +152,9 @@ class Keys:
         """Also those whose keys are revoked."""
         return self._names
 
+    def has_key(self, tenant: str) -> bool:
+        return bool(self._hashes.get(tenant))
+
     def tenant_of(self, key: str) -> str | None:
         return self._tenants.get(_hash(key))
 

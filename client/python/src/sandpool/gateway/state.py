@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,6 +16,8 @@ from fastapi import Depends, Request
 from .. import AsyncClient, Overloaded
 from .answers import Refusal
 from .cluster.store import Store
+from .e2b.history import Histories
+from .e2b.jobs import Jobs
 from .keys import Keys
 from .previews.site import Site
 
@@ -48,15 +50,18 @@ class Gateway:
         self.recent: dict[str, str] = {}
         #: Set when a sandbox has a new time at which to pause.
         self.rescheduled = asyncio.Event()
+        #: By tenant.
+        self.jobs: defaultdict[str, Jobs] = defaultdict(Jobs)
+        self.histories = Histories()
         self._sockets: Counter[str] = Counter()
-        self._clients: dict[str, AsyncClient] = {}
+        self._clients: dict[tuple[str, str], AsyncClient] = {}
         self._locks: WeakValueDictionary[tuple[str, str], asyncio.Lock] = WeakValueDictionary()
 
-    def client(self, tenant: str) -> AsyncClient:
+    def client(self, tenant: str, purpose: str = "requests") -> AsyncClient:
         """Each has its own, so that one cannot use up the limits of another's connection."""
-        if tenant not in self._clients:
-            self._clients[tenant] = AsyncClient(self.settings.socket, tenant=tenant)
-        return self._clients[tenant]
+        if (tenant, purpose) not in self._clients:
+            self._clients[tenant, purpose] = AsyncClient(self.settings.socket, tenant=tenant)
+        return self._clients[tenant, purpose]
 
     @contextmanager
     def count_socket(self, tenant: str) -> Iterator[None]:
@@ -81,7 +86,7 @@ class Gateway:
 class Caller:
     gateway: Gateway
     tenant: str
-    #: If it has only a token and not the key, the one sandbox that it may use.
+    #: If it has only a token and not the key, the one sandbox, volume or upload that it may use.
     only: str | None = None
 
     @property
@@ -91,6 +96,10 @@ class Caller:
     def lock(self, name: str) -> asyncio.Lock:
         """For changes that take several requests to the daemon."""
         return self.gateway.lock(self.tenant, name)
+
+    def note(self, sandbox: str, message: str, level: str = "info") -> None:
+        """For the sandbox's log in E2B's API."""
+        self.gateway.histories.of(self.tenant, sandbox).note(message, level)
 
 
 async def _with_key(request: Request) -> Caller:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import posixpath
 import stat
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator, Iterable, Sequence
 from contextlib import suppress
 
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
-from ... import Change, Entry, NotFound, SandpoolError
+from ... import AsyncFiles, Change, Entry, NotFound, PermissionDenied, SandpoolError
+from ...options import Actor
 from ..answers import Map, Refusal
 from . import rpc
 from .guest import Guest, Visit
@@ -20,6 +21,8 @@ from .unserved import Fields
 router = APIRouter(prefix="/filesystem.Filesystem", tags=["E2B, in a sandbox"])
 
 MOST_ENTRIES = 100_000
+#: Before the name of each extended attribute that is a file's metadata.
+ATTRIBUTE = "e2b."
 _TYPES = {"dir": ("DIRECTORY", stat.S_IFDIR), "symlink": ("SYMLINK", stat.S_IFLNK)}
 _EVENTS = {"created": "CREATE", "written": "WRITE", "attributes": "CHMOD", "removed": "REMOVE", "missed": "WRITE"}
 
@@ -38,10 +41,14 @@ class Move(Fields):
 
 
 class NewWatch(At):
+    moot = ("allowNetworkMounts",)  # no mount is refused
+
     recursive: bool = False
+    include_entry: bool = False
 
 
 class OfWatch(Fields):
+    #: The watch's id. If its events have entries, its folder follows after a colon.
     watcher_id: str
 
 
@@ -61,6 +68,11 @@ async def _described(guest: Visit, entries: Iterable[tuple[str, Entry]]) -> list
             "owner": users.get(str(entry.uid), str(entry.uid))[:256],
             "group": groups.get(str(entry.gid), str(entry.gid))[:256],
             "modifiedTime": timestamp(entry.mtime_ms / 1000),
+            "metadata": {
+                name.removeprefix(ATTRIBUTE): one
+                for name, one in entry.attributes.items()
+                if name.startswith(ATTRIBUTE)
+            },
         }
         described.append(fields if entry.target is None else fields | {"symlinkTarget": entry.target})
     return described
@@ -76,26 +88,33 @@ async def stat_path(guest: Guest, body: At) -> Map:
     return await _entry(guest, await guest.absolute(body.path))
 
 
-@router.post("/ListDir")
-async def list_dir(guest: Guest, body: Listing) -> Map:
+async def walk(files: AsyncFiles, top: str, deepest: int, room: int, actor: Actor) -> list[tuple[str, Entry]]:
+    """With their paths, in order. `room` is for the bytes of those and of the attributes."""
     found: list[tuple[str, Entry]] = []
-    size, limit = 0, guest.caller.gateway.settings.max_body
-    folders = [(await guest.absolute(body.path), 1)]
+    folders = [(top, 1)]
     for folder, depth in folders:
         try:
-            entries = await guest.box.files.list_dir(folder, limit=MOST_ENTRIES, user=guest.user)
+            entries = await files.list_dir(folder, limit=MOST_ENTRIES, **actor)
         except SandpoolError as error:
             if depth == 1 or error.errno != "ENOENT":
                 raise
             continue
         for entry in entries:
             found.append((path := posixpath.join(folder, entry.name), entry))
-            size += len(path) + len(entry.target or "")
-            if len(found) > MOST_ENTRIES or size > limit:
+            room -= len(path) + len(entry.target or "") + len(str(entry.attributes or ""))
+            if len(found) > MOST_ENTRIES or room < 0:
                 raise Refusal(413, "that listing is too long; give a smaller depth, or use a command")
-            if entry.type == "dir" and depth < body.depth:
+            if entry.type == "dir" and depth < deepest:
                 folders.append((path, depth + 1))
-    return {"entries": await _described(guest, sorted(found, key=lambda one: one[0].split("/")))}
+    return sorted(found, key=lambda one: one[0].split("/"))
+
+
+@router.post("/ListDir")
+async def list_dir(guest: Guest, body: Listing) -> Map:
+    top, room = await guest.absolute(body.path), guest.caller.gateway.settings.max_body
+    return {
+        "entries": await _described(guest, await walk(guest.box.files, top, body.depth, room, {"user": guest.user}))
+    }
 
 
 @router.post("/MakeDir")
@@ -131,13 +150,26 @@ async def remove(guest: Guest, body: At) -> Map:
     return {}
 
 
-def _events(changes: Iterable[Change]) -> list[Map]:
+def _kinds(change: Change) -> list[str]:
     """An upload is renamed into place, and E2B's users wait for its write."""
+    if change.kind == "created" and not change.dir and change.cause in ("write_file", None):
+        return ["CREATE", "WRITE"]
+    return ["RENAME" if change.kind == "removed" and change.cause == "move" else _EVENTS[change.kind]]
+
+
+async def _events(guest: Visit, changes: Sequence[Change], top: str | None) -> list[Map]:
+    """With `top`, which is the watched folder, each has the entry that is at its path now."""
+    found: dict[str, tuple[str, Entry]] = {}
+    for name in {change.path for change in changes if change.kind != "removed"} if top else ():
+        with suppress(NotFound, PermissionDenied):
+            path = posixpath.normpath(f"{top}/{name}").replace("//", "/")
+            found[name] = path, await guest.box.files.stat(path, follow=False, user=guest.user)
+    entries = dict(zip(found, await _described(guest, found.values()), strict=True)) if found else {}
     return [
         {"name": change.path, "type": f"EVENT_TYPE_{kind}"}
+        | ({"entry": entries[change.path]} if change.path in entries and change.kind != "removed" else {})
         for change in changes
-        for kind in (["CREATE", "WRITE"] if change.kind == "created" and not change.dir else [_EVENTS.get(change.kind)])
-        if kind
+        for kind in _kinds(change)
     ]
 
 
@@ -147,14 +179,13 @@ async def watch_dir(guest: Guest, request: Request) -> Response:
     order = await rpc.only_message(request, NewWatch)
 
     async def events() -> AsyncGenerator[Map, None]:
-        watch = await guest.box.files.watch(
-            await guest.absolute(order.path), recursive=order.recursive, user=guest.user
-        )
+        top = await guest.absolute(order.path)
+        watch = await guest.box.files.watch(top, recursive=order.recursive, user=guest.user)
         try:
             yield {"start": {}}
             while True:
                 changes = await rpc.until_keepalive(watch.changes())
-                for event in _events(changes or ()):
+                for event in await _events(guest, changes or (), top if order.include_entry else None):
                     yield {"filesystem": event}
                 if not changes:
                     yield {"keepalive": {}}
@@ -170,17 +201,19 @@ async def watch_dir(guest: Guest, request: Request) -> Response:
 
 @router.post("/CreateWatcher")
 async def create_watcher(guest: Guest, body: NewWatch) -> Map:
-    watch = await guest.box.files.watch(await guest.absolute(body.path), recursive=body.recursive, user=guest.user)
-    return {"watcherId": watch.id}
+    top = await guest.absolute(body.path)
+    watch = await guest.box.files.watch(top, recursive=body.recursive, user=guest.user)
+    return {"watcherId": f"{watch.id}:{top}" if body.include_entry else watch.id}
 
 
 @router.post("/GetWatcherEvents")
 async def get_events(guest: Guest, body: OfWatch) -> Map:
-    result = await guest.caller.client.call("changes", sandbox=guest.box.id, watch=body.watcher_id, wait_ms=0)
-    return {"events": _events(map(Change.parse, result["changes"]))}
+    watch, _, top = body.watcher_id.partition(":")
+    result = await guest.caller.client.call("changes", sandbox=guest.box.id, watch=watch, wait_ms=0)
+    return {"events": await _events(guest, [Change.parse(one) for one in result["changes"]], top)}
 
 
 @router.post("/RemoveWatcher")
 async def remove_watcher(guest: Guest, body: OfWatch) -> Map:
-    await guest.caller.client.call("unwatch", sandbox=guest.box.id, watch=body.watcher_id)
+    await guest.caller.client.call("unwatch", sandbox=guest.box.id, watch=body.watcher_id.partition(":")[0])
     return {}

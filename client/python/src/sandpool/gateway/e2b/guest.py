@@ -13,7 +13,7 @@ from ..answers import Refusal, not_running
 from ..credentials import basic_credentials, sandbox_token
 from ..state import Caller
 from . import lifetime
-from .sandboxes import HOME
+from .starting import HOME
 
 _LARGEST_TABLE = 1 << 20
 
@@ -65,10 +65,8 @@ async def _visit(request: Request, e2b_sandbox_id: Annotated[str, Header()] = ""
     except (NotFound, SandboxLost) as error:
         raise not_running(error) from None
     box = AsyncSandbox.from_info(info, client=caller.client)
-    if lifetime.is_paused(info):
-        if lifetime.AUTO_RESUME not in info.labels or request.scope["path"] == "/health":
-            raise not_running(f"sandbox {box.id} is paused; connect to it, which resumes it")
-        await lifetime.connect(caller, box, lifetime.DEFAULT_TIMEOUT)
+    if lifetime.is_paused(info) and (request.scope["path"] == "/health" or not await lifetime.wake(caller, box, info)):
+        raise not_running(f"sandbox {box.id} is paused; connect to it, which resumes it")
     sandbox_token(caller, box.id)
     # A signature covers the query's user, so no header may choose another.
     by_query = request.scope["path"] == "/files"

@@ -7,24 +7,24 @@ import logging
 import time
 from contextlib import suppress
 
-from ... import AsyncSandbox, NotFound, SandboxInfo, SandpoolError, Unavailable
+from ... import AsyncSandbox, NotFound, SandboxInfo, SandpoolError, Unavailable, Unsupported
 from ..state import Caller, Gateway
-
-PREFIX = "sandpool."
-TEMPLATE = PREFIX + "e2b.template"
-PAUSED = PREFIX + "e2b.paused"
-AUTO_PAUSE = PREFIX + "e2b.auto_pause"
-AUTO_RESUME = PREFIX + "e2b.auto_resume"
-PAUSE_AT = PREFIX + "e2b.pause_at"
+from .labels import AUTO_PAUSE, AUTO_RESUME, PAUSE_AT, PAUSED, REBOOT, RETENTION
+from .listing import number_in
 
 DEFAULT_TIMEOUT = 300
-#: How long a paused sandbox is kept, and the longest timeout.
+#: How long a paused sandbox is kept by default, and the longest timeout.
 KEPT = 30 * 86400
+LONGEST_KEPT = 365 * 86400
 _SWEEP = 30
 
 
 def is_paused(info: SandboxInfo) -> bool:
     return PAUSED in info.labels
+
+
+def retention(labels: dict[str, str]) -> int:
+    return min(number_in(labels, RETENTION) or KEPT, LONGEST_KEPT)
 
 
 def seconds_left(info: SandboxInfo) -> float:
@@ -42,29 +42,56 @@ async def set_timeout(caller: Caller, box: AsyncSandbox, labels: dict[str, str],
     caller.gateway.rescheduled.set()
 
 
-async def pause(box: AsyncSandbox, info: SandboxInfo) -> None:
-    """Under the sandbox's lock. The label comes first, so that no new request wakes it again."""
-    await box.set_labels({PAUSED: "1"})
+async def reboot(caller: Caller, box: AsyncSandbox) -> None:
+    """It keeps its files, and loses its memory. Raises `Unsupported` on a back end with no disk."""
+    checkpoint = await box.checkpoint()
     try:
-        await box.set_ttl(KEPT)
+        await box.restore(checkpoint, from_disk=True)
+    finally:
+        await caller.client.delete_checkpoint(checkpoint)
+
+
+def require_disk(info: SandboxInfo) -> None:
+    if info.isolation == "gvisor":
+        raise Unsupported("a sandbox on gVisor has no disk to boot from; keep its memory, or use another back end")
+
+
+async def pause(caller: Caller, box: AsyncSandbox, info: SandboxInfo, keeps_memory: bool) -> None:
+    """Under the sandbox's lock. The label comes first, so that no new request wakes it again."""
+    await box.set_labels({PAUSED: "1"} if keeps_memory else {PAUSED: "1", REBOOT: "1"})
+    try:
+        await box.set_ttl(retention(info.labels))
         await box.pause()
     except SandpoolError:
         await box.set_ttl(max(info.ttl_ms / 1000, 0.001))
-        await box.set_labels(remove=[PAUSED])
+        await box.set_labels(remove=[PAUSED, REBOOT])
         raise
+    caller.note(box.id, "the sandbox was paused")
 
 
-async def connect(caller: Caller, box: AsyncSandbox, seconds: float) -> bool:
+async def connect(caller: Caller, box: AsyncSandbox, seconds: float, keeps_memory: bool = True) -> bool:
     """Gives whether it was paused. A running one's life is never shortened."""
     async with caller.lock(box.id):
         info = await box.info()
         if is_paused(info):
+            if REBOOT in info.labels or not keeps_memory:
+                require_disk(info)
+                await reboot(caller, box)
             await box.resume()
         if is_paused(info) or seconds > seconds_left(info):
             await set_timeout(caller, box, info.labels, seconds)
         if is_paused(info):
-            await box.set_labels(remove=[PAUSED])
+            await box.set_labels(remove=[PAUSED, REBOOT])
+            caller.note(box.id, "the sandbox was resumed")
         return is_paused(info)
+
+
+async def wake(caller: Caller, box: AsyncSandbox, info: SandboxInfo) -> bool:
+    """For a request that needs it running. Gives whether it now is."""
+    if is_paused(info) and AUTO_RESUME in info.labels and REBOOT not in info.labels:
+        await connect(caller, box, DEFAULT_TIMEOUT)
+        return True
+    return not is_paused(info)
 
 
 def _due_in(info: SandboxInfo) -> float:
@@ -77,7 +104,8 @@ async def _pause_if_due(caller: Caller, listed: SandboxInfo) -> None:
     box = AsyncSandbox.from_info(listed, client=caller.client)
     async with caller.lock(box.id):
         if _due_in(info := await box.info()) <= 0:
-            await (box.pause() if is_paused(info) else pause(box, info))
+            keeps_memory = info.labels.get(AUTO_PAUSE) != "reboot"
+            await (box.pause() if is_paused(info) else pause(caller, box, info, keeps_memory))
 
 
 async def _sweep(gateway: Gateway) -> float:

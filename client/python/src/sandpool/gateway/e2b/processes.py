@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import shlex
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 from typing import Annotated, Literal
@@ -10,7 +11,7 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, Header, Request, Response
 from pydantic import BeforeValidator, Field
 
-from ... import AsyncProcess, Conflict
+from ... import AsyncProcess, Conflict, NotFound
 from ...options import ProcessOptions
 from ..answers import STREAM_TYPE, Map, Refusal, envelope, unless_client_leaves
 from . import rpc
@@ -90,7 +91,7 @@ async def _find(guest: Visit, selected: Selected) -> AsyncProcess:
     raise Refusal(404, f"no command with the pid {selected.process.pid} is running; list them")
 
 
-async def _follow(process: AsyncProcess, replay: bool) -> AsyncGenerator[Map, None]:
+async def _follow(guest: Visit, process: AsyncProcess, replay: bool) -> AsyncGenerator[Map, None]:
     async with process.attach(replay=replay) as output:
         yield {"event": {"start": {"pid": process.info.pid}}}
         with suppress(StopAsyncIteration):
@@ -101,11 +102,13 @@ async def _follow(process: AsyncProcess, replay: bool) -> AsyncGenerator[Map, No
                     stream = "pty" if process.info.terminal else chunk.stream
                     yield {"event": {"data": {stream: base64.b64encode(chunk.data).decode()}}}
         result = await output.result()
-    if result.timed_out:
-        raise Refusal(408, "the command reached its timeout, and was killed")
     status = f"signal {result.signal}" if result.signal else f"exit status {result.exit_code}"
     status += ", out of memory" if result.oom_killed else ""
-    end = {"exitCode": result.exit_code, "exited": not result.signal, "status": status}
+    if replay:
+        guest.caller.note(guest.box.id, f"process {process.info.pid} ended: {status}", "info" if result.ok else "warn")
+    if result.timed_out:
+        raise Refusal(408, "the command reached its timeout, and was killed")
+    end = {"exitCode": -1 if result.signal else result.exit_code, "exited": not result.signal, "status": status}
     yield {"event": {"end": end if result.ok else end | {"error": status}}}
 
 
@@ -125,11 +128,17 @@ async def start(
             "timeout": connect_timeout_ms and connect_timeout_ms / 1000,
         }
         argv = [config.cmd, *config.args]
-        if terminal:
-            size = terminal.size
-            process = await guest.box.terminal(argv, rows=size.rows, columns=size.cols, lossless=True, **options)
-        else:
-            process = await guest.box.spawn(argv, lossless=True, **options)
+        try:
+            if terminal:
+                size = terminal.size
+                process = await guest.box.terminal(argv, rows=size.rows, columns=size.cols, lossless=True, **options)
+            else:
+                process = await guest.box.spawn(argv, lossless=True, **options)
+        except NotFound as error:
+            raise Refusal(400, str(error)) if error.errno else error from None
+        guest.caller.note(
+            guest.box.id, f"process {process.info.pid} started: {shlex.join(one[:200] for one in argv[:8])}"
+        )
         try:
             if not terminal and not order.stdin:
                 with suppress(Conflict):
@@ -137,7 +146,7 @@ async def start(
         except BaseException:
             process.attach().close()  # or it would wait for its first reader for ever
             raise
-        async with aclosing(_follow(process, True)) as following:
+        async with aclosing(_follow(guest, process, True)) as following:
             async for event in following:
                 yield event
 
@@ -147,13 +156,22 @@ async def start(
 @router.post("/Connect")
 async def connect(guest: Guest, request: Request) -> Response:
     """A Connect stream of its output from now on."""
-    return rpc.stream_of(_follow(await _find(guest, await rpc.only_message(request, Selected)), False))
+    return rpc.stream_of(_follow(guest, await _find(guest, await rpc.only_message(request, Selected)), False))
 
 
 @router.post("/List")
 async def list_processes(guest: Guest) -> Map:
     running = [process.info for process in await guest.box.processes() if process.info.running]
-    return {"processes": [{"pid": one.pid, "config": {"cmd": one.argv[0], "args": one.argv[1:]}} for one in running]}
+    configs = [
+        {
+            "cmd": one.argv[0],
+            "args": one.argv[1:],
+            "envs": one.env,
+            "cwd": None if one.cwd == guest.info.cwd else one.cwd,
+        }
+        for one in running
+    ]
+    return {"processes": [{"pid": one.pid, "config": config} for one, config in zip(running, configs, strict=True)]}
 
 
 @router.post("/Update")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import secrets
 import time
-from contextlib import suppress
+from contextlib import AsyncExitStack
 from datetime import datetime
 from typing import Annotated, Literal
 from urllib.parse import parse_qsl, unquote
@@ -13,29 +13,23 @@ from urllib.parse import parse_qsl, unquote
 from fastapi import APIRouter, Header, Query, Request, Response
 from pydantic import Field
 
-from ... import AsyncSandbox, NotFound, SandboxInfo
+from ... import AsyncSandbox, Conflict, SandboxInfo, Unsupported
 from ...options import Terms
 from ..answers import Map, Refusal, unless_client_leaves
 from ..credentials import sandbox_token
 from ..state import Caller, Tenant
-from . import lifetime, snapshots
-from .lifetime import AUTO_PAUSE, AUTO_RESUME, DEFAULT_TIMEOUT, KEPT, PREFIX, TEMPLATE
-from .listing import Limit, NextToken, page_of, timestamp
-from .network import Network, rules_of
-from .unserved import Fields, unserved
+from . import lifetime
+from .labels import AUTO_PAUSE, AUTO_RESUME, PREFIX, REBOOT, REQUEST, RETENTION, TEMPLATE, WORKER
+from .lifetime import DEFAULT_TIMEOUT, KEPT, LONGEST_KEPT
+from .listing import GUEST_SERVER_VERSION, Limit, NextToken, metadata_in, page_of, require_metadata, timestamp
+from .network import Egress, Network, describe_network, headers_of, rules_of
+from .starting import acquire, size_terms
+from .unserved import Fields, Size, unserved
+from .volumes import turn_at
 
 router = APIRouter(tags=["E2B"])
 
-HOME = "/home/user"
-#: E2B's own templates, and which of sandpool's stand in for them.
-STOCK = {"base": ("default",), "code-interpreter-v1": ("data", "default")}
 MOST_METADATA = 26
-
-# The SDK decides by this what it may ask for.
-_GUEST_SERVER_VERSION = "0.5.7"
-# With no E2B_SANDBOX_URL, the SDK would otherwise send the sandbox's token to E2B's domain.
-_DOMAIN = "set-e2b-sandbox-url.invalid"
-_REQUEST = PREFIX + "e2b.request."
 
 Seconds = Annotated[int, Field(ge=0, le=KEPT)]
 
@@ -44,7 +38,21 @@ class AutoResume(Fields):
     enabled: bool = False
 
 
-class NewSandbox(Fields):
+class Retention(Fields):
+    paused_retention_seconds: int | None = Field(default=KEPT, ge=1)
+
+    def kept(self) -> int:
+        if not self.paused_retention_seconds or self.paused_retention_seconds > LONGEST_KEPT:
+            raise unserved("keeping a paused sandbox for more than 365 days", "ask for less, or take a snapshot")
+        return self.paused_retention_seconds
+
+
+class Mount(Fields):
+    name: str = Field(pattern="^[^:]+$")
+    path: str = Field(pattern="^/[^:]*$")
+
+
+class NewSandbox(Size, Retention):
     moot = ("secure",)
 
     template: str = Field("base", alias="templateID")
@@ -56,6 +64,7 @@ class NewSandbox(Fields):
     env_vars: dict[str, str] | None = None
     allow_internet_access: bool | None = None
     network: Network | None = None
+    volume_mounts: Annotated[list[Mount], Field(max_length=16)] | None = None
 
 
 class NewTimeout(Fields):
@@ -66,7 +75,7 @@ class Refresh(Fields):
     duration: Seconds = 15
 
 
-class Connection(Fields):
+class Connection(Size):
     timeout: Seconds = DEFAULT_TIMEOUT
     memory: bool | None = None
 
@@ -86,21 +95,16 @@ def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
-def _require_memory(memory: bool | None) -> None:
-    if memory is False:
-        raise unserved("a pause or a resume without memory", "keep the memory, or take a snapshot without it")
-
-
 def _handle(caller: Caller, sandbox: str, template: str) -> Map:
-    token = sandbox_token(caller, sandbox)
+    token, site = sandbox_token(caller, sandbox), caller.gateway.settings.previews
     return {
         "sandboxID": sandbox,
         "templateID": template,
         "clientID": "sandpool",
-        "envdVersion": _GUEST_SERVER_VERSION,
+        "envdVersion": GUEST_SERVER_VERSION,
         "envdAccessToken": token,
         "trafficAccessToken": token,
-        "domain": _DOMAIN,
+        "domain": site.domain + site.port,
     }
 
 
@@ -118,32 +122,43 @@ def _described(info: SandboxInfo, now: float) -> Map:
         "templateID": _template_of(info),
         "alias": _template_of(info),
         "clientID": "sandpool",
-        "envdVersion": _GUEST_SERVER_VERSION,
+        "envdVersion": GUEST_SERVER_VERSION,
         "state": _state_of(info),
-        "metadata": {name: value for name, value in info.labels.items() if not name.startswith(PREFIX)},
+        "metadata": metadata_in(info.labels),
         "startedAt": timestamp(now - info.age_ms / 1000),
         "endAt": timestamp(now + lifetime.seconds_left(info)),
         "expiresAt": timestamp(now + info.ttl_ms / 1000) if lifetime.is_paused(info) else None,
-        "pausedRetentionSeconds": KEPT,
+        "pausedRetentionSeconds": lifetime.retention(info.labels),
+        "volumeMounts": [{"name": one["volume"], "path": one["path"]} for one in info.volumes],
         "cpuCount": info.vcpus or 0,
         "memoryMB": (info.memory or 0) >> 20,
         "diskSizeMB": (info.disk or 0) >> 20,
     }
 
 
-async def _acquire(caller: Caller, name: str, terms: Terms) -> AsyncSandbox:
-    """A template of that name comes first, then a snapshot, then what stands in for one of E2B's."""
-    with suppress(NotFound):
-        return await AsyncSandbox(name.removesuffix(":default"), client=caller.client, **terms)
-    if snapshot := await snapshots.find(caller, name):
-        start: Terms = {"checkpoint": snapshot.id, "from_disk": snapshots.DISK_ONLY in snapshot.labels}
-        return await AsyncSandbox(client=caller.client, **terms | start)
-    at_home: Terms = {"cwd": HOME, "user": "user"}
-    for template in STOCK.get(name, ()):
-        with suppress(NotFound):
-            return await AsyncSandbox(template, client=caller.client, **terms | at_home)
-    names = ", ".join(pool["template"] for pool in (await caller.client.stats())["pools"])
-    raise Refusal(404, f"there is no template or snapshot {name[:200]!r}; the templates are: {names}")
+async def _start(caller: Caller, body: NewSandbox, terms: Terms) -> AsyncSandbox:
+    async with AsyncExitStack() as turns:
+        for name in sorted({mount.name for mount in body.volume_mounts or ()}):
+            await turns.enter_async_context(turn_at(caller, name))
+        box = await acquire(caller, body.template, terms)
+    if body.auto_pause and body.auto_pause_memory is False:
+        try:
+            lifetime.require_disk(await box.info())
+        except Unsupported:
+            await box.release()
+            raise
+    return box
+
+
+def _labels_of(body: NewSandbox) -> dict[str, str]:
+    own = {
+        TEMPLATE: body.template,
+        AUTO_PAUSE: body.auto_pause and ("reboot" if body.auto_pause_memory is False else "1"),
+        AUTO_RESUME: body.auto_resume and body.auto_resume.enabled and "1",
+        RETENTION: "paused_retention_seconds" in body.model_fields_set and str(body.kept()),
+    }
+    given = {name: value for name, value in own.items() if isinstance(value, str)}
+    return require_metadata(body.metadata) | given | (body.network or Network()).labels()
 
 
 @router.post("/v2/sandboxes", status_code=201)
@@ -151,20 +166,19 @@ async def _acquire(caller: Caller, name: str, terms: Terms) -> AsyncSandbox:
 async def create(
     caller: Tenant, request: Request, body: NewSandbox, idempotency_key: Annotated[str | None, Header()] = None
 ) -> Map:
-    _require_memory(body.auto_pause_memory)
-    if any(name.startswith(PREFIX) for name in body.metadata or ()):
-        raise Refusal(400, f"names that start with {PREFIX!r} are sandpool's own; rename that metadata")
-    flags = {AUTO_PAUSE: body.auto_pause, AUTO_RESUME: body.auto_resume and body.auto_resume.enabled}
-    labels = (body.metadata or {}) | {TEMPLATE: body.template} | {flag: "1" for flag in flags if flags[flag]}
+    labels, network = _labels_of(body), body.network or Network()
     terms: Terms = {
         "env": body.env_vars,
         "labels": labels,
-        "network": rules_of(body.network or Network(), body.allow_internet_access, caller.gateway.settings.internet),
+        "network": rules_of(network, body.allow_internet_access, caller.gateway.settings.internet),
+        "headers": headers_of(network) or None,
+        "volumes": [f"{mount.name}:{mount.path}" for mount in body.volume_mounts or ()],
         "ttl": body.timeout + (1 if body.auto_pause else 0) or 0.001,
         "detached": True,
     }
+    terms |= size_terms(body.cpu_count, body.memory_mb)
     # Not the daemon's own key, which would not know a sandbox again once its labels have changed.
-    mark = _REQUEST + _digest(idempotency_key or secrets.token_hex())
+    mark = REQUEST + _digest(idempotency_key or secrets.token_hex())
     async with caller.lock(mark):
         if idempotency_key:
             labels[mark] = _digest(repr(body))
@@ -173,9 +187,10 @@ async def create(
                     return _handle(caller, info.id, body.template)
                 if mark in info.labels:
                     raise Refusal(409, "that Idempotency-Key is in use with another body; choose a new one")
-        box = await unless_client_leaves(request.receive, _acquire(caller, body.template, terms))
+        box = await unless_client_leaves(request.receive, _start(caller, body, terms))
         if body.auto_pause:
             await lifetime.set_timeout(caller, box, labels, body.timeout)
+    caller.note(box.id, f"the sandbox was created from {body.template}")
     return _handle(caller, box.id, body.template)
 
 
@@ -198,7 +213,8 @@ async def list_sandboxes(
     found = [
         info
         for info in listed
-        if (not state or _state_of(info) in ",".join(state).split(","))
+        if WORKER not in info.labels
+        and (not state or _state_of(info) in ",".join(state).split(","))
         and template in (None, _template_of(info))
         and (not started_after or now - info.age_ms / 1000 >= started_after.timestamp())
     ]
@@ -219,16 +235,12 @@ async def _running(box: AsyncSandbox) -> SandboxInfo:
 
 @router.get("/sandboxes/{sandbox}")
 async def describe(caller: Tenant, sandbox: str) -> Map:
-    if sandbox == "metrics":
-        raise unserved("sandboxes' metrics", "use /metrics, or `sandpool ls`")
-    info, internet = await (await _box(caller, sandbox)).info(), caller.gateway.settings.internet
-    is_open = bool(internet) and set(internet) <= set(info.network)
+    info = await (await _box(caller, sandbox)).info()
     return {
         **_described(info, time.time()),
         **_handle(caller, info.id, _template_of(info)),
-        "allowInternetAccess": is_open,
-        "network": {"allowOut": [rule for rule in info.network if not is_open or rule not in internet]}
-        | ({} if is_open else {"denyOut": ["0.0.0.0/0"]}),
+        **describe_network(info, caller.gateway.settings.internet),
+        **({"pauseMode": "filesystem" if REBOOT in info.labels else "full"} if lifetime.is_paused(info) else {}),
         "lifecycle": {
             "onTimeout": "pause" if AUTO_PAUSE in info.labels else "kill",
             "autoResume": AUTO_RESUME in info.labels,
@@ -239,6 +251,7 @@ async def describe(caller: Tenant, sandbox: str) -> Map:
 @router.delete("/sandboxes/{sandbox}", status_code=204)
 async def kill(caller: Tenant, sandbox: str) -> None:
     await caller.client.call("release", sandbox=sandbox)
+    caller.note(sandbox, "the sandbox was killed")
 
 
 @router.post("/sandboxes/{sandbox}/timeout", status_code=204)
@@ -256,10 +269,24 @@ async def refresh(caller: Tenant, sandbox: str, body: Refresh | None = None) -> 
 
 @router.post("/sandboxes/{sandbox}/pause", status_code=204)
 async def pause(caller: Tenant, sandbox: str, body: Pause | None = None) -> None:
-    _require_memory(body.memory if body else None)
+    keeps_memory = not body or body.memory is not False
     async with caller.lock(sandbox):
-        box = await _box(caller, sandbox)
-        await lifetime.pause(box, await _running(box))
+        info = await _running(box := await _box(caller, sandbox))
+        if not keeps_memory:
+            lifetime.require_disk(info)
+        try:
+            await lifetime.pause(caller, box, info, keeps_memory)
+        except Conflict as error:  # the SDK takes 409 for a sandbox that is paused already
+            raise Refusal(500, str(error)) from None
+
+
+@router.put("/sandboxes/{sandbox}/paused-retention", status_code=204)
+async def set_retention(caller: Tenant, sandbox: str, body: Retention) -> None:
+    """For a paused sandbox, it counts from now."""
+    async with caller.lock(sandbox):
+        await (box := await _box(caller, sandbox)).set_labels({RETENTION: str(body.kept())})
+        if lifetime.is_paused(await box.info()):
+            await box.set_ttl(body.kept())
 
 
 @router.post("/v2/sandboxes/{sandbox}/connect")
@@ -268,10 +295,11 @@ async def pause(caller: Tenant, sandbox: str, body: Pause | None = None) -> None
 async def connect(caller: Tenant, response: Response, sandbox: str, body: Connection | None = None) -> Map:
     """Resumes it if it is paused, and then answers with 201."""
     body = body or Connection()
-    _require_memory(body.memory)
-    box = await _box(caller, sandbox)
-    response.status_code = 201 if await lifetime.connect(caller, box, body.timeout) else 200
-    return _handle(caller, box.id, _template_of(await box.info()))
+    info = await (box := await _box(caller, sandbox)).info()
+    if body.cpu_count not in (None, info.vcpus) or body.memory_mb not in (None, (info.memory or 0) >> 20):
+        raise unserved("a change of size at a resume", "take a snapshot, and create a sandbox of that size from it")
+    response.status_code = 201 if await lifetime.connect(caller, box, body.timeout, body.memory is not False) else 200
+    return _handle(caller, box.id, _template_of(info))
 
 
 @router.post("/sandboxes/{sandbox}/fork", status_code=201)
@@ -281,13 +309,13 @@ async def fork(caller: Tenant, sandbox: str, body: Fork | None = None) -> list[M
         info = await _running(box := await _box(caller, sandbox))
         copies = await box.fork(body.count)
     for copy in copies:
-        await copy.set_labels(remove=[name for name in info.labels if name.startswith((_REQUEST, PREFIX + "arrakis."))])
+        await copy.set_labels(remove=[name for name in info.labels if name.startswith((REQUEST, PREFIX + "arrakis."))])
         await lifetime.set_timeout(caller, copy, info.labels, body.timeout)
     return [{"sandbox": _handle(caller, copy.id, _template_of(info))} for copy in copies]
 
 
 @router.put("/sandboxes/{sandbox}/network", status_code=204)
-async def set_network(caller: Tenant, sandbox: str, body: Network) -> None:
+async def set_network(caller: Tenant, sandbox: str, body: Egress) -> None:
     async with caller.lock(sandbox):
         await _running(box := await _box(caller, sandbox))
-        await box.set_network(rules_of(body, None, caller.gateway.settings.internet))
+        await box.set_network(rules_of(body, None, caller.gateway.settings.internet), headers=headers_of(body))

@@ -10,14 +10,11 @@ from fastapi import APIRouter, Query, Response
 from ... import AsyncSandbox, Checkpoint, NotFound
 from ..answers import Map, Refusal
 from ..state import Caller, Tenant
-from .lifetime import PREFIX
+from .labels import BUILD_OF, DISK_ONLY, NAME, STEP_OF
 from .listing import Limit, NextToken, page_of
 from .unserved import Fields
 
 router = APIRouter(tags=["E2B"])
-
-NAME = PREFIX + "e2b.name"
-DISK_ONLY = PREFIX + "e2b.disk_only"
 
 
 class NewSnapshot(Fields):
@@ -43,6 +40,8 @@ async def take_snapshot(caller: Tenant, sandbox: str, body: NewSnapshot | None =
     name = (body.name or "").removesuffix(":default")
     if name.startswith("cp-"):
         raise Refusal(400, "a snapshot's name cannot start with cp-, as ids do; choose another")
+    if name and await caller.client.checkpoints({BUILD_OF: name.lower()}):
+        raise Refusal(409, f"there is a template {name!r}; choose another name, or delete that")
     labels = ({NAME: name} if name else {}) | ({DISK_ONLY: "1"} if body.memory is False else {})
     taken = await (await AsyncSandbox.attach(sandbox, client=caller.client)).checkpoint(labels=labels)
     for older in await caller.client.checkpoints({NAME: name}) if name else ():
@@ -62,13 +61,6 @@ async def list_snapshots(
     token: NextToken = None,
 ) -> list[Map]:
     found = await caller.client.checkpoints({NAME: name.removesuffix(":default")} if name else None, sandbox=sandbox)
+    found = [one for one in found if not one.labels.keys() & {BUILD_OF, STEP_OF}]
     page = page_of(found[::-1], lambda one: (one.id, -one.created_ms), limit, token, response)
     return [_described(one) for one in page]
-
-
-@router.delete("/templates/{name:path}", status_code=204)
-async def delete_snapshot(caller: Tenant, name: str) -> None:
-    """Only for snapshots."""
-    if not (checkpoint := await find(caller, name)):
-        raise Refusal(404, f"there is no snapshot {name!r}; a template is deleted with `sandpool template rm`")
-    await caller.client.delete_checkpoint(checkpoint)

@@ -5,21 +5,21 @@ from __future__ import annotations
 import re
 from typing import ClassVar, Self
 
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 from pydantic.alias_generators import to_camel
 
 from ..answers import Refusal
 
 _ROUTES = (
-    (r"(/v\d)?/(default-)?templates(/.*)?", "managing templates", "use `sandpool template build` and `ls`"),
-    (r"/volume(s|content)(/.*)?", "volumes", "keep files in a snapshot"),
-    (r"/secrets(/.*)?", "secrets", "pass them as envs"),
-    (r"(/v\d)?/sandboxes/([^/]+/)?metrics", "a sandbox's metrics", "use /metrics, or `sandpool ls`"),
-    (r"(/v\d|/unstable)?/sandboxes/[^/]+/(logs|record)", "a sandbox's logs", "use the daemon's audit log"),
-    (r"/sandboxes/[^/]+/paused-retention", "a retention", "a paused sandbox is kept for 30 days"),
     (r"/(teams|api-keys|access-tokens|nodes|admin)(/.*)?", "accounts", "use `sandpool-gateway key`"),
-    (r"/contexts(/.*)?", "more than one context for code", "leave the context out, or fork the sandbox"),
+    (r"/unstable/sandboxes/[^/]+/record", "the records of sandboxes", "use the daemon's audit log"),
 )
+_FIELDS = {
+    "fromImageRegistry": "have the operator put the registry's login in builds.auth_file",
+    "egressProxy": "allow the proxy's address, and set HTTPS_PROXY in envs",
+    "iam": "put a secret in a transform rule",
+    "mcp": "start the servers as commands",
+}
 
 
 def unserved(what: str, instead: str) -> Refusal:
@@ -44,6 +44,10 @@ class Fields(BaseModel):
     def _refuse_unknown(self) -> Self:
         for name, value in (self.model_extra or {}).items():
             if value and name not in self.moot:
-                sizes = name in ("cpuCount", "memoryMB")
-                raise unserved(f"the field {name[:100]!r}", "the template sets the size" if sizes else "leave it out")
+                raise unserved(f"the field {name[:100]!r}", _FIELDS.get(name, "leave it out"))
         return self
+
+
+class Size(Fields):
+    cpu_count: int | None = Field(default=None, ge=1)
+    memory_mb: int | None = Field(default=None, alias="memoryMB", ge=1, le=1 << 30)

@@ -15,6 +15,7 @@ from starlette.websockets import WebSocket
 
 from ...errors import SandpoolError
 from ..answers import Refusal
+from ..e2b.hosts import admit_to_host
 from ..state import Gateway
 from .requests import exchange_token, pass_request
 from .site import Preview
@@ -73,7 +74,10 @@ class PreviewServer:
 
     async def _serve(self, preview: Preview, request: HTTPConnection, receive: Receive, send: Send) -> None:
         scope = request.scope
-        visit = await Visit.admit(self._gateway.preview_client, preview, request)
+        if preview.is_e2b_host:
+            visit = await admit_to_host(self._gateway, preview, request)
+        else:
+            visit = await Visit.admit(self._gateway.preview_client, preview, request)
         if scope["type"] == "http" and (redirect := exchange_token(visit, request)):
             return await redirect(scope, receive, send)
         with self._counted(preview.sandbox):

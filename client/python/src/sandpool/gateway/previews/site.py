@@ -9,11 +9,15 @@ Headers = list[tuple[bytes, bytes]]
 
 TOKEN = "sandpool_token"
 TOKEN_HEADER = b"x-sandpool-token"
-_NAME = re.compile(r"\d{1,5}-(sb-[0-9a-f]{24})-[0-9a-f]{16}")
+E2B_TOKEN_HEADER = b"e2b-traffic-access-token"
+_NAME = re.compile(r"\d{1,5}-(sb-[0-9a-f]{24})(-[0-9a-f]{16})?")
+#: E2B's SDK asks for these ports when it means the servers that the gateway stands in for.
+_E2B_SERVERS = ("49983-", "49999-")
 _URL = re.compile(r"(https?)://\*\.([a-z0-9-]+(?:\.[a-z0-9-]+)*)(?::(\d{1,5}))?/?")
 _OF_ONE_HOP = {b"connection", b"keep-alive", b"proxy-connection", b"proxy-authorization", b"te", b"trailer", b"upgrade"}
 _NOT_FOR_GUEST = _OF_ONE_HOP | {
     TOKEN_HEADER,
+    E2B_TOKEN_HEADER,
     b"expect",
     b"cookie",
     b"forwarded",
@@ -52,7 +56,9 @@ class Site:
     def preview_at(self, host: str) -> Preview | None:
         name, _, domain = host.lower().partition(":")[0].removesuffix(".").partition(".")
         match = _NAME.fullmatch(name) if domain == self.domain else None
-        return Preview(self, name, match[1]) if match else None
+        if not match or (not match[2] and name.startswith(_E2B_SERVERS)):
+            return None
+        return Preview(self, name, match[1], is_e2b_host=not match[2])
 
 
 @dataclass(frozen=True)
@@ -60,6 +66,8 @@ class Preview:
     site: Site
     name: str
     sandbox: str
+    #: It has a name that E2B's `get_host` gives, and the daemon knows nothing of it.
+    is_e2b_host: bool = False
 
     @property
     def origin(self) -> str:

@@ -92,10 +92,14 @@ class Visit:
 
     @asynccontextmanager
     async def connect(self) -> AsyncIterator[Guest]:
-        fields = {"preview": self.preview.name, "token": self.token}
         port = self.preview.port
+        if self.preview.is_e2b_host:
+            tunnel = AsyncTunnel(self.client._channel, "connect", {"sandbox": self.preview.sandbox, "port": port})
+        else:
+            fields = {"preview": self.preview.name, "token": self.token}
+            tunnel = AsyncTunnel(self.client._channel, "connect_preview", fields)
         try:
-            async with AsyncTunnel(self.client._channel, "connect_preview", fields) as tunnel:
+            async with tunnel:
                 yield Guest(tunnel)
         except NotFound:
             raise Refusal(
