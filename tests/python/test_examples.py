@@ -28,20 +28,32 @@ PAGE = """<!doctype html><meta charset="utf-8"><title>Order</title>
 """
 
 
-def test_charts_and_tables_reach_mcp_and_e2b():
+@pytest.fixture(scope="module")
+def data():
+    with Daemon((SOURCE / "examples/data.toml").read_text()) as daemon, e2b_gateway(daemon):
+        yield daemon
+
+
+def test_smolagents_own_executor_for_e2b_gives_a_final_answer(data):
+    if not (python := BUILD / "frameworks/bin/python").exists():
+        pytest.skip("scripts/install-frameworks has not been run")
+    offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+    subprocess.run([python, Path(__file__).with_name("smolagents_on_e2b.py")], env=offline, check=True)
+
+
+def test_charts_and_tables_reach_mcp_and_e2b(data):
     async def chart():
-        async with model_of(daemon.socket, "--template", "data") as model:
+        async with model_of(data.socket, "--template", "data") as model:
             return await model.content("run_code", sandbox=await model.id("start_sandbox"), code="plt.plot([1, 4, 9])")
 
-    with Daemon((SOURCE / "examples/data.toml").read_text()) as daemon, e2b_gateway(daemon):
-        assert base64.b64decode(asyncio.run(chart())[1].data).startswith(b"\x89PNG")
-        with e2b_code_interpreter.Sandbox.create() as box:
-            ran = box.run_code("plt.plot([1, 4]); plt.show(); pd.DataFrame({'a': [1.5, None], 'b': ['x', 'é']})")
-            charts = [one.chart.to_dict() for one in box.run_code(CHARTS, timeout=600).results]
-        assert ran.results[0].chart.elements[0].points == [(0, 1), (1, 4)]
-        check_charts(charts)
-        assert base64.b64decode(ran.results[0].png).startswith(b"\x89PNG")
-        assert ran.results[1].data == {"a": [1.5, None], "b": ["x", "é"]}
+    assert base64.b64decode(asyncio.run(chart())[1].data).startswith(b"\x89PNG")
+    with e2b_code_interpreter.Sandbox.create() as box:
+        ran = box.run_code("plt.plot([1, 4]); plt.show(); pd.DataFrame({'a': [1.5, None], 'b': ['x', 'é']})")
+        charts = [one.chart.to_dict() for one in box.run_code(CHARTS, timeout=600).results]
+    assert ran.results[0].chart.elements[0].points == [(0, 1), (1, 4)]
+    check_charts(charts)
+    assert base64.b64decode(ran.results[0].png).startswith(b"\x89PNG")
+    assert ran.results[1].data == {"a": [1.5, None], "b": ["x", "é"]}
 
 
 def test_the_dev_template_has_npm_and_an_interpreter_for_javascript(tmp_path):
