@@ -45,10 +45,7 @@ void name_the_loopback(const std::string& hosts_file) {
 }
 
 std::vector<pid_t> proxies_of(Client& client) {
-  std::vector<pid_t> found = io::family_of(static_cast<pid_t>(client.call("stats")["supervisor_pid"].number()));
-  std::erase_if(found,
-                [](pid_t pid) { return io::text_or_nothing(cat("/proc/", pid, "/comm")) != "sandpool-proxy\n"; });
-  return found;
+  return testing::helpers_under(static_cast<pid_t>(client.call("stats")["supervisor_pid"].number()), "sandpool-proxy");
 }
 
 }  // namespace

@@ -8,7 +8,7 @@
 namespace sandpool::server {
 namespace {
 
-constexpr size_t kMostLabels = 32;
+constexpr size_t kMostLabels = 64;
 
 // The guest kernel's own limits. Checking them here gives an error that names the remedy.
 constexpr size_t kLongestArgument = 128 * kKiB - 1;

@@ -74,11 +74,7 @@ struct Online : Internet, Terminal {
 
   std::string with(const Array& rules) { return client().call("acquire", {{"network", rules}})["sandbox"].text(); }
 
-  std::vector<pid_t> helpers(const std::string& name) {
-    std::vector<pid_t> found = io::family_of(supervisor());
-    std::erase_if(found, [&](pid_t pid) { return io::text_or_nothing(cat("/proc/", pid, "/comm")) != name + "\n"; });
-    return found;
-  }
+  std::vector<pid_t> helpers(const std::string& name) { return helpers_under(supervisor(), name); }
   /// Gives how many there were.
   size_t kill_helpers(const std::string& name) {
     return std::ranges::count_if(helpers(name), [](pid_t pid) { return kill(pid, SIGKILL) == 0; });

@@ -14,6 +14,7 @@ import pytest
 from e2b import Sandbox
 
 from harness import Daemon, e2b_gateway, eventually
+from sandpool import Client
 
 
 @pytest.fixture(scope="module")
@@ -66,7 +67,6 @@ def test_errors_say_what_to_do(box):
     for call, words in (
         (lambda: box.run_code("1", language="r"), "use python, javascript or bash"),
         (lambda: box.connect(cpu_count=2), "take a snapshot"),
-        (lambda: box.set_paused_retention(None), "365 days"),
         (lambda: Sandbox.create(cpu_count=4000), "vcpus"),
         (lambda: Sandbox.create(network={"deny_out": ["example.test"]}), "only addresses"),
         (lambda: Sandbox.create(network={"egress_proxy": {"address": "127.0.0.1:1"}}), "HTTPS_PROXY"),
@@ -292,6 +292,23 @@ def test_pause_connect_snapshots_and_forks():
             assert copy.files.read("note") == "two"
             assert clone.commands.run("cat note; echo $A; pgrep -c sleep").stdout == "two1\n1\n"
     assert [Sandbox.delete_snapshot(snapshot.snapshot_id) for _ in range(2)] == [True, False]
+
+
+def test_a_paused_sandbox_can_be_kept_beyond_the_longest_time_to_live(gateway):
+    most = {
+        "metadata": dict.fromkeys(map(str, range(48)), "x"),
+        "lifecycle": {"on_timeout": "pause", "auto_resume": True},
+    }
+    with Sandbox.create(**most) as box, Client(gateway.daemon.socket, tenant="ann") as ann:
+        box.set_paused_retention(None)
+        box.pause()
+        assert (box.get_info().paused_retention_seconds, box.get_info().expires_at) == (None, None)
+        ann.call("set_ttl", sandbox=box.sandbox_id, ttl_ms=600_000)  # as if a year had passed
+        gateway.stop()
+        gateway.start()
+        eventually(lambda: seconds_left(box) > 364 * 86400)
+        box.set_paused_retention(800 * 86400)
+        assert (box.get_info().expires_at - datetime.now(UTC)).days == 799
 
 
 def test_a_pause_that_cannot_be_saved_is_an_error():

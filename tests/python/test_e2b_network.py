@@ -14,12 +14,16 @@ from sandpool import Client
 
 STARS = "*" * len(KEY)
 ECHO = """
-import http.server, json
+import http.server, json, ssl, sys
 class Echo(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         self.send_response(200); self.end_headers()
         self.wfile.write(json.dumps([self.path, dict(self.headers)]).encode())
-http.server.HTTPServer(("127.0.0.1", 8000), Echo).serve_forever()
+server = http.server.HTTPServer((sys.argv[1], int(sys.argv[2])), Echo)
+if sys.argv[2] == "8443":
+    (tls := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain("both.pem")
+    server.socket = tls.wrap_socket(server.socket, server_side=True)
+server.serve_forever()
 """
 
 
@@ -110,13 +114,13 @@ def test_a_header_cannot_send_a_secret_beyond_its_hosts(gateway, site):
             assert box.run(ask).stdout == "200"
 
 
-def test_get_host_leads_to_a_port(gateway):
+def test_get_host_leads_to_a_port(gateway, site):
     def get(box, port=8000, path="/a?b=%20", **headers):
         return httpx.get(gateway.url + path, headers={"Host": box.get_host(port), **headers}, timeout=60)
 
-    def serve(box):
+    def serve(box, where="127.0.0.1 8000"):
         box.files.write("echo.py", ECHO)
-        box.commands.run("python3 echo.py", background=True).disconnect()
+        box.commands.run(f"python3 echo.py {where}", background=True).disconnect()
 
     with Sandbox.create(lifecycle={"on_timeout": "pause", "auto_resume": True}) as box:
         assert box.get_host(8000) == f"8000-{box.sandbox_id}.localhost:{gateway.port}"
@@ -138,6 +142,15 @@ def test_get_host_leads_to_a_port(gateway):
         assert get(box).status_code == get(box, **{"E2B-Traffic-Access-Token": "ann.0"}).status_code == 403
         box.pause()
         assert "paused" in get(box, **token).text and not box.is_running()
+
+    with Sandbox.create(network={"expose_localhost_ports": False, "https_ports": [8443, 8001]}) as box:
+        box.files.write("both.pem", (site.folder / "key.pem").read_text() + (site.folder / "cert.pem").read_text())
+        for where in ("127.0.0.1 8000", "0.0.0.0 8001", "0.0.0.0 8443"):
+            serve(box, where)
+        box.commands.run("until curl -s localhost:8000 && curl -s localhost:8001; do sleep 0.1; done")
+        eventually(lambda: get(box, 8443).is_success)
+        assert get(box, 8443, "/" + "x" * 40_000).json()[0] == "/" + "x" * 40_000
+        assert "all the sandbox" in get(box).text and "did not answer in HTTPS" in get(box, 8001).text
 
     with Client(gateway.daemon.socket, tenant="ann") as ann:
         other = ann.call("acquire", detached=True)["sandbox"]

@@ -41,6 +41,12 @@ std::vector<std::string> names_in(const std::string& folder) {
   return {names.begin(), names.end()};
 }
 
+std::vector<pid_t> helpers_under(pid_t supervisor, const std::string& name) {
+  std::vector<pid_t> found = io::family_of(supervisor);
+  std::erase_if(found, [&](pid_t pid) { return io::text_or_nothing(cat("/proc/", pid, "/comm")) != name + "\n"; });
+  return found;
+}
+
 std::string backend_under_test() {
   const std::string name = environment("SANDPOOL_TEST_BACKEND");
   return name.empty() ? "auto" : name;

@@ -65,6 +65,9 @@ class Daemon {
   std::optional<io::Child> child_;
 };
 
+/// The processes under a daemon's supervisor that run the program of that name.
+std::vector<pid_t> helpers_under(pid_t supervisor, const std::string& name);
+
 std::string backend_under_test();
 /// False if SANDPOOL_TEST_FORKS is 0. Daemons then start with no fork server.
 bool forks_under_test();

@@ -20,6 +20,7 @@ from ..state import Caller
 from . import builds
 from .jobs import Archive, Job
 from .labels import BUILD, BUILD_OF, DISK_MB, MEMORY_MB, STEP, STEP_OF, VCPUS, WORKER
+from .listeners import addresses_at
 from .starting import HOME, acquire, size_terms
 from .unserved import Fields
 
@@ -208,8 +209,7 @@ class Builder:
     async def _is_ready(self, box: AsyncSandbox, command: str) -> bool:
         if not (port := _WAIT_FOR_PORT.fullmatch(command)):
             return (await box.run(command)).ok
-        tables = await box.run("cat /proc/net/tcp /proc/net/tcp6 /proc/net/udp /proc/net/udp6")  # few images have `ss`
-        return bool(re.search(rf":{int(port[1]):04X} 0+:0000 (0A|07) ", tables.stdout))
+        return bool(await addresses_at(box, int(port[1]), ("tcp", "tcp6", "udp", "udp6")))  # few images have `ss`
 
     async def _start_service(self, box: AsyncSandbox) -> None:
         service, ready = None, self._recipe.ready_cmd

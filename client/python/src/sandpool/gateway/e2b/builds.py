@@ -14,7 +14,7 @@ from .labels import BUILD, BUILD_OF, DISK_MB, MEMORY_MB, STEP_OF, TAG, VCPUS
 from .listing import number_in
 
 DEFAULT_TAG = "default"
-MOST_TAGS = 24
+MOST_TAGS = 48
 MOST_UNTAGGED = 5
 
 

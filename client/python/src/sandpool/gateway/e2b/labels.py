@@ -10,12 +10,15 @@ PAUSED = _OWN + "paused"
 AUTO_PAUSE = _OWN + "auto_pause"
 AUTO_RESUME = _OWN + "auto_resume"
 PAUSE_AT = _OWN + "pause_at"
+#: When a paused one ends, if that is beyond the daemon's longest time to live.
+KEPT_UNTIL = _OWN + "kept_until"
 #: It was paused without its memory.
 REBOOT = _OWN + "reboot"
-#: For how many seconds it is kept while it is paused.
+#: For how many seconds it is kept while it is paused, or 0 for ever.
 RETENTION = _OWN + "retention"
-#: Who reaches its ports: "public", "private" for those with its token, or nobody.
+#: Who reaches its ports: "public", or "private" for those with its token. Without it, nobody does.
 TRAFFIC = _OWN + "traffic"
+HIDES_LOOPBACK = _OWN + "hides_loopback"
 HOST_MASK = _OWN + "host_mask"
 HTTPS_PORTS = _OWN + "https_ports"
 #: Followed by the digest of an idempotency key.

@@ -9,13 +9,15 @@ from contextlib import suppress
 
 from ... import AsyncSandbox, NotFound, SandboxInfo, SandpoolError, Unavailable, Unsupported
 from ..state import Caller, Gateway
-from .labels import AUTO_PAUSE, AUTO_RESUME, PAUSE_AT, PAUSED, REBOOT, RETENTION
+from .labels import AUTO_PAUSE, AUTO_RESUME, KEPT_UNTIL, PAUSE_AT, PAUSED, REBOOT, RETENTION
 from .listing import number_in
 
 DEFAULT_TIMEOUT = 300
 #: How long a paused sandbox is kept by default, and the longest timeout.
 KEPT = 30 * 86400
-LONGEST_KEPT = 365 * 86400
+LONGEST_KEPT = 100 * 366 * 86400
+_LONGEST_TTL = 365 * 86400
+_RENEWED_EVERY = 3600
 _SWEEP = 30
 
 
@@ -23,8 +25,24 @@ def is_paused(info: SandboxInfo) -> bool:
     return PAUSED in info.labels
 
 
-def retention(labels: dict[str, str]) -> int:
-    return min(number_in(labels, RETENTION) or KEPT, LONGEST_KEPT)
+def retention(labels: dict[str, str]) -> int | None:
+    """None means for ever."""
+    return number_in(labels, RETENTION, KEPT) or None
+
+
+def seconds_kept(info: SandboxInfo) -> float:
+    """Of one that is paused."""
+    return max(number_in(info.labels, KEPT_UNTIL) - time.time(), info.ttl_ms / 1000)
+
+
+async def keep(box: AsyncSandbox, seconds: int | None) -> None:
+    """A paused one. Beyond the longest time to live, the sweep renews that."""
+    seconds = seconds or LONGEST_KEPT
+    if seconds > _LONGEST_TTL:
+        await box.set_labels({KEPT_UNTIL: str(int(time.time()) + seconds)})
+    else:
+        await box.set_labels(remove=[KEPT_UNTIL])
+    await box.set_ttl(min(seconds, _LONGEST_TTL))
 
 
 def seconds_left(info: SandboxInfo) -> float:
@@ -60,11 +78,11 @@ async def pause(caller: Caller, box: AsyncSandbox, info: SandboxInfo, keeps_memo
     """Under the sandbox's lock. The label comes first, so that no new request wakes it again."""
     await box.set_labels({PAUSED: "1"} if keeps_memory else {PAUSED: "1", REBOOT: "1"})
     try:
-        await box.set_ttl(retention(info.labels))
+        await keep(box, retention(info.labels))
         await box.pause()
     except SandpoolError:
         await box.set_ttl(max(info.ttl_ms / 1000, 0.001))
-        await box.set_labels(remove=[PAUSED, REBOOT])
+        await box.set_labels(remove=[PAUSED, REBOOT, KEPT_UNTIL])
         raise
     caller.note(box.id, "the sandbox was paused")
 
@@ -81,7 +99,7 @@ async def connect(caller: Caller, box: AsyncSandbox, seconds: float, keeps_memor
         if is_paused(info) or seconds > seconds_left(info):
             await set_timeout(caller, box, info.labels, seconds)
         if is_paused(info):
-            await box.set_labels(remove=[PAUSED, REBOOT])
+            await box.set_labels(remove=[PAUSED, REBOOT, KEPT_UNTIL])
             caller.note(box.id, "the sandbox was resumed")
         return is_paused(info)
 
@@ -94,16 +112,22 @@ async def wake(caller: Caller, box: AsyncSandbox, info: SandboxInfo) -> bool:
     return not is_paused(info)
 
 
+def _needs_renewal(info: SandboxInfo) -> bool:
+    return is_paused(info) and min(seconds_kept(info), _LONGEST_TTL) - info.ttl_ms / 1000 > _RENEWED_EVERY
+
+
 def _due_in(info: SandboxInfo) -> float:
     if is_paused(info):  # a request that was under way at the pause may have woken it
-        return 0 if info.state == "running" else _SWEEP
+        return 0 if info.state == "running" or _needs_renewal(info) else _SWEEP
     return seconds_left(info) if PAUSE_AT in info.labels else _SWEEP
 
 
 async def _pause_if_due(caller: Caller, listed: SandboxInfo) -> None:
     box = AsyncSandbox.from_info(listed, client=caller.client)
     async with caller.lock(box.id):
-        if _due_in(info := await box.info()) <= 0:
+        if _needs_renewal(info := await box.info()):
+            await box.set_ttl(min(seconds_kept(info), _LONGEST_TTL))
+        elif _due_in(info) <= 0:
             keeps_memory = info.labels.get(AUTO_PAUSE) != "reboot"
             await (box.pause() if is_paused(info) else pause(caller, box, info, keeps_memory))
 

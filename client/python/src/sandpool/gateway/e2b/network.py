@@ -10,7 +10,7 @@ from pydantic import Field
 from ... import SandboxInfo
 from ...options import HostHeaders
 from ..answers import Map, Refusal
-from .labels import HOST_MASK, HTTPS_PORTS, TRAFFIC
+from .labels import HIDES_LOOPBACK, HOST_MASK, HTTPS_PORTS, TRAFFIC
 from .secrets import has_random_placeholder, with_placeholders, with_references
 from .unserved import Fields
 
@@ -44,9 +44,9 @@ class Network(Egress):
 
     def labels(self) -> dict[str, str]:
         """They decide about requests to the names that `get_host` gives."""
-        traffic = "private" if self.allow_public_traffic is False else "public"
         labels = {
-            TRAFFIC: "closed" if self.expose_localhost_ports is False else traffic,
+            TRAFFIC: "private" if self.allow_public_traffic is False else "public",
+            HIDES_LOOPBACK: "1" if self.expose_localhost_ports is False else "",
             HOST_MASK: self.mask_request_host or "",
             HTTPS_PORTS: " ".join(map(str, self.https_ports or ())),
         }
@@ -118,5 +118,6 @@ def describe_network(info: SandboxInfo, internet: list[str]) -> Map:
     network = {
         "allowOut": [rule for rule in own if not rule.startswith(_DENY)],
         "allowPublicTraffic": info.labels.get(TRAFFIC) == "public",
+        "exposeLocalhostPorts": HIDES_LOOPBACK not in info.labels,
     }
     return {"allowInternetAccess": is_open, "network": network | {name: one for name, one in extras.items() if one}}

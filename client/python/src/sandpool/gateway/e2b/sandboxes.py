@@ -29,7 +29,8 @@ from .volumes import turn_at
 
 router = APIRouter(tags=["E2B"])
 
-MOST_METADATA = 26
+#: The rest of a sandbox's labels are the gateway's.
+MOST_METADATA = 48
 
 Seconds = Annotated[int, Field(ge=0, le=KEPT)]
 
@@ -39,12 +40,7 @@ class AutoResume(Fields):
 
 
 class Retention(Fields):
-    paused_retention_seconds: int | None = Field(default=KEPT, ge=1)
-
-    def kept(self) -> int:
-        if not self.paused_retention_seconds or self.paused_retention_seconds > LONGEST_KEPT:
-            raise unserved("keeping a paused sandbox for more than 365 days", "ask for less, or take a snapshot")
-        return self.paused_retention_seconds
+    paused_retention_seconds: int | None = Field(default=KEPT, ge=1, le=LONGEST_KEPT)
 
 
 class Mount(Fields):
@@ -117,6 +113,7 @@ def _state_of(info: SandboxInfo) -> str:
 
 
 def _described(info: SandboxInfo, now: float) -> Map:
+    expires = lifetime.is_paused(info) and lifetime.retention(info.labels)
     return {
         "sandboxID": info.id,
         "templateID": _template_of(info),
@@ -127,7 +124,7 @@ def _described(info: SandboxInfo, now: float) -> Map:
         "metadata": metadata_in(info.labels),
         "startedAt": timestamp(now - info.age_ms / 1000),
         "endAt": timestamp(now + lifetime.seconds_left(info)),
-        "expiresAt": timestamp(now + info.ttl_ms / 1000) if lifetime.is_paused(info) else None,
+        "expiresAt": timestamp(now + lifetime.seconds_kept(info)) if expires else None,
         "pausedRetentionSeconds": lifetime.retention(info.labels),
         "volumeMounts": [{"name": one["volume"], "path": one["path"]} for one in info.volumes],
         "cpuCount": info.vcpus or 0,
@@ -155,7 +152,7 @@ def _labels_of(body: NewSandbox) -> dict[str, str]:
         TEMPLATE: body.template,
         AUTO_PAUSE: body.auto_pause and ("reboot" if body.auto_pause_memory is False else "1"),
         AUTO_RESUME: body.auto_resume and body.auto_resume.enabled and "1",
-        RETENTION: "paused_retention_seconds" in body.model_fields_set and str(body.kept()),
+        RETENTION: body.paused_retention_seconds != KEPT and str(body.paused_retention_seconds or 0),
     }
     given = {name: value for name, value in own.items() if isinstance(value, str)}
     return require_metadata(body.metadata) | given | (body.network or Network()).labels()
@@ -284,9 +281,9 @@ async def pause(caller: Tenant, sandbox: str, body: Pause | None = None) -> None
 async def set_retention(caller: Tenant, sandbox: str, body: Retention) -> None:
     """For a paused sandbox, it counts from now."""
     async with caller.lock(sandbox):
-        await (box := await _box(caller, sandbox)).set_labels({RETENTION: str(body.kept())})
+        await (box := await _box(caller, sandbox)).set_labels({RETENTION: str(body.paused_retention_seconds or 0)})
         if lifetime.is_paused(await box.info()):
-            await box.set_ttl(body.kept())
+            await lifetime.keep(box, body.paused_retention_seconds)
 
 
 @router.post("/v2/sandboxes/{sandbox}/connect")

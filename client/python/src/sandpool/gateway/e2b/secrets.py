@@ -24,7 +24,7 @@ _STORED = "e2b_"
 _RANDOM = "v2."
 _LONGEST_STORED = 128
 
-Metadata = Annotated[dict[str, str] | None, Field(max_length=28)]
+Metadata = Annotated[dict[str, str] | None, Field(max_length=32)]
 
 
 class SecretUpdate(Fields):

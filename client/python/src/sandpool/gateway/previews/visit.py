@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import ssl
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -14,17 +15,19 @@ from starlette.requests import HTTPConnection
 from ... import AsyncClient, AsyncTunnel, NotFound, PermissionDenied
 from ..answers import Refusal
 from .site import TOKEN, TOKEN_HEADER, Headers, Preview, cookies_in
+from .tls import TlsTunnel
 
 #: All previews share one connection to the daemon, so guests that do not read must hold little of it.
 _PIECE = 32 << 10
 _LARGEST_HEAD = 256 << 10
 _LONGEST_WAIT = 600
+_LONGEST_HANDSHAKE = 60
 
 
 class Guest:
     """An HTTP/1.1 connection to a port in a sandbox."""
 
-    def __init__(self, tunnel: AsyncTunnel) -> None:
+    def __init__(self, tunnel: AsyncTunnel | TlsTunnel) -> None:
         self.tunnel = tunnel
         self.http = h11.Connection(h11.CLIENT, max_incomplete_event_size=_LARGEST_HEAD)
 
@@ -64,6 +67,8 @@ class Visit:
     target: bytes
     has_token_in_url: bool
     headers: Headers
+    #: The server in the guest speaks HTTPS.
+    has_tls: bool = False
 
     @classmethod
     async def admit(cls, client: AsyncClient, preview: Preview, request: HTTPConnection) -> Visit:
@@ -100,11 +105,19 @@ class Visit:
             tunnel = AsyncTunnel(self.client._channel, "connect_preview", fields)
         try:
             async with tunnel:
-                yield Guest(tunnel)
+                yield Guest(
+                    await asyncio.wait_for(TlsTunnel(tunnel).shake_hands(), _LONGEST_HANDSHAKE)
+                    if self.has_tls
+                    else tunnel
+                )
         except NotFound:
             raise Refusal(
                 502, f"Nothing listens on port {port} in the sandbox. Start its server on 127.0.0.1, and reload."
             ) from None
+        except (ssl.SSLError, TimeoutError):
+            if not self.has_tls:
+                raise
+            raise Refusal(502, f"The server on port {port} in the sandbox did not answer in HTTPS.") from None
         except h11.ProtocolError:
             raise Refusal(502, f"The server on port {port} in the sandbox did not answer in HTTP.") from None
 
