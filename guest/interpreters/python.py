@@ -32,7 +32,8 @@ PART = 60 << 10
 
 AGENT = 3
 RESEED_SIGNAL = 63
-FORMS = ("png", "jpeg", "svg", "html", "markdown", "latex")
+BINARY_FORMS = ("png", "jpeg", "pdf")
+FORMS = (*BINARY_FORMS, "svg", "html", "markdown", "latex", "javascript")
 MAIN_THREAD = _thread.get_ident()
 OWN_FOLDER = os.path.dirname(__file__)
 CO_COROUTINE = 0x80
@@ -134,16 +135,16 @@ def forms_of(value: Any, is_short: bool) -> dict[str, object]:
             bundle = value._repr_mimebundle_(include=None, exclude=None)
             for kind, data in (bundle[0] if isinstance(bundle, tuple) else bundle).items():
                 form = kind.rpartition("/")[2].partition("+")[0]
-                if form in ("png", "jpeg") and isinstance(data, str):
+                if form in BINARY_FORMS and isinstance(data, str):
                     data = importlib.import_module("base64").b64decode(data)
-                if form in FORMS and isinstance(data, bytes if form in ("png", "jpeg") else str):
+                if form in FORMS and isinstance(data, bytes if form in BINARY_FORMS else str):
                     forms[form] = data
     for form in FORMS:
         if hasattr(type(value), f"_repr_{form}_"):
             with contextlib.suppress(Exception):
                 data = getattr(value, f"_repr_{form}_")()
                 data = data[0] if isinstance(data, tuple) else data
-                if isinstance(data, bytes if form in ("png", "jpeg") else str):
+                if isinstance(data, bytes if form in BINARY_FORMS else str):
                     forms[form] = data
     return forms
 

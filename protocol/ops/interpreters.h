@@ -60,6 +60,8 @@ struct Shown {
   std::optional<std::string> table;
   std::optional<std::string> json;
   std::optional<std::string> chart;
+  std::optional<Bytes> pdf;
+  std::optional<std::string> javascript;
   void fields(auto& v) {
     v.required("text", text);
     v.required("is_value", is_value);
@@ -72,6 +74,8 @@ struct Shown {
     v.optional("table", table);
     v.optional("json", json);
     v.optional("chart", chart);
+    v.optional("pdf", pdf);
+    v.optional("javascript", javascript);
   }
 };
 

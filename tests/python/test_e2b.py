@@ -66,7 +66,7 @@ def test_errors_say_what_to_do(box):
         Sandbox.create("none")
     for call, words in (
         (lambda: box.run_code("1", language="r"), "use python, javascript or bash"),
-        (lambda: box.connect(cpu_count=2), "take a snapshot"),
+        (lambda: box.connect(on_resume={"cpu_count": 2}), "take a snapshot"),
         (lambda: Sandbox.create(cpu_count=4000), "vcpus"),
         (lambda: Sandbox.create(network={"deny_out": ["example.test"]}), "only addresses"),
         (lambda: Sandbox.create(network={"egress_proxy": {"address": "127.0.0.1:1"}}), "HTTPS_PROXY"),
@@ -182,6 +182,20 @@ def test_files(box):
         box.files.read("notes")
 
 
+def test_file_calls_may_do_what_their_user_could_with_sudo():
+    data = random.Random(2).randbytes(3_000_000)
+    with Sandbox.create() as box:
+        box.files.write("/app/deep/file", data)
+        assert box.files.make_dir("/root/new") and box.files.rename("/app/deep/file", "/root/new/file").owner == "user"
+        assert box.files.read("/root/new/file", format="bytes") == data
+        assert [(one.name, one.owner) for one in box.files.list("/app")] == [("deep", "user")]
+        assert (box.files.get_info("/app").group, box.files.get_info("/root").owner) == ("user", "root")
+        box.files.remove("/etc/sudoers.d/sandpool")
+        for call in (lambda: box.files.read("/root/new/file"), lambda: box.files.write("/etc/x", data)):
+            with pytest.raises(e2b.SandboxException, match="denied"):
+                call()
+
+
 def test_files_metadata_is_in_their_extended_attributes(box):
     assert box.files.write("tagged/one", "x", metadata={"Kind": "a b"}).metadata == {"kind": "a b"}
     box.run_code(
@@ -240,6 +254,7 @@ def test_run_code(box):
     ran = box.run_code("import os; x = 6; print(os.environ['A'], '\u2028'); x * 7", envs={"A": "é"})
     assert (ran.text, "".join(ran.logs.stdout), ran.error) == ("42", "é \u2028\n", None)
     assert box.run_code("class A:\n  def _repr_png_(self): return b'abc'\nA()").results[0].png == "YWJj"
+    assert box.run_code("class B:\n  def _repr_pdf_(self): return b'\\xff'\nB()").results[0].pdf == "/w=="
     with pytest.raises(e2b.TimeoutException):
         box.run_code("while True: pass", timeout=1)
     assert box.run_code("x / 0").error.name == "ZeroDivisionError"
@@ -295,6 +310,10 @@ def test_pause_connect_snapshots_and_forks():
 
 
 def test_a_paused_sandbox_can_be_kept_beyond_the_longest_time_to_live(gateway):
+    def described():
+        with gateway.http() as http:
+            return http.get(f"/sandboxes/{box.sandbox_id}").json()
+
     most = {
         "metadata": dict.fromkeys(map(str, range(48)), "x"),
         "lifecycle": {"on_timeout": "pause", "auto_resume": True},
@@ -302,13 +321,13 @@ def test_a_paused_sandbox_can_be_kept_beyond_the_longest_time_to_live(gateway):
     with Sandbox.create(**most) as box, Client(gateway.daemon.socket, tenant="ann") as ann:
         box.set_paused_retention(None)
         box.pause()
-        assert (box.get_info().paused_retention_seconds, box.get_info().expires_at) == (None, None)
+        assert described()["pausedRetentionSeconds"] is described()["expiresAt"] is None
         ann.call("set_ttl", sandbox=box.sandbox_id, ttl_ms=600_000)  # as if a year had passed
         gateway.stop()
         gateway.start()
         eventually(lambda: seconds_left(box) > 364 * 86400)
         box.set_paused_retention(800 * 86400)
-        assert (box.get_info().expires_at - datetime.now(UTC)).days == 799
+        assert (datetime.fromisoformat(described()["expiresAt"]) - datetime.now(UTC)).days == 799
 
 
 def test_a_pause_that_cannot_be_saved_is_an_error():
@@ -354,5 +373,7 @@ def test_network_rules(box, sites):
             assert (reached(closed), closed.get_info().network["deny_out"]) == (expected, denied)
         closed.update_network({"deny_out": ["127.0.0.0/8"], "allow_out": ["127.0.0.1"]})
         assert reached(closed) == ["1", "1"]
+        with pytest.raises(e2b.SandboxException, match="'2000::/3' asks too much"):
+            closed.update_network({"deny_out": ["0.0.0.0/0"], "allow_out": ["::/0"]})
     with pytest.raises(e2b.SandboxException, match="403"):
         box.update_network({"allow_out": ["beyond.test"]})

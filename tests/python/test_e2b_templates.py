@@ -1,5 +1,8 @@
 """Templates that E2B's SDK builds."""
 
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
 import e2b
 import httpx
 import pytest
@@ -39,6 +42,7 @@ def output(template, command):
 def test_a_template_is_built_cached_tagged_and_deleted(gateway, tmp_path):
     (tmp_path / "site/etc").mkdir(parents=True)
     (tmp_path / "site/etc/a 'b'").write_text("one")
+    (tmp_path / "site/etc/.a\\tb\n").write_text("odd")
     (tmp_path / "site/link").symlink_to("etc")
     for name in ("x.txt", "y.txt", "z.md"):
         (tmp_path / name).write_text(name)
@@ -47,13 +51,14 @@ def test_a_template_is_built_cached_tagged_and_deleted(gateway, tmp_path):
         return (
             Template(file_context_path=tmp_path)
             .from_base_image()
-            .set_envs({"PATH": "/opt/x:$PATH", "ODD": 'é "$(id)" `id`'})
-            .set_workdir("/app/src")
+            .set_envs({"PATH": "/opt/x:$PATH", "APP": "/app", "ODD": 'é "$(id)" `id`'})
+            .set_workdir("$APP/src")
             .copy("*.txt", "texts/", mode=0o600)
             .copy("z.md", "notes")
-            .run_cmd("whoami >who; head -c 8 /dev/urandom | md5sum >drawn; echo printed")
+            .run_cmd("echo export Q=whoami >>~/.profile")
+            .run_cmd("$Q >who; head -c 8 /dev/urandom | md5sum >drawn; echo printed")
             .copy("site", "/")
-            .set_start_cmd("python3 -m http.server 8000", e2b.wait_for_port(8000))
+            .set_start_cmd("python3 -m http.server 8000 &>/dev/null &", e2b.wait_for_port(8000))
         )
 
     first, logs = build(recipe(), "App:v1", tags=["default"], memory_mb=512, max_memory_mb=768)
@@ -63,9 +68,7 @@ def test_a_template_is_built_cached_tagged_and_deleted(gateway, tmp_path):
         assert (
             said == '/app/src\nuser\nz.mdoneé "$(id)" `id`\ntexts/x.txt user 600\ntexts/y.txt user 600\n/etc root 755\n'
         )
-        assert box.commands.run("grep -z ^PATH= /proc/$(pgrep -of '^python3 -m')/environ").stdout.startswith(
-            "PATH=/opt/x:/"
-        )
+        assert box.commands.run("cat /etc/.a*; echo $PATH").stdout.startswith("odd/opt/x:/")
         assert httpx.get(gateway.url + "/who", headers={"Host": box.get_host(8000)}).text == "user\n"
         assert box.get_info().memory_mb == 512
         drawn = box.files.read("drawn")
@@ -74,7 +77,7 @@ def test_a_template_is_built_cached_tagged_and_deleted(gateway, tmp_path):
 
     (tmp_path / "site/etc/a 'b'").write_text("two")
     second, logs = build(recipe(), "app", memory_mb=512, max_memory_mb=768)
-    assert logs.count("CACHED") == 5
+    assert logs.count("CACHED") == 7
     assert [output(name, "cat drawn /etc/a\\ *") for name in ("app", "app:v1")] == [drawn + "two", drawn + "one"]
 
     gateway.stop()
@@ -105,13 +108,24 @@ def test_a_template_is_built_cached_tagged_and_deleted(gateway, tmp_path):
             == 404
         )
 
-    build(Template().from_template("app").set_user("other").run_cmd("echo $ODD >~/odd"), "derived")
+    derived = Template().from_template("app").set_user("other").run_cmd("echo $ODD >~/odd; whoami >~/who")
+    build(derived.set_start_cmd("python3 -m http.server -d ~ 8000", e2b.wait_for_port(8000)), "derived")
     assert (Template.delete("app"), Template.delete("app")) == (True, False)
-    assert output("derived", "whoami; cut -c1-2 ~/odd; curl -s localhost:8000/who") == "other\né\nuser\n"
+    assert output("derived", "whoami; cut -c1-2 ~/odd; curl -s localhost:8000/who") == "other\né\nother\n"
     assert Template.delete("derived")
     with Client(gateway.daemon.socket, tenant="ann") as ann:
         assert (ann.checkpoints(), ann.sandboxes()) == ([], [])
         assert [one["template"] for one in ann.stats()["pools"]] == ["default"]
+
+
+def test_builds_of_one_name_can_be_started_together(gateway, tmp_path):
+    for tag in "abc":
+        (tmp_path / tag).write_text(tag)
+    with ThreadPoolExecutor() as threads:
+        base = partial(Template, file_context_path=tmp_path)
+        list(threads.map(lambda tag: build(base().from_base_image().copy(tag, "/tag"), f"e2b-one:{tag}"), "abc"))
+    assert [output(f"e2b-one:{tag}", "cat /tag") for tag in "abc"] == ["a", "b", "c"]
+    assert Template.delete("e2b-one")
 
 
 def test_a_dockerfile_on_an_image(registry, tmp_path):
@@ -140,6 +154,6 @@ def test_a_build_that_fails_says_why_and_makes_no_template(gateway):
     ):
         with pytest.raises(e2b.BuildException, match=words):
             build(template, name)
-    assert not Template.exists("bad") and Template.get_info("bad").build_status.value in ("error", "waiting")
+    assert not Template.exists("bad") and Template.get_info("bad").build_status.value == "error"
     assert httpx.put(gateway.url + "/template-files/bad/1/2?token=ann.0", content="x").status_code == 401
     assert Template.delete("bad")

@@ -33,13 +33,19 @@ def test_a_volume_has_the_same_files_through_its_api_and_in_a_sandbox(gateway):
         assert volume.make_dir("/b", uid=7, gid=8).type.value == "directory"
         assert volume.update_metadata("/b", mode=0o700).mode == 0o700
         assert box.commands.run("stat -c '%u %g %a' /mnt/data/b").stdout == "7 8 700\n"
+        assert volume.write_file("/b/big", bytes(20 << 20)).uid == 1000
         volume.remove("/out")
         for call in (lambda: Sandbox.create(volume_mounts={"/x": volume}), lambda: Volume.destroy(volume.volume_id)):
             with pytest.raises(Exception, match="409"):
                 call()
 
     again = Volume.connect(volume.volume_id)
-    assert [(one.path, one.uid) for one in again.list("/", depth=2)] == [("/a", 1000), ("/a/é", 1000), ("/b", 7)]
+    download = again.read_file("/b/big", format="stream")
+    first = next(download)
+    listed = again.list("/", depth=2)
+    assert len(first) + sum(map(len, download)) == 20 << 20
+    again.remove("/b/big")
+    assert [(one.path, one.uid) for one in listed[:3]] == [("/a", 1000), ("/a/é", 1000), ("/b", 7)]
     assert Sandbox.list().next_items() == []
     token = {"Authorization": f"Bearer {volume.token}"}
     for path in ("/volumes", "/volumecontent/other-1/dir?path=/", "/files?path=/etc/passwd"):

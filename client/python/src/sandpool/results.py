@@ -111,6 +111,8 @@ class Shown(_Record):
     is_value: bool = False
     png: bytes | None = field(default=None, repr=False)
     jpeg: bytes | None = field(default=None, repr=False)
+    pdf: bytes | None = field(default=None, repr=False)
+    javascript: str | None = field(default=None, repr=False)
     svg: str | None = field(default=None, repr=False)
     html: str | None = field(default=None, repr=False)
     markdown: str | None = field(default=None, repr=False)
@@ -122,7 +124,8 @@ class Shown(_Record):
 
     @classmethod
     def of(cls, entry: dict[str, Any]) -> Self:
-        return cls.parse(entry, png=entry.get("png"), jpeg=entry.get("jpeg"), table_json=entry.get("table"))
+        binary = {form: entry.get(form) for form in ("png", "jpeg", "pdf")}
+        return cls.parse(entry, **binary, table_json=entry.get("table"))
 
     @property
     def table(self) -> dict[str, Any] | None:

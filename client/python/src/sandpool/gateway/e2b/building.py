@@ -17,6 +17,7 @@ from ... import AsyncSandbox, NotFound, SandpoolError
 from ...options import Command, Data, Terms
 from ..answers import Refusal
 from ..state import Caller
+from . import build_commands as commands
 from . import builds
 from .jobs import Archive, Job
 from .labels import BUILD, BUILD_OF, DISK_MB, MEMORY_MB, STEP, STEP_OF, VCPUS, WORKER
@@ -30,41 +31,6 @@ LONGEST_START = 600
 _SPARE_STEPS = 32
 _USUAL_FREE_MB = 4096
 _WAIT_FOR_PORT = re.compile(r'\[ -n "\$\(ss -Htuln sport = :(\d{1,5})\)" \]')
-
-_ADD_USER = """
-if ! id -u "$1" >/dev/null 2>&1 && ! useradd -m -s /bin/bash "$1" 2>/dev/null; then
-  id=1000
-  while grep -qs "^[^:]*:[^:]*:$id:" /etc/passwd /etc/group; do id=$((id + 1)); done
-  echo "$1:x:$id:$id::/home/$1:/bin/bash" >>/etc/passwd && echo "$1:x:$id:" >>/etc/group
-  mkdir -p "/home/$1" && chown "$id:$id" "/home/$1"
-fi
-if [ "$2" = true ]; then mkdir -p /etc/sudoers.d && echo "$1 ALL=(ALL:ALL) NOPASSWD: ALL" >"/etc/sudoers.d/e2b-$1"; fi
-"""
-_MAKE_FOLDER = """
-top=$1
-while [ ! -e "$(dirname "$top")" ]; do top=$(dirname "$top"); done
-[ -d "$1" ] || { mkdir -p "$1"; chown -R "$2" "$top"; }
-"""
-# Folders that exist keep their owners and modes.
-_COPY = """
-unpacked=$(mktemp -d /.e2b-XXXXXX)
-mkdir "$unpacked/files"
-tar "-x$5f" - -C "$unpacked/files"
-source=$unpacked/files/$1
-chown -hR "$3" "$source"
-if [ -n "$4" ] && [ ! -L "$source" ]; then chmod -R "$4" "$source"; fi
-if [ -d "$source" ] && [ ! -L "$source" ]; then
-  [ -d "$2" ] || { mkdir -p "$2"; chown "$3" "$2"; }
-  ln -s "$2" "$unpacked/to"
-  cd "$source"
-  find . \\( ! -type d -o -exec test ! -d "$unpacked/to/{}" \\; \\) \\
-    -exec sh -c 'tar --no-recursion -cf - "$@" | tar -xpf - -C "$0"' "$2" {} +
-else
-  mkdir -p "$(dirname "$2.")"
-  mv -f "$source" "$2"
-fi
-rm -rf "$unpacked"
-"""
 
 
 class Step(Fields):
@@ -89,14 +55,6 @@ class Recipe(Fields):
     steps: list[Step] = Field(default_factory=list, max_length=256)
     start_cmd: str | None = None
     ready_cmd: str | None = None
-
-
-def _script(text: str, *arguments: str) -> list[str]:
-    return ["/bin/sh", "-ec", text, "sh", *arguments]
-
-
-def _owner(user: str) -> str:
-    return user if ":" in user else f"{user}:{user}"
 
 
 class Builder:
@@ -155,7 +113,7 @@ class Builder:
         terms = self._terms | size_terms(job.most_vcpus or job.vcpus, job.most_memory_mb or job.memory_mb)
         if job.free_disk_mb > _USUAL_FREE_MB:
             terms["disk"] = (job.free_disk_mb + _USUAL_FREE_MB) << 20
-        if image and image.removesuffix(":latest") != "e2bdev/base":
+        if is_image := (image or "e2bdev/base").removesuffix(":latest") != "e2bdev/base":
             job.log(f"FROM {image}")
             of_image: Terms = {"image": image}
             self._box = await AsyncSandbox(client=self._caller.client, **terms | of_image)
@@ -166,7 +124,9 @@ class Builder:
         self._key = repr((info.template, info.checkpoint, info.vcpus, info.memory, info.disk))
         if self._recipe.from_template:
             self._user, self._workdir = info.user, None if info.cwd == HOME else info.cwd
-        await self._change(_script(_ADD_USER, "user", "false" if self._recipe.from_template else "true"))
+        await self._change(commands.add_user("user", with_sudo=is_image))
+        if is_image:
+            await self._change(commands.keep_path())
 
     async def _expanded(self, value: str) -> str:
         """As in double quotes, but no command runs."""
@@ -182,42 +142,43 @@ class Builder:
         source, target, user, mode = [*args, "", ""][:4]
         # The SDK has matched any wildcards, so what it has sent lies below the folder before the first.
         parts = takewhile(lambda part: not re.search(r"[*?\[{]", part), posixpath.normpath(source).split("/"))
-        arguments = "/".join(parts), posixpath.join(self._cwd, target), _owner(user or self._user), mode
-        await self._change(_script(_COPY, *arguments, "z" * self._archives[files].is_packed), files=files)
+        arguments = "/".join(parts), posixpath.join(self._cwd, await self._expanded(target)), user or self._user, mode
+        await self._change(commands.copy(*arguments, is_packed=self._archives[files].is_packed), files=files)
 
     async def _take(self, step: Step) -> None:
         first, second = [*step.args, ""][:2]
         self._may_reuse &= not step.force
         if step.type == "RUN":
-            await self._change(first, second or self._user, self._cwd)
+            await self._change(commands.in_login_shell(first), second or self._user, self._cwd)
         elif step.type == "COPY":
             await self._copy(step.args, step.files_hash)
         elif step.type == "WORKDIR":
-            self._workdir = posixpath.normpath(posixpath.join(self._cwd, first))
-            await self._change(_script(_MAKE_FOLDER, self._workdir, _owner(self._user)))
+            self._workdir = posixpath.normpath(posixpath.join(self._cwd, await self._expanded(first)))
+            await self._change(commands.make_folder(self._workdir, self._user))
         elif step.type == "USER":
             if not re.fullmatch(r"\w[\w.-]*(:[\w.-]+)?", first):
                 raise Refusal(400, f"{first[:100]!r} is not the name of a user; give NAME, UID or NAME:GROUP")
             if not (name := first.partition(":")[0]).isdecimal():
-                await self._change(_script(_ADD_USER, name, second))
+                await self._change(commands.add_user(name, with_sudo=second == "true"))
             self._user = first
-            await self._change(_script(_MAKE_FOLDER, self._cwd, _owner(first)))
+            await self._change(commands.make_folder(self._cwd, first))
         else:
             for name, value in zip(step.args[::2], step.args[1::2], strict=True):
                 self._env = self._env | {name: await self._expanded(value)}
+            if "PATH" in step.args[::2]:
+                await self._change(commands.keep_path())
 
     async def _is_ready(self, box: AsyncSandbox, command: str) -> bool:
         if not (port := _WAIT_FOR_PORT.fullmatch(command)):
-            return (await box.run(command)).ok
+            return (await box.run(commands.in_login_shell(command))).ok
         return bool(await addresses_at(box, int(port[1]), ("tcp", "tcp6", "udp", "udp6")))  # few images have `ss`
 
     async def _start_service(self, box: AsyncSandbox) -> None:
         service, ready = None, self._recipe.ready_cmd
         if self._recipe.start_cmd:
-            for inherited in await box.processes():
-                await inherited.kill()
-                await inherited.wait()
-            service = await box.spawn(self._recipe.start_cmd)
+            if await box.processes():  # the base's start command may have left others behind it
+                await box.run(["/bin/sh", "-c", "kill -9 -1; sleep 0.2"], user="root", cwd="/")
+            service = await box.spawn(commands.in_login_shell(self._recipe.start_cmd))
         try:
             async with asyncio.timeout(LONGEST_START):
                 while True:
@@ -263,7 +224,7 @@ class Builder:
     async def run(self) -> None:
         """The outcome is in the job."""
         job, failure = self._job, "the build was stopped"
-        async with self._caller.lock(f"/templates/{job.name}"):
+        async with self._caller.lock(f"/templates/{job.name}"), self._caller.gateway.jobs[self._caller.tenant].running:
             try:
                 async with asyncio.timeout(LONGEST_BUILD):
                     await self._begin()

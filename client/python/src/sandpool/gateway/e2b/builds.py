@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import re
 import time
 from collections.abc import Iterable
 from contextlib import suppress
@@ -16,6 +17,7 @@ from .listing import number_in
 DEFAULT_TAG = "default"
 MOST_TAGS = 48
 MOST_UNTAGGED = 5
+POOL = re.compile(r"e2b-[0-9a-f-]{36}")
 
 
 @dataclass(frozen=True)

@@ -62,8 +62,10 @@ def _columns(shown: Shown) -> Map | None:
 
 
 def _result(shown: Shown) -> Map:
-    images = {form: base64.b64encode(data).decode() for form in ("png", "jpeg") if (data := getattr(shown, form))}
-    texts = {form: getattr(shown, form) for form in ("html", "markdown", "svg", "latex")}
+    images = {
+        form: base64.b64encode(data).decode() for form in ("png", "jpeg", "pdf") if (data := getattr(shown, form))
+    }
+    texts = {form: getattr(shown, form) for form in ("html", "markdown", "svg", "latex", "javascript")}
     is_quoted = len(shown.text) > 1 and shown.text[0] == shown.text[-1] and shown.text[0] in "'\""
     texts["text"] = shown.text[1:-1] if is_quoted else shown.text
     data = {"data": _columns(shown), "json": _parsed(shown.json), "chart": _parsed(shown.chart)}

@@ -8,9 +8,11 @@ from collections.abc import AsyncGenerator, AsyncIterator
 from fastapi import APIRouter, Request, Response
 from python_multipart.multipart import parse_options_header
 
+from ... import AsyncStream
 from ..answers import Map, Refusal, Streamed
 from .filesystem import ATTRIBUTE
 from .guest import Guest, Visit
+from .privileges import Repeatable, with_sudo
 from .uploads import Form, inflated
 
 router = APIRouter(tags=["E2B, in a sandbox"])
@@ -25,10 +27,16 @@ async def health(_guest: Guest) -> None:
 
 @router.get("/files")
 async def download(guest: Guest, path: str, username: str | None = None) -> Response:
+    async def begin(user: str | None) -> tuple[AsyncStream[int], bytes]:
+        stream = guest.box.files.stream(await guest.absolute(path), user=user)
+        return stream, await stream.read()
+
     async def contents() -> AsyncGenerator[bytes, None]:
-        async with guest.box.files.stream(await guest.absolute(path), user=username or None) as stream:
-            while data := await stream.read():
+        stream, data = await with_sudo(guest, begin)
+        async with stream:
+            while data:
                 yield data
+                data = await stream.read()
 
     return Streamed(contents(), "application/octet-stream", {"Content-Disposition": "attachment"})
 
@@ -36,10 +44,11 @@ async def download(guest: Guest, path: str, username: str | None = None) -> Resp
 async def _write(guest: Visit, path: str | None, data: AsyncIterator[bytes], metadata: dict[str, str]) -> Map:
     if not path:
         raise Refusal(400, "the file has no name; give `path` in the query")
-    path = await guest.absolute(path)
+    target = await guest.absolute(path)
     attributes = {ATTRIBUTE + name: value for name, value in metadata.items()}
-    await guest.box.files.write(path, data, attributes=attributes or None, user=guest.user)
-    return {"name": posixpath.basename(path), "type": "file", "path": path, "metadata": metadata}
+    body, files = Repeatable(data), guest.box.files
+    await with_sudo(guest, lambda user: files.write(target, body, attributes=attributes or None, user=user), target)
+    return {"name": posixpath.basename(target), "type": "file", "path": target, "metadata": metadata}
 
 
 @router.post("/files")

@@ -16,6 +16,7 @@ from ..answers import Map, Refusal
 from . import rpc
 from .guest import Guest, Visit
 from .listing import timestamp
+from .privileges import with_sudo
 from .unserved import Fields
 
 router = APIRouter(prefix="/filesystem.Filesystem", tags=["E2B, in a sandbox"])
@@ -79,7 +80,7 @@ async def _described(guest: Visit, entries: Iterable[tuple[str, Entry]]) -> list
 
 
 async def _entry(guest: Visit, path: str) -> Map:
-    entry = await guest.box.files.stat(path, follow=False, user=guest.user)
+    entry = await with_sudo(guest, lambda user: guest.box.files.stat(path, follow=False, user=user))
     return {"entry": (await _described(guest, [(path, entry)]))[0]}
 
 
@@ -113,7 +114,9 @@ async def walk(files: AsyncFiles, top: str, deepest: int, room: int, actor: Acto
 async def list_dir(guest: Guest, body: Listing) -> Map:
     top, room = await guest.absolute(body.path), guest.caller.gateway.settings.max_body
     return {
-        "entries": await _described(guest, await walk(guest.box.files, top, body.depth, room, {"user": guest.user}))
+        "entries": await _described(
+            guest, await with_sudo(guest, lambda user: walk(guest.box.files, top, body.depth, room, {"user": user}))
+        )
     }
 
 
@@ -121,19 +124,20 @@ async def list_dir(guest: Guest, body: Listing) -> Map:
 async def make_dir(guest: Guest, body: At) -> Map:
     path = await guest.absolute(body.path)
     with suppress(NotFound):
-        if (await guest.box.files.stat(path, user=guest.user)).type == "dir":
+        if (await with_sudo(guest, lambda user: guest.box.files.stat(path, user=user))).type == "dir":
             raise Refusal(409, f"the folder {path!r} exists", "already_exists")
         raise Refusal(400, f"{path!r} exists, and is not a folder; remove it first")
-    await guest.box.files.mkdir(path, user=guest.user)
+    await with_sudo(guest, lambda user: guest.box.files.mkdir(path, user=user), path)
     return await _entry(guest, path)
 
 
 @router.post("/Move")
 async def move(guest: Guest, body: Move) -> Map:
     source, destination = await guest.absolute(body.source), await guest.absolute(body.destination)
-    await guest.box.files.stat(source, follow=False, user=guest.user)
-    await guest.box.files.mkdir(posixpath.dirname(destination), user=guest.user)
-    await guest.box.files.move(source, destination, user=guest.user)
+    files, folder = guest.box.files, posixpath.dirname(destination)
+    await with_sudo(guest, lambda user: files.stat(source, follow=False, user=user))
+    await with_sudo(guest, lambda user: files.mkdir(folder, user=user), folder)
+    await with_sudo(guest, lambda user: files.move(source, destination, user=user))
     return await _entry(guest, destination)
 
 
@@ -143,7 +147,8 @@ async def remove(guest: Guest, body: At) -> Map:
     if not body.path:
         raise Refusal(400, "name what is to be removed")
     try:
-        await guest.box.files.remove(await guest.absolute(body.path), recursive=True, user=guest.user)
+        path = await guest.absolute(body.path)
+        await with_sudo(guest, lambda user: guest.box.files.remove(path, recursive=True, user=user))
     except NotFound as error:
         if not error.errno:
             raise

@@ -15,8 +15,8 @@ from ..._input import PIECE
 from ..answers import Map, Refusal
 from .listing import timestamp
 
-MOST_RUNNING = 2
-_MOST_REMEMBERED = 32
+MOST_BEGUN = 20
+_MOST_REMEMBERED = 64
 _LARGEST_LOG = 1 << 20
 _MOST_ARCHIVES = 256
 _ARCHIVE_LIFE = 3600
@@ -76,6 +76,8 @@ class Jobs:
     def __init__(self) -> None:
         self._jobs: dict[str, Job] = {}
         self._archives: dict[str, Archive] = {}
+        #: The builds that have begun wait for it.
+        self.running = asyncio.Semaphore(2)
         self._receiving = asyncio.Semaphore(2)
 
     def add(self, job: Job) -> None:

@@ -16,7 +16,7 @@ from .unserved import Fields
 
 Range = ipaddress.IPv4Network | ipaddress.IPv6Network
 
-_EVERYTHING = ("0.0.0.0/0", "::/0", "*")
+_EVERYTHING = "0.0.0.0/0"
 _DENY = "deny "
 
 
@@ -74,13 +74,14 @@ def _without(ranges: list[Range], hole: Range) -> list[Range]:
 
 def rules_of(network: Egress, has_internet: bool | None, internet: list[str]) -> list[str]:
     allowed, denied = network.allow_out or [], network.deny_out or []
-    named = [rule for rule in allowed if rule not in _EVERYTHING]
-    if named != allowed:
+    # In sandpool, ::/0 covers IPv4 too.
+    named = ["2000::/3" if rule == "::/0" else rule for rule in allowed if rule not in (_EVERYTHING, "*")]
+    if len(named) < len(allowed):
         return list(dict.fromkeys(internet + named))
     if len(_ranges_in(named)) < len(named):
         named += map(str, network.dns_servers or ())
-    if False in (has_internet, network.allow_internet_access) or "0.0.0.0/0" in denied:
-        return named
+    is_closed = False in (has_internet, network.allow_internet_access) or _EVERYTHING in denied
+    denied = ["2000::/3" if rule == "::/0" else rule for rule in denied if rule != _EVERYTHING]
     if len(ranges := _ranges_in(denied)) < len(denied):
         raise Refusal(
             400, "denyOut takes only addresses and ranges; to keep names out, deny 0.0.0.0/0 and allow others"
@@ -88,7 +89,8 @@ def rules_of(network: Egress, has_internet: bool | None, internet: list[str]) ->
     for hole in _ranges_in(named):  # in E2B an allowed address wins, and in sandpool a denied one
         ranges = _without(ranges, hole)
     denials = [_DENY + str(one).removesuffix(f"/{one.max_prefixlen}") for one in ranges]
-    return list(dict.fromkeys(internet + named + denials))
+    rules = named if is_closed else internet + named
+    return list(dict.fromkeys(rules and rules + denials))
 
 
 def headers_of(network: Egress) -> list[HostHeaders]:
@@ -110,7 +112,7 @@ def describe_network(info: SandboxInfo, internet: list[str]) -> Map:
         for one in info.headers
     }
     extras = {
-        "denyOut": denied if is_open or denied else ["0.0.0.0/0"],
+        "denyOut": denied if is_open else [_EVERYTHING, *denied],
         "rules": rules,
         "maskRequestHost": info.labels.get(HOST_MASK),
         "httpsPorts": [int(port) for port in info.labels.get(HTTPS_PORTS, "").split() if port.isdecimal()],

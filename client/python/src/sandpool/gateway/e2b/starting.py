@@ -24,7 +24,7 @@ def size_terms(vcpus: int | None, memory_mb: int | None) -> Terms:
 async def own_templates(caller: Caller) -> list[str]:
     """sandpool's, without those that only warm a build or an image."""
     pools = (await caller.client.stats())["pools"]
-    return [pool["template"] for pool in pools if not pool["template"].startswith("e2b-") and not pool["image"]]
+    return [pool["template"] for pool in pools if not builds.POOL.fullmatch(pool["template"]) and not pool["image"]]
 
 
 async def _from_build(caller: Caller, build: builds.Build, terms: Terms) -> AsyncSandbox:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import re
+import time
 import uuid
 from typing import Annotated
 
@@ -15,13 +16,15 @@ from ..state import Caller, Tenant
 from . import builds, snapshots
 from .building import Builder, Recipe
 from .builds import DEFAULT_TAG, MOST_TAGS, Build
-from .jobs import MOST_RUNNING, Job
+from .jobs import MOST_BEGUN, Job
 from .labels import TAG
 from .listing import GUEST_SERVER_VERSION, Level, Limit, NextToken, at_level, page_of, timestamp
 from .starting import STOCK, own_templates
 from .unserved import Fields, Size
 
 router = APIRouter(tags=["E2B"])
+
+_LINK_LIFE = 1800
 
 Words = Annotated[list[str] | None, Query()]
 
@@ -78,7 +81,7 @@ async def _histories(caller: Caller, name: str | None = None) -> dict[str, list[
         described = _described_build(build.id, "ready", build.checkpoint.created_ms / 1000, build.size, [*build.tags])
         found.setdefault(build.name, []).append(described)
     for job in caller.gateway.jobs[caller.tenant].of(name):
-        if job.status != "ready" and all(one["buildID"] != job.id for one in found.get(job.name, ())):
+        if job.status in ("building", "error") and all(one["buildID"] != job.id for one in found.get(job.name, ())):
             size = job.vcpus or 0, job.memory_mb or 0, 0
             found.setdefault(job.name, []).append(_described_build(job.id, job.status, job.created, size, job.tags))
     for own in await own_templates(caller):
@@ -121,7 +124,9 @@ async def request_build(caller: Tenant, body: NewBuild) -> Map:
     given, _, tag = (body.name or body.alias or "").partition(":")
     name = _word(given, "template's name")
     tags = _tags([tag] * bool(tag) + (body.tags or []) or [DEFAULT_TAG], [])
-    if name in await own_templates(caller) or await snapshots.find(caller, name) or name.startswith(("cp-", "e2b-")):
+    if name.startswith("cp-"):
+        raise Refusal(400, "a template's name cannot start with cp-, as the ids of snapshots do; choose another")
+    if name in await own_templates(caller) or await snapshots.find(caller, name):
         raise Refusal(409, f"{name!r} is taken by a snapshot or by one of sandpool's templates; choose another name")
     for usual, most in ((body.cpu_count, body.max_cpu_count), (body.memory_mb, body.max_memory_mb)):
         if usual and most and usual > most:
@@ -131,14 +136,27 @@ async def request_build(caller: Tenant, body: NewBuild) -> Map:
     return {"templateID": name, "buildID": job.id, "public": False, "names": [name], "aliases": [name], "tags": tags}
 
 
+def _require_waiting(caller: Caller, name: str) -> None:
+    if all(job.status != "waiting" for job in caller.gateway.jobs[caller.tenant].of(name)):
+        raise Refusal(404, f"no build of {name[:200]!r} is waiting for files; request one")
+
+
 @router.get("/templates/{name}/files/{digest}", status_code=201)
 async def upload_link(caller: Tenant, request: Request, name: str, digest: str) -> Map:
-    """The link takes the archive for as long as that build is waiting."""
-    if not (job := next((one for one in caller.gateway.jobs[caller.tenant].of(name) if one.status == "waiting"), None)):
-        raise Refusal(404, f"no build of {name[:200]!r} is waiting for files; request one")
-    path = f"/template-files/{job.name}/{job.id}/{_word(digest, 'digest')}"
+    """The link takes the archive for half an hour, while a build of that template is waiting."""
+    _require_waiting(caller, name)
+    path = f"/template-files/{name}/{int(time.time())}/{_word(digest, 'digest')}"
     token = caller.gateway.keys.token(caller.tenant, f"upload {path}")
     return {"present": False, "url": str(request.url.replace(path=path, query="").include_query_params(token=token))}
+
+
+@router.put("/template-files/{name}/{issued}/{digest}")
+async def upload(request: Request, name: str, issued: int, digest: str) -> None:
+    caller: Caller = request.state.caller
+    if time.time() > issued + _LINK_LIFE:
+        raise Refusal(401, "this link has expired; ask for a new one")
+    _require_waiting(caller, name)
+    await caller.gateway.jobs[caller.tenant].receive(digest, request.stream(), caller.gateway.settings.max_upload)
 
 
 def _job(caller: Caller, name: str, build: str) -> Job:
@@ -147,21 +165,13 @@ def _job(caller: Caller, name: str, build: str) -> Job:
     return job
 
 
-@router.put("/template-files/{name}/{build}/{digest}")
-async def upload(request: Request, name: str, build: str, digest: str) -> None:
-    caller: Caller = request.state.caller
-    if _job(caller, name, build).status != "waiting":
-        raise Refusal(409, "that build has begun; ask for a new link")
-    await caller.gateway.jobs[caller.tenant].receive(digest, request.stream(), caller.gateway.settings.max_upload)
-
-
 @router.post("/v2/templates/{name}/builds/{build}", status_code=202)
 async def start_build(caller: Tenant, name: str, build: str, recipe: Recipe) -> None:
     jobs, job = caller.gateway.jobs[caller.tenant], _job(caller, name, build)
     if job.status != "waiting":
         raise Refusal(409, "that build has begun already; ask for its status")
-    if sum(one.status == "building" for one in jobs.of()) >= MOST_RUNNING:
-        raise Refusal(429, f"you have {MOST_RUNNING} builds running; wait for one to end")
+    if sum(one.status == "building" for one in jobs.of()) >= MOST_BEGUN:
+        raise Refusal(429, f"you have {MOST_BEGUN} builds under way; wait for one to end")
     archives = {step.files_hash: jobs.archive(step.files_hash) for step in recipe.steps if step.type == "COPY"}
     job.status, job.task = "building", asyncio.create_task(Builder(caller, job, recipe, archives).run())
 

@@ -1,4 +1,4 @@
-"""What the gateway does not serve of E2B's API, and what to use instead. docs/gateway.md has a list of them."""
+"""What the gateway does not serve of E2B's API, and what to use instead. docs/e2b.md has a list of them."""
 
 from __future__ import annotations
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import posixpath
 from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -19,12 +19,13 @@ from ..state import Caller, Tenant
 from .filesystem import walk
 from .labels import WORKER
 from .listing import timestamp
+from .privileges import create_for
 from .starting import acquire
 from .unserved import Fields
 
 router = APIRouter(tags=["E2B"])
 
-LONGEST_WAIT = 60
+LONGEST_WAIT = 30
 # With no E2B_VOLUME_API_URL, the SDK would otherwise send the volume's token to E2B's domain.
 _DOMAIN = "set-e2b-volume-api-url.invalid"
 _AS_ROOT: Actor = {"user": "root", "cwd": "/"}
@@ -106,28 +107,31 @@ async def _find(caller: Caller, id: str) -> Volume:
 
 
 @asynccontextmanager
-async def turn_at(caller: Caller, name: str) -> AsyncIterator[None]:
-    """A volume has one writer, so the gateway's own sandboxes and new ones of the tenant's take turns."""
-    lock = caller.lock(f"/volumes/{name}")
-    try:
-        await asyncio.wait_for(lock.acquire(), LONGEST_WAIT)
-    except TimeoutError:
-        raise Refusal(409, f"another call has been using the volume {name} for a minute; let it end first") from None
-    try:
+async def turn_at(caller: Caller, name: str, *, to_write: bool = True) -> AsyncIterator[None]:
+    """A volume has readers or one writer, so the gateway's own sandboxes and new ones of the tenant's take turns."""
+    async with AsyncExitStack() as turn:
+        try:
+            async with asyncio.timeout(LONGEST_WAIT):
+                await turn.enter_async_context(caller.lock(f"/volumes/{name}"))
+                while to_write and await caller.client.sandboxes({WORKER: f"volume {name}"}):
+                    await asyncio.sleep(0.05)
+        except TimeoutError:
+            raise Refusal(409, f"another call is still using the volume {name}; read it to its end first") from None
         yield
-    finally:
-        lock.release()
 
 
 @asynccontextmanager
 async def _mounted(request: Request, id: str, *, to_write: bool = True) -> AsyncIterator[Mounted]:
     caller: Caller = request.state.caller
-    async with turn_at(caller, id.rpartition("-")[0]):
+    async with AsyncExitStack() as turn:
+        await turn.enter_async_context(turn_at(caller, id.rpartition("-")[0], to_write=to_write))
         volume = await _find(caller, id)
         if not volume.writer:
-            mount = f"{volume.name}:/volume:{'rw' if to_write else 'ro'}"
-            terms: Terms = {"volumes": [mount], "labels": {WORKER: "1"}, "network": [], "ttl": 86400}
+            mount, labels = f"{volume.name}:/volume:{'rw' if to_write else 'ro'}", {WORKER: f"volume {volume.name}"}
+            terms: Terms = {"volumes": [mount], "labels": labels, "network": [], "ttl": 86400}
             async with await acquire(caller, "base", terms) as box:
+                if not to_write:
+                    await turn.aclose()
                 yield Mounted(box, "/volume", "user")
             return
     box = await AsyncSandbox.attach(volume.writer, client=caller.client)
@@ -189,7 +193,10 @@ async def list_folder(request: Request, id: str, path: str, depth: Annotated[int
 @router.post("/volumecontent/{id}/dir", status_code=201)
 async def make_folder(request: Request, id: str, new: Annotated[NewEntry, Query()]) -> Map:
     async with _mounted(request, id) as volume:
-        await volume.files.mkdir(path := await volume.at(new.path), parents=new.force, user=volume.user, cwd="/")
+        path = await volume.at(new.path)
+        await create_for(
+            volume.box, volume.user, path, lambda user: volume.files.mkdir(path, parents=new.force, user=user, cwd="/")
+        )
         return await volume.settle(path, new)
 
 
@@ -214,5 +221,7 @@ async def write_file(request: Request, id: str, new: Annotated[NewEntry, Query()
             await volume.describe(posixpath.dirname(path))
             if await volume.files.exists(path, **_AS_ROOT):
                 raise Refusal(409, f"{new.path[:200]!r} exists; give `force` to overwrite it")
-        await volume.files.write(path, request.stream(), user=volume.user, cwd="/")
+        await create_for(
+            volume.box, volume.user, path, lambda user: volume.files.write(path, request.stream(), user=user, cwd="/")
+        )
         return await volume.settle(path, new)
