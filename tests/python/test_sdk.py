@@ -77,6 +77,11 @@ def test_large_input_and_output_flow_together(box):
     assert box.run("wc -c", stdin=iter([b"a", b"", b"b" * 700_000])).stdout == "700001\n"
 
 
+def test_a_result_can_keep_more_output_than_one_reply_holds(box):
+    result = box.run("head -c 9000001 /dev/zero; echo done >&2", max_output=9_000_000)
+    assert (len(result.stdout_bytes), result.stderr, result.truncated) == (9_000_000, "done\n", True)
+
+
 def test_a_stream_that_is_not_read_holds_up_no_other_and_dies_with_its_object(box):
     stream = box.stream(["yes"])
     assert next(stream).text.startswith("y\n")

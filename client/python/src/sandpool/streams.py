@@ -144,12 +144,16 @@ async def collect(channel: Channel, op: str, fields: Map, stdin: Data | None = N
         fields["stdin"], stdin = short, None
     if stdin is not None:
         fields["stdin_open"] = True
-    if not on_result and not any(listeners.values()):
+    room = fields.get("max_output", _MOST_OUTPUT)
+    beyond_one_reply = isinstance(room, int) and room > _MOST_OUTPUT
+    if beyond_one_reply:
+        del fields["max_output"]
+    if not on_result and not any(listeners.values()) and not beyond_one_reply:
         if stdin is None:
             return await channel.call(op, fields)
         async with AsyncStream(channel, op, fields, dict, stdin) as stream:
             return await stream.result()
-    room, kept, dropped = fields.get("max_output", _MOST_OUTPUT), {name: bytearray() for name in listeners}, False
+    kept, dropped = {name: bytearray() for name in listeners}, False
     async with AsyncStream(channel, op, streamed(fields), dict, stdin) as stream:
         async for chunk in stream:
             if chunk.result:
