@@ -24,6 +24,7 @@ os.environ.update(
     OPENAI_BASE_URL=_NOWHERE,
     SANDPOOL_SOCKET="/dev/null",
     XDG_DATA_HOME=_DATA.name,
+    XDG_STATE_HOME=_DATA.name,
     # Whatever these switches miss goes to a closed port.
     http_proxy=_NOWHERE,
     https_proxy=_NOWHERE,
