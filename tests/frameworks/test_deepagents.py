@@ -9,7 +9,6 @@ from manual import run_example
 from sandpool import AsyncSandbox, NotFound, Sandbox
 from sandpool.frameworks.deepagents import SandpoolBackend
 
-
 RELATIVE = "it expects relative paths, but BackendProtocol.glob requires absolute ones, or deny rules are bypassed"
 #: The suite is older than Deep Agents' protocol, so no back end can satisfy both.
 OUT_OF_DATE = {
