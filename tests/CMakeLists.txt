@@ -52,7 +52,7 @@ foreach(name arrakis cluster desktop dockerfiles docs e2b e2b_javascript e2b_net
   set_tests_properties("python: ${name}" PROPERTIES LABELS python TIMEOUT 600 SKIP_RETURN_CODE 77)
 endforeach()
 
-foreach(name deepagents inspect openai_agents smolagents)
+foreach(name deepagents harbor inspect openai_agents smolagents)
   add_test(NAME "python: framework ${name}"
            COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/frameworks/run ${CMAKE_BINARY_DIR} test_${name}.py)
   set_tests_properties("python: framework ${name}" PROPERTIES LABELS python TIMEOUT 600 SKIP_RETURN_CODE 77)
