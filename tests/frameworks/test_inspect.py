@@ -175,11 +175,19 @@ def test_without_cleanup_a_sandbox_is_kept_as_a_checkpoint(client):
     assert [one.id for one in client.checkpoints()] == [own.id]
 
 
-def test_a_sample_that_fails_releases_its_sandbox(client):
-    before = client.sandboxes()
-    task = Task(dataset=[Sample("go", setup="exit 3")], sandbox="sandpool")
-    assert "setup script" in eval(task, model=scripted())[0].error.message
-    assert len(client.sandboxes()) == len(before)
+def test_a_sample_that_fails_releases_its_sandbox_before_the_next(client):
+    @solver
+    def count():
+        async def solve(state, generate):
+            state.metadata["sandboxes"] = len(client.sandboxes({"inspect.task": "counting"}))
+            return state
+
+        return solve
+
+    task = Task([Sample("go", setup="exit 3"), Sample("go")], solver=count(), sandbox="sandpool", name="counting")
+    failed, following = eval(task, model=scripted(), max_samples=1, fail_on_error=False)[0].samples
+    assert "setup script" in failed.error.message
+    assert following.metadata["sandboxes"] == 1
 
 
 def test_inspects_injected_tools_run():
