@@ -1,5 +1,6 @@
 """Inspect's own checks of a provider, and whole evaluations with a scripted model."""
 
+import asyncio
 import re
 import subprocess
 
@@ -154,6 +155,14 @@ def test_a_build_gets_the_rules_in_the_variable(tmp_path, image, monkeypatch):
     (tmp_path / "Dockerfile").write_text(f"FROM {image}\nRUN true\n")
     monkeypatch.setenv("SANDPOOL_BUILD_NETWORK", "127.0.0.1:1, not a rule")
     assert "not a rule" in evaluate("Dockerfile", "true").error.message
+
+
+async def test_two_tasks_can_build_one_dockerfile_at_once(tmp_path, image):
+    (tmp_path / "Dockerfile").write_text(f"FROM {image}\nRUN echo shared >/built\n")
+    await asyncio.gather(*(SandpoolEnvironment.task_init(name, "Dockerfile") for name in "ab"))
+    environment = (await SandpoolEnvironment.sample_init("b", "Dockerfile", {}))["default"]
+    async with environment.sandbox:
+        assert await environment.read_file("built") == "shared\n"
 
 
 def test_a_log_gives_its_configuration_back():

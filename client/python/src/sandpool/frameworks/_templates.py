@@ -10,7 +10,7 @@ import time
 from collections.abc import Sequence
 
 from ..client import shared_client
-from ..errors import Overloaded
+from ..errors import Conflict, Overloaded
 from ..options import Recipe
 
 BUILD_NETWORK_VARIABLE = "SANDPOOL_BUILD_NETWORK"
@@ -30,12 +30,12 @@ def template_name(framework: str, identity: object) -> str:
 
 
 async def build_in_turn(name: str, recipe: Recipe) -> None:
-    """An evaluation starts many tasks at once, and the daemon refuses all but two builds of an owner."""
+    """An evaluation starts many tasks at once, but the daemon takes two builds of an owner, and one of a name."""
     deadline = time.monotonic() + _LONGEST_WAIT_FOR_TURN
     while True:
         try:
             await shared_client().build_template(name, **recipe)
-        except Overloaded:
+        except (Conflict, Overloaded):
             if time.monotonic() > deadline:
                 raise
             await asyncio.sleep(1)
