@@ -142,7 +142,7 @@ class SandpoolEnvironment(SandboxEnvironment):
     async def cli_cleanup(cls, id: str | None) -> None:
         kept = [one.id for one in await shared_client().checkpoints(_KEPT)]
         if id is not None and id not in kept:
-            raise ValueError(f"Inspect has kept no checkpoint {id!r}; `sandpool checkpoint ls` lists the ids")
+            raise ValueError(f"Inspect has kept no checkpoint {id!r}; `sandpool checkpoints` lists the ids")
         for checkpoint in kept if id is None else [id]:
             await shared_client().delete_checkpoint(checkpoint)
             print(f"Deleted {checkpoint}")
