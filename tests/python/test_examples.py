@@ -34,11 +34,19 @@ def data():
         yield daemon
 
 
-def test_smolagents_own_executor_for_e2b_gives_a_final_answer(data):
-    if not (python := BUILD / "frameworks/bin/python").exists():
-        pytest.skip("scripts/install-frameworks has not been run")
-    offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
-    subprocess.run([python, Path(__file__).with_name("smolagents_on_e2b.py")], env=offline, check=True)
+def test_smolagents_own_executor_for_e2b_gives_a_final_answer(data, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    from smolagents import ChatMessage, CodeAgent, Model
+
+    steps = ["numbers = list(range(2000))\nprint('made')\n'ready'", "final_answer({'numbers': numbers, 'é': (1, 2)})"]
+
+    class Scripted(Model):
+        def generate(self, messages, **options):
+            return ChatMessage(role="assistant", content=f"<code>\n{steps.pop(0)}\n</code>")
+
+    with CodeAgent(tools=[], model=Scripted(), executor_type="e2b") as agent:
+        assert agent.run("go") == {"numbers": list(range(2000)), "é": (1, 2)}
+        assert agent.memory.steps[1].observations.split()[2::6] == ["made", "ready"]
 
 
 def test_charts_and_tables_reach_mcp_and_e2b(data):
