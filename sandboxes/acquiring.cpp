@@ -1,4 +1,6 @@
 // How a caller gets a new sandbox, and how a retry gets the same one again.
+#include <algorithm>
+
 #include "core/scope_exit.h"
 #include "sandboxes/sandboxes.h"
 #include "sandboxes/sizing.h"
@@ -68,6 +70,12 @@ io::Task<Sandboxes::Handle> Sandboxes::acquire(Caller caller) {
       begin(caller, self->quota, saved != nullptr ? saved->entry.record.id : "", std::move(leases.value().front()));
   if (key) share_with_other_tries(*self, sandbox);
   co_return sandbox;
+}
+
+bool Sandboxes::is_key_in_use(const Owner& owner, const std::string& key) const {
+  return by_key_.contains(key_of(owner, key)) || std::ranges::any_of(waiting_, [&](const Waiting& one) {
+           return !one.provisioning.cancelled() && one.caller.terms.idempotency_key == key && one.caller.owner == owner;
+         });
 }
 
 // The tries are in the order of their arrival, so the sandbox ends with the connection of the latest.

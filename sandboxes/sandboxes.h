@@ -40,6 +40,8 @@ class Sandboxes {
   Handle lookup(const Owner& owner, const std::string& id) const;
   /// Why there is none.
   Error why_missing(const Owner& owner, const std::string& id) const;
+  /// Whether a sandbox has that idempotency key, or a caller is waiting for one with it.
+  bool is_key_in_use(const Owner& owner, const std::string& key) const;
   /// Oldest first.
   std::vector<Handle> list(const Owner& owner) const;
   std::vector<Handle> all() const;

@@ -46,8 +46,8 @@ Request::Request(Connection& connection, uint64_t id, std::string op, Route* rou
 
 bool Request::is_from_operator() const { return (owner_.uid == 0 || owner_.uid == geteuid()) && owner_.tenant.empty(); }
 
-const std::string* Request::sandbox_id() {
-  const auto field = std::ranges::find(arguments_, "sandbox", &protocol::Map::value_type::first);
+const std::string* Request::text_field(std::string_view name) {
+  const auto field = std::ranges::find(arguments_, name, &protocol::Map::value_type::first);
   return field != arguments_.end() ? field->second.text_if() : nullptr;
 }
 

@@ -61,8 +61,10 @@ class Request : public std::enable_shared_from_this<Request> {
   bool ended() const { return ended_; }
   TimePoint arrived() const { return arrived_; }
 
-  /// The id in the field `sandbox`, or null. Only before `parse`.
-  const std::string* sandbox_id();
+  /// Null if it is missing or is no text. Only before `parse`.
+  const std::string* text_field(std::string_view name);
+  /// The id in the field `sandbox`, likewise.
+  const std::string* sandbox_id() { return text_field("sandbox"); }
   /// If that field has a name or an abbreviation, it gets the whole id.
   void set_sandbox(Result<std::shared_ptr<sandboxes::Sandbox>> found);
   /// The one that it names, which it keeps from its start. Throws if the caller had none with that id.

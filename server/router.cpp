@@ -81,12 +81,15 @@ io::Task<> Router::serve(std::shared_ptr<Request> request) {
   }
 }
 
-void Router::require_allowed(const Request& request) const {
+void Router::require_allowed(Request& request) const {
   const protocol::OpInfo& op = request.route().op;
   if (op.has(protocol::kOperatorOnly) && !request.is_from_operator())
     throw Failure(Code::permission_denied,
                   cat("only root and the daemon's own user may use `", op.name, "`, and not as a tenant"));
-  if (op.has(protocol::kHandsOutSandbox) && drained_)
+  if (!op.has(protocol::kHandsOutSandbox) || !drained_) return;
+  // A retry adds no sandbox, and if it were refused, its caller would get a second one elsewhere.
+  const std::string* key = request.text_field("idempotency_key");
+  if (key == nullptr || !sandboxes_.is_key_in_use(request.owner(), *key))
     throw Failure(Code::shutting_down,
                   "this daemon is draining and hands out no sandboxes; use another, or `sandpool drain --undo`");
 }

@@ -70,7 +70,7 @@ class Router {
   }
 
   io::Task<> serve(std::shared_ptr<Request> request);
-  void require_allowed(const Request& request) const;
+  void require_allowed(Request& request) const;
   /// Null unless the request names one that its owner has.
   sandboxes::Sandboxes::Handle find_sandbox(Request& request) const;
 

@@ -145,6 +145,25 @@ TEST_CASE("a retry that waited on a new connection keeps the sandbox when the fi
   CHECK(stdout_of(rig.client(), box, "echo alive") == "alive\n");
 }
 
+TEST_CASE("a drain lets a retry have its sandbox, or join the try that waits for one") {
+  Rig rig(cat("proxy_uids = [", getuid(), "]\ntemplates.default = {warm = 0, max = 1}"));
+  const Map held{{"idempotency_key", "held"}};
+  const Value box = rig.client().call("acquire", held)["sandbox"];
+  RawClient first(rig.daemon());
+  first.send({{"id", 1}, {"op", "acquire"}, {"idempotency_key", "queued"}});
+  REQUIRE(eventually([&] { return rig.daemon().count("waiting") == 1; }));
+  rig.client().call("drain");
+  CHECK((rig.client().call("acquire", held)["sandbox"] == box));
+  for (const char* key : {"held", "queued"}) {
+    const Map of_another{{"idempotency_key", key}, {"tenant", "other"}, {"wait_ms", 0}};
+    CHECK(error_of([&] { rig.client().call("acquire", of_another); }).code == Code::shutting_down);
+  }
+  const auto retry = rig.client().submit("acquire", {{"idempotency_key", "queued"}});
+  rig.client().release(box.text());
+  CHECK((rig.client().wait(retry)["sandbox"] == first.reply_to(1)["result"]["sandbox"]));
+  CHECK(error_of([&] { rig.client().call("acquire", held); }).code == Code::shutting_down);
+}
+
 TEST_CASE("a tenant sees only its own sandboxes") {
   Rig rig(cat("proxy_uids = [", getuid(), "]\ntemplates.default.warm = 1"));
   const Value box = rig.client().call("acquire", {{"tenant", "a"}, {"idempotency_key", "k"}})["sandbox"];
