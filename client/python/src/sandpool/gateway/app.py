@@ -69,10 +69,8 @@ async def _on_no_route(request: Request, error: Any) -> Response:
 def make_app(gateway: Gateway) -> FastAPI:
     @asynccontextmanager
     async def lifespan(_app: FastAPI) -> AsyncIterator[None]:
-        chores = [
-            asyncio.create_task(chore(gateway))
-            for chore in (lifetime.pause_when_due, observing.keep_measuring, offer_previews)
-        ]
+        duties = (lifetime.pause_when_due, observing.keep_measuring, offer_previews, checkpoints.tidy_store)
+        chores = [asyncio.create_task(duty(gateway)) for duty in duties]
         yield
         for chore in chores:
             chore.cancel()

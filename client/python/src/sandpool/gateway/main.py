@@ -12,12 +12,16 @@ import sys
 from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from .. import Client, PermissionDenied, SandpoolError, Unavailable, __version__
 from .._daemon import default_socket
 from .._urls import is_loopback
 from . import keys
 from .previews.site import Site
+
+if TYPE_CHECKING:
+    from .cluster.store import Store
 
 MOST_CONNECTIONS = 2048
 DRAIN = 5
@@ -98,12 +102,22 @@ def _listen(options: argparse.Namespace) -> socket.socket:
     return listener
 
 
+def _open_store(url: str) -> Store:
+    try:
+        from .cluster.store import Store
+
+        return Store(url)
+    except ImportError as error:
+        sys.exit(f"sandpool-gateway: --store needs the package {error.name}; install sandpool with its extra [store]")
+    except ValueError as error:
+        sys.exit(f"sandpool-gateway: cannot use --store: {error}")
+
+
 def _serve(options: argparse.Namespace) -> None:
     # Here, so that managing keys need not wait for them.
     import uvicorn
 
     from .app import make_app
-    from .cluster.store import Store
     from .state import Gateway, Settings
 
     known = keys.Keys(options.keys)
@@ -112,10 +126,7 @@ def _serve(options: argparse.Namespace) -> None:
     _check_daemon(options.socket, known.tenants()[0])
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    try:
-        store = Store(options.store) if options.store else None
-    except ValueError as error:
-        sys.exit(f"sandpool-gateway: cannot use --store: {error}")
+    store = _open_store(options.store) if options.store else None
     given = {one.name: getattr(options, one.name) for one in fields(Settings) if one.name not in ("store", "previews")}
     listener = _listen(options)
     host, port = listener.getsockname()[:2]

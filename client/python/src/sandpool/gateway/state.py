@@ -8,18 +8,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 from weakref import WeakValueDictionary
 
 from fastapi import Depends, Request
 
 from .. import AsyncClient, Overloaded
 from .answers import Refusal
-from .cluster.store import Store
 from .e2b.history import Histories
 from .e2b.jobs import Jobs
 from .keys import Keys
 from .previews.site import Site
+
+if TYPE_CHECKING:  # its packages are an extra
+    from .cluster.store import Store
 
 MOST_SOCKETS = 1024
 

@@ -8,17 +8,20 @@ from __future__ import annotations
 import re
 import secrets
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import closing, suppress
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import aclosing, closing, suppress
 from functools import partial
+from typing import TYPE_CHECKING
 
 from fastapi import APIRouter
 
 from ... import AsyncSandbox, AsyncStream, NoSpace, NotFound, QuotaExceeded, SandpoolError, Unsupported
 from ...streams import pour
 from ..answers import Map, T
-from ..state import Caller, Tenant
-from .store import Store
+from ..state import Caller, Gateway, Tenant
+
+if TYPE_CHECKING:  # its packages are an extra
+    from .store import Store
 
 router = APIRouter(prefix="/cluster", tags=["cluster"])
 
@@ -56,6 +59,18 @@ async def _with_room(caller: Caller, store: Store, add: Callable[[], Awaitable[T
         await _drop(caller, spare.pop(0 if spare[-1].labels[LABEL] in names else -1).id)
 
 
+async def _export(caller: Caller, checkpoint: str) -> AsyncGenerator[bytes, None]:
+    with closing(caller.client._channel.apart()) as channel:
+        export = AsyncStream(channel, "export_checkpoint", {"checkpoint": checkpoint}, dict)
+        while piece := await export.read():
+            yield piece
+
+
+async def tidy_store(gateway: Gateway) -> None:
+    if store := gateway.settings.store:
+        await store.collect_for_ever()
+
+
 @router.post("/sandboxes/{sandbox}/save")
 async def save(caller: Tenant, sandbox: str) -> Map:
     """Takes a checkpoint, and answers with its id once the shared store has it."""
@@ -65,16 +80,11 @@ async def save(caller: Tenant, sandbox: str) -> Map:
     async with caller.lock(saved), caller.lock("the shared store"):
         if len(await store.names(caller.tenant)) >= MOST_SAVED:
             raise NoSpace(f"you have {MOST_SAVED} checkpoints in the shared store; delete some")
+        info = await box.info()
         copy = await _with_room(caller, store, lambda: box.checkpoint(labels={LABEL: saved}))
         try:
-            with closing(caller.client._channel.apart()) as channel:
-                export = AsyncStream(channel, "export_checkpoint", {"checkpoint": copy.id}, dict)
-
-                async def pieces() -> AsyncIterator[bytes]:
-                    while piece := await export.read():
-                        yield piece
-
-                await store.put(caller.tenant, saved, pieces())
+            async with aclosing(_export(caller, copy.id)) as export:
+                await store.put(caller.tenant, saved, export, info)
         except SandpoolError:
             await _drop(caller, copy.id)
             raise
@@ -89,10 +99,17 @@ async def fetch(caller: Tenant, saved: str) -> Map:
         await store.require(caller.tenant, saved)
         if copies := await caller.client.checkpoints({LABEL: saved}):
             return {"checkpoint": copies[0].id}
-        with closing(caller.gateway.own_client._channel.apart()) as channel:
-            bring = partial(pour, channel, "import_checkpoint", {"for_tenant": caller.tenant})
-            copy = await _with_room(caller, store, lambda: bring(store.get(caller.tenant, saved)))
+        async with caller.lock("a fetch from the shared store"), store.fetched(caller.tenant, saved) as export:
+            with closing(caller.gateway.own_client._channel.apart()) as channel:
+                bring = partial(pour, channel, "import_checkpoint", {"for_tenant": caller.tenant})
+                copy = await _with_room(caller, store, lambda: bring(export()))
     return {"checkpoint": copy["checkpoint"]}
+
+
+@router.get("/checkpoints/{saved}")
+async def needs(caller: Tenant, saved: str) -> Map:
+    """The names of the secrets and volumes that the saved sandbox had. They decide which nodes can go on with it."""
+    return await _store(caller, saved).needs(caller.tenant, saved)
 
 
 @router.get("/checkpoints")

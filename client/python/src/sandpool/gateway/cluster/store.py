@@ -1,93 +1,99 @@
-"""The S3-compatible store through which checkpoints move. An object is an export, at v1/TENANT/ID."""
+"""The shared store, through which checkpoints move between nodes. Each tenant has folders of its own there.
+
+A save is written in format 2, as a manifest and packs of pages. One in format 1 is a whole export, and is still read.
+"""
 
 from __future__ import annotations
 
 import asyncio
-import os
-from collections.abc import AsyncIterator, Awaitable, Iterator
-from contextlib import contextmanager
-from datetime import timedelta
-from typing import TYPE_CHECKING
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from functools import partial
 
-from ..._urls import web_address
 from ...errors import IoError, NotFound, SandpoolError
-from ..answers import T
+from ...options import Data
+from ...results import SandboxInfo
 from ..keys import log
+from .archive import Archive, temporary_archive
+from .bucket import open_bucket
+from .download import download
+from .shared_packs import ClaimCache, SharedPacks
+from .upload import upload
 
-if TYPE_CHECKING:
-    from obstore.store import S3Store
-
-_PIECE = 1 << 20
-_PART = 8 << 20
-_LONGEST_SILENCE = 20
-
-
-def _open(url: str) -> S3Store:
-    try:
-        from obstore.store import S3Store
-    except ImportError:
-        raise ValueError("it needs the package obstore; install sandpool with its extra [store]") from None
-    parts = web_address(url, "the store")
-    bucket, _, prefix = parts.path.strip("/").partition("/")
-    if not bucket:
-        raise ValueError(f"{url} names no bucket; write it as https://HOST/BUCKET")
-    # Without them, the library would ask a cloud's metadata service.
-    if not (os.environ.get("AWS_ACCESS_KEY_ID") and os.environ.get("AWS_SECRET_ACCESS_KEY")):
-        raise ValueError("it needs a key; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY")
-    return S3Store(
-        bucket,
-        prefix=f"{prefix}/v1".lstrip("/"),
-        endpoint=f"{parts.scheme}://{parts.netloc}",
-        virtual_hosted_style_request=False,
-        client_options={"allow_http": parts.scheme == "http", "timeout": timedelta(minutes=10)},
-        retry_config={"max_retries": 3, "retry_timeout": timedelta(seconds=30)},
-    )
-
-
-@contextmanager
-def _explained(saved: str = "") -> Iterator[None]:
-    """The library's own words may name the bucket and other secrets of the operator, so they go to the log."""
-    try:
-        yield
-    except SandpoolError:
-        raise
-    except Exception as error:
-        if saved and isinstance(error, FileNotFoundError):
-            raise NotFound(f"the shared store has no checkpoint {saved} of yours; `saved()` lists them") from None
-        log.error("the shared store failed: %s", str(error).partition("\n\nDebug source")[0] or "it is silent")
-        raise IoError("the shared store failed; try again, or have the operator read the gateway's log") from None
-
-
-def _soon(step: Awaitable[T]) -> Awaitable[T]:
-    return asyncio.wait_for(step, _LONGEST_SILENCE)
+_MOST_TRANSFERS = 4
+_LONGEST_TRANSFER = 600
+_COLLECT_EVERY = 3600
 
 
 class Store:
     def __init__(self, url: str) -> None:
         """Raises ValueError. Nothing is dialled yet."""
-        self._bucket = _open(url)
+        bucket = open_bucket(url)
+        self._exports, self._paged = bucket / "v1", bucket / "v2"
+        self._claims = ClaimCache()
+        self._transfers = asyncio.Semaphore(_MOST_TRANSFERS)
 
-    async def put(self, tenant: str, saved: str, pieces: AsyncIterator[bytes]) -> None:
+    def _shared(self, tenant: str) -> SharedPacks:
+        return SharedPacks(self._paged / tenant, self._claims)
+
+    @asynccontextmanager
+    async def _transfer(self) -> AsyncIterator[Archive]:
+        try:
+            async with asyncio.timeout(_LONGEST_TRANSFER), self._transfers:
+                with temporary_archive() as archive:
+                    yield archive
+        except TimeoutError:
+            raise IoError("the transfer has taken 10 minutes; try again when this node is less busy") from None
+
+    async def put(self, tenant: str, saved: str, export: AsyncIterator[bytes], of: SandboxInfo) -> None:
         """It appears whole or not at all."""
-        with _explained():
-            await self._bucket.put_async(f"{tenant}/{saved}", pieces, chunk_size=_PART, max_concurrency=2)
+        async with self._transfer() as archive:
+            await archive.take_export(export)
+            await upload(self._shared(tenant), saved, archive, list(of.secrets), [one["volume"] for one in of.volumes])
 
     async def require(self, tenant: str, saved: str) -> None:
-        with _explained(saved):
-            await _soon(self._bucket.head_async(f"{tenant}/{saved}"))
+        if not await self._shared(tenant).saves.has(saved) and not await (self._exports / tenant).has(saved):
+            raise NotFound(f"the shared store has no checkpoint {saved} of yours; `saved()` lists them")
 
-    async def get(self, tenant: str, saved: str) -> AsyncIterator[bytes]:
-        with _explained(saved):
-            pieces = aiter((await _soon(self._bucket.get_async(f"{tenant}/{saved}"))).stream(_PIECE))
-            while (piece := await _soon(anext(pieces, None))) is not None:
-                yield bytes(piece)
+    async def needs(self, tenant: str, saved: str) -> dict[str, list[str]]:
+        """The names of the `secrets` and `volumes` that its sandbox had."""
+        if manifest := await self._shared(tenant).manifest(saved):
+            return {"secrets": manifest.secrets, "volumes": manifest.volumes}
+        await self.require(tenant, saved)
+        return {"secrets": [], "volumes": []}
 
-    async def delete(self, tenant: str, saved: str) -> None:
-        with _explained():
-            await _soon(self._bucket.delete_async(f"{tenant}/{saved}"))
+    @asynccontextmanager
+    async def fetched(self, tenant: str, saved: str) -> AsyncIterator[Callable[[], Data]]:
+        """Each call of the function that it gives starts the export afresh."""
+        shared = self._shared(tenant)
+        if manifest := await shared.manifest(saved):
+            async with self._transfer() as archive:
+                await download(shared, manifest, archive)
+                yield archive.as_export
+        else:
+            await self.require(tenant, saved)
+            yield partial((self._exports / tenant).stream, saved)
 
     async def names(self, tenant: str) -> list[str]:
-        with _explained():
-            return sorted(
-                one["path"].rpartition("/")[2] for one in await _soon(self._bucket.list(tenant).collect_async())
-            )
+        return sorted([*await self._shared(tenant).saves.objects(), *await (self._exports / tenant).objects()])
+
+    async def delete(self, tenant: str, saved: str) -> None:
+        await (self._exports / tenant).delete(saved)
+        await self._shared(tenant).delete(saved)
+        await self._collect(tenant)
+
+    async def _collect(self, tenant: str) -> None:
+        try:
+            await self._shared(tenant).collect()
+        except SandpoolError as error:
+            log.error("cannot free the room of %s in the shared store, and will try again: %s", tenant, error)
+
+    async def collect_for_ever(self) -> None:
+        """For what nodes left behind when they died, which its tenant may never come back to."""
+        while True:
+            try:
+                for tenant in await self._paged.folders():
+                    await self._collect(tenant)
+            except SandpoolError:
+                log.error("the shared store will be tidied in an hour instead")
+            await asyncio.sleep(_COLLECT_EVERY)
