@@ -24,12 +24,20 @@ def test_an_idle_client_lets_its_process_end_and_its_sandboxes_go(typescript, da
     eventually(lambda: daemon.count("leased") == 0)
 
 
-def test_sandboxes_are_reclaimed_after_a_crash(typescript):
+def test_sandboxes_are_reclaimed_after_a_crash_also_one_that_came_while_the_event_loop_was_blocked(typescript):
     code = """const box = await Sandbox.create({client: new Client({socket: process.argv[1]})})
+        const { readSync, writeSync } = await import("node:fs")
+        const told = new Promise((resolve) => process.once("SIGUSR2", resolve) && setTimeout(resolve, 120_000))
         const [copy] = await box.fork()
         await box.run("echo; sleep 999", {onStdout: () => console.log("running")})
             .catch((error) => console.log(error.code, error.mayHaveStarted))
-        for await (const line of process.stdin) console.log((await copy.run("echo on")).stdout.trim())"""
+        await told
+        console.log((await copy.run("echo on")).stdout.trim())
+
+        const cut = box.run("echo; sleep 999").catch((error) => error.mayHaveStarted)
+        writeSync(1, "blocked\\n"); readSync(0, Buffer.alloc(1))
+        console.log((await copy.run("cat >>file; cat file", {stdin: ["on", "ce"]})).stdout, await cut)
+        console.log((await box.info()).reclaimMs); process.exit()"""
     with Daemon() as daemon:
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         with subprocess.Popen([*typescript.command(code), daemon.socket], cwd=typescript.folder, **pipes) as node:
@@ -38,4 +46,8 @@ def test_sandboxes_are_reclaimed_after_a_crash(typescript):
             assert node.stdout.readline() == "unavailable true\n"
             daemon.start()
             eventually(lambda: daemon.cli("--json", "ls").stdout.count('"reclaim_ms":null') == 2)
-            assert node.communicate("\n")[0] == "on\n"
+            node.send_signal(signal.SIGUSR2)
+            assert [node.stdout.readline(), node.stdout.readline()] == ["on\n", "blocked\n"]
+            daemon.stop(signal.SIGKILL)
+            daemon.start()
+            assert node.communicate("\n")[0] == "once true\nundefined\n"

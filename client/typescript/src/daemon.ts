@@ -12,7 +12,7 @@ const SERVICE_SOCKET = "/run/sandpool/sandpool.sock";
 export interface Endpoint {
   /** Only for a node of a cluster. The ids of its sandboxes end in `@` and this. */
   readonly node?: string;
-  /** The connection must not keep the process alive. */
+  /** The connection must not keep the process alive. It is `errored` at once after a write that it did not take. */
   dial(): Promise<Duplex>;
   /** For what `dial` has thrown. */
   refusal(error: unknown): SandpoolError;

@@ -1,6 +1,6 @@
 // One connection to the daemon, and the requests that are open on it.
 import type { Duplex } from "node:stream";
-import { setTimeout as sleep } from "node:timers/promises";
+import { setImmediate as nextTurn, setTimeout as sleep } from "node:timers/promises";
 import { type Endpoint, LocalSocket, startDaemon } from "./daemon.js";
 import { CancelledError, codeOf, type ErrorFields, errorFrom, type SandpoolError, UnavailableError } from "./errors.js";
 import type { Holdings } from "./holdings.js";
@@ -84,11 +84,13 @@ export class Link {
   failure: ErrorFields | undefined;
   readonly #settings: LinkSettings;
   readonly #calls = new Map<number, Call>();
-  readonly #unsent: Buffer[] = [];
-  readonly #reader = new FrameReader();
+  /** The frames of which the daemon has got nothing, by their requests' ids. */
+  #unsent = new Map<number, Buffer>();
   /** It is also what keeps the process alive, and only while somebody waits. */
   readonly #watchdog: NodeJS.Timeout;
   #socket: Duplex | undefined;
+  #hasAnswered = false;
+  #isFlushDue = false;
   #lastId = 0;
   #waiting = 0;
   #silences = 0;
@@ -99,7 +101,14 @@ export class Link {
   ) {
     this.#settings = settings;
     this.#watchdog = setInterval(() => this.#checkForSilence(), settings.patienceMs / 2).unref();
-    for (const sandbox of settings.holdings.ids) this.tell("reclaim", { sandbox });
+    this.#start();
+  }
+
+  #start(): void {
+    const waiting = this.#unsent;
+    [this.#unsent, this.#socket, this.#hasAnswered] = [new Map<number, Buffer>(), undefined, false];
+    for (const sandbox of this.#settings.holdings.ids) this.tell("reclaim", { sandbox });
+    for (const [id, frame] of waiting) this.#unsent.set(id, frame);
     this.#connect().catch(({ code, message }: SandpoolError) => this.#fail({ code, message, may_have_started: false }));
   }
 
@@ -115,9 +124,33 @@ export class Link {
       call.stopListening = () => signal.removeEventListener("abort", abort);
     }
     if (this.failure) this.#fail(this.failure);
-    else if (this.#socket) this.#socket.write(frame);
-    else this.#unsent.push(frame);
+    else this.#send(call.request.id, frame);
     return call;
+  }
+
+  #send(id: number, frame: Buffer): void {
+    this.#unsent.set(id, frame);
+    if (this.endpoint.node === undefined) this.#flush();
+    else if (!this.#isFlushDue) void this.#flushAfterPoll();
+  }
+
+  /** TCP takes a write though its peer has closed. Only a read shows that, and two turns of the loop include one. */
+  async #flushAfterPoll(): Promise<void> {
+    this.#isFlushDue = true;
+    await nextTurn();
+    await nextTurn();
+    this.#isFlushDue = false;
+    this.#flush();
+  }
+
+  #flush(): void {
+    const socket = this.#socket;
+    if (!socket || this.failure) return;
+    for (const [id, frame] of this.#unsent) {
+      socket.write(frame);
+      if (socket.errored) return this.#onClosed(socket);
+      this.#unsent.delete(id);
+    }
   }
 
   /** For a request whose reply nobody wants. */
@@ -171,18 +204,31 @@ export class Link {
   #begin(socket: Duplex): void {
     if (this.failure) return void socket.destroy();
     this.#socket = socket;
-    const more = this.endpoint.node === undefined ? "" : ", or your key is revoked";
-    const lose = () => this.#lose(`closed the connection, so it has stopped or is restarting${more}`);
-    socket.on("error", lose).on("end", lose).on("close", lose);
+    const reader = new FrameReader();
+    const onClosed = () => this.#onClosed(socket);
+    socket.on("error", onClosed).on("end", onClosed).on("close", onClosed);
     socket.on("data", (piece: Buffer) => {
+      if (socket !== this.#socket) return;
       this.#silences = 0;
+      this.#hasAnswered = true;
       try {
-        for (const frame of this.#reader.add(piece)) this.#deliver(frame);
+        for (const frame of reader.add(piece)) this.#deliver(frame);
       } catch {
-        this.#lose("does not speak sandpool's protocol, so that is some other program's socket");
+        this.#fail(this.#loss("does not speak sandpool's protocol, so that is some other program's socket"));
       }
     });
-    for (const frame of this.#unsent.splice(0)) socket.write(frame);
+    this.#flush();
+  }
+
+  /** It may have closed long ago, while the event loop was blocked. Requests that it never took get a new connection. */
+  #onClosed(socket: Duplex): void {
+    if (socket !== this.#socket || this.failure) return;
+    const more = this.endpoint.node === undefined ? "" : ", or your key is revoked";
+    const loss = this.#loss(`closed the connection, so it has stopped or is restarting${more}`);
+    if (!this.#hasAnswered || this.#unsent.size === 0) return this.#fail(loss);
+    socket.destroy();
+    for (const call of this.#calls.values()) if (!this.#unsent.has(call.request.id)) this.#answer(call, loss);
+    this.#start();
   }
 
   #deliver(frame: Frame): void {
@@ -212,26 +258,30 @@ export class Link {
   #checkForSilence(): void {
     if (this.#calls.size === 0 || !this.#socket || this.#socket.isPaused()) this.#silences = 0;
     else if (++this.#silences === 2) this.tell("ping");
-    else if (this.#silences > 2) this.#lose(`has not answered for ${this.#settings.patienceMs / 1000} seconds`);
+    else if (this.#silences > 2)
+      this.#fail(this.#loss(`has not answered for ${this.#settings.patienceMs / 1000} seconds`));
   }
 
-  #lose(what: string): void {
+  #loss(what: string): ErrorFields {
     const message =
       `sandpoold at ${this.endpoint.toString()} ${what}. Check that it runs, and try again: the next call reconnects. ` +
       "After a crash or an upgrade, sandboxes go on, and `processes` lists the commands that were running.";
-    this.#fail({ code: "unavailable", message });
+    return { code: "unavailable", message };
+  }
+
+  #answer(call: Call, error: ErrorFields): void {
+    const { id, op } = call.request;
+    const started = RUN_SOMETHING.has(op) ? error.may_have_started !== false : undefined;
+    this.#calls.delete(id);
+    call.reply = { id, error: { ...error, may_have_started: started } };
+    call.wake();
   }
 
   /** Answers every open call, and all later ones. */
   #fail(cause: ErrorFields): void {
     const isNews = !this.failure;
     const error = (this.failure ??= cause);
-    for (const [id, call] of this.#calls) {
-      const started = RUN_SOMETHING.has(call.request.op) ? error.may_have_started !== false : undefined;
-      call.reply = { id, error: { ...error, may_have_started: started } };
-      call.wake();
-    }
-    this.#calls.clear();
+    for (const call of this.#calls.values()) this.#answer(call, error);
     if (!isNews) return;
     clearInterval(this.#watchdog);
     this.#socket?.destroy();

@@ -38,6 +38,10 @@ export class NodeAddress implements Endpoint {
     // The gateway limits the size of a message, and a frame may be in several.
     const write = stream.write.bind(stream);
     stream.write = (frame: Buffer) => {
+      if (socket.readyState !== WebSocket.OPEN) {
+        stream.destroy(new Error("the gateway has closed the connection"));
+        return false;
+      }
       for (let at = 0; at < frame.length; at += PIECE) write(frame.subarray(at, at + PIECE));
       return true;
     };
