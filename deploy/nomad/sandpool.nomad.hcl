@@ -27,6 +27,11 @@ variable "store" {
   default     = ""
 }
 
+variable "previews" {
+  description = "A domain under which *.NODE leads to each node, for preview URLs. Empty leaves them under localhost."
+  default     = ""
+}
+
 variable "port" {
   description = "0 lets Nomad choose"
   default     = 7070
@@ -112,6 +117,9 @@ job "sandpool" {
       # For the action too, in whose arguments Nomad fills in no node's attributes.
       env {
         SANDPOOL_SOCKET = "${var.data}/sandpool.sock"
+
+        # Checkpoints pass through here, and /tmp may be memory.
+        TMPDIR = "${NOMAD_TASK_DIR}"
       }
 
       config {
@@ -123,7 +131,10 @@ job "sandpool" {
           "--tls-key", "${var.settings}/key.pem",
           "--host", "${NOMAD_IP_gateway}",
           "--port", "${NOMAD_PORT_gateway}",
-        ], var.store == "" ? [] : ["--store", var.store])
+          ],
+          var.store == "" ? [] : ["--store", var.store],
+          var.previews == "" ? [] : ["--preview-url", "https://*.${node.unique.name}.${var.previews}:${NOMAD_PORT_gateway}"],
+        )
       }
 
       # The store's AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_REGION.

@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager, suppress
 
 import httpx
 import pytest
+from obstore.store import S3Store
 
 from harness import eventually
 
@@ -95,3 +96,10 @@ def shared_store(folder):
         eventually(lambda: answers(url, verify=ssl.create_default_context(cafile=folder / "ca.pem")))
         httpx.post(f"http://127.0.0.1:{ports['filer.port']}/buckets/checkpoints/", trust_env=False).raise_for_status()
         yield f"{url}/checkpoints"
+
+
+def bucket_at(url):
+    """It needs SSL_CERT_FILE in the environment."""
+    endpoint, _, name = url.rpartition("/")
+    key = {"access_key_id": STORE_KEY["AWS_ACCESS_KEY_ID"], "secret_access_key": STORE_KEY["AWS_SECRET_ACCESS_KEY"]}
+    return S3Store(name, endpoint=endpoint, virtual_hosted_style_request=False, **key)

@@ -1,21 +1,33 @@
 """Two real nodes behind TLS, from a fixed list. test_nomad.py has them under a scheduler."""
 
 import asyncio
+import hashlib
 import json
 import os
 import shutil
 import signal
 import subprocess
+import tarfile
 from contextlib import ExitStack
+from contextvars import ContextVar
+from datetime import timedelta
+from io import BytesIO
+from itertools import count
+from random import Random
 from types import SimpleNamespace
 
 import httpx
 import pytest
+import zstandard
 
+from guarded_site import KEY, guarded_site
 from harness import Daemon, Gateway, eventually
+from registry import Registry, busybox
 from sandpool import (
     AsyncSandbox,
     Client,
+    Conflict,
+    Corrupt,
     NoSpace,
     NotFound,
     Overloaded,
@@ -26,7 +38,10 @@ from sandpool import (
 )
 from sandpool.cluster import AsyncCluster, Cluster, Nomad
 from sandpool.gateway import state
-from services import STORE_KEY, answers, certify, require, shared_store
+from sandpool.gateway.cluster import shared_packs
+from sandpool.gateway.cluster.bucket import Folder
+from sandpool.gateway.cluster.store import Store
+from services import STORE_KEY, answers, bucket_at, certify, require, shared_store
 
 
 @pytest.fixture(scope="module")
@@ -38,14 +53,30 @@ def site(tmp_path_factory):
         for name, value in (STORE_KEY | {"SSL_CERT_FILE": str(folder / "ca.pem")}).items():
             patch.setenv(name, value)
         options = ["--cluster", "--tls-cert", folder / "cert.pem", "--tls-key", folder / "key.pem"]
-        options += ["--store", held.enter_context(shared_store(folder))] if shutil.which("weed") else []
-        cold = held.enter_context(
-            Gateway(held.enter_context(Daemon("[templates.default]\nwarm = 0\n[quota]\ncheckpoints = 1")), *options)
-        )
-        warm = held.enter_context(Gateway(held.enter_context(Daemon()), *options))
+        store = held.enter_context(shared_store(folder)) if shutil.which("weed") else None
+        options += ["--store", store] if store else []
+        guarded = held.enter_context(guarded_site(tmp_path_factory.mktemp("guarded")))
+        registry = held.enter_context(Registry())
+        common = f"builds.registries = ['{registry.host}']\n"
+        configs = [
+            "quota.checkpoints = 1\nlimits.memory = '64GiB'\ntemplates.default.warm = 0",
+            "limits.memory = '5GiB'\ntemplates.default.warm = 1",
+        ]
+        daemons = [held.enter_context(Daemon(common + config, guarded.trusting)) for config in configs]
+        cold, warm = (held.enter_context(Gateway(daemon, *options)) for daemon in daemons)
         shutil.copy(warm.folder / "keys.toml", cold.folder)
-        urls = {"cold": cold.url, "warm": warm.url}
-        yield SimpleNamespace(cold=cold, warm=warm, urls=urls, keys=warm.keys, ca=folder / "ca.pem", tls=tls)
+        yield SimpleNamespace(
+            cold=cold,
+            warm=warm,
+            urls={"cold": cold.url, "warm": warm.url},
+            keys=warm.keys,
+            ca=folder / "ca.pem",
+            tls=tls,
+            store=store,
+            guarded=guarded,
+            image=registry.push("app", [busybox()], Env=["FROM=image"]),
+            unused_image=registry.push("other", [busybox()], Env=["FROM=image"]),
+        )
 
 
 def join(site, tenant="ann", kind=Cluster):
@@ -65,7 +96,27 @@ def node_of(box):
 
 def test_the_typescript_sdk(site, cluster, typescript):
     keys = {"SANDPOOL_API_KEY": site.keys["ann"], "SANDPOOL_CA": str(site.ca), "SSL_CERT_FILE": ""}
+    keys |= {
+        "IMAGE": site.image,
+        "SOCKETS": json.dumps({name: getattr(site, name).daemon.socket for name in site.urls}),
+    }
     typescript.run_tests("cluster", NODES=json.dumps(site.urls), HAS_STORE=shutil.which("weed") or "", **keys)
+
+
+def test_typescript_goes_on_if_a_gateway_restarts_while_its_event_loop_is_blocked(site, typescript):
+    code = """import { Cluster } from "sandpool/cluster"; import { readSync, writeSync } from "node:fs"
+        const [url, key, ca] = process.argv.slice(1)
+        const box = await new Cluster({ nodes: { warm: url }, key, ca }).sandbox({ detached: true })
+        writeSync(1, "blocked\\n"); readSync(0, Buffer.alloc(1))
+        console.log((await box.run("echo once >>file; cat file")).stdout.trim()); await box.release()"""
+    command = [*typescript.command(code), site.warm.url, site.keys["ann"], site.ca]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, cwd=typescript.folder, **pipes) as node:
+        assert node.stdout.readline() == "blocked\n"
+        site.warm.process.kill()
+        site.warm.process.communicate()
+        site.warm.start()
+        assert node.communicate("\n")[0] == "once\n"
 
 
 def test_a_warm_node_is_preferred_and_ids_lead_back(site, cluster):
@@ -97,6 +148,85 @@ def test_asyncio_and_a_repeated_key_finds_the_same_node(site):
                 await one.sandbox("nothing")
 
     asyncio.run(main())
+
+
+def test_a_repeated_key_finds_its_sandbox_during_a_drain_and_after_one(site, cluster):
+    first = cluster.sandbox(idempotency_key="job")
+    home = getattr(site, node_of(first)).daemon
+    home.cli("drain")
+    try:
+        assert cluster.sandbox(idempotency_key="job").id == first.id
+        first.release()
+        second = cluster.sandbox(idempotency_key="job")
+    finally:
+        home.cli("drain", "--undo")
+    assert node_of(second) != node_of(first)
+    with join(site) as other:
+        assert other.sandbox(idempotency_key="job").id == second.id
+        assert [one.id for one in other.sandboxes()] == [second.id]
+        assert second.info().labels == {"sandpool.key": hashlib.sha256(b"job").hexdigest()[:32]}
+
+
+def test_an_image_and_a_size_lead_to_the_node_that_suits_and_a_preview_opens(site, cluster):
+    image = site.unused_image
+    with Sandbox(client=cluster.client("warm"), image=image), cluster.sandbox(image=image) as box:
+        assert (node_of(box), box.run("echo $FROM").stdout) == ("warm", "image\n")
+        box.run("echo page >/tmp/index.html; httpd -p 80 -h /tmp").check()
+        url = httpx.URL(box.preview(80).url)
+        assert url.port == site.warm.port
+        page = answers(str(url.copy_with(host="127.0.0.1")), headers={"Host": url.netloc}, verify=site.tls, timeout=90)
+        assert page.text == "page\n"
+        with cluster.sandbox(image=image, memory=3 << 30) as large:
+            assert (node_of(large), large.info().memory) == ("cold", 3 << 30)
+
+
+def test_a_volume_lives_on_one_node_and_its_sandboxes_go_there(site, cluster, tmp_path):
+    (tmp_path / "file").write_text("data")
+    small = {"size": 16 << 20}
+    assert cluster.create_volume("data", tmp_path, node="cold", **small).node == "cold"
+    with pytest.raises(Conflict, match="on node cold"):
+        cluster.create_volume("data", node="warm", **small)
+    site.cold.daemon.cli("drain")
+    try:
+        assert [cluster.create_volume(name, **small).node for name in "abc"] == ["warm"] * 3
+    finally:
+        site.cold.daemon.cli("drain", "--undo")
+    with cluster.sandbox(image=site.image, volumes=["data:/data:ro"]) as box:
+        assert (node_of(box), box.files.read("/data/file")) == ("cold", b"data")
+        assert [(one.name, one.node) for one in cluster.volumes() if one.readers] == [("data", "cold")]
+        with pytest.raises(Conflict, match="cannot leave"):
+            cluster.move(box)
+        saved = site.store and cluster.save(box)
+    with pytest.raises(Conflict, match="'data' is on cold, 'a' is on warm"):
+        cluster.sandbox(volumes=["data:/data:ro", "a:/a:ro"])
+    with Cluster(site.urls | {"dead": "https://127.0.0.1:1"}, key=site.keys["ann"], ca=site.ca) as short:
+        for call in (short.create_volume, short.delete_volume):
+            with pytest.raises(Unavailable, match="dead"):
+                call("unknown")
+    cluster.client("warm").create_volume("data", **small)
+    with pytest.raises(Conflict, match="cold, warm each have"):
+        cluster.sandbox(checkpoint=saved) if saved else cluster.delete_volume("data")
+    cluster.client("warm").delete_volume("data")
+    for name in ("data", *"abc"):
+        cluster.delete_volume(name)
+    with pytest.raises(NotFound, match="no node in the cluster has"):
+        cluster.sandbox(volumes=["data:/data:ro"])
+    if saved:
+        cluster.delete(saved)
+
+
+def test_a_secret_is_on_every_node_and_a_change_names_the_nodes_that_it_missed(site, cluster):
+    cluster.client("cold").add_secret("KEY", "the old value", ["a.test"])
+    with Cluster(site.urls | {"dead": "https://127.0.0.1:1"}, key=site.keys["ann"], ca=site.ca) as short:
+        with pytest.raises(Unavailable, match="KEY is unchanged on dead;"):
+            short.add_secret("KEY", "the new value")
+        assert [(one.name, one.hosts) for one in short.secrets()] == [("KEY", ["a.test"])]
+    assert [one.hosts for one in cluster.client("warm").secrets()] == [["a.test"]]
+    cluster.client("cold").delete_secret("KEY")
+    cluster.delete_secret("KEY")
+    assert cluster.secrets() == []
+    with pytest.raises(NotFound, match="KEY"):
+        cluster.delete_secret("KEY")
 
 
 def test_keys_and_certificates_are_checked(site, monkeypatch):
@@ -134,8 +264,12 @@ def test_bad_settings_are_refused_before_anything_is_sent(site):
 
 def test_a_sandbox_moves_off_a_draining_node(site, cluster):
     require("weed")
-    box = cluster.sandbox(labels={"job": "7"}, detached=True, ttl=900, env={"MODE": "fast"})
+    cluster.add_secret("KEY", KEY, [site.guarded.rule])
+    terms = {"secrets": ["KEY"], "network": [site.guarded.rule], "memory": 400 << 20}
+    box = cluster.sandbox(labels={"job": "7"}, detached=True, ttl=900, env={"MODE": "fast"}, **terms)
     box.run_code("x = 6")
+    ask = f'curl -fsS --http1.1 -H "Authorization: Bearer $KEY" {site.guarded.url}/repeat'
+    assert box.run(ask).check().stdout.startswith("1.1 ***")
     site.warm.daemon.cli("drain")
     try:
         assert answers(f"{site.warm.url}/ready", verify=site.tls).status_code == 503
@@ -150,15 +284,230 @@ def test_a_sandbox_moves_off_a_draining_node(site, cluster):
                 True,
             ) and info.ttl_ms < 900_000
             assert moved.run_code("import os; x * 7, os.environ['MODE']").value == "(42, 'fast')"
+            assert moved.run(ask).check().stdout.startswith("1.1 ***") and info.memory == 400 << 20
         assert site.warm.daemon.cli("drain", "--wait", "1m").returncode == 0
     finally:
         site.warm.daemon.cli("drain", "--undo")
     assert cluster.saved() == [] == cluster.client("warm").checkpoints() == cluster.client("cold").checkpoints()
+    cluster.delete_secret("KEY")
+
+
+def test_a_save_adds_only_what_is_new_and_outlives_the_one_that_it_borrows_from(site, cluster):
+    require("weed")
+
+    def stored(prefix):
+        return sum(one["size"] for one in bucket_at(site.store).list(prefix).collect())
+
+    box = Sandbox(client=cluster.client("warm"))
+    first, whole = cluster.save(box), stored("v2/ann")
+    box.files.write("note", note := os.urandom(100_000))
+    second = cluster.save(box)
+    assert len(note) < stored("v2/ann") - whole < whole / 10
+    with join(site, "bob") as bob:
+        assert bob.saved() == []
+        with pytest.raises(NotFound):
+            bob.sandbox(checkpoint=second)
+        bob.delete(second)
+    cluster.delete(first)
+    with Cluster({"cold": site.cold.url}, key=site.keys["ann"], ca=site.ca) as other:
+        assert other.sandbox(checkpoint=second).files.read("note") == note
+    cluster.delete(second)
+    assert stored("") == 0
+
+
+def test_a_save_in_format_1_opens_and_a_gateway_clears_away_what_a_dead_node_left(site, cluster, tmp_path):
+    require("weed")
+    bucket, saved = bucket_at(site.store), "saved-" + "1" * 32
+    client = cluster.client("warm")
+    with Sandbox(client=client, image=site.image) as box:
+        box.files.write("/note", "old")
+        checkpoint = box.checkpoint(labels={"sandpool.shared": saved})
+    client.export_checkpoint(checkpoint, tmp_path / "export")
+    client.delete_checkpoint(checkpoint)
+    bucket.put(f"v1/ann/{saved}", tmp_path / "export")
+    assert cluster.saved() == [saved]
+    assert cluster.sandbox(checkpoint=saved).files.read("/note") == b"old"
+    cluster.delete(saved)
+
+    bucket.put(f"v2/gone/packs/{saved}-1-4-{'2' * 32}-{'3' * 64}", b"left")
+    with Gateway(site.cold.daemon, "--cluster", "--store", site.store):
+        eventually(lambda: bucket.list().collect() == [])
+
+
+class Node:
+    """A gateway's use of the real bucket, for archives of a few pages."""
+
+    tenants = count()
+    OF = SimpleNamespace(secrets=[], volumes=[])
+
+    def __init__(self, site):
+        require("weed")
+        self.store, self.bucket, self.tenant = Store(site.store), bucket_at(site.store), f"t{next(self.tenants)}"
+
+    async def save(self, number, *seeds):
+        """Gives the id, and the archive. Each seed stands for four pages."""
+        data, out = b"".join(Random(seed).randbytes(4 << 12) for seed in seeds), BytesIO()
+        with tarfile.open(fileobj=out, mode="w") as archive:
+            (member := tarfile.TarInfo("x" * 200 * number)).size = len(data)
+            archive.addfile(member, BytesIO(data))
+
+        async def export():
+            yield zstandard.compress(out.getvalue())
+
+        await self.store.put(self.tenant, saved := f"saved-{number:032x}", export(), self.OF)
+        return saved, out.getvalue()
+
+    async def read(self, saved):
+        async with self.store.fetched(self.tenant, saved) as export:
+            return zstandard.ZstdDecompressor().decompressobj().decompress(b"".join(export()))
+
+    async def delete(self, *saves):
+        for saved in saves:
+            await self.store.delete(self.tenant, saved)
+
+    def objects(self, folder=""):
+        return {one["path"]: one["size"] for one in self.bucket.list(f"v2/{self.tenant}/{folder}").collect()}
+
+
+class Stepped:
+    """Runs some work up to one of its requests to the bucket, where it stands still until it is told to go on."""
+
+    def __init__(self, work):
+        self.allowed, self.stopped = asyncio.Semaphore(0), asyncio.Event()
+        token = STEPPED.set(self)
+        self.task = asyncio.create_task(work)
+        STEPPED.reset(token)
+        self.task.add_done_callback(lambda _: self.stopped.set())
+
+    async def advance(self, requests):
+        """Gives whether it has more to do."""
+        await self.stopped.wait()
+        for _ in range(requests):
+            if self.task.done():
+                break
+            self.stopped.clear()
+            self.allowed.release()
+            await self.stopped.wait()
+        return not self.task.done()
+
+    async def finish(self):
+        await self.advance(1000)
+        return await self.task
+
+
+STEPPED = ContextVar("stepped", default=None)
+
+
+@pytest.fixture
+def stepping(monkeypatch):
+    def gated(request):
+        async def call(*arguments):
+            if stepped := STEPPED.get():
+                stepped.stopped.set()
+                await stepped.allowed.acquire()
+            return await request(*arguments)
+
+        return call
+
+    monkeypatch.setattr(shared_packs, "SMALL_AT_ONCE", 1)
+    for name in ("put", "has", "get", "delete", "objects"):
+        monkeypatch.setattr(Folder, name, gated(getattr(Folder, name)))
+
+
+def test_a_save_and_a_deletion_may_overtake_each_other_at_any_request(site, stepping):
+    async def overtake(save_is_held, requests, others):
+        node = Node(site)
+        old, _ = await node.save(1, "a")
+        saving, deleting = Stepped(node.save(2, "a", "b")), Stepped(node.delete(old))
+        held, other = (saving, deleting) if save_is_held else (deleting, saving)
+        has_more = await held.advance(requests)
+        await other.advance(others)
+        await held.finish()
+        await other.finish()
+        saved, archive = await saving.task
+        assert await node.read(saved) == archive
+        await node.delete(saved)
+        assert node.objects() == {}
+        return has_more
+
+    async def main():
+        # After 3 requests, a save has chosen its packs. After 10, a collection has chosen its garbage.
+        for save_is_held, others in ((True, 1000), (False, 1000), (True, 10), (False, 3)):
+            requests = 0
+            while await overtake(save_is_held, requests, others):
+                requests += 1
+            assert requests > 6
+
+    asyncio.run(main())
+
+
+@pytest.mark.parametrize("comes_back", [False, True])
+def test_a_node_that_stops_at_any_request_breaks_no_save_and_leaves_no_garbage(site, stepping, monkeypatch, comes_back):
+    monkeypatch.setattr(shared_packs, "_ABANDONED", timedelta(hours=-1))
+
+    async def stop_after(requests):
+        node = Node(site)
+        archives = dict([await node.save(1, "a")])
+
+        async def work():
+            archives.update([await node.save(2, "a", "b")])
+            await node.delete(f"saved-{2:032x}")
+
+        stopped = Stepped(work())
+        has_more = await stopped.advance(requests)
+        await node.delete("none")
+        await stopped.advance(4 if comes_back else 0)
+        stopped.task.cancel()
+        await asyncio.gather(stopped.task, return_exceptions=True)
+        names = await node.store.names(node.tenant)
+        assert f"saved-{1:032x}" in names
+        for saved in set(names) & set(archives):
+            assert await node.read(saved) == archives[saved]
+        await node.delete(*names)
+        assert node.objects() == {}
+        return has_more
+
+    async def main():
+        requests = 0
+        while await stop_after(requests):
+            requests += 1
+        assert requests > 20
+
+    asyncio.run(main())
+
+
+def test_tenants_share_no_pages_few_pages_keep_no_pack_and_damage_is_found_and_does_not_spread(site):
+    async def main():
+        node, other = Node(site), Node(site)
+        first, archive = await node.save(1, *"abcdefgh")
+        await other.delete((await other.save(1, *"abcdefgh"))[0], first)
+        [(pack, size)] = node.objects("packs").items()
+        second, _ = await node.save(2, *"habcdefg")
+        assert sum(node.objects("packs").values()) < size + 4096
+        data = bytes(node.bucket.get(pack).bytes())
+        node.bucket.put(pack, data[:-9] + bytes([data[-9] ^ 1]) + data[-8:])
+        with pytest.raises(Corrupt, match=second):
+            await node.read(second)
+        third, archive = await node.save(3, *"abcdefgh")
+        assert await node.read(third) == archive
+
+        manifest = f"v2/{node.tenant}/saves/{third}"
+        few, archive = await node.save(4, "a")
+        for wrong in (b"", bytes(node.bucket.get(manifest.replace(third, few)).bytes())):
+            node.bucket.put(manifest, wrong)
+            with pytest.raises(Corrupt, match=third):
+                await node.read(third)
+        await node.delete(first, second, third)
+        assert await node.read(few) == archive and sum(node.objects("packs").values()) < size / 4
+        await node.delete(few)
+        assert node.objects() == {}
+
+    asyncio.run(main())
 
 
 def test_a_failed_move_keeps_the_last_copy_and_copies_make_room(site, cluster, monkeypatch):
     require("weed")
-    box = Sandbox(client=cluster.client("cold"))
+    box = Sandbox(client=cluster.client("cold"), image=site.image)
     box.files.write("note", "kept")
     first = cluster.save(box)
 

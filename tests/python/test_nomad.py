@@ -7,6 +7,7 @@ import subprocess
 from collections import Counter
 from contextlib import ExitStack
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import pytest
 
@@ -94,7 +95,7 @@ def site(tmp_path, monkeypatch):
         nomad("var", "put", "nomad/jobs/sandpool", *(f"{name}={value}" for name, value in secrets.items()))
         settings = {"daemon": BUILD / "bin/sandpoold", "cli": BUILD / "bin/sandpool", "store": store, "port": 0}
         settings |= {"gateway": PROGRAMS / "sandpool-gateway", "settings": tmp_path, "memory": 2048}
-        settings |= {"data": f"{tmp_path}/${{node.unique.name}}"}
+        settings |= {"data": f"{tmp_path}/${{node.unique.name}}", "previews": "preview.test"}
         variables = [f"-var={name}={value}" for name, value in settings.items()]
         nomad("job", "run", "-detach", *variables, SOURCE / "deploy/nomad/sandpool.nomad.hcl")
         yield {one["ID"][:13]: machines[one["Name"]] for one in json.loads(nomad("node", "status", "-json"))}
@@ -124,6 +125,10 @@ def test_load_spreads_a_node_dies_and_another_is_drained(site):
         boxes = [cluster.sandbox() for _ in range(6)]
         assert all(box.warm and box.run("true").ok for box in boxes)
         assert Counter(map(node_of, boxes)) == dict.fromkeys(site, 2)
+        ports = {one.name: urlsplit(one.url).port for one in cluster.nodes()}
+        previews = {node_of(box): urlsplit(box.preview(80).url) for box in boxes}
+        assert {node: url.port for node, url in previews.items()} == ports
+        assert {url.hostname.partition(".")[2] for url in previews.values()} == {f"{n}.preview.test" for n in "abc"}
 
         victim = boxes[0]
         victim.run_code("x = 6; open('/state', 'w').write('kept')")

@@ -128,8 +128,8 @@ export class Client implements AsyncDisposable {
     return parse.volume(await pour(this.channel, "create_volume", all, archiveOf(pathOf(folder))));
   }
 
-  async volumes(): Promise<Volume[]> {
-    return (await this.channel.ask<{ volumes: Fields[] }>("list_volumes")).volumes.map(parse.volume);
+  async volumes(options: Abortable = {}): Promise<Volume[]> {
+    return (await this.channel.ask<{ volumes: Fields[] }>("list_volumes", options)).volumes.map(parse.volume);
   }
 
   async deleteVolume(name: string): Promise<void> {
@@ -137,16 +137,21 @@ export class Client implements AsyncDisposable {
   }
 
   /** A key that sandboxes can send to those hosts, but not read. For a change, the hosts may be left out. */
-  async addSecret(name: string, value: string, hosts: readonly string[] = []): Promise<Secret> {
-    return parse.secret(await this.channel.ask("add_secret", { secret: name, value, hosts }));
+  async addSecret(
+    name: string,
+    value: string,
+    hosts: readonly string[] = [],
+    options: Abortable = {},
+  ): Promise<Secret> {
+    return parse.secret(await this.channel.ask("add_secret", { ...options, secret: name, value, hosts }));
   }
 
-  async secrets(): Promise<Secret[]> {
-    return (await this.channel.ask<{ secrets: Fields[] }>("list_secrets")).secrets.map(parse.secret);
+  async secrets(options: Abortable = {}): Promise<Secret[]> {
+    return (await this.channel.ask<{ secrets: Fields[] }>("list_secrets", options)).secrets.map(parse.secret);
   }
 
-  async deleteSecret(name: string): Promise<void> {
-    await this.channel.ask("delete_secret", { secret: name });
+  async deleteSecret(name: string, options: Abortable = {}): Promise<void> {
+    await this.channel.ask("delete_secret", { ...options, secret: name });
   }
 
   /** Cancels its requests, and ends the sandboxes that it acquired and did not detach. */

@@ -231,6 +231,8 @@ export interface Built {
 /** The protocol has more figures than are named here. */
 export interface Pool extends Fields {
   template: string;
+  /** Of which an acquire made the template. */
+  image?: string;
   state: "building" | "ready" | "asleep" | "failed";
   blocked?: string;
   warm: number;
@@ -247,6 +249,7 @@ export interface Stats extends Fields {
   isolation: Isolation;
   draining: boolean;
   diskFull: boolean;
+  memoryFreeBytes: number;
 }
 
 /** @internal The protocol calls a thing's id or name after its kind. */

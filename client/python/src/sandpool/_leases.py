@@ -12,7 +12,7 @@ from ._channel import Channel
 from ._core import Map
 from ._workspace import send_changes, send_workspace, surveyed
 from .errors import BadRequest, SandpoolError
-from .options import Choices, Data, HostPath, RunOptions, fields_of, mount_of
+from .options import Choices, Data, HostPath, RunOptions, fields_of, mounts_of
 from .results import Checkpoint
 from .streams import collect
 
@@ -31,10 +31,8 @@ async def _prepare(channel: Channel, template: str | None, terms: Mapping[str, A
         fields["template"] = template
     if "checkpoint" in fields:
         fields["checkpoint"] = id_of(fields["checkpoint"])
-    if isinstance(fields.get("volumes"), str):
-        raise TypeError("volumes is one string; give a list of them")
     if "volumes" in fields:
-        fields["volumes"] = [mount_of(text) for text in fields["volumes"]]
+        fields["volumes"] = mounts_of(fields["volumes"])
     chosen = {name: fields.pop(name) for name in _CHOICES if name in fields}
     if "workspace" not in fields:
         if given := next((name for name, value in chosen.items() if value), None):

@@ -195,6 +195,12 @@ def mount_of(text: str) -> dict[str, object]:
     return {"volume": name, "path": rest[0], "read_only": rest[1:] == ["ro"]}
 
 
+def mounts_of(volumes: Sequence[str]) -> list[dict[str, object]]:
+    if isinstance(volumes, str):
+        raise TypeError("volumes is one string; give a list of them")
+    return [mount_of(text) for text in volumes]
+
+
 def fields_of(options: Mapping[str, Any]) -> dict[str, Any]:
     """As the protocol has them. The daemon refuses unknown ones by name."""
     fields: dict[str, Any] = {}

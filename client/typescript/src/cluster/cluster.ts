@@ -1,13 +1,16 @@
 // Sandboxes from whichever node suits. It keeps no state that another client would need.
 import { readFileSync } from "node:fs";
 import type { Client } from "../client.js";
-import { errorFrom, ignoring, NotFoundError, SandpoolError, UnavailableError } from "../errors.js";
-import type { Abortable, HostPath, Labels, Terms } from "../options.js";
-import type { SandboxInfo } from "../results.js";
+import { ConflictError, ignoring, NotFoundError, SandpoolError, UnavailableError } from "../errors.js";
+import type { Abortable, HostPath, Labels } from "../options.js";
+import type { SandboxInfo, Secret } from "../results.js";
 import { Sandbox } from "../sandbox.js";
 import { NodeAddress } from "./address.js";
-import { Node, type NodeInfo, ranked, shuffled } from "./nodes.js";
+import { answersIn, askAll, Node, type NodeInfo, survey } from "./nodes.js";
 import { nomad } from "./nomad.js";
+import { type ClusterTerms, KEY_LABEL, keyLabel, onBest, wantedBy, withCopy, withKey } from "./placement.js";
+import { changeSecret, listSecrets } from "./secrets.js";
+import { homeForNew, homeOf, type NodeVolume, volumeOn, volumesByNode } from "./volumes.js";
 import { webAddress } from "./web.js";
 
 type Addresses = Readonly<Record<string, string>>;
@@ -25,13 +28,7 @@ export interface ClusterOptions {
   patienceMs?: number;
 }
 
-const AT_ONCE = 8;
-const MOST_TRIED = 32;
 const LIST_LASTS_MS = 5000;
-const SURVEY_MS = 2000;
-const IS_AWAY = ["unavailable", "shutting_down"];
-const ANOTHER_MAY_DO = [...IS_AWAY, "overloaded", "quota_exceeded", "no_space", "template_failed", "incompatible"];
-ANOTHER_MAY_DO.push("not_found", "permission_denied");
 
 function checked(saved: unknown): string {
   if (typeof saved === "string" && saved.startsWith("saved-")) return saved;
@@ -106,46 +103,8 @@ export class Cluster implements AsyncDisposable {
     );
   }
 
-  async #survey(nodes: Node[]): Promise<void> {
-    const learn = async (node: Node) => node.learn(await node.ask(SURVEY_MS, (to, signal) => to.stats({ signal })));
-    await Promise.all(nodes.map(learn));
-  }
-
-  async #holders(nodes: Node[], saved: string): Promise<Node[]> {
-    const labels = { "sandpool.shared": saved };
-    const ifHolder = async (node: Node) => {
-      const found = node.error ?? (await node.ask(SURVEY_MS, (to, signal) => to.checkpoints({ labels, signal })));
-      return Array.isArray(found) && found.length > 0 ? [node] : [];
-    };
-    return (await Promise.all(nodes.map(ifHolder))).flat();
-  }
-
-  /** Best first, within each few. So the cost of a choice does not grow with the cluster. */
-  async *#candidates({ template, checkpoint, idempotencyKey }: Terms, besides?: Node): AsyncGenerator<Node> {
-    const others = (await this.#list()).filter((node) => node !== besides);
-    const nodes = shuffled(others, idempotencyKey).slice(0, MOST_TRIED);
-    for (let few; (few = nodes.splice(0, AT_ONCE)).length > 0;) {
-      await this.#survey(few.filter((node) => node.isStale));
-      const holders = checkpoint ? await this.#holders(few, checked(checkpoint)) : undefined;
-      yield* idempotencyKey === undefined ? ranked(few, (node) => node.rank(template, holders?.includes(node))) : few;
-    }
-  }
-
-  async #onBest<T>(work: (node: Node) => Promise<T>, terms: Terms = {}, besides?: Node): Promise<T> {
-    const errors: SandpoolError[] = [];
-    for await (const node of this.#candidates(terms, besides)) {
-      try {
-        return await work(node);
-      } catch (error) {
-        if (!(error instanceof SandpoolError)) throw error;
-        if (!ANOTHER_MAY_DO.includes(error.code) && !(error.code === "timeout" && terms.waitMs === 0)) throw error;
-        errors.push(error);
-        if (IS_AWAY.includes(error.code)) node.learn(error);
-      }
-    }
-    if (!errors[0]) throw new UnavailableError("the cluster has no other node; add one");
-    const causes = [...new Set(errors.map((error) => error.message))].slice(0, 3);
-    throw errorFrom({ code: errors[0].code, message: `no node could do it: ${causes.join(" | ")}` });
+  async #requestAny<T>(method: string, path: string[], signal?: AbortSignal): Promise<T> {
+    return onBest(await this.#list(), ({ address }) => address.request<T>(method, path, signal));
   }
 
   async #fetch({ address }: Node, saved: unknown, signal?: AbortSignal): Promise<string> {
@@ -153,17 +112,30 @@ export class Cluster implements AsyncDisposable {
     return (await address.request<{ checkpoint: string }>("POST", path, signal)).checkpoint;
   }
 
-  #acquire(terms: Terms, besides?: Node): Promise<Sandbox> {
+  async #acquire(given: ClusterTerms, besides?: Node): Promise<Sandbox> {
+    const terms = { ...given };
+    const { checkpoint: saved, idempotencyKey: key, signal } = terms;
+    let volumes = terms.volumes?.map((mount) => mount.volume);
+    if (saved !== undefined && !(terms.secrets && volumes)) {
+      const path = ["checkpoints", checked(saved)];
+      const had = await this.#requestAny<{ secrets: string[]; volumes: string[] }>("GET", path, signal);
+      if (had.secrets.length > 0) terms.secrets ??= had.secrets; // a node's import drops them
+      volumes ??= had.volumes;
+    }
+    if (key !== undefined) terms.labels = { ...terms.labels, ...keyLabel(key) };
     const acquire = async (node: Node) => {
-      node.countTaken(terms.template);
-      const checkpoint = terms.checkpoint && (await this.#fetch(node, terms.checkpoint, terms.signal));
+      node.countTaken(wantedBy(terms));
+      const checkpoint = saved && (await this.#fetch(node, saved, signal));
       return Sandbox.create({ ...terms, checkpoint, client: node.client });
     };
-    return this.#onBest(acquire, terms, besides);
+    const nodes = (await this.#list()).filter((node) => node !== besides);
+    if (volumes?.length) return acquire(await homeOf(nodes, volumes));
+    const holder = key !== undefined && (await withKey(nodes, key));
+    return holder ? acquire(holder) : onBest(nodes, acquire, terms);
   }
 
-  /** From a node that has one warm, if any has. `checkpoint` is an id from `save`. */
-  sandbox(terms: Terms & { checkpoint?: string } = {}): Promise<Sandbox> {
+  /** From the node of its volumes, or else one that has it warm, if any has. `checkpoint` is an id from `save`. */
+  sandbox(terms: ClusterTerms = {}): Promise<Sandbox> {
     return this.#acquire(terms);
   }
 
@@ -179,16 +151,14 @@ export class Cluster implements AsyncDisposable {
 
   async nodes(): Promise<NodeInfo[]> {
     const nodes = await this.#list(true);
-    await this.#survey(nodes);
+    await survey(nodes);
     return nodes.map((node) => node.info());
   }
 
   /** Yours on the nodes that answer. */
   async sandboxes({ labels }: { labels?: Labels } = {}): Promise<SandboxInfo[]> {
-    const ask = (node: Node) => node.ask(this.#patienceMs, (to, signal) => to.sandboxes({ labels, signal }));
-    const lists = await Promise.all((await this.#list()).map(ask));
-    if (lists[0] instanceof SandpoolError && !lists.some(Array.isArray)) throw lists[0];
-    return lists.flatMap((list) => (list instanceof SandpoolError ? [] : list));
+    const lists = await askAll(await this.#list(), this.#patienceMs, (to, signal) => to.sandboxes({ labels, signal }));
+    return [...answersIn(lists).values()].flat();
   }
 
   /** Takes a checkpoint into the shared store, and gives an id that works on every node until it is deleted. */
@@ -206,26 +176,31 @@ export class Cluster implements AsyncDisposable {
 
   /** Yours in the shared store, oldest first. */
   async saved(): Promise<string[]> {
-    const list = ({ address }: Node) => address.request<{ checkpoints: string[] }>("GET", ["checkpoints"]);
-    return (await this.#onBest(list)).checkpoints;
+    return (await this.#requestAny<{ checkpoints: string[] }>("GET", ["checkpoints"])).checkpoints;
   }
 
   /** From the shared store, and from the nodes that answer. Sandboxes that came from it go on. */
   async delete(saved: string): Promise<void> {
     const path = ["checkpoints", checked(saved)];
-    await this.#onBest(({ address }) => address.request("DELETE", path));
-    for (const { address } of await this.#holders(await this.#list(), saved)) await address.request("DELETE", path);
+    await this.#requestAny("DELETE", path);
+    for (const { address } of await withCopy(await this.#list(), saved)) await address.request("DELETE", path);
   }
 
   /** Goes on with it on another node, under a new id. Nothing else should use it meanwhile. */
   async move(sandbox: Sandbox | string): Promise<Sandbox> {
     const [node, own] = await this.#nodeOf(sandbox);
     const old = await Sandbox.attach(own, { client: node.client });
+    if ((await old.info()).volumes?.length) {
+      throw new ConflictError(
+        `${old.id} has a volume, which cannot leave its node; save it, and start from that with \`volumes: []\``,
+      );
+    }
     const saved = await this.save(old);
     const forget = () => this.delete(saved).catch(ignoring(SandpoolError)); // `saved` still lists it
     let moved: Sandbox | undefined;
     try {
-      const { labels, detached, ttlMs, state } = await old.info();
+      const { labels: all, detached, ttlMs, state } = await old.info();
+      const labels = Object.fromEntries(Object.entries(all).filter(([name]) => name !== KEY_LABEL));
       moved = await this.#acquire({ checkpoint: saved, labels, detached, ttlMs: Math.max(ttlMs, 1) }, node);
       if (state === "paused") await moved.pause();
     } catch (error) {
@@ -237,6 +212,46 @@ export class Cluster implements AsyncDisposable {
     await forget();
     await old.release().catch(ignoring(UnavailableError));
     return moved;
+  }
+
+  /** It lives on that `node`, or on one that its name picks. Sandboxes that have it run there. */
+  async createVolume(
+    name: string,
+    options: Abortable & { folder?: HostPath; size?: number; node?: string } = {},
+  ): Promise<NodeVolume> {
+    const { node, ...rest } = options;
+    const home = await homeForNew(await this.#list(), name, node === undefined ? undefined : await this.#named(node));
+    return volumeOn(home, await home.client.createVolume(name, rest));
+  }
+
+  /** Yours on the nodes that answer. */
+  async volumes(): Promise<NodeVolume[]> {
+    const found = await volumesByNode(await this.#list(), this.#patienceMs);
+    return [...found].flatMap(([node, volumes]) => volumes.map((one) => volumeOn(node, one)));
+  }
+
+  async deleteVolume(name: string): Promise<void> {
+    await (await homeOf(await this.#list(), [name])).client.deleteVolume(name);
+  }
+
+  /** On every node. If some fail, the error names them. For a change, the hosts may be left out. */
+  async addSecret(name: string, value: string, hosts: readonly string[] = []): Promise<Secret> {
+    const nodes = await this.#list(true);
+    // A node that is new does not know them.
+    if (hosts.length === 0) hosts = (await this.secrets()).find((one) => one.name === name)?.hosts ?? [];
+    return changeSecret(nodes, name, this.#patienceMs, (to, signal) => to.addSecret(name, value, hosts, { signal }));
+  }
+
+  /** Yours on the nodes that answer, each as it was last changed. */
+  async secrets(): Promise<Secret[]> {
+    return listSecrets(await this.#list(), this.#patienceMs);
+  }
+
+  /** From every node. If some fail, the error names them. */
+  async deleteSecret(name: string): Promise<void> {
+    await changeSecret(await this.#list(true), name, this.#patienceMs, (to, signal) =>
+      to.deleteSecret(name, { signal }),
+    );
   }
 
   /** Ends the sandboxes that it acquired and did not detach. */

@@ -8,6 +8,10 @@ import type { NodeAddress } from "./address.js";
 /** For how long a node's figures are believed, and for how long one that has failed is tried last. */
 const FRESH_MS = 1000;
 const SHUNNED_MS = 5000;
+/** How long a node has to answer a question that is put to many. */
+export const SURVEY_MS = 2000;
+const USUAL_MEMORY = 1 << 30;
+const MEMORY_OF_VMM = 96 << 20;
 
 export interface NodeInfo {
   name: string;
@@ -20,6 +24,27 @@ export interface NodeInfo {
 
 /** @internal Lower is better, and earlier entries count for more. */
 export type Rank = (boolean | number | string)[];
+
+/** @internal What makes one node better than another for a sandbox. `template` counts only without the next two. */
+export interface Wanted {
+  template: string;
+  image: string | undefined;
+  saved: string | undefined;
+  memory: number | undefined;
+}
+
+/** Against a node's `limits.memory`. Statistics do not give a template's size, so the usual one stands in. */
+const chargeOf = ({ memory = USUAL_MEMORY }: Wanted) => memory + MEMORY_OF_VMM;
+
+/** @internal */
+export type Question<T> = (client: Client, signal: AbortSignal) => Promise<T>;
+
+function loadOf(pools: Pool[]): number {
+  const total = (count: (pool: Pool) => number) => pools.reduce((sum, pool) => sum + count(pool), 0);
+  return total((pool) => pool.leased + pool.waiting) / (total((pool) => pool.max) || 1);
+}
+
+const serves = (pool?: Pool) => pool !== undefined && ["ready", "asleep"].includes(pool.state) && !pool.blocked;
 
 /** @internal */
 export class Node {
@@ -36,10 +61,7 @@ export class Node {
   }
 
   /** Gives a failure as its outcome. */
-  async ask<T>(
-    limitMs: number,
-    question: (client: Client, signal: AbortSignal) => Promise<T>,
-  ): Promise<T | SandpoolError> {
+  async ask<T>(limitMs: number, question: Question<T>): Promise<T | SandpoolError> {
     const signal = AbortSignal.timeout(limitMs);
     try {
       return await question(this.client, signal);
@@ -59,25 +81,31 @@ export class Node {
     return performance.now() - this.#learntAt > (this.error ? SHUNNED_MS : FRESH_MS);
   }
 
-  #pool(template = "default"): Pool | undefined {
-    return this.#stats?.pools.find((one) => one.template === template);
+  get takesWork(): boolean {
+    return this.#stats !== undefined && !this.#stats.draining && !this.#stats.diskFull;
+  }
+
+  #pool({ template, image, saved }: Wanted): Pool | undefined {
+    return this.#stats?.pools.find((one) => !saved && (image ? one.image === image : one.template === template));
   }
 
   /** So that a burst spreads before the next figures come. */
-  countTaken(template?: string): void {
-    const pool = this.#pool(template);
+  countTaken(wanted: Wanted): void {
+    const pool = this.#pool(wanted);
     if (pool) Object.assign(pool, { warm: pool.warm - 1, leased: pool.leased + 1 });
+    if (this.#stats) this.#stats.memoryFreeBytes -= chargeOf(wanted);
   }
 
-  /** `hasCopy` is given for a start from a checkpoint. */
-  rank(template?: string, hasCopy?: boolean): Rank {
-    const pools = hasCopy === undefined ? [this.#pool(template) ?? []].flat() : (this.#stats?.pools ?? []);
-    const [first] = pools;
-    if (!first || this.#stats?.draining || this.#stats?.diskFull) return [true, this.error !== undefined];
-    const total = (count: (pool: Pool) => number) => pools.reduce((sum, pool) => sum + count(pool), 0);
-    const load = total((pool) => pool.leased + pool.waiting) / total((pool) => pool.max);
-    if (hasCopy !== undefined) return [false, load >= 1, !hasCopy, load];
-    return [false, !["ready", "asleep"].includes(first.state) || Boolean(first.blocked), first.warm <= 0, load];
+  rank(wanted: Wanted, hasCopy: boolean): Rank {
+    const pool = this.#pool(wanted);
+    if (!this.#stats || !this.takesWork) return [true, this.error !== undefined];
+    const isSmall = Boolean(wanted.memory ?? wanted.image) && chargeOf(wanted) > this.#stats.memoryFreeBytes;
+    if (wanted.saved || wanted.image) {
+      const load = loadOf(this.#stats.pools);
+      const isFull = load >= 1 || (pool !== undefined && (pool.waiting > 0 || loadOf([pool]) >= 1));
+      return [false, isSmall, isFull, !hasCopy && !serves(pool), load];
+    }
+    return pool ? [false, !serves(pool), isSmall, pool.warm <= 0, loadOf([pool])] : [true, false];
   }
 
   info(): NodeInfo {
@@ -85,6 +113,37 @@ export class Node {
     const { node: name, url } = this.address;
     return { name, url, state, error: this.error?.message, pools: this.#stats?.pools ?? [] };
   }
+}
+
+/** @internal */
+export async function askAll<T>(
+  nodes: Node[],
+  limitMs: number,
+  question: Question<T>,
+): Promise<Map<Node, T | SandpoolError>> {
+  return new Map(await Promise.all(nodes.map(async (node) => [node, await node.ask(limitMs, question)] as const)));
+}
+
+/** @internal If no node has answered, it throws the first one's error. */
+export function answersIn<T>(outcomes: Map<Node, T | SandpoolError>): Map<Node, T> {
+  const answers = [...outcomes].filter((pair): pair is [Node, T] => !(pair[1] instanceof SandpoolError));
+  const [first] = outcomes.values();
+  if (answers.length === 0 && first instanceof SandpoolError) throw first;
+  return new Map(answers);
+}
+
+/** @internal */
+export async function survey(nodes: Node[]): Promise<void> {
+  for (const [node, outcome] of await askAll(nodes, SURVEY_MS, (to, signal) => to.stats({ signal })))
+    node.learn(outcome);
+}
+
+/** @internal */
+export function namesOf(nodes: Node[]): string {
+  return nodes
+    .map((node) => node.address.node)
+    .sort()
+    .join(", ");
 }
 
 /** @internal */

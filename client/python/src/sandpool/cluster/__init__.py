@@ -9,5 +9,6 @@ from .blocking import Cluster
 from .cluster import AsyncCluster
 from .nodes import NodeInfo
 from .nomad import Nomad
+from .volumes import NodeVolume
 
-__all__ = ["AsyncCluster", "Cluster", "NodeInfo", "Nomad"]
+__all__ = ["AsyncCluster", "Cluster", "NodeInfo", "NodeVolume", "Nomad"]

@@ -7,45 +7,28 @@ import os
 import re
 import ssl
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
-from contextlib import aclosing, suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, Self, TypeVar, Unpack
 from urllib.parse import quote
 
 from .._urls import web_address
 from ..client import AsyncClient
-from ..errors import (
-    Incompatible,
-    NoSpace,
-    NotFound,
-    Overloaded,
-    PermissionDenied,
-    QuotaExceeded,
-    SandpoolError,
-    ShuttingDown,
-    TemplateFailed,
-    Timeout,
-    Unavailable,
-    error_from,
-)
-from ..options import HostPath, Terms
-from ..results import SandboxInfo
+from ..errors import Conflict, NotFound, SandpoolError, Unavailable, error_from
+from ..options import HostPath, Terms, mounts_of
+from ..results import SandboxInfo, Secret
 from ..sandbox import AsyncSandbox
 from ._carrier import NodeAddress
-from .nodes import Node, NodeInfo, ask_all, shuffled
+from .nodes import Node, NodeInfo, answers_in, ask_all, survey
 from .nomad import Nomad
+from .placement import KEY_LABEL, key_label, on_best, wanted_by, with_copy, with_key
+from .secrets import add_secret, delete_secret, list_secrets
+from .volumes import NodeVolume, home_for_new, home_of, volume_on, volumes_by_node
 
 T = TypeVar("T")
 Directory = Mapping[str, str] | Callable[[], Mapping[str, str]]
 
-_AT_ONCE = 8
-_MOST_TRIED = 32
 _LIST_LASTS = 5.0
-_SURVEY = 2.0
-_ANOTHER_MAY_DO = (
-    *(Unavailable, ShuttingDown, Overloaded, QuotaExceeded, NoSpace),
-    *(TemplateFailed, Incompatible, NotFound, PermissionDenied),
-)
 
 
 def _checked(saved: object) -> str:
@@ -121,79 +104,59 @@ class AsyncCluster:
             raise Unavailable(f"there is no node in {self._directory}; start one, or check the job")
         return self._listed
 
+    async def _named(self, name: str) -> Node:
+        await self._list(afresh=name not in self._known)
+        if name not in self._known:
+            raise Unavailable(
+                f"node {name!r} is not in the cluster, so what it has cannot be used until it is back; acquire "
+                "another sandbox, from a saved checkpoint if you have one"
+            )
+        return self._known[name]
+
     async def _node_of(self, sandbox: AsyncSandbox | str) -> tuple[Node, str]:
         own, _, name = (sandbox if isinstance(sandbox, str) else sandbox.id).partition("@")
         if not name:
             raise NotFound(f"{own!r} is not the id of a cluster's sandbox, which ends in @ and its node's name")
-        await self._list(afresh=name not in self._known)
-        if name not in self._known:
-            raise Unavailable(
-                f"node {name!r} is not in the cluster, so {own} cannot be used until it is back; acquire another, "
-                "from a saved checkpoint if you have one"
-            )
-        return self._known[name], own
-
-    async def _survey(self, nodes: list[Node]) -> None:
-        for node, outcome in (await ask_all(nodes, "stats", {}, _SURVEY)).items():
-            node.learn(outcome)
-
-    async def _candidates(self, template: str | None, terms: Terms, besides: Node | None) -> AsyncGenerator[Node, None]:
-        """Best first, within each few. So the cost of a choice does not grow with the cluster."""
-        key, saved = terms.get("idempotency_key"), terms.get("checkpoint")
-        nodes = shuffled((node for node in await self._list() if node is not besides), key)[:_MOST_TRIED]
-        for start in range(0, len(nodes), _AT_ONCE):
-            few = nodes[start : start + _AT_ONCE]
-            await self._survey([node for node in few if node.stale()])
-            holders = await self._holders(few, saved) if saved else []
-            if key is None:
-                few.sort(key=lambda node: node.rank(template, from_checkpoint=bool(saved), has_copy=node in holders))
-            for node in few:
-                yield node
-
-    async def _holders(self, nodes: list[Node], saved: str) -> list[Node]:
-        wanted = {"labels": {"sandpool.shared": saved}}
-        lists = await ask_all([node for node in nodes if not node.error], "list_checkpoints", wanted, _SURVEY)
-        return [node for node, found in lists.items() if isinstance(found, dict) and found["checkpoints"]]
-
-    async def _on_best(
-        self, work: Callable[[Node], Awaitable[T]], template: str | None, terms: Terms, besides: Node | None = None
-    ) -> T:
-        errors: list[SandpoolError] = []
-        async with aclosing(self._candidates(template, terms, besides)) as candidates:
-            async for node in candidates:
-                try:
-                    return await work(node)
-                except SandpoolError as error:
-                    if not isinstance(error, _ANOTHER_MAY_DO) and not (
-                        isinstance(error, Timeout) and terms.get("wait") == 0
-                    ):
-                        raise
-                    errors.append(error)
-                    if isinstance(error, Unavailable | ShuttingDown):
-                        node.learn(error)
-        if not errors:
-            raise Unavailable("the cluster has no other node; add one")
-        causes = list(dict.fromkeys(map(str, errors)))[:3]
-        raise error_from({"code": errors[0].code, "message": "no node could do it: " + " | ".join(causes)})
+        return await self._named(name), own
 
     async def _request(self, node: Node, method: str, *path: str) -> Any:
         return await self._offload(lambda: node.request(method, "/".join(quote(part, safe="") for part in path)))
+
+    async def _request_any(self, method: str, *path: str) -> Any:
+        return await on_best(await self._list(), lambda node: self._request(node, method, *path), None, {})
 
     async def _fetch(self, node: Node, saved: str) -> str:
         return str((await self._request(node, "POST", "checkpoints", _checked(saved), "fetch"))["checkpoint"])
 
     async def _acquire(self, template: str | None, terms: Terms, besides: Node | None = None) -> AsyncSandbox:
+        saved, key = terms.get("checkpoint"), terms.get("idempotency_key")
+        volumes = [str(mount["volume"]) for mount in mounts_of(terms.get("volumes") or ())]
+        terms = terms.copy()
+        if saved and None in (terms.get("secrets"), terms.get("volumes")):
+            had = await self._request_any("GET", "checkpoints", saved)
+            if terms.get("secrets") is None and had["secrets"]:  # a node's import drops them
+                terms["secrets"] = had["secrets"]
+            if terms.get("volumes") is None:
+                volumes = had["volumes"]
+        if key is not None:
+            terms["labels"] = {**(terms.get("labels") or {}), **key_label(key)}
+
         async def acquire(node: Node) -> AsyncSandbox:
             local = terms.copy()
-            node.count_taken(template)
-            if saved := terms.get("checkpoint"):
+            node.count_taken(wanted_by(template, terms))
+            if saved:
                 local["checkpoint"] = await self._fetch(node, saved)
             return await AsyncSandbox(template, client=node.client, **local)
 
-        return await self._on_best(acquire, template, terms, besides)
+        nodes = [node for node in await self._list() if node is not besides]
+        if volumes:
+            return await acquire(await home_of(nodes, volumes))
+        if key is not None and (holder := await with_key(nodes, key)):
+            return await acquire(holder)
+        return await on_best(nodes, acquire, template, terms)
 
     async def sandbox(self, template: str | None = None, **terms: Unpack[Terms]) -> AsyncSandbox:
-        """From a node that has one warm, if any has. `checkpoint` is an id from `save`."""
+        """From the node of its volumes, or else one that has it warm, if any has. `checkpoint` is an id from `save`."""
         if terms.get("checkpoint") is not None:
             _checked(terms["checkpoint"])
         return await self._acquire(template, terms)
@@ -204,22 +167,18 @@ class AsyncCluster:
 
     async def client(self, node: str) -> AsyncClient:
         """For what belongs to one node, such as building a template there."""
-        return (await self._node_of(f"what it has@{node or '?'}"))[0].client
+        return (await self._named(node)).client
 
     async def nodes(self) -> list[NodeInfo]:
-        await self._survey(nodes := await self._list(afresh=True))
+        await survey(nodes := await self._list(afresh=True))
         return [node.info() for node in nodes]
 
     async def sandboxes(self, labels: Mapping[str, str] | None = None) -> list[SandboxInfo]:
         """Yours on the nodes that answer."""
         lists = await ask_all(await self._list(), "list", {"labels": dict(labels or {})}, self._patience)
-        answers = {node: found for node, found in lists.items() if isinstance(found, dict)}
-        for error in () if answers else lists.values():
-            if isinstance(error, SandpoolError):
-                raise error
         return [
             SandboxInfo.of(one | {"sandbox": node.client._channel.full_id(one["sandbox"])})
-            for node, found in answers.items()
+            for node, found in answers_in(lists).items()
             for one in found["sandboxes"]
         ]
 
@@ -235,14 +194,12 @@ class AsyncCluster:
 
     async def saved(self) -> list[str]:
         """Yours in the shared store, oldest first."""
-        found = await self._on_best(lambda node: self._request(node, "GET", "checkpoints"), None, {})
-        return list(found["checkpoints"])
+        return list((await self._request_any("GET", "checkpoints"))["checkpoints"])
 
     async def delete(self, saved: str) -> None:
         """From the shared store, and from the nodes that answer. Sandboxes that came from it go on."""
-        _checked(saved)
-        await self._on_best(lambda node: self._request(node, "DELETE", "checkpoints", saved), None, {})
-        for node in await self._holders(await self._list(), saved):
+        await self._request_any("DELETE", "checkpoints", _checked(saved))
+        for node in await with_copy(await self._list(), saved):
             await self._request(node, "DELETE", "checkpoints", saved)
 
     async def _forget(self, saved: str) -> None:
@@ -253,10 +210,15 @@ class AsyncCluster:
         """Goes on with it on another node, under a new id. Nothing else should use it meanwhile."""
         node, own = await self._node_of(sandbox)
         old = await AsyncSandbox.attach(own, client=node.client)
+        if (await old.info()).volumes:
+            raise Conflict(
+                f"{old.id} has a volume, which cannot leave its node; save it, and start from that with `volumes=[]`"
+            )
         saved, new = await self.save(old), None
         try:
             was = await old.info()
-            terms = Terms(checkpoint=saved, labels=was.labels, detached=was.detached, ttl=max(was.ttl_ms, 1) / 1000)
+            labels = {name: value for name, value in was.labels.items() if name != KEY_LABEL}
+            terms = Terms(checkpoint=saved, labels=labels, detached=was.detached, ttl=max(was.ttl_ms, 1) / 1000)
             new = await self._acquire(None, terms, besides=node)
             if was.state == "paused":
                 await new.pause()
@@ -275,6 +237,32 @@ class AsyncCluster:
         with suppress(Unavailable):
             await old.release()
         return new
+
+    async def create_volume(
+        self, name: str, folder: HostPath | None = None, *, size: int | None = None, node: str | None = None
+    ) -> NodeVolume:
+        """It lives on that node, or on one that its name picks. Sandboxes that have it run there."""
+        home = await home_for_new(await self._list(), name, None if node is None else await self._named(node))
+        return volume_on(home, await home.client.create_volume(name, folder, size=size))
+
+    async def volumes(self) -> list[NodeVolume]:
+        """Yours on the nodes that answer."""
+        return [one for some in (await volumes_by_node(await self._list(), self._patience)).values() for one in some]
+
+    async def delete_volume(self, name: str) -> None:
+        await (await home_of(await self._list(), [name])).client.delete_volume(name)
+
+    async def add_secret(self, name: str, value: str, hosts: Sequence[str] = ()) -> Secret:
+        """On every node. If some fail, the error names them. For a change, the hosts may be left out."""
+        return await add_secret(await self._list(afresh=True), name, value, hosts, self._patience)
+
+    async def secrets(self) -> list[Secret]:
+        """Yours on the nodes that answer, each as it was last changed."""
+        return await list_secrets(await self._list(), self._patience)
+
+    async def delete_secret(self, name: str) -> None:
+        """From every node. If some fail, the error names them."""
+        await delete_secret(await self._list(afresh=True), name, self._patience)
 
     def close(self) -> None:
         """Ends the sandboxes that it acquired and did not detach."""

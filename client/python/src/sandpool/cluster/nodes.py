@@ -20,7 +20,11 @@ from ._web import fetch
 #: Seconds for which a node's figures are believed, and for which one that has failed is tried last.
 FRESH = 1.0
 SHUNNED = 5.0
+#: Seconds that a node has to answer a question that is put to many.
+SURVEY = 2.0
 _LONGEST_TRANSFER = 600
+_USUAL_MEMORY = 1 << 30
+_MEMORY_OF_VMM = 96 << 20
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,29 @@ class NodeInfo:
     error: str | None
     #: As in `stats`.
     pools: list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """What makes one node better than another for a sandbox. `template` counts only without the next two."""
+
+    template: str
+    image: str | None
+    saved: str | None
+    memory: int | None
+
+    @property
+    def charge(self) -> int:
+        """Against a node's `limits.memory`. Statistics do not give a template's size, so the usual one stands in."""
+        return (self.memory or _USUAL_MEMORY) + _MEMORY_OF_VMM
+
+
+def _load(pools: list[Map]) -> float:
+    return float(sum(one["leased"] + one["waiting"] for one in pools) / (sum(one["max"] for one in pools) or 1))
+
+
+def _serves(pool: Map | None) -> bool:
+    return pool is not None and pool["state"] in ("ready", "asleep") and not pool.get("blocked")
 
 
 class Node:
@@ -48,29 +75,34 @@ class Node:
     def stale(self) -> bool:
         return time.monotonic() - self._learnt > (SHUNNED if self.error else FRESH)
 
-    def _pool(self, template: str | None) -> Map | None:
-        return next((one for one in self.stats.get("pools", ()) if one["template"] == (template or "default")), None)
+    def takes_work(self) -> bool:
+        return bool(self.stats) and not self.stats["draining"] and not self.stats["disk_full"]
 
-    def count_taken(self, template: str | None) -> None:
+    def _pool(self, wanted: Wanted) -> Map | None:
+        field, name = ("image", wanted.image) if wanted.image else ("template", wanted.template)
+        return next((one for one in self.stats.get("pools", ()) if one.get(field) == name and not wanted.saved), None)
+
+    def count_taken(self, wanted: Wanted) -> None:
         """So that a burst spreads before the next figures come."""
-        if pool := self._pool(template):
+        if pool := self._pool(wanted):
             pool["warm"] -= 1
             pool["leased"] += 1
+        if self.stats:
+            self.stats["memory_free_bytes"] -= wanted.charge
 
-    def rank(self, template: str | None, *, from_checkpoint: bool, has_copy: bool) -> tuple[bool | float, ...]:
+    def rank(self, wanted: Wanted, *, has_copy: bool) -> tuple[bool | float, ...]:
         """Lower is better."""
-        pools = self.stats.get("pools", ()) if from_checkpoint else list(filter(None, [self._pool(template)]))
-        if not pools or self.stats.get("draining") or self.stats.get("disk_full"):
+        pool = self._pool(wanted)
+        if not self.takes_work():
             return (True, bool(self.error))
-        load = sum(one["leased"] + one["waiting"] for one in pools) / sum(one["max"] for one in pools)
-        if from_checkpoint:
-            return (False, load >= 1, not has_copy, load)
-        return (
-            False,
-            pools[0]["state"] not in ("ready", "asleep") or bool(pools[0].get("blocked")),
-            pools[0]["warm"] <= 0,
-            load,
-        )
+        is_small = bool(wanted.memory or wanted.image) and wanted.charge > self.stats["memory_free_bytes"]
+        if wanted.saved or wanted.image:
+            load = _load(self.stats["pools"])
+            is_full = load >= 1 or (pool is not None and (pool["waiting"] > 0 or _load([pool]) >= 1))
+            return (False, is_small, is_full, not has_copy and not _serves(pool), load)
+        if not pool:
+            return (True, False)
+        return (False, not _serves(pool), is_small, pool["warm"] <= 0, _load([pool]))
 
     def info(self) -> NodeInfo:
         state: Any = "failed" if self.error else "draining" if self.stats.get("draining") else "serving"
@@ -108,6 +140,19 @@ async def ask_all(nodes: Iterable[Node], op: str, fields: Map, seconds: float) -
             if node not in outcomes:
                 link.drop(call)
     return outcomes
+
+
+def answers_in(outcomes: dict[Node, Map | SandpoolError]) -> dict[Node, Map]:
+    """If no node has answered, it raises the first one's error."""
+    answers = {node: found for node, found in outcomes.items() if isinstance(found, dict)}
+    if not answers and isinstance(error := next(iter(outcomes.values())), SandpoolError):
+        raise error
+    return answers
+
+
+async def survey(nodes: list[Node]) -> None:
+    for node, outcome in (await ask_all(nodes, "stats", {}, SURVEY)).items():
+        node.learn(outcome)
 
 
 def shuffled(nodes: Iterable[Node], seed: str | None) -> list[Node]:
