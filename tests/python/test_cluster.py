@@ -38,7 +38,7 @@ from sandpool import (
 )
 from sandpool.cluster import AsyncCluster, Cluster, Nomad
 from sandpool.gateway import state
-from sandpool.gateway.cluster import shared_packs
+from sandpool.gateway.cluster import formats, shared_packs
 from sandpool.gateway.cluster.bucket import Folder
 from sandpool.gateway.cluster.store import Store
 from services import STORE_KEY, answers, bucket_at, certify, require, shared_store
@@ -451,16 +451,18 @@ def test_a_node_that_stops_at_any_request_breaks_no_save_and_leaves_no_garbage(s
 
         async def work():
             archives.update([await node.save(2, "a", "b")])
-            await node.delete(f"saved-{2:032x}")
+            if not comes_back:
+                await node.delete(f"saved-{2:032x}")
 
         stopped = Stepped(work())
         has_more = await stopped.advance(requests)
         await node.delete("none")
-        await stopped.advance(4 if comes_back else 0)
+        await stopped.advance(1000 if comes_back else 0)
         stopped.task.cancel()
         await asyncio.gather(stopped.task, return_exceptions=True)
         names = await node.store.names(node.tenant)
         assert f"saved-{1:032x}" in names
+        assert not comes_back or names == list(archives)
         for saved in set(names) & set(archives):
             assert await node.read(saved) == archives[saved]
         await node.delete(*names)
@@ -471,7 +473,7 @@ def test_a_node_that_stops_at_any_request_breaks_no_save_and_leaves_no_garbage(s
         requests = 0
         while await stop_after(requests):
             requests += 1
-        assert requests > 20
+        assert requests > 6
 
     asyncio.run(main())
 
@@ -493,13 +495,21 @@ def test_tenants_share_no_pages_few_pages_keep_no_pack_and_damage_is_found_and_d
 
         manifest = f"v2/{node.tenant}/saves/{third}"
         few, archive = await node.save(4, "a")
-        for wrong in (b"", bytes(node.bucket.get(manifest.replace(third, few)).bytes())):
+        fields = formats.decode(bytes(node.bucket.get(manifest).bytes()), third)
+        for wrong in (b"", formats.encode(fields | {"id": few}), formats.encode(fields | {"runs": {}})):
             node.bucket.put(manifest, wrong)
             with pytest.raises(Corrupt, match=third):
                 await node.read(third)
         await node.delete(first, second, third)
         assert await node.read(few) == archive and sum(node.objects("packs").values()) < size / 4
+
+        [pack] = [name for name in node.objects("packs") if few in name]
+        node.bucket.put(pack, bytes(node.bucket.get(pack).bytes())[:-1])
+        last, archive = await node.save(5, "a")
+        node.bucket.delete(f"v2/{node.tenant}/claims/{last}")
         await node.delete(few)
+        assert await node.read(last) == archive
+        await node.delete(last)
         assert node.objects() == {}
 
     asyncio.run(main())

@@ -67,16 +67,18 @@ class Node:
         self.stats: Map = {}
         self.error: SandpoolError | None = None
         self._learnt = -SHUNNED
+        self._free_memory = 0
 
     def learn(self, outcome: Map | SandpoolError) -> None:
         self._learnt = time.monotonic()
         self.stats, self.error = ({}, outcome) if isinstance(outcome, SandpoolError) else (outcome, None)
+        self._free_memory = self.stats.get("memory_free_bytes", 0)
 
     def stale(self) -> bool:
         return time.monotonic() - self._learnt > (SHUNNED if self.error else FRESH)
 
     def takes_work(self) -> bool:
-        return bool(self.stats) and not self.stats["draining"] and not self.stats["disk_full"]
+        return bool(self.stats) and not self.stats.get("draining") and not self.stats.get("disk_full")
 
     def _pool(self, wanted: Wanted) -> Map | None:
         field, name = ("image", wanted.image) if wanted.image else ("template", wanted.template)
@@ -87,15 +89,14 @@ class Node:
         if pool := self._pool(wanted):
             pool["warm"] -= 1
             pool["leased"] += 1
-        if self.stats:
-            self.stats["memory_free_bytes"] -= wanted.charge
+        self._free_memory -= wanted.charge
 
     def rank(self, wanted: Wanted, *, has_copy: bool) -> tuple[bool | float, ...]:
         """Lower is better."""
         pool = self._pool(wanted)
         if not self.takes_work():
             return (True, bool(self.error))
-        is_small = bool(wanted.memory or wanted.image) and wanted.charge > self.stats["memory_free_bytes"]
+        is_small = bool(wanted.memory or wanted.image) and wanted.charge > self._free_memory
         if wanted.saved or wanted.image:
             load = _load(self.stats["pools"])
             is_full = load >= 1 or (pool is not None and (pool["waiting"] > 0 or _load([pool]) >= 1))

@@ -56,15 +56,19 @@ class Archive:
             hasher.update(piece)
         return hasher.digest()
 
-    def pages(self) -> Iterator[tuple[int, bytes]]:
-        """With their offsets. Each member's data starts a page, so that a guest's page is the same wherever it lies."""
+    def sections(self) -> list[tuple[int, int]]:
+        """Members' headers and data. Pages start afresh in each, so a guest's page is the same wherever it lies."""
         cuts = {0, self.size()}
         self._file.seek(0)
         # The library may lose its way after a sparse member of over 8 GiB. The pages after that only match less often.
         with suppress(tarfile.ReadError), tarfile.open(fileobj=self._file, mode="r:") as members:
             for member in members:
                 cuts |= {member.offset, member.offset_data}
-        for start, end in pairwise(sorted(cuts)):
+        return list(pairwise(sorted(cuts)))
+
+    def pages(self, sections: list[tuple[int, int]]) -> Iterator[tuple[int, bytes]]:
+        """With their offsets."""
+        for start, end in sections:
             for offset, piece in self._pieces(start, end):
                 for at in range(0, len(piece), PAGE):
                     yield offset + at, piece[at : at + PAGE]

@@ -7,15 +7,15 @@ import asyncio
 from ...errors import NotFound
 from .archive import Archive
 from .bucket import for_each
-from .formats import PAGE, Manifest, Pack, damage
+from .formats import PAGE, RUN, Manifest, Pack, damage
 from .shared_packs import SharedPacks
 
 _PACKS_AT_ONCE = 4
 
 
-def _scatter(archive: Archive, pages: bytes, runs: list[int]) -> None:
+def _scatter(archive: Archive, pages: bytes, runs: bytes) -> None:
     view = memoryview(pages)
-    for offset, slot, length in zip(runs[::3], runs[1::3], runs[2::3], strict=True):
+    for offset, slot, length in RUN.iter_unpack(runs):
         archive.write(offset, view[slot * PAGE : slot * PAGE + length])
 
 

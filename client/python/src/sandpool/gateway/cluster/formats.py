@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import re
+import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +20,8 @@ PACK_PAGES = 2048
 HASH = 16
 SAMPLE = 4
 SAMPLES = 8
+#: Its offset in the archive, its first page in the pack, and its length in bytes.
+RUN = struct.Struct("<3Q")
 _PACK_NAME = re.compile(r"(saved-[0-9a-f]{32})-([1-9]\d{0,3})-(\d{1,8})-([0-9a-f]{32})-([0-9a-f]{64})")
 
 
@@ -90,8 +93,8 @@ class Manifest:
     #: Of the archive, uncompressed.
     size: int
     checksum: bytes
-    #: For each pack's name, three numbers for each run: its offset in the archive, its first page there, its length.
-    runs: dict[str, list[int]]
+    #: By their pack's name, each as a `RUN`.
+    runs: dict[str, bytes]
     #: The names of those that the sandbox had.
     secrets: list[str]
     volumes: list[str]
