@@ -9,6 +9,7 @@ import { PassThrough } from "node:stream";
 import { buffer, text } from "node:stream/consumers";
 import { after, test } from "node:test";
 import { setTimeout as sleep } from "node:timers/promises";
+import { pack, unpack } from "msgpackr";
 import * as sandpool from "sandpool";
 
 const { Client, Sandbox } = sandpool;
@@ -17,8 +18,11 @@ const box = await Sandbox.create({ client, env: { MODE: "fast" } });
 after(() => box.release());
 
 const output = async (command, where = box) => (await where.run(command)).check().stdout;
+const modeOf = (path) => fs.statSync(path).mode & 0o777;
 async function eventually(condition) {
-  while (!(await condition())) await sleep(20);
+  for (const deadline = performance.now() + 90_000; !(await condition()); await sleep(20)) {
+    assert.ok(performance.now() < deadline, "it did not come about");
+  }
 }
 function put(files) {
   for (const [path, data] of Object.entries(files)) {
@@ -62,11 +66,12 @@ test("a reader that stands still holds up no other stream, and loses nothing", a
     async () => (await box.files.exists("/tmp/passed")) && (await box.files.stat("/tmp/passed")).size > 1 << 20,
   );
   let seen = "";
-  const other = await box.run("printf '\\xc3'; sleep 0.2; printf '\\xa9 cut'", {
+  const other = await box.run("printf '\\xc3'; sleep 0.2; printf '\\xa9 cut\\xc3'", {
     onStdout: (piece) => (seen += piece),
     maxOutput: 2,
   });
-  assert.deepEqual([seen, other.stdout, other.truncated], ["é cut", "é", true]);
+  assert.deepEqual([seen, other.stdout, other.truncated], ["é cut\ufffd", "é", true]);
+  await box.run("cat", { stdin: data, onStdout: () => undefined });
   assert.ok((await box.files.stat("/tmp/passed")).size < data.length);
   assert.ok(data.equals(await buffer(slow.bytes())));
   assert.equal((await slow.result()).exitCode, 0);
@@ -96,12 +101,30 @@ test("an abort, a break or a failed source ends the work and nothing else", asyn
   assert.ok(endless.destroyed);
   await client.call("exec", { sandbox: box.id, command: "head -c 9M /dev/zero", stream: true });
 
-  const late = new AbortController();
-  const acquiring = client.call("acquire", { labels: { late: "1" } }, { signal: late.signal });
-  late.abort();
-  await assert.rejects(acquiring, { name: "AbortError" });
-  await client.ping();
-  await eventually(async () => (await client.sandboxes({ labels: { late: "1" } })).length === 0);
+  await assert.rejects(box.run("touch never", { signal: AbortSignal.abort() }), { name: "AbortError" });
+  assert.equal(await box.files.exists("never"), false);
+});
+
+test("what an aborted request has made is given back, unless a retry may want it", async () => {
+  async function abortAtOnce(op, fields) {
+    const abort = new AbortController();
+    const calling = client.call(op, fields, { signal: abort.signal });
+    abort.abort();
+    await assert.rejects(calling, { name: "AbortError" });
+    await client.ping();
+  }
+  const terms = { idempotency_key: "kept" };
+  const { sandbox } = await client.call("acquire", terms);
+  await abortAtOnce("acquire", terms);
+  await abortAtOnce("fork", { sandbox });
+  await client.call("pause", { sandbox }); // it takes its turn after the fork
+  await abortAtOnce("acquire", {});
+  await eventually(async () => (await client.sandboxes()).every((one) => [box.id, sandbox].includes(one.id)));
+  const own = await Sandbox.attach(sandbox);
+  await abortAtOnce("spawn", { sandbox, command: "sleep 999" });
+  await eventually(async () => (await own.processes()).length > 0);
+  assert.equal((await (await own.processes())[0].wait()).signal, 9);
+  await own.release();
 });
 
 test("files and folders go both ways, with odd names, modes and links", async () => {
@@ -112,13 +135,29 @@ test("files and folders go both ways, with odd names, modes and links", async ()
   await using watch = await box.files.watch(".");
   assert.equal(await box.files.upload("tree", "in"), (1 << 20) + 7);
   for await (const change of watch) if (change.path === "in" && change.dir) break;
+  await box.files.mkdir("later");
+  assert.ok((await watch.changes()).every((change) => change.path !== "in" || change.kind !== "created"));
   const odd = (await box.files.listDir("in")).find((entry) => entry.size === 3);
   assert.deepEqual([odd.mode & 0o777, await box.files.readText(`in/${odd.name}`)], [0o700, "odd"]);
   await box.files.move("in", "moved");
   await box.files.download("moved", "back");
   execFileSync("diff", ["-r", "--no-dereference", "tree", "back"]);
+  assert.equal(modeOf(Buffer.from("back/\xff", "latin1")), 0o700);
+  fs.mkdirSync("linked");
+  fs.symlinkSync("../back", `linked/${"long".repeat(40)}`);
+  await assert.rejects(box.files.download("moved", "linked"), /onto a file or link/);
+  fs.chmodSync("tree/large", 0o750);
   await box.files.upload("tree/large", "single");
+  assert.deepEqual(
+    [(await box.files.stat("single")).mode & 0o777, await box.files.exists("single/in")],
+    [0o750, false],
+  );
+  fs.writeFileSync("single", "", { mode: 0o700 });
   assert.equal(await box.files.download("single", "single"), 1 << 20);
+  assert.equal(modeOf("single"), 0o700);
+  await output("mkdir many; cd many; seq 2050 | xargs touch");
+  assert.equal((await box.files.listDir("many")).length, 2050);
+  await assert.rejects(box.files.listDir("many", { limit: 2049 }), sandpool.TooLargeError);
   fs.truncateSync("single", 99 << 20);
   await using small = await Sandbox.create({ disk: 64 << 20 });
   await assert.rejects(small.files.upload("single", "large"), sandpool.NoSpaceError);
@@ -128,7 +167,7 @@ test("files and folders go both ways, with odd names, modes and links", async ()
   const volume = await client.createVolume("data", { folder: "tree", size: 32 << 20 });
   const volumes = [{ volume: volume.name, path: "/tree", readOnly: true }];
   await using reader = await Sandbox.create({ volumes });
-  assert.equal(await output(`cat /${deep} /tree/?`, reader), "deepodd");
+  assert.equal(await output(`cat /${deep} /tree/?; stat -c %a /tree/large`, reader), "deepodd750\n");
   await reader.release();
   await client.deleteVolume("data");
   assert.deepEqual(await client.volumes(), []);
@@ -144,6 +183,8 @@ test("sessions, interpreters, processes and terminals keep their state", async (
   await box.restartInterpreter();
   assert.equal((await box.streamCode("x").result()).exception.name, "NameError");
   assert.deepEqual((await box.interpreters()).map((one) => one.name).sort(), ["python", shell.name]);
+  await shell.close();
+  assert.equal((await box.interpreters()).length, 1);
 
   const process = await box.spawn("cat; sleep 999");
   await process.write("in");
@@ -169,16 +210,19 @@ while True:
   assert.ok(data.equals(await buffer(box.connect(7000).end(data))));
   await using byPort = await box.forward(7000);
   await using byPath = await box.forward(7000, "private");
-  assert.deepEqual([fs.statSync("private").mode & 0o777, byPath.port], [0o600, 0]);
+  assert.deepEqual([modeOf("private"), byPath.port], [0o600, 0]);
   for (const to of [{ port: byPort.port, host: "127.0.0.1" }, { path: "private" }]) {
     assert.ok(data.equals(await buffer(createConnection(to).end(data))));
   }
+  await byPort.close();
+  await assert.rejects(text(createConnection(byPort.port, "127.0.0.1").end()), { code: "ECONNREFUSED" });
   await assert.rejects(text(box.connect(1)), { errno: "ECONNREFUSED" });
   await assert.rejects(box.desktop.size(), /no desktop/);
 
   const preview = await box.preview(7000, { ttlMs: 600_000 });
+  await box.revokePreviews(await box.preview(7000));
   assert.deepEqual(await box.previews(), [preview]);
-  await box.revokePreviews(preview);
+  await box.revokePreviews();
   assert.deepEqual(await box.previews(), []);
   await server.kill();
 });
@@ -192,9 +236,13 @@ test("checkpoints are restored, forked, exported and promoted", async () => {
   await own.restore(saved);
   await own.pause();
   await own.resume();
+  assert.equal((await own.info()).state, "running");
+  await own.setNetwork(["127.0.0.1:1"]);
+  assert.deepEqual((await own.info()).network, ["127.0.0.1:1"]);
   await using copy = (await own.fork())[0];
   assert.equal(await output("cat file", copy), `${placeholder}\n`);
   assert.equal(await client.exportCheckpoint(saved, "export"), fs.statSync("export").size);
+  assert.equal(modeOf("export"), 0o600);
   const imported = await client.importCheckpoint("export", { name: "again" });
   await client.promote(imported, "promoted", { warm: 0 });
   assert.ok((await client.run("test -s file", { template: "promoted" })).ok);
@@ -217,18 +265,22 @@ test("a repository goes in, is synced, and its commits come home", async () => {
     ["commit", "-qm", "First"],
   ])
     git(...words);
-  await using own = await Sandbox.create({ workspace: "repo", name: "work" });
+  await using own = await Sandbox.create({ workspace: "repo", name: "work", exclude: ["/out"] });
   const saved = await own.checkpoint();
   fs.renameSync("repo/old", "repo/new");
+  put({ "repo/out": "" });
   assert.deepEqual((await own.sync()).removed > 0, true);
+  fs.rmSync("repo/out");
   assert.equal(await output("ls -A; echo 2 >new", own), ".git\n.gitignore\nnew\n");
   assert.match(String(await own.diff()), /\+2/);
+  put({ "repo/new": "3" });
+  await assert.rejects(own.sync(), sandpool.ConflictError);
   await output("git add -A; git commit -qm Second", own);
   const fetched = await own.fetch({ repository: "repo" });
   assert.deepEqual([fetched.commits, git("log", "--format=%s", fetched.branch)], [1, "Second\nFirst\n"]);
   for (const checkpoint of [saved, undefined]) {
     assert.equal(
-      (await client.run("ls; git log --format=%s", { workspace: "repo", checkpoint })).stdout,
+      (await client.run("ls; git log --format=%s", { workspace: "repo", exclude: ["/out"], checkpoint })).stdout,
       "new\nFirst\n",
     );
   }
@@ -251,13 +303,29 @@ test("a template is built from a Dockerfile that keeps to its .dockerignore, and
   await client.deleteTemplate("app");
 });
 
-test("a peer that is silent, or is no daemon, is given up", async () => {
+test("checkpoints that come in pages are all listed", async () => {
+  const answer = (peer, { id, created_after_ms: after = 0 }) => {
+    const body = pack({ id, result: { checkpoints: [{ created_ms: after + 1 }], more: after < 2 } });
+    peer.write(Buffer.concat([Buffer.of(0, 0, 0, body.length), body]));
+  };
+  const server = createServer((peer) => peer.on("data", (frame) => answer(peer, unpack(frame.subarray(4)))));
+  server.listen("pager").unref();
+  await using paged = new Client({ socket: "pager" });
+  assert.deepEqual(
+    (await paged.checkpoints()).map((one) => one.createdMs),
+    [1, 2, 3],
+  );
+});
+
+test("a peer that is silent even to a ping, or is no daemon, is given up", async () => {
+  let heard = "";
   for (const [answer, message] of [
     ["", /has not answered/],
     ["HTTP/1.1 400\r\n", /some other program/],
   ]) {
-    const server = createServer((peer) => peer.resume().write(answer)).listen("peer");
-    await assert.rejects(new Client({ socket: "peer", patienceMs: answer ? 60_000 : 50 }).ping(), message);
+    const server = createServer((peer) => peer.on("data", (frame) => (heard += frame)).write(answer)).listen("peer");
+    await assert.rejects(new Client({ socket: "peer", patienceMs: answer ? 60_000 : 50 }).stats(), message);
     await new Promise((done) => server.close(done));
   }
+  assert.match(heard, /ping/);
 });
