@@ -218,7 +218,7 @@ def test_a_volume_lives_on_one_node_and_its_sandboxes_go_there(site, cluster, tm
 def test_a_secret_is_on_every_node_and_a_change_names_the_nodes_that_it_missed(site, cluster):
     cluster.client("cold").add_secret("KEY", "the old value", ["a.test"])
     with Cluster(site.urls | {"dead": "https://127.0.0.1:1"}, key=site.keys["ann"], ca=site.ca) as short:
-        with pytest.raises(Unavailable, match="KEY is unchanged on dead;"):
+        with pytest.raises(Unavailable, match="KEY may be unchanged on dead;"):
             short.add_secret("KEY", "the new value")
         assert [(one.name, one.hosts) for one in short.secrets()] == [("KEY", ["a.test"])]
     assert [one.hosts for one in cluster.client("warm").secrets()] == [["a.test"]]
@@ -266,7 +266,9 @@ def test_a_sandbox_moves_off_a_draining_node(site, cluster):
     require("weed")
     cluster.add_secret("KEY", KEY, [site.guarded.rule])
     terms = {"secrets": ["KEY"], "network": [site.guarded.rule], "memory": 400 << 20}
-    box = cluster.sandbox(labels={"job": "7"}, detached=True, ttl=900, env={"MODE": "fast"}, **terms)
+    box = cluster.sandbox(
+        labels={"job": "7", "sandpool.key": "0"}, detached=True, ttl=900, env={"MODE": "fast"}, **terms
+    )
     box.run_code("x = 6")
     ask = f'curl -fsS --http1.1 -H "Authorization: Bearer $KEY" {site.guarded.url}/repeat'
     assert box.run(ask).check().stdout.startswith("1.1 ***")

@@ -107,7 +107,7 @@ test("a secret is on every node, and a change names the nodes that it missed", a
   await using short = new Cluster({ nodes: withDead });
   const [cold, warm] = [await cluster.client("cold"), await cluster.client("warm")];
   await cold.addSecret("KEY", "the old value", ["a.test"]);
-  await assert.rejects(short.addSecret("KEY", "the new value"), /KEY is unchanged on dead;/);
+  await assert.rejects(short.addSecret("KEY", "the new value"), /KEY may be unchanged on dead;/);
   for (const from of [short, warm])
     assert.deepEqual(
       (await from.secrets()).map((one) => one.hosts),

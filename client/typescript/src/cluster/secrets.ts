@@ -14,7 +14,7 @@ export async function changeSecret<T>(nodes: Node[], name: string, limitMs: numb
     const [{ code, message }, where] = [failures[0].error, namesOf(failures.map(({ node }) => node))];
     throw errorFrom({
       code,
-      message: `${name} is unchanged on ${where}; repeat the call when this is mended: ${message}`,
+      message: `${name} may be unchanged on ${where}; repeat the call when this is mended: ${message}`,
     });
   }
   return [...answersIn(outcomes).values()][0]!;

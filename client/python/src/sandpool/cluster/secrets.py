@@ -19,10 +19,8 @@ async def _change(nodes: list[Node], op: str, fields: Map, seconds: float) -> Ma
         if isinstance(error, SandpoolError) and not isinstance(error, NotFound)
     }
     if 0 < len(failures) < len(nodes):
-        cause = next(iter(failures.values()))
-        message = (
-            f"{fields['secret']} is unchanged on {', '.join(failures)}; repeat the call when this is mended: {cause}"
-        )
+        cause, where = next(iter(failures.values())), ", ".join(failures)
+        message = f"{fields['secret']} may be unchanged on {where}; repeat the call when this is mended: {cause}"
         raise error_from({"code": cause.code, "message": message})
     return next(iter(answers_in(outcomes).values()))
 
