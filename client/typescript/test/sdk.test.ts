@@ -30,6 +30,28 @@ function put(files) {
     fs.writeFileSync(path, data);
   }
 }
+/** Gives a client of a stand-in, for what a real daemon does only by chance or at great cost. Its results are short. */
+function scriptedDaemon(socket, resultFor) {
+  const serve = async (peer) => {
+    let bytes = Buffer.of();
+    for await (const piece of peer) {
+      bytes = Buffer.concat([bytes, piece]);
+      for (
+        let end;
+        bytes.length >= 4 && bytes.length >= (end = 4 + bytes.readUInt32BE());
+        bytes = bytes.subarray(end)
+      ) {
+        const request = unpack(bytes.subarray(4, end));
+        const body = pack({ id: request.id, result: resultFor(request) });
+        peer.write(Buffer.concat([Buffer.of(0, 0, 0, body.length), body]));
+      }
+    }
+  };
+  createServer((peer) => serve(peer).catch(() => undefined))
+    .listen(socket)
+    .unref();
+  return new Client({ socket });
+}
 
 test("a sandbox ends with its block, and is found by its name", async () => {
   const labels = { snake_case: "é", ["__proto__x"]: "y" };
@@ -103,28 +125,31 @@ test("an abort, a break or a failed source ends the work and nothing else", asyn
 
   await assert.rejects(box.run("touch never", { signal: AbortSignal.abort() }), { name: "AbortError" });
   assert.equal(await box.files.exists("never"), false);
+
+  const late = new AbortController();
+  const acquiring = client.call("acquire", { labels: { late: "1" } }, { signal: late.signal });
+  late.abort();
+  await assert.rejects(acquiring, { name: "AbortError" });
+  await client.ping();
+  await eventually(async () => (await client.sandboxes({ labels: { late: "1" } })).length === 0);
 });
 
-test("what an aborted request has made is given back, unless a retry may want it", async () => {
-  async function abortAtOnce(op, fields) {
+test("what an aborted request has made anyway is given back, unless a retry may want it", async () => {
+  const undone = [];
+  await using scripted = scriptedDaemon("undo", ({ op, sandbox, process, watch }) => {
+    if (["release", "signal", "unwatch"].includes(op)) undone.push([op, process ?? watch ?? sandbox].join(" "));
+    return { sandbox: "new", sandboxes: ["a", "b"], process: "p", watch: "w" };
+  });
+  for (const [op, fields] of [["acquire", { idempotency_key: "kept" }], ["acquire"], ["fork"], ["spawn"], ["watch"]]) {
     const abort = new AbortController();
-    const calling = client.call(op, fields, { signal: abort.signal });
+    const calling = scripted.call(op, fields, { signal: abort.signal });
     abort.abort();
     await assert.rejects(calling, { name: "AbortError" });
-    await client.ping();
   }
-  const terms = { idempotency_key: "kept" };
-  const { sandbox } = await client.call("acquire", terms);
-  await abortAtOnce("acquire", terms);
-  await abortAtOnce("fork", { sandbox });
-  await client.call("pause", { sandbox }); // it takes its turn after the fork
-  await abortAtOnce("acquire", {});
-  await eventually(async () => (await client.sandboxes()).every((one) => [box.id, sandbox].includes(one.id)));
-  const own = await Sandbox.attach(sandbox);
-  await abortAtOnce("spawn", { sandbox, command: "sleep 999" });
-  await eventually(async () => (await own.processes()).length > 0);
-  assert.equal((await (await own.processes())[0].wait()).signal, 9);
-  await own.release();
+  // The first comes after their replies, and the second after what the SDK has sent for those.
+  await scripted.ping();
+  await scripted.ping();
+  assert.deepEqual(undone, ["release new", "release a", "release b", "signal p", "unwatch w"]);
 });
 
 test("files and folders go both ways, with odd names, modes and links", async () => {
@@ -304,13 +329,9 @@ test("a template is built from a Dockerfile that keeps to its .dockerignore, and
 });
 
 test("checkpoints that come in pages are all listed", async () => {
-  const answer = (peer, { id, created_after_ms: after = 0 }) => {
-    const body = pack({ id, result: { checkpoints: [{ created_ms: after + 1 }], more: after < 2 } });
-    peer.write(Buffer.concat([Buffer.of(0, 0, 0, body.length), body]));
-  };
-  const server = createServer((peer) => peer.on("data", (frame) => answer(peer, unpack(frame.subarray(4)))));
-  server.listen("pager").unref();
-  await using paged = new Client({ socket: "pager" });
+  await using paged = scriptedDaemon("pager", ({ created_after_ms: after = 0 }) => {
+    return { checkpoints: [{ created_ms: after + 1 }], more: after < 2 };
+  });
   assert.deepEqual(
     (await paged.checkpoints()).map((one) => one.createdMs),
     [1, 2, 3],
