@@ -265,7 +265,10 @@ def test_bad_settings_are_refused_before_anything_is_sent(site):
 def test_a_sandbox_moves_off_a_draining_node(site, cluster):
     require("weed")
     cluster.add_secret("KEY", KEY, [site.guarded.rule])
+    cluster.add_secret("SET", "a first value", for_headers=True)
+    cluster.add_secret("SET", "a second value")
     terms = {"secrets": ["KEY"], "network": [site.guarded.rule], "memory": 400 << 20}
+    terms["headers"] = [{"host": site.guarded.rule, "set": {"X-Set": "${secret:SET}"}}]
     box = cluster.sandbox(
         labels={"job": "7", "sandpool.key": "0"}, detached=True, ttl=900, env={"MODE": "fast"}, **terms
     )
@@ -287,6 +290,8 @@ def test_a_sandbox_moves_off_a_draining_node(site, cluster):
             ) and info.ttl_ms < 900_000
             assert moved.run_code("import os; x * 7, os.environ['MODE']").value == "(42, 'fast')"
             assert moved.run(ask).check().stdout.startswith("1.1 ***") and info.memory == 400 << 20
+            assert f'"x-set":"{"*" * 14}"' in moved.run(ask.replace("/repeat", "/headers")).check().stdout
+        cluster.delete_secret("SET")
         assert site.warm.daemon.cli("drain", "--wait", "1m").returncode == 0
     finally:
         site.warm.daemon.cli("drain", "--undo")

@@ -7,7 +7,7 @@ import { type Endpoint, LocalSocket } from "./daemon.js";
 import { PIECE } from "./input.js";
 import { runOnce } from "./leases.js";
 import { type Abortable, type Command, type HostPath, idOf, type Labels, pathOf } from "./options.js";
-import type { Recipe, RunOptions, Terms } from "./options.js";
+import type { Recipe, RunOptions, SecretOptions, Terms } from "./options.js";
 import { type Built, type Checkpoint, parse, Result } from "./results.js";
 import type { SandboxInfo, Secret, Stats, Volume } from "./results.js";
 import { asItIs, pour, Stream } from "./streams.js";
@@ -81,6 +81,15 @@ export class Client implements AsyncDisposable {
     }
   }
 
+  /** Adds or replaces these, and leaves the rest. */
+  async labelCheckpoint(
+    checkpoint: Checkpoint | string,
+    labels: Labels,
+    options: { remove?: readonly string[] } = {},
+  ): Promise<void> {
+    await this.channel.ask("label_checkpoint", { ...options, checkpoint: idOf(checkpoint), labels });
+  }
+
   async deleteCheckpoint(checkpoint: Checkpoint | string): Promise<void> {
     await this.channel.ask("delete_checkpoint", { checkpoint: idOf(checkpoint) });
   }
@@ -141,7 +150,7 @@ export class Client implements AsyncDisposable {
     name: string,
     value: string,
     hosts: readonly string[] = [],
-    options: Abortable = {},
+    options: SecretOptions & Abortable = {},
   ): Promise<Secret> {
     return parse.secret(await this.channel.ask("add_secret", { ...options, secret: name, value, hosts }));
   }

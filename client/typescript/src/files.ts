@@ -4,7 +4,7 @@ import type { Channel } from "./channel.js";
 import { downloadFolder, saveAs, uploadFolder } from "./copying.js";
 import { ignoring, NotFoundError, SandpoolError, TooLargeError } from "./errors.js";
 import { PIECE, short } from "./input.js";
-import { type Abortable, type Actor, type Data, type HostPath, pathOf } from "./options.js";
+import { type Abortable, type Actor, type Data, type HostPath, type Labels, pathOf } from "./options.js";
 import type { Change, Entry } from "./results.js";
 import { gather, pour, Stream, streamed } from "./streams.js";
 import type { Fields } from "./wire.js";
@@ -64,7 +64,7 @@ export class Files {
   }
 
   /** Makes missing folders, and gives the size. If it fails, any old file is whole. */
-  async write(path: string, data: Data, options: Actor & { mode?: number } = {}): Promise<number> {
+  async write(path: string, data: Data, options: Actor & { mode?: number; attributes?: Labels } = {}): Promise<number> {
     if (data === undefined) throw new TypeError("write needs the data for the file");
     const bytes = short(data);
     const written = bytes

@@ -14,7 +14,7 @@ export interface Acquired {
   isolation: Isolation;
 }
 
-type Request = Omit<Terms, "workspace" | "volumes" | "checkpoint"> & Fields;
+type Request = Omit<Terms, "workspace" | "volumes" | "headers" | "checkpoint"> & Fields;
 interface Sync {
   folder: string;
   choices: Choices;
@@ -34,14 +34,19 @@ const OTHER_TERMS = new Set<string>([
     "readOnly",
   ] as const),
   ...(["network", "secrets", "bandwidth", "waitMs", "ttlMs", "detached", "labels", "idempotencyKey"] as const),
-  ...(["env", "user", "cwd", "signal"] as const),
+  ...(["headers", "env", "user", "cwd", "signal"] as const),
 ] satisfies (keyof Terms)[]);
 
 /** If its source has a workspace already, the folder must be synced after the acquire. */
 async function prepare(channel: Channel, terms: Terms): Promise<[Request, Sync?]> {
   const { workspace, ignored, include, exclude, ...rest } = terms;
   const checkpoint = terms.checkpoint && idOf(terms.checkpoint);
-  const request: Request = { ...rest, checkpoint, volumes: terms.volumes?.map(fieldsOf) };
+  const request: Request = {
+    ...rest,
+    checkpoint,
+    volumes: terms.volumes?.map(fieldsOf),
+    headers: terms.headers?.map(fieldsOf),
+  };
   if (workspace === undefined) {
     if (ignored || include?.length || exclude?.length) {
       throw new TypeError("`ignored`, `include` and `exclude` choose the files of a workspace; give `workspace` too");

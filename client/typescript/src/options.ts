@@ -52,6 +52,20 @@ export type Choices = {
   exclude?: readonly string[];
 };
 
+/** What is set in a sandbox's requests to one host, on their way out. A value may have `${secret:NAME}` in it. */
+export type HostHeaders = {
+  host: string;
+  set: Labels;
+  /** A header that is named here is set only in a request that has it with this value. */
+  onlyIf?: Labels;
+};
+
+export type SecretOptions = {
+  /** It has no hosts, and goes wherever a sandbox's `headers` put it. */
+  forHeaders?: boolean;
+  labels?: Labels;
+};
+
 export type Mount = { volume: string; path: string; readOnly?: boolean };
 
 /** What a sandbox is acquired with. */
@@ -76,6 +90,7 @@ export type Terms = Surroundings &
     network?: readonly string[];
     /** The names of secrets that it can use. */
     secrets?: readonly string[];
+    headers?: readonly HostHeaders[];
     /** The most bytes that it may send, and receive, in a second. */
     bandwidth?: number;
     waitMs?: number;

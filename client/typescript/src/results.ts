@@ -1,5 +1,5 @@
 // What requests give back. docs/protocol.md defines the fields.
-import type { Labels, Language, Mount } from "./options.js";
+import type { HostHeaders, Labels, Language, Mount } from "./options.js";
 import { type Fields, recordOf } from "./wire.js";
 
 export type Isolation = "kvm" | "gvisor" | "emulated";
@@ -73,12 +73,17 @@ export interface Shown {
   isValue: boolean;
   png?: Buffer;
   jpeg?: Buffer;
+  pdf?: Buffer;
+  javascript?: string;
   svg?: string;
   html?: string;
   markdown?: string;
   latex?: string;
   /** A DataFrame or a Series, as JSON with `columns`, `index`, `data` and `rows`. */
   table?: string;
+  /** These two are JSON: a list or a dict of Python's, and the data in a figure. */
+  json?: string;
+  chart?: string;
 }
 
 export class CodeResult extends Ended {
@@ -86,6 +91,8 @@ export class CodeResult extends Ended {
   declare readonly exception?: { name: string; message: string; traceback: string };
   declare readonly fresh: boolean;
   declare readonly stateLost: boolean;
+  /** 1 for an interpreter's first code, and so on. */
+  declare readonly executionCount?: number;
 
   /** The text of the last expression. */
   get value(): string | undefined {
@@ -111,12 +118,17 @@ export interface Entry {
   gid: number;
   mtimeMs: number;
   target?: string;
+  atimeMs?: number;
+  ctimeMs?: number;
+  /** Its extended attributes under "user.", without that. */
+  attributes?: Labels;
 }
 
 export interface Change {
   kind: "created" | "written" | "attributes" | "removed" | "missed";
   path: string;
   dir: boolean;
+  cause?: "direct" | "move" | "write_file";
 }
 
 export interface ProcessInfo {
@@ -126,6 +138,9 @@ export interface ProcessInfo {
   running: boolean;
   exitCode?: number;
   terminal: boolean;
+  /** Only in a list. `env` has the variables that the sandbox's other commands do not have. */
+  env?: Labels;
+  cwd?: string;
 }
 
 export interface InterpreterInfo {
@@ -135,6 +150,8 @@ export interface InterpreterInfo {
   /** It has none until its first code, and after a restart. */
   pid?: number;
   busy: boolean;
+  /** If it was started with one of its own. */
+  cwd?: string;
 }
 
 export interface Synced {
@@ -181,6 +198,7 @@ export interface SandboxInfo {
   disk?: number;
   volumes?: Mount[];
   secrets?: string[];
+  headers?: HostHeaders[];
   ageMs: number;
   ttlMs: number;
   reclaimMs?: number;
@@ -209,6 +227,7 @@ export interface Secret {
   /** What its variable holds in a sandbox. */
   placeholder: string;
   changedMs: number;
+  labels: Labels;
 }
 
 export interface Preview {

@@ -15,7 +15,7 @@ import { type Checkpoint, CodeResult, type Fetched, type InterpreterInfo, parse,
 import type { Isolation, Preview, ProcessInfo, SandboxInfo, Synced } from "./results.js";
 import { Session } from "./sessions.js";
 import { asItIs, collect, gather, Stream, streamed } from "./streams.js";
-import type { Fields } from "./wire.js";
+import { type Fields, fieldsOf } from "./wire.js";
 import { fetchCommits, type FetchOptions } from "./workspace/fetch.js";
 import { sendChanges } from "./workspace/sending.js";
 import { Survey } from "./workspace/shipment.js";
@@ -242,8 +242,8 @@ export class Sandbox implements AsyncDisposable {
   }
 
   /** Replaces its rules, and cuts its connections to the network. */
-  async setNetwork(rules: readonly string[]): Promise<void> {
-    await this.#ask("set_network", { network: rules });
+  async setNetwork(rules: readonly string[], { headers }: Pick<Terms, "headers"> = {}): Promise<void> {
+    await this.#ask("set_network", { network: rules, headers: headers?.map(fieldsOf) });
   }
 
   /** Destroys it. One that has already ended is no error. */

@@ -123,11 +123,15 @@ export async function collect(channel: Channel, op: string, given: RunOptions & 
   const { onStdout, onStderr, onResult, stdin, ...rest } = given;
   const atOnce = short(stdin);
   const input = atOnce ? undefined : stdin;
+  const room = given.maxOutput ?? MOST_OUTPUT;
+  const isBeyondOneReply = room > MOST_OUTPUT;
+  if (isBeyondOneReply) delete rest.maxOutput;
   const options = { ...rest, stdin: atOnce, stdinOpen: input && true, streamResults: onResult && true };
-  if (!onStdout && !onStderr && !onResult) return new Stream(channel, op, options, asItIs, input).result();
+  if (!onStdout && !onStderr && !onResult && !isBeyondOneReply) {
+    return new Stream(channel, op, options, asItIs, input).result();
+  }
 
   const stream = new Stream(channel, op, streamed(options), asItIs, input);
-  const room = given.maxOutput ?? MOST_OUTPUT;
   const stdout = { listener: onStdout, pieces: [] as Buffer[], size: 0 };
   const stderr = { listener: onStderr, pieces: [] as Buffer[], size: 0 };
   for await (const chunk of stream) {

@@ -101,8 +101,8 @@ export function fieldsOf(options: object): Fields {
   return fields;
 }
 
-const WITH_USERS_KEYS = new Set(["labels", "missing_layers"]);
-const WITH_BYTES = new Set(["png", "jpeg", "stdout", "stderr"]);
+const WITH_USERS_KEYS = new Set(["labels", "missing_layers", "env", "attributes", "set", "only_if"]);
+const WITH_BYTES = new Set(["png", "jpeg", "pdf", "stdout", "stderr"]);
 
 /** A result under JavaScript's names. Fields that are nil are left out. */
 export function recordOf<T>(result: unknown): T {

@@ -224,6 +224,23 @@ test("sessions, interpreters, processes and terminals keep their state", async (
   assert.match((await terminal.wait()).stdout, /5 70/);
 });
 
+test("the keys of attributes, variables and headers stay as they are, and output can exceed one reply", async () => {
+  const headers = [{ host: "a.test", set: { x_a: "1" }, onlyIf: { x_a: "0" } }];
+  await using own = await Sandbox.create({ client, headers });
+  assert.deepEqual((await own.info()).headers, headers);
+  await own.setNetwork([], { headers: [] });
+  assert.deepEqual((await own.info()).headers, []);
+  await own.files.write("tagged", "", { attributes: { a_b: "c" } });
+  assert.deepEqual((await own.files.stat("tagged")).attributes, { a_b: "c" });
+  await own.spawn("sleep 500", { env: { a_b: "c" } });
+  assert.deepEqual((await own.processes())[0].info.env, { a_b: "c" });
+  assert.equal((await own.run("head -c 9000000 /dev/zero", { maxOutput: 8e6 })).stdoutBytes.length, 8e6);
+  const saved = await own.checkpoint({ labels: { old: "1" } });
+  await client.labelCheckpoint(saved, { a_b: "c" }, { remove: ["old"] });
+  assert.deepEqual((await client.checkpoints({ sandbox: own.id }))[0].labels, { a_b: "c" });
+  await client.deleteCheckpoint(saved);
+});
+
 test("a port is a duplex stream, and can be forwarded", async () => {
   const server = await box.spawn(`python3 -Suc '
 import socket

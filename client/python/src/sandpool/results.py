@@ -6,7 +6,10 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from functools import cached_property
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+if TYPE_CHECKING:
+    from .options import HostHeaders
 
 Isolation = Literal["kvm", "gvisor", "emulated"]
 
@@ -287,7 +290,7 @@ class SandboxInfo(_Record):
     secrets: Sequence[str] = ()
     network_sent_bytes: int = 0
     network_received_bytes: int = 0
-    headers: Sequence[dict[str, Any]] = ()
+    headers: Sequence[HostHeaders] = ()
 
     @classmethod
     def of(cls, result: dict[str, Any]) -> Self:

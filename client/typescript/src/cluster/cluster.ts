@@ -2,7 +2,7 @@
 import { readFileSync } from "node:fs";
 import type { Client } from "../client.js";
 import { ConflictError, ignoring, NotFoundError, SandpoolError, UnavailableError } from "../errors.js";
-import type { Abortable, HostPath, Labels } from "../options.js";
+import type { Abortable, HostPath, Labels, SecretOptions } from "../options.js";
 import type { SandboxInfo, Secret } from "../results.js";
 import { Sandbox } from "../sandbox.js";
 import { NodeAddress } from "./address.js";
@@ -199,9 +199,9 @@ export class Cluster implements AsyncDisposable {
     const forget = () => this.delete(saved).catch(ignoring(SandpoolError)); // `saved` still lists it
     let moved: Sandbox | undefined;
     try {
-      const { labels: all, detached, ttlMs, state } = await old.info();
+      const { labels: all, detached, ttlMs, state, headers } = await old.info();
       const labels = Object.fromEntries(Object.entries(all).filter(([name]) => name !== KEY_LABEL));
-      moved = await this.#acquire({ checkpoint: saved, labels, detached, ttlMs: Math.max(ttlMs, 1) }, node);
+      moved = await this.#acquire({ checkpoint: saved, labels, detached, headers, ttlMs: Math.max(ttlMs, 1) }, node);
       if (state === "paused") await moved.pause();
     } catch (error) {
       await moved?.release().catch(ignoring(SandpoolError));
@@ -235,11 +235,22 @@ export class Cluster implements AsyncDisposable {
   }
 
   /** On every node. If some fail, the error names them. For a change, the hosts may be left out. */
-  async addSecret(name: string, value: string, hosts: readonly string[] = []): Promise<Secret> {
+  async addSecret(
+    name: string,
+    value: string,
+    hosts: readonly string[] = [],
+    options: SecretOptions = {},
+  ): Promise<Secret> {
     const nodes = await this.#list(true);
     // A node that is new does not know them.
-    if (hosts.length === 0) hosts = (await this.secrets()).find((one) => one.name === name)?.hosts ?? [];
-    return changeSecret(nodes, name, this.#patienceMs, (to, signal) => to.addSecret(name, value, hosts, { signal }));
+    if (hosts.length === 0 && !options.forHeaders) {
+      const known = (await this.secrets()).find((one) => one.name === name);
+      hosts = known?.hosts ?? [];
+      options = { ...options, forHeaders: known?.hosts.length === 0 };
+    }
+    return changeSecret(nodes, name, this.#patienceMs, (to, signal) =>
+      to.addSecret(name, value, hosts, { ...options, signal }),
+    );
   }
 
   /** Yours on the nodes that answer, each as it was last changed. */

@@ -15,7 +15,7 @@ from urllib.parse import quote
 from .._urls import web_address
 from ..client import AsyncClient
 from ..errors import Conflict, NotFound, SandpoolError, Unavailable, error_from
-from ..options import HostPath, Terms, mounts_of
+from ..options import HostPath, Terms, fields_of, mounts_of
 from ..results import SandboxInfo, Secret
 from ..sandbox import AsyncSandbox
 from ._carrier import NodeAddress
@@ -219,6 +219,7 @@ class AsyncCluster:
             was = await old.info()
             labels = {name: value for name, value in was.labels.items() if name != KEY_LABEL}
             terms = Terms(checkpoint=saved, labels=labels, detached=was.detached, ttl=max(was.ttl_ms, 1) / 1000)
+            terms["headers"] = was.headers or None
             new = await self._acquire(None, terms, besides=node)
             if was.state == "paused":
                 await new.pause()
@@ -252,9 +253,19 @@ class AsyncCluster:
     async def delete_volume(self, name: str) -> None:
         await (await home_of(await self._list(), [name])).client.delete_volume(name)
 
-    async def add_secret(self, name: str, value: str, hosts: Sequence[str] = ()) -> Secret:
+    async def add_secret(
+        self,
+        name: str,
+        value: str,
+        hosts: Sequence[str] = (),
+        *,
+        for_headers: bool = False,
+        labels: Mapping[str, str] | None = None,
+    ) -> Secret:
         """On every node. If some fail, the error names them. For a change, the hosts may be left out."""
-        return await add_secret(await self._list(afresh=True), name, value, hosts, self._patience)
+        fields = {"secret": name, "value": value, "hosts": [hosts] if isinstance(hosts, str) else list(hosts)}
+        more = fields_of({"for_headers": for_headers, "labels": labels})
+        return await add_secret(await self._list(afresh=True), fields | more, self._patience)
 
     async def secrets(self) -> list[Secret]:
         """Yours on the nodes that answer, each as it was last changed."""

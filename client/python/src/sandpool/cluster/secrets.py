@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from .._core import Map
 from ..errors import NotFound, SandpoolError, error_from
 from ..results import Secret
@@ -31,10 +29,11 @@ async def list_secrets(nodes: list[Node], seconds: float) -> list[Secret]:
     return list({one.name: one for one in sorted(copies, key=lambda one: (one.name, one.changed_ms))}.values())
 
 
-async def add_secret(nodes: list[Node], name: str, value: str, hosts: Sequence[str], seconds: float) -> Secret:
-    if not hosts:  # a node that is new does not know them
-        hosts = next((one.hosts for one in await list_secrets(nodes, seconds) if one.name == name), [])
-    fields = {"secret": name, "value": value, "hosts": [hosts] if isinstance(hosts, str) else list(hosts)}
+async def add_secret(nodes: list[Node], fields: Map, seconds: float) -> Secret:
+    if not fields["hosts"] and not fields["for_headers"]:  # a node that is new does not know where it may go
+        for known in await list_secrets(nodes, seconds):
+            if known.name == fields["secret"]:
+                fields = fields | {"hosts": known.hosts, "for_headers": not known.hosts}
     return Secret.of(await _change(nodes, "add_secret", fields, seconds))
 
 
