@@ -120,6 +120,23 @@ async def test_an_archive_brings_back_the_workspace_without_ephemeral_files(tmp_
     assert client.checkpoints() == []
 
 
+async def test_an_archive_of_hard_links_and_a_pipe_can_be_resumed(tmp_path):
+    async with await CLIENT.create(snapshot=LocalSnapshotSpec(base_path=tmp_path)) as session:
+        await printed(session, "echo kept >one; ln one two; ln -s one near; ln -P near far; mkfifo pipe; ln pipe tube")
+    async with await CLIENT.resume(through_json(session)) as resumed:
+        assert await printed(resumed, "echo *; cat one two; readlink near far") == (
+            "far near one two\nkept\nkept\none\none\n"
+        )
+
+
+async def test_a_tar_that_fails_saves_no_archive():
+    async with await CLIENT.create() as session:
+        await printed(session, r"printf '#!/bin/sh\necho unknown option >&2; exit 1' >$(which tar)")
+        with pytest.raises(errors.WorkspaceArchiveReadError) as raised:
+            await session.persist_workspace()
+        assert "unknown option" in str(raised.value.__cause__)
+
+
 async def test_a_session_that_is_still_running_is_resumed_in_its_own_sandbox(client):
     async with await CLIENT.create(snapshot=CheckpointSnapshotSpec()) as session:
         await printed(session, "echo unsaved >file")
@@ -150,6 +167,13 @@ async def test_a_command_outlasts_its_call_and_takes_input_on_a_terminal():
         flood, _ = await until_it_ends(session, await session.pty_exec_start("seq 1000000", yield_time_s=30))
         assert flood.startswith("[Earlier output was dropped.]")
         assert flood.endswith("\n1000000\n")
+
+
+async def test_commands_that_start_together_make_room_for_themselves():
+    async with await CLIENT.create() as session:
+        for count in (60, 8):
+            starts = [session.pty_exec_start("sleep", "1000", shell=False, yield_time_s=0) for _ in range(count)]
+            assert all(update.process_id for update in await asyncio.gather(*starts))
 
 
 async def test_polled_commands_end_when_the_session_stops():

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import asyncio
 import io
+import tarfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -15,17 +17,16 @@ from agents.sandbox.types import ExecResult, ExposedPortEndpoint, User
 from agents.sandbox.util.tar_utils import UnsafeTarMemberError, validate_tar_bytes
 
 from ...errors import Conflict, NotFound, SandpoolError
-from ...files import gather
 from ...options import ProcessOptions, Terms
 from ...ports import AsyncForward
 from ...results import CommandFailed
 from ...sandbox import AsyncSandbox
+from .archive import pack
 from .processes import PolledProcesses
 from .snapshot import CheckpointSnapshot
 from .state import SandpoolSandboxSessionState
 
 _MOST_OUTPUT = 64 << 20
-_LARGEST_ARCHIVE = 1 << 30
 
 
 def _name_of(user: str | User | None) -> str | None:
@@ -48,6 +49,8 @@ class SandpoolSandboxSession(BaseSandboxSession):
         self._sandbox: AsyncSandbox | None = None
         self._acquired_at_start = False
         self._processes = PolledProcesses()
+        #: Each command makes room for the next, so a model's parallel calls start one by one.
+        self._starting = asyncio.Lock()
         self._forwards: dict[int, AsyncForward] = {}
 
     @property
@@ -183,11 +186,10 @@ class SandpoolSandboxSession(BaseSandboxSession):
         options = await self._process_options(user, timeout)
         wait_ms = pty_types.clamp_pty_yield_time_ms(10_000 if yield_time_s is None else int(yield_time_s * 1000))
         with _as_transport_error(argv):
-            if tty:
-                process = await self.sandbox.terminal(argv, lossless=True, **options)
-            else:
-                process = await self.sandbox.spawn(argv, lossless=True, **options)
-            number = await self._processes.add(process, timeout)
+            async with self._starting:
+                start = self.sandbox.terminal if tty else self.sandbox.spawn
+                process = await start(argv, lossless=True, **options)
+                number = await self._processes.add(process, timeout)
             if not tty:
                 with suppress(Conflict):  # it has already ended
                     await process.close_stdin()
@@ -237,15 +239,10 @@ class SandpoolSandboxSession(BaseSandboxSession):
 
     async def persist_workspace(self) -> io.IOBase:
         root = self._workspace_root_path()
-        script = " ".join(["tar", *workspace_tar_exclude_args(self), "-cf - . 2>/dev/null"])  # they come quoted
         try:
-            stream = self.sandbox.stream(script, cwd=root, user="root")
-            archive = await gather(stream, _LARGEST_ARCHIVE, "use a CheckpointSnapshot")
-            if (result := await stream.result()).exit_code > 1:  # 1 says that a file changed meanwhile
-                result.check()
-        except (SandpoolError, CommandFailed) as error:
+            return await pack(self.sandbox, str(root), workspace_tar_exclude_args(self))
+        except (SandpoolError, CommandFailed, tarfile.TarError) as error:
             raise errors.WorkspaceArchiveReadError(path=root, context={"reason": str(error)}, cause=error) from error
-        return io.BytesIO(archive)
 
     async def hydrate_workspace(self, data: io.IOBase) -> None:
         root = self._workspace_root_path()
