@@ -9,7 +9,8 @@ from inspect_ai import Task, eval
 from inspect_ai.dataset import Sample
 from inspect_ai.log import read_eval_log
 from inspect_ai.model import ModelOutput, ModelUsage, get_model
-from inspect_ai.solver import solver
+from inspect_ai.solver import generate, solver, use_tools
+from inspect_ai.tool import bash
 from inspect_ai.util import (
     OutputLimitExceededError,
     SandboxEnvironmentSpec,
@@ -20,7 +21,7 @@ from inspect_ai.util._sandbox.self_check import *  # noqa: F403
 
 from harness import PROGRAMS
 from manual import example, run_example
-from sandpool import Sandbox
+from sandpool import Sandbox, SandpoolError
 from sandpool.frameworks.inspect import SandpoolConfig, SandpoolEnvironment
 from sandpool.frameworks.inspect.environment import resolve
 
@@ -135,6 +136,8 @@ def test_the_manuals_compose_file_is_honoured(tmp_path, image):
         ("{a: {build: {no_cache: true}}}", "no_cache"),
         ("{a: {image: x, x-sandpool: {netwrok: []}}}", "netwrok"),
         ("{a: {image: x, x-sandpool: {template: y}}}", "only one of template and image"),
+        ("{a: {image: x}}\nx-sandpool: {network: []}", "move it into the service"),
+        ("{a: {image: x, working_dir: work}}", "an absolute path"),
     ],
 )
 def test_what_a_compose_file_asks_in_vain_is_refused(tmp_path, services, message):
@@ -149,6 +152,14 @@ def test_what_a_compose_file_asks_in_vain_is_refused(tmp_path, services, message
 def test_a_compose_file_gets_a_network_only_by_asking(tmp_path, mode, rules):
     (tmp_path / "compose.yaml").write_text(f"services: {{a: {{image: x, {mode}}}}}")
     assert resolve("compose.yaml").network == rules
+
+
+async def test_a_compose_files_paths_start_from_its_folder_and_a_missing_one_is_named(tmp_path):
+    (tmp_path / "task").mkdir()
+    (tmp_path / "task/compose.yaml").write_text("services: {a: {x-sandpool: {dockerfile: Lost, context: src}}}")
+    assert resolve("task/compose.yaml").context == str(tmp_path / "task/src")
+    with pytest.raises(ValueError, match=re.escape(str(tmp_path / "task/Lost"))):
+        await SandpoolEnvironment.task_init("lost", "task/compose.yaml")
 
 
 def test_a_build_gets_the_rules_in_the_variable(tmp_path, image, monkeypatch):
@@ -197,6 +208,21 @@ def test_a_sample_that_fails_releases_its_sandbox_before_the_next(client):
     failed, following = eval(task, model=scripted(), max_samples=1, fail_on_error=False)[0].samples
     assert "setup script" in failed.error.message
     assert following.metadata["sandboxes"] == 1
+
+
+async def test_a_sandbox_that_cannot_be_set_up_is_released_at_once(client):
+    with pytest.raises(SandpoolError, match="/etc/passwd"):
+        await SandpoolEnvironment.sample_init("unfit", SandpoolConfig(cwd="/etc/passwd/below"), {})
+    assert client.sandboxes({"inspect.task": "unfit"}) == []
+
+
+def test_a_command_that_linux_cannot_take_goes_back_to_the_model():
+    model = scripted(("bash", {"command": "echo a\0b"}), ("bash", {"command": "echo " + "x" * 200_000}), "done")
+    (log,) = eval(Task([Sample("go")], solver=[use_tools(bash()), generate()], sandbox="sandpool"), model=model)
+    assert log.status == "success", log.error
+    with_nul, too_long = (message for message in log.samples[0].messages if message.role == "tool")
+    assert "null byte" in with_nul.error.message
+    assert "Linux allows" in too_long.text
 
 
 def test_inspects_injected_tools_run():

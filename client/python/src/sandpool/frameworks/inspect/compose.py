@@ -66,6 +66,8 @@ def from_compose(compose: ComposeConfig, folder: Path) -> SandpoolConfig:
     """The service's `x-sandpool` may have any field of `SandpoolConfig`, and wins over its other keys."""
     if len(compose.services) != 1:
         raise _refuse(f"{len(compose.services)} services", "keep one, as sandboxes cannot reach each other")
+    if "x-sandpool" in compose.extensions:
+        raise _refuse("`x-sandpool` at the top level", "move it into the service")
     (written,) = compose.services.values()
     service = ComposeService.model_validate(_literal(written.model_dump(exclude_none=True, by_alias=True)))
     keys = service.model_dump(exclude_none=True).keys() - service.extensions.keys()
@@ -82,4 +84,6 @@ def from_compose(compose: ComposeConfig, folder: Path) -> SandpoolConfig:
         "memory": _bytes_of(service.mem_limit) if service.mem_limit else None,
         "vcpus": math.ceil(service.cpus) if service.cpus else None,
     }
-    return SandpoolConfig.model_validate(fields | service.extensions.get("x-sandpool", {}))
+    config = SandpoolConfig.model_validate(fields | service.extensions.get("x-sandpool", {}))
+    paths = {name: str(folder / path) for name in ("dockerfile", "context") if (path := getattr(config, name))}
+    return config.model_copy(update=paths)

@@ -40,6 +40,8 @@ class SandpoolConfig(BaseModel, frozen=True, extra="forbid"):
             raise ValueError(f"a sandbox starts from one source; give only one of {' and '.join(given)}")
         if not self.dockerfile and (self.context or self.build_network):
             raise ValueError("`context` and `build_network` belong to a Dockerfile; give `dockerfile` too")
+        if self.cwd and not self.cwd.startswith("/"):
+            raise ValueError(f"the working folder is {self.cwd!r}; give an absolute path")
         return self
 
     def __hash__(self) -> int:
@@ -50,6 +52,8 @@ class SandpoolConfig(BaseModel, frozen=True, extra="forbid"):
 def recipe_of(config: SandpoolConfig) -> Recipe | None:
     if not config.dockerfile:
         return None
+    if not os.path.exists(config.dockerfile):  # Inspect would log a FileNotFoundError without its path
+        raise ValueError(f"there is no Dockerfile at {os.path.abspath(config.dockerfile)}; give its absolute path")
     recipe = Recipe(dockerfile=config.dockerfile, build_network=build_network(config.build_network), warm=0)
     if config.context:
         recipe["context"] = config.context

@@ -29,7 +29,7 @@ from inspect_ai.util import (
 )
 
 from ...client import shared_client
-from ...errors import BadRequest, NotFound, SandboxLost, Unavailable
+from ...errors import BadRequest, NotFound, SandboxLost, TooLarge, Unavailable
 from ...options import Terms
 from ...sandbox import AsyncSandbox
 from .._errors import as_os_errors
@@ -72,6 +72,8 @@ def _as_inspect_errors() -> Iterator[None]:
     except BadRequest as error:
         if "has no user" in str(error):
             raise SandboxUserUnsupportedError(str(error)) from error
+        if "NUL byte" in str(error):  # for these very words, Inspect tells the model and keeps the sample going
+            raise ValueError("embedded null byte") from error
         raise
 
 
@@ -109,13 +111,16 @@ class SandpoolEnvironment(SandboxEnvironment):
         template = built_template_of(resolved) if resolved.dockerfile else resolved.template
         labels = _labels_of(config) | {"inspect.task": task_name[:64]}
         sandbox = await AsyncSandbox(template, **terms_of(resolved) | Terms(labels=labels))
-        # If the rest fails, `task_cleanup` finds the sandbox by its labels.
-        # All users share one folder, as in Docker. Left to itself, sandpool would give each their home.
-        cwd = (await sandbox.info()).cwd or "/"
-        if resolved.cwd:
-            await sandbox.files.mkdir(cwd, user="root", cwd="/")
-        if resolved.command:
-            await sandbox.spawn(resolved.command, cwd=cwd)
+        try:
+            # All users share one folder, as in Docker. Left to itself, sandpool would give each their home.
+            cwd = (await sandbox.info()).cwd or "/"
+            if resolved.cwd:
+                await sandbox.files.mkdir(cwd, user="root", cwd="/")
+            if resolved.command:
+                await sandbox.spawn(resolved.command, cwd=cwd)
+        except Exception:  # after a cancellation, `task_cleanup` finds the sandbox by its labels
+            await sandbox.release()
+            raise
         return {"default": cls(sandbox, cwd)}
 
     @classmethod
@@ -161,10 +166,13 @@ class SandpoolEnvironment(SandboxEnvironment):
         """The last two arguments only permit retries and throttling, and neither is needed."""
         limit = SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE
         folder = posixpath.join(self._cwd, cwd) if cwd else self._cwd
-        with as_os_errors(folder), _as_inspect_errors():
-            result = await self.sandbox.run(
-                cmd, stdin=input, cwd=folder, env=env, user=user, timeout=timeout, max_output=limit
-            )
+        try:
+            with as_os_errors(folder), _as_inspect_errors():
+                result = await self.sandbox.run(
+                    cmd, stdin=input, cwd=folder, env=env, user=user, timeout=timeout, max_output=limit
+                )
+        except TooLarge as error:  # as a shell reports arguments that are too long
+            return ExecResult(False, 126, "", f"{error}\n")
         if result.timed_out:
             output = result.stdout + result.stderr
             raise SandboxTimeoutError(f"the command timed out after {timeout} seconds", output, reason="command")
