@@ -71,6 +71,11 @@ def test_the_model_is_told_of_a_timeout_and_of_lost_output(backend):
     assert backend.execute("head -c 5M /dev/zero").truncated
 
 
+def test_a_command_that_cannot_be_sent_does_not_end_the_run(backend):
+    refused = backend.execute("echo a\0b")
+    assert (refused.exit_code, "NUL byte" in refused.output) == (126, True)
+
+
 def test_a_file_that_fails_does_not_stop_the_others(backend):
     paths = ["/etc/forbidden", "/tmp", "/etc/passwd/below", "/dev/null", "/tmp/fine"]
     errors = [one.error for one in backend.upload_files([(path, b"x") for path in paths])]

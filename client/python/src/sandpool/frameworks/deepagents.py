@@ -39,8 +39,11 @@ class SandpoolBackend(BaseSandbox):
     def execute(self, command: str, *, timeout: int | None = None) -> ExecuteResponse:
         """A `timeout` of 0 means none."""
         limit = self._timeout if timeout is None else timeout
-        # One pipe keeps the two streams in order. The shell's complaint about its first line still comes by the other.
-        result = self.sandbox.run(f"exec 2>&1; {command}", timeout=limit or None)
+        try:
+            # One pipe keeps the two streams in order. The shell's complaint about its first line comes by the other.
+            result = self.sandbox.run(f"exec 2>&1; {command}", timeout=limit or None)
+        except (BadRequest, TooLarge) as error:  # an exception would end the agent's run
+            return ExecuteResponse(f"[The command did not start: {error}]", 126)
         output = result.stdout + result.stderr + "".join(f"\n[{note}]" for note in notes_on(result, limit))
         return ExecuteResponse(output, result.exit_code, result.truncated)
 
