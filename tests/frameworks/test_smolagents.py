@@ -1,11 +1,13 @@
 """Whole runs of a code agent with a scripted model."""
 
+import base64
 import io
 import zipfile
 
 import PIL.Image
 import pytest
 from smolagents import ChatMessage, CodeAgent, Model, tool
+from smolagents.local_python_executor import InterpreterError
 
 from manual import run_example
 from sandpool import CommandFailed
@@ -84,7 +86,7 @@ def test_only_missing_packages_are_installed(tmp_path):
         wheel.writestr("tiny-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
         wheel.writestr("tiny-1.dist-info/RECORD", "")
     offline = {"workspace": tmp_path, "env": {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": "/workspace"}}
-    with agent_of("import tiny; final_answer(tiny.WORD)", packages=["json", "tiny"], **offline) as agent:
+    with agent_of("import tiny; final_answer(tiny.WORD)", packages=["json.*", "os.path", "tiny"], **offline) as agent:
         assert agent.run("go") == "installed"
     with pytest.raises(CommandFailed, match="Invalid requirement"):
         SandpoolExecutor(packages=["--version"], **offline)
@@ -95,6 +97,28 @@ def test_a_pickle_from_the_sandbox_is_never_opened():
     with agent_of(forged, "final_answer('honest')") as agent:
         assert agent.run("go") == "honest"
         assert "Pickle data rejected" in str(agent.memory.steps[1].error)
+
+
+def test_an_answer_cannot_choose_the_hosts_decoder_or_fill_its_memory():
+    def answer(value):
+        return agent.python_executor(f"final_answer({value!r})").output
+
+    def picture(format):
+        PIL.Image.new("RGB", (3, 2)).save(file := io.BytesIO(), format)
+        return {"__type__": "PIL.Image", "data": base64.b64encode(file.getvalue()).decode()}
+
+    def array(dtype):
+        return {"__type__": "ndarray", "data": [1, 2], "dtype": dtype}
+
+    with agent_of() as agent:
+        agent.python_executor.send_tools(agent.tools)
+        assert answer(picture("PNG")).size == (3, 2)
+        assert [list(one) for one in answer([array("float64"), array("<U3")])] == [[1, 2], ["1", "2"]]
+        for refused in (picture("EPS"), [array("<U20000000")] * 2, array("(999,999)f8"), {"__type__": "set"}):
+            with pytest.raises(InterpreterError, match="final answer cannot be read"):
+                answer(refused)
+        with pytest.raises(InterpreterError, match="5 MiB"):
+            agent.python_executor("final_answer('x' * (6 << 20))")
 
 
 def test_a_managed_agent_is_refused():

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import base64
 import io
 import json
 import re
 from collections.abc import Sequence
-from typing import Unpack, cast
+from typing import Any, Unpack, cast
 
 import PIL.Image
 from smolagents.default_tools import FinalAnswerTool
@@ -23,12 +24,18 @@ _SETUP_TIMEOUT = 600
 #: smolagents lifts the optional imports in its wrapper of `final_answer` out of their `try` blocks.
 _WRAPPERS_IMPORTS = re.compile(r"^import (numpy|PIL)[\w. ]*$", re.MULTILINE)
 _IF_PRESENT = r"try: \g<0>\nexcept ImportError: pass"
+_DTYPE = re.compile(r"bool|object|(u?int|float|complex)\d+|(datetime|timedelta)64\[\w+\]|<U(?P<width>[1-9]\d*)")
+_MOST_TEXT_IN_ARRAYS = 256 << 20
 #: Prints those of its arguments that are neither a module nor an installed package.
 _FIND_MISSING = """
 import importlib.metadata, importlib.util, json, sys
 def present(name):
-    if name.isidentifier() and importlib.util.find_spec(name):
-        return True
+    module = name[:-2] if name.endswith(".*") else name
+    try:
+        if all(part.isidentifier() for part in module.split(".")) and importlib.util.find_spec(module):
+            return True
+    except ImportError:
+        pass
     try:
         return bool(importlib.metadata.version(name))
     except importlib.metadata.PackageNotFoundError:
@@ -42,6 +49,26 @@ def _value_of(result: CodeResult) -> object:
     if shown and (picture := shown.png or shown.jpeg):
         return PIL.Image.open(io.BytesIO(picture), formats=["PNG", "JPEG"])
     return result.value
+
+
+def _check_answer(encoded: str) -> None:
+    """Code can write any JSON, which smolagents would pass to any of Pillow's decoders, and to NumPy at any size."""
+    room = _MOST_TEXT_IN_ARRAYS
+
+    def check(item: dict[str, Any]) -> dict[str, Any]:
+        nonlocal room
+        if item.get("__type__") == "PIL.Image":
+            PIL.Image.open(io.BytesIO(base64.b64decode(item["data"])), formats=["PNG"])
+        elif item.get("__type__") == "ndarray":
+            if not (dtype := _DTYPE.fullmatch(item["dtype"])):
+                raise ValueError(f"an array cannot have the dtype {item['dtype']!r}")
+            room -= 4 * int(dtype["width"] or 0) * (json.dumps(item["data"]).count(",") + 1)
+            if room < 0:
+                raise ValueError("its arrays of text would take more than 256 MiB")
+        return item
+
+    if encoded.startswith("safe:"):
+        json.loads(encoded.removeprefix("safe:"), object_hook=check)
 
 
 class SandpoolExecutor(RemotePythonExecutor):
@@ -110,7 +137,7 @@ class SandpoolExecutor(RemotePythonExecutor):
         if not (raised := result.exception):
             return CodeOutput(output=_value_of(result), logs=logs, is_final_answer=False)
         if raised.name == self.FINAL_ANSWER_EXCEPTION:
-            return CodeOutput(output=self._deserialize_final_answer(raised.message), logs=logs, is_final_answer=True)
+            return CodeOutput(output=self._answer_of(raised.message), logs=logs, is_final_answer=True)
         lines = [logs, raised.traceback or f"{raised.name}: {raised.message}"]
         if result.timed_out:
             lines.append(f"The code was interrupted at its timeout of {timeout:g} seconds.")
@@ -120,6 +147,15 @@ class SandpoolExecutor(RemotePythonExecutor):
             lines.append("The interpreter has restarted, and all variables are lost.")
             self.sandbox.run_code(self._tool_definitions, timeout=_SETUP_TIMEOUT)
         raise InterpreterError("\n".join(filter(None, lines)))
+
+    def _answer_of(self, encoded: str) -> object:
+        try:
+            _check_answer(encoded)
+            return self._deserialize_final_answer(encoded)
+        except json.JSONDecodeError as error:  # the daemon leaves out the middle of a long message
+            raise InterpreterError("The final answer is too long. It can have up to 5 MiB as JSON.") from error
+        except Exception as error:
+            raise InterpreterError(f"The final answer cannot be read: {error!r}") from error
 
     def cleanup(self) -> None:
         self.sandbox.release()
