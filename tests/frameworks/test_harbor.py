@@ -14,7 +14,7 @@ from harbor.models.trial.paths import TrialPaths
 
 from harness import PROGRAMS, SOURCE
 from manual import example
-from sandpool import PermissionDenied, Sandbox, SandpoolError
+from sandpool import PermissionDenied, Sandbox, SandpoolError, TooLarge
 from sandpool.frameworks.harbor import SandpoolEnvironment
 
 
@@ -117,6 +117,16 @@ async def test_a_download_has_no_link_to_the_hosts_files(make, tmp_path):
         with pytest.raises(FileNotFoundError):
             await environment.download_dir("/missing", tmp_path / "got")
     assert {file.name: file.read_text() for file in (tmp_path / "got").iterdir()} == {"file": "1\n", "near": "1\n"}
+
+
+async def test_a_download_cannot_unpack_to_more_than_the_limit(make, tmp_path, monkeypatch):
+    monkeypatch.setattr("sandpool.frameworks.harbor._LARGEST_FOLDER", 1 << 20)
+    async with started(make()) as environment:
+        await environment.exec("mkdir out; head -c 2000000 /dev/zero >out/file; rm /bin/tar")
+        await environment.exec(r"printf '#!/bin/sh\nbusybox tar $* | gzip' >/bin/tar; chmod +x /bin/tar")
+        with pytest.raises(TooLarge):
+            await environment.download_dir("/out", tmp_path / "got")
+    assert not (tmp_path / "got/file").exists()
 
 
 async def test_the_network_follows_each_phases_policy(make, caplog):

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import posixpath
+import tarfile
 import tempfile
 from pathlib import Path
-from typing import cast
+from typing import BinaryIO, cast
 from weakref import WeakValueDictionary
 
 from harbor.environments import definition
@@ -32,6 +33,23 @@ _WAIT = 24 * 3600
 _TTL = 7 * 24 * 3600
 
 _building: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+
+
+def _too_large(folder: str) -> TooLarge:
+    return TooLarge(f"{folder!r} has more than 4 GiB; leave its large files out")
+
+
+def _unpack(archive: BinaryIO, source_dir: str, target_dir: Path | str) -> list[str]:
+    """The agent can replace tar, so a small archive may be compressed or sparse, and stand for any size."""
+    archive.seek(0)
+    room = _LARGEST_FOLDER
+    with tarfile.open(fileobj=archive) as members:
+        for member in members:
+            room -= tarfile.BLOCKSIZE + abs(member.size)
+            if room < 0:
+                raise _too_large(source_dir)
+    archive.seek(0)
+    return extract_dir(archive, target_dir)
 
 
 class SandpoolOptions(EnvironmentOptions):
@@ -202,10 +220,9 @@ class SandpoolEnvironment(BaseEnvironment):
                     if chunk.stream == "stderr":
                         complaints = (complaints + chunk.text)[:65536]
                     elif archive.write(chunk.data) and archive.tell() > _LARGEST_FOLDER:
-                        raise TooLarge(f"{source_dir!r} has more than 4 GiB; leave its large files out")
+                        raise _too_large(source_dir)
                 code = (await stream.result()).exit_code
             if not tar_pack_succeeded(code, stderr=complaints, logger=self.logger):
                 raise RuntimeError(f"cannot pack {source_dir!r} with tar: {complaints}")
-            archive.seek(0)
-            for reason in await asyncio.to_thread(extract_dir, archive, target_dir):
+            for reason in await asyncio.to_thread(_unpack, archive, source_dir, target_dir):
                 self.logger.warning(f"Left out of {source_dir}: {reason}")
