@@ -3,6 +3,7 @@ import { type Tool, tool } from "ai";
 import { z } from "zod";
 import type { CodeResult, Result } from "./results.js";
 import type { Sandbox } from "./sandbox.js";
+import type { Stream } from "./streams.js";
 
 export type ToolOptions = {
   /** The longest that a command or code may run: 2 minutes by default. */
@@ -16,7 +17,10 @@ export type Printed = { stdout: string; stderr: string; notes: string[] };
 
 export type SandboxTools = {
   runCommand: Tool<{ command: string; cwd?: string }, Printed & { exitCode: number }>;
-  runCode: Tool<{ code: string; language?: "python" | "javascript" }, Printed & { value?: string; error?: string }>;
+  runCode: Tool<
+    { code: string; language?: "python" | "javascript" },
+    Printed & { displayed?: string; value?: string; error?: string }
+  >;
   readFile: Tool<{ path: string; offset?: number }, { text: string; nextOffset?: number }>;
   writeFile: Tool<{ path: string; text: string }, { bytes: number }>;
 };
@@ -27,11 +31,31 @@ function checked(name: string, value: number, least: number, most: number): void
   }
 }
 
-/** It keeps both ends, since a command's errors tend to come last. */
-function shortened(text: string, most: number): string {
-  if (text.length <= most) return text;
-  const half = Math.floor(most / 2);
-  return `${text.slice(0, half)}\n[${text.length - 2 * half} characters left out]\n${text.slice(-half)}`.toWellFormed();
+/** It keeps both ends of a text of any length, since a command's errors tend to come last. */
+class Ends {
+  readonly #most: number;
+  #first = "";
+  #last = "";
+  #length = 0;
+
+  constructor(most: number) {
+    this.#most = most;
+  }
+
+  add(text: string): this {
+    this.#first += text.slice(0, this.#most - this.#first.length);
+    this.#last += text;
+    if (this.#last.length > 2 * this.#most) this.#last = this.#last.slice(-this.#most);
+    this.#length += text.length;
+    return this;
+  }
+
+  get text(): string {
+    if (this.#length <= this.#most) return this.#first;
+    const half = Math.floor(this.#most / 2);
+    const gap = `\n[${this.#length - 2 * half} characters left out]\n`;
+    return (this.#first.slice(0, half) + gap + this.#last.slice(-half)).toWellFormed();
+  }
 }
 
 /** The sandbox stays yours to release. An error in a tool goes to the model, as the AI SDK has it. */
@@ -42,24 +66,31 @@ export function sandboxTools(sandbox: Sandbox, options: ToolOptions = {}): Sandb
   checked("timeoutMs", timeoutMs, 1, 365 * 86_400_000);
   checked("maxCharacters", maxCharacters, 100, 1_000_000);
 
-  const printed = (result: Result | CodeResult, ...more: (string | false)[]): Printed => ({
-    stdout: shortened(result.stdout, maxCharacters),
-    stderr: shortened(result.stderr, maxCharacters),
-    notes: [
+  const shortened = (text: string) => new Ends(maxCharacters).add(text).text;
+
+  async function followed<T extends Result | CodeResult>(stream: Stream<T>, note: (result: T) => string | false) {
+    const [stdout, stderr] = [new Ends(maxCharacters), new Ends(maxCharacters)];
+    for await (const chunk of stream) (chunk.stream === "stderr" ? stderr : stdout).add(chunk.text);
+    const result = await stream.result();
+    const notes = [
       result.timedOut && `It was stopped at its timeout of ${timeoutMs} ms.`,
-      result.truncated && "The end of its output was dropped.",
+      result.truncated && "Some of its output was dropped.",
       result.networkRefused.length > 0 && `The sandbox is not allowed to reach ${result.networkRefused.join(", ")}.`,
-      ...more,
-    ].filter((note) => note !== false),
-  });
+      note(result),
+    ].filter((one) => one !== false);
+    return { result, printed: { stdout: stdout.text, stderr: stderr.text, notes } };
+  }
 
   return {
     runCommand: tool({
       description: "Runs a shell command in a Linux sandbox. Files stay between calls, but shell variables do not.",
       inputSchema: z.object({ command: z.string(), cwd: z.string().optional().describe("The folder to start in.") }),
       async execute({ command, cwd }, { abortSignal: signal }) {
-        const result = await sandbox.run(command, { cwd, timeoutMs, signal });
-        return { exitCode: result.exitCode, ...printed(result, result.oomKilled && "It ran out of memory.") };
+        const { result, printed } = await followed(
+          sandbox.stream(command, { cwd, timeoutMs, signal }),
+          ({ oomKilled }) => oomKilled && "It ran out of memory.",
+        );
+        return { exitCode: result.exitCode, ...printed };
       },
     }),
     runCode: tool({
@@ -69,14 +100,17 @@ export function sandboxTools(sandbox: Sandbox, options: ToolOptions = {}): Sandb
         language: z.enum(["python", "javascript"]).optional().describe("Python by default."),
       }),
       async execute({ code, language }, { abortSignal: signal }) {
-        const result = await sandbox.runCode(code, { language, timeoutMs, signal });
+        const { result, printed } = await followed(
+          sandbox.streamCode(code, { language, timeoutMs, signal }),
+          ({ stateLost }) => stateLost && "The interpreter has ended, and its variables are lost.",
+        );
         const { value, exception } = result;
+        const displayed = result.results.filter((one) => !one.isValue).map((one) => one.text);
         return {
-          ...printed(result, result.stateLost && "The interpreter has ended, and its variables are lost."),
-          ...(value !== undefined && { value: shortened(value, maxCharacters) }),
-          ...(exception && {
-            error: shortened(exception.traceback || `${exception.name}: ${exception.message}`, maxCharacters),
-          }),
+          ...printed,
+          ...(displayed.length > 0 && { displayed: shortened(displayed.join("\n")) }),
+          ...(value !== undefined && { value: shortened(value) }),
+          ...(exception && { error: shortened(exception.traceback || `${exception.name}: ${exception.message}`) }),
         };
       },
     }),

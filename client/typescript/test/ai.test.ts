@@ -60,6 +60,21 @@ test("long output keeps its ends, and a long file comes in pieces of whole chara
   assert.deepEqual([first, rest], [{ text: "€".repeat(33), nextOffset: 99 }, { text: "€".repeat(17) }]);
 });
 
+test("the end of an output of many megabytes is its real end, and what code displays is not lost", async () => {
+  const [command, code] = await outputs(
+    [
+      ["runCommand", { command: "head -c 5000000 /dev/zero; echo end" }],
+      ["runCode", { code: "print('x' * 5_000_000 + 'end'); display(7); 8" }],
+    ],
+    { maxCharacters: 100 },
+  );
+  for (const { stdout, notes } of [command, code]) {
+    assert.match(stdout, /^.{50}\n\[4999904 characters left out\]\n.{46}end\n$/);
+    assert.deepEqual(notes, []);
+  }
+  assert.deepEqual([code.displayed, code.value], ["7", "8"]);
+});
+
 test("aborting the run kills its command", async () => {
   const controller = new AbortController();
   const run = outputs([["runCommand", { command: "exec sleep 1001" }]], { timeoutMs: 1e6 }, controller.signal);
