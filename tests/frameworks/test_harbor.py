@@ -103,6 +103,9 @@ async def test_commands_get_the_tasks_folder_variables_and_user(make, tmp_path):
             result = await environment.exec("echo $(whoami) $PWD $A $B $(cat given) >&2; exit 3", env={"B": "call"})
         assert (result.stderr, result.return_code) == ("app /new task call uploaded\n", 3)
         assert heard == [(result.stderr, "stderr")]
+        for target in ("/tmp", "/tmp/given", "/tmp/new/other"):
+            await environment.upload_file(tmp_path / "environment/given", target)
+        assert (await environment.exec("cat /tmp/given /tmp/new/other")).stdout == "uploaded" * 2
         with pytest.raises(RuntimeError, match="timed out"):
             await environment.exec("sleep 1000", timeout_sec=1)
 

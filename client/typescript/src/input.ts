@@ -23,6 +23,9 @@ export function short(data: Data | undefined): Uint8Array | undefined {
 export async function* piecesOf(data: Data, signal?: AbortSignal): AsyncGenerator<Uint8Array> {
   const all = whole(data);
   let source = all ? [all] : data instanceof Blob ? data.stream() : data;
+  if (!(Symbol.iterator in Object(source) || Symbol.asyncIterator in Object(source))) {
+    throw new TypeError("data is text, a Uint8Array, a Blob, a stream or an iterable; for JSON, use JSON.stringify");
+  }
   if (source instanceof ReadableStream) source = Readable.fromWeb(source);
   if (signal && source instanceof Readable) addAbortSignal(signal, source);
   try {

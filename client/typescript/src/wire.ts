@@ -95,6 +95,8 @@ export function fieldsOf(options: object): Fields {
   const fields: Fields = {};
   for (const [name, value] of Object.entries(options)) {
     if (value === undefined || name === "signal") continue;
+    if (name === "0") throw new TypeError("options are one object, such as { cwd: '/tmp' }, and not text or a list");
+    if (["timeout", "ttl", "wait"].includes(name)) throw new TypeError(`unknown option \`${name}\`; use \`${name}Ms\``);
     const isDuration = name.endsWith("Ms") && typeof value === "number";
     fields[name.replace(/[A-Z]/g, (letter) => "_" + letter.toLowerCase())] = isDuration ? Math.ceil(value) : value;
   }

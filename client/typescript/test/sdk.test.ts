@@ -76,7 +76,10 @@ test("a result has the exact bytes, and errors have their types", async () => {
     box.files.read("missing"),
     (error) => error instanceof sandpool.NotFoundError && error.errno === "ENOENT",
   );
-  await assert.rejects(box.run("true", { timeout: 1 }), { name: "BadRequestError", message: /timeout/ });
+  await assert.rejects(box.run("true", { timeout: 1 }), { name: "TypeError", message: /timeoutMs/ });
+  await assert.rejects(box.run("true", { other: 1 }), { name: "BadRequestError", message: /other/ });
+  await assert.rejects(box.files.read("/etc/passwd", "utf8"), /options are one object/);
+  await assert.rejects(box.files.write("object", { a: 1 }), /JSON.stringify/);
   await assert.rejects(box.run("x".repeat(17 << 20)), sandpool.TooLargeError);
   await assert.rejects(new Client({ socket: "missing" }).run("true"), { code: "unavailable", mayHaveStarted: false });
 });

@@ -200,7 +200,10 @@ class SandpoolEnvironment(BaseEnvironment):
 
     async def upload_file(self, source_path: Path | str, target_path: str) -> None:
         with as_os_errors(target_path):
-            await self.sandbox.files.upload(source_path, target_path, user="root", cwd=self._cwd)
+            files = self.sandbox.files
+            if Path(source_path).is_file() and await files.exists(target_path + "/.", user="root", cwd=self._cwd):
+                target_path = posixpath.join(target_path, Path(source_path).name)
+            await files.upload(source_path, target_path, user="root", cwd=self._cwd)
 
     async def upload_dir(self, source_dir: Path | str, target_dir: str) -> None:
         await self.upload_file(source_dir, target_dir)
