@@ -5,17 +5,20 @@ A tenant never supplies the bytes of one, since a VMM trusts them: only gateways
 
 from __future__ import annotations
 
+import asyncio
 import re
 import secrets
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing, closing, suppress
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
 from fastapi import APIRouter
 
 from ... import AsyncSandbox, AsyncStream, NoSpace, NotFound, QuotaExceeded, SandpoolError, Unsupported
+from ..._thread_link import ThreadLink, drive
 from ...streams import pour
 from ..answers import Map, T
 from ..state import Caller, Gateway, Tenant
@@ -28,6 +31,7 @@ router = APIRouter(prefix="/cluster", tags=["cluster"])
 LABEL = "sandpool.shared"
 MOST_SAVED = 1000
 MOST_COPIES = 8
+_BATCH = 4 << 20
 
 
 def _store(caller: Caller, saved: str | None = None) -> Store:
@@ -59,10 +63,18 @@ async def _with_room(caller: Caller, store: Store, add: Callable[[], Awaitable[T
         await _drop(caller, spare.pop(0 if spare[-1].labels[LABEL] in names else -1).id)
 
 
+def _read_batch(export: AsyncStream[Map]) -> bytes:
+    batch = bytearray()
+    while len(batch) < _BATCH and (piece := drive(export.read())):
+        batch += piece
+    return bytes(batch)
+
+
 async def _export(caller: Caller, checkpoint: str) -> AsyncGenerator[bytes, None]:
-    with closing(caller.client._channel.apart()) as channel:
-        export = AsyncStream(channel, "export_checkpoint", {"checkpoint": checkpoint}, dict)
-        while piece := await export.read():
+    """An export has no window, and only a thread's link stops reading while its reader is busy."""
+    with closing(replace(caller.client._channel.apart(), make_link=ThreadLink)) as channel:
+        export = await asyncio.to_thread(AsyncStream, channel, "export_checkpoint", {"checkpoint": checkpoint}, dict)
+        while piece := await asyncio.to_thread(_read_batch, export):
             yield piece
 
 
