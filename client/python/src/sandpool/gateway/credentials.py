@@ -67,7 +67,7 @@ def _signer(gateway: Gateway, request: HTTPConnection) -> Caller:
 
 def _bearer(gateway: Gateway, token: str, kind: str, which: str) -> Caller:
     if not (tenant := gateway.keys.bearer_of(token, f"{kind} {which}")):
-        raise Refusal(401, f"this token is not that {kind}'s, or its key has gone; connect to the {kind} again")
+        raise Refusal(401, f"this token is not that {kind}'s, or its key has gone; connect again for a new one")
     return Caller(gateway, tenant, which or "?")
 
 
@@ -77,9 +77,9 @@ def identify(gateway: Gateway, request: HTTPConnection) -> Caller:
     if path.startswith("/view/"):
         return _viewer(gateway, path.split("/")[2])
     scheme, _, bearer = headers.get("authorization", "").partition(" ")
-    if path.startswith("/template-files/"):
-        return _bearer(gateway, request.query_params.get("token", ""), "upload", path)
-    if path.startswith("/volumecontent/"):
+    if path.startswith("/template-files/") and "token" in request.query_params:
+        return _bearer(gateway, request.query_params["token"], "upload", path)
+    if path.startswith("/volumecontent/") and "." in bearer:  # which no key has
         return _bearer(gateway, bearer, "volume", path.split("/")[2])
     if token := headers.get("x-access-token") or headers.get("e2b-traffic-access-token"):
         return _bearer(gateway, token, "sandbox", headers.get("e2b-sandbox-id", ""))
