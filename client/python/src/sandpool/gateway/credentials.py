@@ -81,7 +81,8 @@ def identify(gateway: Gateway, request: HTTPConnection) -> Caller:
         return _bearer(gateway, request.query_params["token"], "upload", path)
     if path.startswith("/volumecontent/") and "." in bearer:  # which no key has
         return _bearer(gateway, bearer, "volume", path.split("/")[2])
-    if token := headers.get("x-access-token") or headers.get("e2b-traffic-access-token"):
+    token = headers.get("x-access-token") or headers.get("e2b-traffic-access-token")
+    if token and not path.startswith(("/template-files/", "/volumecontent/")):
         return _bearer(gateway, token, "sandbox", headers.get("e2b-sandbox-id", ""))
     key = headers.get("x-api-key") or (bearer if scheme.lower() == "bearer" else basic_credentials(request)[1])
     if not key and path == "/files" and "signature" in request.query_params:
