@@ -522,6 +522,29 @@ def test_tenants_share_no_pages_few_pages_keep_no_pack_and_damage_is_found_and_d
     asyncio.run(main())
 
 
+def test_notices_do_not_pile_up_and_a_damaged_one_stops_no_save(site, monkeypatch):
+    async def main():
+        node = Node(site)
+        first, _ = await node.save(1, "a")
+        [(pack, size)] = node.objects("packs").items()
+        node.bucket.put(pack, bytes(size))
+        for _ in range(2):
+            with pytest.raises(Corrupt):
+                await node.read(first)
+        [notice] = node.objects("notices")
+
+        node.bucket.put(notice, b"damaged")
+        second, archive = await node.save(2, "a")
+        assert await node.read(second) == archive
+        await node.delete(first, second)
+        assert list(node.objects()) == [notice]
+        monkeypatch.setattr(shared_packs, "_ABANDONED", timedelta(hours=-1))
+        await node.delete("none")
+        assert node.objects() == {}
+
+    asyncio.run(main())
+
+
 def test_a_failed_move_keeps_the_last_copy_and_copies_make_room(site, cluster, monkeypatch):
     require("weed")
     box = Sandbox(client=cluster.client("cold"), image=site.image)

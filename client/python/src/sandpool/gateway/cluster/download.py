@@ -25,7 +25,7 @@ async def download(shared: SharedPacks, manifest: Manifest, archive: Archive) ->
         if data is None and not await shared.saves.has(manifest.id):
             raise NotFound(f"{manifest.id} was deleted from the shared store while this node was fetching it")
         if (pages := await asyncio.to_thread(pack.pages_in, data or b"")) is None:
-            await shared.condemn([pack])  # so that the damage spreads to no later save
+            await shared.report_damage(pack)  # so that the damage spreads to no later save
             raise damage(manifest.id)
         await asyncio.to_thread(_scatter, archive, pages, manifest.runs[pack.name])
 

@@ -8,14 +8,15 @@ from __future__ import annotations
 
 import secrets
 from collections.abc import Iterable
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 
-from ...errors import IoError
-from .bucket import Folder, for_each
+from ...errors import Corrupt, IoError
+from .bucket import Folder, Listed, for_each
 from .formats import Manifest, Pack, damage, decode, encode, hashes_in
 
 SMALL_AT_ONCE = 16
-#: After this, a claim with no manifest is taken for that of a node that has died.
+#: After this, a claim with no manifest, or a damaged notice, is taken for that of a node that has died.
 _ABANDONED = timedelta(hours=1)
 _MOST_REMEMBERED = 32 << 20
 
@@ -31,6 +32,10 @@ class ClaimCache(dict[str, bytes]):
             self._bytes = 0
         self[path] = digests
         self._bytes += len(path) + len(digests)
+
+
+def _is_abandoned(one: Listed) -> bool:
+    return one.written < datetime.now(UTC) - _ABANDONED
 
 
 def _list_of(packs: Iterable[Pack]) -> bytes:
@@ -56,14 +61,17 @@ class SharedPacks:
             raise damage(saved)
         return manifest
 
-    async def _read_notices(self) -> dict[str, set[bytes]]:
+    async def _read_notices(self) -> tuple[dict[str, set[bytes]], dict[str, Listed]]:
+        """The digests in each sound one, and then those that are damaged."""
+        listed = await self._notices.objects()
         notices: dict[str, set[bytes]] = {}
 
         async def read(name: str) -> None:
-            notices[name] = set(hashes_in(await _digests_in(self._notices, name) or b""))
+            with suppress(Corrupt):
+                notices[name] = set(hashes_in(await _digests_in(self._notices, name) or b""))
 
-        await for_each(await self._notices.objects(), read, SMALL_AT_ONCE)
-        return notices
+        await for_each(listed, read, SMALL_AT_ONCE)
+        return notices, {name: one for name, one in listed.items() if name not in notices}
 
     async def _list_packs(self) -> dict[Pack, int]:
         """With the sizes that they really have."""
@@ -71,7 +79,10 @@ class SharedPacks:
 
     async def usable(self) -> set[Pack]:
         """The notices are read first, because a notice goes only after its packs."""
-        condemned = set[bytes]().union(*(await self._read_notices()).values())
+        notices, damaged = await self._read_notices()
+        if damaged:  # it might name any pack
+            return set()
+        condemned = set[bytes]().union(*notices.values())
         listed = await self._list_packs()
         return {pack for pack, size in listed.items() if size == pack.size and pack.digest not in condemned}
 
@@ -86,10 +97,9 @@ class SharedPacks:
             await self.saves.delete(manifest.id)
             raise IoError("another node took this save for abandoned; try again, and check the nodes' clocks")
 
-    async def condemn(self, packs: Iterable[Pack]) -> str:
-        """No later save will use them. Gives the notice's name."""
-        await self._notices.put(name := secrets.token_hex(16), _list_of(packs))
-        return name
+    async def report_damage(self, pack: Pack) -> None:
+        """No later save will use it. It has one notice, however many fetches fail."""
+        await self._notices.put(pack.digest.hex(), _list_of([pack]))
 
     async def delete(self, saved: str) -> None:
         """Its packs stay until a collection."""
@@ -120,21 +130,21 @@ class SharedPacks:
 
     async def _drop_abandoned_claims(self) -> None:
         claims, saves = await self._claims.objects(), await self.saves.objects()
-        long_ago = datetime.now(UTC) - _ABANDONED
-        abandoned = [saved for saved in claims.keys() - saves.keys() if claims[saved].written < long_ago]
+        abandoned = [saved for saved in claims.keys() - saves.keys() if _is_abandoned(claims[saved])]
         await for_each(abandoned, self._claims.delete, SMALL_AT_ONCE)
 
     async def collect(self) -> None:
         """Deletes all that no save needs. If it is cut short anywhere, the next one finishes the work."""
         await self._drop_abandoned_claims()
-        notices = await self._read_notices()
+        notices, damaged = await self._read_notices()
         packs = set(await self._list_packs())
         if packs and (garbage := await self._unneeded(packs)):
-            notice = await self.condemn(garbage)
+            await self._notices.put(notice := secrets.token_hex(16), _list_of(garbage))
             garbage = await self._unneeded(garbage)
             await for_each([pack.name for pack in garbage], self.packs.delete, SMALL_AT_ONCE)
             await self._notices.delete(notice)
             packs.difference_update(garbage)
         left = {pack.digest for pack in packs}
         spent = [name for name, digests in notices.items() if digests.isdisjoint(left)]
+        spent += [name for name, one in damaged.items() if _is_abandoned(one)]
         await for_each(spent, self._notices.delete, SMALL_AT_ONCE)
