@@ -167,6 +167,20 @@ def test_a_repeated_key_finds_its_sandbox_during_a_drain_and_after_one(site, clu
         assert second.info().labels == {"sandpool.key": hashlib.sha256(b"job").hexdigest()[:32]}
 
 
+def test_a_fork_has_the_label_of_a_key_but_does_not_stand_in_for_its_sandbox(site, cluster):
+    terms = {"image": site.image, "idempotency_key": "forked"}
+    with cluster.sandbox(**terms) as first:
+        [fork] = first.fork(1)
+    home = getattr(site, node_of(fork)).daemon
+    home.cli("drain")
+    try:
+        second = cluster.sandbox(**terms)
+    finally:
+        home.cli("drain", "--undo")
+    assert node_of(second) != node_of(fork)
+    assert cluster.sandbox(**terms).id == second.id
+
+
 def test_an_image_and_a_size_lead_to_the_node_that_suits_and_a_preview_opens(site, cluster):
     image = site.unused_image
     with Sandbox(client=cluster.client("warm"), image=image), cluster.sandbox(image=image) as box:

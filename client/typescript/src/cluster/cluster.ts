@@ -1,7 +1,14 @@
 // Sandboxes from whichever node suits. It keeps no state that another client would need.
 import { readFileSync } from "node:fs";
 import type { Client } from "../client.js";
-import { ConflictError, ignoring, NotFoundError, SandpoolError, UnavailableError } from "../errors.js";
+import {
+  ConflictError,
+  ignoring,
+  NotFoundError,
+  SandpoolError,
+  ShuttingDownError,
+  UnavailableError,
+} from "../errors.js";
 import type { Abortable, HostPath, Labels, SecretOptions } from "../options.js";
 import type { SandboxInfo, Secret } from "../results.js";
 import { Sandbox } from "../sandbox.js";
@@ -131,7 +138,9 @@ export class Cluster implements AsyncDisposable {
     const nodes = (await this.#list()).filter((node) => node !== besides);
     if (volumes?.length) return acquire(await homeOf(nodes, volumes));
     const holder = key !== undefined && (await withKey(nodes, key));
-    return holder ? acquire(holder) : onBest(nodes, acquire, terms);
+    // A draining node refuses a key only if its sandbox has ended.
+    const again = holder && (await acquire(holder).catch(ignoring(ShuttingDownError)));
+    return again || onBest(nodes, acquire, terms);
   }
 
   /** From the node of its volumes, or else one that has it warm, if any has. `checkpoint` is an id from `save`. */

@@ -1,9 +1,8 @@
 // Chooses the node for a sandbox, and tries others if that one cannot serve.
 import { createHash } from "node:crypto";
-import type { Client } from "../client.js";
 import { errorFrom, SandpoolError, UnavailableError } from "../errors.js";
 import type { Labels, Terms } from "../options.js";
-import { askAll, type Node, ranked, shuffled, survey, SURVEY_MS, type Wanted } from "./nodes.js";
+import { askAll, type Node, type Question, ranked, shuffled, survey, SURVEY_MS, type Wanted } from "./nodes.js";
 
 /** A sandbox that was acquired with an idempotency key has the key's hash in this label. */
 export const KEY_LABEL = "sandpool.key";
@@ -31,21 +30,26 @@ export function keyLabel(key: string): Labels {
   return { [KEY_LABEL]: createHash("sha256").update(key).digest("hex").slice(0, 32) };
 }
 
-async function having(nodes: Node[], list: (client: Client, signal: AbortSignal) => Promise<unknown[]>) {
-  const lists = await askAll(nodes, SURVEY_MS, list);
-  return [...lists].flatMap(([node, found]) => (Array.isArray(found) && found.length > 0 ? [node] : []));
+async function having<T>(nodes: Node[], list: Question<T[]>): Promise<Map<Node, T[]>> {
+  const lists = [...(await askAll(nodes, SURVEY_MS, list))];
+  return new Map(lists.filter((pair): pair is [Node, T[]] => Array.isArray(pair[1]) && pair[1].length > 0));
 }
 
 /** @internal */
-export function withCopy(nodes: Node[], saved: string): Promise<Node[]> {
+export async function withCopy(nodes: Node[], saved: string): Promise<Node[]> {
   const answering = nodes.filter((node) => !node.error);
-  return having(answering, (to, signal) => to.checkpoints({ labels: { "sandpool.shared": saved }, signal }));
+  const found = await having(answering, (to, signal) =>
+    to.checkpoints({ labels: { "sandpool.shared": saved }, signal }),
+  );
+  return [...found.keys()];
 }
 
 /** @internal The first try may have gone to any node that it could try, if those before were draining or full then. */
 export async function withKey(nodes: Node[], key: string): Promise<Node | undefined> {
   const tried = shuffled(nodes, key).slice(0, MOST_TRIED);
-  return (await having(tried, (to, signal) => to.sandboxes({ labels: keyLabel(key), signal })))[0];
+  const found = await having(tried, (to, signal) => to.sandboxes({ labels: keyLabel(key), signal }));
+  // Forks have the label too, and may outlive their sandbox. So take the node that the key reached last.
+  return ranked([...found.keys()], (node) => [Math.max(...found.get(node)!.map((one) => one.ageMs))])[0];
 }
 
 /** Best first, within each few. So the cost of a choice does not grow with the cluster. */

@@ -14,7 +14,7 @@ from urllib.parse import quote
 
 from .._urls import web_address
 from ..client import AsyncClient
-from ..errors import Conflict, NotFound, SandpoolError, Unavailable, error_from
+from ..errors import Conflict, NotFound, SandpoolError, ShuttingDown, Unavailable, error_from
 from ..options import HostPath, Terms, fields_of, mounts_of
 from ..results import SandboxInfo, Secret
 from ..sandbox import AsyncSandbox
@@ -152,7 +152,8 @@ class AsyncCluster:
         if volumes:
             return await acquire(await home_of(nodes, volumes))
         if key is not None and (holder := await with_key(nodes, key)):
-            return await acquire(holder)
+            with suppress(ShuttingDown):  # a draining node refuses a key only if its sandbox has ended
+                return await acquire(holder)
         return await on_best(nodes, acquire, template, terms)
 
     async def sandbox(self, template: str | None = None, **terms: Unpack[Terms]) -> AsyncSandbox:

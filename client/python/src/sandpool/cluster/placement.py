@@ -9,6 +9,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 from typing import TypeVar
 
+from .._core import Map
 from ..errors import (
     Incompatible,
     NoSpace,
@@ -50,19 +51,21 @@ def key_label(key: str) -> dict[str, str]:
     return {KEY_LABEL: hashlib.sha256(os.fsencode(key)).hexdigest()[:32]}
 
 
-async def _having(nodes: list[Node], op: str, field: str, labels: dict[str, str]) -> list[Node]:
+async def _having(nodes: list[Node], op: str, field: str, labels: dict[str, str]) -> dict[Node, list[Map]]:
     lists = await ask_all(nodes, op, {"labels": labels}, SURVEY)
-    return [node for node, found in lists.items() if isinstance(found, dict) and found[field]]
+    return {node: found[field] for node, found in lists.items() if isinstance(found, dict) and found[field]}
 
 
 async def with_copy(nodes: list[Node], saved: str) -> list[Node]:
     answering = [node for node in nodes if not node.error]
-    return await _having(answering, "list_checkpoints", "checkpoints", {"sandpool.shared": saved})
+    return list(await _having(answering, "list_checkpoints", "checkpoints", {"sandpool.shared": saved}))
 
 
 async def with_key(nodes: list[Node], key: str) -> Node | None:
     """The first try may have gone to any node that it could try, if those before were draining or full then."""
-    return next(iter(await _having(shuffled(nodes, key)[:_MOST_TRIED], "list", "sandboxes", key_label(key))), None)
+    found = await _having(shuffled(nodes, key)[:_MOST_TRIED], "list", "sandboxes", key_label(key))
+    # Forks have the label too, and may outlive their sandbox. So take the node that the key reached last.
+    return min(found, key=lambda node: max(one["age_ms"] for one in found[node]), default=None)
 
 
 async def _candidates(nodes: list[Node], wanted: Wanted, key: str | None) -> AsyncGenerator[Node, None]:
