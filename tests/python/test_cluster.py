@@ -25,6 +25,7 @@ from harness import Daemon, Gateway, eventually
 from registry import Registry, busybox
 from sandpool import (
     AsyncSandbox,
+    BadRequest,
     Client,
     Conflict,
     Corrupt,
@@ -179,6 +180,12 @@ def test_a_fork_has_the_label_of_a_key_but_does_not_stand_in_for_its_sandbox(sit
         home.cli("drain", "--undo")
     assert node_of(second) != node_of(fork)
     assert cluster.sandbox(**terms).id == second.id
+
+
+def test_a_size_or_an_image_of_the_wrong_type_is_refused_by_name(cluster):
+    for name, value in (("memory", "2GiB"), ("image", 5)):
+        with pytest.raises(BadRequest, match=name):
+            cluster.sandbox(**{name: value})
 
 
 def test_an_image_and_a_size_lead_to_the_node_that_suits_and_a_preview_opens(site, cluster):

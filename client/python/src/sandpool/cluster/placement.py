@@ -40,11 +40,14 @@ _ANOTHER_MAY_DO = (
 
 
 def wanted_by(template: str | None, terms: Terms) -> Wanted:
-    if image := terms.get("image"):  # as a daemon's statistics name it
+    """A term of the wrong type is left for the daemon to refuse."""
+    image = given if isinstance(given := terms.get("image"), str) else None
+    memory = size if isinstance(size := terms.get("memory"), int) else None
+    if image:  # as a daemon's statistics name it
         name, _, digest = image.removeprefix("docker://").partition("@")
         untagged = re.sub(r":[^:/]*$", "", name)
         image = f"{untagged}@{digest}" if digest else f"{name}:latest" if name == untagged else name
-    return Wanted(template or "default", image, terms.get("checkpoint"), terms.get("memory"))
+    return Wanted(template or "default", image, terms.get("checkpoint"), memory)
 
 
 def key_label(key: str) -> dict[str, str]:
