@@ -47,13 +47,14 @@ Sandboxes::Handle Sandboxes::acquire_warm(Caller& caller) {
 io::Task<Sandboxes::Handle> Sandboxes::acquire(Caller caller) {
   if (!caller.terms.checkpoint && !caller.terms.image)
     caller.terms.template_name = caller.terms.template_name.value_or("default");
-  const Provisioner::Order order = order_for(caller);
+  // First, as a retry's template, checkpoint or workspace may have gone since.
   const auto& key = caller.terms.idempotency_key;
   if (const auto first = key ? by_key_.find(key_of(caller.owner, *key)) : by_key_.end(); first != by_key_.end()) {
     require_same_terms(first->second->info().terms, first->second->info().one_shot, caller);
     co_return hand_again(first->second, caller.holder);
   }
 
+  const Provisioner::Order order = order_for(caller);
   require_free_name(caller);
   if (caller.terms.secrets) shared_.secrets.require(caller.owner, *caller.terms.secrets);
   io::Permit quota = quota_for(caller);

@@ -168,6 +168,19 @@ def test_a_repeated_key_finds_its_sandbox_during_a_drain_and_after_one(site, clu
         assert second.info().labels == {"sandpool.key": hashlib.sha256(b"job").hexdigest()[:32]}
 
 
+def test_a_repeated_key_finds_its_sandbox_after_its_save_is_deleted(site, cluster):
+    require("weed")
+    cluster.add_secret("KEY", KEY, ["a.test"])
+    with cluster.sandbox(image=site.image, secrets=["KEY"]) as box:
+        terms = {"checkpoint": cluster.save(box), "idempotency_key": "resumed"}
+    with cluster.sandbox(**terms) as first:
+        cluster.delete(terms["checkpoint"])
+        for copy in (node := cluster.client(node_of(first))).checkpoints({"sandpool.shared": terms["checkpoint"]}):
+            node.delete_checkpoint(copy)
+        assert cluster.sandbox(**terms).id == first.id
+    cluster.delete_secret("KEY")
+
+
 def test_a_fork_has_the_label_of_a_key_but_does_not_stand_in_for_its_sandbox(site, cluster):
     terms = {"image": site.image, "idempotency_key": "forked"}
     with cluster.sandbox(**terms) as first:

@@ -46,6 +46,7 @@ test("a repeated key finds its sandbox during a drain and after one", async () =
   await using cluster = new Cluster({ nodes });
   const terms = { idempotencyKey: "job" };
   const first = await cluster.sandbox(terms);
+  await first.fork();
   const second = await whileDrained(nodeOf(first), async () => {
     assert.equal((await cluster.sandbox(terms)).id, first.id);
     await first.release();
@@ -127,7 +128,12 @@ test("a sandbox is saved, restored and moved", { skip: !process.env.HAS_STORE &&
   await box.files.remove("file");
   await cluster.restore(box, saved);
   assert.deepEqual(await cluster.saved(), [saved]);
-  await cluster.delete(saved);
+  {
+    const terms = { checkpoint: saved, idempotencyKey: "resumed" };
+    await using resumed = await cluster.sandbox(terms);
+    await cluster.delete(saved);
+    assert.equal((await cluster.sandbox(terms)).id, resumed.id);
+  }
   await using moved = await cluster.move(box);
   assert.notEqual(moved.id.split("@")[1], box.id.split("@")[1]);
   assert.deepEqual([await moved.files.readText("file"), await cluster.saved()], ["saved", []]);

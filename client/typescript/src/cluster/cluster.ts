@@ -15,7 +15,16 @@ import { Sandbox } from "../sandbox.js";
 import { NodeAddress } from "./address.js";
 import { answersIn, askAll, Node, type NodeInfo, survey } from "./nodes.js";
 import { nomad } from "./nomad.js";
-import { type ClusterTerms, KEY_LABEL, keyLabel, onBest, wantedBy, withCopy, withKey } from "./placement.js";
+import {
+  type ClusterTerms,
+  KEY_LABEL,
+  keyLabel,
+  onBest,
+  SOURCE_LABEL,
+  wantedBy,
+  withCopy,
+  withKey,
+} from "./placement.js";
 import { changeSecret, listSecrets } from "./secrets.js";
 import { homeForNew, homeOf, type NodeVolume, volumeOn, volumesByNode } from "./volumes.js";
 import { webAddress } from "./web.js";
@@ -123,21 +132,32 @@ export class Cluster implements AsyncDisposable {
     const terms = { ...given };
     const { checkpoint: saved, idempotencyKey: key, signal } = terms;
     let volumes = terms.volumes?.map((mount) => mount.volume);
+    const nodes = (await this.#list()).filter((node) => node !== besides);
+    if (key !== undefined) terms.labels = { ...terms.labels, ...keyLabel(key) };
+    const fromCopy = (checkpoint: string) => ({
+      checkpoint,
+      labels: key === undefined ? terms.labels : { ...terms.labels, [SOURCE_LABEL]: `${saved} ${checkpoint}` },
+    });
+    const [holder, held] = (key !== undefined && (await withKey(nodes, key))) || [];
+    const [source, copy] = held?.labels[SOURCE_LABEL]?.split(" ") ?? [];
+    if (holder && copy && source === saved) {
+      const secrets = terms.secrets ?? (held?.secrets?.length ? held.secrets : undefined);
+      const same = Sandbox.create({ ...terms, ...fromCopy(copy), secrets, client: holder.client });
+      const found = await same.catch(ignoring(ShuttingDownError, NotFoundError)); // it has ended meanwhile
+      if (found) return found;
+    }
     if (saved !== undefined && !(terms.secrets && volumes)) {
       const path = ["checkpoints", checked(saved)];
       const had = await this.#requestAny<{ secrets: string[]; volumes: string[] }>("GET", path, signal);
       if (had.secrets.length > 0) terms.secrets ??= had.secrets; // a node's import drops them
       volumes ??= had.volumes;
     }
-    if (key !== undefined) terms.labels = { ...terms.labels, ...keyLabel(key) };
     const acquire = async (node: Node) => {
       node.countTaken(wantedBy(terms));
-      const checkpoint = saved && (await this.#fetch(node, saved, signal));
-      return Sandbox.create({ ...terms, checkpoint, client: node.client });
+      const local = saved ? fromCopy(await this.#fetch(node, saved, signal)) : {};
+      return Sandbox.create({ ...terms, ...local, client: node.client });
     };
-    const nodes = (await this.#list()).filter((node) => node !== besides);
     if (volumes?.length) return acquire(await homeOf(nodes, volumes));
-    const holder = key !== undefined && (await withKey(nodes, key));
     // A draining node refuses a key only if its sandbox has ended.
     const again = holder && (await acquire(holder).catch(ignoring(ShuttingDownError)));
     return again || onBest(nodes, acquire, terms);
@@ -209,7 +229,9 @@ export class Cluster implements AsyncDisposable {
     let moved: Sandbox | undefined;
     try {
       const { labels: all, detached, ttlMs, state, headers } = await old.info();
-      const labels = Object.fromEntries(Object.entries(all).filter(([name]) => name !== KEY_LABEL));
+      const labels = Object.fromEntries(
+        Object.entries(all).filter(([name]) => name !== KEY_LABEL && name !== SOURCE_LABEL),
+      );
       moved = await this.#acquire({ checkpoint: saved, labels, detached, headers, ttlMs: Math.max(ttlMs, 1) }, node);
       if (state === "paused") await moved.pause();
     } catch (error) {

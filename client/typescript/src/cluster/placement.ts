@@ -2,10 +2,13 @@
 import { createHash } from "node:crypto";
 import { errorFrom, SandpoolError, UnavailableError } from "../errors.js";
 import type { Labels, Terms } from "../options.js";
+import type { SandboxInfo } from "../results.js";
 import { askAll, type Node, type Question, ranked, shuffled, survey, SURVEY_MS, type Wanted } from "./nodes.js";
 
 /** A sandbox that was acquired with an idempotency key has the key's hash in this label. */
 export const KEY_LABEL = "sandpool.key";
+/** @internal If it is from a save, this has the ids of that and of its local copy, which a repeat must name again. */
+export const SOURCE_LABEL = "sandpool.source";
 const AT_ONCE = 8;
 const MOST_TRIED = 32;
 const IS_AWAY = ["unavailable", "shutting_down"];
@@ -45,11 +48,12 @@ export async function withCopy(nodes: Node[], saved: string): Promise<Node[]> {
 }
 
 /** @internal The first try may have gone to any node that it could try, if those before were draining or full then. */
-export async function withKey(nodes: Node[], key: string): Promise<Node | undefined> {
+export async function withKey(nodes: Node[], key: string): Promise<[Node, SandboxInfo] | undefined> {
   const tried = shuffled(nodes, key).slice(0, MOST_TRIED);
   const found = await having(tried, (to, signal) => to.sandboxes({ labels: keyLabel(key), signal }));
   // Forks have the label too, and may outlive their sandbox. So take the node that the key reached last.
-  return ranked([...found.keys()], (node) => [Math.max(...found.get(node)!.map((one) => one.ageMs))])[0];
+  const [node] = ranked([...found.keys()], (one) => [found.get(one)![0]!.ageMs]);
+  return node && [node, found.get(node)![0]!];
 }
 
 /** Best first, within each few. So the cost of a choice does not grow with the cluster. */

@@ -21,7 +21,7 @@ from ..sandbox import AsyncSandbox
 from ._carrier import NodeAddress
 from .nodes import Node, NodeInfo, answers_in, ask_all, survey
 from .nomad import Nomad
-from .placement import KEY_LABEL, key_label, on_best, wanted_by, with_copy, with_key
+from .placement import KEY_LABEL, SOURCE_LABEL, key_label, on_best, wanted_by, with_copy, with_key
 from .secrets import add_secret, delete_secret, list_secrets
 from .volumes import NodeVolume, home_for_new, home_of, volume_on, volumes_by_node
 
@@ -35,6 +35,14 @@ def _checked(saved: object) -> str:
     if not isinstance(saved, str) or not saved.startswith("saved-"):
         raise NotFound(f"{saved!r:.80} is not an id that `save` gives; other checkpoints work only on their own node")
     return saved
+
+
+def _from_copy(terms: Terms, saved: str, copy: str) -> Terms:
+    local = terms.copy()
+    local["checkpoint"] = copy
+    if terms.get("idempotency_key") is not None:
+        local["labels"] = {**(terms.get("labels") or {}), SOURCE_LABEL: f"{saved} {copy}"}
+    return local
 
 
 class AsyncCluster:
@@ -131,29 +139,34 @@ class AsyncCluster:
     async def _acquire(self, template: str | None, terms: Terms, besides: Node | None = None) -> AsyncSandbox:
         saved, key = terms.get("checkpoint"), terms.get("idempotency_key")
         volumes = [str(mount["volume"]) for mount in mounts_of(terms.get("volumes") or ())]
+        nodes = [node for node in await self._list() if node is not besides]
         terms = terms.copy()
+        if key is not None:
+            terms["labels"] = {**(terms.get("labels") or {}), **key_label(key)}
+        holder = None if key is None else await with_key(nodes, key)
+        if holder and saved and (source := holder[1]["labels"].get(SOURCE_LABEL, "")).startswith(f"{saved} "):
+            same = _from_copy(terms, saved, source.partition(" ")[2])
+            if same.get("secrets") is None:
+                same["secrets"] = holder[1].get("secrets") or None
+            with suppress(ShuttingDown, NotFound):  # it has ended meanwhile
+                return await AsyncSandbox(template, client=holder[0].client, **same)
         if saved and None in (terms.get("secrets"), terms.get("volumes")):
             had = await self._request_any("GET", "checkpoints", saved)
             if terms.get("secrets") is None and had["secrets"]:  # a node's import drops them
                 terms["secrets"] = had["secrets"]
             if terms.get("volumes") is None:
                 volumes = had["volumes"]
-        if key is not None:
-            terms["labels"] = {**(terms.get("labels") or {}), **key_label(key)}
 
         async def acquire(node: Node) -> AsyncSandbox:
-            local = terms.copy()
             node.count_taken(wanted_by(template, terms))
-            if saved:
-                local["checkpoint"] = await self._fetch(node, saved)
+            local = _from_copy(terms, saved, await self._fetch(node, saved)) if saved else terms
             return await AsyncSandbox(template, client=node.client, **local)
 
-        nodes = [node for node in await self._list() if node is not besides]
         if volumes:
             return await acquire(await home_of(nodes, volumes))
-        if key is not None and (holder := await with_key(nodes, key)):
+        if holder:
             with suppress(ShuttingDown):  # a draining node refuses a key only if its sandbox has ended
-                return await acquire(holder)
+                return await acquire(holder[0])
         return await on_best(nodes, acquire, template, terms)
 
     async def sandbox(self, template: str | None = None, **terms: Unpack[Terms]) -> AsyncSandbox:
@@ -218,7 +231,7 @@ class AsyncCluster:
         saved, new = await self.save(old), None
         try:
             was = await old.info()
-            labels = {name: value for name, value in was.labels.items() if name != KEY_LABEL}
+            labels = {name: value for name, value in was.labels.items() if name not in (KEY_LABEL, SOURCE_LABEL)}
             terms = Terms(checkpoint=saved, labels=labels, detached=was.detached, ttl=max(was.ttl_ms, 1) / 1000)
             terms["headers"] = was.headers or None
             new = await self._acquire(None, terms, besides=node)

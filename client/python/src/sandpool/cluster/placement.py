@@ -31,6 +31,8 @@ T = TypeVar("T")
 
 #: A sandbox that was acquired with an idempotency key has the key's hash in this label.
 KEY_LABEL = "sandpool.key"
+#: If it is from a save, this has the ids of that and of its local copy, which a repeat must name again.
+SOURCE_LABEL = "sandpool.source"
 _AT_ONCE = 8
 _MOST_TRIED = 32
 _ANOTHER_MAY_DO = (
@@ -64,11 +66,12 @@ async def with_copy(nodes: list[Node], saved: str) -> list[Node]:
     return list(await _having(answering, "list_checkpoints", "checkpoints", {"sandpool.shared": saved}))
 
 
-async def with_key(nodes: list[Node], key: str) -> Node | None:
-    """The first try may have gone to any node that it could try, if those before were draining or full then."""
+async def with_key(nodes: list[Node], key: str) -> tuple[Node, Map] | None:
+    """With the sandbox. The first try may have gone to any node, if those before were draining or full then."""
     found = await _having(shuffled(nodes, key)[:_MOST_TRIED], "list", "sandboxes", key_label(key))
     # Forks have the label too, and may outlive their sandbox. So take the node that the key reached last.
-    return min(found, key=lambda node: max(one["age_ms"] for one in found[node]), default=None)
+    oldest = [(node, listed[0]) for node, listed in found.items()]
+    return min(oldest, key=lambda pair: pair[1]["age_ms"], default=None)
 
 
 async def _candidates(nodes: list[Node], wanted: Wanted, key: str | None) -> AsyncGenerator[Node, None]:
