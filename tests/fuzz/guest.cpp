@@ -146,7 +146,7 @@ std::vector<std::string> seeds() {
   all.push_back("\2\0\0\11\0\2\10\2\0\1\x80\0\2\0\4\1\2\2"s);  // a transfer gets its turn
   for (const MessageType& type : kResults) all.push_back('\1' + encoded(type.blank()));
   all.push_back('\1' + encoded(to_map(Listing{{FileInfo{}}})));
-  all.push_back('\1' + encoded(to_map(ProcessList{{ProcessInfo{.argv = {"sh"}}}})));
+  all.push_back('\1' + encoded(to_map(ProcessList{{ListedProcess{{.argv = {"sh"}}, {{"A", "b"}}}}})));
   return all;
 }
 
