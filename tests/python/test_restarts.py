@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from harness import BUILD, Daemon, eventually
-from sandpool import AsyncClient, AsyncSandbox, Client, NotFound, Sandbox, Unavailable, _channel
+from sandpool import AsyncClient, AsyncSandbox, Client, NotFound, Sandbox, Unavailable, _channel, _link
 
 
 def crash(daemon):
@@ -70,6 +70,23 @@ def test_a_command_under_way_fails_clearly_and_is_not_run_again(daemon):
         (process,) = box.processes()
         assert box.run("touch go; cat runs").stdout == "ran\n"
         assert process.wait().stdout == "early\nlate\n"
+
+
+def test_a_request_that_has_waited_long_outlasts_the_moment_with_no_socket(daemon, monkeypatch):
+    monkeypatch.setattr(_link, "_SOCKET_PATIENCE", 1)
+    with Client(daemon.socket) as client, Sandbox(client=client) as box, ThreadPoolExecutor() as pool:
+        running = pool.submit(box.run, "touch began; sleep 500")
+        eventually(lambda: box.files.exists("began"))
+        daemon.stop(signal.SIGKILL)
+        assert isinstance(running.exception(), Unavailable)
+        threading.Event().wait(0.5)
+        waiting = pool.submit(box.info)
+        threading.Event().wait(1.1)
+        os.rename(daemon.socket, daemon.socket + ".away")
+        threading.Event().wait(0.1)
+        os.rename(daemon.socket + ".away", daemon.socket)
+        daemon.start()
+        assert waiting.result().id == box.id
 
 
 def connect_if_let_in(daemon):

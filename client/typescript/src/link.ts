@@ -180,6 +180,7 @@ export class Link {
     const { endpoint } = this;
     let mayStart = endpoint instanceof LocalSocket && endpoint.mayBeStarted;
     let awaitedSince: number | undefined;
+    let missingSince: number | undefined;
     while (!this.failure) {
       try {
         return this.#begin(await endpoint.dial());
@@ -188,8 +189,9 @@ export class Link {
         if (this.#settings.holdings.mayWait() && endpoint.node === undefined) {
           const now = performance.now();
           awaitedSince = this.#waiting > 0 ? (awaitedSince ?? now) : undefined;
-          const longest = codeOf(error) === "ECONNREFUSED" ? RESTART_PATIENCE_MS : SOCKET_PATIENCE_MS;
-          if (now - (awaitedSince ?? now) <= Math.min(longest, this.#settings.patienceMs)) {
+          missingSince = this.#waiting > 0 && codeOf(error) !== "ECONNREFUSED" ? (missingSince ?? now) : undefined;
+          const isLate = now - (awaitedSince ?? now) > Math.min(RESTART_PATIENCE_MS, this.#settings.patienceMs);
+          if (!isLate && now - (missingSince ?? now) <= SOCKET_PATIENCE_MS) {
             await sleep(RETRY_MS, undefined, { ref: false });
             continue;
           }

@@ -60,6 +60,7 @@ class Link(Session, ABC):
         #: Makes the next link, once this one has been lost. Gives false if that is to be tried again.
         self.renew: Callable[[], bool] = lambda: True
         self._waiting_since: float | None = None
+        self._missing_since: float | None = None
         self.connected = isinstance(path, Remote)
         kind = socket.SOCK_STREAM | socket.SOCK_NONBLOCK
         self.socket = path.dial() if isinstance(path, Remote) else socket.socket(socket.AF_UNIX, kind)
@@ -88,8 +89,10 @@ class Link(Session, ABC):
         now = time.monotonic()
         is_awaited = not all(call.abandoned for call in self.calls.copy().values())
         self._waiting_since = (self._waiting_since or now) if is_awaited else None
-        patience = min(self.patience, _RESTART_PATIENCE) if error.errno == errno.ECONNREFUSED else _SOCKET_PATIENCE
-        if now - (self._waiting_since or now) > patience or not (is_awaited or self.holdings.may_wait()):
+        self._missing_since = (self._missing_since or now) if is_awaited and error.errno != errno.ECONNREFUSED else None
+        is_late = now - (self._waiting_since or now) > min(self.patience, _RESTART_PATIENCE)
+        is_gone = now - (self._missing_since or now) > _SOCKET_PATIENCE
+        if is_late or is_gone or not (is_awaited or self.holdings.may_wait()):
             refusal = _refusal(str(self.path), error)
             self.fail({"code": refusal.code, "message": str(refusal), "may_have_started": False})
 
