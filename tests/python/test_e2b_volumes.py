@@ -5,7 +5,7 @@ import httpx
 import pytest
 from e2b import Sandbox, Volume
 
-from harness import BACKEND, Daemon, e2b_gateway
+from harness import BACKEND, Daemon, e2b_gateway, eventually
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -60,3 +60,11 @@ def test_a_pause_without_memory_keeps_only_the_files():
         assert box.pause(mode="filesystem")
         assert box.connect().commands.list() == []
         assert box.commands.run("cat kept; echo $A $(whoami)").stdout == "file1 user\n"
+
+
+def test_a_sandbox_can_pause_without_memory_at_its_timeout():
+    with Sandbox.create(lifecycle={"on_timeout": {"action": "pause", "mode": "filesystem"}}) as box:
+        box.commands.run("sleep 500", background=True).disconnect()
+        box.set_timeout(1)
+        eventually(lambda: box.get_info().state == e2b.SandboxState.PAUSED)
+        assert box.connect().commands.list() == []

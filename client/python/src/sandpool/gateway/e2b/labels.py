@@ -6,8 +6,9 @@ _OWN = PREFIX + "e2b."
 # Of a sandbox.
 TEMPLATE = _OWN + "template"
 PAUSED = _OWN + "paused"
-#: "1", or "reboot" if that pause is to drop the memory.
 AUTO_PAUSE = _OWN + "auto_pause"
+#: That pause is to drop the memory.
+AUTO_REBOOT = _OWN + "auto_reboot"
 AUTO_RESUME = _OWN + "auto_resume"
 PAUSE_AT = _OWN + "pause_at"
 #: When a paused one ends, if that is beyond the daemon's longest time to live.

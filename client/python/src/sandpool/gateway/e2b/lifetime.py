@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from ... import AsyncSandbox, NotFound, SandboxInfo, SandpoolError, Unavailable, Unsupported
 from ..state import Caller, Gateway
-from .labels import AUTO_PAUSE, AUTO_RESUME, KEPT_UNTIL, PAUSE_AT, PAUSED, REBOOT, RETENTION
+from .labels import AUTO_PAUSE, AUTO_REBOOT, AUTO_RESUME, KEPT_UNTIL, PAUSE_AT, PAUSED, REBOOT, RETENTION
 from .listing import number_in
 
 DEFAULT_TIMEOUT = 300
@@ -128,7 +128,7 @@ async def _pause_if_due(caller: Caller, listed: SandboxInfo) -> None:
         if _needs_renewal(info := await box.info()):
             await box.set_ttl(min(seconds_kept(info), _LONGEST_TTL))
         elif _due_in(info) <= 0:
-            keeps_memory = info.labels.get(AUTO_PAUSE) != "reboot"
+            keeps_memory = AUTO_REBOOT not in info.labels
             await (box.pause() if is_paused(info) else pause(caller, box, info, keeps_memory))
 
 

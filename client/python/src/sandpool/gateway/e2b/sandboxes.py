@@ -19,7 +19,7 @@ from ..answers import Map, Refusal, unless_client_leaves
 from ..credentials import sandbox_token
 from ..state import Caller, Tenant
 from . import lifetime
-from .labels import AUTO_PAUSE, AUTO_RESUME, PREFIX, REBOOT, REQUEST, RETENTION, TEMPLATE, WORKER
+from .labels import AUTO_PAUSE, AUTO_REBOOT, AUTO_RESUME, PREFIX, REBOOT, REQUEST, RETENTION, TEMPLATE, WORKER
 from .lifetime import DEFAULT_TIMEOUT, KEPT, LONGEST_KEPT
 from .listing import GUEST_SERVER_VERSION, Limit, NextToken, metadata_in, page_of, require_metadata, timestamp
 from .network import Egress, Network, describe_network, headers_of, rules_of
@@ -150,7 +150,8 @@ async def _start(caller: Caller, body: NewSandbox, terms: Terms) -> AsyncSandbox
 def _labels_of(body: NewSandbox) -> dict[str, str]:
     own = {
         TEMPLATE: body.template,
-        AUTO_PAUSE: body.auto_pause and ("reboot" if body.auto_pause_memory is False else "1"),
+        AUTO_PAUSE: body.auto_pause and "1",
+        AUTO_REBOOT: body.auto_pause and body.auto_pause_memory is False and "1",
         AUTO_RESUME: body.auto_resume and body.auto_resume.enabled and "1",
         RETENTION: body.paused_retention_seconds != KEPT and str(body.paused_retention_seconds or 0),
     }
