@@ -16,7 +16,7 @@ from ._holdings import Holdings
 from ._leases import id_of, run_once
 from ._link import Endpoint, Link, Remote
 from ._loop_link import LoopLink
-from .options import Command, Data, HostPath, OneShot, OnText, Recipe, Step, command_fields, fields_of
+from .options import Command, Data, HostPath, OneShot, OnText, Recipe, Step, command_fields, fields_of, secret_fields
 from .results import Checkpoint, Result, SandboxInfo, Secret, Volume
 from .streams import AsyncStream, pour
 
@@ -155,8 +155,7 @@ class AsyncClient:
 
         One that is `for_headers` has no hosts, and goes wherever a sandbox's `headers` put it.
         """
-        fields = fields_of({"for_headers": for_headers, "labels": labels})
-        fields |= {"secret": name, "value": value, "hosts": [hosts] if isinstance(hosts, str) else list(hosts)}
+        fields = secret_fields(name, value, hosts, for_headers, labels)
         return Secret.of(await self._channel.call("add_secret", fields))
 
     async def secrets(self) -> list[Secret]:

@@ -216,3 +216,10 @@ def fields_of(options: Mapping[str, Any]) -> dict[str, Any]:
         else:
             fields[name] = os.fspath(value) if isinstance(value, os.PathLike) else value
     return fields
+
+
+def secret_fields(
+    name: str, value: str, hosts: Sequence[str], for_headers: bool, labels: Mapping[str, str] | None
+) -> dict[str, Any]:
+    fields = {"secret": name, "value": value, "hosts": [hosts] if isinstance(hosts, str) else list(hosts)}
+    return fields | fields_of({"for_headers": for_headers, "labels": labels})

@@ -15,7 +15,7 @@ from urllib.parse import quote
 from .._urls import web_address
 from ..client import AsyncClient
 from ..errors import Conflict, NotFound, SandpoolError, ShuttingDown, Unavailable, error_from
-from ..options import HostPath, Terms, fields_of, mounts_of
+from ..options import HostPath, Terms, mounts_of, secret_fields
 from ..results import SandboxInfo, Secret
 from ..sandbox import AsyncSandbox
 from ._carrier import NodeAddress
@@ -277,9 +277,8 @@ class AsyncCluster:
         labels: Mapping[str, str] | None = None,
     ) -> Secret:
         """On every node. If some fail, the error names them. For a change, the hosts may be left out."""
-        fields = {"secret": name, "value": value, "hosts": [hosts] if isinstance(hosts, str) else list(hosts)}
-        more = fields_of({"for_headers": for_headers, "labels": labels})
-        return await add_secret(await self._list(afresh=True), fields | more, self._patience)
+        fields = secret_fields(name, value, hosts, for_headers, labels)
+        return await add_secret(await self._list(afresh=True), fields, self._patience)
 
     async def secrets(self) -> list[Secret]:
         """Yours on the nodes that answer, each as it was last changed."""

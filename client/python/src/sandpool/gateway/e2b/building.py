@@ -17,8 +17,7 @@ from ... import AsyncSandbox, NotFound, SandpoolError
 from ...options import Command, Data, Terms
 from ..answers import Refusal
 from ..state import Caller
-from . import build_commands as commands
-from . import builds
+from . import builds, commands
 from .jobs import Archive, Job
 from .labels import BUILD, BUILD_OF, DISK_MB, MEMORY_MB, STEP, STEP_OF, VCPUS, WORKER
 from .listeners import addresses_at

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from ... import AsyncSandbox, PermissionDenied
 from ..answers import Refusal
+from .commands import give
 from .guest import Visit
 
 T = TypeVar("T")
@@ -43,8 +44,7 @@ async def create_for(box: AsyncSandbox, user: str, path: str, create_as: Callabl
     while path != "/" and not await box.files.exists(path, user="root", cwd="/"):
         top, path = path, posixpath.dirname(path)
     result = await create_as("root")
-    script = 'case $1 in *:*) ;; *) set -- "$1:$(id -g "$1" || echo 0)" "$2"; esac; chown -hR "$1" "$2"'
-    if top and not (done := await box.run(["/bin/sh", "-c", script, "sh", user, top], user="root", cwd="/")).ok:
+    if top and not (done := await box.run(give(top, user), user="root", cwd="/")).ok:
         raise Refusal(500, f"{top!r} was made, but belongs to root: {done.stderr[-500:].strip()}")
     return result
 

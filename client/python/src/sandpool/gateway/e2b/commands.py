@@ -1,4 +1,4 @@
-"""The commands with which a build changes its sandbox. Users' words are their arguments, and never in their text."""
+"""The commands with which a build or a file call changes a sandbox. Users' words are only ever their arguments."""
 
 from __future__ import annotations
 
@@ -69,6 +69,11 @@ def add_user(name: str, *, with_sudo: bool) -> list[str]:
 def keep_path() -> list[str]:
     """E2B's SDK runs commands in a login shell, whose /etc/profile would replace the template's PATH."""
     return _script(_KEEP_PATH)
+
+
+def give(path: str, user: str) -> list[str]:
+    """With all that it holds."""
+    return _script('chown -hR "$(owner "$2")" "$1"', path, user)
 
 
 def make_folder(path: str, user: str) -> list[str]:
