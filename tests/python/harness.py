@@ -21,6 +21,7 @@ SOURCE = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("SANDPOOL_BUILD_DIR", SOURCE / "build"))
 BACKEND = os.environ.get("SANDPOOL_TEST_BACKEND", "auto")
 PROGRAMS = Path(sys.executable).parent
+USER_CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "sandpool"
 
 
 def eventually(condition, limit=90):
@@ -36,6 +37,16 @@ def pixel(png, x, y):
     width = struct.unpack(">I", png[16:20])[0]
     at = y * (3 * width + 1) + 1 + 3 * x
     return zlib.decompress(png[41:-16])[at : at + 3].hex()
+
+
+def cache_without_builds(folder):
+    """It shares Debian's images and the snapshots, which are slow to make, but nothing that a test builds or pulls."""
+    for cache in (folder, USER_CACHE):
+        cache.mkdir(0o700, parents=True, exist_ok=True)
+    for part in ("images", "snapshots", "sizes"):
+        (USER_CACHE / part).mkdir(0o700, exist_ok=True)
+        (folder / part).symlink_to(USER_CACHE / part)
+    return folder
 
 
 class Daemon:
@@ -57,7 +68,8 @@ class Daemon:
         self.socket = str(self.folder / "socket")
         file = self.folder / "config.toml"
         file.write_text(f"proxy_uids = [{os.geteuid()}]\nnetwork.ceiling = []\nnetwork.open = ['127.0.0.1']\n{config}")
-        self.command = [*wrapper, program, "--config", file, "--backend", backend, *options]
+        cache = cache_without_builds(self.folder / "cache")
+        self.command = [*wrapper, program, "--config", file, "--backend", backend, "--cache-dir", cache, *options]
         subprocess.run([*self.command, "--prepare"], check=True)
         self.start()
 

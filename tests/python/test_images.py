@@ -1,7 +1,6 @@
 """Images at an acquire: one build for all callers, sharing on the disk, sleeping, and making room."""
 
 import json
-import os
 import random
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -19,7 +18,7 @@ SMALL = "builds.memory = '128MiB'\ntemplates.default = {warm = 0, spare = 0}\n"
 @pytest.fixture(scope="module")
 def registry():
     with Registry() as serving:
-        serving.base = [busybox(), layer({"big": random.Random(1).randbytes(40 * MIB), "uncached": os.urandom(8)})]
+        serving.base = [busybox(), layer({"big": random.Random(1).randbytes(40 * MIB)})]
         serving.images = [
             serving.push(f"app{n}", [*serving.base, layer({"a": f"{n}".encode()})], Env=["A=b"], WorkingDir="/tmp")
             for n in range(3)

@@ -6,12 +6,11 @@ import shutil
 import subprocess
 from collections import Counter
 from contextlib import ExitStack
-from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
 
-from harness import BACKEND, BUILD, PROGRAMS, SOURCE, eventually
+from harness import BACKEND, BUILD, PROGRAMS, SOURCE, USER_CACHE, eventually
 from sandpool import NotFound, PermissionDenied, Unavailable
 from sandpool.cluster import Cluster, Nomad
 from services import STORE_KEY, answers, certify, require, require_no_network, running, shared_store
@@ -86,8 +85,7 @@ def site(tmp_path, monkeypatch):
         machines = {}
         for number, name in enumerate("abc"):
             (tmp_path / name).mkdir()
-            cache = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "sandpool"
-            (tmp_path / name / "cache").symlink_to(cache)
+            (tmp_path / name / "cache").symlink_to(USER_CACHE)
             ports = (21000 + 100 * number, 21099 + 100 * number)
             machines[name] = held.enter_context(agent(tmp_path, name, 5000 + number, CLIENT % ports))
         eventually(lambda: nomad("node", "status").count("ready") == 3)
