@@ -19,6 +19,7 @@ struct Origin {
   /// Likewise: its root, if that had to be unpacked. Other origins with the same root share it while it is here.
   std::shared_ptr<const Fd> root;
 
+  const std::string& id() const { return manifest ? manifest->id : base.key; }
   const store::Hardware& hardware() const { return manifest ? manifest->hardware : base.hardware; }
 };
 

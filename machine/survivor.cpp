@@ -13,8 +13,7 @@ constexpr std::string_view kRolePrefix = "role/";
 
 supervisor::Belongings belongings_of(const std::string& name, bool batching,
                                      const std::shared_ptr<const Origin>& origin) {
-  const MachineLabel label{name, batching, origin->manifest ? origin->manifest->id : origin->base.key,
-                           origin->hardware(), origin->shared_bytes};
+  const MachineLabel label{name, batching, origin->id(), origin->hardware(), origin->shared_bytes};
   supervisor::Belongings belongings{.label = supervisor::to_label(label)};
   const auto add = [&](const std::string& key, const Fd& file) {
     belongings.files[key] = {std::const_pointer_cast<Origin>(origin), const_cast<Fd*>(&file)};

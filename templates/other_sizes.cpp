@@ -30,7 +30,7 @@ OtherSizes::OtherSizes(io::Loop& loop, const Config& config, const Registry& reg
 io::Task<machine::LoadedSnapshot> OtherSizes::obtain(Owner owner, std::shared_ptr<const Template> of,
                                                      std::shared_ptr<const machine::Origin> usual, Wanted wanted,
                                                      std::optional<Millis> wait) {
-  const Key key{usual->manifest ? usual->manifest->id : usual->base.key, wanted};
+  const Key key{usual->id(), wanted};
   const auto is_owners = [&](const auto& one) { return one.second.loader == owner; };
   if (!kept_.contains(key) && std::ranges::count_if(kept_, is_owners) == kMostAwaited)
     throw Failure(Code::overloaded, cat(kMostAwaited, " of your sizes wait to be booted; ask for fewer at once"));

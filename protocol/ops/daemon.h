@@ -86,12 +86,14 @@ struct PoolStats {
   uint64_t failures = 0;
   std::optional<std::string> last_failure;
   std::optional<std::string> image;
+  std::optional<std::string> snapshot;
   void fields(auto& v) {
     v.required("template", template_name);
     v.required("backend", backend);
     v.required("isolation", isolation);
     v.nullable("shares_memory", shares_memory);
     v.nullable("image", image);
+    v.nullable("snapshot", snapshot);
     v.nullable("fork_server", fork_server);
     v.nullable("missing_layers", missing_layers);
     v.required("kind", kind);

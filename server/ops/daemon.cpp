@@ -61,6 +61,7 @@ protocol::PoolStats describe(const pool::Pool::Report& report) {
   if (of.forks) stats.fork_server = describe(of.forks->report());
   if (!of.loaded) return stats;
   stats.state = "ready";
+  stats.snapshot = of.loaded->origin->id();
   stats.shares_memory = of.loaded->snapshot->shares_memory();
   stats.missing_layers.emplace();
   for (const auto& layer : of.loaded->origin->backend->missing_layers()) stats.missing_layers->push_back(layer.first);

@@ -118,6 +118,18 @@ def test_a_template_is_built_cached_tagged_and_deleted(gateway, tmp_path):
         assert [one["template"] for one in ann.stats()["pools"]] == ["default"]
 
 
+def test_steps_run_again_when_their_base_has_a_new_version(gateway):
+    derived = lambda: Template().from_template("own").run_cmd("cp /word ~/copy")  # noqa: E731
+    with Client(gateway.daemon.socket, tenant="ann") as ann:
+        for word, is_cached in (("old", False), ("old", True), ("new", False)):
+            ann.build_template("own", [{"run": f"echo {word} >/word"}], warm=0)
+            assert ("CACHED" in build(derived(), "on-own")[1]) == is_cached
+            assert output("on-own", "cat copy") == f"{word}\n"
+        assert Template.get_info("on-own").spawn_count == 1
+        ann.delete_template("own")
+    assert Template.delete("on-own")
+
+
 def test_builds_of_one_name_can_be_started_together(gateway, tmp_path):
     for tag in "abc":
         (tmp_path / tag).write_text(tag)

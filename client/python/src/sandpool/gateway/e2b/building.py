@@ -21,7 +21,7 @@ from . import builds, commands
 from .jobs import Archive, Job
 from .labels import BUILD, BUILD_OF, DISK_MB, MEMORY_MB, STEP, STEP_OF, VCPUS, WORKER
 from .listeners import addresses_at
-from .starting import HOME, acquire, size_terms
+from .starting import HOME, acquire, pools_of, size_terms
 from .unserved import Fields
 
 LONGEST_BUILD = 3600
@@ -107,8 +107,12 @@ class Builder:
         await self._run(command, user, cwd, self._archives.get(files))
         self._steps.append((await (await self._sandbox()).checkpoint(labels=labels)).id)
 
+    async def _snapshots(self) -> dict[str, str | None]:
+        return {name: pool["snapshot"] for name, pool in (await pools_of(self._caller)).items()}
+
     async def _begin(self) -> None:
         job, image = self._job, self._recipe.from_image
+        before = await self._snapshots()
         terms = self._terms | size_terms(job.most_vcpus or job.vcpus, job.most_memory_mb or job.memory_mb)
         if job.free_disk_mb > _USUAL_FREE_MB:
             terms["disk"] = (job.free_disk_mb + _USUAL_FREE_MB) << 20
@@ -120,7 +124,11 @@ class Builder:
             job.log(f"FROM {(name := self._recipe.from_template or 'base')}")
             self._box = await acquire(self._caller, name, terms)
         info = await self._box.info()
-        self._key = repr((info.template, info.checkpoint, info.vcpus, info.memory, info.disk))
+        base = info.checkpoint or (await self._snapshots()).get(info.template)
+        # If the template was replaced meanwhile, the sandbox may be of either version, and matches no other build's.
+        if not info.checkpoint and (not base or before.get(info.template) not in (None, base)):
+            base = job.id
+        self._key = repr((info.template, base, info.vcpus, info.memory, info.disk))
         if self._recipe.from_template:
             self._user, self._workdir = info.user, None if info.cwd == HOME else info.cwd
         await self._change(commands.add_user("user", with_sudo=is_image))

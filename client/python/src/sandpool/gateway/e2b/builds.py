@@ -20,6 +20,11 @@ MOST_UNTAGGED = 5
 POOL = re.compile(r"e2b-[0-9a-f-]{36}")
 
 
+def pool_of(build: str) -> str:
+    """The template with a build's warm machines, which it has while its tag is `default`."""
+    return f"e2b-{build}"
+
+
 @dataclass(frozen=True)
 class Build:
     checkpoint: Checkpoint
@@ -34,8 +39,7 @@ class Build:
 
     @property
     def pool(self) -> str:
-        """The template with its warm machines, which it has while its tag is `default`."""
-        return f"e2b-{self.id}"
+        return pool_of(self.id)
 
     @property
     def tags(self) -> dict[str, int]:

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from ... import AsyncSandbox, NotFound
 from ...options import Terms
-from ..answers import Refusal
+from ..answers import Map, Refusal
 from ..state import Caller
 from . import builds, snapshots
 from .labels import DISK_ONLY
@@ -21,10 +21,15 @@ def size_terms(vcpus: int | None, memory_mb: int | None) -> Terms:
     return terms | {"memory": memory_mb << 20} if memory_mb else terms
 
 
+async def pools_of(caller: Caller) -> dict[str, Map]:
+    return {pool["template"]: pool for pool in (await caller.client.stats())["pools"]}
+
+
 async def own_templates(caller: Caller) -> list[str]:
     """sandpool's, without those that only warm a build or an image."""
-    pools = (await caller.client.stats())["pools"]
-    return [pool["template"] for pool in pools if not builds.POOL.fullmatch(pool["template"]) and not pool["image"]]
+    return [
+        name for name, pool in (await pools_of(caller)).items() if not (builds.POOL.fullmatch(name) or pool["image"])
+    ]
 
 
 async def _from_build(caller: Caller, build: builds.Build, terms: Terms) -> AsyncSandbox:

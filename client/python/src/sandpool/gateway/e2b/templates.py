@@ -19,7 +19,7 @@ from .builds import DEFAULT_TAG, MOST_TAGS, Build
 from .jobs import MOST_BEGUN, Job
 from .labels import TAG
 from .listing import GUEST_SERVER_VERSION, Level, Limit, NextToken, at_level, page_of, timestamp
-from .starting import STOCK, own_templates
+from .starting import STOCK, own_templates, pools_of
 from .unserved import Fields, Size
 
 router = APIRouter(tags=["E2B"])
@@ -98,9 +98,12 @@ async def _history(caller: Caller, name: str) -> list[Map]:
     return history
 
 
-def _described(name: str, history: list[Map]) -> Map:
+def _described(name: str, history: list[Map], pools: dict[str, Map]) -> Map:
     default = next((one for one in history if one["status"] == "ready" and DEFAULT_TAG in one["tags"]), None)
     shown = default or history[0]
+    pool = next(
+        (pools[one] for one in (name, builds.pool_of(shown["buildID"]), *STOCK.get(name, ())) if one in pools), None
+    )
     return {
         **{field: shown[field] for field in ("buildID", "cpuCount", "memoryMB", "diskSizeMB", "envdVersion")},
         **({"defaultBuild": default} if default else {}),
@@ -113,7 +116,7 @@ def _described(name: str, history: list[Map]) -> Map:
         "updatedAt": history[0]["updatedAt"],
         "createdBy": None,
         "lastSpawnedAt": None,
-        "spawnCount": 0,
+        "spawnCount": pool["hits"] + pool["misses"] if pool else 0,
         "buildCount": len(history),
         "buildStatus": shown["status"],
     }
@@ -198,11 +201,11 @@ async def build_status(
 @router.get("/templates")
 async def list_templates(caller: Tenant, response: Response, limit: Limit = 100, token: NextToken = None) -> list[Map]:
     """By name."""
-    histories = await _histories(caller)
+    histories, pools = await _histories(caller), await pools_of(caller)
     names = [name for name in sorted(histories) if name > (token or "")]
     if len(names) > limit:
         response.headers["X-Next-Token"] = names[limit - 1]
-    return [_described(name, histories[name]) for name in names[:limit]]
+    return [_described(name, histories[name], pools) for name in names[:limit]]
 
 
 @router.get("/templates/aliases/{target}")
@@ -219,7 +222,7 @@ async def find_alias(caller: Tenant, target: str) -> Map:
 @router.get("/templates/{name}")
 async def describe_template(caller: Tenant, name: str) -> Map:
     history = await _history(caller, name)
-    return _described(name.lower(), history) | {"builds": history}
+    return _described(name.lower(), history, await pools_of(caller)) | {"builds": history}
 
 
 @router.get("/templates/{name}/builds")
