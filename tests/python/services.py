@@ -5,7 +5,9 @@ import shutil
 import socket
 import ssl
 import subprocess
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
+from itertools import islice
+from random import SystemRandom
 
 import httpx
 import pytest
@@ -28,8 +30,13 @@ def require_no_network():
 
 
 def free_ports(count):
-    with ExitStack() as held:
-        return [held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+    """From below the range of which the kernel could hand one to another test, before its server has bound it."""
+
+    def is_free(port):
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return True
+
+    return list(islice(filter(is_free, SystemRandom().sample(range(10_000, 20_000), 1000)), count))
 
 
 def certify(folder, names="IP:127.0.0.1"):
