@@ -47,7 +47,7 @@ set_tests_properties("unit: only io includes Asio" PROPERTIES LABELS unit)
 foreach(name arrakis cluster desktop dockerfiles docs e2b e2b_javascript e2b_network e2b_templates e2b_volumes
              gateway guides images installing links mcp
              on_demand previews restarts sdk sdk_asyncio sdk_notebook sdk_repositories sdk_sessions sdk_state
-             sdk_updates secrets service typescript vercel_ai)
+             sdk_updates secrets service shared_store typescript vercel_ai)
   add_test(NAME "python: ${name}" COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/python/run ${CMAKE_BINARY_DIR} test_${name}.py)
   set_tests_properties("python: ${name}" PROPERTIES LABELS python TIMEOUT 600 SKIP_RETURN_CODE 77)
 endforeach()

@@ -14,7 +14,7 @@ from ...errors import IoError, NotFound, SandpoolError
 from ...options import Data
 from ...results import SandboxInfo
 from ..keys import log
-from .archive import Archive, temporary_archive
+from .archive import temporary_archive
 from .bucket import open_bucket
 from .download import download
 from .shared_packs import ClaimCache, SharedPacks
@@ -37,19 +37,20 @@ class Store:
         return SharedPacks(self._paged / tenant, self._claims)
 
     @asynccontextmanager
-    async def _transfer(self) -> AsyncIterator[Archive]:
+    async def _transfer(self) -> AsyncIterator[None]:
         try:
             async with asyncio.timeout(_LONGEST_TRANSFER), self._transfers:
-                with temporary_archive() as archive:
-                    yield archive
+                yield
         except TimeoutError:
             raise IoError("the transfer has taken 10 minutes; try again when this node is less busy") from None
 
     async def put(self, tenant: str, saved: str, export: AsyncIterator[bytes], of: SandboxInfo) -> None:
         """It appears whole or not at all."""
-        async with self._transfer() as archive:
-            await archive.take_export(export)
-            await upload(self._shared(tenant), saved, archive, list(of.secrets), [one["volume"] for one in of.volumes])
+        volumes = [one["volume"] for one in of.volumes]
+        async with self._transfer():
+            with temporary_archive() as archive:
+                await archive.take_export(export)
+                await upload(self._shared(tenant), saved, archive, list(of.secrets), volumes)
 
     async def require(self, tenant: str, saved: str) -> None:
         if not await self._shared(tenant).saves.has(saved) and not await (self._exports / tenant).has(saved):
@@ -66,13 +67,14 @@ class Store:
     async def fetched(self, tenant: str, saved: str) -> AsyncIterator[Callable[[], Data]]:
         """Each call of the function that it gives starts the export afresh."""
         shared = self._shared(tenant)
-        if manifest := await shared.manifest(saved):
-            async with self._transfer() as archive:
-                await download(shared, manifest, archive)
-                yield archive.as_export
-        else:
-            await self.require(tenant, saved)
-            yield partial((self._exports / tenant).stream, saved)
+        async with self._transfer():
+            if manifest := await shared.manifest(saved):
+                with temporary_archive() as archive:
+                    await download(shared, manifest, archive)
+                    yield archive.as_export
+            else:
+                await self.require(tenant, saved)
+                yield partial((self._exports / tenant).stream, saved)
 
     async def names(self, tenant: str) -> list[str]:
         return sorted([*await self._shared(tenant).saves.objects(), *await (self._exports / tenant).objects()])
