@@ -154,7 +154,8 @@ void StagePlanner::set_variables(const Instruction& instruction) {
   const protocol::Strings words = split_words(instruction.rest, around_.escape);
   if (words[0].find('=') == std::string::npos) {
     if (words.size() == 1) refuse("ENV has no value; write NAME=VALUE");
-    return set_variable(state_.settings.env, expand(words[0]), expand(trim(instruction.rest.substr(words[0].size()))));
+    return set_variable(state_.settings.env, expand(words[0]),
+                        expand(trim_blanks(instruction.rest.substr(words[0].size()))));
   }
   for (const std::string& word : words) {
     const size_t equals = word.find('=');
@@ -165,7 +166,7 @@ void StagePlanner::set_variables(const Instruction& instruction) {
 
 void StagePlanner::set_health_check(const Instruction& instruction) {
   const std::string kind = split_words(instruction.rest, around_.escape).front();
-  const std::string command(trim(std::string_view(instruction.rest).substr(kind.size())));
+  const std::string command(trim_blanks(std::string_view(instruction.rest).substr(kind.size())));
   state_.has_health_check = strcasecmp(kind.c_str(), "CMD") == 0 && !command.empty();
   if (!state_.has_health_check && strcasecmp(instruction.rest.c_str(), "NONE") != 0)
     refuse("write HEALTHCHECK CMD and a command, or HEALTHCHECK NONE");

@@ -11,7 +11,6 @@ namespace sandpool::images::dockerfile {
 namespace {
 
 constexpr size_t kLongestTitle = 60;
-constexpr std::string_view kBlanks = " \t\v\f\r";
 
 /// Each with the flags that it may have.
 const std::map<std::string_view, std::string_view>& keywords() {
@@ -39,7 +38,7 @@ const std::map<std::string_view, std::string_view>& keywords() {
 /// Takes it off the text, with the blanks after it.
 std::string_view take_word(std::string_view& text) {
   const std::string_view word = text.substr(0, text.find_first_of(kBlanks));
-  text = trim(text.substr(word.size()));
+  text = trim_blanks(text.substr(word.size()));
   return word;
 }
 
@@ -51,7 +50,7 @@ class Reader {
 
   Syntax read() {
     try {
-      while (next_ < lines_.size() && read_directive(trim(lines_[next_]))) line_ = ++next_ + 1;
+      while (next_ < lines_.size() && read_directive(trim_blanks(lines_[next_]))) line_ = ++next_ + 1;
       while (skip_comments()) syntax_.instructions.push_back(read_instruction());
     } catch (const Failure& failure) {
       throw Failure(failure.error().code, cat("line ", line_, " of the Dockerfile: ", failure.what()));
@@ -63,8 +62,8 @@ class Reader {
   bool read_directive(std::string_view line) {
     const size_t equals = line.find('=');
     if (!line.starts_with('#') || equals == std::string_view::npos) return false;
-    const std::string name = in_upper_case(trim(line.substr(1, equals - 1)));
-    const std::string_view value = trim(line.substr(equals + 1));
+    const std::string name = in_upper_case(trim_blanks(line.substr(1, equals - 1)));
+    const std::string_view value = trim_blanks(line.substr(equals + 1));
     if (name == "ESCAPE" && value != "\\" && value != "`") throw Failure(Code::bad_request, "the escape is \\ or `");
     if (name == "ESCAPE") syntax_.escape = value[0];
     if (name == "SYNTAX" && value.find("docker/dockerfile") == std::string_view::npos)
@@ -74,7 +73,8 @@ class Reader {
 
   /// And empty lines. Gives whether anything is left.
   bool skip_comments() {
-    while (next_ < lines_.size() && (trim(lines_[next_]).empty() || trim(lines_[next_]).starts_with('#'))) ++next_;
+    while (next_ < lines_.size() && (trim_blanks(lines_[next_]).empty() || trim_blanks(lines_[next_]).starts_with('#')))
+      ++next_;
     return next_ < lines_.size();
   }
 
@@ -93,12 +93,12 @@ class Reader {
   Instruction read_instruction() {
     Instruction out{.line = line_ = next_ + 1};
     const std::string whole = read_continued_line();
-    std::string_view rest = trim(whole);
+    std::string_view rest = trim_blanks(whole);
     out.keyword = in_upper_case(take_word(rest));
     require_known(out.keyword);
     while (rest.starts_with("--")) {
       const std::string word = split_words(rest.substr(0, kLongestWord), '\\').front();
-      rest = trim(rest.substr(word.size()));
+      rest = trim_blanks(rest.substr(word.size()));
       if (word == "--") break;
       add_flag(out, word.substr(2));
     }

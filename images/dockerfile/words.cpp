@@ -14,7 +14,7 @@ constexpr size_t kLargestDocument = 1 * kMiB;
 /// A pattern is tried on each part of its value.
 constexpr size_t kLongestMatched = 1 * kKiB;
 
-bool is_space(char letter) { return std::isspace(static_cast<unsigned char>(letter)) != 0; }
+bool is_space(char letter) { return kBlanks.find(letter) != std::string_view::npos; }
 
 /// Only * and ? are special in a variable's pattern.
 bool fits(const std::string& pattern, const std::string& text) {
@@ -160,6 +160,11 @@ class Expansion {
 };
 
 }  // namespace
+
+std::string_view trim_blanks(std::string_view text) {
+  text.remove_prefix(std::min(text.find_first_not_of(kBlanks), text.size()));
+  return text.substr(0, text.find_last_not_of(kBlanks) + 1);
+}
 
 protocol::Strings split_words(std::string_view text, char escape) {
   protocol::Strings words;

@@ -62,6 +62,7 @@ TEST_CASE("a Dockerfile's arguments and stages have Docker's scopes") {
   const protocol::StringMap env = std::get<images::RunStep>(plan.stages[1].steps.at(0).work).env;
   CHECK(cat(env.at("TAG"), env.at("BOTH"), env.at("http_proxy")) == "2envp");
   CHECK(plan.unused_arguments == protocol::Strings{"TYPO"});
+  CHECK(last_run("FROM a\n\f\n\vRUN \fx").argv.back() == "x");
   CHECK(last_run("FROM a\nRUN [not, json] $(( 1 <<< 2 ))").argv.back() == "[not, json] $(( 1 <<< 2 ))");
 }
 
@@ -79,6 +80,9 @@ TEST_CASE("what a Dockerfile cannot do is refused with its line") {
                                                  {"ADD git@host:a/b.git /", "use RUN git clone"},
                                                  {"RUN <<END\nx", "never ends"},
                                                  {"ENV A=1 B", "has no '='"},
+                                                 {"ENV \f", "nothing after it"},
+                                                 {"HEALTHCHECK \v", "nothing after it"},
+                                                 {"COPY --link \f\v", "nothing after it"},
                                                  {"ENV A=\"1", "lacks a closing \""},
                                                  {"ENV A=\"${B:?give it}\"", "needs B (give it)"},
                                                  {"SHELL bash", "needs a list"},
