@@ -185,6 +185,8 @@ void VmmProcess::take_over(SurvivingVmm survivor) {
   taken_over_ = true;
   launch_ = io::Task<>::ready(kOk);
   watch();
+  yielding_ = !has_family();  // the last daemon may have been ending it; a family does not yield for that
+  VmmProcess::yield_cpu(false);
 }
 
 void VmmProcess::watch() {

@@ -1,5 +1,7 @@
 // Sandboxes outlive a daemon that is killed, and nothing outlives them.
 #include <fcntl.h>
+#include <sched.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 
 #include <filesystem>
@@ -178,6 +180,20 @@ TEST_CASE_METHOD(Crashing, "a crash in the middle of a checkpoint leaves the gue
   }
   client().restore(id, client().checkpoint(id).checkpoint);
   output_in(id, "md5sum -c /tmp/sum");
+  client().release(id);
+}
+
+TEST_CASE_METHOD(Crashing, "a machine that was yielding the CPU at a crash gets its priority back") {
+  if (!has_own_kernel()) skip("gVisor's sandboxes do not yield once they have started");
+  const std::string id = take({{"detached", true}});
+  const pid_t vmm = vmm_of(id);
+  const int usual = getpriority(PRIO_PROCESS, vmm);
+  io::yield_cpu(vmm, true);  // as while a restore ends the old machine
+  REQUIRE(sched_getscheduler(vmm) == SCHED_BATCH);
+  restart(SIGKILL);
+  output_in(id, "true");
+  CHECK(sched_getscheduler(vmm) == SCHED_OTHER);
+  CHECK(getpriority(PRIO_PROCESS, vmm) == usual);
   client().release(id);
 }
 
