@@ -171,6 +171,7 @@ struct SandboxInfo {
   uint64_t network_sent_bytes = 0;
   uint64_t network_received_bytes = 0;
   std::optional<HeaderRules> headers;
+  bool has_idempotency_key = false;
   void fields(auto& v) {
     v.required("sandbox", sandbox);
     v.nullable("name", name);
@@ -199,6 +200,7 @@ struct SandboxInfo {
     v.optional("network_sent_bytes", network_sent_bytes);
     v.optional("network_received_bytes", network_received_bytes);
     v.optional("headers", headers);
+    v.optional("has_idempotency_key", has_idempotency_key);
   }
 };
 

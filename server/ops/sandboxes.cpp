@@ -102,7 +102,8 @@ protocol::SandboxInfo describe(const sandboxes::Sandbox& sandbox, TimePoint now,
           .secrets = sandbox.secrets(),
           .network_sent_bytes = sandbox.traffic().sent,
           .network_received_bytes = sandbox.traffic().received,
-          .headers = info.terms.headers};
+          .headers = info.terms.headers,
+          .has_idempotency_key = info.terms.idempotency_key.has_value()};
 }
 
 protocol::SandboxList list(Request& request, const protocol::List& wanted, const Sandboxes& sandboxes) {

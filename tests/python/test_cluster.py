@@ -69,8 +69,9 @@ def site(tmp_path_factory):
         )
 
 
-def join(site, tenant="ann", kind=Cluster):
-    return kind(site.urls, key=site.keys[tenant], ca=site.ca)
+def join(site, tenant="ann", kind=Cluster, urls=None, patience=300):
+    """It is so patient that a busy machine changes no choice of node."""
+    return kind(urls or site.urls, key=site.keys[tenant], ca=site.ca, patience=patience)
 
 
 @pytest.fixture
@@ -182,6 +183,10 @@ def test_a_fork_has_the_label_of_a_key_but_does_not_stand_in_for_its_sandbox(sit
         home.cli("drain", "--undo")
     assert node_of(second) != node_of(fork)
     assert cluster.sandbox(**terms).id == second.id
+    with fork:
+        [younger] = fork.fork(1)
+    assert cluster.sandbox(**terms).id == second.id
+    assert [one.info().has_idempotency_key for one in (younger, second)] == [False, True]
 
 
 def test_a_size_or_an_image_of_the_wrong_type_is_refused_by_name(cluster):
@@ -222,7 +227,7 @@ def test_a_volume_lives_on_one_node_and_its_sandboxes_go_there(site, cluster, tm
         saved = site.store and cluster.save(box)
     with pytest.raises(Conflict, match="'data' is on cold, 'a' is on warm"):
         cluster.sandbox(volumes=["data:/data:ro", "a:/a:ro"])
-    with Cluster(site.urls | {"dead": "https://127.0.0.1:1"}, key=site.keys["ann"], ca=site.ca) as short:
+    with join(site, urls=site.urls | {"dead": "https://127.0.0.1:1"}) as short:
         for call in (short.create_volume, short.delete_volume):
             with pytest.raises(Unavailable, match="dead"):
                 call("unknown")
@@ -240,7 +245,7 @@ def test_a_volume_lives_on_one_node_and_its_sandboxes_go_there(site, cluster, tm
 
 def test_a_secret_is_on_every_node_and_a_change_names_the_nodes_that_it_missed(site, cluster):
     cluster.client("cold").add_secret("KEY", "the old value", ["a.test"])
-    with Cluster(site.urls | {"dead": "https://127.0.0.1:1"}, key=site.keys["ann"], ca=site.ca) as short:
+    with join(site, urls=site.urls | {"dead": "https://127.0.0.1:1"}) as short:
         with pytest.raises(Unavailable, match="KEY may be unchanged on dead;"):
             short.add_secret("KEY", "the new value")
         assert [(one.name, one.hosts) for one in short.secrets()] == [("KEY", ["a.test"])]
@@ -339,7 +344,7 @@ def test_a_save_adds_only_what_is_new_and_outlives_the_one_that_it_borrows_from(
             bob.sandbox(checkpoint=second)
         bob.delete(second)
     cluster.delete(first)
-    with Cluster({"cold": site.cold.url}, key=site.keys["ann"], ca=site.ca) as other:
+    with join(site, urls={"cold": site.cold.url}) as other:
         assert other.sandbox(checkpoint=second).files.read("note") == note
     cluster.delete(second)
     assert stored("") == 0
@@ -422,7 +427,7 @@ def test_a_node_whose_template_is_blocked_is_not_ready_and_is_passed_over(site):
         with Client(daemon.socket) as client:
             eventually(lambda: client.stats()["pools"][0]["state"] == "ready")
         assert answers(f"{small.url}/ready").status_code == 503
-        with Cluster({"small": small.url, "cold": site.cold.url}, key=site.keys["ann"], ca=site.ca) as two:
+        with join(site, urls={"small": small.url, "cold": site.cold.url}) as two:
             assert {node_of(two.sandbox()) for _ in range(2)} == {"cold"}
 
 
@@ -430,7 +435,7 @@ def test_a_failed_node_is_passed_over(site, cluster):
     box = cluster.sandbox()
     site.warm.process.send_signal(signal.SIGSTOP)
     try:
-        with join(site) as late, late.sandbox() as other:
+        with join(site, patience=20) as late, late.sandbox() as other:
             assert node_of(other) == "cold"
     finally:
         site.warm.process.kill()

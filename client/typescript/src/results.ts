@@ -199,6 +199,7 @@ export interface SandboxInfo {
   volumes?: Mount[];
   secrets?: string[];
   headers?: HostHeaders[];
+  hasIdempotencyKey?: boolean;
   ageMs: number;
   ttlMs: number;
   reclaimMs?: number;

@@ -13,6 +13,7 @@ import { Cluster, nomad } from "sandpool/cluster";
 const nodes = JSON.parse(process.env.NODES);
 const image = process.env.IMAGE;
 const withDead = { ...nodes, dead: "https://127.0.0.1:1" };
+const patienceMs = 300_000; // so that a busy machine changes no choice of node
 const nodeOf = (box) => box.id.split("@")[1];
 
 async function whileDrained(node, work) {
@@ -22,7 +23,7 @@ async function whileDrained(node, work) {
 }
 
 test("the warm node is preferred, and ids lead back to it", async () => {
-  await using cluster = new Cluster({ nodes: withDead });
+  await using cluster = new Cluster({ nodes: withDead, patienceMs });
   await using box = await cluster.sandbox({ labels: { job: "1" } });
   assert.match(box.id, /@warm$/);
   const data = randomBytes(3 << 20);
@@ -43,7 +44,7 @@ test("a wrong key, authority or address is named", async () => {
 });
 
 test("a repeated key finds its sandbox during a drain and after one", async () => {
-  await using cluster = new Cluster({ nodes });
+  await using cluster = new Cluster({ nodes, patienceMs });
   const terms = { idempotencyKey: "job" };
   const first = await cluster.sandbox(terms);
   await first.fork();
@@ -60,7 +61,7 @@ test("a repeated key finds its sandbox during a drain and after one", async () =
 });
 
 test("an image and a size lead to the node that suits, and a preview opens", async () => {
-  await using cluster = new Cluster({ nodes });
+  await using cluster = new Cluster({ nodes, patienceMs });
   await Sandbox.create({ client: await cluster.client("warm"), image });
   await using box = await cluster.sandbox({ image });
   assert.deepEqual([nodeOf(box), (await box.run("echo $FROM")).stdout], ["warm", "image\n"]);
@@ -74,8 +75,8 @@ test("an image and a size lead to the node that suits, and a preview opens", asy
 });
 
 test("a volume lives on one node, and its sandboxes go there", async () => {
-  await using cluster = new Cluster({ nodes });
-  await using short = new Cluster({ nodes: withDead });
+  await using cluster = new Cluster({ nodes, patienceMs });
+  await using short = new Cluster({ nodes: withDead, patienceMs });
   const size = 16 << 20;
   const mounts = (...names) => names.map((volume) => ({ volume, path: `/${volume}`, readOnly: true }));
   mkdirSync("data");
@@ -104,8 +105,8 @@ test("a volume lives on one node, and its sandboxes go there", async () => {
 });
 
 test("a secret is on every node, and a change names the nodes that it missed", async () => {
-  await using cluster = new Cluster({ nodes });
-  await using short = new Cluster({ nodes: withDead });
+  await using cluster = new Cluster({ nodes, patienceMs });
+  await using short = new Cluster({ nodes: withDead, patienceMs });
   const [cold, warm] = [await cluster.client("cold"), await cluster.client("warm")];
   await cold.addSecret("KEY", "the old value", ["a.test"]);
   await assert.rejects(short.addSecret("KEY", "the new value"), /KEY may be unchanged on dead;/);
@@ -120,7 +121,7 @@ test("a secret is on every node, and a change names the nodes that it missed", a
 });
 
 test("a sandbox is saved, restored and moved", { skip: !process.env.HAS_STORE && "it needs weed" }, async () => {
-  await using cluster = new Cluster({ nodes: { warm: nodes.warm, cold: nodes.cold } });
+  await using cluster = new Cluster({ nodes: { warm: nodes.warm, cold: nodes.cold }, patienceMs });
   await cluster.addSecret("KEY", "a long value", ["a.test"]);
   await using box = await cluster.sandbox({ image, secrets: ["KEY"], idempotencyKey: "moving", labels: { job: "2" } });
   await box.files.write("file", "saved");

@@ -291,6 +291,7 @@ class SandboxInfo(_Record):
     network_sent_bytes: int = 0
     network_received_bytes: int = 0
     headers: Sequence[HostHeaders] = ()
+    has_idempotency_key: bool = False
 
     @classmethod
     def of(cls, result: dict[str, Any]) -> Self:

@@ -8,8 +8,7 @@ import type { NodeAddress } from "./address.js";
 /** For how long a node's figures are believed, and for how long one that has failed is tried last. */
 const FRESH_MS = 1000;
 const SHUNNED_MS = 5000;
-/** How long a node has to answer a question that is put to many. */
-export const SURVEY_MS = 2000;
+const SHORTEST_SURVEY_MS = 2000;
 const USUAL_MEMORY = 1 << 30;
 const MEMORY_OF_VMM = 96 << 20;
 
@@ -55,7 +54,7 @@ export class Node {
 
   constructor(
     readonly address: NodeAddress,
-    patienceMs: number,
+    readonly patienceMs: number,
   ) {
     this.client = new Client({ endpoint: address, patienceMs });
   }
@@ -132,9 +131,14 @@ export function answersIn<T>(outcomes: Map<Node, T | SandpoolError>): Map<Node, 
   return new Map(answers);
 }
 
+/** @internal How long a node has to answer a question that is put to many. */
+export function surveyMs(nodes: Node[]): number {
+  return Math.max(SHORTEST_SURVEY_MS, ...nodes.map((node) => node.patienceMs / 10));
+}
+
 /** @internal */
 export async function survey(nodes: Node[]): Promise<void> {
-  for (const [node, outcome] of await askAll(nodes, SURVEY_MS, (to, signal) => to.stats({ signal })))
+  for (const [node, outcome] of await askAll(nodes, surveyMs(nodes), (to, signal) => to.stats({ signal })))
     node.learn(outcome);
 }
 

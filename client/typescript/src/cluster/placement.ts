@@ -3,7 +3,7 @@ import { createHash } from "node:crypto";
 import { errorFrom, SandpoolError, UnavailableError } from "../errors.js";
 import type { Labels, Terms } from "../options.js";
 import type { SandboxInfo } from "../results.js";
-import { askAll, type Node, type Question, ranked, shuffled, survey, SURVEY_MS, type Wanted } from "./nodes.js";
+import { askAll, type Node, type Question, ranked, shuffled, survey, surveyMs, type Wanted } from "./nodes.js";
 
 /** A sandbox that was acquired with an idempotency key has the key's hash in this label. */
 export const KEY_LABEL = "sandpool.key";
@@ -34,7 +34,7 @@ export function keyLabel(key: string): Labels {
 }
 
 async function having<T>(nodes: Node[], list: Question<T[]>): Promise<Map<Node, T[]>> {
-  const lists = [...(await askAll(nodes, SURVEY_MS, list))];
+  const lists = [...(await askAll(nodes, surveyMs(nodes), list))];
   return new Map(lists.filter((pair): pair is [Node, T[]] => Array.isArray(pair[1]) && pair[1].length > 0));
 }
 
@@ -51,9 +51,8 @@ export async function withCopy(nodes: Node[], saved: string): Promise<Node[]> {
 export async function withKey(nodes: Node[], key: string): Promise<[Node, SandboxInfo] | undefined> {
   const tried = shuffled(nodes, key).slice(0, MOST_TRIED);
   const found = await having(tried, (to, signal) => to.sandboxes({ labels: keyLabel(key), signal }));
-  // Forks have the label too, and may outlive their sandbox. So take the node that the key reached last.
-  const [node] = ranked([...found.keys()], (one) => [found.get(one)![0]!.ageMs]);
-  return node && [node, found.get(node)![0]!];
+  const labelled = [...found].flatMap(([node, listed]) => listed.map((one): [Node, SandboxInfo] => [node, one]));
+  return labelled.find(([, one]) => one.hasIdempotencyKey); // forks have the label too, but not the key
 }
 
 /** Best first, within each few. So the cost of a choice does not grow with the cluster. */

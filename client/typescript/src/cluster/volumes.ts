@@ -1,7 +1,7 @@
 // A volume lives on one node. Only that node knows, so the client asks them all.
 import { ConflictError, NotFoundError, UnavailableError } from "../errors.js";
 import type { Volume } from "../results.js";
-import { answersIn, askAll, namesOf, type Node, ranked, shuffled, survey, SURVEY_MS } from "./nodes.js";
+import { answersIn, askAll, namesOf, type Node, ranked, shuffled, survey, surveyMs } from "./nodes.js";
 
 export interface NodeVolume extends Volume {
   /** The name of the node on which it lives. */
@@ -19,7 +19,7 @@ export async function volumesByNode(nodes: Node[], limitMs: number): Promise<Map
 }
 
 async function search(nodes: Node[]): Promise<{ holdersOf: (name: string) => Node[]; silent: string }> {
-  const found = await volumesByNode(nodes, SURVEY_MS);
+  const found = await volumesByNode(nodes, surveyMs(nodes));
   return {
     holdersOf: (name) => nodes.filter((node) => found.get(node)?.some((one) => one.name === name)),
     silent: namesOf(nodes.filter((node) => !found.has(node))),

@@ -20,8 +20,7 @@ from ._web import fetch
 #: Seconds for which a node's figures are believed, and for which one that has failed is tried last.
 FRESH = 1.0
 SHUNNED = 5.0
-#: Seconds that a node has to answer a question that is put to many.
-SURVEY = 2.0
+_SHORTEST_SURVEY = 2.0
 _LONGEST_TRANSFER = 600
 _USUAL_MEMORY = 1 << 30
 _MEMORY_OF_VMM = 96 << 20
@@ -62,8 +61,8 @@ def _serves(pool: Map | None) -> bool:
 
 
 class Node:
-    def __init__(self, address: NodeAddress, client: AsyncClient) -> None:
-        self.address, self.client = address, client
+    def __init__(self, address: NodeAddress, client: AsyncClient, patience: float) -> None:
+        self.address, self.client, self.patience = address, client, patience
         self.stats: Map = {}
         self.error: SandpoolError | None = None
         self._learnt = -SHUNNED
@@ -151,8 +150,13 @@ def answers_in(outcomes: dict[Node, Map | SandpoolError]) -> dict[Node, Map]:
     return answers
 
 
+def survey_limit(nodes: list[Node]) -> float:
+    """Seconds that a node has to answer a question that is put to many."""
+    return max([_SHORTEST_SURVEY, *(node.patience / 10 for node in nodes)])
+
+
 async def survey(nodes: list[Node]) -> None:
-    for node, outcome in (await ask_all(nodes, "stats", {}, SURVEY)).items():
+    for node, outcome in (await ask_all(nodes, "stats", {}, survey_limit(nodes))).items():
         node.learn(outcome)
 
 

@@ -25,7 +25,7 @@ from ..errors import (
     error_from,
 )
 from ..options import Terms
-from .nodes import SURVEY, Node, Wanted, ask_all, shuffled, survey
+from .nodes import Node, Wanted, ask_all, shuffled, survey, survey_limit
 
 T = TypeVar("T")
 
@@ -57,7 +57,7 @@ def key_label(key: str) -> dict[str, str]:
 
 
 async def _having(nodes: list[Node], op: str, field: str, labels: dict[str, str]) -> dict[Node, list[Map]]:
-    lists = await ask_all(nodes, op, {"labels": labels}, SURVEY)
+    lists = await ask_all(nodes, op, {"labels": labels}, survey_limit(nodes))
     return {node: found[field] for node, found in lists.items() if isinstance(found, dict) and found[field]}
 
 
@@ -69,9 +69,8 @@ async def with_copy(nodes: list[Node], saved: str) -> list[Node]:
 async def with_key(nodes: list[Node], key: str) -> tuple[Node, Map] | None:
     """With the sandbox. The first try may have gone to any node, if those before were draining or full then."""
     found = await _having(shuffled(nodes, key)[:_MOST_TRIED], "list", "sandboxes", key_label(key))
-    # Forks have the label too, and may outlive their sandbox. So take the node that the key reached last.
-    oldest = [(node, listed[0]) for node, listed in found.items()]
-    return min(oldest, key=lambda pair: pair[1]["age_ms"], default=None)
+    # Forks have the label too, but not the key.
+    return next(((node, one) for node in found for one in found[node] if one.get("has_idempotency_key")), None)
 
 
 async def _candidates(nodes: list[Node], wanted: Wanted, key: str | None) -> AsyncGenerator[Node, None]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from ..errors import Conflict, NotFound, Unavailable
 from ..results import Volume
-from .nodes import SURVEY, Node, answers_in, ask_all, shuffled, survey
+from .nodes import Node, answers_in, ask_all, shuffled, survey, survey_limit
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +37,7 @@ def _holders(found: dict[Node, list[NodeVolume]], name: str) -> list[Node]:
 
 async def home_of(nodes: list[Node], names: list[str]) -> Node:
     """The one node that has all these volumes."""
-    found = await volumes_by_node(nodes, SURVEY)
+    found = await volumes_by_node(nodes, survey_limit(nodes))
     homes: dict[str, Node] = {}
     for name in names:
         holders = _holders(found, name)
@@ -57,7 +57,7 @@ async def home_of(nodes: list[Node], names: list[str]) -> Node:
 
 
 async def home_for_new(nodes: list[Node], name: str, chosen: Node | None) -> Node:
-    found = await volumes_by_node(nodes, SURVEY)
+    found = await volumes_by_node(nodes, survey_limit(nodes))
     if holders := _holders(found, name):
         raise Conflict(f"you have a volume {name!r} on node {_names(holders)}; delete it, or choose another name")
     if chosen:
