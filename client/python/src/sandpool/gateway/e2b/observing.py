@@ -22,6 +22,7 @@ _EVERY = 5
 _MEASURED_FOR = 15 * 60
 _MOST_AT_ONCE = 100
 _NEVER = 2**62
+_LONGEST_PROBE = 20
 _PROBE = ["/bin/sh", "-c", "cat /proc/meminfo; stat -f -c 'Disk: %S %b %f' /"]
 
 
@@ -46,7 +47,9 @@ async def _measure(caller: Caller, sandbox: str) -> History:
     async with caller.lock(box.id):
         info, now = await box.info(), time.time()
         if info.state == "running" and not (history.samples and history.samples[-1]["timestampUnix"] == int(now)):
-            report = await box.run(_PROBE, cwd="/", user="root", timeout=_EVERY, max_output=1 << 16)
+            report = await box.run(_PROBE, cwd="/", user="root", timeout=_LONGEST_PROBE, max_output=1 << 16)
+            if report.timed_out:
+                raise Refusal(504, f"the sandbox did not report its usage in {_LONGEST_PROBE} seconds; try again")
             when = {"timestamp": timestamp(int(now)), "timestampUnix": int(now)}
             processor = {"cpuCount": info.vcpus or 1, "cpuUsedPct": min(info.cpu_percent / (info.vcpus or 1), 100)}
             size = {"memTotal": info.memory or 0, "diskTotal": info.disk or 0}
