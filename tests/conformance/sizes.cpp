@@ -23,7 +23,9 @@ struct Sized : Terminal {
   void check_small(const std::string& sandbox) {
     CHECK(size_of(sandbox) == "1 160 1024");
     CHECK(output_in(sandbox, "nproc") == "1\n");
-    CHECK(in(sandbox, hold_memory(200))["oom_killed"].flag());
+    // It holds on to the memory, because gVisor's limit is polled.
+    const Map terms{{"sandbox", sandbox}, {"timeout_ms", 60'000}};
+    CHECK(client().call("exec", shell("dd if=/dev/zero of=/dev/null bs=200M", terms))["oom_killed"].flag());
   }
 };
 

@@ -167,6 +167,16 @@ TEST_CASE("a writer keeps its open files on disk after a restore that was refuse
   rig.check_image();
 }
 
+/// One whose machine was dying at a crash is listed until the next daemon has tried to reach it.
+bool has_survived(Volumes& rig, const std::string& sandbox) {
+  try {
+    return rig.output_in(sandbox, "echo here") == "here\n";
+  } catch (const Failure& failure) {
+    if (failure.error().code != Code::sandbox_lost && failure.error().code != Code::not_found) throw;
+    return false;
+  }
+}
+
 TEST_CASE("a volume stays whole if the daemon dies while its writer is restored or woken") {
   require_disks();
   Volumes rig("parking.paused_after = '1s'");
@@ -191,7 +201,7 @@ TEST_CASE("a volume stays whole if the daemon dies while its writer is restored 
     std::this_thread::sleep_for(Millis(wait_ms));
     rig.restart(SIGKILL);
     // It may be lost, but it must not go on with what it remembers of a volume that has changed.
-    if (!rig.listing(sandbox).is_nil()) {
+    if (has_survived(rig, sandbox)) {
       write();
       rig.client().release(sandbox);
     }

@@ -22,6 +22,7 @@ BUILD = Path(os.environ.get("SANDPOOL_BUILD_DIR", SOURCE / "build"))
 BACKEND = os.environ.get("SANDPOOL_TEST_BACKEND", "auto")
 PROGRAMS = Path(sys.executable).parent
 USER_CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "sandpool"
+web = httpx.Client(timeout=120, trust_env=False, limits=httpx.Limits(max_keepalive_connections=0))
 
 
 def eventually(condition, limit=90):

@@ -13,7 +13,7 @@ import httpx
 import pytest
 from obstore.store import S3Store
 
-from harness import eventually
+from harness import eventually, web
 
 STORE_KEY = {"AWS_ACCESS_KEY_ID": "nodes", "AWS_SECRET_ACCESS_KEY": 'se cr/et+="$x'}
 
@@ -101,7 +101,10 @@ def shared_store(folder):
     with running([*command, *(f"-{name}={port}" for name, port in ports.items())], data / "log", cwd=data):
         url = f"https://127.0.0.1:{ports['s3.port']}"
         eventually(lambda: answers(url, verify=ssl.create_default_context(cafile=folder / "ca.pem")))
-        httpx.post(f"http://127.0.0.1:{ports['filer.port']}/buckets/checkpoints/", trust_env=False).raise_for_status()
+        buckets = f"http://127.0.0.1:{ports['filer.port']}/buckets"
+        web.post(f"{buckets}/checkpoints/").raise_for_status()
+        eventually(lambda: web.put(f"{buckets}/checkpoints/probe", content=bytes(4096)).is_success)
+        web.delete(f"{buckets}/checkpoints/probe").raise_for_status()
         yield f"{url}/checkpoints"
 
 

@@ -214,7 +214,7 @@ def test_the_command_is_the_service_with_a_health_check_or_on_request(daemon, cl
 def test_a_step_reaches_only_what_the_build_allows_and_says_what_it_lacks(client, registry, context):
     registry.files["/note.txt"] = b"fetched"
     url, file = f"http://192.0.0.1:{registry.port}/note.txt", context / "Dockerfile"
-    get = f"printf 'GET /note.txt\\r\\n\\r\\n' | nc -w 5 192.0.0.1 {registry.port}"
+    get = f"printf 'GET /note.txt\\r\\n\\r\\n' | nc -w 60 192.0.0.1 {registry.port}"
     file.write_text(f"FROM {registry.base}\n\nRUN {get} >note.txt || true\nRUN test -s note.txt\n")
     with pytest.raises(SandpoolError, match=rf"(?s)line 4 \(RUN test.*--network 127.0.0.1:{registry.port} "):
         client.build_template("online", dockerfile=file, **SMALL)

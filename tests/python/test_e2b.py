@@ -9,11 +9,10 @@ from datetime import UTC, datetime
 
 import e2b
 import e2b_code_interpreter
-import httpx
 import pytest
 from e2b import Sandbox
 
-from harness import Daemon, e2b_gateway, eventually
+from harness import Daemon, e2b_gateway, eventually, web
 from sandpool import Client
 
 
@@ -224,11 +223,11 @@ def test_a_watch_tells_the_kinds_of_changes_apart(box):
 
 
 def test_a_signed_url_opens_one_file_one_way(box):
-    assert httpx.post(box.upload_url("/tmp/é"), files={"file": ("/etc/other", "signed")}).is_success
+    assert web.post(box.upload_url("/tmp/é"), files={"file": ("/etc/other", "signed")}).is_success
     url = box.download_url("/tmp/é", use_signature_expiration=600)
-    assert (httpx.get(url).text, box.files.exists("/etc/other")) == ("signed", False)
-    assert httpx.post(url, content="x").status_code == httpx.get(url.replace("tmp", "etc")).status_code == 401
-    assert httpx.get(box.download_url("/tmp/é", use_signature_expiration=-5)).status_code == 401
+    assert (web.get(url).text, box.files.exists("/etc/other")) == ("signed", False)
+    assert web.post(url, content="x").status_code == web.get(url.replace("tmp", "etc")).status_code == 401
+    assert web.get(box.download_url("/tmp/é", use_signature_expiration=-5)).status_code == 401
 
 
 def test_watching_and_asyncio(box):

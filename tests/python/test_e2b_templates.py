@@ -4,11 +4,10 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import e2b
-import httpx
 import pytest
 from e2b import Sandbox, Template
 
-from harness import Daemon, e2b_gateway, eventually
+from harness import Daemon, e2b_gateway, eventually, web
 from registry import Registry, busybox, layer
 from sandpool import Client
 
@@ -69,7 +68,7 @@ def test_a_template_is_built_cached_tagged_and_deleted(gateway, tmp_path):
             said == '/app/src\nuser\nz.mdoneé "$(id)" `id`\ntexts/x.txt user 600\ntexts/y.txt user 600\n/etc root 755\n'
         )
         assert box.commands.run("cat /etc/.a*; echo $PATH").stdout.startswith("odd/opt/x:/")
-        assert httpx.get(gateway.url + "/who", headers={"Host": box.get_host(8000)}).text == "user\n"
+        assert web.get(gateway.url + "/who", headers={"Host": box.get_host(8000)}).text == "user\n"
         assert box.get_info().memory_mb == 512
         drawn = box.files.read("drawn")
     with Client(gateway.daemon.socket, tenant="ann") as ann:
@@ -119,10 +118,10 @@ def test_a_template_is_built_cached_tagged_and_deleted(gateway, tmp_path):
 
 
 def test_steps_run_again_when_their_base_has_a_new_version(gateway):
-    derived = lambda: Template().from_template("own").run_cmd("cp /word ~/copy")  # noqa: E731
+    derived = lambda: Template().from_template("own").run_cmd("echo $WORD >~/copy")  # noqa: E731
     with Client(gateway.daemon.socket, tenant="ann") as ann:
         for word, is_cached in (("old", False), ("old", True), ("new", False)):
-            ann.build_template("own", [{"run": f"echo {word} >/word"}], warm=0)
+            ann.build_template("own", env={"WORD": word}, warmup=[], warm=0)
             assert ("CACHED" in build(derived(), "on-own")[1]) == is_cached
             assert output("on-own", "cat copy") == f"{word}\n"
         assert Template.get_info("on-own").spawn_count == 1
@@ -167,5 +166,5 @@ def test_a_build_that_fails_says_why_and_makes_no_template(gateway):
         with pytest.raises(e2b.BuildException, match=words):
             build(template, name)
     assert not Template.exists("bad") and Template.get_info("bad").build_status.value == "error"
-    assert httpx.put(gateway.url + "/template-files/bad/1/2?token=ann.0", content="x").status_code == 401
+    assert web.put(gateway.url + "/template-files/bad/1/2?token=ann.0", content="x").status_code == 401
     assert Template.delete("bad")

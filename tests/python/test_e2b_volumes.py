@@ -1,11 +1,10 @@
 """What E2B's SDK can do only on a back end with disks: volumes, and a pause without memory."""
 
 import e2b
-import httpx
 import pytest
 from e2b import Sandbox, Volume
 
-from harness import BACKEND, Daemon, e2b_gateway, eventually
+from harness import BACKEND, Daemon, e2b_gateway, eventually, web
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -49,7 +48,7 @@ def test_a_volume_has_the_same_files_through_its_api_and_in_a_sandbox(gateway):
     assert Sandbox.list().next_items() == []
     token = {"Authorization": f"Bearer {volume.token}"}
     for path in ("/volumes", "/volumecontent/other-1/dir?path=/", "/files?path=/etc/passwd"):
-        assert httpx.get(gateway.url + path, headers=token).status_code == 401
+        assert web.get(gateway.url + path, headers=token).status_code == 401
     assert (Volume.destroy(volume.volume_id), Volume.destroy(volume.volume_id)) == (True, False)
 
 

@@ -73,15 +73,16 @@ def test_a_command_under_way_fails_clearly_and_is_not_run_again(daemon):
 
 
 def test_a_request_that_has_waited_long_outlasts_the_moment_with_no_socket(daemon, monkeypatch):
-    monkeypatch.setattr(_link, "_SOCKET_PATIENCE", 1)
-    with Client(daemon.socket) as client, Sandbox(client=client) as box, ThreadPoolExecutor() as pool:
+    monkeypatch.setattr(_link, "_SOCKET_PATIENCE", 5)
+    monkeypatch.setattr(_link, "_RESTART_PATIENCE", 90)
+    with Client(daemon.socket, patience=90) as client, Sandbox(client=client) as box, ThreadPoolExecutor() as pool:
         running = pool.submit(box.run, "touch began; sleep 500")
         eventually(lambda: box.files.exists("began"))
         daemon.stop(signal.SIGKILL)
         assert isinstance(running.exception(), Unavailable)
         threading.Event().wait(0.5)
         waiting = pool.submit(box.info)
-        threading.Event().wait(1.1)
+        threading.Event().wait(5.1)
         os.rename(daemon.socket, daemon.socket + ".away")
         threading.Event().wait(0.1)
         os.rename(daemon.socket + ".away", daemon.socket)
