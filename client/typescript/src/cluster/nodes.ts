@@ -54,7 +54,7 @@ export class Node {
 
   constructor(
     readonly address: NodeAddress,
-    readonly patienceMs: number,
+    patienceMs: number,
   ) {
     this.client = new Client({ endpoint: address, patienceMs });
   }
@@ -133,7 +133,7 @@ export function answersIn<T>(outcomes: Map<Node, T | SandpoolError>): Map<Node, 
 
 /** @internal How long a node has to answer a question that is put to many. */
 export function surveyMs(nodes: Node[]): number {
-  return Math.max(SHORTEST_SURVEY_MS, ...nodes.map((node) => node.patienceMs / 10));
+  return Math.max(SHORTEST_SURVEY_MS, ...nodes.map((node) => node.client.channel.patienceMs / 10));
 }
 
 /** @internal */

@@ -93,8 +93,7 @@ class AsyncCluster:
             url = web_address(url, f"node {name}").geturl().rstrip("/")
             if name not in self._known:
                 address = NodeAddress(name, url, self._key, self._tls)
-                client = self._client_type(address, patience=self._patience)
-                self._known.setdefault(name, Node(address, client, self._patience))
+                self._known.setdefault(name, Node(address, self._client_type(address, patience=self._patience)))
             self._known[name].address.url = url
         self._listed = [self._known[name] for name in found]
 

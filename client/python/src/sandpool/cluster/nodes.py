@@ -61,8 +61,8 @@ def _serves(pool: Map | None) -> bool:
 
 
 class Node:
-    def __init__(self, address: NodeAddress, client: AsyncClient, patience: float) -> None:
-        self.address, self.client, self.patience = address, client, patience
+    def __init__(self, address: NodeAddress, client: AsyncClient) -> None:
+        self.address, self.client = address, client
         self.stats: Map = {}
         self.error: SandpoolError | None = None
         self._learnt = -SHUNNED
@@ -152,7 +152,7 @@ def answers_in(outcomes: dict[Node, Map | SandpoolError]) -> dict[Node, Map]:
 
 def survey_limit(nodes: list[Node]) -> float:
     """Seconds that a node has to answer a question that is put to many."""
-    return max([_SHORTEST_SURVEY, *(node.patience / 10 for node in nodes)])
+    return max([_SHORTEST_SURVEY, *(node.client._channel.patience / 10 for node in nodes)])
 
 
 async def survey(nodes: list[Node]) -> None:

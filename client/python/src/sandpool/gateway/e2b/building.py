@@ -21,7 +21,7 @@ from . import builds, commands
 from .jobs import Archive, Job
 from .labels import BUILD, BUILD_OF, DISK_MB, MEMORY_MB, STEP, STEP_OF, VCPUS, WORKER
 from .listeners import addresses_at
-from .starting import HOME, acquire, pools_of, size_terms
+from .starting import HOME, acquire, size_terms
 from .unserved import Fields
 
 LONGEST_BUILD = 3600
@@ -108,7 +108,7 @@ class Builder:
         self._steps.append((await (await self._sandbox()).checkpoint(labels=labels)).id)
 
     async def _snapshots(self) -> dict[str, str | None]:
-        return {name: pool["snapshot"] for name, pool in (await pools_of(self._caller)).items()}
+        return {name: pool["snapshot"] for name, pool in (await builds.pools_of(self._caller)).items()}
 
     async def _begin(self) -> None:
         job, image = self._job, self._recipe.from_image

@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from ... import Checkpoint, NotFound, SandpoolError
+from ..answers import Map
 from ..state import Caller
 from .labels import BUILD, BUILD_OF, DISK_MB, MEMORY_MB, STEP_OF, TAG, VCPUS
 from .listing import number_in
@@ -58,6 +59,10 @@ def tag_labels(tags: Iterable[str]) -> dict[str, str]:
     return {TAG + tag: str(time.time_ns() // 10**6) for tag in tags}
 
 
+async def pools_of(caller: Caller) -> dict[str, Map]:
+    return {pool["template"]: pool for pool in (await caller.client.stats())["pools"]}
+
+
 async def builds_of(caller: Caller, name: str | None = None) -> list[Build]:
     """Of one template or of all, newest first."""
     found = await caller.client.checkpoints(None if name is None else {BUILD_OF: name})
@@ -92,7 +97,7 @@ async def tidy(caller: Caller, name: str) -> None:
             await _drop_pool(caller, build)
         if len(moved) == len(build.tags) and (untagged := untagged + 1) > MOST_UNTAGGED:
             await caller.client.delete_checkpoint(build.checkpoint)
-    if default and all(pool["template"] != default.pool for pool in (await caller.client.stats())["pools"]):
+    if default and default.pool not in await pools_of(caller):
         try:
             await caller.client.promote(default.checkpoint, default.pool)
         except SandpoolError as error:  # its sandboxes then start from the checkpoint

@@ -21,15 +21,9 @@ def size_terms(vcpus: int | None, memory_mb: int | None) -> Terms:
     return terms | {"memory": memory_mb << 20} if memory_mb else terms
 
 
-async def pools_of(caller: Caller) -> dict[str, Map]:
-    return {pool["template"]: pool for pool in (await caller.client.stats())["pools"]}
-
-
-async def own_templates(caller: Caller) -> list[str]:
+def own_templates(pools: dict[str, Map]) -> list[str]:
     """sandpool's, without those that only warm a build or an image."""
-    return [
-        name for name, pool in (await pools_of(caller)).items() if not (builds.POOL.fullmatch(name) or pool["image"])
-    ]
+    return [name for name, pool in pools.items() if not builds.POOL.fullmatch(name) and not pool["image"]]
 
 
 async def _from_build(caller: Caller, build: builds.Build, terms: Terms) -> AsyncSandbox:
@@ -56,5 +50,5 @@ async def acquire(caller: Caller, name: str, terms: Terms) -> AsyncSandbox:
     built = [
         f"{build.name}:{tag}".removesuffix(":default") for build in await builds.builds_of(caller) for tag in build.tags
     ]
-    names = ", ".join(await own_templates(caller) + sorted(built))[:1000]
+    names = ", ".join(own_templates(await builds.pools_of(caller)) + sorted(built))[:1000]
     raise Refusal(404, f"there is no template or snapshot {name[:200]!r}; the templates are: {names}")

@@ -15,11 +15,11 @@ from ..answers import Map, Refusal
 from ..state import Caller, Tenant
 from . import builds, snapshots
 from .building import Builder, Recipe
-from .builds import DEFAULT_TAG, MOST_TAGS, Build
+from .builds import DEFAULT_TAG, MOST_TAGS, Build, pools_of
 from .jobs import MOST_BEGUN, Job
 from .labels import TAG
 from .listing import GUEST_SERVER_VERSION, Level, Limit, NextToken, at_level, page_of, timestamp
-from .starting import STOCK, own_templates, pools_of
+from .starting import STOCK, own_templates
 from .unserved import Fields, Size
 
 router = APIRouter(tags=["E2B"])
@@ -74,7 +74,7 @@ def _described_build(id: str, status: str, created: float, size: tuple[int, int,
     return {"buildID": id, "status": status, "tags": tags, "envdVersion": GUEST_SERVER_VERSION} | when | sizes | done
 
 
-async def _histories(caller: Caller, name: str | None = None) -> dict[str, list[Map]]:
+async def _histories(caller: Caller, pools: dict[str, Map], name: str | None = None) -> dict[str, list[Map]]:
     """Each template's builds, newest first. One of sandpool's own templates counts as having one."""
     found: dict[str, list[Map]] = {}
     for build in await builds.builds_of(caller, name):
@@ -84,7 +84,7 @@ async def _histories(caller: Caller, name: str | None = None) -> dict[str, list[
         if job.status in ("building", "error") and all(one["buildID"] != job.id for one in found.get(job.name, ())):
             size = job.vcpus or 0, job.memory_mb or 0, 0
             found.setdefault(job.name, []).append(_described_build(job.id, job.status, job.created, size, job.tags))
-    for own in await own_templates(caller):
+    for own in own_templates(pools):
         for one in [own, *(stock for stock in STOCK if own in STOCK[stock] and stock == name)]:
             if name in (None, one):
                 id = str(uuid.uuid5(uuid.NAMESPACE_URL, one))
@@ -92,8 +92,8 @@ async def _histories(caller: Caller, name: str | None = None) -> dict[str, list[
     return {name: sorted(history, key=lambda one: one["createdAt"], reverse=True) for name, history in found.items()}
 
 
-async def _history(caller: Caller, name: str) -> list[Map]:
-    if not (history := (await _histories(caller, name.lower())).get(name.lower())):
+async def _history(caller: Caller, pools: dict[str, Map], name: str) -> list[Map]:
+    if not (history := (await _histories(caller, pools, name.lower())).get(name.lower())):
         raise _missing(name)
     return history
 
@@ -129,7 +129,7 @@ async def request_build(caller: Tenant, body: NewBuild) -> Map:
     tags = _tags([tag] * bool(tag) + (body.tags or []) or [DEFAULT_TAG], [])
     if name.startswith("cp-"):
         raise Refusal(400, "a template's name cannot start with cp-, as the ids of snapshots do; choose another")
-    if name in await own_templates(caller) or await snapshots.find(caller, name):
+    if name in own_templates(await pools_of(caller)) or await snapshots.find(caller, name):
         raise Refusal(409, f"{name!r} is taken by a snapshot or by one of sandpool's templates; choose another name")
     for usual, most in ((body.cpu_count, body.max_cpu_count), (body.memory_mb, body.max_memory_mb)):
         if usual and most and usual > most:
@@ -201,7 +201,8 @@ async def build_status(
 @router.get("/templates")
 async def list_templates(caller: Tenant, response: Response, limit: Limit = 100, token: NextToken = None) -> list[Map]:
     """By name."""
-    histories, pools = await _histories(caller), await pools_of(caller)
+    pools = await pools_of(caller)
+    histories = await _histories(caller, pools)
     names = [name for name in sorted(histories) if name > (token or "")]
     if len(names) > limit:
         response.headers["X-Next-Token"] = names[limit - 1]
@@ -212,7 +213,7 @@ async def list_templates(caller: Tenant, response: Response, limit: Limit = 100,
 async def find_alias(caller: Tenant, target: str) -> Map:
     name, _, tag = target.lower().partition(":")
     if not await snapshots.find(caller, target):
-        ready = [one for one in await _history(caller, name) if one["status"] == "ready"]
+        ready = [one for one in await _history(caller, await pools_of(caller), name) if one["status"] == "ready"]
         if not any(not tag or tag in (one["buildID"], *one["tags"]) for one in ready):
             raise _missing(target)
     return {"templateID": name, "public": False}
@@ -221,8 +222,9 @@ async def find_alias(caller: Tenant, target: str) -> Map:
 @router.get("/v2/templates/{name}")
 @router.get("/templates/{name}")
 async def describe_template(caller: Tenant, name: str) -> Map:
-    history = await _history(caller, name)
-    return _described(name.lower(), history, await pools_of(caller)) | {"builds": history}
+    pools = await pools_of(caller)
+    history = await _history(caller, pools, name)
+    return _described(name.lower(), history, pools) | {"builds": history}
 
 
 @router.get("/templates/{name}/builds")
@@ -237,7 +239,7 @@ async def list_builds(
 ) -> list[Map]:
     history = [
         one
-        for one in await _history(caller, name)
+        for one in await _history(caller, await pools_of(caller), name)
         if (not statuses or one["status"] in ",".join(statuses).split(","))
         and (not tags or set(one["tags"]) & set(",".join(tags).lower().split(",")))
     ]
