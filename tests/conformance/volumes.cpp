@@ -170,7 +170,9 @@ TEST_CASE("a writer keeps its open files on disk after a restore that was refuse
 /// One whose machine was dying at a crash is listed until the next daemon has tried to reach it.
 bool has_survived(Volumes& rig, const std::string& sandbox) {
   try {
-    return rig.output_in(sandbox, "echo here") == "here\n";
+    const std::string said = rig.output_in(sandbox, "echo here");
+    CHECK(said == "here\n");
+    return true;
   } catch (const Failure& failure) {
     if (failure.error().code != Code::sandbox_lost && failure.error().code != Code::not_found) throw;
     return false;
